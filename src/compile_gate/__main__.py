@@ -1,0 +1,3 @@
+from compile_gate.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Parsing and wiring. Heavy imports happen inside commands, so that `--help` is quick."""

@@ -1,0 +1,195 @@
+"""The command line: its commands and their flags."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from compile_gate.records.base import VERSION, GateError
+
+app = typer.Typer(
+    help="The CI gate for torch.compile: is this code still right, still compiled and still fast?",
+    epilog="Exit codes: 0 passed, 1 a check failed, 2 wrong usage or input, 3 something could not be measured.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _option(flag: str, metavar: str | None, text: str) -> object:
+    return typer.Option(flag, metavar=metavar, help=text, show_default=False)
+
+
+Paths = Annotated[list[Path] | None, typer.Argument(help="Suite files, or folders of them.", show_default=False)]
+Patterns = Annotated[list[str] | None, _option("-k", "PATTERN", "A whole id, else part of one; * is special.")]
+Params = Annotated[list[str] | None, _option("--param", "NAME=VALUE", "Set a parameter of the factories.")]
+Device = Annotated[str, _option("--device", "DEVICE", "auto (the default), cpu, cuda or cuda:N.")]
+Runner = Annotated[str | None, _option("--runner", "KEY", "The folder of baselines; by default from the hardware.")]
+Baselines = Annotated[Path | None, _option("--baselines", "DIR", "Where the baselines are.")]
+Only = Annotated[list[str] | None, _option("--only", "A,B", "Run only these checks.")]
+Skip = Annotated[list[str] | None, _option("--skip", "A,B", "Leave these checks out.")]
+ShardOf = Annotated[str | None, _option("--shard", "I/N", "Run the I-th of N even parts of the cases.")]
+Cold = Annotated[bool, _option("--cold", None, "Compile with empty caches.")]
+Jobs = Annotated[int | None, typer.Option("--jobs", min=1, metavar="N", help="How many cases compile at once.")]
+Json = Annotated[Path | None, _option("--json", "FILE", "Write the results.")]
+Markdown = Annotated[Path | None, _option("--markdown", "FILE", "Write the comment.")]
+Html = Annotated[Path | None, _option("--html", "FILE", "Write a self-contained page.")]
+Junit = Annotated[Path | None, _option("--junit", "FILE", "Write JUnit XML.")]
+Scorecard = Annotated[Path | None, _option("--scorecard", "FILE", "Write the scorecard as markdown.")]
+Csv = Annotated[Path | None, _option("--csv", "FILE", "Write the scorecard as CSV.")]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"compile-gate {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Show it.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def check(
+    paths: Paths = None,
+    patterns: Patterns = None,
+    params: Params = None,
+    device: Device = "auto",
+    runner: Runner = None,
+    baselines: Baselines = None,
+    only: Only = None,
+    skip: Skip = None,
+    shard: ShardOf = None,
+    against: Annotated[str | None, _option("--against", "REF", "Compare with a git revision, measured now.")] = None,
+    base: Annotated[str | None, _option("--base", "REF", "The base revision, to settle slowdowns and review.")] = None,
+    cold: Cold = False,
+    jobs: Jobs = None,
+    artifacts: Annotated[Path | None, _option("--artifacts", "DIR", "Keep logs and traces of failures here.")] = None,
+    json: Json = None,
+    markdown: Markdown = None,
+    html: Html = None,
+    junit: Junit = None,
+    scorecard: Scorecard = None,
+    csv: Csv = None,
+) -> None:
+    """Measure the cases and compare them with their baselines."""
+    from compile_gate.cli import commands, outputs
+    from compile_gate.engine.options import Options
+
+    options = Options.parse(
+        paths, patterns, params, only, skip, shard,
+        device=device, runner=runner, baselines=baselines, against=against, base=base,
+        cold=cold, jobs=jobs, artifacts=artifacts,
+    )  # fmt: skip
+    raise typer.Exit(commands.check(options, outputs.Files(json, markdown, html, junit, scorecard, csv)))
+
+
+@app.command()
+def refresh(
+    paths: Paths = None,
+    sources: Annotated[list[Path] | None, _option("--from", "RESULTS", "Take them from results files.")] = None,
+    prune: Annotated[bool, _option("--prune", None, "Remove the baselines of cases that are gone.")] = False,
+    patterns: Patterns = None,
+    params: Params = None,
+    device: Device = "auto",
+    runner: Runner = None,
+    baselines: Baselines = None,
+    only: Only = None,
+    skip: Skip = None,
+    shard: ShardOf = None,
+    cold: Cold = False,
+    jobs: Jobs = None,
+    json: Json = None,
+    markdown: Markdown = None,
+    html: Html = None,
+    junit: Junit = None,
+    scorecard: Scorecard = None,
+    csv: Csv = None,
+) -> None:
+    """Measure the cases and write their baselines."""
+    from compile_gate.cli import commands, outputs
+    from compile_gate.engine.options import Options
+
+    options = Options.parse(
+        paths, patterns, params, only, skip, shard,
+        device=device, runner=runner, baselines=baselines, cold=cold, jobs=jobs, refreshing=True,
+    )  # fmt: skip
+    files = outputs.Files(json, markdown, html, junit, scorecard, csv)
+    raise typer.Exit(commands.refresh(options, files, sources or [], prune))
+
+
+@app.command()
+def report(
+    results: Annotated[list[Path], typer.Argument(help="Results files, or folders of them.", show_default=False)],
+    comment: Annotated[bool, _option("--comment", None, "Post to the pull request, from GITHUB_* variables.")] = False,
+    name: Annotated[str, _option("--name", "NAME", "Tells several gates on one pull request apart.")] = "",
+    json: Json = None,
+    markdown: Markdown = None,
+    html: Html = None,
+    junit: Junit = None,
+    scorecard: Scorecard = None,
+    csv: Csv = None,
+) -> None:
+    """Merge results, render them, and exit with their verdict."""
+    from compile_gate.cli import outputs
+
+    files = outputs.Files(json, markdown, html, junit, scorecard, csv)
+    raise typer.Exit(outputs.report(results, files, comment, name))
+
+
+@app.command("list")
+def list_cases(
+    paths: Paths = None,
+    patterns: Patterns = None,
+    params: Params = None,
+    device: Device = "auto",
+    runner: Runner = None,
+    baselines: Baselines = None,
+    shard: ShardOf = None,
+) -> None:
+    """Show the cases, and the rules that differ from the defaults."""
+    from compile_gate.cli import commands
+    from compile_gate.engine.options import Options
+
+    options = Options.parse(
+        paths, patterns, params, None, None, shard, device=device, runner=runner, baselines=baselines
+    )
+    raise typer.Exit(commands.list_cases(options))
+
+
+@app.command()
+def doctor(device: Device = "auto", jobs: Jobs = None) -> None:
+    """Test the device and the toolchain, and plant a fault for each probe."""
+    from compile_gate.cli import commands
+    from compile_gate.engine.options import Options
+
+    raise typer.Exit(commands.doctor(Options(device=device, jobs=jobs)))
+
+
+@app.command()
+def init() -> None:
+    """Write a starter suite, a config and a workflow. Nothing is overwritten."""
+    from compile_gate.cli import starter
+
+    starter.write(Path.cwd())
+
+
+def main() -> None:
+    try:
+        app(prog_name="compile-gate")
+    except GateError as error:
+        from compile_gate.report.terminal import write
+
+        write([f"error: {error}"], sys.stderr)
+        sys.exit(error.exit_code)
+    except Exception:  # Python's own exit code would be 1, which says that a check failed
+        import traceback
+
+        traceback.print_exc()
+        sys.exit(3)

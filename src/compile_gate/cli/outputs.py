@@ -1,0 +1,107 @@
+"""Sending results where they were asked for: files, the terminal and the pull request."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from compile_gate.github import job
+from compile_gate.github.event import Event
+from compile_gate.records.base import UsageError
+from compile_gate.records.baselines import portable
+from compile_gate.records.files import write_whole
+from compile_gate.records.results import EXIT_CODES, Results
+from compile_gate.records.runs import dump_results, merge, read_all
+from compile_gate.report import html, junit, markdown, plain, scorecard, terminal, text, view
+from compile_gate.report.markdown import Setting
+
+
+@dataclass(frozen=True)
+class Files:
+    json: Path | None = None
+    markdown: Path | None = None
+    html: Path | None = None
+    junit: Path | None = None
+    scorecard: Path | None = None
+    csv: Path | None = None
+
+    def __post_init__(self) -> None:
+        """Found before the run, not after an hour of it."""
+        given = {f"--{flag}": path for flag, path in vars(self).items() if path}
+        for flag, path in given.items():
+            place = next(each for each in (path, *path.absolute().parents) if each.exists())
+            if place.is_dir() == (place == path) or not os.access(place, os.W_OK):
+                raise UsageError(f"{flag} {path}: no file can be written there.")
+            if sum(other.absolute() == path.absolute() for other in given.values()) > 1:
+                raise UsageError(f"{flag} {path}: another output goes to the same file.")
+
+    def write(self, results: Results, setting: Setting) -> None:
+        for path, render in (
+            (self.json, dump_results),
+            (self.markdown, lambda each: markdown.render(each, setting)),
+            (self.html, html.render),
+            (self.junit, junit.render),
+            (self.scorecard, scorecard.render_markdown),
+            (self.csv, scorecard.render_csv),
+        ):
+            if path:
+                write_whole(path.resolve() if path.is_file() else path, render(results))
+
+
+def artifact_prefix(name: str) -> str:
+    """The artifacts of one gate begin with this, and those of no other gate do."""
+    return f"compile-gate.{portable(name).replace('.', '_').replace('[', '_') if name else 'results'}."
+
+
+def setting_on_github(event: Event, name: str) -> Setting:
+    if event.run_id is None:
+        return Setting(name=name, from_fork=event.from_fork)
+    folder = f"/tmp/compile-gate-{event.run_id}"
+    fetch = text.command("gh", "run", "download", str(event.run_id), "-p", f"{artifact_prefix(name)}*", "-D", folder)
+    return Setting(name, event.run_url, fetch, (folder,), event.from_fork)
+
+
+def show(results: Results, files: Files, setting: Setting, *, offer_accept: bool = True) -> None:
+    try:
+        files.write(results, setting)
+    finally:
+        sources = [str(files.json)] if files.json else setting.sources
+        terminal.write(plain.report_lines(results, view.accept(results, sources) if offer_accept else ""))
+
+
+def post_comment(body: str, event: Event | None, name: str, *, create: bool = True) -> None:
+    """A failure to post is a warning, and never changes the verdict."""
+    from compile_gate.github.api import Api, ApiError
+    from compile_gate.github.comment import StickyComment, find_pull
+
+    token = (os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or "").strip()
+    try:
+        if event is None or not token:
+            raise ApiError("GITHUB_REPOSITORY and GITHUB_TOKEN must be set")
+        with closing(Api(os.environ.get("GITHUB_API_URL", "https://api.github.com"), token)) as api:
+            if pull := find_pull(api, event):
+                outcome = StickyComment(api, event, pull, name, os.environ).post(body, create=create)
+            else:
+                outcome = "No open pull request has this commit as its head, so no comment was posted."
+        terminal.write([outcome], sys.stderr)
+    except Exception as error:
+        hint = ""
+        if getattr(error, "status", None) == 403:
+            hint = " The job needs `pull-requests: write`; a fork's run never has it, and needs the workflow for forks."
+        reason = str(error).replace(token, "***") if token else str(error)
+        message = text.one_line(f"The comment was not posted: {reason}.{hint}")
+        terminal.write([f"warning: {message}"], sys.stderr)
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            print(job.annotation("warning", "compile-gate", message))
+
+
+def report(paths: Sequence[Path], files: Files, comment: bool, name: str) -> int:
+    results = merge(read_all(paths))
+    event = Event.read(os.environ)
+    setting = setting_on_github(event, name) if event else Setting(name, sources=tuple(map(str, paths)))
+    show(results, files, setting)
+    if comment:
+        post_comment(markdown.render(results, setting), event, name)
+    return EXIT_CODES[results.verdict]

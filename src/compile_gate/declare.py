@@ -1,0 +1,292 @@
+"""What suites import. Every declaration is validated where it is made, so that an error names its line."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, overload
+
+from compile_gate.records.base import suggest
+from compile_gate.records.quantities import TIME_UNITS, parse_quantity
+
+if TYPE_CHECKING:
+    import torch
+
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+MAX_GRID = 10_000
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+
+class DeclarationError(TypeError):
+    """A case or workload was declared wrongly."""
+
+
+class Skipped(BaseException):
+    """Raised by `ctx.skip`. Not an `Exception`, so that a factory's own handlers let it through."""
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise DeclarationError(message)
+
+
+class Call:
+    """The arguments of one call of the workload."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args = args
+        self.kwargs = kwargs
+
+
+@dataclass(frozen=True)
+class Do:
+    """An action between calls. It runs uncompiled and untimed, in every pass."""
+
+    action: Callable[[], object]
+
+    def __post_init__(self) -> None:
+        _require(callable(self.action), f"Do takes a function without arguments, not {type(self.action).__name__}")
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A figure of the user's own: a number, or a function from the outputs of a pass to one."""
+
+    value: float | Callable[[list[Any]], float]
+    unit: str = ""
+    better: Literal["lower", "higher"] = "lower"
+
+    def __post_init__(self) -> None:
+        _require(self.better in ("lower", "higher"), f'Metric: better is "lower" or "higher", not {self.better!r}')
+        _require(isinstance(self.unit, str), "Metric: unit is a string")
+        _require(
+            callable(self.value) or hasattr(self.value, "__float__"),
+            f"Metric: the value is a number or a function of the outputs, not {type(self.value).__name__}",
+        )
+
+
+@dataclass(frozen=True)
+class Reported:
+    """A stage that the model times itself: `read(output)` gives its duration in `unit`."""
+
+    read: Callable[[Any], float]
+    unit: str = "s"
+
+    def __post_init__(self) -> None:
+        _require(callable(self.read), "Reported takes a function from a call's output to a duration")
+        _require(self.unit in TIME_UNITS, f"Reported: unit is one of {', '.join(TIME_UNITS)}, not {self.unit!r}")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a factory is told about the build that it makes."""
+
+    device: torch.device
+    compiled: bool
+    compile_kwargs: dict[str, Any]
+
+    def skip(self, reason: str) -> NoReturn:
+        raise Skipped(str(reason))
+
+
+@dataclass
+class Workload:
+    """A callable and the calls to feed it. The manual's page on suites explains each argument."""
+
+    fn: Callable[..., Any]
+    calls: Sequence[Call | Do | tuple[Any, ...]]
+    _: KW_ONLY
+    self_compiled: bool = False
+    grad: bool = False
+    state: Sequence[Any] = ()
+    reset: Callable[[], object] | None = None
+    context: Callable[[], AbstractContextManager[Any]] | None = None
+    compare: Callable[[Any], Any] | None = None
+    verify: Callable[[list[Any]], object] | None = None
+    items: float | None = None
+    stages: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, Metric | float] = field(default_factory=dict)
+    info: Mapping[str, object] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _require(callable(self.fn), f"Workload: fn must be callable, not {type(self.fn).__name__}")
+        _require(isinstance(self.calls, (list, tuple)), "Workload: calls is a list, such as [Call(x)]")
+        for index, step in enumerate(self.calls):
+            _require(
+                isinstance(step, (Call, Do, tuple)),
+                f"Workload: calls[{index}] is a {type(step).__name__}; write Call(x), a tuple (x,) or Do(action)",
+            )
+        _require(any(not isinstance(step, Do) for step in self.calls), "Workload: calls needs at least one Call")
+        _require(isinstance(self.state, (list, tuple)), "Workload: state is a list, such as [model, optimizer]")
+        for name in ("reset", "context", "compare", "verify"):
+            value = getattr(self, name)
+            _require(value is None or callable(value), f"Workload: {name} must be a function")
+        _require(self.items is None or _is_positive(self.items), "Workload: items must be a positive number")
+        for name in ("stages", "metrics", "info"):
+            value = getattr(self, name)
+            _require(
+                isinstance(value, Mapping) and all(isinstance(key, str) for key in value),
+                f"Workload: {name} is a dict with names as keys",
+            )
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and 0 < value < math.inf
+
+
+def value_name(value: object) -> str | None:
+    """The name of a parameter value in a case's id, or None if it has none that is the same in every process."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return str(value)
+    if isinstance(value, (tuple, list)):
+        parts = [value_name(part) for part in value]
+        return None if None in parts else "x".join(str(part) for part in parts)
+    if type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device", "memory_format"):
+        return str(value).removeprefix("torch.")
+    name = getattr(value, "__name__", None)
+    return name if isinstance(name, str) and name.isidentifier() else None
+
+
+def _axis(name: str, values: object) -> dict[str, Any]:
+    """An axis of the grid as {name in the id: value}."""
+    if isinstance(values, Mapping):
+        pairs: list[tuple[str | None, Any]] = [(value_name(key), value) for key, value in values.items()]
+    elif isinstance(values, (list, tuple, range)):
+        pairs = [(value_name(value), value) for value in values]
+    else:
+        raise DeclarationError(f"case: {name} needs a list of values, not a {type(values).__name__}")
+    _require(pairs, f"case: {name} has no values")
+    axis: dict[str, Any] = {}
+    for label, value in pairs:
+        if label is None:
+            raise DeclarationError(
+                f"case: a {type(value).__name__} in {name} has no stable name; "
+                f'name the values with a dict, such as "{name}": {{"small": ...}}'
+            )
+        _require(label.isprintable(), f"case: the value {label!r} of {name} holds a control character")
+        _require(label not in axis, f"case: {name} has two values named {label!r}, which would share one id")
+        axis[label] = value
+    return axis
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """One `@case`: a factory and its grid."""
+
+    factory: Callable[..., Any]
+    axes: dict[str, dict[str, Any]]
+    compile_axes: tuple[str, ...]
+    compile_kwargs: dict[str, Any]
+    devices: tuple[str, ...]
+    requires: tuple[str, ...]
+    timeout_s: float | None
+    eager_only: bool
+    exclusive: bool
+
+
+def grid(axes: Mapping[str, Mapping[str, Any]]) -> Iterable[dict[str, str]]:
+    """Every combination, as {axis: name of the value}."""
+    return (dict(zip(axes, labels, strict=True)) for labels in itertools.product(*axes.values()))
+
+
+declared: list[Declaration] = []
+
+
+def _strings(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
+    values = (value,) if isinstance(value, str) else value
+    _require(
+        isinstance(values, (list, tuple)) and all(isinstance(each, str) for each in values),
+        f"case: {name} is a string or a list of strings",
+    )
+    return tuple(values)
+
+
+def _seconds(timeout: float | str | None) -> float | None:
+    try:
+        seconds = parse_quantity(timeout, "us") / 1e6 if isinstance(timeout, str) else timeout
+    except ValueError as error:
+        raise DeclarationError(f"case: timeout: {error}") from None
+    _require(
+        seconds is None or _is_positive(seconds), f"case: timeout is a positive number of seconds, not {timeout!r}"
+    )
+    return seconds
+
+
+def _check_signature(factory: Callable[..., Any], params: Iterable[str]) -> None:
+    _require(inspect.isfunction(factory), "case decorates a function; give its options by keyword")
+    try:
+        inspect.signature(factory).bind(None, **dict.fromkeys(params))
+    except TypeError as error:
+        wanted = ", ".join(["ctx", *params])
+        raise DeclarationError(f"case: {factory.__name__} must accept ({wanted}): {error}") from None
+
+
+@overload
+def case(factory: Factory, /) -> Factory: ...
+@overload
+def case(
+    *,
+    params: Mapping[str, Sequence[Any] | Mapping[str, Any]] | None = ...,
+    backend: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None = ...,
+    mode: str | Sequence[str] | None = ...,
+    dynamic: bool | None = ...,
+    fullgraph: bool = ...,
+    options: Mapping[str, Any] | None = ...,
+    devices: str | Sequence[str] = ...,
+    requires: str | Sequence[str] = ...,
+    timeout: float | str | None = ...,
+    eager_only: bool = ...,
+    exclusive: bool = ...,
+) -> Callable[[Factory], Factory]: ...
+def case(
+    factory: Factory | None = None,
+    /,
+    *,
+    params: Mapping[str, Sequence[Any] | Mapping[str, Any]] | None = None,
+    backend: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None = None,
+    mode: str | Sequence[str] | None = None,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    options: Mapping[str, Any] | None = None,
+    devices: str | Sequence[str] = ("cpu", "cuda"),
+    requires: str | Sequence[str] = (),
+    timeout: float | str | None = None,
+    eager_only: bool = False,
+    exclusive: bool = False,
+) -> Factory | Callable[[Factory], Factory]:
+    """Declare a factory `(ctx, **params) -> Workload` as a case, or as a grid of cases."""
+    _require(params is None or isinstance(params, Mapping), 'case: params is a dict, such as {"batch": [1, 8]}')
+    axes = {name: _axis(name, values) for name, values in (params or {}).items()}
+    settings: dict[str, Any] = {"backend": backend, "mode": mode, "dynamic": dynamic, "options": options}
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if fullgraph:
+        settings["fullgraph"] = True
+    compile_axes = tuple(name for name in ("backend", "mode") if isinstance(settings.get(name), (list, tuple)))
+    for name in compile_axes:
+        _require(name not in axes, f"case: {name} is an axis twice, in params and as {name}=")
+        axes[name] = _axis(name, settings.pop(name))
+    for name in () if mode is None else _strings("mode", mode):
+        _require(name in MODES, f"case: unknown mode {name!r}.{suggest(name, MODES)}")
+    _require(mode is None or options is None, "case: torch.compile takes mode or options, not both")
+    _require(options is None or isinstance(options, Mapping), "case: options is a dict")
+    _require(dynamic is None or isinstance(dynamic, bool), "case: dynamic is True, False or None")
+    _require(math.prod(map(len, axes.values())) <= MAX_GRID, f"case: the grid has more than {MAX_GRID:,} cases")
+    places = _strings("devices", devices)
+    _require(places and set(places) <= {"cpu", "cuda"}, f'case: devices holds "cpu" or "cuda", not {devices!r}')
+    needs, timeout_s = _strings("requires", requires), _seconds(timeout)
+
+    def register(function: Factory) -> Factory:
+        _check_signature(function, list(params or {}))
+        declared.append(
+            Declaration(function, axes, compile_axes, settings, places, needs, timeout_s, eager_only, exclusive)
+        )
+        return function
+
+    return register if factory is None else register(factory)

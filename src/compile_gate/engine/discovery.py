@@ -1,0 +1,103 @@
+"""From suite files to the cases of a run. Everything that can be wrong with them is found here, before any is built."""
+
+import importlib.metadata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from compile_gate.engine.bench import Bench, in_parallel
+from compile_gate.engine.process import WorkerError
+from compile_gate.records.base import UsageError, suggest
+from compile_gate.records.cases import MAX_CASES, CaseSpec, pick
+from compile_gate.records.project import find_suites
+from compile_gate.records.protocol import Load, Loaded, Machine, Tree
+from compile_gate.records.results import Failure
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """`whole`: these are all the cases that the project has. `selected`: after `-k`. `mine`: after `--shard`."""
+
+    tree: Tree
+    cases: dict[str, CaseSpec]
+    selected: list[str]
+    mine: list[str]
+    errors: tuple[Failure, ...]
+    whole: bool
+
+
+def elsewhere(spec: CaseSpec, machine: Machine) -> str | None:
+    """Why the case's `devices` keep it from running here."""
+    return None if machine.device.partition(":")[0] in spec.devices else f"it runs on {' and '.join(spec.devices)} only"
+
+
+def unmet(spec: CaseSpec) -> str | None:
+    """Why the case's `requires` keep it from running here."""
+    for text in spec.requires:
+        try:
+            requirement = Requirement(text)
+            version = importlib.metadata.version(requirement.name)
+        except InvalidRequirement:
+            raise UsageError(f'{spec.location}: requires: {text!r} is no requirement, such as "torch>=2.11".') from None
+        except importlib.metadata.PackageNotFoundError:
+            return f"it requires {text}, which is not installed"
+        if not requirement.specifier.contains(version, prereleases=True):
+            return f"it requires {text}, and {version} is installed"
+    return None
+
+
+def _load(bench: Bench, request: Load) -> Loaded | Failure:
+    try:
+        return bench.launcher.load(request)
+    except WorkerError as error:
+        if error.refusal.location is None and error.kind in ("error", "resources"):
+            return error.failure  # it crashed or hung, and the other suites can still run
+        place = error.refusal.location or request.suite_file
+        hint = "" if error.kind == "declaration" else f"{request.suite_file} cannot be imported: "
+        raise UsageError(f"{place}: {hint}{error}") from None
+
+
+def _check_overrides(bench: Bench, ids: Sequence[str]) -> None:
+    for number, override in enumerate(bench.project.config.overrides):
+        for pattern in override.cases:
+            if not pick(pattern, ids):
+                raise UsageError(
+                    f"{bench.project.config_file}: overrides[{number}].cases: {pattern!r} matches no case. "
+                    f"Correct or remove it.{suggest(pattern, ids)}"
+                )
+
+
+def discover(bench: Bench, suites: Sequence[str]) -> Catalogue:
+    project, options = bench.project, bench.options
+    tree = Tree(root=str(project.root), pythonpath=project.config.pythonpath)
+    requests = [Load(tree=tree, suite_file=file, params=options.params) for file in suites]
+    outcomes = in_parallel(lambda request: _load(bench, request), requests, bench.jobs)
+    errors = tuple(each for each in outcomes if isinstance(each, Failure))
+    loaded = [each for each in outcomes if isinstance(each, Loaded)]
+    cases: dict[str, CaseSpec] = {}
+    for spec in (spec for each in loaded for spec in each.cases):
+        if (first := cases.setdefault(spec.id, spec)) is not spec:
+            raise UsageError(
+                f"{spec.location}: the id {spec.id!r} is taken by {first.location}. Rename one of the two."
+            )
+        unmet(spec)
+    if len(cases) > MAX_CASES:
+        raise UsageError(f"There are more than the limit of {MAX_CASES:,} cases. Make the grids smaller.")
+    ids = list(cases)
+    picked = {pattern: pick(pattern, ids) for pattern in options.patterns}
+    whole = not errors and not options.params and (not options.paths or set(find_suites(project, ())) <= set(suites))
+    if not errors:
+        if not cases:
+            raise UsageError(f"No case is declared in {', '.join(suites)}. Decorate a factory with @case.")
+        for name in options.params.keys() - {name for each in loaded for name in each.used_params}:
+            raise UsageError(
+                f"--param {name}: no case has a parameter of that name. `compile-gate list` shows the cases."
+            )
+        if picked and not any(picked.values()):
+            raise UsageError(f"-k {options.patterns[0]}: matches no case.{suggest(options.patterns[0], ids)}")
+    if whole:
+        _check_overrides(bench, ids)
+    wanted = {each for found in picked.values() for each in found} if picked else set(ids)
+    dealt = set(options.shard.take(wanted)) if options.shard else wanted
+    return Catalogue(tree, cases, [i for i in ids if i in wanted], [i for i in ids if i in dealt], errors, whole)

@@ -1,0 +1,86 @@
+"""What a run was asked to do, checked before anything starts."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from compile_gate.records.base import CHECKS, UsageError, suggest
+from compile_gate.records.cases import Shard
+
+
+def _checks(only: list[str], skip: list[str]) -> frozenset[str]:
+    named = [{name.strip() for text in texts for name in text.split(",") if name.strip()} for texts in (only, skip)]
+    for name in sorted(named[0] | named[1]):
+        if name not in CHECKS:
+            raise UsageError(f"There is no check named {name!r}.{suggest(name, CHECKS)}")
+    if not (checks := frozenset(named[0] or CHECKS) - named[1]):
+        raise UsageError("--only and --skip leave no check to run.")
+    return checks
+
+
+def _params(texts: list[str]) -> dict[str, tuple[str, ...]]:
+    params: dict[str, tuple[str, ...]] = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not equals or not name.isidentifier():
+            raise UsageError(f"--param takes NAME=VALUE, not {text!r}.")
+        params[name] = tuple(dict.fromkeys((*params.get(name, ()), value)))
+    return params
+
+
+@dataclass(frozen=True)
+class Options:
+    paths: tuple[Path, ...] = ()
+    patterns: tuple[str, ...] = ()
+    params: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    device: str = "auto"
+    runner: str | None = None
+    baselines: Path | None = None
+    checks: frozenset[str] = frozenset(CHECKS)
+    shard: Shard | None = None
+    against: str | None = None
+    base: str | None = None
+    cold: bool = False
+    jobs: int | None = None
+    artifacts: Path | None = None
+    refreshing: bool = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", self.device):
+            raise UsageError(f"--device takes auto, cpu, cuda or cuda:N, not {self.device!r}.")
+        if self.runner is not None and not re.fullmatch(r"\w[\w.+-]*", self.runner):
+            raise UsageError(f"--runner takes letters, digits, '.', '_' and '-', not {self.runner!r}.")
+        if self.against and self.base:
+            raise UsageError("--against and --base both name the other revision. Give one of them.")
+
+    @classmethod
+    def parse(
+        cls,
+        paths: list[Path] | None,
+        patterns: list[str] | None,
+        params: list[str] | None,
+        only: list[str] | None,
+        skip: list[str] | None,
+        shard: str | None,
+        **others: Any,
+    ) -> "Options":
+        """From the flags' own text."""
+        return cls(
+            paths=tuple(paths or ()),
+            patterns=tuple(patterns or ()),
+            params=_params(params or []),
+            checks=_checks(only or [], skip or []),
+            shard=None if shard is None else Shard.parse(shard),
+            **others,
+        )
+
+    def to_repeat(self) -> tuple[str, ...]:
+        """The flags without which a case would not be the same case, or not meet the same baseline."""
+        flags = {"--baselines": self.baselines, "--runner": self.runner, "--against": self.against}
+        flags["--device"] = None if self.device == "auto" else self.device
+        words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
+        return (
+            *words,
+            *(w for name, values in self.params.items() for v in values for w in ("--param", f"{name}={v}")),
+        )

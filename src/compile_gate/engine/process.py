@@ -1,0 +1,162 @@
+"""The engine's handle on one worker: its channel, the end of its log, and how it died."""
+
+import json
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar, cast
+
+import psutil
+
+from compile_gate.records.files import adapter
+from compile_gate.records.protocol import Refusal, Request
+from compile_gate.records.results import Failure
+
+T = TypeVar("T")
+_LOG_BYTES = 256 * 2**10
+_SHOWN_LINES, _SHOWN_CHARACTERS = 25, 3000
+_POLL_S = 0.1
+
+
+class Cancelled(BaseException):
+    """The run was told to stop."""
+
+
+class WorkerError(Exception):
+    """A request got no reply. `kind` is a refusal's, or "error" or "resources" if the worker died."""
+
+    def __init__(self, refusal: Refusal, phase: str, log: str) -> None:
+        super().__init__(refusal.message)
+        self.refusal, self.kind, self.log = refusal, refusal.kind, log
+        tail = "\n".join(log.rstrip().splitlines()[-_SHOWN_LINES:])[-_SHOWN_CHARACTERS:]
+        self.failure = Failure(phase=phase, message=refusal.message, location=refusal.location, log=tail)
+
+
+class Log:
+    """Drains a pipe and keeps its end, so that a worker can print without limit."""
+
+    def __init__(self) -> None:
+        self._source, self.sink = os.pipe()
+        self._tail = b""
+        self._reader = threading.Thread(target=self._drain, daemon=True)
+        self._reader.start()
+
+    def _drain(self) -> None:
+        while chunk := os.read(self._source, _LOG_BYTES):
+            self._tail = (self._tail + chunk)[-_LOG_BYTES:]
+        os.close(self._source)
+
+    def text(self, wait_s: float = 0.0) -> str:
+        self._reader.join(wait_s)
+        return self._tail.decode(errors="replace")
+
+
+def _death(code: int | None) -> Refusal:
+    if code == -signal.SIGKILL:
+        return Refusal(
+            kind="resources", message="The worker was killed (SIGKILL), most likely for using too much memory."
+        )
+    if code is not None and code < 0:
+        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+        return Refusal(kind="error", message=f"The worker crashed with {name}.")
+    return Refusal(kind="error", message=f"The worker exited{'' if code is None else f' with code {code}'}.")
+
+
+class Worker:
+    def __init__(
+        self,
+        name: str,
+        pid: int,
+        channel: socket.socket,
+        log: Log,
+        stop: threading.Event,
+        reap: Callable[[], int | None],
+    ) -> None:
+        self.name, self.pid, self.log = name, pid, log
+        self._connection = Connection(channel.detach())
+        self._stop, self._reap = stop, reap
+        self._asking = threading.RLock()
+        self.closed = False
+
+    def alive(self) -> bool:
+        try:
+            return not self.closed and psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    def ask(
+        self,
+        request: Request | None,
+        reply: type[T] | Any,
+        timeout_s: float,
+        phase: str = "",
+        descriptors: Sequence[int] = (),
+    ) -> T:
+        """Send a request, if any, and wait for the reply."""
+        with self._asking:
+            deadline = time.monotonic() + timeout_s
+            try:
+                self._send(request, descriptors)
+                while self._wait(deadline):
+                    kind, body = json.loads(self._connection.recv_bytes())
+                    if kind == "reply":
+                        return cast(T, adapter(reply).validate_python(body))
+                    if kind == "refusal":
+                        raise self._error(adapter(Refusal).validate_python(body), phase, _POLL_S / 2)
+                    phase = str(body)
+                self.close()
+                refusal = Refusal(kind="error", message=f"Timed out after {timeout_s:g} s.")
+            except (EOFError, OSError):
+                refusal = _death(self.close(kill=False))
+            except ValueError as error:
+                self.close()
+                refusal = Refusal(kind="error", message=f"The worker's reply is damaged: {str(error)[:300]}")
+            raise self._error(refusal, phase, 1.0)
+
+    def _send(self, request: Request | None, descriptors: Sequence[int]) -> None:
+        if request is not None:
+            self._connection.send(request)
+        if descriptors:
+            with socket.socket(fileno=os.dup(self._connection.fileno())) as carrier:
+                socket.send_fds(carrier, [b"."], descriptors)
+
+    def _wait(self, deadline: float) -> bool:
+        while True:
+            if self._stop.is_set():
+                raise Cancelled
+            if self._connection.poll(_POLL_S):
+                return True
+            if not self.alive() and not self._connection.poll():  # a child of its may hold the channel open
+                raise EOFError
+            if time.monotonic() > deadline:
+                return False
+
+    def _error(self, refusal: Refusal, phase: str, wait_s: float) -> WorkerError:
+        if self._stop.is_set():
+            raise Cancelled
+        return WorkerError(refusal, ", ".join(filter(None, (self.name, phase))), self.log.text(wait_s))
+
+    def close(self, kill: bool = True) -> int | None:
+        """End it and all that it started, and return its exit code."""
+        if self.closed:
+            return None
+        if kill:
+            with suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+        # Releasing a GPU takes a while. Waiting here keeps the server free for others.
+        deadline = time.monotonic() + 2
+        while self.alive() and time.monotonic() < deadline and not self._stop.is_set():
+            time.sleep(0.005)
+        self.closed = True
+        self._connection.close()
+        return self._reap()
+
+    def hang_up(self) -> None:
+        """Close the channel, upon which a server kills its workers and exits."""
+        self.closed = True
+        self._connection.close()

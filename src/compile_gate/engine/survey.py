@@ -1,0 +1,69 @@
+"""Looking without measuring a project: its cases, and the health of the machine."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from compile_gate.engine import device, selftest
+from compile_gate.engine.bench import open_bench
+from compile_gate.engine.discovery import discover, elsewhere, unmet
+from compile_gate.engine.options import Options
+from compile_gate.engine.process import Cancelled, WorkerError
+from compile_gate.engine.run import site_of, store_of, suites_of
+from compile_gate.records.base import GateError
+from compile_gate.records.cases import CaseSpec
+from compile_gate.records.project import Project
+from compile_gate.records.results import Failure
+from compile_gate.records.rules import Rules
+
+
+@dataclass(frozen=True)
+class Listed:
+    spec: CaseSpec
+    rules: Rules
+    has_baseline: bool
+    skipped: str | None
+
+
+@dataclass(frozen=True)
+class Listing:
+    runner: str
+    cases: list[Listed]
+    errors: tuple[Failure, ...]
+
+
+def list_cases(project: Project, options: Options) -> Listing:
+    suites = suites_of(project, options)
+    try:
+        with open_bench(project, options) as bench:
+            catalogue = discover(bench, suites)
+            machine = device.inspect(bench.launcher, options.device)
+    except Cancelled:
+        raise GateError("Stopped.") from None
+    runner, store = options.runner or device.runner_key(machine), store_of(project, options)
+    rules = project.config.rules_for(list(catalogue.cases), runner)
+    specs = (catalogue.cases[case_id] for case_id in catalogue.mine)
+    cases = [
+        Listed(s, rules[s.id], store.path(runner, s.id).exists(), elsewhere(s, machine) or unmet(s)) for s in specs
+    ]
+    return Listing(runner, cases, catalogue.errors)
+
+
+def examine(project: Project, options: Options) -> Iterator[tuple[str, str | None]]:
+    """Each thing that was tested, and what is wrong with it, if anything."""
+    try:
+        with open_bench(project, options) as bench:
+            machine = device.inspect(bench.launcher, options.device, toolchain=True)
+            assert machine.environment
+            site, versions = site_of(bench, machine, bench.jobs), machine.environment.software()
+            lost = options.device == "auto" and machine.device == "cpu" and device.sign_of_a_gpu()
+            yield (
+                f"device: {machine.environment.device}, runner {site.runner}",
+                f"torch sees no GPU, but {lost}" if lost else None,
+            )
+            yield f"toolchain: {', '.join(map(' '.join, versions.items()))}", " ".join(machine.problems) or None
+            for proof in selftest.prove(site, quick=bool(machine.problems)):
+                yield f"probe of {proof.check} ({proof.canary})", proof.problem
+    except Cancelled:
+        raise GateError("Stopped.") from None
+    except WorkerError as error:
+        raise GateError(f"The self-test could not start: {error}") from None

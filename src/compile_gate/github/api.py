@@ -1,0 +1,103 @@
+"""A small client of GitHub's REST API that waits out rate limits and keeps the token at its own origin."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import httpx
+
+from compile_gate.records.base import VERSION
+
+ATTEMPTS = 4
+_MAX_WAIT_S = 180  # in all: the runner is expensive, and the verdict does not depend on the comment
+_MAX_REDIRECTS, _MAX_PAGES = 5, 100
+
+
+class ApiError(Exception):
+    """`status` is None if no answer came. If `uncertain`, the request may have taken effect all the same."""
+
+    def __init__(self, message: str, status: int | None = None, *, uncertain: bool = False) -> None:
+        super().__init__(message)
+        self.status, self.uncertain = status, uncertain
+
+
+def _message(response: httpx.Response) -> str:
+    try:
+        return str(response.json()["message"])
+    except (ValueError, KeyError, TypeError):
+        return response.reason_phrase
+
+
+def _rate_limit_wait(response: httpx.Response, attempt: int) -> float | None:
+    if response.status_code not in (403, 429):
+        return None
+    headers = response.headers
+    if headers.get("retry-after", "").isdecimal():
+        return float(headers["retry-after"])
+    if headers.get("x-ratelimit-remaining") == "0" and headers.get("x-ratelimit-reset", "").isdecimal():
+        return max(1.0, float(headers["x-ratelimit-reset"]) - time.time())
+    limited = response.status_code == 429 or "rate limit" in _message(response).lower()
+    return 60.0 * 2.0**attempt if limited else None
+
+
+class Api:
+    def __init__(self, url: str, token: str, sleep: Callable[[float], None] = time.sleep) -> None:
+        self._base = httpx.URL(url.rstrip("/") + "/")
+        self._sleep, self._waited_s = sleep, 0.0
+        headers = {
+            "Authorization": f"Bearer {token}",
+            "Accept": "application/vnd.github+json",
+            "X-GitHub-Api-Version": "2022-11-28",
+            "User-Agent": f"compile-gate/{VERSION}",
+        }
+        self._client = httpx.Client(headers=headers, timeout=20)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def wait(self, seconds: float, why: ApiError) -> None:
+        if self._waited_s + seconds > _MAX_WAIT_S:
+            raise why
+        self._waited_s += seconds
+        self._sleep(seconds)
+
+    def _send(self, method: str, url: httpx.URL, body: object) -> httpx.Response:
+        """Redirects are followed by hand: a library would turn the POST into a GET."""
+        for _ in range(_MAX_REDIRECTS):
+            if (url.scheme, url.host, url.port) != (self._base.scheme, self._base.host, self._base.port):
+                raise ApiError(f"refused to send the token to {url.host}")
+            response = self._client.request(method, url, json=body)
+            if response.status_code not in (301, 302, 307, 308) or "location" not in response.headers:
+                return response
+            url = url.join(response.headers["location"])
+        raise ApiError("too many redirects")
+
+    def request(self, method: str, path: str, body: object = None) -> httpx.Response:
+        """A POST that may have arrived is not repeated here, since that could post twice."""
+        for attempt in range(ATTEMPTS):
+            try:
+                response = self._send(method, self._base.join(path), body)
+            except httpx.HTTPError as failure:
+                error, wait_s = ApiError(f"{type(failure).__name__}: {failure}", uncertain=True), None
+            else:
+                if response.is_success:
+                    return response
+                status = response.status_code
+                error = ApiError(f"{status} {_message(response)}", status, uncertain=status >= 500)
+                wait_s = _rate_limit_wait(response, attempt)
+            if attempt + 1 == ATTEMPTS or (wait_s is None and (method == "POST" or not error.uncertain)):
+                break
+            self.wait(2.0**attempt if wait_s is None else wait_s, error)
+        raise error
+
+    def get(self, path: str) -> Any:
+        return self.request("GET", path).json()
+
+    def pages(self, path: str) -> Iterator[Any]:
+        for _ in range(_MAX_PAGES):
+            response = self.request("GET", path)
+            yield from response.json()
+            if "next" not in response.links:
+                return
+            path = response.links["next"]["url"]
+        raise ApiError("too many pages")

@@ -1,0 +1,109 @@
+"""One sticky comment for each gate and pull request."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import quote, urlencode
+
+from compile_gate.github.api import ATTEMPTS, Api, ApiError
+from compile_gate.github.event import Event, dig
+
+_MARKER = re.compile(r"<!-- compile-gate name=(\S*) commit=(\w*) run=(\d*) -->")
+_ACTIONS_BOT = "github-actions[bot]"
+
+
+@dataclass(frozen=True)
+class _Posted:
+    id: int
+    commit: str
+    run_id: int
+    body: str
+
+
+def _who_am_i(api: Api, environ: Mapping[str, str]) -> str:
+    """A person's token may ask for its user. An app's, such as GITHUB_TOKEN, may only ask GraphQL."""
+    with suppress(ApiError):
+        if login := dig(api.get("user"), "login"):
+            return str(login)
+    with suppress(ApiError):
+        reply = api.request("POST", environ.get("GITHUB_GRAPHQL_URL", "graphql"), {"query": "{ viewer { login } }"})
+        if login := dig(reply.json(), "data.viewer.login"):
+            return str(login).removesuffix("[bot]") + "[bot]"
+    return _ACTIONS_BOT
+
+
+def find_pull(api: Api, event: Event) -> int | None:
+    """An open pull request whose head is the commit that was measured. Nothing in the results has a say."""
+    if event.pull or not event.head_sha:
+        return event.pull
+    repository = f"repos/{event.repository}"
+    if event.head_label:
+        path = f"{repository}/pulls?{urlencode({'state': 'open', 'head': event.head_label})}"
+    else:
+        path = f"{repository}/commits/{event.head_sha}/pulls"
+    pulls = (pull for pull in api.pages(path) if dig(pull, "head.sha") == event.head_sha)
+    return next((int(pull["number"]) for pull in pulls if pull.get("state", "open") == "open"), None)
+
+
+class StickyComment:
+    def __init__(self, api: Api, event: Event, pull: int, name: str, environ: Mapping[str, str]) -> None:
+        self._api, self._event, self._pull = api, event, pull
+        self._name = quote(name, safe="").replace("--", "-%2D")
+        self._repository = f"repos/{event.repository}"
+        self._environ = environ
+        self._author: str | None = None
+
+    def _existing(self) -> list[_Posted]:
+        """Anyone can paste a marker, so the author must match too."""
+        found = []
+        for comment in self._api.pages(f"{self._repository}/issues/{self._pull}/comments?per_page=100"):
+            marker = _MARKER.match(body := dig(comment, "body") or "")
+            if marker and marker[1] == self._name:
+                self._author = self._author or _who_am_i(self._api, self._environ)
+                if dig(comment, "user.login") == self._author:
+                    found.append(_Posted(int(comment["id"]), marker[2], int(marker[3] or 0), body))
+        return found
+
+    def _is_newer(self, posted: _Posted) -> bool:
+        """The pull request's head decides, since a run that is started again keeps its old id. Else the ids do."""
+        if posted.commit == self._event.head_sha:
+            return False
+        head = None
+        if self._event.name != "merge_group":
+            with suppress(ApiError):
+                head = dig(self._api.get(f"{self._repository}/pulls/{self._pull}"), "head.sha")
+        if head and head in (posted.commit, self._event.head_sha):
+            return bool(head == posted.commit)
+        return posted.run_id > (self._event.run_id or 0)
+
+    def _try(self, body: str, create: bool) -> str:
+        existing = self._existing()
+        if not existing:
+            if not create:
+                return "Nothing changed, so no comment was posted."
+            self._api.request("POST", f"{self._repository}/issues/{self._pull}/comments", {"body": body})
+            return f"Posted the comment on pull request {self._pull}."
+        if any(map(self._is_newer, existing)):
+            return "The comment is about a newer commit, and was left alone."
+        first, *twins = existing
+        if first.body != body:
+            self._api.request("PATCH", f"{self._repository}/issues/comments/{first.id}", {"body": body})
+        for twin in twins:  # two runs that both found none
+            with suppress(ApiError):
+                self._api.request("DELETE", f"{self._repository}/issues/comments/{twin.id}")
+        return f"Updated the comment on pull request {self._pull}."
+
+    def post(self, markdown: str, *, create: bool = True) -> str:
+        """Returns what was done. Each attempt lists the comments again, so that none posts a second one."""
+        event = self._event
+        marker = f"<!-- compile-gate name={self._name} commit={event.head_sha or ''} run={event.run_id or ''} -->"
+        body = f"{marker}\n{markdown}"
+        for attempt in range(ATTEMPTS - 1):
+            try:
+                return self._try(body, create)
+            except ApiError as error:
+                if not error.uncertain and error.status != 404:  # 404: deleted since it was listed
+                    raise
+                self._api.wait(2.0**attempt, error)
+        return self._try(body, create)

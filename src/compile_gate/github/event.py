@@ -1,0 +1,72 @@
+"""What the standard GITHUB_* variables and the event's payload say about this run."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+def dig(tree: Any, path: str) -> Any:
+    for key in path.split("."):
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return tree
+
+
+def _number(value: object) -> int | None:
+    return int(str(value)) if re.fullmatch(r"[0-9]{1,18}", str(value)) else None
+
+
+def _sha(value: object) -> str | None:
+    return value if isinstance(value, str) and re.fullmatch(r"[0-9a-f]{7,64}", value) and value.strip("0") else None
+
+
+@dataclass(frozen=True)
+class Event:
+    """`run_id` is the run that measured, which for workflow_run is not the one that reports."""
+
+    name: str
+    repository: str
+    server_url: str
+    run_id: int | None
+    head_sha: str | None
+    base_sha: str | None
+    pull: int | None
+    head_label: str | None
+    from_fork: bool
+
+    @classmethod
+    def read(cls, environ: Mapping[str, str]) -> "Event | None":
+        repository = environ.get("GITHUB_REPOSITORY", "")
+        if not re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
+            return None
+        try:
+            payload = json.loads(Path(environ.get("GITHUB_EVENT_PATH", "")).read_bytes())
+        except (OSError, ValueError):
+            payload = {}
+
+        def first(*paths: str) -> Any:
+            return next(filter(None, (dig(payload, path) for path in paths)), None)
+
+        name = environ.get("GITHUB_EVENT_NAME", "")
+        queued = re.search(r"/pr-(\d+)-[0-9a-f]+$", str(first("merge_group.head_ref")))
+        in_ref = re.match(r"refs/pull/(\d+)/", environ.get("GITHUB_REF", ""))
+        owner = first("workflow_run.head_repository.owner.login")
+        source = first("pull_request.head.repo.full_name", "workflow_run.head_repository.full_name")
+        return cls(
+            name=name,
+            repository=repository,
+            server_url=environ.get("GITHUB_SERVER_URL", "https://github.com").rstrip("/"),
+            run_id=_number(first("workflow_run.id") or environ.get("GITHUB_RUN_ID")),
+            head_sha=_sha(first("pull_request.head.sha", "merge_group.head_sha", "workflow_run.head_sha", "after"))
+            or _sha(environ.get("GITHUB_SHA")),
+            base_sha=_sha(first("pull_request.base.sha", "merge_group.base_sha", "before")),
+            pull=_number(first("pull_request.number") or ((found := queued or in_ref) and found[1])),
+            head_label=f"{owner}:{first('workflow_run.head_branch')}" if owner else None,
+            from_fork=source != repository and (source is not None or name == "workflow_run"),
+        )
+
+    @property
+    def run_url(self) -> str:
+        return f"{self.server_url}/{self.repository}/actions/runs/{self.run_id}" if self.run_id else ""

@@ -1,0 +1,47 @@
+"""`compile_cost`: gated on what repeats. The time of a cold compile stands beside it."""
+
+from compile_gate.judge.amounts import Amount
+from compile_gate.judge.evidence import Evidence, Outcomes
+from compile_gate.judge.known import unmatched
+from compile_gate.records.results import Figure
+
+
+def _captures_more(evidence: Evidence) -> bool:
+    """A fixed break brings code into the graphs that ran eagerly before."""
+    if not evidence.before or evidence.before.graph_breaks is None or evidence.now.graph_breaks is None:
+        return False
+    new, fixed = unmatched(evidence.now.graph_breaks, evidence.before.graph_breaks, reworded=evidence.torch_changed)
+    return bool(fixed) and not new
+
+
+def judge(evidence: Evidence) -> Outcomes:
+    now, rule = evidence.now.compile_cost, evidence.rules.compile_cost
+    before = evidence.before.compile_cost if evidence.before else None
+    if now is None:
+        return
+    yield from evidence.unrecorded("compile_cost", before)
+    excused = _captures_more(evidence)
+    ops, guards = (before.ops, before.guards) if before else (None, None)
+    yield from Amount(
+        "compile_cost", "captured operators", now.ops, ops, rule.tolerance, rule.floor, most=rule.max
+    ).judge(evidence, excused=excused, fix="Dynamo unrolls Python loops: vectorize the loop, or compile only its body.")
+    yield from Amount("compile_cost", "guards", now.guards, guards, rule.tolerance, rule.floor).judge(
+        evidence, excused=excused, **({"severity": "warn"} if evidence.torch_changed else {})
+    )
+    if not now.cold or rule.time_severity == "off":
+        name = f"compile time ({'cold' if now.cold else 'caches on'})"
+        yield Figure(check="compile_cost", name=name, unit="us", now=now.time_s * 1e6)
+        return
+    same_machine = evidence.before and evidence.before.environment.hardware() == evidence.now.environment.hardware()
+    earlier = before.time_s * 1e6 if before and before.cold and same_machine else None
+    time = Amount(
+        "compile_cost",
+        "compile time (cold)",
+        now.time_s * 1e6,
+        earlier,
+        rule.time_tolerance,
+        rule.time_floor,
+        "us",
+        most=rule.max_time,
+    )
+    yield from time.judge(evidence, excused=excused, severity=rule.time_severity)

@@ -1,0 +1,44 @@
+"""`kernels`: what runs in a call, and on CUDA how many launches that takes."""
+
+from compile_gate.judge.amounts import Amount, diff
+from compile_gate.judge.evidence import Evidence, Outcomes
+from compile_gate.records.measurement import Facts
+
+
+def same_graph_autotuned(now: Facts, before: Facts) -> bool:
+    """For one graph, max-autotune picks other kernels from one compile to the next."""
+    a, b = now.compile_cost, before.compile_cost
+    return bool(a and b and a.autotuned and b.autotuned and (a.ops, a.graphs) == (b.ops, b.graphs))
+
+
+def autotuner_may_differ(evidence: Evidence) -> dict[str, str]:
+    if evidence.before and same_graph_autotuned(evidence.now, evidence.before):
+        return {"severity": "warn", "fix": "The graph has not grown, so the autotuner may just have chosen otherwise."}
+    return {}
+
+
+def judge(evidence: Evidence) -> Outcomes:
+    now, before, rule = (
+        evidence.now.kernels,
+        evidence.before.kernels if evidence.before else None,
+        evidence.rules.kernels,
+    )
+    if now is None:
+        return
+    yield from evidence.unrecorded("kernels", before)
+    moved = diff(before.families, now.families) if before else ()
+    fields = {"fix": "Look for a custom op, or an operator that Inductor cannot fuse."} | autotuner_may_differ(evidence)
+    count = Amount(
+        "kernels",
+        "kernels",
+        now.per_call,
+        before.per_call if before else None,
+        rule.tolerance,
+        rule.floor,
+        most=rule.max,
+    )
+    yield from count.judge(evidence, details=moved, **fields)
+    if now.launches_per_call is not None:
+        earlier = before.launches_per_call if before else None
+        launches = Amount("kernels", "launches", now.launches_per_call, earlier, rule.tolerance, rule.floor)
+        yield from launches.judge(evidence, **autotuner_may_differ(evidence))

@@ -1,0 +1,88 @@
+"""What a change does to the gate itself: the baselines and rules that are more lenient than at its base."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from compile_gate.judge import statistics
+from compile_gate.judge.accept import headlines
+from compile_gate.judge.known import unmatched
+from compile_gate.judge.timed import noise_of
+from compile_gate.records.base import CHECKS
+from compile_gate.records.baselines import Baseline
+from compile_gate.records.quantities import show
+from compile_gate.records.results import Loosened
+from compile_gate.records.rules import Config, Rules, flatten
+
+_LEVELS = ("fail", "warn", "off")
+
+
+def _spread(baseline: Baseline) -> float:
+    times = baseline.timing.subject.typical_us if baseline.timing else (1.0,)
+    return statistics.against_value(times, 1.0, noise_of(baseline)).spread
+
+
+def baselines(old: Baseline, new: Baseline | None) -> Iterator[Loosened]:
+    subject = f"{old.id} on {old.runner}"
+    if new is None:
+        yield Loosened(subject=subject, what="baseline", old="present", new="deleted")
+        return
+    now = {name: value for name, value, _, _ in headlines(new)}
+    for name, value, unit, higher_is_better in headlines(old):
+        if name not in now or (now[name] < value if higher_is_better else now[name] > value):
+            shown = show(now[name], unit) if name in now else "deleted"
+            if shown != show(value, unit):
+                yield Loosened(subject=subject, what=name, old=show(value, unit), new=shown)
+    for what, ours, theirs in (
+        ("known graph break", new.graph_breaks, old.graph_breaks),
+        ("known recompile", new.recompiles, old.recompiles),
+        ("known CUDA graph gap", new.cudagraphs and new.cudagraphs.events, old.cudagraphs and old.cudagraphs.events),
+    ):
+        for event in unmatched(ours or (), theirs or ())[0]:
+            yield Loosened(subject=subject, what=what, old="none", new=f"{event.kind} {event.operation}".strip())
+    if old.timing and new.timing and _spread(new) > max(3 * _spread(old), 0.05):
+        yield Loosened(
+            subject=subject, what="spread of times", old=show(_spread(old), "%"), new=show(_spread(new), "%")
+        )
+    for name, value in old.environment.hardware().items():  # times from other hardware are not compared
+        if (other := new.environment.hardware()[name]) != value:
+            yield Loosened(subject=subject, what=name, old=value, new=other)
+
+
+def _looser(key: str, old: Any, new: Any) -> bool:
+    words = key.split(".")
+    if old in _LEVELS and new in _LEVELS:
+        return _LEVELS.index(new) > _LEVELS.index(old)
+    if words[-1] in ("processes", "time_budget"):
+        return bool(new < old)
+    if words[-1] in ("atol", "rtol") or (words[-1] in ("tolerance", "floor") and "metrics" in words):
+        return new is not None and (old is None or new > old)  # what it replaces depends on the case
+    if old is None or new is None:
+        return new is None
+    return bool(new < old if words[-1] == "min" else new > old)
+
+
+def _rule_changes(old: Rules, new: Rules) -> Iterator[tuple[str, str, str]]:
+    for check in CHECKS if old != new else ():
+        before, now = flatten(old.of(check), check), flatten(new.of(check), check)
+        for key in sorted(before.keys() | now.keys()):
+            (was, was_text), (value, text) = (side.get(key, (None, "unset")) for side in (before, now))
+            if was != value and _looser(key, was, value):
+                yield key, was_text, text
+
+
+def rules(old: Config, new: Config, ids_by_runner: Mapping[str, Sequence[str]]) -> Iterator[Loosened]:
+    """By their effect on each case, so that reordered or re-aimed overrides are seen too."""
+    cases: dict[tuple[str, str, str], set[str]] = {}
+    for runner, ids in ids_by_runner.items():
+        before, now = old.rules_for(ids, runner), new.rules_for(ids, runner)
+        for case_id in ids:
+            for change in _rule_changes(before[case_id], now[case_id]):
+                cases.setdefault(change, set()).add(case_id)
+    for (key, was, value), ids_hit in cases.items():
+        first, *rest = sorted(ids_hit)
+        yield Loosened(
+            subject=first + (f" and {len(rest)} more" if rest else ""), what=f"rule {key}", old=was, new=value
+        )
+    for key in ("paths", "baselines"):
+        if getattr(old, key) != getattr(new, key):
+            yield Loosened(subject="config", what=key, old=str(getattr(old, key)), new=str(getattr(new, key)))

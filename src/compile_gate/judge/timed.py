@@ -1,0 +1,102 @@
+"""What `latency` and `speedup` share: when a time fails, when to ask for more processes, and when to give up."""
+
+import math
+from dataclasses import dataclass
+
+from compile_gate.judge import statistics
+from compile_gate.judge.amounts import Amount
+from compile_gate.judge.evidence import Evidence, More, Outcomes
+from compile_gate.judge.statistics import Estimate
+from compile_gate.records.base import plural
+from compile_gate.records.measurement import Facts, differences
+from compile_gate.records.results import Status
+from compile_gate.records.timing import Timing
+
+
+def noise_of(facts: Facts) -> statistics.Noise:
+    return statistics.GPU if facts.environment.cuda else statistics.CPU
+
+
+def limit_of(tolerance: float, floor_us: float, before_us: float) -> float:
+    return math.log1p(max(tolerance, floor_us / before_us))
+
+
+@dataclass(frozen=True)
+class Trial:
+    evidence: Evidence
+    timing: Timing
+
+    @property
+    def noise(self) -> statistics.Noise:
+        return noise_of(self.evidence.now)
+
+    @property
+    def most(self) -> int:
+        return statistics.LOOKS * self.evidence.rules.latency.processes
+
+    @property
+    def alpha(self) -> float:
+        """The run's allowance of false alarms, shared out over its cases, their timed figures and the looks."""
+        rules = self.evidence.rules
+        budgets = (rules.latency.max, rules.latency.max_p95, rules.speedup.min, *rules.latency.max_stage.values())
+        figures = 2 + len(self.timing.subject.stages_us) + sum(budget is not None for budget in budgets)
+        return statistics.RUN_FALSE_ALARMS / (self.evidence.cases * figures * statistics.LOOKS)
+
+    @property
+    def other_hardware(self) -> list[str]:
+        before, now = self.evidence.before, self.evidence.now
+        return differences(before.environment.hardware(), now.environment.hardware()) if before else []
+
+    @property
+    def stored(self) -> Timing | None:
+        """The baseline's times, if they can be compared with these."""
+        before = self.evidence.before
+        return before.timing if before and not self.other_hardware and self.evidence.pairing != "against" else None
+
+    def _does_more_work(self) -> bool:
+        now, before, rule = self.evidence.now.flops, self.evidence.before, self.evidence.rules.flops
+        if not now or not before or not before.flops:
+            return False
+        return Amount("flops", "", now.per_call, before.flops.per_call, rule.tolerance, rule.floor).status == "worse"
+
+    def status(self, estimate: Estimate, limit: float, *, paired: bool = False) -> Status:
+        """A disturbed machine slows both of a pair alike, but convicts no lone build that does the same work."""
+        answer = estimate.answer(limit, self.alpha)
+        if answer == "beyond" and (paired or not self.timing.disturbances or self._does_more_work()):
+            return "worse"
+        # Against a stored baseline, a reading within its own standard error is no reason for doubt.
+        if answer != "within" and (not estimate.drift or estimate.mean > estimate.error()):
+            return "inconclusive"
+        return "better" if -estimate.mean > max(limit, 3 * estimate.error()) else "unchanged"
+
+    def more(self, estimate: Estimate, limit: float, *, paired: bool = False) -> More | None:
+        """More processes, if they can be had and could still prove the slowdown."""
+        hopeless = estimate.drift and estimate.mean + estimate.error() < estimate.needed(limit, self.alpha, self.most)
+        if (
+            self.evidence.final
+            or estimate.processes >= self.most
+            or (hopeless and estimate.drift > estimate.spread / 2)
+        ):
+            return None
+        step = self.evidence.rules.latency.processes
+        return More(processes=(estimate.processes // step + 1) * step, paired=paired)
+
+    def undecided(self, check: str, claim: str, estimate: Estimate, limit: float, *, paired: bool = False) -> Outcomes:
+        if more := self.more(estimate, limit, paired=paired):
+            yield more
+        severity = self.evidence.rules.latency.inconclusive
+        if severity == "off":
+            return
+        if self.timing.disturbances and not paired:
+            advice = "Run again on a quiet machine, or time both revisions side by side with `--base REF`."
+        elif estimate.drift:
+            advice = "Pass `--base REF`, so that a paired run settles it."
+        else:
+            advice = "Raise `processes` or `time_budget` in the `latency` rule, or use a quieter runner."
+        yield self.evidence.finding(
+            check,
+            f"Inconclusive after {plural(estimate.processes, 'process')}: {claim}",
+            severity="warn" if self.evidence.rules.of(check).severity == "warn" else severity,
+            details=self.timing.disturbances,
+            fix=advice,
+        )

@@ -1,0 +1,1 @@
+"""What runs inside a worker. The only package that imports torch or user code."""

@@ -1,0 +1,136 @@
+"""Inductor's settings, its autotuner, its generated C++ kernels, and why it leaves work out of CUDA graphs."""
+
+import functools
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._inductor import async_compile, codecache, config, cpp_builder, cudagraph_utils, output_code, scheduler
+from torch._inductor.runtime.benchmarking import benchmarker
+
+from compile_gate.measure.internals.taps import tap
+
+KERNEL_RANGE = "compile_gate::kernel::"
+
+
+def configure(compile_threads: int, aligned_random: bool) -> None:
+    if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
+        config.compile_threads = compile_threads
+    if aligned_random:
+        config.fallback_random = True
+    # Remembered shapes would make the second run recompile less than the first.
+    torch._dynamo.config.automatic_dynamic_local_pgo = False
+
+
+def option_names() -> list[str]:
+    return list(torch._inductor.list_options())
+
+
+def has_cpp_compiler() -> bool:
+    try:
+        return bool(cpp_builder.get_cpp_compiler())
+    except Exception:
+        return False
+
+
+def stop_compile_pool() -> None:
+    """Its processes would otherwise still be starting, or polling, while calls are timed."""
+    config.compile_threads = 1
+    async_compile.shutdown_compile_workers()
+
+
+def around_autotuning(context: Callable[[], AbstractContextManager[None]]) -> None:
+    benchmark = benchmarker.benchmark_gpu
+
+    def benchmark_gpu(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return benchmark(*args, **kwargs)
+
+    vars(benchmarker)["benchmark_gpu"] = benchmark_gpu
+
+
+@contextmanager
+def cpp_kernels_visible() -> Iterator[None]:
+    """Show generated C++ kernels to the profiler. Inductor's own switch for that changes the code."""
+
+    def visible(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            with torch._C._profiler._RecordFunctionFast(KERNEL_RANGE + name):
+                return kernel(*args)
+
+        return run
+
+    kernels = {
+        (id(module), name): (vars(module), name, kernel)
+        for module in codecache.PyCodeCache.modules
+        for name, kernel in vars(module).items()
+        if name.startswith("cpp_") and callable(kernel)
+    }.values()
+    for table, name, kernel in kernels:
+        table[name] = visible(name, kernel)
+    try:
+        yield
+    finally:
+        for table, name, kernel in kernels:
+            table[name] = kernel
+
+
+@dataclass(frozen=True)
+class GraphNote:
+    """A skip or a partition, with torch's reason and any stack that it printed."""
+
+    kind: str
+    text: str
+
+
+def watch_cudagraphs() -> list[GraphNote]:
+    """A list that fills as graphs are compiled, or loaded from the cache, and run."""
+    notes: list[GraphNote] = []
+    partitions: list[str] = []
+
+    def on_skip(record: logging.LogRecord) -> None:
+        if "skipping cudagraph" in (text := record.getMessage()):
+            notes.append(GraphNote("skip", text))
+
+    def on_partition(record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if reason := re.search(r"reason=(.*?), ir=|cudagraph partition due to (.*)", text, re.DOTALL):
+            partitions.append(reason[1] or reason[2])
+        elif partitions and text.startswith(" " * 9):
+            partitions[-1] += f"\n{text}"
+
+    # The loggers' names have changed between versions.
+    for module, listen in (
+        (cudagraph_utils, on_skip),
+        (scheduler, on_partition),
+        (torch._inductor.utils, on_partition),
+    ):
+        for name in ("cudagraphs_log", "perf_hint_log"):
+            if logger := vars(module).get(name):
+                tap(logger, listen)
+    graph_type: Any = output_code.CompiledFxGraph
+    create, post_compile = graph_type.__init__, graph_type.post_compile
+
+    @functools.wraps(create)
+    def remember(graph: Any, *args: Any, **kwargs: Any) -> None:
+        create(graph, *args, **kwargs)
+        # Partitions are logged only while compiling. Kept on the graph, they are cached with it.
+        graph.gate_partitions = list(partitions)
+        partitions.clear()
+
+    @functools.wraps(post_compile)
+    def recall(graph: Any, *args: Any, **kwargs: Any) -> None:
+        before = len(notes)
+        post_compile(graph, *args, **kwargs)
+        reasons = getattr(graph.cudagraph_info, "cudagraph_fail_reasons", None)
+        if reasons and len(notes) == before and "cuda" in graph.device_types:  # some versions skip in silence
+            notes.extend(GraphNote("skip", reason) for reason in reasons)
+        notes.extend(GraphNote("partition", text) for text in getattr(graph, "gate_partitions", ()))
+
+    graph_type.__init__, graph_type.post_compile = remember, recall
+    return notes

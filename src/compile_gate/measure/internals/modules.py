@@ -1,0 +1,34 @@
+"""The tables inside an `nn.Module`."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters, buffers (persistent or not) and plain tensor attributes, without those of submodules."""
+    tables = attribute_tables(module)
+    return {name: value for table in tables for name, value in table.items() if isinstance(value, torch.Tensor)}
+
+
+def attribute_tables(module: nn.Module) -> list[dict[str, Any]]:
+    return [vars(module), *(vars(module).get(name, {}) for name in ("_parameters", "_buffers") if _plain(module))]
+
+
+def _plain(module: nn.Module) -> bool:
+    return not isinstance(module, (torch._dynamo.eval_frame.OptimizedModule, torch.jit.ScriptModule))
+
+
+def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return [vars(module)[name] for name in names if name in vars(module)]
+
+
+def plain_name(path: str) -> str:
+    return path.replace("._orig_mod", "")
+
+
+def entry_point(module: nn.Module) -> str:
+    """The attribute that a call of the module goes through before it reaches any compiled code."""
+    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"

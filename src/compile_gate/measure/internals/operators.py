@@ -1,0 +1,46 @@
+"""What kind of work an operator does, and a way to see each one that runs eagerly."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_ALLOCATING = ("empty", "new_empty", "resize_", "resize_as_", "set_", "record_stream")
+_RELABELLING = {
+    *("_unsafe_view", "detach_", "lift_fresh", "result_type", "is_nonzero", "is_same_size", "type_as", "as_strided_"),
+    *("squeeze_", "unsqueeze_", "t_", "transpose_", "size", "stride", "numel", "dropout", "broadcast_tensors"),
+    *("_has_compatible_shallow_copy_type", "_fused_sdp_choice", "is_pinned", "meshgrid"),
+}
+
+
+@functools.cache
+def is_free(name: str) -> bool:
+    """Whether an ATen operator by itself only allocates or makes a view."""
+    if name.startswith(_ALLOCATING) or name in _RELABELLING:
+        return True
+    packet = getattr(torch.ops.aten, name, None)
+    return packet is not None and any(getattr(packet, overload).is_view for overload in packet.overloads())
+
+
+class EachOperator(TorchDispatchMode):
+    """Calls `seen(operator, args, kwargs, result)`, after taking apart the composite operators not in `whole`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, seen: Callable[..., None], whole: set[Any]) -> None:
+        super().__init__()
+        self._seen, self._whole = seen, whole
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        packet = getattr(func, "overloadpacket", func)
+        if packet not in self._whole and getattr(func, "namespace", "") == "aten":
+            with self:
+                result = func.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        result = func(*args, **kwargs)
+        self._seen(func, args, kwargs, result)
+        return result

@@ -1,0 +1,51 @@
+"""Work that every worker would repeat, done once before forking."""
+
+import importlib
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import torch._dynamo
+
+_LATE_IMPORTS = (
+    "torch._inductor.compile_fx",
+    "torch._inductor.async_compile",
+    "torch._inductor.cudagraph_trees",
+    "torch._inductor.select_algorithm",
+    "torch._inductor.codegen.cpp",
+    "torch._inductor.codegen.triton",
+    "torch._inductor.runtime.triton_heuristics",
+    "torch._inductor.fx_passes.post_grad",
+    "torch._dynamo.backends.debugging",
+    "torch.utils.flop_counter",
+)
+
+
+def _warm(x: torch.Tensor) -> torch.Tensor:
+    return (x * x).sum()  # too small to start a pool of threads, which would forbid forking
+
+
+def warm_up() -> None:
+    """Only speed depends on this, so whatever fails here is left for the worker that needs it to report."""
+    for name in _LATE_IMPORTS:
+        with suppress(Exception):
+            importlib.import_module(name)
+    if tqdm := sys.modules.get("tqdm"):
+        tqdm.tqdm.monitor_interval = 0  # or any progress bar, even a disabled one of torch's, leaves a thread
+    with suppress(Exception):
+        torch._inductor.codecache.torch_key()
+        torch._dynamo.trace_rules.get_torch_obj_rule_map()
+    if torch.cuda.is_available():
+        return  # compiling would start CUDA, after which this process could not fork
+    used_inductor = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "fxgraph").is_dir()
+    with suppress(Exception), torch._inductor.config.patch(compile_threads=1):
+        backend = "inductor" if used_inductor else "aot_eager"
+        torch.compile(_warm, backend=backend)(torch.ones(2, 2, requires_grad=True))
+    torch._dynamo.reset()
+    torch._dynamo.utils.reset_frame_count()
+
+
+def fork_spoiled_cuda() -> bool:
+    return bool(torch.cuda._is_in_bad_fork())

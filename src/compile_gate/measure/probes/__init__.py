@@ -1,0 +1,1 @@
+"""One probe per file. Each turns a running build into a record."""

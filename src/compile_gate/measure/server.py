@@ -1,0 +1,149 @@
+"""A process that has done the slow imports, forks clean workers, and outlives the gate just to clean up."""
+
+import ctypes
+import gc
+import os
+import shutil
+import signal
+import sys
+import traceback
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from compile_gate.measure.channel import Channel
+from compile_gate.records.protocol import Fork, Reap
+
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _children() -> set[int]:
+    found = set()
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError, IndexError):
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.add(int(stat.parent.name))
+    return found
+
+
+def _kill(pid: int) -> int:
+    for send in (os.killpg, os.kill):
+        with suppress(OSError):
+            send(pid, signal.SIGKILL)
+    try:
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    except ChildProcessError:
+        return 0
+
+
+def _kill_orphans(keep: set[int]) -> None:
+    """What a dead worker started falls to this process, even if it left the worker's session."""
+    while orphans := _children() - keep:
+        for pid in orphans:
+            _kill(pid)
+
+
+def _become_worker(descriptor: int, log: int, spawn: bool) -> NoReturn:
+    status = 1
+    try:
+        os.setsid()
+        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        _prctl(_SET_CHILD_SUBREAPER, 1)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.close(log)
+        if spawn:
+            os.set_inheritable(descriptor, True)
+            os.execv(sys.executable, [*sys.orig_argv[:5], "worker", str(descriptor)])
+        _work(descriptor)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _work(descriptor: int) -> None:
+    from compile_gate.measure.worker import work
+
+    work(Channel(descriptor), can_fork, serve)
+
+
+def _fork() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which `can_fork` has ruled out
+        return os.fork()
+
+
+def can_fork() -> bool:
+    """Whether a child of this process can use threads and CUDA. Either would have left a thread running here."""
+    from compile_gate.measure.internals import startup
+
+    if sys.platform != "linux" or os.environ.get("COMPILE_GATE_START") == "spawn":
+        return False
+    if (pid := _fork()) == 0:
+        os._exit(int(startup.fork_spoiled_cuda()))
+    spoiled = os.waitpid(pid, 0)[1] != 0
+    # Counted after a fork, before which the pools that are safe (OpenBLAS) stop their own threads.
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            names.append((task / "comm").read_text())
+    return not spoiled and sum(not name.startswith("jemalloc") for name in names) == 1
+
+
+def serve(channel: Channel) -> None:
+    """Fork and reap workers until the engine closes the channel or dies."""
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+    gc.freeze()
+    live = _children()  # a suite may have started helpers on import
+    try:
+        while request := channel.receive():
+            if isinstance(request, Fork):
+                descriptor, log = channel.receive_descriptors(2)
+                if (pid := _fork()) == 0:
+                    channel.close()
+                    _become_worker(descriptor, log, request.spawn)
+                os.close(descriptor)
+                os.close(log)
+                live.add(pid)
+                channel.send("reply", pid)
+            elif isinstance(request, Reap):
+                code = _kill(request.pid)
+                live.discard(request.pid)
+                _kill_orphans(live)
+                channel.send("reply", code)
+    finally:
+        for pid in live:
+            _kill(pid)
+        _kill_orphans(set())
+
+
+def main(arguments: list[str]) -> NoReturn:
+    """`server DESCRIPTOR SCRATCH_FOLDER`, or `worker DESCRIPTOR` where forking is unsafe."""
+    if arguments[0] == "worker":
+        _work(int(arguments[1]))
+        os._exit(0)
+    try:
+        channel = Channel(int(arguments[1]))
+        gc.disable()  # imports make millions of objects and no garbage
+        from compile_gate.measure import worker  # noqa: F401
+        from compile_gate.measure.internals import startup
+
+        startup.warm_up()
+        gc.enable()
+        channel.send("reply", can_fork())
+        serve(channel)
+    except BrokenPipeError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        shutil.rmtree(arguments[2], ignore_errors=True)
+        os._exit(0)

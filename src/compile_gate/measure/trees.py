@@ -1,0 +1,74 @@
+"""Looking into any nesting of values, with a readable path to each leaf."""
+
+import dataclasses
+import enum
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+NUMBERS = (bool, int, float, complex, np.generic)
+WORDS = (str, bytes, type(None), enum.Enum, range, slice, PurePath, torch.dtype, torch.device, type)
+CODE = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+_MAX_DEPTH = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Opaque:
+    """Stands for a value that cannot be looked into."""
+
+    type_name: str
+
+
+def attributes(value: object) -> dict[str, Any]:
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+
+
+def _children(value: Any) -> list[tuple[str, Any]] | None:
+    if isinstance(value, Mapping):
+        return [(f"[{key!r}]", child) for key, child in value.items()]
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return [(f".{name}", child) for name, child in zip(value._fields, value, strict=True)]
+    if isinstance(value, (set, frozenset)):
+        value = sorted(value, key=repr)
+    if isinstance(value, (list, tuple, deque)):
+        return [(f"[{index}]", child) for index, child in enumerate(value)]
+    if isinstance(value, torch.nn.Module):
+        return [(f".{name}", child) for name, child in value.state_dict().items()]
+    if isinstance(value, CODE):
+        return None
+    # Any other object, such as a cache or a distribution. Its private flags may differ when compiled.
+    public = dataclasses.is_dataclass(value)
+    return [
+        (f".{name}", child)
+        for name, child in attributes(value).items()
+        if not callable(child) and (public or not name.startswith("_") or not isinstance(child, (bool, *WORDS)))
+    ] or None
+
+
+def leaves(value: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Tensors, arrays, numbers, words and `Opaque`s. An empty container is the word "empty"."""
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
+        value = value.tolist()
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        value = value.unbind()
+    if isinstance(value, (torch.Tensor, np.ndarray, *NUMBERS, *WORDS)):
+        yield path, value
+    elif id(value) in above:
+        return
+    elif len(above) > _MAX_DEPTH or (children := _children(value)) is None:
+        yield path, Opaque(type(value).__name__)
+    elif not children:
+        yield path, "empty"
+    else:
+        for step, child in children:
+            yield from leaves(child, path + step, (*above, id(value)))
+
+
+def tensors(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    return ((where, leaf) for where, leaf in leaves(value, path) if isinstance(leaf, torch.Tensor))

@@ -1,0 +1,97 @@
+"""The baseline of one case on one runner, and the folder that holds them."""
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from compile_gate.records.base import SCHEMA_VERSION, GateError, UsageError
+from compile_gate.records.files import MAX_SMALL_BYTES, adapter, dump_json, load_json, read_bytes, write_whole
+from compile_gate.records.locks import folder_held
+from compile_gate.records.measurement import Facts
+
+_PLAIN = re.compile(r"[a-z0-9_][a-z0-9_.,=+\[\]-]{0,79}(?<!\.)")
+_RESERVED = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
+_REMEDY = "Restore it from git, or replace it with `compile-gate refresh`."
+
+
+class Baseline(Facts):
+    schema_version: int = SCHEMA_VERSION
+    id: str
+    runner: str
+
+
+def facts_of(source: Facts) -> Facts:
+    return Facts(**{field.name: getattr(source, field.name) for field in dataclasses.fields(Facts)})
+
+
+def portable(name: str) -> str:
+    """A file name that is valid everywhere, and differs for different names even where letter case does not count."""
+    if _PLAIN.fullmatch(name) and not _RESERVED.fullmatch(name):
+        return name
+    readable = re.sub(r"[^a-z0-9_,=+\[\]-]+", "_", name.lower())[:64].lstrip("-")
+    return f"{readable}~{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:12]}"
+
+
+def relative_path(runner: str, case_id: str) -> Path:
+    suite, _, name = case_id.partition("/")
+    return Path(portable(runner), portable(suite), f"{portable(name)}.json")
+
+
+def parse_baseline(data: bytes, name: str) -> Baseline:
+    return load_json(Baseline, data, name, _REMEDY)
+
+
+def dump_baseline(baseline: Baseline) -> str:
+    tree = adapter(Baseline).dump_python(baseline, mode="json", exclude_defaults=True)
+    return dump_json({**tree, "schema_version": SCHEMA_VERSION})
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    def path(self, runner: str, case_id: str) -> Path:
+        return self.folder / relative_path(runner, case_id)
+
+    def read(self, runner: str, case_id: str) -> Baseline | None:
+        path = self.path(runner, case_id)
+        if not path.exists():
+            return None
+        baseline = parse_baseline(read_bytes(path, MAX_SMALL_BYTES), str(path))
+        if baseline.id != case_id:
+            raise UsageError(f"{path}: id: expected {case_id!r}, found {baseline.id!r}. {_REMEDY}")
+        return baseline
+
+    def files(self, runner: str | None = None) -> list[str]:
+        """Baseline files, relative to the folder."""
+        pattern = f"{'*' if runner is None else portable(runner).replace('[', '[[]')}/*/*.json"
+        return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.glob(pattern))
+
+    def _inside(self, path: Path) -> Path:
+        if not path.resolve().is_relative_to(self.folder.resolve()):
+            raise UsageError(f"{path}: leads out of {self.folder}. Remove the link.")
+        return path
+
+    def write(self, baseline: Baseline) -> None:
+        write_whole(self._inside(self.path(baseline.runner, baseline.id)), dump_baseline(baseline))
+
+    def remove(self, file: str) -> None:
+        path = self._inside(self.folder / file)
+        path.unlink(missing_ok=True)
+        if not any(path.parent.iterdir()):
+            path.parent.rmdir()
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """One update at a time. It begins by clearing what a killed one left."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with folder_held(self.folder):
+                for leftover in self.folder.glob(f"*/*/.{'[0-9a-f]' * 16}.tmp"):
+                    self._inside(leftover).unlink()
+                yield
+        except OSError as error:
+            raise GateError(f"{self.folder}: cannot be updated: {error.strerror}.") from None

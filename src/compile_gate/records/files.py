@@ -1,0 +1,155 @@
+"""Reading files as people save them, with one clear message for what is wrong, and writing them whole."""
+
+import codecs
+import dataclasses
+import functools
+import json
+import os
+import re
+import secrets
+import typing
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from compile_gate.records.base import SCHEMA_VERSION, GateError, UsageError, suggest
+
+T = TypeVar("T")
+MAX_SMALL_BYTES = 4 * 2**20  # config and baselines, which are a few KiB
+MAX_RESULTS_BYTES = 512 * 2**20  # 10,000 cases take about a tenth of this
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            data = b"" if size > limit else file.read(size + 1 if size else limit + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
+    if max(size, len(data)) > limit:
+        raise UsageError(f"{path}: is larger than the limit of {limit // 2**20} MiB. Is it the right file?")
+    return data
+
+
+def decode(data: bytes, name: str, remedy: str) -> str:
+    encoding = next((encoding for bom, encoding in _BOMS if data.startswith(bom)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data[:2] and data[:2] != b"\0\0":
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{name}:{line}: is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
+    if text.startswith("version https://git-lfs"):
+        raise UsageError(f"{name}:1: is a Git LFS pointer, not the file. Run `git lfs pull`, or take it out of LFS.")
+    if "<<<<<<<" in text and (marker := re.search(r"^<{7}", text, re.MULTILINE)):
+        line = text.count("\n", 0, marker.start()) + 1
+        raise UsageError(f"{name}:{line}: has merge-conflict markers. Resolve the conflict. {remedy}")
+    return text
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = dict(pairs)
+    if len(table) != len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the key {key!r} stands twice")
+            seen.add(key)
+    return table
+
+
+def load_json(kind: type[T], data: bytes, name: str, remedy: str) -> T:
+    """Parse and validate a versioned file."""
+    text = decode(data, name, remedy)
+    try:
+        tree = json.loads(text, object_pairs_hook=_unique)
+    except json.JSONDecodeError as error:
+        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        problem = "is empty or cut short" if cut else f"is not JSON: {error.msg}"
+        raise UsageError(f"{name}:{error.lineno}:{error.colno}: {problem}. {remedy}") from None
+    except RecursionError:
+        raise UsageError(f"{name}: is nested too deeply. {remedy}") from None
+    except ValueError as error:
+        raise UsageError(f"{name}: {error}. {remedy}") from None
+    version = tree.get("schema_version") if isinstance(tree, dict) else None
+    if isinstance(version, int) and version > SCHEMA_VERSION:
+        raise NewerSchemaError(
+            f"{name}: has schema_version {version}, and this compile-gate reads {SCHEMA_VERSION}. Upgrade compile-gate."
+        )
+    if version != SCHEMA_VERSION or isinstance(version, bool):
+        raise UsageError(f"{name}: schema_version: expected {SCHEMA_VERSION}, found {version!r:.40}. {remedy}")
+    return validate(kind, tree, name, remedy)
+
+
+class NewerSchemaError(UsageError):
+    """The file is not damaged, and must not be replaced: a later release wrote it."""
+
+
+@functools.cache
+def adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _fields(kind: Any) -> dict[str, Any]:
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        return {name: field.annotation for name, field in kind.model_fields.items()}
+    if dataclasses.is_dataclass(kind):
+        return {field.name: field.type for field in dataclasses.fields(kind)}
+    return next((found for part in typing.get_args(kind) if (found := _fields(part))), {})
+
+
+def validate(kind: type[T], tree: object, name: str, remedy: str = "") -> T:
+    try:
+        return typing.cast(T, adapter(kind).validate_python(tree))
+    except ValidationError as failure:
+        unknown = ("extra_forbidden", "unexpected_keyword_argument")
+        # A misspelt key is also a missing one; the misspelling is the useful half.
+        error = min(failure.errors(), key=lambda each: each["type"] not in unknown)
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
+    if error["type"] in unknown:
+        keys = _fields(kind)
+        for part in error["loc"][:-1]:
+            keys = _fields(keys[str(part)]) if part in keys else keys
+        problem = f"unknown key.{suggest(str(error['loc'][-1]), keys)}"
+    elif error["type"] == "value_error":
+        problem = error["msg"].removeprefix("Value error, ") + "."
+    elif error["type"] == "missing":
+        problem = "is missing."
+    else:
+        problem = f"{error['msg']}, found {error['input']!r:.60}."
+    raise UsageError(f"{name}: {place + ': ' if place else ''}{problem} {remedy}".rstrip())
+
+
+def dump_json(tree: object) -> str:
+    """Sorted keys, and each list of numbers on one line, so that a diff shows one line for each figure."""
+    text = json.dumps(tree, indent=2, sort_keys=True, allow_nan=False)
+    return re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: "[" + " ".join(numbers[0][1:-1].split()) + "]", text) + "\n"
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Whatever happens, the file holds its old contents or its new ones."""
+    data = text.encode(errors="backslashreplace")
+    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        if path.exists() and not path.is_file() and not path.is_dir():  # /dev/stdout, or a pipe
+            path.write_bytes(data)
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise GateError(f"{path}: cannot be written: {error.strerror}. The file is as it was.") from None

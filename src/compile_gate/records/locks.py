@@ -1,0 +1,63 @@
+"""A readers-writer lock between threads and processes, which dies with its holder."""
+
+import fcntl
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_POLL_S = 0.005
+
+
+def _acquire(path: str, operation: int, while_waiting: Callable[[], None]) -> int:
+    try:
+        # Without O_CREAT first: Linux refuses that flag on another user's file in a sticky folder.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+    try:
+        while True:
+            try:
+                fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
+            except BlockingIOError:
+                while_waiting()
+                time.sleep(_POLL_S)
+            else:
+                return descriptor
+    except BaseException:
+        os.close(descriptor)
+        raise
+
+
+def release(descriptor: int) -> None:
+    fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing alone would leave it held by a forked child
+    os.close(descriptor)
+
+
+def acquire(path: str, *, exclusive: bool, while_waiting: Callable[[], None] = lambda: None) -> int:
+    """Everyone passes a turnstile, which a waiting writer holds shut, so that readers cannot starve it."""
+    turnstile = _acquire(f"{path}.turnstile", fcntl.LOCK_EX, while_waiting)
+    try:
+        return _acquire(path, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH, while_waiting)
+    finally:
+        release(turnstile)
+
+
+@contextmanager
+def held(path: str, *, exclusive: bool, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    descriptor = acquire(path, exclusive=exclusive, while_waiting=while_waiting)
+    try:
+        yield
+    finally:
+        release(descriptor)
+
+
+@contextmanager
+def folder_held(folder: Path) -> Iterator[None]:
+    """Hold a folder exclusively without leaving a file in it."""
+    descriptor = _acquire(str(folder.resolve()), fcntl.LOCK_EX, lambda: None)
+    try:
+        yield
+    finally:
+        release(descriptor)

@@ -1,0 +1,193 @@
+"""What is measured of one case. `None` means not measured, never zero; `Measurement.missing` says why."""
+
+from dataclasses import field
+from typing import Literal
+
+from compile_gate.records.base import COMPILED, COST, TIMED, Location, Record
+from compile_gate.records.timing import Timing
+
+
+class Counts(Record):
+    """A record in which no number can be negative."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, (int, float)) and value < 0:
+                raise ValueError(f"{name} cannot be negative")
+
+
+class Environment(Record):
+    torch: str
+    python: str
+    device: str
+    cpu: str
+    threads: int
+    triton: str | None = None
+    cuda: str | None = None
+    packages: dict[str, str] = field(default_factory=dict)
+
+    def hardware(self) -> dict[str, str]:
+        """What must be equal for times to be comparable."""
+        return {"device": self.device, "cpu": self.cpu, "threads": str(self.threads)}
+
+    def software(self) -> dict[str, str]:
+        named = {"torch": self.torch, "python": self.python, "triton": self.triton, "cuda": self.cuda}
+        return {name: version for name, version in named.items() if version} | self.packages
+
+
+def differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    """Each changed entry as "name: old → new"."""
+    names = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
+    return [f"{name}: {old.get(name, 'none')} → {new.get(name, 'none')}" for name in names]
+
+
+class Event(Counts):
+    """A graph break, recompile, CUDA graph skip, host sync or fallback. Kind and operation are its identity."""
+
+    kind: str
+    operation: str = ""
+    count: float = 1
+    internal: bool = False
+    file: str | None = None
+    line: int | None = None
+    code: str = ""
+    details: tuple[str, ...] = ()
+
+    @property
+    def location(self) -> Location | None:
+        return Location(file=self.file, line=self.line) if self.file and self.line else None
+
+
+class Coverage(Counts):
+    """Per call: how often compiled graphs ran, and how many operators ran outside them."""
+
+    graph_runs: float
+    outside_ops: float
+    outside: dict[str, float] = field(default_factory=dict)
+
+
+class CudaGraphs(Counts):
+    replays_per_call: float
+    events: tuple[Event, ...] = ()
+
+
+class Kernels(Counts):
+    per_call: float
+    launches_per_call: float | None = None
+    families: dict[str, float] = field(default_factory=dict)
+
+
+class Memory(Counts):
+    """`working_bytes` is the most that one call needs; `peak_bytes` adds weights, state and inputs."""
+
+    peak_bytes: int
+    working_bytes: int
+
+
+class Flops(Counts):
+    per_call: float
+    uncounted: tuple[str, ...] = ()
+
+
+class CompileCost(Counts):
+    graphs: int
+    ops: int
+    guards: int
+    time_s: float
+    cold: bool = False
+    autotuned: bool = False
+
+
+class CustomMetric(Record):
+    value: float
+    unit: str = ""
+    better: Literal["lower", "higher"] = "lower"
+
+
+class Facts(Record):
+    """The part of a measurement that a baseline keeps."""
+
+    environment: Environment
+    definition: dict[str, str] = field(default_factory=dict)
+    coverage: Coverage | None = None
+    graph_breaks: tuple[Event, ...] | None = None
+    recompiles: tuple[Event, ...] | None = None
+    cudagraphs: CudaGraphs | None = None
+    host_syncs: tuple[Event, ...] | None = None
+    kernels: Kernels | None = None
+    memory: Memory | None = None
+    flops: Flops | None = None
+    compile_cost: CompileCost | None = None
+    timing: Timing | None = None
+    custom: dict[str, CustomMetric] | None = None
+
+
+# Each section of `Facts`, and the checks that read it.
+SECTIONS = {
+    **{check: frozenset({check}) for check in (*COMPILED, *COST) if check in Facts.__annotations__},
+    "coverage": frozenset({"fallback"}),
+    "timing": TIMED,
+}
+
+MismatchKind = Literal[
+    "differs", "nonfinite", "opaque", "verify", "aligned", "unrepeated", "frozen", "merged", "skewed"
+]
+
+
+class Mismatch(Record):
+    """One way in which the compiled build's values are not the eager build's."""
+
+    check: str
+    kind: MismatchKind
+    where: str
+    message: str
+    location: Location | None = None
+
+
+class Profile(Counts):
+    """Per call, under the profiler, which slows the host."""
+
+    wall_us: float
+    host_self_us: float
+    events: float
+    device_us: float | None = None
+    launches: float | None = None
+    peak_bytes: int | None = None
+    reserved_bytes: int | None = None
+
+
+class OutputSummary(Record):
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+    finite: bool
+    mean: float | None = None
+    std: float | None = None
+
+
+class About(Counts):
+    """Facts for the scorecard, which nothing gates."""
+
+    parameters: int | None = None
+    trainable_parameters: int | None = None
+    items: float | None = None
+    outputs: tuple[OutputSummary, ...] = ()
+    info: dict[str, str] = field(default_factory=dict)
+
+
+class Missing(Record):
+    """Why a check has no figure. `blind` means that its probe failed, which is an error and not a warning."""
+
+    check: str
+    reason: str
+    blind: bool = False
+
+
+class Measurement(Facts):
+    mismatches: tuple[Mismatch, ...] = ()
+    fallbacks: tuple[Event, ...] = ()
+    unsettled: Event | None = None
+    profile: Profile | None = None
+    eager_profile: Profile | None = None
+    about: About | None = None
+    missing: tuple[Missing, ...] = ()

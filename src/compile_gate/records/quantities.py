@@ -1,0 +1,63 @@
+"""Numbers with units, read as people type them and written as people read them."""
+
+import math
+import re
+import unicodedata
+
+TIME_UNITS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6, "min": 60e6, "h": 3600e6}
+_BYTE_UNITS = {"B": 1.0}
+for _power, _prefix in enumerate("KMGT", 1):
+    _BYTE_UNITS |= {f"{_prefix}B": 1000.0**_power, f"{_prefix}iB": 1024.0**_power}
+_BYTE_UNITS["kB"] = 1000.0
+_FLOP_UNITS = {f"{p}FLOP{s}": 1000.0**i for i, p in enumerate(("", "k", "M", "G", "T")) for s in ("", "s")}
+_UNITS = {"us": {**TIME_UNITS, "μs": 1.0, "sec": 1e6}, "B": _BYTE_UNITS, "%": {"%": 0.01}, "FLOP": _FLOP_UNITS}
+_EXAMPLES = {"us": '"5us" or "20ms"', "B": '"64KiB" or "12GB"', "%": '"5%"', "FLOP": '"2 GFLOP"'}
+_QUANTITY = re.compile(r"\+?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(\S*)", re.ASCII)
+
+
+def parse_quantity(value: object, unit: str) -> float:
+    """Read a duration in microseconds (`unit` "us"), bytes ("B"), a fraction ("%") or FLOPs ("FLOP")."""
+    hint = f"write it with a unit, such as {_EXAMPLES[unit]}"
+    match = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", str(value)).strip())
+    if not match or not math.isfinite(number := float(match[1])):
+        raise ValueError(f"{value!r} is not a quantity of zero or more; {hint}")
+    if not match[2]:
+        if number == 0 or unit == "FLOP":
+            return number
+        raise ValueError(f"a bare {value} is ambiguous; {hint}")
+    for name, factor in _UNITS[unit].items():
+        # "Mb" may mean megabits, and is refused; "mb" and "MB" cannot be mistaken.
+        if match[2] in (name, name.lower(), name.upper()) and math.isfinite(number * factor):
+            return number * factor
+    raise ValueError(f"{value!r} has the wrong unit; {hint}")
+
+
+def significant(value: float, digits: int = 4) -> float:
+    return float(f"{value:.{digits}g}")
+
+
+def _digits(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e15 else f"{value:.3g}"
+
+
+_SCALES = {
+    "us": (("s", 1e6), ("ms", 1e3), ("µs", 1.0)),
+    "B": (("GiB", 2.0**30), ("MiB", 2.0**20), ("KiB", 2.0**10), ("B", 1.0)),
+    "FLOP": (("TFLOP", 1e12), ("GFLOP", 1e9), ("MFLOP", 1e6), ("kFLOP", 1e3), ("FLOP", 1.0)),
+}
+
+
+def show(value: float, unit: str = "") -> str:
+    if unit in _SCALES:
+        name, factor = next((scale for scale in _SCALES[unit] if abs(value) >= scale[1]), _SCALES[unit][-1])
+        return f"{_digits(value / factor)} {name}"
+    if unit == "x":
+        return f"{value:.2f}×"
+    if unit == "%":
+        return f"{_digits(value * 100)}%"
+    return f"{_digits(value)} {unit}".rstrip()
+
+
+def show_change(fraction: float) -> str:
+    percent = fraction * 100
+    return f"{percent:+,.0f}%" if abs(percent) >= 10 or round(percent, 1).is_integer() else f"{percent:+.1f}%"

@@ -1,0 +1,114 @@
+"""The outcome of a run: everything that `report` and `refresh --from` need."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from compile_gate.records.base import RIGHT, SCHEMA_VERSION, Location, Record
+from compile_gate.records.cases import Shard
+from compile_gate.records.measurement import Facts, Measurement
+
+Severity = Literal["fail", "warn", "info"]
+Verdict = Literal["pass", "warn", "fail", "error"]
+CaseVerdict = Literal["pass", "warn", "fail", "error", "skip"]
+Status = Literal["unchanged", "better", "worse", "inconclusive", "new"]
+EXIT_CODES: dict[Verdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3}
+
+
+class Finding(Record):
+    """`caused_by` names the check whose finding explains this one. `acceptable`: `refresh` makes it go away."""
+
+    check: str
+    severity: Severity
+    message: str
+    location: Location | None = None
+    code: str = ""
+    details: tuple[str, ...] = ()
+    fix: str = ""
+    caused_by: str | None = None
+    acceptable: bool = False
+
+
+class Figure(Record):
+    """A row of a case's table. `low` and `high` bound the relative change; for a ratio (unit "x"), the value."""
+
+    check: str
+    name: str
+    unit: str = ""
+    now: float
+    baseline: float | None = None
+    low: float | None = None
+    high: float | None = None
+    allowed: str = ""
+    detectable: float | None = None
+    status: Status = "new"
+
+
+class Failure(Record):
+    """Something that could not be measured, and the end of the worker's log."""
+
+    phase: str
+    message: str
+    location: Location | None = None
+    log: str = ""
+
+
+class CaseResult(Record):
+    id: str
+    runner: str
+    verdict: CaseVerdict
+    findings: tuple[Finding, ...]
+    figures: tuple[Figure, ...] = ()
+    errors: tuple[Failure, ...] = ()
+    skip_reason: str = ""
+    location: Location | None = None
+    measurement: Measurement | None = None
+    reference: Facts | None = None
+    artifacts: str = ""
+
+    @property
+    def wrong(self) -> bool:
+        """Whether it fails in a way that no baseline may record."""
+        return any(
+            finding.severity == "fail" and finding.check in (*RIGHT, "fallback") and not finding.acceptable
+            for finding in self.findings
+        )
+
+
+class Loosened(Record):
+    """A baseline or rule that is more lenient than at the base revision."""
+
+    subject: str
+    what: str
+    old: str
+    new: str
+
+
+class Results(Record):
+    """`findings` and `errors` belong to the run and to no case. `options` repeats the run on the command line."""
+
+    schema_version: int = SCHEMA_VERSION
+    verdict: Verdict
+    cases: tuple[CaseResult, ...]
+    findings: tuple[Finding, ...] = ()
+    errors: tuple[Failure, ...] = ()
+    notes: tuple[str, ...] = ()
+    runners: tuple[str, ...] = ()
+    commit: str | None = None
+    against: str | None = None
+    shard: Shard | None = None
+    complete: bool = True
+    options: tuple[str, ...] = ()
+    loosened: tuple[Loosened, ...] | None = None
+    orphans: tuple[str, ...] = ()
+    gate_version: str = ""
+
+
+def worst(verdicts: Iterable[CaseVerdict]) -> Verdict:
+    seen = set(verdicts)
+    order: tuple[Verdict, ...] = ("fail", "error", "warn")
+    return next((verdict for verdict in order if verdict in seen), "pass")
+
+
+def verdict_of(findings: Iterable[Finding], errors: Iterable[Failure], others: Iterable[CaseVerdict] = ()) -> Verdict:
+    severities = [finding.severity for finding in findings if finding.severity != "info"]
+    return worst([*severities, *others, "error" if any(True for _ in errors) else "pass"])

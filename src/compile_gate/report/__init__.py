@@ -1,0 +1,1 @@
+"""Pure: results in; text for a terminal, markdown, HTML, JUnit and CSV out."""

@@ -1,0 +1,72 @@
+"""The comment: the verdict, then what needs action, and the rest folded."""
+
+import re
+from dataclasses import dataclass
+
+from compile_gate.records.results import CaseResult, Results
+from compile_gate.report import view
+from compile_gate.report.templating import template
+
+# GitHub takes 65,536 characters in a comment; the rest is room for its marker.
+LIMIT = 65_000
+# How many (cases in full, lines in each list, findings in each case) to show, until it fits.
+_CUTS = ((20, 400, 8), (15, 200, 6), (10, 100, 4), (8, 40, 3), (4, 15, 2), (2, 4, 1), (1, 1, 1), (0, 0, 0))
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where the report is read. `fetch` is a command that puts the results at `sources`."""
+
+    name: str = ""
+    run_url: str = ""
+    fetch: str = ""
+    sources: tuple[str, ...] = ()
+    from_fork: bool = False
+
+
+def _groups(cases: list[CaseResult]) -> list[list[CaseResult]]:
+    """Cases that fail for the same reasons, as those of one grid do, are told once."""
+    groups: dict[object, list[CaseResult]] = {}
+    for case in cases:
+        reasons = [(c.finding.message, c.finding.location) for c in view.causes(case) if c.finding.severity == "fail"]
+        groups.setdefault((*reasons, *(error.message for error in case.errors)), []).append(case)
+    return list(groups.values())
+
+
+def render(results: Results, setting: Setting | None = None) -> str:
+    setting = setting or Setting()
+    cases = view.by_urgency(results.cases)
+    standings = [view.standing(case) for case in cases]
+    urgent = [
+        case
+        for case, standing in zip(cases, standings, strict=True)
+        if standing in ("regressed", "not measured") or case.errors
+    ]
+    told = {id(case) for case in urgent}
+    context = {
+        "results": results,
+        "setting": setting,
+        "cases": cases,
+        "urgent": _groups(urgent),
+        "new": [case for case, standing in zip(cases, standings, strict=True) if standing == "without a baseline"],
+        "warnings": [
+            (case, cause.finding)
+            for case in cases
+            if id(case) not in told
+            for cause in view.causes(case)
+            if cause.finding.severity != "fail"
+        ],
+        "breaks": list(view.known_breaks(results, internal=False)),
+        "torch_breaks": list(view.known_breaks(results, internal=True)),
+        "several_runners": len({case.runner for case in cases}) > 1,
+        "accept": view.accept(results, setting.sources) if view.acceptable(results) else "",
+        "notes": view.notes(results),
+        "headline": view.headline(results),
+        "counts": view.counts(results),
+        "machines": view.machines(results),
+    }
+    for full, lines, findings in _CUTS:
+        text = template("comment.md.j2").render(context, max_full=full, max_lines=lines, max_findings=findings)
+        if len(text) <= LIMIT:
+            break
+    return re.sub(r"\n{3,}", "\n\n", text).strip() + "\n"

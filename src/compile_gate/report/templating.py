@@ -1,0 +1,35 @@
+"""The two template environments."""
+
+import functools
+
+import jinja2
+from markupsafe import Markup, escape
+
+from compile_gate.records.base import plural
+from compile_gate.records.quantities import show
+from compile_gate.report import text, view
+
+
+def _html_prose(message: str) -> Markup:
+    parts = (
+        Markup("<code>{}</code>").format(part) if is_code else escape(part) for is_code, part in text.pieces(message)
+    )
+    return Markup().join(parts)
+
+
+@functools.cache
+def template(name: str) -> jinja2.Template:
+    """HTML is escaped automatically. In markdown, every value goes through `prose`, `code` or `fence`."""
+    html = ".html" in name
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("compile_gate.report"),
+        autoescape=html,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"prose": _html_prose if html else text.prose, "show": show, "plural": plural}
+    environment.filters |= {"code": text.code, "cell": text.cell, "fence": text.fence, "printable": text.printable}
+    environment.globals |= {"view": view, "icons": view.ICONS}
+    return environment.get_template(name)

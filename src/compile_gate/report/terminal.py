@@ -1,0 +1,91 @@
+"""The terminal: live progress and colour where there is one, and plain lines in a log."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING, TextIO
+
+from compile_gate.records.results import CaseResult
+from compile_gate.report.text import for_log, one_line
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_STYLES = {"PASS": "bold green", "WARN": "bold yellow", "FAIL": "bold red", "ERROR": "bold magenta", "SKIP": "dim"}
+
+
+def _interactive(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def write(lines: Iterable[str], stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    text = for_log("\n".join(lines))
+    encoding = stream.encoding or "utf-8"
+    text = text.encode(encoding, "replace").decode(encoding)
+    if not _interactive(stream) or os.environ.get("NO_COLOR"):
+        print(text, file=stream, flush=True)
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    styled = Text(text)
+    for word, style in _STYLES.items():
+        styled.highlight_regex(rf"(?m)^{word}\b", style)
+    Console(file=stream, soft_wrap=True).print(styled)
+
+
+class TerminalProgress:
+    """Reports on standard error, which leaves standard output to the report."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: dict[str, float] = {}
+        self._total = self._finished = 0
+        self._live: Progress | None = None
+
+    def __enter__(self) -> "TerminalProgress":
+        if _interactive(sys.stderr) and not os.environ.get("NO_COLOR"):
+            from rich.console import Console
+            from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+            columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+            # Redrawn seldom: this process shares the cores with the calls that are timed.
+            self._live = Progress(*columns, console=Console(file=sys.stderr), transient=True, refresh_per_second=2)
+            self._task = self._live.add_task("Importing torch and the suites")
+            self._live.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if self._live:
+            self._live.stop()
+
+    def say(self, text: str) -> None:
+        if self._live:
+            self._live.console.out(for_log(text), highlight=False)
+        else:
+            write([text], sys.stderr)
+
+    def _show_running(self) -> None:
+        if self._live:
+            self._live.update(
+                self._task, description=one_line(f"{self._finished}/{self._total} {', '.join(self._running)}")
+            )
+
+    def expect(self, cases: int) -> None:
+        self._total = cases
+
+    def started(self, case_id: str) -> None:
+        with self._lock:
+            self._running[case_id] = time.monotonic()
+            self._show_running()
+
+    def finished(self, result: CaseResult) -> None:
+        with self._lock:
+            self._finished += 1
+            seconds = time.monotonic() - self._running.pop(result.id)
+            self.say(f"[{self._finished}/{self._total}] {result.verdict:5} {one_line(result.id)} ({seconds:.0f} s)")
+            self._show_running()

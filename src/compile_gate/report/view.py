@@ -1,0 +1,168 @@
+"""What every renderer says about results, worked out once."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from compile_gate.records.base import plural, quote
+from compile_gate.records.measurement import Event
+from compile_gate.records.quantities import show, show_change
+from compile_gate.records.results import CaseResult, Figure, Finding, Results
+from compile_gate.report.text import command
+
+ICONS = {"pass": "✅", "warn": "⚠️", "fail": "❌", "error": "💥", "skip": "⏭️", "info": "💬"}
+_ORDER = ("regressed", "not measured", "without a baseline", "with warnings", "improved", "unchanged", "skipped")
+_REPEATED_FLAGS = ("--baselines", "--runner", "--against", "--device", "--param")
+
+
+def standing(case: CaseResult) -> str:
+    failing = {finding.check for finding in case.findings if finding.severity == "fail"}
+    if case.verdict == "fail":
+        return "without a baseline" if failing == {"baseline"} else "regressed"
+    if case.verdict in ("error", "skip"):
+        return "not measured" if case.verdict == "error" else "skipped"
+    if any(figure.status == "better" for figure in case.figures):
+        return "improved"
+    return "with warnings" if case.verdict == "warn" else "unchanged"
+
+
+def counts(results: Results) -> dict[str, int]:
+    found = Counter(map(standing, results.cases))
+    return {name: found[name] for name in _ORDER if found[name]}
+
+
+def by_urgency(cases: Sequence[CaseResult]) -> list[CaseResult]:
+    return sorted(cases, key=lambda case: _ORDER.index(standing(case)))
+
+
+def headline(results: Results) -> str:
+    found, total = counts(results), plural(len(results.cases), "case")
+    if count := found.get("regressed"):
+        return f"{count} of {total} regressed"
+    if count := found.get("without a baseline"):
+        return f"{count} of {total} {'has' if count == 1 else 'have'} no baseline yet"
+    if count := found.get("not measured"):
+        return f"{count} of {total} could not be measured"
+    if results.verdict in ("error", "fail"):
+        return "the run is incomplete" if results.verdict == "error" else "the run failed"
+    passed = plural(len(results.cases) - found.get("skipped", 0), "case")
+    return f"{passed} passed" + (", with warnings" if results.verdict == "warn" else "")
+
+
+def machines(results: Results) -> list[str]:
+    found = {case.runner: case.measurement.environment for case in results.cases if case.measurement}
+    runners = dict.fromkeys((*results.runners, *found))
+    return [quote(name) + (f" with torch {quote(found[name].torch)}" if name in found else "") for name in runners]
+
+
+def notes(results: Results) -> list[str]:
+    """What to know before reading on: what differs from the baselines beside the code."""
+    cases: dict[str, list[str]] = {}
+    for case in results.cases:
+        for finding in case.findings:
+            if finding.check == "baseline" and finding.severity == "info":
+                cases.setdefault(finding.message, []).append(case.id)
+    changed = [
+        f"{text} ({quote(ids[0]) if len(ids) == 1 else plural(len(ids), 'case')})" for text, ids in cases.items()
+    ]
+    return [*results.notes, *changed]
+
+
+@dataclass(frozen=True)
+class Cause:
+    finding: Finding
+    costs: tuple[Finding, ...]
+
+
+def causes(case: CaseResult) -> list[Cause]:
+    """The case's findings that need reading, each with those that it explains."""
+    shown = [f for f in case.findings if not (f.check == "baseline" and f.severity == "info")]
+    checks = {finding.check for finding in shown if finding.caused_by is None}
+    roots = [finding for finding in shown if finding.caused_by not in checks]
+    if any(finding.severity == "fail" and finding.check != "baseline" for finding in roots) and case.wrong:
+        roots = [finding for finding in roots if finding.check != "baseline"]  # it could not be given one
+    first = {finding.check: finding for finding in reversed(roots)}
+    return [
+        Cause(root, tuple(f for f in shown if f.caused_by == root.check and first[root.check] is root))
+        for root in roots
+    ]
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    baseline: str
+    now: str
+    change: str
+    allowed: str
+    detectable: str
+    status: str
+
+
+def row(figure: Figure) -> Row:
+    now, change = show(figure.now, figure.unit), ""
+    if figure.baseline is not None and figure.now != figure.baseline:
+        change = show_change((figure.now - figure.baseline) / abs(figure.baseline)) if figure.baseline else f"+{now}"
+    if figure.low is not None and figure.high is not None:
+        if figure.unit == "x":
+            now += f" ({figure.low:.2f} to {figure.high:.2f})"
+        else:
+            change = f"{change or '0%'} ({show_change(figure.low)[:-1]} to {show_change(figure.high)[:-1]})"
+    baseline = "" if figure.baseline is None else show(figure.baseline, figure.unit)
+    detectable = "" if figure.detectable is None else show_change(figure.detectable)
+    return Row(figure.name, baseline, now, change, figure.allowed, detectable, figure.status)
+
+
+def moved_rows(case: CaseResult) -> list[Row]:
+    """The figures that moved, and latency in any case."""
+    moved = [f for f in case.figures if f.status in ("worse", "better", "inconclusive")]
+    return [row(f) for f in case.figures if moved and (f in moved or (f.name == "latency" and f.baseline))]
+
+
+def figure_row(case: CaseResult, name: str) -> Row:
+    return next((row(figure) for figure in case.figures if figure.name == name), Row(name, "", "", "", "", "", ""))
+
+
+def break_even(case: CaseResult) -> int | None:
+    """How many calls repay the compile time that was measured, if any number does."""
+    now = case.measurement
+    if not now or not now.timing or not now.timing.eager or not now.compile_cost:
+        return None
+    saved_us = now.timing.eager.latency_us - now.timing.subject.latency_us
+    return math.ceil(min(now.compile_cost.time_s * 1e6 / saved_us, 1e18)) if saved_us > 0 else None
+
+
+def known_breaks(results: Results, *, internal: bool) -> Iterator[tuple[Event, int]]:
+    """Each break that no finding reports, once, with the number of cases that have it."""
+    found: Counter[Event] = Counter()
+    for case in results.cases:
+        reported = {f.location for f in case.findings if f.check == "graph_breaks" and f.severity == "fail"}
+        events = (case.measurement.graph_breaks if case.measurement else None) or ()
+        found.update({event for event in events if event.internal == internal and event.location not in reported})
+    yield from sorted(found.items(), key=lambda item: (item[0].file or "", item[0].line or 0, item[0].kind))
+
+
+def flags(results: Results, wanted: Sequence[str] = _REPEATED_FLAGS) -> list[str]:
+    """The run's own flags, and only flags that a run records: the file may come from anyone."""
+    pairs = zip(results.options[::2], results.options[1::2], strict=False)
+    return [word for flag, value in list(pairs)[:20] if flag in wanted for word in (flag, value)]
+
+
+def reproduce(results: Results, case: CaseResult) -> str:
+    return command("compile-gate", "check", "-k", case.id, *flags(results))
+
+
+def acceptable(results: Results) -> bool:
+    return any(
+        finding.acceptable and finding.severity != "info"
+        for case in results.cases
+        if not case.wrong and not case.errors
+        for finding in case.findings
+    )
+
+
+def accept(results: Results, sources: Sequence[str]) -> str:
+    if sources:
+        return command("compile-gate", "refresh", "--from", *sources, *flags(results, ["--baselines"]))
+    return command("compile-gate", "refresh", *flags(results, [f for f in _REPEATED_FLAGS if f != "--against"]))
