@@ -68,11 +68,8 @@ def list_cases(options: Options) -> int:
     listing = survey.list_cases(find_project(Path.cwd()), options)
     lines = []
     for case in listing.cases:
-        notes = [
-            case.skipped and f"skipped: {case.skipped}",
-            not case.has_baseline and not case.skipped and "no baseline",
-        ]
-        lines.append(f"{case.spec.id}  ({'; '.join([str(case.spec.location), *filter(None, notes)])})")
+        note = f"; skipped: {case.skipped}" if case.skipped else "" if case.has_baseline else "; no baseline"
+        lines.append(f"{case.spec.id}  ({case.spec.location}{note})")
         lines += [f"    {rule}" for rule in _changed_rules(case.rules)]
     lines += [line for error in listing.errors for line in plain.error_lines(error, "")]
     terminal.write([*lines, f"{plural(len(listing.cases), 'case')} for the runner {listing.runner}"])

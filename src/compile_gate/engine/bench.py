@@ -45,7 +45,7 @@ def in_parallel(function: Callable[[T], U], items: Iterable[T], width: int) -> l
 
 @contextmanager
 def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
-    numbers = (
+    numbers: tuple[int, ...] = (
         (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
     )
     numbers = tuple(each for each in numbers if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN)

@@ -47,7 +47,7 @@ class Measuring:
         return [[side] for side in sides] if self._alone else [list(sides)]
 
     def _compare(self, live: Live, no_reference: str = "") -> None:
-        tolerances = {
+        tolerances: dict[str, Tolerance] = {
             check: Tolerance(atol=rule.atol, rtol=rule.rtol)
             for check in ("numerics", "gradients", "state")
             if check in self._checks and (rule := getattr(self._rules, check))

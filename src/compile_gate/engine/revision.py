@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from compile_gate.records.base import GateError, UsageError
 from compile_gate.records.cases import matches
@@ -111,7 +112,7 @@ class Revision:
     def check_out(self, folder: Path) -> None:
         """Through an index of its own: a worktree would leave an entry behind when the gate is killed."""
         folder.mkdir(parents=True)
-        index = {"GIT_INDEX_FILE": f"{folder}.index"}
+        index: dict[str, Any] = {"GIT_INDEX_FILE": f"{folder}.index"}
         plain = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false", "-c", "core.hooksPath=/dev/null")
         _git(self.top, *plain, "read-tree", self.commit, **index)
         _git(self.top, *plain, "checkout-index", "--all", f"--prefix={folder}/", **index)

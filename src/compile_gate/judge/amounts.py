@@ -42,7 +42,9 @@ class Amount:
         assert self.before is not None
         change = f" ({show_change((self.now - self.before) / abs(self.before))})" if self.before else ""
         verb = "rose" if self.now > self.before else "fell"
-        return f"{capital(self.name)} {verb} from {show(self.before, self.unit)} to {show(self.now, self.unit)}{change}."
+        return (
+            f"{capital(self.name)} {verb} from {show(self.before, self.unit)} to {show(self.now, self.unit)}{change}."
+        )
 
     def judge(self, evidence: Evidence, *, excused: bool = False, **fields: Any) -> Iterator[Finding | Figure]:
         """The figure's row, and findings. `fields` go into the finding about a change for the worse."""

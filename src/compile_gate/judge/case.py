@@ -43,6 +43,7 @@ JUDGES: dict[str, Callable[[Evidence], Outcomes]] = {
 
 _TIMES = ("latency", "speedup")
 _COSTS = ("kernels", "memory", "compile_cost", *_TIMES)
+_ONE_STORY = ("fallback", "kernels", "memory", "compile_cost")
 # The deepest cause first, each with what it explains.
 _EXPLAINS = {
     "numerics": ("gradients", "state", "randomness", "recompiles"),
@@ -90,6 +91,17 @@ def _with_causes(findings: list[Finding]) -> list[Finding]:
                 else finding
                 for finding in findings
             ]
+    # Several figures of one check that rise together, and a fallback that follows from another, are one finding.
+    leading: set[str] = set()
+    for index, finding in enumerate(findings):
+        if finding.check in _ONE_STORY and finding.severity == "fail" and finding.caused_by is None:
+            if (
+                finding.check in leading
+                and finding.location is None
+                and (finding.acceptable or finding.check == "fallback")
+            ):
+                findings[index] = dataclasses.replace(finding, caused_by=finding.check)
+            leading.add(finding.check)
     rank = {"fail": 0, "warn": 1, "info": 2}
     return sorted(findings, key=lambda finding: (finding.caused_by is not None, rank[finding.severity]))
 

@@ -25,7 +25,7 @@ def judge(evidence: Evidence) -> Outcomes:
     yield from Amount(
         "compile_cost", "captured operators", now.ops, ops, rule.tolerance, rule.floor, most=rule.max
     ).judge(evidence, excused=excused, fix="Dynamo unrolls Python loops: vectorize the loop, or compile only its body.")
-    yield from Amount("compile_cost", "guards", now.guards, guards, rule.tolerance, rule.floor).judge(
+    yield from Amount("compile_cost", "guards", now.guards, guards, rule.tolerance, rule.guards_floor).judge(
         evidence, excused=excused, **({"severity": "warn"} if evidence.torch_changed else {})
     )
     if not now.cold or rule.time_severity == "off":

@@ -1,5 +1,7 @@
 """`kernels`: what runs in a call, and on CUDA how many launches that takes."""
 
+from typing import Any
+
 from compile_gate.judge.amounts import Amount, diff
 from compile_gate.judge.evidence import Evidence, Outcomes
 from compile_gate.records.measurement import Facts
@@ -11,7 +13,7 @@ def same_graph_autotuned(now: Facts, before: Facts) -> bool:
     return bool(a and b and a.autotuned and b.autotuned and (a.ops, a.graphs) == (b.ops, b.graphs))
 
 
-def autotuner_may_differ(evidence: Evidence) -> dict[str, str]:
+def autotuner_may_differ(evidence: Evidence) -> dict[str, Any]:
     if evidence.before and same_graph_autotuned(evidence.now, evidence.before):
         return {"severity": "warn", "fix": "The graph has not grown, so the autotuner may just have chosen otherwise."}
     return {}
@@ -27,7 +29,7 @@ def judge(evidence: Evidence) -> Outcomes:
         return
     yield from evidence.unrecorded("kernels", before)
     moved = diff(before.families, now.families) if before else ()
-    fields = {"fix": "Look for a custom op, or an operator that Inductor cannot fuse."} | autotuner_may_differ(evidence)
+    fields = autotuner_may_differ(evidence) or {"fix": "Look for a custom op, or an operator that cannot be fused."}
     count = Amount(
         "kernels",
         "kernels",

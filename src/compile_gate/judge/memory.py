@@ -16,5 +16,6 @@ def judge(evidence: Evidence) -> Outcomes:
     # A change of dtype leaves the graph's size alone too, but moves memory by more than other kernels would.
     milder = autotuner_may_differ(evidence) if was_working and now.working_bytes < 1.5 * was_working else {}
     fix = "Look for a wider dtype, or a large temporary that is no longer fused away."
-    yield from working.judge(evidence, **({"fix": fix} | milder))
+    fields = milder or {"fix": fix}
+    yield from working.judge(evidence, **fields)
     yield from peak.judge(evidence, **(milder if working.status == "worse" else {}))

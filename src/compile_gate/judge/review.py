@@ -43,9 +43,9 @@ def baselines(old: Baseline, new: Baseline | None) -> Iterator[Loosened]:
         yield Loosened(
             subject=subject, what="spread of times", old=show(_spread(old), "%"), new=show(_spread(new), "%")
         )
-    for name, value in old.environment.hardware().items():  # times from other hardware are not compared
-        if (other := new.environment.hardware()[name]) != value:
-            yield Loosened(subject=subject, what=name, old=value, new=other)
+    for name, was in old.environment.hardware().items():  # times from other hardware are not compared
+        if (other := new.environment.hardware()[name]) != was:
+            yield Loosened(subject=subject, what=name, old=was, new=other)
 
 
 def _looser(key: str, old: Any, new: Any) -> bool:

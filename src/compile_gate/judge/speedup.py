@@ -19,7 +19,9 @@ def _inverse(speedups: tuple[float, ...]) -> list[float]:
 def _advice(evidence: Evidence) -> str:
     graphs = evidence.now.cudagraphs
     if not evidence.now.environment.cuda:
-        return 'A compiled call costs more than it saves: compile more at once, or on CUDA try `mode="reduce-overhead"`.'
+        return (
+            'A compiled call costs more than it saves: compile more at once, or on CUDA try `mode="reduce-overhead"`.'
+        )
     if graphs and graphs.replays_per_call:
         return "Even with CUDA graphs the call costs more than it saves: compile a larger region, or none."
     return 'Launches outweigh the work: try `mode="reduce-overhead"`, which replays them as one CUDA graph.'

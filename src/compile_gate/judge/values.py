@@ -29,12 +29,13 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     if len(groups) > 1:
         groups.pop("aligned", None)  # the real build has shown the fault
     for kind, (first, *rest) in groups.items():
-        details = [_sentence(each) for each in rest[:_SHOWN]] + (["and more"] if len(rest) > _SHOWN else [])
+        others = [f"Also {', '.join(each.where for each in rest[:_SHOWN])}{', and more' if rest[_SHOWN:] else ''}."]
+        details = [_sentence(each) for each in rest if each.kind == "verify" or "first call" in each.message] or others
         yield evidence.finding(
             check,
             _OPENINGS.get(kind, "") + _sentence(first),
             location=first.location,
-            details=tuple(details),
+            details=tuple(details) if rest else (),
             fix=_FIXES.get(kind, ""),
-            **({"severity": "warn"} if kind in _OPENINGS else {}),
+            severity="warn" if kind in _OPENINGS else evidence.rules.of(check).severity,
         )

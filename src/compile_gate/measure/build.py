@@ -5,7 +5,7 @@ import gc
 import os
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,15 +19,13 @@ from compile_gate.measure.internals import dynamo, inductor, precision
 from compile_gate.measure.probes import about, breaks, cudagraphs, fallback, flops, memory, profile, randomness
 from compile_gate.measure.probes import recompiles as recompile_probe
 from compile_gate.measure.probes.timing import Stopwatch
-from compile_gate.measure.probes.values import Recorder
+from compile_gate.measure.probes.values import RECORDED_PASSES, Recorder
 from compile_gate.measure.suites import Suite
 from compile_gate.records import protocol
 from compile_gate.records.base import RIGHT, GateError, quote
 from compile_gate.records.measurement import CompileCost, Measurement, Missing
 
 T = TypeVar("T")
-# CUDA graphs warm up, record and replay; a pass may be a single call.
-RECORDED_PASSES = 3
 # Enough for a workload that compiles on every pass to reach Dynamo's limit of 8.
 MAX_PASSES = 12
 _PROFILED = frozenset({"fallback", "kernels", "memory", "host_syncs", "cudagraphs"})
@@ -69,29 +67,26 @@ class RunningBuild:
         function = workload.fn
         if self._compiled and not workload.self_compiled:
             function = torch.compile(function, **self._case.compile_kwargs)
-        driver = Driver(workload, function, self._device)
-        if self._request.role == "reference":
-            precision.widen(driver.holdings.all_tensors())
-            driver.remember_start()
-        return driver
+        return Driver(workload, function, self._device)
 
     def settle(self) -> protocol.Built:
         """Make the recorded passes, and more until one compiles nothing."""
         request, watch = self._request, self._watch
-        with self._turns.taking("shared"):
+        with self._turns.taking("shared"), ExitStack() as widened:
             self._driver = driver = self._make()
             in_factory_s = dynamo.seconds_compiling()
-            self._recorder = recorder = Recorder(
-                driver, request.checks & set(RIGHT) if request.folder else frozenset(), lambda: self._captures.activity
-            )
+            if request.role == "reference":
+                widened.enter_context(precision.in_float64(driver.holdings.all_tensors()))
+                driver.remember_start()
+            recorded = request.checks & set(RIGHT) if request.folder else frozenset()
+            self._recorder = recorder = Recorder(driver, recorded, lambda: self._captures.activity)
             pass_s: list[float] = []
-            with precision.Float64() if request.role == "reference" else nullcontext():
-                for number in range(MAX_PASSES):
-                    activity, waited_s = watch.activity, self._turns.waited_s
-                    seconds = recorder.run(number, self._before_call, keep=number < RECORDED_PASSES)
-                    pass_s.append(seconds - (self._turns.waited_s - waited_s))
-                    if number + 1 >= RECORDED_PASSES and watch.activity == activity:
-                        break
+            for number in range(MAX_PASSES):
+                activity, waited_s = watch.activity, self._turns.waited_s
+                seconds = recorder.run(number, self._before_call, keep=number < RECORDED_PASSES)
+                pass_s.append(seconds - (self._turns.waited_s - waited_s))
+                if number + 1 >= RECORDED_PASSES and watch.activity == activity:
+                    break
             watch.position = None
             self._announce("saving its values")
             if request.folder:

@@ -3,12 +3,13 @@
 import random
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from compile_gate.declare import Call, Do, Workload
+from compile_gate.declare import Do, Workload
 from compile_gate.measure import trees
 from compile_gate.measure.holdings import Holdings
 from compile_gate.measure.restore import Restorer, fingerprint
@@ -24,6 +25,17 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+@contextmanager
+def seeds_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _unnamed_leaves(outputs: list[torch.Tensor], known: set[int]) -> dict[str, torch.Tensor]:
@@ -43,9 +55,8 @@ def _unnamed_leaves(outputs: list[torch.Tensor], known: set[int]) -> dict[str, t
 class Driver:
     def __init__(self, workload: Workload, function: Callable[..., Any], device: torch.device) -> None:
         self.workload, self.device, self._function = workload, device, function
-        self._steps = [step if isinstance(step, (Call, Do)) else Call(*step) for step in workload.calls]
-        self.calls = [step for step in self._steps if isinstance(step, Call)]
-        self.holdings = Holdings(workload, self.calls)
+        self.holdings = Holdings(workload)
+        self.calls = self.holdings.calls
         self._fresh = True
         self._cotangents: dict[tuple[object, ...], torch.Tensor] = {}
         self._own_backward: set[int] = set()
@@ -73,6 +84,13 @@ class Driver:
         elif busy or self._start_grads:
             self.synchronize()
 
+    def rewind(self) -> None:
+        """Leave the workload as it was found, for another driver or for its owner."""
+        self.restorer.learn()
+        with torch.no_grad():
+            self._restore()
+        self.restorer.drop_new_optimizer_state()
+
     def _untimed(self, action: Callable[[], object]) -> None:
         with torch.compiler.set_stance("force_eager"):
             action()
@@ -87,7 +105,7 @@ class Driver:
             if seed is not None:
                 seed_everything(seed)
             index = 0
-            for step in self._steps:
+            for step in self.holdings.steps:
                 if isinstance(step, Do):
                     self._untimed(step.action)
                     continue

@@ -2,14 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 
-from compile_gate.declare import Call, DeclarationError, Workload
+from compile_gate.declare import Call, DeclarationError, Do, Workload
 from compile_gate.measure import trees
 from compile_gate.measure.internals import modules
 
@@ -63,7 +63,9 @@ def _reachable(function: Any, path: str = "", depth: int = 0) -> Iterator[tuple[
 
 
 class Holdings:
-    def __init__(self, workload: Workload, calls: Sequence[Call]) -> None:
+    def __init__(self, workload: Workload) -> None:
+        self.steps = [step if isinstance(step, (Call, Do)) else Call(*step) for step in workload.calls]
+        self.calls = calls = [step for step in self.steps if isinstance(step, Call)]
         self.state: dict[str, Any] = {f"state[{index}]": holder for index, holder in enumerate(workload.state)}
         for name, holder in self.state.items():
             if not hasattr(holder, "state_dict") and not any(trees.tensors(holder)):

@@ -4,9 +4,12 @@ import functools
 import importlib.machinery
 import importlib.metadata
 import json
+import linecache
 import os
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from urllib.parse import unquote, urlparse
@@ -16,6 +19,8 @@ from compile_gate.records.base import GateError, quote
 from compile_gate.records.protocol import Tree
 
 _AT_START = frozenset(sys.modules)
+_IMPORT = re.compile(r"\s*(?:import|from) (\w+)")
+_NEEDS_TORCH = re.compile(r"torch(?![\w-])(?!.*extra)")
 
 
 def _moved(path: str, tree: Tree) -> str | None:
@@ -77,15 +82,36 @@ def distributions() -> dict[str, list[str]]:
     return dict(importlib.metadata.packages_distributions())
 
 
-def _installed_in_use() -> list[importlib.metadata.Distribution]:
-    tops = {name for name, file in _new_files() if "." not in name and frames.is_library(file)}
-    names = {name for top in tops for name in distributions().get(top, ())}
-    return [importlib.metadata.distribution(name) for name in sorted(names)]
+def _installed(tops: Iterable[str]) -> list[importlib.metadata.Distribution]:
+    found = []
+    for name in sorted({name for top in tops for name in distributions().get(top, [top])}):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found.append(importlib.metadata.distribution(name))
+    return found
+
+
+def _new_libraries() -> set[str]:
+    return {name for name, file in _new_files() if "." not in name and frames.is_library(file)}
+
+
+def _named_by_the_user() -> set[str]:
+    """The installed modules that the project's own loaded files import, and that were indeed imported."""
+    sources = (
+        linecache.getlines(file) for _, file in _new_files() if file.endswith(".py") and not frames.is_library(file)
+    )
+    names = {found[1] for lines in sources for line in lines if "import" in line and (found := _IMPORT.match(line))}
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names - sys.stdlib_module_names}
+    return {name for name, file in files.items() if file and frames.is_library(file)}
 
 
 def packages() -> dict[str, str]:
-    """The installed packages that have been imported since torch was, with their versions."""
-    return {each.name.lower(): each.version for each in _installed_in_use() if each.name not in ("torch", "triton")}
+    """The packages that the project imports, and those that came with them and build on torch, with versions.
+
+    The rest (HTTP clients, certificates) change every week and would rewrite every baseline.
+    """
+    on_torch = (each for each in _installed(_new_libraries()) if any(map(_NEEDS_TORCH.match, each.requires or ())))
+    used = {each.name.lower(): each.version for each in (*_installed(_named_by_the_user()), *on_torch)}
+    return {name: version for name, version in sorted(used.items()) if name not in ("torch", "triton", "compile-gate")}
 
 
 def prove_revision(tree: Tree) -> None:
@@ -95,7 +121,7 @@ def prove_revision(tree: Tree) -> None:
     for name, file in _new_files():
         if Path(file).is_absolute() and _moved(file, tree):
             raise GateError(f"The base revision imported {quote(name)} from the working tree, not from its own.")
-    for distribution in _installed_in_use():
+    for distribution in _installed(_new_libraries()):
         url = json.loads(distribution.read_text("direct_url.json") or "{}").get("url", "")
         source = Path(unquote(urlparse(url).path))
         if url.startswith("file:") and source.is_dir() and source.is_relative_to(tree.instead_of):

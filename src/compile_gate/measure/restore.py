@@ -208,6 +208,13 @@ class Restorer:
                         self._late.add(id(tensor))
                         self._dirty.append(_Values(tensor, self._to_host))
 
+    def drop_new_optimizer_state(self) -> None:
+        for holder in self._holdings.state.values():
+            if isinstance(holder, torch.optim.Optimizer):
+                for key, entry in list(holder.state.items()):
+                    if any(id(tensor) in self._late for _, tensor in trees.tensors(entry)):
+                        del holder.state[key]
+
     def restore(self) -> bool:
         """Returns whether there was anything to do."""
         for part in self._dirty:

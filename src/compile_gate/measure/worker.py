@@ -51,7 +51,8 @@ def _answer(request: protocol.Request, announce: Callable[[str], None]) -> objec
         _held.build = RunningBuild(_held.suite, request, announce)
         return _held.build.settle()
     if isinstance(request, protocol.Draw) and _held.build:
-        return _held.build.draw(request)
+        _held.build.draw(request)
+        return None
     if isinstance(request, protocol.TimeBlock) and _held.build:
         return _held.build.time_block(request)
     if isinstance(request, protocol.Count) and _held.build:

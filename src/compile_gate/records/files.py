@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import typing
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -93,9 +94,7 @@ class NewerSchemaError(UsageError):
     """The file is not damaged, and must not be replaced: a later release wrote it."""
 
 
-@functools.cache
-def adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 def _fields(kind: Any) -> dict[str, Any]:

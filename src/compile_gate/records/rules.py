@@ -80,9 +80,11 @@ class Flops(Rule):
 
 
 class CompileCost(Counted):
-    # Ordinary edits add a few operators and guards; an unrolled loop adds hundreds.
+    # Ordinary edits add a few operators; an unrolled loop adds hundreds.
     tolerance: Percent = 0.25
     floor: Amount = 25
+    # Each submodule brings 10 to 20 guards, so moving code into modules adds dozens at no cost worth a failure.
+    guards_floor: Amount = 100
     # Compiling is timed once, beside other compiles, so it only warns and only of a large rise.
     time_tolerance: Percent = 0.50
     time_floor: Microseconds = 5e6

@@ -147,6 +147,7 @@ def render_csv(results: Results) -> str:
         rows.append(row | ({"best mode": "yes"} if id(case) in best else {}))
     columns = list(dict.fromkeys(["case", "runner", "verdict", *(name for row in rows for name in row)]))
     out = io.StringIO()
-    for line in (columns, *([row.get(name, "") for name in columns] for row in rows)):
+    header: dict[str, float | str | None] = dict(zip(columns, columns, strict=True))
+    for line in ([row.get(name) for name in columns] for row in (header, *rows)):
         csv.writer(out).writerow(for_spreadsheet(value) if isinstance(value, str) else value for value in line)
     return out.getvalue()

@@ -4,7 +4,7 @@ import functools
 import logging
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +49,7 @@ def _hides_user_code(target: Any) -> bool:
 
 
 def _autotunes(compiler: Any) -> bool:
-    settings = getattr(compiler, "get_compiler_config", dict)() or {}
+    settings: dict[str, Any] = getattr(compiler, "get_compiler_config", dict)() or {}
     return any(
         settings.get(key) or getattr(torch._inductor.config, key) for key in ("max_autotune", "max_autotune_gemm")
     )
@@ -67,19 +67,20 @@ class Watch:
         self.runs_in_calls = 0
         self.optimized_runs = 0
         self.profiling = False
-        tap(symbolic_convert.graph_break_log, self._on_break)
-        tap(convert_frame.graph_break_log, self._on_break)
-        tap(guards.recompiles_verbose_log, lambda record: self.recompiles.append(self._message(record)))
-        tap(convert_frame.log, self._on_warning, logging.WARNING)
-        vars(guards)["is_recompiles_verbose_enabled"] = lambda: True  # all failed guards, not just the first
+        self._undo = undo = ExitStack()
+        undo.callback(tap(symbolic_convert.graph_break_log, self._on_break))
+        undo.callback(tap(convert_frame.graph_break_log, self._on_break))
+        undo.callback(tap(guards.recompiles_verbose_log, lambda record: self.recompiles.append(self._message(record))))
+        undo.callback(tap(convert_frame.log, self._on_warning, logging.WARNING))
+        self._replace(guards, "is_recompiles_verbose_enabled", lambda: True)  # all failed guards, not just the first
         compile_graph = output_graph.OutputGraph.call_user_compiler
 
         def call_user_compiler(output: Any, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
             nodes = _nodes(module)
             if any(_hides_user_code(node.target) for node in nodes):
                 # For good, since the backward compiles later. Kernels stay cached, by their source.
-                torch._functorch.config.enable_autograd_cache = False
-                torch._inductor.config.fx_graph_cache = False
+                self._replace(torch._functorch.config, "enable_autograd_cache", False)
+                self._replace(torch._inductor.config, "fx_graph_cache", False)
             graph = Graph(len(nodes), len(output.guards), _autotunes(output.compiler_fn), self.position)
             with while_compiling():
                 compiled = compile_graph(output, module, *args, **kwargs)
@@ -87,7 +88,15 @@ class Watch:
             # Control flow such as torch.cond traces itself with the backend "eager", also in eager mode.
             return self._counted(compiled, optimized=getattr(compiled, "__self__", compiled) is not module)
 
-        setattr(output_graph.OutputGraph, "call_user_compiler", call_user_compiler)  # noqa: B010
+        self._replace(output_graph.OutputGraph, "call_user_compiler", call_user_compiler)
+
+    def _replace(self, owner: object, name: str, value: object) -> None:
+        self._undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def close(self) -> None:
+        """Leave torch as it was found."""
+        self._undo.close()
 
     @property
     def activity(self) -> int:
@@ -127,6 +136,10 @@ class Watch:
             self.limits.append(self._message(record))
         elif record.exc_info and record.exc_info[1] and "WON'T CONVERT" in str(record.msg):
             self.suppressed.append(record.exc_info[1])
+
+
+def forget_compiled_code() -> None:
+    torch._dynamo.reset()
 
 
 def seconds_compiling() -> float:

@@ -30,7 +30,7 @@ class EachOperator(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, seen: Callable[..., None], whole: set[Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._seen, self._whole = seen, whole
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -58,7 +58,7 @@ def record(run: Callable[[], object], settle: Callable[[], None], cuda: bool, tr
         session.export_chrome_trace(trace_file)
     results: Any = session.kineto_results
     events = sorted(results.events(), key=lambda event: event.start_ns())
-    on_host = torch.autograd.DeviceType.CPU
+    on_host = torch._C._autograd.DeviceType.CPU
     call = next(event for event in events if event.name() == CALL_RANGE and event.device_type() == on_host)
     threads: dict[int, list[Span]] = {}
     api, device, allocations = [], [], []

@@ -4,7 +4,10 @@ import logging
 from collections.abc import Callable
 
 
-def tap(logger: logging.Logger, listen: Callable[[logging.LogRecord], None], level: int = logging.DEBUG) -> None:
+def tap(
+    logger: logging.Logger, listen: Callable[[logging.LogRecord], None], level: int = logging.DEBUG
+) -> Callable[[], None]:
+    """Returns a function that takes the tap off."""
     enabled, handle = logger.isEnabledFor, logger.handle
 
     def hear(record: logging.LogRecord) -> None:
@@ -14,3 +17,4 @@ def tap(logger: logging.Logger, listen: Callable[[logging.LogRecord], None], lev
             handle(record)
 
     vars(logger).update(isEnabledFor=lambda asked: asked >= level or enabled(asked), handle=hear)
+    return lambda: vars(logger).update(isEnabledFor=enabled, handle=handle)

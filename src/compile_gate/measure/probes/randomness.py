@@ -69,7 +69,7 @@ def _surprise_of_constant(constant: torch.Tensor, other: torch.Tensor) -> torch.
     n, m = len(constant), len(other)
     hits = (other == other.mode(0).values).sum(0).double()
     chosen = torch.lgamma(hits + n + 1) - torch.lgamma(hits + 1)
-    return (math.lgamma(n + m + 1) - math.lgamma(m + 1) - chosen) * ~_moving(constant)
+    return torch.where(_moving(constant), 0.0, math.lgamma(n + m + 1) - math.lgamma(m + 1) - chosen)
 
 
 def _t(a: torch.Tensor, b: torch.Tensor, allowance: torch.Tensor | float = 0.0) -> torch.Tensor:
@@ -79,7 +79,7 @@ def _t(a: torch.Tensor, b: torch.Tensor, allowance: torch.Tensor | float = 0.0) 
 
 def _standardized(draws: torch.Tensor) -> torch.Tensor:
     centered = draws - draws.mean(0)
-    return centered / centered.norm(dim=0).clamp(min=1e-300)
+    return torch.nn.functional.normalize(centered, dim=0, eps=1e-300)
 
 
 def _well_mixed(draws: torch.Tensor) -> torch.Tensor:

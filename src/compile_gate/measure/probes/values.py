@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 import random
 import time
 import zlib
@@ -21,6 +22,8 @@ from compile_gate.measure.restore import fingerprint, identical
 from compile_gate.records.base import quote
 from compile_gate.records.measurement import Mismatch
 
+# CUDA graphs warm up, record and replay; a pass may be a single call.
+RECORDED_PASSES = 3
 END = -1  # in place of a call's index: after the last call
 
 
@@ -81,7 +84,7 @@ def _detached(output: Any) -> Any:
 
 def _random_state(device: torch.device) -> object:
     cuda = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
-    return torch.get_rng_state().numpy().tobytes(), cuda, random.getstate(), repr(np.random.get_state()[1:])
+    return torch.get_rng_state().numpy().tobytes(), cuda, random.getstate(), pickle.dumps(np.random.get_state())
 
 
 class Recorder:
@@ -161,7 +164,8 @@ class Recorder:
         return kept, gradients, seconds
 
     def _pass(self, seed: int | None, before_call: Callable[[int], None]) -> tuple[dict[Key, Leaf], float]:
-        driver, leaves, total_s = self._driver, {}, 0.0
+        driver, total_s = self._driver, 0.0
+        leaves: dict[Key, Leaf] = {}
         self.outputs = []
         for index in driver.one_pass(seed):
             before_call(index)

@@ -1,0 +1,1 @@
+"""The models that the example suites gate. They stand for a project's own code."""

@@ -1,0 +1,122 @@
+"""Suites as pytest files and cases as tests. The engine runs them, in workers, as it does for `check`."""
+
+import dataclasses
+import warnings
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from compile_gate.engine import run, survey
+from compile_gate.engine.options import Options
+from compile_gate.records.base import GateError, UsageError
+from compile_gate.records.cases import CaseSpec
+from compile_gate.records.project import find_project, find_suites
+from compile_gate.records.results import CaseResult, Failure, Results
+from compile_gate.report import plain
+from compile_gate.report.terminal import TerminalProgress
+from compile_gate.report.text import for_log
+
+
+class CompileGateWarning(UserWarning):
+    """A case passed with warnings."""
+
+
+class Gate:
+    def __init__(self, config: pytest.Config, flags: dict[str, Any]) -> None:
+        self._config = config
+        self._listed: dict[str, list[CaseSpec]] = {}
+        self._results: Results | None = None
+        self._errors: tuple[Failure, ...] = ()
+        only, skip = ([flags[name]] if flags[name] else None for name in ("only", "skip"))
+        try:
+            self._project = find_project(config.invocation_params.dir)
+            self._options = Options.parse(
+                None, None, None, only, skip, None,
+                device=flags["device"] or "auto", runner=flags["runner"], against=flags["against"],
+                baselines=Path(flags["baselines"]).absolute() if flags["baselines"] else None,
+            )  # fmt: skip
+        except UsageError as error:
+            raise pytest.UsageError(str(error)) from None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collect_file(
+        self, file_path: Path, parent: pytest.Collector
+    ) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
+        others = yield
+        if not file_path.match("gate_*.py"):
+            return others
+        return [SuiteFile.from_parent(parent, path=file_path, gate=self)]  # and pytest must not import it itself
+
+    def cases_in(self, path: Path) -> list[CaseSpec]:
+        """Listing imports torch, so the first file lists all the suites that pytest was pointed at."""
+        file = find_suites(self._project, [path])[0]
+        if file not in self._listed:
+            given = [Path(self._config.invocation_params.dir, each.partition("::")[0]) for each in self._config.args]
+            paths = (path, *(each for each in given if each.is_dir() or each.match("gate_*.py")))
+            listing = survey.list_cases(self._project, dataclasses.replace(self._options, paths=paths))
+            self._errors = listing.errors
+            for name in find_suites(self._project, paths):
+                self._listed[name] = [case.spec for case in listing.cases if case.spec.suite_file == name]
+        for error in self._errors:
+            if error.phase.endswith(file):
+                raise GateError("\n".join(plain.error_lines(error, "")))
+        return self._listed[file]
+
+    def result(self, item: "CaseItem") -> CaseResult:
+        """All selected cases run together on the first request; under xdist each runs by itself."""
+        if self._results is None or hasattr(self._config, "workerinput"):
+            mine = [item] if hasattr(self._config, "workerinput") else item.session.items
+            items = [each for each in mine if isinstance(each, CaseItem)]
+            options = dataclasses.replace(
+                self._options,
+                paths=tuple({each.path for each in items}),
+                patterns=tuple(each.spec.id for each in items),
+            )
+            self._results = run.run(self._project, options, TerminalProgress())
+        for case in self._results.cases:
+            if case.id == item.spec.id:
+                return case
+        raise GateError("\n".join(line for error in self._results.errors for line in plain.error_lines(error, "")))
+
+
+class SuiteFile(pytest.File):
+    def __init__(self, *, gate: Gate, **others: Any) -> None:
+        super().__init__(**others)
+        self.gate = gate
+
+    def collect(self) -> Iterator[pytest.Item]:
+        try:
+            specs = self.gate.cases_in(self.path)
+        except GateError as error:
+            raise self.CollectError(for_log(str(error))) from None
+        for spec in specs:
+            yield CaseItem.from_parent(self, name=spec.id.partition("/")[2], spec=spec, gate=self.gate)
+
+
+class CaseItem(pytest.Item):
+    def __init__(self, *, spec: CaseSpec, gate: Gate, **others: Any) -> None:
+        super().__init__(**others)
+        self.spec, self._gate = spec, gate
+
+    def setup(self) -> None:
+        """What could not be measured is an error, as pytest calls it, and not a failure."""
+        try:
+            self._result = self._gate.result(self)
+        except GateError as error:
+            raise pytest.fail.Exception(for_log(str(error)), pytrace=False) from None
+        self._text = for_log("\n".join(plain.case_lines(self._result)))
+        if self._result.verdict == "error":
+            pytest.fail(self._text, pytrace=False)
+
+    def runtest(self) -> None:
+        if self._result.verdict == "skip":
+            pytest.skip(self._result.skip_reason)
+        if self._result.verdict == "fail":
+            pytest.fail(self._text, pytrace=False)
+        if self._result.verdict == "warn":
+            warnings.warn_explicit(self._text, CompileGateWarning, str(self.path), self.spec.location.line)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, self.spec.location.line - 1, self.spec.id
