@@ -1,7 +1,7 @@
 """Four real architectures. They are built from configs, so they run offline.
 
-For pretrained weights: `compile-gate refresh -k models/encoder --param text_model=sentence-transformers/all-MiniLM-L6-v2`,
-or `-k models/resnet --param image_model=microsoft/resnet-50`.
+For pretrained weights, add `--param text_model=sentence-transformers/all-MiniLM-L6-v2` or
+`--param image_model=microsoft/resnet-50`.
 """
 
 import torch

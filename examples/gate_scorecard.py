@@ -1,4 +1,4 @@
-"""What it costs to deploy a checkpoint: `compile-gate check -k scorecard --param checkpoint=FILE --scorecard out.md`."""
+"""The cost of deploying a checkpoint: `compile-gate check -k scorecard --param checkpoint=FILE --scorecard out.md`."""
 
 import io
 from pathlib import Path

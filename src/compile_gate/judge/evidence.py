@@ -48,7 +48,9 @@ class Evidence:
     def unrecorded(self, check: str, section: object) -> Iterator[Finding]:
         """Warn if there is no figure to compare with, unless the `baseline` check says so for the whole case."""
         if section is None and (self.before is not None or self.baseline_unchecked):
-            message = f"No baseline has figures for `{check}`, so they were not compared."
+            message = f"The baseline has no figures for `{check}`, so they were not compared."
+            if self.before is None:
+                check, message = "baseline", "There is no baseline, so only the checks that need none were judged."
             yield self.finding(check, message, severity="warn", acceptable=True)
 
     @property

@@ -27,11 +27,14 @@ def set_root(root: Path) -> None:
     _root = root
 
 
+def is_installed(path: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+
+
 @functools.cache
 def is_library(file: str) -> bool:
     generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "<")
-    installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return bool(installed) or file.startswith((*_LIBRARIES, generated, "<")) or not Path(file).is_file()
+    return is_installed(file) or file.startswith((*_LIBRARIES, generated, "<")) or not Path(file).is_file()
 
 
 def in_torch(file: str) -> bool:

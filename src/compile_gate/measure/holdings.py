@@ -43,8 +43,10 @@ def _referred_to(function: Any) -> dict[str, Any]:
     if inspect.ismethod(function):
         return {"self": function.__self__}
     if inspect.isfunction(function):
+        if (inner := inspect.unwrap(function)) is not function:
+            return {"wrapped": inner} if isinstance(inner, nn.Module) else _referred_to(inner)
         with suppress(ValueError):  # an empty closure cell
-            found = inspect.getclosurevars(inspect.unwrap(function))
+            found = inspect.getclosurevars(function)
             return {**found.globals, **found.nonlocals}
     if isinstance(function, (list, tuple)):
         return {f"[{index}]": item for index, item in enumerate(function)}

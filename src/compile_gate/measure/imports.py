@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 from urllib.parse import unquote, urlparse
 
 from compile_gate.measure import frames
@@ -25,7 +26,7 @@ _NEEDS_TORCH = re.compile(r"torch(?![\w-])(?!.*extra)")
 
 def _moved(path: str, tree: Tree) -> str | None:
     """Where a path in the working tree lies in the other revision's checkout."""
-    if not tree.instead_of or not tree.top or {"site-packages", "dist-packages"} & set(Path(path).parts):
+    if not tree.instead_of or not tree.top or frames.is_installed(path):
         return None
     real = Path(path).resolve()
     if Path(path).is_relative_to(tree.top) or not real.is_relative_to(tree.instead_of):
@@ -54,11 +55,24 @@ class _Redirect:
         raise ModuleNotFoundError(f"No module named {name!r} in the base revision", name=name)
 
 
+def _cache_only_installed_code() -> None:
+    """The project's tree stays clean, and an edit of the same size within one second cannot run stale."""
+    loader: Any = importlib.machinery.SourceFileLoader
+    write = loader.set_data
+
+    def set_data(self: object, path: str, *args: Any, **kwargs: Any) -> None:
+        if frames.is_installed(path):
+            write(self, path, *args, **kwargs)
+
+    loader.set_data = set_data
+
+
 def enter(tree: Tree, suite: Path) -> str:
     """Set up imports as pytest would for a test file, and return the suite's module name."""
     root = Path(tree.root)
     os.chdir(root)
     frames.set_root(root)
+    _cache_only_installed_code()
     folder, parts = suite.parent, [suite.stem]
     while (folder / "__init__.py").exists() and folder.name.isidentifier():
         parts.insert(0, folder.name)

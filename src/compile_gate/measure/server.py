@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import traceback
 import warnings
 from contextlib import suppress
@@ -82,20 +83,19 @@ def _fork() -> int:
 
 
 def can_fork() -> bool:
-    """Whether a child of this process can use threads and CUDA. Either would have left a thread running here."""
+    """Whether a child of this process could use CUDA and torch's threads. A trial child finds out."""
     from compile_gate.measure.internals import startup
 
     if sys.platform != "linux" or os.environ.get("COMPILE_GATE_START") == "spawn":
         return False
+    if any(thread.name != "tqdm_monitor" for thread in threading.enumerate() if thread is not threading.main_thread()):
+        return False  # a child would lack that thread, and might inherit a lock that it holds
     if (pid := _fork()) == 0:
-        os._exit(int(startup.fork_spoiled_cuda()))
-    spoiled = os.waitpid(pid, 0)[1] != 0
-    # Counted after a fork, before which the pools that are safe (OpenBLAS) stop their own threads.
-    names = []
-    for task in Path("/proc/self/task").iterdir():
-        with suppress(OSError):
-            names.append((task / "comm").read_text())
-    return not spoiled and sum(not name.startswith("jemalloc") for name in names) == 1
+        try:
+            os._exit(0 if startup.survived_fork() else 1)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
 
 
 def serve(channel: Channel) -> None:

@@ -1,7 +1,6 @@
 """A worker's loop: one request, one reply. An exception becomes a refusal that says whose fault it was."""
 
 import faulthandler
-import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -86,7 +85,6 @@ def _refusal(error: BaseException) -> protocol.Refusal:
 
 def work(channel: Channel, can_fork: Callable[[], bool], serve: Callable[[Channel], None]) -> None:
     faulthandler.enable(2)
-    sys.dont_write_bytecode = True  # the tree stays clean, and an edit within the second cannot run stale
     while request := channel.receive():
         if isinstance(request, protocol.Serve):
             channel.send("reply", safe := can_fork())

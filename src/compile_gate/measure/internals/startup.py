@@ -1,7 +1,9 @@
 """Work that every worker would repeat, done once before forking."""
 
+import ctypes
 import importlib
 import os
+import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +11,8 @@ from pathlib import Path
 import torch
 import torch._dynamo
 
+_CUDA_NOT_INITIALIZED = 3
+_HANG_S = 2
 _LATE_IMPORTS = (
     "torch._inductor.compile_fx",
     "torch._inductor.async_compile",
@@ -47,5 +51,16 @@ def warm_up() -> None:
     torch._dynamo.utils.reset_frame_count()
 
 
-def fork_spoiled_cuda() -> bool:
-    return bool(torch.cuda._is_in_bad_fork())
+def survived_fork() -> bool:
+    """For a trial child, which this kills if it hangs."""
+    if torch.cuda._is_in_bad_fork():
+        return False
+    if torch.cuda.is_available() and torch.version.cuda:
+        # Another library may have started the driver without torch knowing. In a child it then refuses to start.
+        with suppress(OSError):
+            if ctypes.CDLL("libcuda.so.1").cuInit(0) == _CUDA_NOT_INITIALIZED:
+                return False
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_HANG_S)
+    torch.ones(2**18, device="cpu").sin()  # OpenMP waits for ever for threads that only the parent had
+    return True

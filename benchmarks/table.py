@@ -1,0 +1,143 @@
+"""The figures that the timing benchmark's records give."""
+
+import dataclasses
+import random
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from compile_gate.judge.case import judge_case
+from compile_gate.judge.evidence import Evidence
+from compile_gate.records.base import TIMED
+from compile_gate.records.files import adapter
+from compile_gate.records.measurement import Measurement
+from compile_gate.records.results import CaseResult, Results
+from compile_gate.records.rules import Latency, Rules
+from compile_gate.records.timing import Timing
+
+KINDS = ("launch", "compute")
+SIMULATED_RUNS = 2000
+# One process of each side: (compiled, eager, ratio to the base or None, disturbed).
+Process = tuple[float, float, float | None, bool]
+
+
+def _tolerance(kind: str, cuda: bool) -> float:
+    return 0.01 if cuda and kind == "compute" else 0.05
+
+
+def _cases(records: list[dict[str, Any]], stage: str, kind: str = "") -> list[CaseResult]:
+    runs = (adapter(Results).validate_python(each["results"]) for each in records if each["stage"] == stage)
+    return [case for run in runs for case in run.cases if kind in case.id.partition("kind=")[2]]
+
+
+def _timing(case: CaseResult) -> Timing:
+    assert case.measurement and case.measurement.timing, case.errors
+    return case.measurement.timing
+
+
+def _latency(case: CaseResult) -> Any:
+    return next(figure for figure in case.figures if figure.name == "latency")
+
+
+def _processes(cases: list[CaseResult]) -> list[Process]:
+    return [
+        (*times, bool(timing.disturbances))
+        for timing in map(_timing, cases)
+        if timing.eager
+        for times in zip(
+            timing.subject.typical_us,
+            timing.eager.typical_us,
+            timing.base_ratios or [None] * timing.processes,
+            strict=False,
+        )
+    ]
+
+
+def _with(template: Measurement, drawn: list[Process]) -> Measurement:
+    assert template.timing and template.timing.eager
+    compiled, eager, ratios, disturbed = zip(*drawn, strict=True)
+    timing = Timing(
+        subject=dataclasses.replace(template.timing.subject, typical_us=compiled, p95_us=compiled),
+        eager=dataclasses.replace(template.timing.eager, typical_us=eager, p95_us=eager),
+        base_ratios=tuple(filter(None, ratios)),
+        disturbances=("busy",) if 2 * sum(disturbed) > len(drawn) else (),
+    )
+    return dataclasses.replace(template, timing=timing)
+
+
+def _simulate(records: list[dict[str, Any]], stage: str, cuda: bool) -> float:
+    """The share of 20-case runs that fail. The cases of a kind do the same work, so a run's processes are pooled.
+
+    Each simulated run takes its baselines from one recorded quiet run and its processes from another run, so that
+    the drift between runs is in it.
+    """
+    rng = random.Random(0)
+    runs = [each for each in records if each["stage"] == stage or (stage == "stored" and each["stage"] == "refresh")]
+    pools = [{kind: _processes(_cases([run], run["stage"], kind)) for kind in KINDS} for run in runs]
+    template = _cases(records, stage)[0].measurement
+    assert template
+    rules = {kind: Rules(latency=Latency(tolerance=f"{100 * _tolerance(kind, cuda)}%")) for kind in KINDS}
+    failed = 0
+    for _ in range(SIMULATED_RUNS):
+        first = rng.choice([index for index, run in enumerate(runs) if not run["busy"]])
+        second = rng.choice([index for index in range(len(runs)) if index != first])
+        findings = []
+        for kind in KINDS * 10:
+            before, drawn, wanted = _with(template, rng.sample(pools[first][kind], 5)), [], 1
+            order = rng.sample(pools[second][kind], len(pools[second][kind]))  # none twice, until they run out
+            while wanted > len(drawn):
+                drawn = (order * 2)[:wanted]
+                pairing = "against" if stage == "against" else None
+                judgement = judge_case(Evidence(_with(template, drawn), before, rules[kind], TIMED, 20, pairing, False))
+                wanted = judgement.more.processes if judgement.more else 0
+            findings += judgement.findings
+        failed += any(finding.severity == "fail" for finding in findings)
+    return failed / SIMULATED_RUNS
+
+
+def _rival(records: list[dict[str, Any]], stage: str, kind: str, cuda: bool) -> str:
+    saved = next(each["medians"] for each in records if each["stage"] == "rival saved")
+    runs = [each["medians"] for each in records if each["stage"] == f"rival {stage}"]
+    limits = {
+        name: saved[name] * (1 + _tolerance("compute" if "compute" in name else "launch", cuda)) for name in saved
+    }
+    verdicts = [median > limits[name] for run in runs for name, median in run.items() if kind in name]
+    return f"{sum(verdicts)} of {len(verdicts)}"
+
+
+def rows(records: list[dict[str, Any]], cuda: bool) -> Iterator[str]:
+    stages = {each["stage"] for each in records}
+    for stage in (each for each in ("stored", "against") if each in stages):
+        for busy in (False, True):
+            if cases := _cases([each for each in records if each.get("busy") == busy], stage):
+                failed = sum(case.verdict in ("fail", "error") for case in cases)
+                unsure = sum(any(figure.status == "inconclusive" for figure in case.figures) for case in cases)
+                detectable = statistics.median(_latency(case).detectable for case in cases)
+                yield (
+                    f"unchanged, {stage}, {'busy' if busy else 'quiet'}: {failed} of {len(cases)} fail, "
+                    f"{unsure} inconclusive, median detectable {detectable:.1%}"
+                )
+        yield f"simulated 20-case runs that fail, {stage}: {_simulate(records, stage, cuda):.2%} of {SIMULATED_RUNS}"
+    for kind in KINDS if "planted" in stages else ():
+        figures = [_latency(case) for case in _cases(records, "planted", kind)]
+        size = statistics.median(figure.now / figure.baseline - 1 for figure in figures)
+        yield f"planted, {kind}: {sum(f.status == 'worse' for f in figures)} of {len(figures)} caught, measured {size:+.1%}"
+    if "rival planted" in stages:
+        yield f"pytest-benchmark, unchanged: {_rival(records, 'unchanged', '', cuda)} fail"
+        yield from (
+            f"pytest-benchmark, planted, {kind}: {_rival(records, 'planted', kind, cuda)} caught" for kind in KINDS
+        )
+    if {"script", "stored"} <= stages:
+        scripts = [each for each in records if each["stage"] == "script"]
+        quiet = [each for each in records if each["stage"] == "stored" and not each["busy"]]
+        ours, theirs = (
+            statistics.median(e["seconds"] for e in quiet),
+            20 * statistics.fmean(e["seconds"] for e in scripts),
+        )
+        yield f"20 cases: {ours:.0f} s against {theirs:.0f} s (from {len(scripts)} scripts), {theirs / ours:.1f} times faster"
+        ours = statistics.median(each[0] for each in _processes(_cases(quiet, "stored", "compute")))
+        medians = [each["median_us"] for each in scripts if each["kind"] == "compute"]
+        theirs = statistics.median(medians)
+        yield f"latency: {ours:.0f} us against {theirs:.0f} us ({min(medians):.0f} to {max(medians):.0f}), {ours / theirs - 1:+.1%}"
+    for case in _cases(records, "corpus after"):
+        yield f"the timed pair: latency is {_latency(case).status}, {_latency(case).now / _latency(case).baseline:.1f} times"

@@ -1,0 +1,112 @@
+"""Running the real command on scratch projects, and reading what it wrote."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+REPOSITORY = TESTS.parent
+COMMAND = [sys.executable, "-m", "compile_gate"]
+UNTIMED = ("--skip", "latency,speedup")
+HEADER = "import os, time\nimport torch\nfrom torch import nn\nfrom compile_gate import *\n"
+
+
+@dataclass
+class Run:
+    code: int
+    output: str
+    results: dict | None
+
+    def case(self, name):
+        (found,) = [case for case in self.results["cases"] if case["id"] == name or case["id"].endswith(f"/{name}")]
+        return found
+
+    def findings(self, name, check=None, severity="fail"):
+        found = self.case(name)["findings"]
+        return [each for each in found if each["severity"] == severity and check in (None, each["check"])]
+
+    def failed(self, name):
+        return {finding["check"] for finding in self.findings(name)}
+
+    def measured(self, name):
+        return self.case(name)["measurement"]
+
+
+class Project:
+    def __init__(self, root, device="cpu"):
+        self.root, self.device = Path(root), device
+        self.root.mkdir(parents=True, exist_ok=True)
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"))
+        return path
+
+    def suite(self, text, name="gate_s.py"):
+        return self.write(name, HEADER + textwrap.dedent(text))
+
+    def copy(self, *paths):
+        for path in paths:
+            if path.is_dir():
+                shutil.copytree(path, self.root / path.name, ignore=shutil.ignore_patterns("__pycache__"))
+            else:
+                shutil.copy(path, self.root)
+
+    def edit(self, name, old, new):
+        text = (self.root / name).read_text()
+        assert old in text
+        (self.root / name).write_text(text.replace(old, new))
+
+    def line_of(self, name, text):
+        (line,) = [n for n, line in enumerate((self.root / name).read_text().splitlines(), 1) if text in line]
+        return {"file": name, "line": line}
+
+    def git(self, *arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+        done = subprocess.run(["git", *identity, *arguments], cwd=self.root, check=True, capture_output=True, text=True)
+        return done.stdout.strip()
+
+    def commit(self):
+        if not (self.root / ".git").exists():
+            self.git("init", "-q", "-b", "main")
+        self.git("add", "-A")
+        self.git("commit", "-q", "--allow-empty", "-m", "change")
+        return self.git("rev-parse", "HEAD")
+
+    @property
+    def results_file(self):
+        return self.root.parent / f"{self.root.name}-results.json"
+
+    def arguments(self, command, *arguments):
+        measures = command in ("check", "refresh") and "--from" not in arguments
+        device = ["--device", self.device] if (measures or command in ("list", "doctor")) and self.device else []
+        return [*COMMAND, command, *device, *(["--json", self.results_file] if measures else []), *arguments]
+
+    def gate(self, command, *arguments, **env):
+        if command in ("check", "refresh") and "--from" not in arguments:
+            self.results_file.unlink(missing_ok=True)
+        done = subprocess.run(
+            self.arguments(command, *arguments),
+            cwd=self.root,
+            env=os.environ | env,
+            capture_output=True,
+            text=True,
+            timeout=1500,
+        )
+        results = json.loads(self.results_file.read_text()) if self.results_file.exists() else None
+        return Run(done.returncode, done.stdout + done.stderr, results)
+
+    def baselines(self):
+        return {path.relative_to(self.root).as_posix(): path.read_bytes() for path in self.root.glob("baselines/*/*/*")}
+
+
+def before_and_after(project, *arguments):
+    """Record the suites' "before" side, and check their "after" side against it."""
+    before = project.gate("refresh", *arguments, SIDE="before")
+    return before, project.gate("check", *arguments, SIDE="after")

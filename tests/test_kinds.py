@@ -1,0 +1,142 @@
+"""Further faults of each kind, and changes that look like faults and are not."""
+
+import ast
+
+import pytest
+from support import TESTS, UNTIMED, Project, before_and_after
+
+LIBRARY = """
+def normalize(x, checked):
+    if checked and x.isnan().any():
+        raise ValueError
+    return x / 2
+"""
+
+
+def expectations(suite):
+    functions = [
+        node for node in ast.parse((TESTS / "suites" / suite).read_text()).body if isinstance(node, ast.FunctionDef)
+    ]
+    return [(node.name, ast.get_docstring(node)) for node in functions if node.decorator_list]
+
+
+def assert_verdict(before, after, name, check):
+    assert not before.failed(name) and not before.case(name)["errors"], before.output
+    assert not after.case(name)["errors"], after.output
+    assert check in after.failed(name) if check != "none" else not after.failed(name), after.output
+
+
+@pytest.fixture(scope="module")
+def kinds(tmp_path_factory, device):
+    project = Project(tmp_path_factory.mktemp("kinds") / "project", device)
+    project.copy(TESTS / "suites/gate_kinds.py")
+    project.write("site-packages/somelib.py", LIBRARY)
+    project.write(
+        "compile-gate.toml",
+        """
+        pythonpath = ["site-packages"]
+        [[overrides]]
+        cases = "allowed_mask"
+        numerics = { allow_nonfinite = true }
+        """,
+    )
+    return project, *before_and_after(project, *UNTIMED)
+
+
+@pytest.mark.parametrize(("name", "check"), expectations("gate_kinds.py"))
+def test_kind(kinds, name, check):
+    assert_verdict(*kinds[1:], name, check)
+
+
+def test_a_mismatch_names_the_call_the_path_and_the_error(kinds):
+    (finding,) = kinds[2].findings("deep_in_an_output")
+    assert "`output.parts['a'][1][0]` of call 1 differs in 32 of 32 elements, by up to 0.01" in finding["message"]
+
+
+def test_of_two_breaks_of_a_kind_the_new_one_is_named(kinds):
+    project, _, after = kinds
+    (finding,) = after.findings("second_break_of_a_kind", "graph_breaks")
+    assert finding["location"] == project.line_of("gate_kinds.py", "# the new break")
+    assert "torch.where" in finding["fix"]
+
+
+def test_a_break_in_a_library_is_located_at_the_users_call(kinds):
+    project, _, after = kinds
+    (finding,) = after.findings("break_in_a_library", "graph_breaks")
+    assert finding["location"] == project.line_of("gate_kinds.py", "# the call into the library")
+    assert "somelib.py:2" in finding["details"][0]
+
+
+def test_breaks_inside_torch_are_told_apart(kinds):
+    breaks = kinds[2].measured("scheduled_compiled_optimizer")["graph_breaks"]
+    assert {event["internal"] for event in breaks} == {True, False}
+
+
+def test_a_recompile_names_the_call_and_the_guard(kinds):
+    (finding,) = kinds[2].findings("other_dtype_recompiles", "recompiles")
+    assert finding["message"] == "New recompile on call 3: `x` went from `Float` to `Double`."
+
+
+def test_compiling_in_steady_state_is_not_for_a_baseline_to_accept(kinds):
+    findings = kinds[2].findings("compiles_on_every_pass", "recompiles")
+    assert any("No steady state" in each["message"] and not each["acceptable"] for each in findings)
+
+
+def test_an_output_that_cannot_be_looked_into_is_reported(kinds):
+    (finding,) = kinds[2].findings("unreadable_output", "numerics", "warn")
+    assert "`generator`" in finding["message"]
+
+
+def test_a_fixed_break_is_credited_and_warns_until_refreshed(kinds):
+    (finding,) = kinds[2].findings("fixed_break_captures_more", "graph_breaks", "warn")
+    assert finding["message"].startswith("Fixed: 1 graph break")
+
+
+def test_flops_are_exact(kinds):
+    assert kinds[1].measured("more_arithmetic")["flops"]["per_call"] == 2 * (2 * 4 * 256 * 256)
+
+
+def test_refresh_refuses_what_is_wrong_and_writes_the_rest(kinds):
+    project, *_ = kinds
+    stored = project.baselines()
+    run = project.gate("refresh", "--from", project.results_file)
+    changed = {
+        path.rpartition("/")[2].removesuffix(".json")
+        for path, data in project.baselines().items()
+        if stored[path] != data
+    }
+    assert run.code == 1
+    assert {"one_of_two_bypassed", "more_arithmetic", "second_break_of_a_kind"} <= changed
+    assert not changed & {"other_dtype", "frozen_noise", "compiled_side_raises", "train_then_eval"}
+    assert "graph breaks: 1 → 2" in run.output
+
+
+@pytest.fixture(scope="module")
+def graphs(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("graphs") / "project", "cuda")
+    project.copy(TESTS / "suites/gate_graphs.py")
+    cold = project.gate("refresh", *UNTIMED, "--cold", SIDE="before")
+    after = project.gate("check", *UNTIMED, SIDE="after")
+    return project, cold, after, project.gate("check", *UNTIMED, SIDE="before")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("name", "check"), expectations("gate_graphs.py"))
+def test_kind_on_cuda(graphs, name, check):
+    _, cold, after, warm = graphs
+    assert_verdict(cold, after, name, check)
+    for section in ("kernels", "memory", "coverage", "cudagraphs", "host_syncs"):
+        assert warm.measured(name)[section] == cold.measured(name)[section], section
+
+
+@pytest.mark.cuda
+def test_memory_is_seen_inside_a_cuda_graph(graphs):
+    measured = graphs[2].measured("temporary_in_a_graph")
+    assert measured["memory"]["working_bytes"] >= 256 * 65536 * 4
+    assert measured["cudagraphs"]["replays_per_call"] == 1
+
+
+@pytest.mark.cuda
+def test_launches_through_the_driver_are_counted(graphs):
+    kernels = graphs[1].measured("bf16_transformer")["kernels"]
+    assert kernels["launches_per_call"] > 0.7 * kernels["per_call"] > 10

@@ -1,0 +1,77 @@
+"""Each regression pair fails the check of its kind, at its line, and each harmless pair fails none."""
+
+import re
+
+import pytest
+from support import TESTS, UNTIMED, Project, before_and_after
+
+CHECKS = {
+    "graph_break": {"graph_breaks"},
+    "recompile": {"recompiles"},
+    "recompile_limit": {"fallback"},
+    "not_compiled": {"fallback"},
+    "gradients": {"gradients", "numerics"},
+    "randomness": {"randomness", "numerics"},
+    "cudagraphs": {"cudagraphs", "fallback"},
+    "host_sync": {"host_syncs"},
+    "compile_time": {"compile_cost"},
+}
+EXPECTED = {path.stem: re.search(r'EXPECT = "(\w+)"', path.read_text())[1] for path in (TESTS / "pairs").glob("*.py")}
+QUICK = [
+    *("num_compile_only_branch", "grad_compile_only_round", "state_window_shift", "rand_merged_draws"),
+    *("nc_forward_bypass", "gb_swapped", "rc_lazy_cache", "kern_opaque_norm", "mem_logits_upcast"),
+    *("ct_unrolled_loop", "ok_bf16_rounding", "ok_known_break_into_helper"),
+]
+GROUPS = {
+    "quick": QUICK,
+    "slow": sorted(name for name in EXPECTED if name not in QUICK and not name.startswith(("cuda_", "lat_"))),
+    "cuda": sorted(name for name in EXPECTED if name.startswith("cuda_")),
+}
+MARKS = {"quick": (), "slow": pytest.mark.slow, "cuda": pytest.mark.cuda}
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    done = {}
+
+    def measure(group):
+        if group not in done:
+            project = Project(tmp_path_factory.mktemp(group) / "project", "cuda" if group == "cuda" else "cpu")
+            project.copy(TESTS / "pairs", TESTS / "suites/gate_pairs.py")
+            arguments = (*UNTIMED, *(word for name in GROUPS[group] for word in ("-k", f"={name}]")))
+            before, after = before_and_after(project, *arguments)
+            stored = project.baselines()
+            done[group] = project, before, after, project.gate("refresh", *arguments, SIDE="before"), stored
+        return done[group]
+
+    return measure
+
+
+def case_of(run, name):
+    return next(case["id"] for case in run.results["cases"] if f"={name}]" in case["id"])
+
+
+@pytest.mark.parametrize(("group", "name"), [pytest.param(g, n, marks=MARKS[g]) for g in GROUPS for n in GROUPS[g]])
+def test_pair(measured, group, name):
+    _, before, after, again, _ = measured(group)
+    case, kind = case_of(after, name), EXPECTED[name]
+    assert before.case(case)["verdict"] == again.case(case)["verdict"] == "pass", before.output + again.output
+    if kind == "none":
+        assert after.case(case)["verdict"] in ("pass", "warn"), after.output
+        return
+    if name == "state_window_shift" and after.case(case)["verdict"] == "pass":
+        assert not after.measured(case)["environment"]["torch"].startswith("2.13.")
+        pytest.skip("this version of Inductor does not have the bug")
+    assert after.failed(case) & CHECKS.get(kind, {kind}), after.output
+    if kind in ("graph_break", "host_sync"):
+        (finding,) = after.findings(case, *CHECKS[kind])
+        assert finding["location"]["file"] == f"pairs/{name}.py"
+        assert finding["caused_by"] is None
+        assert {other["caused_by"] for other in after.findings(case) if other is not finding} <= {finding["check"]}
+
+
+@pytest.mark.parametrize("group", [pytest.param(group, marks=MARKS[group]) for group in GROUPS])
+def test_a_second_refresh_with_warm_caches_changes_nothing(measured, group):
+    project, _, _, again, stored = measured(group)
+    assert project.baselines() == stored, again.output
+    assert len(stored) == len(GROUPS[group])

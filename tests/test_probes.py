@@ -1,0 +1,184 @@
+"""The self-test, and the traps in torch's signals that a probe could fall into."""
+
+import os
+
+import pytest
+from support import UNTIMED, Project
+
+
+def test_doctor_sees_a_planted_fault_for_each_probe(tmp_path, device):
+    run = Project(tmp_path / "project", device).gate("doctor")
+    assert run.code == 0, run.output
+    for check in ("numerics", "gradients", "state", "randomness", "fallback", "graph_breaks", "recompiles", "kernels"):
+        assert f"PASS probe of {check}" in run.output
+    assert (
+        ("PASS probe of cudagraphs" in run.output) == ("PASS probe of host_syncs" in run.output) == (device == "cuda")
+    )
+
+
+def test_a_blind_probe_is_an_error_and_never_a_pass(project, tmp_path):
+    project.suite("@case(backend='aot_eager')\ndef f(ctx): return Workload(lambda x: x + 1, [(torch.ones(2),)])")
+    # A torch that no longer logs its breaks.
+    project.write(
+        "elsewhere/sitecustomize.py",
+        """
+        import logging
+        debug = logging.Logger.debug
+        logging.Logger.debug = lambda self, *a, **k: None if "graph_breaks" in self.name else debug(self, *a, **k)
+        """,
+    )
+    path = f"{project.root / 'elsewhere'}:{os.environ.get('PYTHONPATH', '')}"
+    run = project.gate("check", *UNTIMED, PYTHONPATH=path, COMPILE_GATE_CACHE=str(tmp_path / "cache"))
+    assert run.code == 3
+    assert "The probe of `graph_breaks` is blind" in run.output
+
+
+def test_a_kept_cache_does_not_run_an_old_backward(project):
+    project.suite(
+        """
+        @torch.library.custom_op("tests::double", mutates_args=())
+        def double(x: torch.Tensor) -> torch.Tensor:
+            return x * 2
+
+        double.register_fake(torch.empty_like)
+        double.register_autograd(lambda ctx, grad: grad * 2)
+
+        @case
+        def f(ctx):
+            return Workload(lambda x: double(x).sin(), [(torch.randn(8, requires_grad=True),)], grad=True)
+        """
+    )
+    assert project.gate("refresh", *UNTIMED).code == 0
+    project.edit("gate_s.py", "grad * 2", "grad * 3")
+    run = project.gate("check", *UNTIMED)
+    assert run.code == 0, run.output  # eager runs the new backward, so a stale one would differ
+
+
+@pytest.fixture(scope="module")
+def traps(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("traps") / "project")
+    project.suite(
+        """
+        import logging
+        x = torch.randn(2, 4, 16, 8)
+
+        @case
+        def compiles_on_the_eager_side(ctx):
+            torch.compiler.set_stance("default")
+            return Workload(torch.compile(lambda x: x + 1, backend="aot_eager"), [(x,)], self_compiled=True)
+
+        @case(backend="aot_eager")
+        def silences_logging(ctx):
+            logging.disable(logging.CRITICAL)
+            torch._logging.set_logs()
+            return Workload(lambda x: x * x.sum().item(), [(x,), (x[:1],)])
+
+        @case(backend="aot_eager")
+        def other_method(ctx):
+            model = nn.Linear(8, 8)
+            model.act = lambda x: x.sin()
+            return Workload(torch.compile(model).act, [(x,)], self_compiled=True)
+
+        @case(backend="aot_eager")
+        def attention(ctx):
+            attend = nn.functional.scaled_dot_product_attention
+            return Workload(lambda x: attend(x, x, x).cumsum(0), [(x,)], context=torch.inference_mode)
+
+        @case(backend="aot_eager")
+        def unseeded(ctx):
+            return Workload(lambda x: x + 1, [(torch.tensor(list(os.urandom(8)), dtype=torch.float32),)])
+
+        @case(backend="aot_eager")
+        def does_not_repeat(ctx):
+            inner, calls = torch.compile(lambda x: x + 1, backend="aot_eager"), []
+            return Workload(lambda x: inner(x) * (calls.append(0) or len(calls) if ctx.compiled else 1), [(x,)], self_compiled=True)
+
+        @case(eager_only=True)
+        def only_eager(ctx):
+            return Workload(lambda x: x.log(), [(x,)])
+
+        @case(backend="aot_eager")
+        def no_float64(ctx):
+            def f(x):
+                assert x.dtype == torch.float32
+                return x + torch.compiler.is_compiling()
+            return Workload(f, [(x,)])
+        """
+    )
+    return project.gate("refresh", *UNTIMED)
+
+
+def test_the_eager_side_must_prove_that_it_is_eager(traps):
+    (error,) = traps.case("compiles_on_the_eager_side")["errors"]
+    assert "The eager build ran a compiled" in error["message"]
+
+
+def test_user_code_cannot_switch_the_probes_off(traps):
+    measured = traps.measured("silences_logging")
+    assert len(measured["graph_breaks"]) == len(measured["recompiles"]) == 1
+
+
+def test_another_method_of_a_compiled_module_is_not_compiled(traps):
+    assert traps.failed("other_method") == {"fallback"}
+
+
+def test_attention_on_the_cpu_is_counted_once_and_the_uncounted_are_named(traps):
+    assert traps.measured("attention")["flops"] == {"per_call": 2 * 2 * (2 * 4 * 16 * 16 * 8), "uncounted": ["cumsum"]}
+
+
+def test_a_factory_that_ignores_the_seed_is_named(traps):
+    assert "may not follow the gate's seed" in traps.findings("unseeded", "numerics")[0]["details"][0]
+
+
+def test_outputs_must_repeat_where_eager_repeats(traps):
+    assert "changes from one pass to the next" in traps.findings("does_not_repeat", "recompiles")[0]["message"]
+
+
+def test_an_eager_only_case_is_still_checked_for_nan(traps):
+    assert traps.failed("only_eager") == {"numerics"}
+    assert traps.measured("only_eager")["graph_breaks"] is None
+
+
+def test_without_a_float64_reference_a_mismatch_stands_and_says_why(traps):
+    assert "No float64 reference" in traps.findings("no_float64", "numerics")[0]["message"]
+
+
+@pytest.mark.cuda
+def test_an_exclusive_case_may_take_more_than_half_of_the_gpu(tmp_path):
+    project = Project(tmp_path / "project", "cuda")
+    project.write("compile-gate.toml", "[rules]\nlatency = { processes = 2 }")
+    project.suite(
+        """
+        @case(exclusive=True)
+        def large(ctx):
+            rows = int(0.55 * torch.cuda.get_device_properties(ctx.device).total_memory / (4096 * 4 * 16))
+            tables = nn.ModuleList(nn.Embedding(rows, 4096, device=ctx.device) for _ in range(16))
+            f = lambda ids: sum(table(ids) for table in tables)
+            return Workload(f, [(torch.arange(8, device=ctx.device),)], state=[tables], info={"rows": rows})
+        """
+    )
+    run = project.gate("refresh")
+    assert run.code == 0, run.output
+    measured = run.measured("large")
+    assert measured["memory"]["peak_bytes"] >= int(measured["about"]["info"]["rows"]) * 4096 * 4 * 16
+    assert len(measured["timing"]["eager"]["typical_us"]) == 2
+
+
+@pytest.mark.cuda
+def test_faults_of_the_device_end_one_case_and_not_the_run(tmp_path):
+    project = Project(tmp_path / "project", "cuda")
+    project.suite(
+        """
+        @case(backend="aot_eager", params={"fault": ["none", "memory", "assert"]})
+        def f(ctx, fault):
+            x = torch.ones(4, device=ctx.device)
+            if fault == "memory" and ctx.compiled:
+                torch.empty(2**42, device=ctx.device)
+            return Workload(lambda i: x[i] + 1, [(torch.tensor([9 if fault == "assert" else 1], device=ctx.device),)])
+        """
+    )
+    run = project.gate("refresh", *UNTIMED)
+    assert run.code == 3
+    assert run.case("f[fault=none]")["verdict"] == "pass"
+    assert "Out of memory" in run.case("f[fault=memory]")["errors"][0]["message"]
+    assert "device-side assert" in run.case("f[fault=assert]")["errors"][0]["message"]
