@@ -121,7 +121,8 @@ def rows(records: list[dict[str, Any]], cuda: bool) -> Iterator[str]:
     for kind in KINDS if "planted" in stages else ():
         figures = [_latency(case) for case in _cases(records, "planted", kind)]
         size = statistics.median(figure.now / figure.baseline - 1 for figure in figures)
-        yield f"planted, {kind}: {sum(f.status == 'worse' for f in figures)} of {len(figures)} caught, measured {size:+.1%}"
+        caught = sum(figure.status == "worse" for figure in figures)
+        yield f"planted, {kind}: {caught} of {len(figures)} caught, measured {size:+.1%}"
     if "rival planted" in stages:
         yield f"pytest-benchmark, unchanged: {_rival(records, 'unchanged', '', cuda)} fail"
         yield from (
@@ -134,10 +135,12 @@ def rows(records: list[dict[str, Any]], cuda: bool) -> Iterator[str]:
             statistics.median(e["seconds"] for e in quiet),
             20 * statistics.fmean(e["seconds"] for e in scripts),
         )
-        yield f"20 cases: {ours:.0f} s against {theirs:.0f} s (from {len(scripts)} scripts), {theirs / ours:.1f} times faster"
+        yield f"20 cases: {ours:.0f} s against {theirs:.0f} s ({len(scripts)} scripts run), {theirs / ours:.1f}×"
         ours = statistics.median(each[0] for each in _processes(_cases(quiet, "stored", "compute")))
         medians = [each["median_us"] for each in scripts if each["kind"] == "compute"]
         theirs = statistics.median(medians)
-        yield f"latency: {ours:.0f} us against {theirs:.0f} us ({min(medians):.0f} to {max(medians):.0f}), {ours / theirs - 1:+.1%}"
+        spread = f"{min(medians):.0f} to {max(medians):.0f}"
+        yield f"latency: {ours:.0f} us against {theirs:.0f} us ({spread}), {ours / theirs - 1:+.1%}"
     for case in _cases(records, "corpus after"):
-        yield f"the timed pair: latency is {_latency(case).status}, {_latency(case).now / _latency(case).baseline:.1f} times"
+        figure = _latency(case)
+        yield f"the timed pair: latency is {figure.status}, {figure.now / figure.baseline:.1f}×"

@@ -91,7 +91,8 @@ def traps(tmp_path_factory):
         @case(backend="aot_eager")
         def does_not_repeat(ctx):
             inner, calls = torch.compile(lambda x: x + 1, backend="aot_eager"), []
-            return Workload(lambda x: inner(x) * (calls.append(0) or len(calls) if ctx.compiled else 1), [(x,)], self_compiled=True)
+            f = lambda x: inner(x) * (calls.append(0) or len(calls) if ctx.compiled else 1)
+            return Workload(f, [(x,)], self_compiled=True)
 
         @case(eager_only=True)
         def only_eager(ctx):

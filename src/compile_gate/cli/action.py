@@ -5,9 +5,8 @@ import os
 import shlex
 import sys
 import tempfile
+import traceback
 from pathlib import Path
-
-import typer
 
 from compile_gate.cli import outputs
 from compile_gate.cli.app import app
@@ -21,6 +20,7 @@ from compile_gate.records.results import Failure, Results
 from compile_gate.records.runs import dump_results, merge, read_all
 from compile_gate.report import markdown, terminal, view
 
+_COUNTED = {"pass": "passed", "warn": "warned", "fail": "failed", "error": "errors", "skip": "skipped"}
 _CHOICES = {"command": ("check", "report", "refresh"), "comment": ("always", "on-change", "never")}
 
 
@@ -81,9 +81,9 @@ def measure() -> None:
     try:
         code = app(_arguments(folder, Event.read(os.environ)), prog_name="compile-gate", standalone_mode=False) or 0
     except Exception as error:
-        if not isinstance(error, (GateError, typer.BadParameter)) and not hasattr(error, "exit_code"):
-            raise
-        code, message = getattr(error, "exit_code", 2), str(error)
+        if not hasattr(error, "exit_code"):  # the gate's own errors have one, and so have typer's
+            traceback.print_exc()
+        code, message = getattr(error, "exit_code", 3), str(error) or type(error).__name__
         terminal.write([f"error: {message}"], sys.stderr)
         failure = Failure(phase="run", message=message)
         results = Results(verdict="error", cases=(), errors=(failure,), complete=False, commit=head_commit(Path.cwd()))
@@ -101,6 +101,7 @@ def publish() -> None:
     body, counts = markdown.render(results, setting), view.counts(results)
     # Names must differ within a run; and an attempt that is run again must replace its first results.
     identity = "\0".join(os.environ.get(key, "") for key in ("GITHUB_JOB", "GITHUB_ACTION", "MATRIX_INDEX"))
+    prefix = "compile-gate-merged." if command == "report" else outputs.artifact_prefix(name)
     job.write_outputs(
         {
             "verdict": results.verdict,
@@ -110,7 +111,7 @@ def publish() -> None:
             "markdown": files.markdown,
             "html": files.html,
             "junit": files.junit,
-            "artifact": outputs.artifact_prefix(name) + hashlib.sha256(identity.encode()).hexdigest()[:10],
+            "artifact": prefix + hashlib.sha256(identity.encode()).hexdigest()[:10],
         }
     )
     job.write_summary(body)
@@ -129,9 +130,6 @@ def publish() -> None:
             or "improved" in counts
         )
         outputs.post_comment(body, event, name, create=changed or _input("comment") == "always")
-
-
-_COUNTED = {"pass": "passed", "warn": "warned", "fail": "failed", "error": "errors", "skip": "skipped"}
 
 
 def main(step: str) -> None:

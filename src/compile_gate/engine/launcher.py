@@ -41,6 +41,9 @@ def _environment(cache: Path, device: str) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE)}
     return {
         "PYTHONHASHSEED": "0",  # sets keep their order from build to build
+        # OpenMP's idle threads otherwise spin for 8 ms: into the other worker's block, and on a core that their own
+        # main thread is waiting for.
+        **({} if "OMP_WAIT_POLICY" in inherited else {"GOMP_SPINCOUNT": "10000"}),
         **inherited,
         "PYTHONUNBUFFERED": "1",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # any other check for CUDA spoils forking

@@ -12,6 +12,8 @@ from compile_gate.records.measurement import Facts, differences
 from compile_gate.records.results import Status
 from compile_gate.records.timing import Timing
 
+_ALWAYS_DOUBT = math.log(1.2)  # however wide the error
+
 
 def noise_of(facts: Facts) -> statistics.Noise:
     return statistics.GPU if facts.environment.cuda else statistics.CPU
@@ -65,7 +67,7 @@ class Trial:
         if answer == "beyond" and (paired or not self.timing.disturbances or self._does_more_work()):
             return "worse"
         # Against a stored baseline, a reading within its own standard error is no reason for doubt.
-        if answer != "within" and (not estimate.drift or estimate.mean > estimate.error()):
+        if answer != "within" and (not estimate.drift or estimate.mean > min(estimate.error(), _ALWAYS_DOUBT)):
             return "inconclusive"
         return "better" if -estimate.mean > max(limit, 3 * estimate.error()) else "unchanged"
 

@@ -49,7 +49,7 @@ _SCALES = {
 
 def show(value: float, unit: str = "") -> str:
     if unit in _SCALES:
-        name, factor = next((scale for scale in _SCALES[unit] if abs(value) >= scale[1]), _SCALES[unit][-1])
+        name, factor = next((scale for scale in _SCALES[unit] if abs(value) >= 0.9995 * scale[1]), _SCALES[unit][-1])
         return f"{_digits(value / factor)} {name}"
     if unit == "x":
         return f"{value:.2f}×"

@@ -6,9 +6,13 @@ them: a sync after every call reads high on small models, and lets the clocks re
 
 import gc
 import inspect
+import os
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,6 +59,26 @@ class _DeviceClock:
         return float(start.elapsed_time(end)) * 1e3
 
 
+@contextmanager
+def _main_thread_apart() -> Iterator[None]:
+    """Beside a busy process, the scheduler may put two of torch's threads on one core, and calls then take many
+    times as long. Giving the main thread a core of its own prevents that."""
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+    threads = [int(task.name) for task in Path("/proc/self/task").iterdir()] if len(cores) > 1 else []
+
+    def place(main: set[int], others: set[int]) -> None:
+        for thread in threads:
+            with suppress(OSError):
+                os.sched_setaffinity(thread, main if thread == os.getpid() else others)
+
+    first = set(sorted(cores)[:1])
+    place(first, cores - first)
+    try:
+        yield
+    finally:
+        place(cores, cores)
+
+
 def _owner_and_attribute(name: str, stage: Any) -> tuple[Any, str]:
     if isinstance(stage, nn.Module):
         return stage, modules.entry_point(stage)
@@ -92,6 +116,10 @@ class Stopwatch:
         return stage
 
     def block(self, driver: Driver, seconds: float) -> Block:
+        with _main_thread_apart() if driver.device.type == "cpu" and torch.get_num_threads() > 1 else nullcontext():
+            return self._block(driver, seconds)
+
+    def _block(self, driver: Driver, seconds: float) -> Block:
         calls, clock = len(driver.calls), self._clock
         passes = max(1, min(round(seconds / (self._pass_s or seconds)), _MAX_CALLS // calls))
         spans: list[list[tuple[Any, Any]]] = [[] for _ in range(calls)]

@@ -1,0 +1,159 @@
+"""The counted checks, what `refresh` keeps, and the review of a change to the gate itself."""
+
+import dataclasses
+
+import pytest
+from made import GPU, case, failed, judge, measurement, scaled, timing
+
+from compile_gate.judge import review
+from compile_gate.judge.accept import accepted
+from compile_gate.records.baselines import Baseline, facts_of
+from compile_gate.records.measurement import (
+    CompileCost,
+    Coverage,
+    CudaGraphs,
+    CustomMetric,
+    Event,
+    Flops,
+    Kernels,
+    Memory,
+    Missing,
+)
+from compile_gate.records.project import parse_config
+
+ITEM = Event(kind="item", file="model.py", line=3, code="x.item()")
+BRANCH = Event(kind="branch", file="model.py", line=9, code="if x:")
+GRAPHED = CudaGraphs(replays_per_call=1)
+
+
+def cost(**fields):
+    return CompileCost(**{"graphs": 1, "ops": 100, "guards": 200, "time_s": 10, **fields})
+
+
+@pytest.mark.parametrize(
+    ("check", "section", "before", "harmless", "faulty"),
+    [
+        ("graph_breaks", "graph_breaks", (ITEM,), (Event(kind="item", file="new.py", line=1),), (BRANCH,)),
+        ("graph_breaks", "graph_breaks", (ITEM,), (), (ITEM, dataclasses.replace(ITEM, line=4))),
+        ("recompiles", "recompiles", (Event(kind="shape"),), (Event(kind="shape"),), (Event(kind="shape", count=2),)),
+        ("host_syncs", "host_syncs", (Event(kind="sync"),), (Event(kind="sync", code="y"),), (Event(kind="sync", count=2),)),
+        ("cudagraphs", "cudagraphs", GRAPHED, CudaGraphs(replays_per_call=2), CudaGraphs(replays_per_call=0)),
+        ("cudagraphs", "cudagraphs", GRAPHED, GRAPHED, CudaGraphs(replays_per_call=2, events=(Event(kind="partition"),))),
+        ("fallback", "coverage", Coverage(graph_runs=2, outside_ops=5), Coverage(graph_runs=2, outside_ops=6), Coverage(graph_runs=1, outside_ops=6)),
+        ("kernels", "kernels", Kernels(per_call=20), Kernels(per_call=22), Kernels(per_call=23)),
+        ("kernels", "kernels", *(Kernels(per_call=20, launches_per_call=n) for n in (1, 1, 20))),
+        ("memory", "memory", *(Memory(peak_bytes=2**33, working_bytes=n) for n in (2**20, 2**20 + 2**14, 2**21))),
+        ("flops", "flops", Flops(per_call=1e9), Flops(per_call=1.04e9), Flops(per_call=1.1e9)),
+        ("compile_cost", "compile_cost", cost(), cost(ops=120, time_s=500), cost(ops=130)),
+        ("compile_cost", "compile_cost", cost(), cost(guards=290), cost(guards=400)),
+        ("custom", "custom", *({"loss": CustomMetric(value=v)} for v in (-1.0, -2.0, -0.9))),
+        ("custom", "custom", *({"score": CustomMetric(value=v, better="higher")} for v in (1.0, 2.0, 0.9))),
+    ],
+)  # fmt: skip
+def test_a_fault_fails_and_a_harmless_change_passes(check, section, before, harmless, faulty):
+    before, harmless, faulty = (measurement(**{section: each}) for each in (before, harmless, faulty))
+    assert failed(judge(harmless, before)) == set()
+    assert failed(judge(faulty, before)) == {check}
+    assert failed(judge(faulty, before, f'{check} = {{ severity = "warn" }}')) == set()
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "graph_breaks = { max = 0 }",
+        "kernels = { max = 19 }",
+        'memory = { max = "1GB" }',
+        'flops = { max = "0.5 GFLOP" }',
+        "compile_cost = { max = 99 }",
+        "custom = { metrics = { hours = { max = 2 } } }",
+        "custom = { min = 4 }",
+    ],
+)
+def test_a_budget_fails_what_the_baseline_allows(rule):
+    now = measurement(graph_breaks=(ITEM,), custom={"hours": CustomMetric(value=3)})
+    assert not failed(judge(now, now))
+    (finding,) = judge(now, now, rule).findings
+    assert (finding.check, finding.severity, finding.acceptable) == (rule.split()[0], "fail", False)
+
+
+def test_compile_time_warns_and_only_cold_against_cold():
+    def warned(now, before):
+        return [f.severity for f in judge(measurement(compile_cost=now), measurement(compile_cost=before)).findings]
+
+    assert warned(cost(time_s=60, cold=True), cost(cold=True)) == ["warn"]
+    assert warned(cost(time_s=60, cold=True), cost()) == warned(cost(time_s=60), cost(cold=True)) == []
+
+
+def test_costs_stand_under_their_cause():
+    now = measurement(graph_breaks=(ITEM,), kernels=Kernels(per_call=40), timing=timing(scaled(1.5)))
+    causes = {finding.check: finding.caused_by for finding in judge(now).findings}
+    assert causes == {"graph_breaks": None, **dict.fromkeys(("kernels", "latency", "speedup"), "graph_breaks")}
+
+
+def test_another_torch_is_stated_and_still_compared():
+    now = measurement(
+        environment=dataclasses.replace(GPU, torch="3.0"),
+        graph_breaks=(BRANCH, dataclasses.replace(ITEM, kind="reworded")),
+    )
+    findings = judge(now, measurement(graph_breaks=(ITEM,))).findings
+    assert [(f.check, f.severity) for f in findings] == [("graph_breaks", "fail"), ("baseline", "info")]
+    assert findings[0].location.line == 9 and "torch: 2.11.0 → 3.0" in findings[1].message
+
+
+def test_what_was_not_measured_or_recorded_is_never_a_silent_pass():
+    assert judge(measurement(kernels=None, missing=(Missing(check="kernels", reason="x", blind=True),))).errors
+    (finding,) = judge(measurement(), measurement(kernels=None)).findings
+    assert (finding.check, finding.severity) == ("kernels", "warn")
+
+
+def test_refresh_leaves_noise_and_moved_lines_alone():
+    old = accepted(case(now=measurement(graph_breaks=(ITEM,))), None)
+    moved = dataclasses.replace(ITEM, line=30, code="y.item()")
+    now = measurement(graph_breaks=(moved,), timing=timing(scaled(1.003)), compile_cost=cost(time_s=1))
+    assert accepted(case(now=now, before=old), old) == old
+
+
+@pytest.mark.parametrize("now", [measurement(timing=timing(scaled(1.2))), measurement(graph_breaks=(ITEM,))])
+def test_what_refresh_accepts_then_passes(now):
+    assert failed(judge(now))
+    assert not judge(now, accepted(case(now=now), facts_of(measurement()))).findings
+
+
+def test_refresh_keeps_what_it_did_not_measure():
+    old = facts_of(measurement())
+    new = accepted(case(now=measurement(timing=None, memory=None, kernels=Kernels(per_call=3))), old)
+    assert (new.timing, new.memory, new.kernels.per_call) == (old.timing, old.memory, 3)
+
+
+def baseline(**fields):
+    return Baseline(id="s/f", runner="gpu", **vars(facts_of(measurement(**fields))))
+
+
+def test_the_review_lists_looser_baselines_and_not_tighter_ones():
+    looser = baseline(
+        graph_breaks=(BRANCH,), timing=timing(scaled(2)), flops=None, kernels=Kernels(per_call=1, launches_per_call=1)
+    )
+    changes = {(each.what, each.old, each.new) for each in review.baselines(baseline(graph_breaks=(ITEM,)), looser)}
+    assert changes == {
+        ("known graph break", "none", "branch"),
+        ("latency", "1 ms", "2 ms"),
+        ("FLOPs", "1 GFLOP", "deleted"),
+    }
+    assert [each.new for each in review.baselines(baseline(), None)] == ["deleted"]
+
+
+@pytest.mark.parametrize(
+    ("tight", "loose", "change"),
+    [
+        ("", '[rules]\nlatency = { tolerance = "50%" }', ("rule latency.tolerance", "5%", "50%")),
+        ('[rules]\nmemory = { max = "1GiB" }', "", ("rule memory.max", "1 GiB", "unset")),
+        ("[rules]\nspeedup = { min = 2 }", "[rules]\nspeedup = { min = 1 }", ("rule speedup.min", "2", "1")),
+        ("", '[[overrides]]\ncases = "s/*"\nstate = { severity = "off" }', ("rule state.severity", "fail", "off")),
+        ("", "[rules]\nnumerics = { atol = 0.1 }", ("rule numerics.atol", "unset", "0.1")),
+        ("", "[rules]\nnumerics = { allow_nonfinite = true }", ("rule numerics.allow_nonfinite", "false", "true")),
+    ],
+)
+def test_the_review_lists_looser_rules_and_not_tighter_ones(tight, loose, change):
+    tight, loose = (parse_config(text.encode(), "compile-gate.toml") for text in (tight, loose))
+    assert [(each.what, each.old, each.new) for each in review.rules(tight, loose, {"gpu": ["s/f"]})] == [change]
+    assert not list(review.rules(loose, tight, {"gpu": ["s/f"]}))

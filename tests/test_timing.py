@@ -1,0 +1,235 @@
+"""Timing verdicts on given and on simulated samples. No clock is involved."""
+
+import dataclasses
+import math
+import random
+
+import pytest
+from made import CPU, GPU, STEADY, failed, judge, measurement, rules, scaled, series, timing
+
+from compile_gate.engine import sampling
+from compile_gate.judge.case import judge_case
+from compile_gate.judge.evidence import Evidence
+from compile_gate.records.base import TIMED
+from compile_gate.records.measurement import Flops
+from compile_gate.records.protocol import Block
+
+
+def status(judgement, name="latency"):
+    return next(figure.status for figure in judgement.figures if figure.name == name)
+
+
+def messages(judgement):
+    return " ".join(" ".join((finding.message, *finding.details, finding.fix)) for finding in judgement.findings)
+
+
+@pytest.mark.parametrize(
+    ("factor", "expected"), [(1.0, "unchanged"), (1.04, "unchanged"), (1.1, "worse"), (0.8, "better")]
+)
+def test_tolerance(factor, expected):
+    assert status(judge(measurement(timing=timing(scaled(factor))))) == expected
+
+
+def test_a_slowdown_under_the_floor_passes():
+    before, now = (measurement(timing=timing(scaled(factor))) for factor in (0.02, 0.024))
+    assert not failed(judge(now, before))
+    assert "latency" in failed(judge(now, before, 'latency = { floor = "1us" }'))
+
+
+def test_one_process_never_convicts_and_more_are_asked_for():
+    judgement = judge(measurement(timing=timing([3000.0])), final=False)
+    assert not failed(judgement)
+    assert judgement.more.processes == 5
+
+
+def test_a_slowdown_must_hold_in_fresh_processes():
+    assert not failed(judge(measurement(timing=timing([5000.0, *STEADY]))))
+
+
+def test_an_unchanged_first_process_ends_the_sampling():
+    assert judge(measurement(timing=timing([1010.0])), final=False).more is None
+
+
+def test_inconclusive_warns_with_advice_unless_a_rule_says_otherwise():
+    now = measurement(timing=timing([1100.0, 1000.0, 1200.0, 1050.0, 1150.0]))
+    assert status(judge(now)) == "inconclusive"
+    assert not failed(judge(now)) and "--base" in messages(judge(now))
+    assert "latency" in failed(judge(now, text='latency = { inconclusive = "fail" }'))
+
+
+def test_eager_tells_who_got_slower():
+    assert "Only the compiled build" in messages(judge(measurement(timing=timing(scaled(1.5)))))
+    assert "Eager got slower too" in messages(judge(measurement(timing=timing(scaled(1.5), eager=3000.0))))
+
+
+def test_a_disturbed_machine_convicts_only_code_that_does_more_work():
+    slow = timing(scaled(1.5), disturbances=("Another process was using the GPU.",))
+    assert not failed(judge(measurement(timing=slow)))
+    assert "Another process" in messages(judge(measurement(timing=slow)))
+    assert "latency" in failed(judge(measurement(timing=slow, flops=Flops(per_call=2e9))))
+
+
+def test_times_from_other_hardware_are_not_compared_and_the_field_is_named():
+    judgement = judge(measurement(environment=dataclasses.replace(GPU, cpu="other"), timing=timing(scaled(1.5))))
+    assert not failed(judgement)
+    assert "cpu: host → other" in messages(judgement)
+
+
+def paired(factor, ratio, **fields):
+    ratios = tuple(ratio * time / 1000 for time in STEADY)
+    return measurement(timing=timing(scaled(factor), base=series(scaled(factor / ratio)), base_ratios=ratios), **fields)
+
+
+def test_a_suspicion_is_settled_by_a_pair():
+    assert judge(measurement(timing=timing([1500.0])), pairing="base", final=False).more.paired
+    innocent = judge(paired(1.5, 1.0), pairing="base")
+    assert not failed(innocent) and "Drift on the base" in messages(innocent)
+    assert "latency" in failed(judge(paired(1.5, 1.5), pairing="base"))
+
+
+def test_a_pair_cannot_acquit_an_upgrade():
+    upgraded = dataclasses.replace(GPU, packages={"transformers": "6"})
+    assert not judge(
+        measurement(environment=upgraded, timing=timing([1500.0])), pairing="base", final=False
+    ).more.paired
+    assert "latency" in failed(judge(measurement(environment=upgraded, timing=timing(scaled(1.5))), pairing="base"))
+
+
+def test_a_slowdown_names_its_stage():
+    before = measurement(timing=timing(stages={"prefix": scaled(0.1), "denoise": scaled(0.8)}))
+    now = measurement(timing=timing(scaled(1.03), stages={"prefix": scaled(0.13), "denoise": scaled(0.8)}))
+    (finding,) = judge(now, before).findings
+    assert finding.severity == "fail" and finding.message.startswith("Stage `prefix` went from 100 µs to 130 µs")
+
+
+@pytest.mark.parametrize(
+    ("strict", "lenient"),
+    [
+        ('latency = { max = "0.9ms" }', 'latency = { max = "1.1ms" }'),
+        ('latency = { max_p95 = "1.05ms" }', 'latency = { max_p95 = "1.2ms" }'),
+        ('latency = { max_stage = { a = "400us" } }', 'latency = { max_stage = { a = "600us" } }'),
+        ("speedup = { min = 2.5 }", "speedup = { min = 1.5 }"),
+    ],
+)
+def test_budgets_need_evidence_too(strict, lenient):
+    now, once = (measurement(timing=timing(times, stages={"a": scaled(0.5, times)})) for times in (STEADY, STEADY[:1]))
+    assert failed(judge(now, now, strict)) == {strict.split()[0]}
+    assert not failed(judge(now, now, lenient))
+    assert not failed(judge(once, now, strict))
+
+
+def test_speedup_falls_with_compiled_and_not_when_eager_improves():
+    assert "speedup" in failed(judge(measurement(timing=timing(scaled(1.5)))))
+    assert not failed(judge(measurement(timing=timing(eager=1200.0))))
+
+
+def test_slower_than_eager_warns_and_names_a_mode():
+    now = measurement(timing=timing(eager=580.0))
+    (finding,) = judge(now, now).findings
+    assert finding.severity == "warn" and "0.58×" in finding.message and "reduce-overhead" in finding.fix
+
+
+def simulate(rng, environment, spread, drift, slowdown, text="", pairs=False):
+    """The engine's loop on one of 20 cases. Each run lies off by `drift`, and each process by `spread`."""
+
+    def processes(count, factor):
+        offset = rng.gauss(0, drift)
+        return [1000 * factor * math.exp(offset + rng.gauss(0, spread)) for _ in range(count)]
+
+    before, times, wanted = (
+        measurement(environment=environment, timing=timing(processes(5, 1))),
+        processes(15, slowdown),
+        1,
+    )
+    while wanted:
+        ratios = tuple(time / 1000 for time in times[:wanted]) if pairs else ()
+        now = measurement(environment=environment, timing=timing(times[:wanted], base_ratios=ratios))
+        judgement = judge_case(Evidence(now, before, text or DEFAULTS, TIMED, 20, "against" if pairs else None, False))
+        wanted = judgement.more.processes if judgement.more else 0
+    return judgement
+
+
+DEFAULTS, TIGHT = rules(), rules('latency = { tolerance = "1%" }')
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [
+        {"environment": GPU, "spread": 0.023, "drift": 0.008},
+        {"environment": GPU, "spread": 0.023, "drift": 0.008, "text": TIGHT},
+        {"environment": CPU, "spread": 0.2, "drift": 0.07},
+        {"environment": CPU, "spread": 0.1, "drift": 0.0, "pairs": True},
+    ],
+)
+def test_at_most_one_run_in_a_hundred_is_a_false_alarm(machine):
+    rng = random.Random(0)
+    runs = [any(failed(simulate(rng, slowdown=1, **machine)) for _ in range(20)) for _ in range(300)]
+    assert sum(runs) <= 3
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [
+        {"environment": GPU, "spread": 0.023, "drift": 0.008, "slowdown": 1.15},
+        {"environment": GPU, "spread": 0.002, "drift": 0.001, "slowdown": 1.03, "text": TIGHT},
+        {"environment": CPU, "spread": 0.024, "drift": 0.0, "slowdown": 1.15, "pairs": True},
+    ],
+)
+def test_nineteen_slowdowns_in_twenty_are_caught(machine):
+    rng = random.Random(0)
+    assert sum("latency" in failed(simulate(rng, **machine)) for _ in range(300)) >= 285
+
+
+def test_the_slowdown_shown_as_detectable_is_mostly_detected():
+    rng, machine = random.Random(0), {"environment": GPU, "spread": 0.023, "drift": 0.008}
+    shown = sorted(simulate(rng, slowdown=1, **machine).figures[0].detectable for _ in range(101))[50]
+    assert 0.05 < shown < 0.15
+    assert sum("latency" in failed(simulate(rng, slowdown=1 + shown, **machine)) for _ in range(200)) >= 140
+
+
+class Machine:
+    """A clock, and workers whose speed follows it."""
+
+    def __init__(self):
+        self.now, self.order = 0.0, []
+
+    def worker(self, name, time_us):
+        def block(seconds):
+            self.now += seconds
+            self.order.append(name)
+            return Block(calls_us=((time_us(self.now),) * 3,), wall_us=time_us(self.now))
+
+        return block
+
+
+def test_alternating_blocks_cancel_a_machine_that_slows_down():
+    machine = Machine()
+    timers = {
+        "subject": machine.worker("A", lambda t: 115 * (1 + t)),
+        "base": machine.worker("B", lambda t: 100 * (1 + t)),
+    }
+    sample = sampling.alternate(timers, 0.01, 2.0, clock=lambda: machine.now)
+    assert "ABBAABBA" in "".join(machine.order)
+    assert sample.base_ratio() == pytest.approx(1.15, rel=0.01)
+
+
+def test_warm_up_lasts_until_the_time_is_steady():
+    machine = Machine()
+    timers = {"subject": machine.worker("A", lambda t: max(100, 1000 - 5000 * t))}
+    summary = sampling.summarize([sampling.alternate(timers, 0.01, 2.0, clock=lambda: machine.now)])
+    assert summary.subject.percentile(100) == 100
+    assert machine.now < 0.5  # and it stopped as soon as the answer was clear
+
+
+def test_noise_is_sampled_only_until_the_time_is_spent():
+    machine, rng = Machine(), random.Random(0)
+    sampling.alternate(
+        {"subject": machine.worker("A", lambda t: rng.uniform(50, 500))}, 0.001, 1.0, clock=lambda: machine.now
+    )
+    assert 1.0 <= machine.now < 1.6
+
+
+def test_a_rare_slow_call_counts():
+    block = Block(calls_us=((900.0, 900.0), *[(10.0, 10.0)] * 9), wall_us=99)
+    summary = sampling.summarize([sampling.Sample({"subject": [block]})]).subject
+    assert (summary.typical_us, summary.percentile(50)) == ((99.0,), 10.0)
