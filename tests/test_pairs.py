@@ -63,6 +63,11 @@ def test_pair(measured, group, name):
         assert not after.measured(case)["environment"]["torch"].startswith("2.13.")
         pytest.skip("this version of Inductor does not have the bug")
     assert after.failed(case) & CHECKS.get(kind, {kind}), after.output
+    if name in ("cuda_cpu_table", "cuda_input_mutation"):
+        reasons = [finding["message"] for finding in after.findings(case, "cudagraphs")]
+        assert re.search("Partition of a CUDA graph: `.+`|Skip of a CUDA graph: `mutated", " ".join(reasons)), (
+            after.output
+        )
     if kind in ("graph_break", "host_sync"):
         (finding,) = after.findings(case, *CHECKS[kind])
         assert finding["location"]["file"] == f"pairs/{name}.py"

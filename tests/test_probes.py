@@ -1,6 +1,8 @@
 """The self-test, and the traps in torch's signals that a probe could fall into."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 from support import UNTIMED, Project
@@ -183,3 +185,20 @@ def test_faults_of_the_device_end_one_case_and_not_the_run(tmp_path):
     assert run.case("f[fault=none]")["verdict"] == "pass"
     assert "Out of memory" in run.case("f[fault=memory]")["errors"][0]["message"]
     assert "device-side assert" in run.case("f[fault=assert]")["errors"][0]["message"]
+
+
+@pytest.mark.cuda
+def test_another_tenant_on_the_gpu_is_noticed(tmp_path):
+    project = Project(tmp_path / "project", "cuda")
+    project.write("compile-gate.toml", "[rules]\nlatency = { processes = 2 }")
+    project.suite(
+        "@case(eager_only=True)\ndef f(ctx): return Workload(torch.sin, [(torch.ones(8, device=ctx.device),)])"
+    )
+    busy = "import torch\nx = torch.ones(4096, 4096, device='cuda')\n(x @ x).sum().item()\nprint(flush=True)\nwhile True: x @ x"
+    with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as tenant:
+        try:
+            tenant.stdout.readline()
+            run = project.gate("refresh")
+        finally:
+            tenant.kill()
+    assert "Another process was using the GPU." in run.measured("f")["timing"]["disturbances"]

@@ -12,7 +12,7 @@ from compile_gate.records.results import CaseResult, Figure, Finding, Results
 from compile_gate.report.text import command
 
 ICONS = {"pass": "✅", "warn": "⚠️", "fail": "❌", "error": "💥", "skip": "⏭️", "info": "💬"}
-_ORDER = ("regressed", "not measured", "without a baseline", "with warnings", "improved", "unchanged", "skipped")
+_ORDER = ("regressed", "not measured", "without a baseline", "with warnings", "improved", "new", "unchanged", "skipped")
 _REPEATED_FLAGS = ("--baselines", "--runner", "--against", "--device", "--param")
 
 
@@ -24,7 +24,9 @@ def standing(case: CaseResult) -> str:
         return "not measured" if case.verdict == "error" else "skipped"
     if any(figure.status == "better" for figure in case.figures):
         return "improved"
-    return "with warnings" if case.verdict == "warn" else "unchanged"
+    if case.verdict == "warn":
+        return "with warnings"
+    return "new" if case.figures and all(figure.status == "new" for figure in case.figures) else "unchanged"
 
 
 def counts(results: Results) -> dict[str, int]:

@@ -99,6 +99,8 @@ def watch_cudagraphs() -> list[GraphNote]:
 
     def on_partition(record: logging.LogRecord) -> None:
         text = record.getMessage()
+        if not config.triton.cudagraphs:
+            return  # Inductor then calls the whole graph one partition, and lists every node
         if reason := re.search(r"reason=(.*?), ir=|cudagraph partition due to (.*)", text, re.DOTALL):
             partitions.append(reason[1] or reason[2])
         elif partitions and text.startswith(" " * 9):

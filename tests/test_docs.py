@@ -1,0 +1,87 @@
+"""Every snippet in the manual runs, and every link leads somewhere."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+import yaml
+from support import REPOSITORY, UNTIMED
+
+from compile_gate.records.base import CHECKS
+from compile_gate.records.project import parse_config, tomllib
+from compile_gate.records.rules import Config, Rules
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+SNIPPETS = [found for page in PAGES for found in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())]
+# Installing has its own test, and these are the project's own checks and benchmarks.
+RUN_ELSEWHERE = ("pip install git+", "make ", "python benchmarks/")
+
+
+def snippets(language):
+    return [text for kind, text in SNIPPETS if kind == language]
+
+
+def test_no_snippet_is_of_a_kind_that_nothing_runs():
+    assert {kind for kind, _ in SNIPPETS} == {"sh", "python", "toml", "yaml"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / target).exists()
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text())
+            assert anchor in {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_configs():
+    schema = json.loads((REPOSITORY / "schemas/config.schema.json").read_text())
+    for text in snippets("toml"):
+        assert parse_config(text.encode(), "compile-gate.toml") != Config()
+        jsonschema.validate(tomllib.loads(text), schema)
+
+
+def test_workflow_steps_are_those_of_the_template_that_act_runs():
+    template = yaml.safe_load((REPOSITORY / "templates/single.yml").read_text())
+    assert [yaml.safe_load(text) for text in snippets("yaml")] == [template["jobs"]["gate"]["steps"]]
+
+
+def test_every_check_and_key_is_documented():
+    checks, rules = ((REPOSITORY / f"docs/{name}.md").read_text() for name in ("checks", "rules"))
+    keys = {key for check in CHECKS for key in type(Rules().of(check)).model_fields} | Config.model_fields.keys()
+    assert not [check for check in CHECKS if f"`{check}`" not in checks]
+    assert not [key for key in keys if f"`{key}`" not in rules and f"[{key}]" not in rules]
+
+
+@pytest.mark.slow
+def test_python(project):
+    for number, text in enumerate(snippets("python")):
+        project.write(f"{'test' if 'def test_' in text else 'gate'}_{number}.py", text)
+    run = project.gate("refresh", *UNTIMED)
+    assert run.code == 0 and len(run.results["cases"]) == 4, run.output
+    assert subprocess.run([sys.executable, "-m", "pytest"], cwd=project.root).returncode == 0
+
+
+@pytest.mark.slow
+def test_commands(project):
+    project.device = None
+    project.write("compile-gate.toml", '[rules]\nlatency = { severity = "off" }\nspeedup = { severity = "off" }')
+    for line in (line for text in snippets("sh") for line in text.splitlines() if not line.startswith(RUN_ELSEWHERE)):
+        program, *words = shlex.split(line, comments=True)
+        run = project.gate(*words)
+        assert (program, run.code) == ("compile-gate", 0), f"{line}\n{run.output}"
+        project.commit()
+
+
+@pytest.mark.slow
+def test_the_demo_gives_the_comment_that_the_readme_shows():
+    done = subprocess.run(
+        [sys.executable, REPOSITORY / "scripts/demo.py", "--device=cpu", *UNTIMED], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    (cause,) = re.findall(r"❌ \*\*.*", PAGES[0].read_text())
+    assert cause in done.stdout

@@ -1,0 +1,124 @@
+"""What later releases must keep. Add to these lists; never take from them, and never edit the version 1 samples."""
+
+import importlib.util
+import inspect
+import json
+import re
+
+import jsonschema
+import pytest
+import typer
+import yaml
+from support import REPOSITORY, TESTS
+
+import compile_gate
+from compile_gate import testing
+from compile_gate.cli.app import app
+from compile_gate.records.baselines import dump_baseline, parse_baseline
+from compile_gate.records.project import parse_config, tomllib
+from compile_gate.records.runs import dump_results, read_results
+
+V1 = TESTS / "samples/v1"
+PYTHON = {
+    "case": "factory params backend mode dynamic fullgraph options devices requires timeout eager_only exclusive",
+    "Workload": "fn calls self_compiled grad state reset context compare verify items stages metrics info",
+    "Call": "args kwargs",
+    "Do": "action",
+    "Context": "device compiled compile_kwargs",
+    "Metric": "value unit better",
+    "Reported": "read unit",
+    "assert_no_graph_breaks": "fn calls compile_kwargs",
+    "assert_no_recompiles": "fn calls compile_kwargs",
+    "assert_matches_eager": "fn calls atol rtol allow_nonfinite compile_kwargs",
+}
+SELECTING = "-k --param --device --runner --baselines --shard"
+WRITING = "--json --markdown --html --junit --scorecard --csv"
+FLAGS = {
+    "check": f"{SELECTING} {WRITING} --only --skip --cold --jobs --against --base --artifacts",
+    "refresh": f"{SELECTING} {WRITING} --only --skip --cold --jobs --from --prune",
+    "report": f"{WRITING} --comment --name",
+    "list": SELECTING,
+    "doctor": "--device --jobs",
+    "init": "",
+}
+INPUTS = "command paths select device runner shard against args python working-directory token comment name upload"
+OUTPUTS = "verdict exit-code cases passed warned failed errors skipped results markdown html junit"
+
+
+def schema(name):
+    return json.loads((REPOSITORY / f"schemas/{name}.schema.json").read_text())
+
+
+def within(old, new):
+    """Whether everything in `old` is still in `new`."""
+    if isinstance(old, dict):
+        return all(key in new and within(value, new[key]) for key, value in old.items())
+    return len(old) == len(new) and all(map(within, old, new)) if isinstance(old, list) else old == new
+
+
+def test_python_names_and_arguments():
+    public = {name: getattr(module, name) for module in (compile_gate, testing) for name in module.__all__}
+    assert public.pop("__version__")
+    assert {name: " ".join(inspect.signature(value).parameters) for name, value in public.items()} == PYTHON
+
+
+def test_commands_and_flags():
+    commands = typer.main.get_command(app).commands
+    found = {
+        name: {flag for each in command.params for flag in each.opts if flag[0] == "-"}
+        for name, command in commands.items()
+    }
+    assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
+
+
+def test_action_inputs_and_outputs():
+    action = yaml.safe_load((REPOSITORY / "action.yml").read_text())
+    assert (" ".join(action["inputs"]), " ".join(action["outputs"])) == (INPUTS, OUTPUTS)
+
+
+def test_the_published_schemas_are_current():
+    spec = importlib.util.spec_from_file_location("schemas", REPOSITORY / "scripts/schemas.py")
+    spec.loader.exec_module(script := importlib.util.module_from_spec(spec))
+    for file, current in script.schemas().items():
+        assert json.loads((REPOSITORY / "schemas" / file).read_text()) == current, "run `make schemas`"
+
+
+@pytest.mark.parametrize(
+    "path", [*sorted(V1.glob("baseline*.json")), *sorted(REPOSITORY.glob("baselines/*/*/*.json"))], ids=lambda p: p.stem
+)
+def test_baselines_open_whole(path):
+    stored = json.loads(path.read_text())
+    jsonschema.validate(stored, schema("baseline"))
+    assert within(stored, json.loads(dump_baseline(parse_baseline(path.read_bytes(), path.name))))
+
+
+def test_version_1_results_open_whole_and_can_be_reported_and_accepted(project):
+    stored = json.loads((V1 / "results.json").read_text())
+    jsonschema.validate(stored, schema("results"))
+    assert within(stored, json.loads(dump_results(read_results(V1 / "results.json"))))
+    assert project.gate("report", V1 / "results.json", "--html=a", "--markdown=b", "--csv=c", "--junit=d").code == 1
+    assert "created" in project.gate("refresh", "--from", V1 / "results.json").output
+
+
+def test_a_version_1_config_with_every_key_opens():
+    jsonschema.validate(tomllib.loads((V1 / "config.toml").read_text()), schema("config"))
+    assert parse_config((V1 / "config.toml").read_bytes(), "compile-gate.toml").rules.latency.max_stage == {
+        "prefix": 5000
+    }
+
+
+def test_results_with_only_the_contracts_fields_are_reported(project):
+    finding = {"check": "graph_breaks", "severity": "fail", "message": "m", "location": {"file": "a.py", "line": 8}}
+    case = {"id": "s/f", "runner": "cpu", "verdict": "fail", "findings": [finding]}
+    project.write("r.json", json.dumps({"schema_version": 1, "verdict": "fail", "cases": [case]}))
+    run = project.gate("report", "r.json", "--html=a", "--markdown=b", "--scorecard=c")
+    assert run.code == 1 and "a.py:8" in run.output
+
+
+def test_only_internals_uses_torchs_private_api():
+    sources = [
+        path
+        for path in (REPOSITORY / "src").rglob("*.py")
+        if "internals" not in path.parts and path.name != "canaries.py"
+    ]
+    assert not [path.name for path in sources if re.search(r"(?<!`)torch(\.\w+)*\._[a-zA-Z]", path.read_text())]
