@@ -20,7 +20,7 @@ jobs:
           fetch-depth: 2
           persist-credentials: false
       - run: make setup
-      - uses: ./
+      - uses: ./ # zizmor: ignore[self-repository] the action under test is the one that was checked out
         with:
           python: .venv/bin/python
           device: cpu

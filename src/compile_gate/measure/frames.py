@@ -102,6 +102,14 @@ def of_exception(error: BaseException, kind: str = "raised", details: Iterable[s
     return event([*stack, *in_text(str(error))], kind, details=details)
 
 
+def print_traceback(error: BaseException) -> None:
+    """Without the gate's own frames above the user's, which would crowd their output out of the log's end."""
+    told = traceback.TracebackException.from_exception(error)
+    first = next((index for index, frame in enumerate(told.stack) if not frame.filename.startswith(_GATE)), 0)
+    del told.stack[:first]
+    sys.stderr.writelines(told.format())
+
+
 def headline(text: str) -> str:
     """The start of a long error message, without the advice that torch appends."""
     text = re.split(r"\n\s*(?:from user code|Set TORCH|Hint:|Stack trace:)", text.strip())[0]

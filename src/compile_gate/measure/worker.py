@@ -1,7 +1,6 @@
 """A worker's loop: one request, one reply. An exception becomes a refusal that says whose fault it was."""
 
 import faulthandler
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -66,7 +65,7 @@ def _refusal(error: BaseException) -> protocol.Refusal:
         return protocol.Refusal(kind="skip", message=str(cause))
     if isinstance(cause, GateError):
         return protocol.Refusal(kind="error", message=str(cause))
-    traceback.print_exception(cause)
+    frames.print_traceback(cause)
     place = frames.of_exception(cause)
     if isinstance(cause, DeclarationError):
         return protocol.Refusal(kind="declaration", message=str(cause), location=place.location, code=place.code)
@@ -84,7 +83,7 @@ def _refusal(error: BaseException) -> protocol.Refusal:
 
 
 def work(channel: Channel, can_fork: Callable[[], bool], serve: Callable[[Channel], None]) -> None:
-    faulthandler.enable(2)
+    faulthandler.enable(2, all_threads=False)
     while request := channel.receive():
         if isinstance(request, protocol.Serve):
             channel.send("reply", safe := can_fork())
