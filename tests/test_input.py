@@ -76,6 +76,7 @@ def test_quantities(text, unit, value):
             r"overrides\[0\].latency.tolerence.*Did you mean 'tolerance'",
         ),
         ('[rules]\nstate = { severity = "error" }', "'fail', 'warn' or 'off'"),
+        ("timeout =\u00a0'1s'", "line 1.*no-break space"),
         ("[tool.compile-gate.rules]", "top level"),
         ("[rules]\n<<<<<<< HEAD\n=======\n>>>>>>> main\n", "toml:2: has merge-conflict markers"),
         ("a = " + "[" * 5000, "nested too deeply|not TOML"),

@@ -90,6 +90,12 @@ def test_costs_stand_under_their_cause():
     assert causes == {"graph_breaks": None, **dict.fromkeys(("kernels", "latency", "speedup"), "graph_breaks")}
 
 
+@pytest.mark.parametrize(("graph_runs", "cause"), [(1, "flops"), (0.5, None)])
+def test_more_work_explains_more_operators_outside_graphs_unless_a_graph_was_lost(graph_runs, cause):
+    now = measurement(flops=Flops(per_call=3e9), coverage=Coverage(graph_runs=graph_runs, outside_ops=9))
+    assert {finding.check: finding.caused_by for finding in judge(now).findings} == {"flops": None, "fallback": cause}
+
+
 def test_another_torch_is_stated_and_still_compared():
     now = measurement(
         environment=dataclasses.replace(GPU, torch="3.0"),

@@ -50,11 +50,11 @@ _EXPLAINS = {
     "randomness": ("gradients", "state"),
     "gradients": ("state",),
     "graph_breaks": ("fallback", "cudagraphs", "host_syncs", *_COSTS),
+    "flops": ("fallback", *_COSTS),
     "fallback": ("recompiles", "cudagraphs", *_COSTS),
     "recompiles": _COSTS,
     "cudagraphs": ("host_syncs", *_COSTS),
     "host_syncs": ("kernels", *_TIMES),
-    "flops": _COSTS,
     "compile_cost": ("kernels", "memory", *_TIMES),
     "kernels": ("memory", *_TIMES),
     "memory": _TIMES,
@@ -73,6 +73,8 @@ def _stands_alone(finding: Finding, cause: Finding) -> bool:
     """A line of its own is a cause of its own, unless the cause's line has no more to say."""
     if finding.check == "recompiles" and cause.check == "numerics":
         return finding.acceptable or finding.location is not None
+    if finding.check == "fallback" and cause.check == "flops":  # more work explains more operators, not a lost graph
+        return not finding.acceptable or bool(finding.fix)
     if finding.check == "fallback" or (finding.check == "host_syncs" and cause.check == "graph_breaks"):
         return finding.location is not None and finding.location != cause.location
     return cause.check == "fallback" and finding.check == "recompiles" and cause.location is None

@@ -80,9 +80,8 @@ def rules(old: Config, new: Config, ids_by_runner: Mapping[str, Sequence[str]]) 
                 cases.setdefault(change, set()).add(case_id)
     for (key, was, value), ids_hit in cases.items():
         first, *rest = sorted(ids_hit)
-        yield Loosened(
-            subject=first + (f" and {len(rest)} more" if rest else ""), what=f"rule {key}", old=was, new=value
-        )
+        subject = first + (f" and {len(rest)} more" if rest else "")
+        yield Loosened(subject=subject, what=f"rule {key}", old=was, new=value)
     for key in ("paths", "baselines"):
         if getattr(old, key) != getattr(new, key):
             yield Loosened(subject="config", what=key, old=str(getattr(old, key)), new=str(getattr(new, key)))

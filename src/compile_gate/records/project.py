@@ -1,6 +1,7 @@
 """Finding the project's root, its config and its suite files."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,15 +27,26 @@ class Project:
     config_file: Path | None = None
 
 
+def _remedy(text: str, error: str) -> str:
+    number = re.search(r"line (\d+)", error)
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    if re.search("[\u00a0\u2018\u2019\u201c\u201d]", line):
+        return "The line has a no-break space or curly quotes. Type it again."
+    if re.search(r"=\s*[\d.]+\s*[%a-zA-Zµ]", line):
+        return 'Quantities need quotes, as in tolerance = "5%".'
+    return "Correct it there."
+
+
 def parse_config(data: bytes, name: str) -> Config | None:
     """The config in a file's contents, or None if it is a pyproject.toml without one."""
     shared = name.endswith("pyproject.toml")
     if shared and b"gate" not in data.replace(b"\0", b""):
         return None
+    text = decode(data, name, "")
     try:
-        table = tomllib.loads(decode(data, name, ""))
+        table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f'{name}: is not TOML: {error}. Quantities need quotes, as in tolerance = "5%".') from None
+        raise UsageError(f"{name}: is not TOML: {error}. {_remedy(text, str(error))}") from None
     except (RecursionError, ValueError):
         raise UsageError(f"{name}: is nested too deeply, or holds an endless number. Simplify it.") from None
     tools = table.get("tool")

@@ -28,7 +28,7 @@ def render(results: Results) -> str:
 
     for case in results.cases:
         suite, _, name = case.id.partition("/")
-        reasons = [cause.finding.message for cause in view.causes(case) if cause.finding.severity == "fail"]
+        reasons = [cause.finding.message for cause in view.failures(case)]
         message = next(iter([*reasons, *(error.message for error in case.errors), case.skip_reason]))
         add(case.runner, suite, name, _TAGS.get(case.verdict), message, list(plain.case_lines(case)))
     for error in results.errors:

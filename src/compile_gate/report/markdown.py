@@ -28,7 +28,7 @@ def _groups(cases: list[CaseResult]) -> list[list[CaseResult]]:
     """Cases that fail for the same reasons, as those of one grid do, are told once."""
     groups: dict[object, list[CaseResult]] = {}
     for case in cases:
-        reasons = [(c.finding.message, c.finding.location) for c in view.causes(case) if c.finding.severity == "fail"]
+        reasons = [(c.finding.message, c.finding.location) for c in view.failures(case)]
         groups.setdefault((*reasons, *(error.message for error in case.errors)), []).append(case)
     return list(groups.values())
 
@@ -42,7 +42,6 @@ def render(results: Results, setting: Setting | None = None) -> str:
         for case, standing in zip(cases, standings, strict=True)
         if standing in ("regressed", "not measured") or case.errors
     ]
-    told = {id(case) for case in urgent}
     context = {
         "results": results,
         "setting": setting,
@@ -50,11 +49,7 @@ def render(results: Results, setting: Setting | None = None) -> str:
         "urgent": _groups(urgent),
         "new": [case for case, standing in zip(cases, standings, strict=True) if standing == "without a baseline"],
         "warnings": [
-            (case, cause.finding)
-            for case in cases
-            if id(case) not in told
-            for cause in view.causes(case)
-            if cause.finding.severity != "fail"
+            (case, cause.finding) for case in cases for cause in view.causes(case) if cause.finding.severity != "fail"
         ],
         "breaks": list(view.known_breaks(results, internal=False)),
         "torch_breaks": list(view.known_breaks(results, internal=True)),

@@ -22,11 +22,11 @@ def standing(case: CaseResult) -> str:
         return "without a baseline" if failing == {"baseline"} else "regressed"
     if case.verdict in ("error", "skip"):
         return "not measured" if case.verdict == "error" else "skipped"
-    if any(figure.status == "better" for figure in case.figures):
+    if any(figure.status == "better" and figure.check != "speedup" for figure in case.figures):  # eager may be slower
         return "improved"
     if case.verdict == "warn":
         return "with warnings"
-    return "new" if case.figures and all(figure.status == "new" for figure in case.figures) else "unchanged"
+    return "new" if case.figures and all(figure.baseline is None for figure in case.figures) else "unchanged"
 
 
 def counts(results: Results) -> dict[str, int]:
@@ -89,6 +89,10 @@ def causes(case: CaseResult) -> list[Cause]:
         Cause(root, tuple(f for f in shown if f.caused_by == root.check and first[root.check] is root))
         for root in roots
     ]
+
+
+def failures(case: CaseResult) -> list[Cause]:
+    return [cause for cause in causes(case) if cause.finding.severity == "fail"]
 
 
 @dataclass(frozen=True)
