@@ -35,6 +35,22 @@ def test_a_blind_probe_is_an_error_and_never_a_pass(project, tmp_path):
     assert "The probe of `graph_breaks` is blind" in run.output
 
 
+def test_a_suite_may_run_a_backward_on_import(tmp_path, device):
+    """Beside a GPU that starts autograd's threads, after which a forked child could not run one."""
+    project = Project(tmp_path / "project", device)
+    project.suite(
+        """
+        torch.ones((), requires_grad=True).backward()
+
+        @case(backend="aot_eager")
+        def f(ctx):
+            return Workload(nn.Linear(4, 4).to(ctx.device), [(torch.ones(4, device=ctx.device),)], grad=True)
+        """
+    )
+    run = project.gate("refresh", *UNTIMED)
+    assert run.code == 0, run.output
+
+
 def test_a_kept_cache_does_not_run_an_old_backward(project):
     project.suite(
         """

@@ -43,16 +43,19 @@ def warm_up() -> None:
         torch._dynamo.trace_rules.get_torch_obj_rule_map()
     if torch.cuda.is_available():
         return  # compiling would start CUDA, after which this process could not fork
-    used_inductor = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "fxgraph").is_dir()
+    # Tracing a backward, as Inductor does on its first use, starts autograd's device threads in a CUDA build of
+    # torch, even without a GPU. No child could then run a backward.
+    thorough = not torch.backends.cuda.is_built()
+    used_inductor = thorough and Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "fxgraph").is_dir()
     with suppress(Exception), torch._inductor.config.patch(compile_threads=1):
         backend = "inductor" if used_inductor else "aot_eager"
-        torch.compile(_warm, backend=backend)(torch.ones(2, 2, requires_grad=True))
+        torch.compile(_warm, backend=backend)(torch.ones(2, 2, requires_grad=thorough))
     torch._dynamo.reset()
     torch._dynamo.utils.reset_frame_count()
 
 
 def survived_fork() -> bool:
-    """For a trial child, which this kills if it hangs."""
+    """For a trial child, in which this may raise, and which it kills if it hangs."""
     if torch.cuda._is_in_bad_fork():
         return False
     if torch.cuda.is_available() and torch.version.cuda:
@@ -60,6 +63,8 @@ def survived_fork() -> bool:
         with suppress(OSError):
             if ctypes.CDLL("libcuda.so.1").cuInit(0) == _CUDA_NOT_INITIALIZED:
                 return False
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), device="cpu", requires_grad=True).backward()  # raises if the parent had autograd's threads
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_HANG_S)
     torch.ones(2**18, device="cpu").sin()  # OpenMP waits for ever for threads that only the parent had
