@@ -90,6 +90,13 @@ def test_costs_stand_under_their_cause():
     assert causes == {"graph_breaks": None, **dict.fromkeys(("kernels", "latency", "speedup"), "graph_breaks")}
 
 
+def test_a_partition_without_a_line_stands_under_one_that_has_it():
+    unplaced, placed = Event(kind="partition", operation="cpu ops"), Event(kind="partition", file="model.py", line=3)
+    now = measurement(cudagraphs=CudaGraphs(replays_per_call=2, events=(unplaced, placed)))
+    findings = judge(now, measurement(cudagraphs=GRAPHED)).findings
+    assert [(each.location, each.caused_by) for each in findings] == [(placed.location, None), (None, "cudagraphs")]
+
+
 @pytest.mark.parametrize(("graph_runs", "cause"), [(1, "flops"), (0.5, None)])
 def test_more_work_explains_more_operators_outside_graphs_unless_a_graph_was_lost(graph_runs, cause):
     now = measurement(flops=Flops(per_call=3e9), coverage=Coverage(graph_runs=graph_runs, outside_ops=9))

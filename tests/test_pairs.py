@@ -65,9 +65,11 @@ def test_pair(measured, group, name):
     assert after.failed(case) & CHECKS.get(kind, {kind}), after.output
     if name in ("cuda_cpu_table", "cuda_input_mutation"):
         reasons = [finding["message"] for finding in after.findings(case, "cudagraphs")]
-        assert re.search("Partition of a CUDA graph: `.+`|Skip of a CUDA graph: `mutated", " ".join(reasons)), (
+        assert re.search("New partition of a CUDA graph: `.+`|New skip of a CUDA graph: `mutated", " ".join(reasons)), (
             after.output
         )
+        (cause,) = [finding for finding in after.findings(case) if finding["caused_by"] is None]
+        assert cause["location"]["file"] == f"pairs/{name}.py"
     if kind in ("graph_break", "host_sync"):
         (finding,) = after.findings(case, *CHECKS[kind])
         assert finding["location"]["file"] == f"pairs/{name}.py"

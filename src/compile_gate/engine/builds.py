@@ -14,9 +14,10 @@ import psutil
 
 from compile_gate.engine import sampling
 from compile_gate.engine.bench import Bench, in_parallel
-from compile_gate.engine.device import Turns, cores
+from compile_gate.engine.device import cores
 from compile_gate.engine.interference import Interference
 from compile_gate.engine.process import Worker, WorkerError
+from compile_gate.engine.turns import Turns
 from compile_gate.records import protocol
 from compile_gate.records.cases import CaseSpec
 from compile_gate.records.protocol import Block, Built, Load, Machine, Role

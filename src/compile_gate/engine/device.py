@@ -1,16 +1,12 @@
-"""Choosing the device, naming the runner, and taking turns on it."""
+"""Choosing the device, and naming the runner."""
 
 import os
 import platform
 import re
-import tempfile
-import threading
-from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from compile_gate.engine.launcher import Launcher
-from compile_gate.engine.process import Cancelled, WorkerError
-from compile_gate.records import locks
+from compile_gate.engine.process import WorkerError
 from compile_gate.records.base import GateError
 from compile_gate.records.protocol import Inspect, Machine
 
@@ -48,27 +44,3 @@ def sign_of_a_gpu() -> str | None:
         if os.environ.get(name, "") not in ("", "-1", "void", "none", "NoDevFiles"):
             return f"{name} is set"
     return next((f"{path} exists" for path in ("/dev/nvidiactl", "/proc/driver/nvidia") if Path(path).exists()), None)
-
-
-class Turns:
-    """One lock for each device, shared by all runs on the machine: many may compile, or one may time."""
-
-    def __init__(self, machine: Machine, stop: threading.Event) -> None:
-        shared = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()  # jobs may each have a TMPDIR
-        folder = Path(os.environ.get("COMPILE_GATE_LOCKS") or Path(shared, "compile-gate-locks")).absolute()
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            folder.chmod(0o1777)
-        self._path = str(folder / (machine.uuid or "cpu"))
-        self.gpu_lock = f"{self._path}.autotune" if machine.uuid else None
-        self._stop = stop
-
-    def _check(self) -> None:
-        if self._stop.is_set():
-            raise Cancelled
-
-    def working(self) -> AbstractContextManager[None]:
-        return locks.held(self._path, exclusive=False, while_waiting=self._check)
-
-    def timing(self) -> AbstractContextManager[None]:
-        return locks.held(self._path, exclusive=True, while_waiting=self._check)

@@ -18,6 +18,7 @@ from compile_gate.engine.discovery import Catalogue, discover, elsewhere
 from compile_gate.engine.options import Options
 from compile_gate.engine.process import Cancelled, WorkerError
 from compile_gate.engine.revision import Revision, head_commit
+from compile_gate.engine.turns import Turns
 from compile_gate.records.base import VERSION, GateError, UsageError, quote
 from compile_gate.records.baselines import Baseline, Store, relative_path
 from compile_gate.records.files import NewerSchemaError
@@ -46,7 +47,7 @@ def suites_of(project: Project, options: Options) -> list[str]:
 
 def site_of(bench: Bench, machine: Machine, cases: int) -> Site:
     runner = bench.options.runner or device.runner_key(machine)
-    return Site(bench, machine, runner, device.Turns(machine, bench.stop), max(1, min(bench.jobs, cases)))
+    return Site(bench, machine, runner, Turns(machine, bench.stop), max(1, min(bench.jobs, cases)))
 
 
 class _Run:

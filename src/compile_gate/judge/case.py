@@ -43,7 +43,7 @@ JUDGES: dict[str, Callable[[Evidence], Outcomes]] = {
 
 _TIMES = ("latency", "speedup")
 _COSTS = ("kernels", "memory", "compile_cost", *_TIMES)
-_ONE_STORY = ("fallback", "kernels", "memory", "compile_cost")
+_ONE_STORY = ("fallback", "cudagraphs", "kernels", "memory", "compile_cost")
 # The deepest cause first, each with what it explains.
 _EXPLAINS = {
     "numerics": ("gradients", "state", "randomness", "recompiles"),
@@ -93,7 +93,8 @@ def _with_causes(findings: list[Finding]) -> list[Finding]:
                 else finding
                 for finding in findings
             ]
-    # Several figures of one check that rise together, and a fallback that follows from another, are one finding.
+    # One finding: figures of one check that rise together, and a fallback or a partition without a line of its own
+    # beside another.
     leading: set[str] = set()
     for index, finding in enumerate(findings):
         if finding.check in _ONE_STORY and finding.severity == "fail" and finding.caused_by is None:

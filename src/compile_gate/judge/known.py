@@ -92,7 +92,7 @@ def judge_events(
 def _new(events: list[Event], describe: Callable[[Event], Finding]) -> Iterator[Finding]:
     """Events of one kind at one place have one cause, and make one finding."""
     groups: dict[object, list[Finding]] = {}
-    for event in events:
+    for event in sorted(events, key=lambda event: event.location is None):
         groups.setdefault((event.kind, event.operation, event.location), []).append(describe(event))
     for first, *rest in list(groups.values())[:_MAX_FINDINGS]:
         again = [each.message for each in rest if each.message != first.message]
