@@ -151,6 +151,51 @@ def optimizer_state(ctx):
     return Workload(step, xs(ctx, count=1), self_compiled=True, grad=True, state=[layer, optimizer])
 
 
+def mixed_precision_training(ctx, rate, dtype):
+    model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Linear(32, 8)).to(ctx.device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
+    scaler = torch.amp.GradScaler(ctx.device.type, init_scale=256.0)
+    forward = torch.compile(model, **ctx.compile_kwargs)
+
+    def step(x):
+        optimizer.zero_grad()
+        with torch.autocast(ctx.device.type, dtype):
+            loss = F.mse_loss(forward(x).float(), x)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return loss.detach()
+
+    return Workload(step, xs(ctx, 64, 8, count=3), self_compiled=True, grad=True, state=[model, optimizer, scaler])
+
+
+@quick()
+def other_rate_in_mixed_precision(ctx):
+    """state"""
+    return mixed_precision_training(ctx, 1.2e-3 if AFTER and ctx.compiled else 1e-3, torch.bfloat16)
+
+
+@case
+def loss_scaling_with_a_fused_optimizer(ctx):
+    """none"""
+    return mixed_precision_training(ctx, 1e-3, torch.float16)
+
+
+@quick()
+def full_steps_from_a_gradient_that_is_noise(ctx):
+    """none"""
+    layer, idle = nn.Linear(8, 8).to(ctx.device), nn.Parameter(torch.zeros(8, device=ctx.device))
+    optimizer = torch.optim.Adam([*layer.parameters(), idle], eps=1e-12)
+    loss = torch.compile(lambda x: layer(x).square().mean() + 1e-10 * planted() * idle.sum(), **ctx.compile_kwargs)
+
+    def step(x):
+        optimizer.zero_grad()
+        loss(x).backward()
+        optimizer.step()
+
+    return Workload(step, xs(ctx), self_compiled=True, grad=True, state=[layer, idle, optimizer])
+
+
 @case
 def frozen_noise(ctx):
     """randomness"""

@@ -72,14 +72,16 @@ class RunningBuild:
     def settle(self) -> protocol.Built:
         """Make the recorded passes, and more until one compiles nothing."""
         request, watch = self._request, self._watch
-        with self._turns.taking("shared"), ExitStack() as widened:
+        with self._turns.taking("shared"), ExitStack() as stack:
             self._driver = driver = self._make()
             in_factory_s = dynamo.seconds_compiling()
             if request.role == "reference":
-                widened.enter_context(precision.in_float64(driver.holdings.all_tensors()))
+                stack.enter_context(precision.in_float64(driver.holdings.all_tensors()))
                 driver.remember_start()
             recorded = request.checks & set(RIGHT) if request.folder else frozenset()
             self._recorder = recorder = Recorder(driver, recorded, lambda: self._captures.activity)
+            if request.role == "eager":
+                stack.enter_context(precision.noting_autocasts(recorder.autocasts))
             pass_s: list[float] = []
             for number in range(MAX_PASSES):
                 activity, waited_s = watch.activity, self._turns.waited_s

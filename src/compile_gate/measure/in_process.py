@@ -39,6 +39,8 @@ class _Sides:
             driver = Driver(self._workload, function, self.device)
             recorder = Recorder(driver, self._checks, lambda: 0)
             stack.callback(driver.rewind)
+            if role == "eager":
+                stack.enter_context(precision.noting_autocasts(recorder.autocasts))
             for number in range(RECORDED_PASSES):
                 recorder.run(number, self._note_position, keep=True)
             recorder.save(self._folder / f"{role}.pt")

@@ -1,4 +1,4 @@
-"""Running a workload in float64, whatever dtypes its code names."""
+"""Running a workload in float64, whatever dtypes its code names; and seeing the autocasts inside it."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
+# Loss scaling and fused optimizers read their counters and flags as float32, whatever the weights are.
+_KEEPS_BOOKS = ("aten::_amp_", "aten::_fused_ada", "aten::_fused_sgd")
+_BOOKS = {"found_inf", "inv_scale", "grad_scale", "state_steps", "lr"}
 
 
 def _wide(value: Any) -> Any:
@@ -17,10 +20,31 @@ def _wide(value: Any) -> Any:
     return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
 
 
+def _with_narrow_books(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def narrow(tensor: torch.Tensor) -> torch.Tensor:
+        copies.append((tensor, tensor.float()))
+        return copies[-1][1]
+
+    def passed(name: str, value: Any) -> Any:
+        is_scale = name == "self" and "update_scale" in func._schema.name
+        return tree_map_only(torch.Tensor, narrow, value) if name in _BOOKS or is_scale else value
+
+    positional = [passed(each.name, value) for each, value in zip(func._schema.arguments, args, strict=False)]
+    result = func(*positional, **{name: passed(name, value) for name, value in kwargs.items()})
+    for original, copy in copies:
+        if not torch.equal(original.float(), copy):
+            original.copy_(copy)
+    return None if result is None else args[0]
+
+
 class _Float64(TorchDispatchMode):
     """Widens what is not at hand: casts in the code, and tensors that it makes or keeps out of sight."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func._schema.is_mutable and func._schema.name.startswith(_KEEPS_BOOKS):
+            return _with_narrow_books(func, args, kwargs or {})
         if func._schema.is_mutable or (func.is_view and func.overloadpacket is not torch.ops.aten.to):
             return func(*args, **(kwargs or {}))
         return func(*tree_map(_wide, args), **tree_map(_wide, kwargs or {}))
@@ -47,3 +71,21 @@ def in_float64(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
         mode: Any = _Float64
         undo.enter_context(mode())
         yield
+
+
+@contextmanager
+def noting_autocasts(dtypes: set[torch.dtype]) -> Iterator[None]:
+    """Add the dtype of each autocast region that is entered. Not for compiled code: Dynamo would trace the hook."""
+    region: Any = torch.autocast
+    enter = region.__enter__
+
+    def noted(self: Any) -> Any:
+        if self._enabled:
+            dtypes.add(self.fast_dtype)
+        return enter(self)
+
+    region.__enter__ = noted
+    try:
+        yield
+    finally:
+        region.__enter__ = enter

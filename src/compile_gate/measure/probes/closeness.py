@@ -96,11 +96,13 @@ def difference(
     return Difference(message, stated or bool(broken.any()))
 
 
-def as_accurate(got: Leaf, want: Leaf, exact: Leaf, lowest_dtype: str) -> tuple[bool, float | None]:
+def as_accurate(got: Leaf, want: Leaf, exact: Leaf, lowest_dtype: str, *, drifted: bool) -> tuple[bool, float | None]:
     """Whether compiled is about as near to float64 as eager is, and how many times eager's error it has.
 
     The factors on the RMSE are those of PyTorch's own accuracy tests. An RMSE hides a few wrong elements, so the
     largest error is held to a bound too, and errors are relative, so that large elements hide no small ones.
+    `drifted`: each build has trained weights of its own by now, so the ratio of their errors is partly luck, and
+    that of their largest errors is nothing else.
     """
     assert got.values is not None and want.values is not None and exact.values is not None
     a, b, truth = (wide(values).flatten() for values in (got.values, want.values, exact.values))
@@ -114,8 +116,8 @@ def as_accurate(got: Leaf, want: Leaf, exact: Leaf, lowest_dtype: str) -> tuple[
     ours, theirs = (a - truth).abs() / size, (b - truth).abs() / size
     rtol = max(rtol_of(want.label), rtol_of(lowest_dtype)) if rtol_of(want.label) else 0.0
     factor = 3 if rtol > _RTOL["float32"] or a.numel() < 1000 else 2
-    slack = rtol if a.numel() < _FEW else rtol_of(want.label) / 10
+    slack = rtol if a.numel() < _FEW or drifted else rtol_of(want.label) / 10
     typical = rms(ours) <= factor * rms(theirs) + slack
-    extreme = float(ours.max()) <= 2 * factor * float(theirs.max()) + rtol
+    extreme = drifted or float(ours.max()) <= 2 * factor * float(theirs.max()) + rtol
     ratios = (rms(ours) / (rms(theirs) or 1e-300), float(ours.max()) / (float(theirs.max()) or 1e-300))
     return typical and extreme, ratios[0] if not typical else ratios[1]

@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from compile_gate.measure.probes import closeness, randomness
+from compile_gate.measure.probes import closeness, randomness, training
 from compile_gate.measure.probes.values import END, Key, Leaf, Recording, load, same
 from compile_gate.records.base import quote
 from compile_gate.records.measurement import Mismatch, MismatchKind
 from compile_gate.records.protocol import Compare, Comparison, Tolerance
 
 _MAX_PER_KIND = 20
-# Adam turns a gradient that is only rounding noise into a step of full size, so a few weights always disagree.
-# They are held to a share of how far training moved them.
-_SHARE_OF_UPDATE = 0.01
 # A gradient that is zero in exact arithmetic holds noise in proportion to the other gradients.
 _SHARE_OF_GRADIENTS = 0.01
 
@@ -55,15 +52,17 @@ class _Comparer:
         found = closeness.difference(got, want, tolerance, least_atol=least_atol)
         if found is None or found.final:
             return found.message if found else None
-        assert got.values is not None and want.values is not None
-        start = self.eager.initial.get(key)
-        if want.trained and start and start.values is not None and start.values.shape == want.values.shape:
-            update = closeness.rms(want.values.double() - start.values.double())
-            if closeness.rms(got.values.double() - want.values.double()) <= _SHARE_OF_UPDATE * update:
+        assert want.values is not None
+        weights = (got.trained or want.trained) and key.check == "state"
+        if weights:
+            got = training.without_noise_steps(key, got, want, self.compiled, self.eager)
+            found = closeness.difference(got, want, tolerance)
+            if found is None or training.within_update(got, want, self.eager.initial.get(key), self._rtol):
                 return None
+        drifted = not weights and training.moved_weights(self.eager, number, key)
         exact = _value(self._reference, number, key, self.eager) if self._reference else None
         if exact and exact.values is not None and exact.values.shape == want.values.shape:
-            accurate, ratio = closeness.as_accurate(got, want, exact, self.eager.lowest_dtype)
+            accurate, ratio = closeness.as_accurate(got, want, exact, self.eager.lowest_dtype, drifted=drifted)
             if ratio is None:
                 return f"{found.message}. In float64 the code gives something else again"
             times = f"{ratio:,.0f} times eager's" if ratio < 1000 else "over 1,000 times eager's"

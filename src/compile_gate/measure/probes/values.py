@@ -95,6 +95,7 @@ class Recorder:
         self._reduce: Callable[[torch.Tensor], torch.Tensor] | None = None
         self.outputs: list[Any] = []
         self.drew_random = False
+        self.autocasts: set[torch.dtype] = set()
         self._before = self._watched(END)
         for index in range(len(driver.calls)):
             self._before |= self._watched(index)
@@ -222,11 +223,9 @@ class Recorder:
     def _lowest_dtype(self) -> str:
         """The coarsest precision in which the workload computes, whatever it returns."""
         driver = self._driver
-        dtypes = {tensor.dtype for tensor in driver.holdings.all_tensors()}
-        if driver.workload.context:
-            with driver.workload.context():
-                if torch.is_autocast_enabled(driver.device.type):
-                    dtypes.add(torch.get_autocast_dtype(driver.device.type))
+        dtypes = {tensor.dtype for tensor in driver.holdings.all_tensors()} | self.autocasts
+        if torch.is_autocast_enabled(driver.device.type):  # around it all
+            dtypes.add(torch.get_autocast_dtype(driver.device.type))
         convolutions = any("Conv" in type(module).__name__ for module in driver.holdings.modules())
         if about.uses_tf32(driver.device, convolutions):
             dtypes.add(torch.float16)  # TF32 has the same ten bits
