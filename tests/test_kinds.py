@@ -67,6 +67,13 @@ def test_a_break_in_a_library_is_located_at_the_users_call(kinds):
     assert "somelib.py:2" in finding["details"][0]
 
 
+def test_a_recompile_on_the_result_of_a_new_break_stands_under_it(kinds):
+    cause, *costs = kinds[2].findings("break_whose_result_recompiles")
+    assert "Keep the value a tensor" in cause["fix"]
+    assert "recompiles" in {each["check"] for each in costs}
+    assert {each["caused_by"] for each in costs} == {"graph_breaks"}
+
+
 def test_breaks_inside_torch_are_told_apart(kinds):
     breaks = kinds[2].measured("scheduled_compiled_optimizer")["graph_breaks"]
     assert {event["internal"] for event in breaks} == {True, False}

@@ -244,6 +244,17 @@ def break_in_a_library(ctx):
 
 
 @quick()
+def break_whose_result_recompiles(ctx):
+    """graph_breaks"""
+
+    def step(x):
+        y = x.sin()
+        return y * (y.argmax(-1).tolist()[0] if AFTER else y.argmax(-1)[0])
+
+    return Workload(step, [(torch.eye(8, device=ctx.device)[row : row + 2],) for row in (2, 5)])
+
+
+@quick()
 def other_dtype_recompiles(ctx):
     """recompiles"""
     return Workload(lambda x: x.sin(), [*xs(ctx), *xs(ctx, dtype=torch.float64 if AFTER else torch.float32)])

@@ -22,6 +22,7 @@ from compile_gate.judge import (
 )
 from compile_gate.judge.evidence import Evidence, More, Outcomes
 from compile_gate.records.base import CHECKS, RIGHT, Record
+from compile_gate.records.measurement import FROM_A_BREAK
 from compile_gate.records.results import Failure, Figure, Finding
 
 JUDGES: dict[str, Callable[[Evidence], Outcomes]] = {
@@ -49,7 +50,7 @@ _EXPLAINS = {
     "numerics": ("gradients", "state", "randomness", "recompiles"),
     "randomness": ("gradients", "state"),
     "gradients": ("state",),
-    "graph_breaks": ("fallback", "cudagraphs", "host_syncs", *_COSTS),
+    "graph_breaks": ("fallback", "recompiles", "cudagraphs", "host_syncs", *_COSTS),
     "flops": ("fallback", *_COSTS),
     "fallback": ("recompiles", "cudagraphs", *_COSTS),
     "recompiles": _COSTS,
@@ -73,6 +74,8 @@ def _stands_alone(finding: Finding, cause: Finding) -> bool:
     """A line of its own is a cause of its own, unless the cause's line has no more to say."""
     if finding.check == "recompiles" and cause.check == "numerics":
         return finding.acceptable or finding.location is not None
+    if finding.check == "recompiles" and cause.check == "graph_breaks":
+        return FROM_A_BREAK not in finding.message
     if finding.check == "fallback" and cause.check == "flops":  # more work explains more operators, not a lost graph
         return not finding.acceptable or bool(finding.fix)
     if finding.check == "fallback" or (finding.check == "host_syncs" and cause.check == "graph_breaks"):

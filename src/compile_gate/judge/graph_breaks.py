@@ -7,7 +7,7 @@ from compile_gate.records.measurement import Event
 from compile_gate.records.results import Finding
 
 _FIXES = (
-    (("item", "tolist", "numpy"), "Keep the value a tensor, or read it outside the compiled region."),
+    (("item", "tolist", "scalar_dense", "numpy"), "Keep the value a tensor, or read it outside the compiled region."),
     (
         ("branching", "jump", "assert"),
         "Use `torch.where` or `torch.cond`, or move the test out of the compiled region.",

@@ -6,6 +6,9 @@ from typing import Literal
 from compile_gate.records.base import COMPILED, COST, TIMED, Location, Record
 from compile_gate.records.timing import Timing
 
+# In a failed guard: the result of the operation that broke the graph, as the next graph receives it.
+FROM_A_BREAK = "<result of the break>"
+
 
 class Counts(Record):
     """A record in which no number can be negative."""

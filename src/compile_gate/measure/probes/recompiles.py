@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from compile_gate.measure import frames
 from compile_gate.measure.internals.dynamo import Message, Position, Watch
 from compile_gate.records.base import quote
-from compile_gate.records.measurement import Event
+from compile_gate.records.measurement import FROM_A_BREAK, Event
 
 # Likeliest cause first: the first guard that torch names is often a flag that merely flipped on the way.
 _GUARDS = (
@@ -47,6 +47,7 @@ class _Guard:
 def _tidy(source: str) -> str:
     source = re.sub(r"\._(?:modules|buffers|parameters)\['(\w+)'\]", r".\1", source)
     source = re.sub(r"___as_tensor\((.*)\)\.item\(\)", r"\1", source)
+    source = re.sub(r"___stack\d+", FROM_A_BREAK, source)
     return re.sub(r"\bG\['(\w+)'\]", r"\1", source)[:160]
 
 
