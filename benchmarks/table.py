@@ -17,8 +17,8 @@ from compile_gate.records.timing import Timing
 
 KINDS = ("launch", "compute")
 SIMULATED_RUNS = 2000
-# One process of each side: (compiled, eager, ratio to the base or None, disturbed).
-Process = tuple[float, float, float | None, bool]
+# One process of each side: (compiled, eager, ratio to the base or None, the control or None, disturbed).
+Process = tuple[float, float, float | None, tuple[float, float] | None, bool]
 
 
 def _tolerance(kind: str, cuda: bool) -> float:
@@ -48,6 +48,7 @@ def _processes(cases: list[CaseResult]) -> list[Process]:
             timing.subject.typical_us,
             timing.eager.typical_us,
             timing.base_ratios or [None] * timing.processes,
+            timing.control_us or [None] * timing.processes,
             strict=False,
         )
     ]
@@ -55,11 +56,12 @@ def _processes(cases: list[CaseResult]) -> list[Process]:
 
 def _with(template: Measurement, drawn: list[Process]) -> Measurement:
     assert template.timing and template.timing.eager
-    compiled, eager, ratios, disturbed = zip(*drawn, strict=True)
+    compiled, eager, ratios, controls, disturbed = zip(*drawn, strict=True)
     timing = Timing(
         subject=dataclasses.replace(template.timing.subject, typical_us=compiled, p95_us=compiled),
         eager=dataclasses.replace(template.timing.eager, typical_us=eager, p95_us=eager),
         base_ratios=tuple(filter(None, ratios)),
+        control_us=tuple(filter(None, controls)),
         disturbances=("busy",) if 2 * sum(disturbed) > len(drawn) else (),
     )
     return dataclasses.replace(template, timing=timing)

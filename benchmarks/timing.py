@@ -25,8 +25,9 @@ STAGES = ("refresh", "stored", "against", "planted", "rival", "scripts", "corpus
 HERE = Path(__file__).parent
 # One core, busy and idle by turns, as another job's would be.
 NEIGHBOUR = """
-import random, time
-while True:
+import os, random, time
+parent = os.getppid()
+while os.getppid() == parent:
     until = time.time() + random.uniform(0.5, 3)
     while time.time() < until:
         pass

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+import os
 import random
 
 import pytest
 from made import CPU, GPU, STEADY, failed, judge, measurement, rules, scaled, series, timing
 
 from compile_gate.engine import sampling
+from compile_gate.engine.control import Control
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.evidence import Evidence
 from compile_gate.records.base import TIMED
@@ -67,6 +69,25 @@ def test_a_disturbed_machine_convicts_only_code_that_does_more_work():
     assert not failed(judge(measurement(timing=slow)))
     assert "Another process" in messages(judge(measurement(timing=slow)))
     assert "latency" in failed(judge(measurement(timing=slow, flops=Flops(per_call=2e9))))
+
+
+@pytest.mark.parametrize(
+    ("compiled", "eager", "control", "expected"),
+    [(1.8, 1.7, 1.9, "inconclusive"), (1.8, 1.7, 1.0, "worse"), (1.8, 1.0, 1.9, "worse"), (3.0, 3.0, 1.9, "worse")],
+)
+def test_a_slower_control_excuses_only_as_much_and_only_if_eager_slowed_too(compiled, eager, control, expected):
+    before = measurement(environment=CPU, timing=timing(control_us=((200, 200),) * 5))
+    slower = timing(scaled(compiled), eager=2000 * eager, control_us=((200, 200 * control),) * 5)
+    judgement = judge(measurement(environment=CPU, timing=slower), before, final=False)
+    assert status(judgement) == expected and judgement.more is None
+    assert ("a fixed loop takes up to 90% longer" in messages(judgement)) == (expected == "inconclusive")
+
+
+def test_the_control_leaves_its_thread_on_all_cores():
+    cores, control = os.sched_getaffinity(0), Control()
+    control.glance()
+    fastest, slowest = control.conclude()
+    assert 0 < fastest <= slowest and os.sched_getaffinity(0) == cores
 
 
 def test_times_from_other_hardware_are_not_compared_and_the_field_is_named():

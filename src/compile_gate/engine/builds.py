@@ -14,6 +14,7 @@ import psutil
 
 from compile_gate.engine import sampling
 from compile_gate.engine.bench import Bench, in_parallel
+from compile_gate.engine.control import Control
 from compile_gate.engine.device import cores
 from compile_gate.engine.interference import Interference
 from compile_gate.engine.process import Worker, WorkerError
@@ -160,11 +161,12 @@ class Builds:
     def time(self, lives: Sequence[Live], tolerance: float) -> sampling.Sample:
         timers = {live.side.name: self._timer(live) for live in lives}
         with self._turn(self._site.turns.timing()):
-            watch = Interference(self._site.machine, self._site.bench.launcher.pids())
+            watch, control = Interference(self._site.machine, self._site.bench.launcher.pids()), Control()
+            between = control.glance if self._site.machine.device == "cpu" else watch.glance
             seconds = _PAIRED_TIMING_S if "base" in timers else _TIMING_S
             # A fifth of the tolerance: beyond that, the spread between processes is what matters.
-            sample = sampling.alternate(timers, tolerance / 5, seconds, watch.glance)
-            return dataclasses.replace(sample, disturbances=watch.conclude())
+            sample = sampling.alternate(timers, tolerance / 5, seconds, between)
+            return dataclasses.replace(sample, disturbances=watch.conclude(), control_us=control.conclude())
 
     def room_for(self, workers_each: int) -> int:
         """How many more samples' workers may live at once, as cores and memory allow."""

@@ -63,7 +63,12 @@ class Measuring:
         sample = self._builds.time(timed, self._rules.latency.tolerance)
         if earlier is None:
             return sample
-        return sampling.Sample(earlier.blocks | sample.blocks, earlier.disturbances + sample.disturbances, False)
+        return dataclasses.replace(
+            sample if "subject" in sample.blocks else earlier,
+            blocks=earlier.blocks | sample.blocks,
+            disturbances=earlier.disturbances + sample.disturbances,
+            interleaved=False,
+        )
 
     def first(self, base: Load | None) -> None:
         sides = self._sides(self._load, record=bool(self._right))

@@ -28,6 +28,7 @@ class Sample:
     blocks: dict[str, list[Block]] = field(default_factory=dict)
     disturbances: list[str] = field(default_factory=list)
     interleaved: bool = True
+    control_us: tuple[float, float] | None = None
 
     def calls_us(self, side: str) -> list[list[float]]:
         per_call = zip(*(block.calls_us for block in self.blocks[side]), strict=True)
@@ -129,6 +130,7 @@ def summarize(samples: Sequence[Sample]) -> Timing | None:
         eager=_series(samples, "eager"),
         base=_series(samples, "base"),
         base_ratios=tuple(significant(sample.base_ratio(), 5) for sample in samples if "base" in sample.blocks),
+        control_us=tuple(sample.control_us for sample in samples if sample.control_us),
         # A passing disturbance shows in the spread between processes. One that lasts does not.
         disturbances=tuple(sorted({why for each in disturbed for why in each}))
         if 2 * len(disturbed) > len(samples)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 from compile_gate.judge import statistics
 from compile_gate.judge.amounts import Amount
@@ -61,10 +62,27 @@ class Trial:
             return False
         return Amount("flops", "", now.per_call, before.flops.per_call, rule.tolerance, rule.floor).status == "worse"
 
-    def status(self, estimate: Estimate, limit: float, *, paired: bool = False) -> Status:
+    def _slower_machine(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
+        """Says so if the control slowed enough to explain a change against stored times, and eager slowed too."""
+        now, before = self.timing, self.stored
+        if not estimate.drift or not before or not before.control_us or not now.control_us:
+            return ()
+        if now.eager and before.eager and math.log(now.eager.latency_us / before.eager.latency_us) < estimate.mean / 2:
+            return ()
+        # Which core the case depends on is not known, so this is the most that the machine can explain.
+        ratio = geometric_mean(max(each) for each in now.control_us) / geometric_mean(map(min, before.control_us))
+        if estimate.mean > limit + math.log(ratio):
+            return ()
+        return (f"The machine is slower than for the baseline: a fixed loop takes up to {ratio - 1:.0%} longer.",)
+
+    def _excused(self, estimate: Estimate, limit: float, paired: bool) -> bool:
         """A disturbed machine slows both of a pair alike, but convicts no lone build that does the same work."""
+        at_fault = self.timing.disturbances or self._slower_machine(estimate, limit)
+        return bool(at_fault) and not paired and not self._does_more_work()
+
+    def status(self, estimate: Estimate, limit: float, *, paired: bool = False) -> Status:
         answer = estimate.answer(limit, self.alpha)
-        if answer == "beyond" and (paired or not self.timing.disturbances or self._does_more_work()):
+        if answer == "beyond" and not self._excused(estimate, limit, paired):
             return "worse"
         # Against a stored baseline, a reading within its own standard error is no reason for doubt.
         if answer != "within" and (not estimate.drift or estimate.mean > min(estimate.error(), _ALWAYS_DOUBT)):
@@ -81,6 +99,9 @@ class Trial:
         ):
             return None
         step = self.evidence.rules.latency.processes
+        # A disturbance may pass, so it gets one more look.
+        if self._excused(estimate, limit, paired) and (estimate.processes >= step or not self.timing.disturbances):
+            return None
         return More(processes=(estimate.processes // step + 1) * step, paired=paired)
 
     def undecided(self, check: str, claim: str, estimate: Estimate, limit: float, *, paired: bool = False) -> Outcomes:
@@ -89,7 +110,8 @@ class Trial:
         severity = self.evidence.rules.latency.inconclusive
         if severity == "off":
             return
-        if self.timing.disturbances and not paired:
+        at_fault = (*self.timing.disturbances, *self._slower_machine(estimate, limit))
+        if at_fault and not paired:
             advice = "Run again on a quiet machine, or time both revisions side by side with `--base REF`."
         elif estimate.drift:
             advice = "Pass `--base REF`, so that a paired run settles it."
@@ -99,6 +121,6 @@ class Trial:
             check,
             f"Inconclusive after {plural(estimate.processes, 'process')}: {claim}",
             severity="warn" if self.evidence.rules.of(check).severity == "warn" else severity,
-            details=self.timing.disturbances,
+            details=at_fault,
             fix=advice,
         )

@@ -46,16 +46,20 @@ class Series(Record):
 
 
 class Timing(Record):
-    """`subject` is the compiled build, or the only one of an eager-only case."""
+    """`subject` is the compiled build, or the only one of an eager-only case.
+
+    `control_us`, on a CPU: the time of the gate's own fixed loop beside each process, on the fastest and slowest core.
+    """
 
     subject: Series
     eager: Series | None = None
     base: Series | None = None
     base_ratios: tuple[float, ...] = ()
     disturbances: tuple[str, ...] = ()
+    control_us: tuple[tuple[float, float], ...] = ()
 
     def __post_init__(self) -> None:
-        _check_times(self.base_ratios)
+        _check_times(self.base_ratios, *self.control_us)
         if self.eager and len(self.eager.typical_us) != self.processes:
             raise ValueError("eager and subject need the same number of processes")
 

@@ -1,0 +1,42 @@
+"""A fixed loop, timed between a case's blocks. It runs in the gate's own process, where user code cannot affect it.
+
+A virtual core runs at half its speed while another guest uses its twin, for seconds on end, and no counter says so.
+"""
+
+import os
+import statistics
+import time
+from collections import defaultdict
+
+from compile_gate.records.quantities import significant
+
+_MAX_CORES, _REPEATS = 4, 3
+
+
+def _loop_us() -> float:
+    """Baselines hold its times, so it must stay as it is."""
+    began, total = time.perf_counter_ns(), 0
+    for number in range(3000):
+        total += number * number % 7
+    return (time.perf_counter_ns() - began) / 1e3
+
+
+class Control:
+    def __init__(self) -> None:
+        self._times: dict[int, list[float]] = defaultdict(list)
+
+    def glance(self) -> None:
+        if not hasattr(os, "sched_setaffinity"):
+            return
+        allowed = os.sched_getaffinity(0)
+        try:
+            for core in sorted(allowed)[:_MAX_CORES]:
+                os.sched_setaffinity(0, {core})  # only this thread
+                self._times[core].append(min(_loop_us() for _ in range(_REPEATS)))
+        finally:
+            os.sched_setaffinity(0, allowed)
+
+    def conclude(self) -> tuple[float, float] | None:
+        """Its time on the fastest and on the slowest core."""
+        medians = [significant(statistics.median(times)) for times in self._times.values()]
+        return (min(medians), max(medians)) if medians else None
