@@ -77,7 +77,7 @@ def traps(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("traps") / "project")
     project.suite(
         """
-        import logging
+        import logging, numpy
         x = torch.randn(2, 4, 16, 8)
 
         @case
@@ -104,7 +104,8 @@ def traps(tmp_path_factory):
 
         @case(backend="aot_eager")
         def unseeded(ctx):
-            return Workload(lambda x: x + 1, [(torch.tensor(list(os.urandom(8)), dtype=torch.float32),)])
+            values = numpy.random.default_rng().uniform(2, 3, 1024)  # as far from the float64 build as eager's
+            return Workload(lambda x: x + 1, [(torch.tensor(values, dtype=torch.float32),)])
 
         @case(backend="aot_eager")
         def does_not_repeat(ctx):

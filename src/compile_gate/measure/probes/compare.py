@@ -62,6 +62,9 @@ class _Comparer:
         drifted = not weights and training.moved_weights(self.eager, number, key)
         exact = _value(self._reference, number, key, self.eager) if self._reference else None
         if exact and exact.values is not None and exact.values.shape == want.values.shape:
+            # Builds from unrelated weights are equally far from each other. Unset memory alone does no harm.
+            if self.different_start(self._reference) and randomness.far_apart(exact, want, self._rtol):
+                return found.message
             accurate, ratio = closeness.as_accurate(got, want, exact, self.eager.lowest_dtype, drifted=drifted)
             if ratio is None:
                 return f"{found.message}. In float64 the code gives something else again"
@@ -160,8 +163,9 @@ class _Comparer:
         if self._aligned:
             yield from self._unaligned(self._aligned)
 
-    def different_start(self) -> Key | None:
-        return next((key for key, mark in self.eager.start.items() if self.compiled.start.get(key, mark) != mark), None)
+    def different_start(self, other: Recording | None) -> Key | None:
+        theirs = other.start if other else {}
+        return next((key for key, mark in self.eager.start.items() if theirs.get(key, mark) != mark), None)
 
 
 def compare(request: Compare) -> Comparison:
@@ -172,7 +176,8 @@ def compare(request: Compare) -> Comparison:
         if len(group) < _MAX_PER_KIND:
             group.setdefault(mismatch.where.partition(" (pass")[0], mismatch)
     found = [mismatch for group in kept.values() for mismatch in group.values()]
-    if (first := next((m for m in found if m.kind == "differs"), None)) and (key := comparer.different_start()):
+    first = next((m for m in found if m.kind == "differs"), None)
+    if first and (key := comparer.different_start(comparer.compiled)):
         message = "already differed before the first call, so the factory may not follow the gate's seed"
         found.insert(
             found.index(first) + 1, Mismatch(check=first.check, kind="differs", where=quote(key.path), message=message)
