@@ -90,6 +90,13 @@ def test_costs_stand_under_their_cause():
     assert causes == {"graph_breaks": None, **dict.fromkeys(("kernels", "latency", "speedup"), "graph_breaks")}
 
 
+@pytest.mark.parametrize(("breaks", "advice"), [((ITEM,), "Move that operation"), ((BRANCH,), "`suppress_errors` off")])
+def test_an_error_that_dynamo_made_a_break_is_not_blamed_on_suppress_errors(breaks, advice):
+    now = measurement(graph_breaks=breaks, fallbacks=(dataclasses.replace(ITEM, kind="suppressed"),))
+    (finding,) = (each for each in judge(now, now).findings if each.check == "fallback")
+    assert advice in finding.fix
+
+
 def test_a_partition_without_a_line_stands_under_one_that_has_it():
     unplaced, placed = Event(kind="partition", operation="cpu ops"), Event(kind="partition", file="model.py", line=3)
     now = measurement(cudagraphs=CudaGraphs(replays_per_call=2, events=(unplaced, placed)))

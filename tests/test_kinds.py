@@ -69,8 +69,11 @@ def test_a_break_in_a_library_is_located_at_the_users_call(kinds):
 
 def test_a_recompile_on_the_result_of_a_new_break_stands_under_it(kinds):
     cause, *costs = kinds[2].findings("break_whose_result_recompiles")
+    assert cause["location"] == kinds[0].line_of("gate_kinds.py", "y.argmax(-1).tolist()")
     assert "Keep the value a tensor" in cause["fix"]
-    assert "recompiles" in {each["check"] for each in costs}
+    # Torch 2.9 fails in the backend here, and gives up on the function instead of resuming it.
+    cost = "fallback" if "Backend compiler" in cause["message"] else "recompiles"
+    assert cost in {each["check"] for each in costs}
     assert {each["caused_by"] for each in costs} == {"graph_breaks"}
 
 

@@ -35,6 +35,24 @@ def test_a_blind_probe_is_an_error_and_never_a_pass(project, tmp_path):
     assert "The probe of `graph_breaks` is blind" in run.output
 
 
+def test_a_break_made_by_the_backend_names_its_operator(project):
+    project.suite(
+        """
+        def refuse(graph, inputs):
+            raise torch._subclasses.fake_tensor.DataDependentOutputException(torch.ops.aten.equal.default)
+
+        torch._dynamo.register_backend(refuse)
+
+        @case(backend="refuse")
+        def f(ctx):
+            return Workload(lambda x: x.sin(), [(torch.ones(2),)])
+        """
+    )
+    run = project.gate("check", *UNTIMED)
+    assert run.code == 1, run.output
+    assert [event["operation"] for event in run.measured("f")["graph_breaks"]] == ["aten.equal"]
+
+
 def test_a_suite_may_run_a_backward_on_import(tmp_path, device):
     """Beside a GPU that starts autograd's threads, after which a forked child could not run one."""
     project = Project(tmp_path / "project", device)

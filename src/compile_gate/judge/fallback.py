@@ -29,6 +29,8 @@ def judge(evidence: Evidence) -> Outcomes:
             details = (f"On {details[0]}: {'; '.join(details[1:])}.",)
         elif event.kind == "nothing" and (details or now.graph_breaks or len(now.fallbacks) > 1):
             fix = ""
+        elif event.kind == "suppressed" and event.location in {each.location for each in now.graph_breaks or ()}:
+            fix = "Move that operation out of the compiled function."  # Dynamo itself swallowed the error
         elif event.kind == "raised" and any("overwritten" in detail for detail in details):
             fix = "Clone an output of a CUDA graph before keeping it: the next call overwrites it."
         yield evidence.finding("fallback", message, event, details=details, fix=fix)

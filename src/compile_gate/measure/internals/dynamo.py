@@ -129,6 +129,8 @@ class Watch:
         traced = [(frame.filename, frame.lineno or 0) for frame in stack or ()] or frames.in_text(text)
         if "Explanation:" not in text and error is not None:
             text = f"{text}\n{error}"
+        # A backend fails once the frame is traced. Only the text still says where its operator came from.
+        traced = traced or frames.in_text(text.partition("Original traceback:")[2].partition("\n\n")[0])
         self.breaks.append(Message(text, [*frames.live(), *traced], self.position))
 
     def _on_warning(self, record: logging.LogRecord) -> None:

@@ -9,7 +9,7 @@ from compile_gate.records.base import quote
 from compile_gate.records.measurement import Event
 
 _KIND = re.compile(r"^(?:Graph Break Reason: )?(.+)\n\s+Explanation: (.*)", re.MULTILINE)
-_CONTEXT = re.compile(r"Developer debug context: (.*)")
+_CONTEXT = re.compile(r"Developer debug context: (.*(?:\n\s+Exception:.*)?)")  # a backend names its operator below
 # Only operations that belong to Python, torch or a library: the user's own names may change freely.
 _OPERATIONS = (
     re.compile(r"call_method (?:Tensor|NumpyNdarray)Variable\(.*?\) (\w+)"),
