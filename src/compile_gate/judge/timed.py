@@ -75,10 +75,13 @@ class Trial:
             return ()
         return (f"The machine is slower than for the baseline: a fixed loop takes up to {ratio - 1:.0%} longer.",)
 
+    def _at_fault(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
+        """What speaks against the machine."""
+        return (*self.timing.disturbances, *self._slower_machine(estimate, limit))
+
     def _excused(self, estimate: Estimate, limit: float, paired: bool) -> bool:
         """A disturbed machine slows both of a pair alike, but convicts no lone build that does the same work."""
-        at_fault = self.timing.disturbances or self._slower_machine(estimate, limit)
-        return bool(at_fault) and not paired and not self._does_more_work()
+        return bool(self._at_fault(estimate, limit)) and not paired and not self._does_more_work()
 
     def status(self, estimate: Estimate, limit: float, *, paired: bool = False) -> Status:
         answer = estimate.answer(limit, self.alpha)
@@ -110,7 +113,7 @@ class Trial:
         severity = self.evidence.rules.latency.inconclusive
         if severity == "off":
             return
-        at_fault = (*self.timing.disturbances, *self._slower_machine(estimate, limit))
+        at_fault = self._at_fault(estimate, limit)
         if at_fault and not paired:
             advice = "Run again on a quiet machine, or time both revisions side by side with `--base REF`."
         elif estimate.drift:

@@ -36,6 +36,7 @@ class _Comparer:
         self.eager: Recording = load(folder / "eager.pt")
         self.compiled: Recording = load(folder / "compiled.pt") or self.eager
         self._reference: Recording | None = load(folder / "reference.pt")
+        self._reference_started_apart = self.different_start(self._reference) is not None
         self._aligned: Recording | None = load(folder / "aligned.pt")
         self._draws = randomness.Draws.load(folder)
         self._rtol = closeness.rtol_of(self.eager.lowest_dtype)
@@ -63,7 +64,7 @@ class _Comparer:
         exact = _value(self._reference, number, key, self.eager) if self._reference else None
         if exact and exact.values is not None and exact.values.shape == want.values.shape:
             # Builds from unrelated weights are equally far from each other. Unset memory alone does no harm.
-            if self.different_start(self._reference) and randomness.far_apart(exact, want, self._rtol):
+            if self._reference_started_apart and randomness.far_apart(exact, want, self._rtol):
                 return found.message
             accurate, ratio = closeness.as_accurate(got, want, exact, self.eager.lowest_dtype, drifted=drifted)
             if ratio is None:
