@@ -13,8 +13,7 @@ _SHARE_OF_UPDATE, _ROUNDINGS = 0.01, 3
 
 def moved_weights(eager: Recording, number: int, key: Key) -> bool:
     """Whether a value comes after a training step, from which on the builds have slightly different weights."""
-    trains = any(each.check == "state" and leaf.trained for each, leaf in eager.passes[number].items())
-    return trains and (number > 0 or key.call != 0)
+    return eager.trains[number] and (number > 0 or key.call != 0)
 
 
 def without_noise_steps(key: Key, got: Leaf, want: Leaf, compiled: Recording, eager: Recording) -> Leaf:
@@ -24,8 +23,9 @@ def without_noise_steps(key: Key, got: Leaf, want: Leaf, compiled: Recording, ea
     """
     assert got.values is not None and want.values is not None
     noisy = torch.zeros_like(want.values, dtype=torch.bool)
+    gradients = [Key("gradients", call, f"{key.path}.grad") for call in eager.calls]
     for ours, theirs in zip(compiled.passes, eager.passes, strict=True):
-        for each in (k for k in theirs if k.check == "gradients" and k.path == f"{key.path}.grad" and k in ours):
+        for each in (k for k in gradients if k in ours and k in theirs):
             a, b = ours[each].values, theirs[each].values
             if a is not None and b is not None and a.shape == b.shape == noisy.shape:
                 noisy |= (closeness.wide(a) - closeness.wide(b)).abs() > _NOISY * closeness.wide(b).abs()

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +55,15 @@ class Recording:
     unseen_gradients: set[int] = field(default_factory=set)
     lowest_dtype: str = "float64"
     refuted: list[Mismatch] = field(default_factory=list)
+
+    @cached_property
+    def calls(self) -> set[int]:
+        return {key.call for each in self.passes for key in each}
+
+    @cached_property
+    def trains(self) -> list[bool]:
+        """For each pass, whether it changed a trained weight."""
+        return [any(key.check == "state" and leaf.trained for key, leaf in each.items()) for each in self.passes]
 
 
 def to_leaf(value: Any, reduce: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Leaf:
