@@ -109,7 +109,7 @@ class Bench:
 
     def against(self) -> None:
         with self._without_baselines():
-            for busy in () if self.cuda else self._unchanged_runs():
+            for busy in self._unchanged_runs():
                 self._gate("against", "check", "--against=HEAD", busy=busy)
 
     @contextmanager

@@ -42,6 +42,8 @@ def warm_up() -> None:
         torch._inductor.codecache.torch_key()
         torch._dynamo.trace_rules.get_torch_obj_rule_map()
     if torch.cuda.is_available():
+        with suppress(Exception):  # a hash of all of Triton's files, for the cache keys
+            importlib.import_module("torch._inductor.runtime.triton_compat").triton_key()
         return  # compiling would start CUDA, after which this process could not fork
     # Tracing a backward, as Inductor does on its first use, starts autograd's device threads in a CUDA build of
     # torch, even without a GPU. No child could then run a backward.
