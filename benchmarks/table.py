@@ -54,20 +54,20 @@ def _processes(cases: list[CaseResult]) -> list[Process]:
     ]
 
 
-def _with(template: Measurement, drawn: list[Process]) -> Measurement:
-    assert template.timing and template.timing.eager
+def _with(template: Measurement | None, drawn: list[Process], control: bool) -> Measurement:
+    assert template and template.timing and template.timing.eager
     compiled, eager, ratios, controls, disturbed = zip(*drawn, strict=True)
     timing = Timing(
         subject=dataclasses.replace(template.timing.subject, typical_us=compiled, p95_us=compiled),
         eager=dataclasses.replace(template.timing.eager, typical_us=eager, p95_us=eager),
         base_ratios=tuple(filter(None, ratios)),
-        control_us=tuple(filter(None, controls)),
+        control_us=tuple(filter(None, controls)) if control else (),
         disturbances=("busy",) if 2 * sum(disturbed) > len(drawn) else (),
     )
     return dataclasses.replace(template, timing=timing)
 
 
-def _simulate(records: list[dict[str, Any]], stage: str, cuda: bool) -> float:
+def _simulate(records: list[dict[str, Any]], stage: str, cuda: bool, control: bool = True) -> float:
     """The share of 20-case runs that fail. The cases of a kind do the same work, so a run's processes are pooled.
 
     Each simulated run takes its baselines from one recorded quiet run and its processes from another run, so that
@@ -76,8 +76,7 @@ def _simulate(records: list[dict[str, Any]], stage: str, cuda: bool) -> float:
     rng = random.Random(0)
     runs = [each for each in records if each["stage"] == stage or (stage == "stored" and each["stage"] == "refresh")]
     pools = [{kind: _processes(_cases([run], run["stage"], kind)) for kind in KINDS} for run in runs]
-    template = _cases(records, stage)[0].measurement
-    assert template
+    templates = {kind: _cases(records, stage, kind)[0].measurement for kind in KINDS}
     rules = {kind: Rules(latency=Latency(tolerance=f"{100 * _tolerance(kind, cuda)}%")) for kind in KINDS}
     failed = 0
     for _ in range(SIMULATED_RUNS):
@@ -85,12 +84,13 @@ def _simulate(records: list[dict[str, Any]], stage: str, cuda: bool) -> float:
         second = rng.choice([index for index in range(len(runs)) if index != first])
         findings = []
         for kind in KINDS * 10:
-            before, drawn, wanted = _with(template, rng.sample(pools[first][kind], 5)), [], 1
+            before, drawn, wanted = _with(templates[kind], rng.sample(pools[first][kind], 5), control), [], 1
             order = rng.sample(pools[second][kind], len(pools[second][kind]))  # none twice, until they run out
             while wanted > len(drawn):
                 drawn = (order * 2)[:wanted]
+                now = _with(templates[kind], drawn, control)
                 pairing = "against" if stage == "against" else None
-                judgement = judge_case(Evidence(_with(template, drawn), before, rules[kind], TIMED, 20, pairing, False))
+                judgement = judge_case(Evidence(now, before, rules[kind], TIMED, 20, pairing, False))
                 wanted = judgement.more.processes if judgement.more else 0
             findings += judgement.findings
         failed += any(finding.severity == "fail" for finding in findings)
@@ -120,6 +120,8 @@ def rows(records: list[dict[str, Any]], cuda: bool) -> Iterator[str]:
                     f"{unsure} inconclusive, median detectable {detectable:.1%}"
                 )
         yield f"simulated 20-case runs that fail, {stage}: {_simulate(records, stage, cuda):.2%} of {SIMULATED_RUNS}"
+    if "stored" in stages:
+        yield f"the same, stored, without the control's times: {_simulate(records, 'stored', cuda, False):.2%}"
     for kind in KINDS if "planted" in stages else ():
         figures = [_latency(case) for case in _cases(records, "planted", kind)]
         size = statistics.median(figure.now / figure.baseline - 1 for figure in figures)

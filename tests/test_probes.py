@@ -222,6 +222,17 @@ def test_faults_of_the_device_end_one_case_and_not_the_run(tmp_path):
     assert "device-side assert" in run.case("f[fault=assert]")["errors"][0]["message"]
 
 
+def test_timing_alone_records_what_tells_the_host_from_the_code(tmp_path, device):
+    project = Project(tmp_path / "project", device)
+    project.write("compile-gate.toml", "[rules]\nlatency = { processes = 2 }")
+    project.suite(
+        "@case(eager_only=True)\ndef f(ctx): return Workload(torch.sin, [(torch.ones(8, device=ctx.device),)])"
+    )
+    measured = project.gate("refresh", "--only", "latency").measured("f")
+    assert len(measured["timing"]["control_us"]) == 2 and not measured.get("kernels")
+    assert bool(measured.get("profile") and measured["profile"]["device_us"]) == (device == "cuda")
+
+
 @pytest.mark.cuda
 def test_another_tenant_on_the_gpu_is_noticed(tmp_path):
     project = Project(tmp_path / "project", "cuda")

@@ -6,14 +6,15 @@ import os
 import random
 
 import pytest
-from made import CPU, GPU, STEADY, failed, judge, measurement, rules, scaled, series, timing
+from made import CPU, GPU, STEADY, case, failed, judge, measurement, rules, scaled, series, timing
 
 from compile_gate.engine import sampling
 from compile_gate.engine.control import Control
+from compile_gate.judge.accept import accepted
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.evidence import Evidence
 from compile_gate.records.base import TIMED
-from compile_gate.records.measurement import Flops
+from compile_gate.records.measurement import Flops, Profile
 from compile_gate.records.protocol import Block
 
 
@@ -83,6 +84,57 @@ def test_a_slower_control_excuses_only_as_much_and_only_if_eager_slowed_too(comp
     assert ("a fixed loop takes up to 90% longer" in messages(judgement)) == (expected == "inconclusive")
 
 
+def busy(device_us):
+    return Profile(wall_us=2000, host_self_us=1000, events=10, device_us=device_us)
+
+
+def on_a_host(factor=1.0, host=1.0, device_us=100, eager=None, **fields):
+    """Both builds take `factor` times as long, and the control `host` times."""
+    control_us = ((200 * host, 300 * host),) * 5 if host else ()
+    times = timing(scaled(factor), 2000 * (eager or factor), {"a": scaled(factor / 2)}, control_us=control_us)
+    return measurement(timing=times, profile=busy(device_us), **fields)
+
+
+@pytest.mark.parametrize(
+    ("now", "expected"),
+    [
+        pytest.param(on_a_host(1.15, 1.15), "unchanged", id="a slower host"),
+        pytest.param(on_a_host(0.8, 0.8), "unchanged", id="a faster host"),
+        pytest.param(on_a_host(1.15, 1.0), "worse", id="slower code"),
+        pytest.param(on_a_host(1.32, 1.15), "worse", id="slower code on a slower host"),
+        pytest.param(on_a_host(1.07, 0.93), "worse", id="slower code on a faster host"),
+        pytest.param(on_a_host(1.0, 0.7), "unchanged", id="only the control is faster"),
+        pytest.param(on_a_host(0.9, 0.6), "unchanged", id="the control gains more than the case"),
+        pytest.param(on_a_host(1.1, 1.6), "unchanged", id="the control loses more than the case"),
+        pytest.param(on_a_host(1.15, 1.15, device_us=1140), "worse", id="a busy GPU does not wait for the host"),
+        pytest.param(on_a_host(1.15, None), "inconclusive", id="no control"),
+        pytest.param(on_a_host(1.1, None, eager=1.0), "worse", id="no control, and only compiled is slower"),
+        pytest.param(on_a_host(1.4, None), "worse", id="no control, and far slower"),
+        pytest.param(on_a_host(1.15, 1.15, environment=dataclasses.replace(GPU, python="3.13")), "inconclusive", id="another Python runs the control"),
+    ],
+)  # fmt: skip
+def test_a_gpu_that_waits_for_the_host_is_judged_at_the_hosts_speed(now, expected):
+    judgement = judge(now, on_a_host())
+    assert status(judgement) == status(judgement, "stage `a`") == expected
+    assert bool(failed(judgement)) == (expected == "worse")
+
+
+def test_a_finding_says_what_was_allowed_for_the_host():
+    text = messages(judge(on_a_host(1.32, 1.1, eager=1.1), on_a_host()))
+    assert "from 1.1 ms to 1.32 ms (+20%), allowing for a host that is 10% slower today." in text
+    assert "Only the compiled build got slower" in text
+
+
+def test_refresh_records_a_change_of_the_code_and_not_of_the_host():
+    def kept(now, old):
+        old = accepted(case(now=old), None)
+        return accepted(case(now=now, before=old), old) == old
+
+    assert kept(on_a_host(1.15, 1.15), on_a_host())
+    assert not kept(on_a_host(0.85, 1.0), on_a_host())
+    assert not kept(on_a_host(), on_a_host(host=None))
+
+
 def test_the_control_leaves_its_thread_on_all_cores():
     cores, control = os.sched_getaffinity(0), Control()
     control.glance()
@@ -150,22 +202,28 @@ def test_slower_than_eager_warns_and_names_a_mode():
     assert finding.severity == "warn" and "0.58×" in finding.message and "reduce-overhead" in finding.fix
 
 
-def simulate(rng, environment, spread, drift, slowdown, text="", pairs=False):
-    """The engine's loop on one of 20 cases. Each run lies off by `drift`, and each process by `spread`."""
+def simulate(rng, environment, spread, drift, slowdown, text="", pairs=False, host=None, control=True):
+    """The engine's loop on one of 20 cases. Each run lies off by `drift`, and each process by `spread`.
 
-    def processes(count, factor):
-        offset = rng.gauss(0, drift)
-        return [1000 * factor * math.exp(offset + rng.gauss(0, spread)) for _ in range(count)]
+    With `host`, the GPU waits for a host whose speed lies off by that much, which eager and the control follow.
+    """
 
-    before, times, wanted = (
-        measurement(environment=environment, timing=timing(processes(5, 1))),
-        processes(15, slowdown),
-        1,
-    )
+    def run(count, factor):
+        offset, speed = rng.gauss(0, drift), math.exp(rng.gauss(0, host)) if host else 1
+        times = [1000 * factor * speed * math.exp(offset + rng.gauss(0, spread)) for _ in range(count)]
+        loops = [(200 * speed * math.exp(rng.gauss(0, 0.01)),) * 2 for _ in times] if host and control else []
+
+        def first(wanted):
+            ratios = tuple(time / 1000 for time in times[:wanted]) if pairs else ()
+            found = timing(times[:wanted], 2000 * factor * speed, base_ratios=ratios, control_us=tuple(loops[:wanted]))
+            return measurement(environment=environment, timing=found, profile=busy(100 if host else times[0]))
+
+        return first
+
+    before, now, wanted = run(5, 1)(5), run(15, slowdown), 1
     while wanted:
-        ratios = tuple(time / 1000 for time in times[:wanted]) if pairs else ()
-        now = measurement(environment=environment, timing=timing(times[:wanted], base_ratios=ratios))
-        judgement = judge_case(Evidence(now, before, text or DEFAULTS, TIMED, 20, "against" if pairs else None, False))
+        pairing = "against" if pairs else None
+        judgement = judge_case(Evidence(now(wanted), before, text or DEFAULTS, TIMED, 20, pairing, False))
         wanted = judgement.more.processes if judgement.more else 0
     return judgement
 
@@ -178,6 +236,8 @@ DEFAULTS, TIGHT = rules(), rules('latency = { tolerance = "1%" }')
     [
         {"environment": GPU, "spread": 0.023, "drift": 0.008},
         {"environment": GPU, "spread": 0.023, "drift": 0.008, "text": TIGHT},
+        {"environment": GPU, "spread": 0.015, "drift": 0.01, "host": 0.05},
+        {"environment": GPU, "spread": 0.015, "drift": 0.01, "host": 0.03, "control": False},
         {"environment": CPU, "spread": 0.2, "drift": 0.07},
         {"environment": CPU, "spread": 0.1, "drift": 0.0, "pairs": True},
     ],
@@ -192,6 +252,7 @@ def test_at_most_one_run_in_a_hundred_is_a_false_alarm(machine):
     "machine",
     [
         {"environment": GPU, "spread": 0.023, "drift": 0.008, "slowdown": 1.15},
+        {"environment": GPU, "spread": 0.015, "drift": 0.01, "host": 0.03, "slowdown": 1.15},
         {"environment": GPU, "spread": 0.002, "drift": 0.001, "slowdown": 1.03, "text": TIGHT},
         {"environment": CPU, "spread": 0.024, "drift": 0.0, "slowdown": 1.15, "pairs": True},
     ],
@@ -201,8 +262,9 @@ def test_nineteen_slowdowns_in_twenty_are_caught(machine):
     assert sum("latency" in failed(simulate(rng, **machine)) for _ in range(300)) >= 285
 
 
-def test_the_slowdown_shown_as_detectable_is_mostly_detected():
-    rng, machine = random.Random(0), {"environment": GPU, "spread": 0.023, "drift": 0.008}
+@pytest.mark.parametrize("host", [None, 0.02])
+def test_the_slowdown_shown_as_detectable_is_mostly_detected(host):
+    rng, machine = random.Random(0), {"environment": GPU, "spread": 0.023, "drift": 0.008, "host": host}
     shown = sorted(simulate(rng, slowdown=1, **machine).figures[0].detectable for _ in range(101))[50]
     assert 0.05 < shown < 0.15
     assert sum("latency" in failed(simulate(rng, slowdown=1 + shown, **machine)) for _ in range(200)) >= 140

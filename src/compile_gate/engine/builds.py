@@ -162,7 +162,11 @@ class Builds:
         timers = {live.side.name: self._timer(live) for live in lives}
         with self._turn(self._site.turns.timing()):
             watch, control = Interference(self._site.machine, self._site.bench.launcher.pids()), Control()
-            between = control.glance if self._site.machine.device == "cpu" else watch.glance
+
+            def between() -> None:
+                watch.glance()
+                control.glance()
+
             seconds = _PAIRED_TIMING_S if "base" in timers else _TIMING_S
             # A fifth of the tolerance: beyond that, the spread between processes is what matters.
             sample = sampling.alternate(timers, tolerance / 5, seconds, between)

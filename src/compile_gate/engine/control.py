@@ -1,6 +1,7 @@
 """A fixed loop, timed between a case's blocks. It runs in the gate's own process, where user code cannot affect it.
 
 A virtual core runs at half its speed while another guest uses its twin, for seconds on end, and no counter says so.
+And the speed of a whole shared host moves from minute to minute, which a GPU that waits for the host follows.
 """
 
 import os

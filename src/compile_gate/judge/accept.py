@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from compile_gate.judge import statistics
+from compile_gate.judge.host import Runs, noise_of
 from compile_gate.judge.kernels import same_graph_autotuned
 from compile_gate.judge.known import total, unmatched
-from compile_gate.judge.timed import noise_of
 from compile_gate.records.baselines import facts_of
 from compile_gate.records.measurement import SECTIONS, Event, Facts, differences
 from compile_gate.records.quantities import show
@@ -41,12 +41,16 @@ def _same(name: str, old: Any, new: Any) -> bool:
     return bool(old == new)
 
 
-def _times_moved(old: Timing, new: Timing, noise: statistics.Noise) -> bool:
+def _times_moved(old: Timing, new: Timing, runs: Runs) -> bool:
     if old.subject.stages_us.keys() != new.subject.stages_us.keys() or (old.disturbances and not new.disturbances):
         return True
-    pairs = [(new.subject.typical_us, old.subject.typical_us), (new.speedups, old.speedups)]
+    if new.control_us and not old.control_us:
+        return True
+    pairs = [(new.subject.typical_us, old.subject.typical_us)]
     pairs += [(times, old.subject.stages_us[name]) for name, times in new.subject.stages_us.items()]
-    estimates = (statistics.against_stored(now, before, noise) for now, before in pairs if now and before)
+    estimates = [runs.estimate(now, before, 0.0) for now, before in pairs]
+    if new.speedups and old.speedups:
+        estimates.append(statistics.against_stored(new.speedups, old.speedups, noise_of(runs.now)))
     # Three errors: fewer than a verdict needs, so whatever `check` would fail is recorded.
     return any(abs(estimate.mean) > 3 * estimate.error() for estimate in estimates)
 
@@ -81,7 +85,7 @@ def accepted(case: CaseResult, old: Facts | None) -> Facts:
             environment = dataclasses.replace(environment, device=kept.device, cpu=kept.cpu, threads=kept.threads)
     elif old.timing and not other_hardware:
         due = changed or old.environment != environment or flagged & {"latency", "speedup"}
-        if timing.processes < 2 or not (due or _times_moved(old.timing, timing, noise_of(new))):
+        if timing.processes < 2 or not (due or _times_moved(old.timing, timing, Runs(case.measurement, old))):
             timing = old.timing
     return dataclasses.replace(new, environment=environment, timing=timing, **sections)
 

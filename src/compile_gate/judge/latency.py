@@ -39,13 +39,21 @@ def _ratios(trial: Trial, stage: str | None) -> Sequence[float]:
 
 
 def _who_slowed(trial: Trial, limit: float) -> tuple[str, ...]:
-    now, before = trial.timing.eager, trial.stored.eager if trial.stored else None
-    if not now or not before:
+    if not trial.stored or (eager := trial.runs.eager_change) is None:
         return ()
-    change = now.latency_us / before.latency_us - 1
+    change = math.expm1(eager - (trial.runs.host_change or 0))
     if math.log1p(change) > limit:
         return (f"Eager got slower too ({show_change(change)}): the code does more work, or the machine is slower.",)
     return (f"Only the compiled build got slower; eager moved by {show_change(change)}.",)
+
+
+def _method(trial: Trial, paired: bool) -> str:
+    if paired:
+        return ", timed beside the base revision"
+    host = trial.runs.host_change
+    if host is None or abs(host) < 0.005:
+        return ""
+    return f", allowing for a host that is {abs(math.expm1(host)):.0%} {'slower' if host > 0 else 'faster'} today"
 
 
 def _verdict(trial: Trial, name: str, now_us: float, estimate: Estimate, paired: bool) -> Outcomes:
@@ -56,7 +64,7 @@ def _verdict(trial: Trial, name: str, now_us: float, estimate: Estimate, paired:
     low, high = estimate.interval()
     claim = (
         f"{name} went from {show(before_us, 'us')} to {show(now_us, 'us')} ({show_change(math.expm1(estimate.mean))})"
-        f"{', timed beside the base revision' if paired else ''}."
+        f"{_method(trial, paired)}."
     )
     if status == "worse":
         details = _who_slowed(trial, limit) if name == "latency" else ()
@@ -82,8 +90,8 @@ def _compare(trial: Trial, stage: str | None) -> Outcomes:
     name = "latency" if stage is None else f"stage {quote(stage)}"
     now, before = _times(trial.timing.subject, stage), _times(trial.stored.subject if trial.stored else None, stage)
     now_us = geometric_mean(now)
-    stored = statistics.against_stored(now, before, trial.noise) if before else None
     limit = limit_of(rule.tolerance, rule.floor, geometric_mean(before or now))
+    stored = trial.runs.estimate(now, before, limit) if before else None
     suspected = stored is not None and stored.mean > limit
     if ratios := _ratios(trial, stage):
         paired = statistics.against_value(ratios, 1.0, trial.noise)

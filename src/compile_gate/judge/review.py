@@ -5,8 +5,8 @@ from typing import Any
 
 from compile_gate.judge import statistics
 from compile_gate.judge.accept import headlines
+from compile_gate.judge.host import noise_of
 from compile_gate.judge.known import unmatched
-from compile_gate.judge.timed import noise_of
 from compile_gate.records.base import CHECKS
 from compile_gate.records.baselines import Baseline
 from compile_gate.records.quantities import show

@@ -7,17 +7,14 @@ from statistics import geometric_mean
 from compile_gate.judge import statistics
 from compile_gate.judge.amounts import Amount
 from compile_gate.judge.evidence import Evidence, More, Outcomes
+from compile_gate.judge.host import Runs, noise_of
 from compile_gate.judge.statistics import Estimate
 from compile_gate.records.base import plural
-from compile_gate.records.measurement import Facts, differences
+from compile_gate.records.measurement import differences
 from compile_gate.records.results import Status
 from compile_gate.records.timing import Timing
 
 _ALWAYS_DOUBT = math.log(1.2)  # however wide the error
-
-
-def noise_of(facts: Facts) -> statistics.Noise:
-    return statistics.GPU if facts.environment.cuda else statistics.CPU
 
 
 def limit_of(tolerance: float, floor_us: float, before_us: float) -> float:
@@ -56,6 +53,11 @@ class Trial:
         before = self.evidence.before
         return before.timing if before and not self.other_hardware and self.evidence.pairing != "against" else None
 
+    @property
+    def runs(self) -> Runs:
+        assert self.evidence.before and self.stored
+        return Runs(self.evidence.now, self.evidence.before)
+
     def _does_more_work(self) -> bool:
         now, before, rule = self.evidence.now.flops, self.evidence.before, self.evidence.rules.flops
         if not now or not before or not before.flops:
@@ -65,9 +67,11 @@ class Trial:
     def _slower_machine(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
         """Says so if the control slowed enough to explain a change against stored times, and eager slowed too."""
         now, before = self.timing, self.stored
+        if self.evidence.now.environment.cuda:
+            return ()  # the estimate has been corrected for the host
         if not estimate.drift or not before or not before.control_us or not now.control_us:
             return ()
-        if now.eager and before.eager and math.log(now.eager.latency_us / before.eager.latency_us) < estimate.mean / 2:
+        if (eager := self.runs.eager_change) is not None and eager < estimate.mean / 2:
             return ()
         # Which core the case depends on is not known, so this is the most that the machine can explain.
         ratio = geometric_mean(max(each) for each in now.control_us) / geometric_mean(map(min, before.control_us))

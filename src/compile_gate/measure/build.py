@@ -5,7 +5,7 @@ import gc
 import os
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ from compile_gate.measure.probes.timing import Stopwatch
 from compile_gate.measure.probes.values import RECORDED_PASSES, Recorder
 from compile_gate.measure.suites import Suite
 from compile_gate.records import protocol
-from compile_gate.records.base import RIGHT, GateError, quote
+from compile_gate.records.base import RIGHT, TIMED, GateError, quote
 from compile_gate.records.measurement import CompileCost, Measurement, Missing
 
 T = TypeVar("T")
@@ -174,6 +174,9 @@ class RunningBuild:
                 _PROFILED if subject else {"kernels", "memory"},
                 lambda: profile.observe(self._driver, self._watch, self._captures, request.trace_file),
             )
+            if cuda and subject and checks & TIMED and not checks & _PROFILED:
+                with suppress(Exception):  # it tells whether the GPU waits for the host, which is otherwise assumed
+                    seen = profile.observe(self._driver, self._watch, self._captures, request.trace_file)
             if not self._compiled:
                 found["flops"] = self._probe({"flops"}, lambda: flops.count(self._driver))
         if seen:

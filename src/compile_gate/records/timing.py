@@ -48,7 +48,7 @@ class Series(Record):
 class Timing(Record):
     """`subject` is the compiled build, or the only one of an eager-only case.
 
-    `control_us`, on a CPU: the time of the gate's own fixed loop beside each process, on the fastest and slowest core.
+    `control_us`: the time of the gate's own fixed loop beside each process, on the fastest and slowest core.
     """
 
     subject: Series

@@ -1,0 +1,81 @@
+"""Stored times, where a GPU waits for its host. Such a case is as fast as the host is that day."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from compile_gate.judge import statistics
+from compile_gate.judge.statistics import Estimate
+from compile_gate.records.measurement import Facts, Measurement
+from compile_gate.records.timing import Timing
+
+# On an H100, cases that kept the device busy for up to 88% of a call followed the host's speed in full.
+_DEVICE_BOUND = 0.9
+# How far two runs lie apart on a shared host. Against other work on the same host, a case moved by about 1%.
+_DRIFT, _DRIFT_BESIDE_CONTROL = 0.05, 0.02
+_DOUBTED_SHARE = 0.25  # of a correction, since no case follows the control exactly
+
+
+def noise_of(facts: Facts) -> statistics.Noise:
+    return statistics.GPU if facts.environment.cuda else statistics.CPU
+
+
+def _controls(timing: Timing) -> list[float]:
+    """On its fastest core, which no other guest was slowing."""
+    return [min(each) for each in timing.control_us] if len(timing.control_us) == timing.processes else []
+
+
+@dataclass(frozen=True)
+class Runs:
+    """This run and the baseline's, both timed on the same hardware."""
+
+    now: Measurement
+    before: Facts
+
+    @property
+    def _timings(self) -> tuple[Timing, Timing]:
+        assert self.now.timing and self.before.timing
+        return self.now.timing, self.before.timing
+
+    @property
+    def _waits_for_host(self) -> bool:
+        busy_us = self.now.profile.device_us if self.now.profile else None
+        return bool(self.now.environment.cuda) and (busy_us or 0) < _DEVICE_BOUND * self._timings[0].subject.latency_us
+
+    @property
+    def host_change(self) -> float | None:
+        """The log of how much longer the control takes now, if that bears on the case."""
+        now, before = map(_controls, self._timings)
+        same_loop = self.now.environment.python == self.before.environment.python
+        if not (self._waits_for_host and same_loop and now and before):
+            return None
+        return math.log(geometric_mean(now) / geometric_mean(before))
+
+    @property
+    def eager_change(self) -> float | None:
+        now, before = (timing.eager for timing in self._timings)
+        return math.log(now.latency_us / before.latency_us) if now and before else None
+
+    def _drifting(self, now: Sequence[float], before: Sequence[float], drift: float) -> Estimate:
+        return statistics.against_stored(now, before, dataclasses.replace(noise_of(self.now), drift=drift))
+
+    def estimate(self, now: Sequence[float], before: Sequence[float], limit: float) -> Estimate:
+        """The change that is the code's. One that is within `limit` as measured is not corrected."""
+        measured = statistics.against_stored(now, before, noise_of(self.now))
+        if not self._waits_for_host:
+            return measured
+        if (host := self.host_change) is None:
+            # Eager follows the host too, so the host has slowed by no more than eager has.
+            eager = self.eager_change if measured.mean > limit else None
+            return self._drifting(now, before, _DRIFT if eager is None else min(max(eager, measured.drift), _DRIFT))
+        if abs(measured.mean) <= limit:
+            return self._drifting(now, before, _DRIFT_BESIDE_CONTROL)
+        now, before = (
+            [time / control for time, control in zip(times, _controls(timing), strict=True)]
+            for times, timing in zip((now, before), self._timings, strict=True)
+        )
+        corrected = self._drifting(now, before, max(_DRIFT_BESIDE_CONTROL, _DOUBTED_SHARE * abs(host)))
+        # The host can explain a change away, but not turn it into its opposite.
+        return corrected if corrected.mean * measured.mean > 0 else dataclasses.replace(corrected, mean=0.0)
