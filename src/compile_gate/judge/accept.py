@@ -12,7 +12,6 @@ from compile_gate.records.baselines import facts_of
 from compile_gate.records.measurement import SECTIONS, Event, Facts, differences
 from compile_gate.records.quantities import show
 from compile_gate.records.results import CaseResult
-from compile_gate.records.timing import Timing
 
 _SECTIONS = [name for name in SECTIONS if name != "timing"]
 
@@ -41,7 +40,8 @@ def _same(name: str, old: Any, new: Any) -> bool:
     return bool(old == new)
 
 
-def _times_moved(old: Timing, new: Timing, runs: Runs) -> bool:
+def _times_moved(runs: Runs) -> bool:
+    new, old = runs.timings
     if old.subject.stages_us.keys() != new.subject.stages_us.keys() or (old.disturbances and not new.disturbances):
         return True
     if new.control_us and not old.control_us:
@@ -85,7 +85,7 @@ def accepted(case: CaseResult, old: Facts | None) -> Facts:
             environment = dataclasses.replace(environment, device=kept.device, cpu=kept.cpu, threads=kept.threads)
     elif old.timing and not other_hardware:
         due = changed or old.environment != environment or flagged & {"latency", "speedup"}
-        if timing.processes < 2 or not (due or _times_moved(old.timing, timing, Runs(case.measurement, old))):
+        if timing.processes < 2 or not (due or _times_moved(Runs(case.measurement, old))):
             timing = old.timing
     return dataclasses.replace(new, environment=environment, timing=timing, **sections)
 

@@ -35,19 +35,19 @@ class Runs:
     before: Facts
 
     @property
-    def _timings(self) -> tuple[Timing, Timing]:
+    def timings(self) -> tuple[Timing, Timing]:
         assert self.now.timing and self.before.timing
         return self.now.timing, self.before.timing
 
     @property
     def _waits_for_host(self) -> bool:
         busy_us = self.now.profile.device_us if self.now.profile else None
-        return bool(self.now.environment.cuda) and (busy_us or 0) < _DEVICE_BOUND * self._timings[0].subject.latency_us
+        return bool(self.now.environment.cuda) and (busy_us or 0) < _DEVICE_BOUND * self.timings[0].subject.latency_us
 
     @property
     def host_change(self) -> float | None:
         """The log of how much longer the control takes now, if that bears on the case."""
-        now, before = map(_controls, self._timings)
+        now, before = map(_controls, self.timings)
         same_loop = self.now.environment.python == self.before.environment.python
         if not (self._waits_for_host and same_loop and now and before):
             return None
@@ -55,7 +55,7 @@ class Runs:
 
     @property
     def eager_change(self) -> float | None:
-        now, before = (timing.eager for timing in self._timings)
+        now, before = (timing.eager for timing in self.timings)
         return math.log(now.latency_us / before.latency_us) if now and before else None
 
     def _drifting(self, now: Sequence[float], before: Sequence[float], drift: float) -> Estimate:
@@ -74,7 +74,7 @@ class Runs:
             return self._drifting(now, before, _DRIFT_BESIDE_CONTROL)
         now, before = (
             [time / control for time, control in zip(times, _controls(timing), strict=True)]
-            for times, timing in zip((now, before), self._timings, strict=True)
+            for times, timing in zip((now, before), self.timings, strict=True)
         )
         corrected = self._drifting(now, before, max(_DRIFT_BESIDE_CONTROL, _DOUBTED_SHARE * abs(host)))
         # The host can explain a change away, but not turn it into its opposite.

@@ -41,8 +41,9 @@ def _ratios(trial: Trial, stage: str | None) -> Sequence[float]:
 def _who_slowed(trial: Trial, limit: float) -> tuple[str, ...]:
     if not trial.stored or (eager := trial.runs.eager_change) is None:
         return ()
-    change = math.expm1(eager - (trial.runs.host_change or 0))
-    if math.log1p(change) > limit:
+    eager -= trial.runs.host_change or 0
+    change = math.expm1(eager)
+    if eager > limit:
         return (f"Eager got slower too ({show_change(change)}): the code does more work, or the machine is slower.",)
     return (f"Only the compiled build got slower; eager moved by {show_change(change)}.",)
 
