@@ -226,11 +226,19 @@ def test_timing_alone_records_what_tells_the_host_from_the_code(tmp_path, device
     project = Project(tmp_path / "project", device)
     project.write("compile-gate.toml", "[rules]\nlatency = { processes = 2 }")
     project.suite(
-        "@case(eager_only=True)\ndef f(ctx): return Workload(torch.sin, [(torch.ones(8, device=ctx.device),)])"
+        """
+        @case(eager_only=True, params={"grad": [False, True]})
+        def f(ctx, grad):
+            return Workload(nn.Linear(8, 8).to(ctx.device), [(torch.ones(8, device=ctx.device),)], grad=grad)
+        """
     )
-    measured = project.gate("refresh", "--only", "latency").measured("f")
-    assert len(measured["timing"]["control_us"]) == 2 and not measured.get("kernels")
-    assert bool(measured.get("profile") and measured["profile"]["device_us"]) == (device == "cuda")
+    run = project.gate("refresh", "--only", "latency")
+    for grad in (False, True):
+        measured = run.measured(f"f[grad={grad}]")
+        assert len(measured["timing"]["control_us"]) == 2 and not measured.get("kernels")
+        profile = measured.get("profile") or {}
+        assert bool(profile.get("device_us")) == (device == "cuda")
+        assert profile.get("threaded", False) == (device == "cuda" and grad)
 
 
 @pytest.mark.cuda

@@ -84,15 +84,15 @@ def test_a_slower_control_excuses_only_as_much_and_only_if_eager_slowed_too(comp
     assert ("a fixed loop takes up to 90% longer" in messages(judgement)) == (expected == "inconclusive")
 
 
-def busy(device_us):
-    return Profile(wall_us=2000, host_self_us=1000, events=10, device_us=device_us)
+def busy(device_us, threaded=False):
+    return Profile(wall_us=2000, host_self_us=1000, events=10, device_us=device_us, threaded=threaded)
 
 
-def on_a_host(factor=1.0, host=1.0, device_us=100, eager=None, **fields):
+def on_a_host(factor=1.0, host=1.0, device_us=100, eager=None, threaded=False, **fields):
     """Both builds take `factor` times as long, and the control `host` times."""
     control_us = ((200 * host, 300 * host),) * 5 if host else ()
     times = timing(scaled(factor), 2000 * (eager or factor), {"a": scaled(factor / 2)}, control_us=control_us)
-    return measurement(timing=times, profile=busy(device_us), **fields)
+    return measurement(timing=times, profile=busy(device_us, threaded), **fields)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,10 @@ def on_a_host(factor=1.0, host=1.0, device_us=100, eager=None, **fields):
         pytest.param(on_a_host(1.15, 1.15, device_us=1140), "worse", id="a busy GPU does not wait for the host"),
         pytest.param(on_a_host(1.15, None), "inconclusive", id="no control"),
         pytest.param(on_a_host(1.1, None, eager=1.0), "worse", id="no control, and only compiled is slower"),
-        pytest.param(on_a_host(1.4, None), "worse", id="no control, and far slower"),
+        pytest.param(on_a_host(1.8, None), "worse", id="no control, and far slower"),
+        pytest.param(on_a_host(1.25, threaded=True), "inconclusive", id="a backward, which the control does not follow"),
+        pytest.param(on_a_host(1.15, threaded=True, eager=1.0), "worse", id="a backward, and only compiled is slower"),
+        pytest.param(on_a_host(1.8, threaded=True), "worse", id="a backward that is far slower"),
         pytest.param(on_a_host(1.15, 1.15, environment=dataclasses.replace(GPU, python="3.13")), "inconclusive", id="another Python runs the control"),
     ],
 )  # fmt: skip
@@ -202,21 +205,24 @@ def test_slower_than_eager_warns_and_names_a_mode():
     assert finding.severity == "warn" and "0.58×" in finding.message and "reduce-overhead" in finding.fix
 
 
-def simulate(rng, environment, spread, drift, slowdown, text="", pairs=False, host=None, control=True):
+def simulate(rng, environment, spread, drift, slowdown, text="", pairs=False, host=None, control=True, threads=None):
     """The engine's loop on one of 20 cases. Each run lies off by `drift`, and each process by `spread`.
 
     With `host`, the GPU waits for a host whose speed lies off by that much, which eager and the control follow.
+    With `threads`, both builds also wait for another thread, whose speed lies off by that much.
     """
 
     def run(count, factor):
         offset, speed = rng.gauss(0, drift), math.exp(rng.gauss(0, host)) if host else 1
+        factor *= math.exp(rng.gauss(0, threads)) if threads else 1
         times = [1000 * factor * speed * math.exp(offset + rng.gauss(0, spread)) for _ in range(count)]
         loops = [(200 * speed * math.exp(rng.gauss(0, 0.01)),) * 2 for _ in times] if host and control else []
 
         def first(wanted):
             ratios = tuple(time / 1000 for time in times[:wanted]) if pairs else ()
             found = timing(times[:wanted], 2000 * factor * speed, base_ratios=ratios, control_us=tuple(loops[:wanted]))
-            return measurement(environment=environment, timing=found, profile=busy(100 if host else times[0]))
+            profile = busy(100 if host else times[0], bool(threads))
+            return measurement(environment=environment, timing=found, profile=profile)
 
         return first
 
@@ -237,7 +243,8 @@ DEFAULTS, TIGHT = rules(), rules('latency = { tolerance = "1%" }')
         {"environment": GPU, "spread": 0.023, "drift": 0.008},
         {"environment": GPU, "spread": 0.023, "drift": 0.008, "text": TIGHT},
         {"environment": GPU, "spread": 0.015, "drift": 0.01, "host": 0.05},
-        {"environment": GPU, "spread": 0.015, "drift": 0.01, "host": 0.03, "control": False},
+        {"environment": GPU, "spread": 0.015, "drift": 0.01, "host": 0.05, "control": False},
+        {"environment": GPU, "spread": 0.06, "drift": 0.02, "host": 0.03, "threads": 0.09},
         {"environment": CPU, "spread": 0.2, "drift": 0.07},
         {"environment": CPU, "spread": 0.1, "drift": 0.0, "pairs": True},
     ],

@@ -13,8 +13,10 @@ from compile_gate.records.timing import Timing
 
 # On an H100, cases that kept the device busy for up to 88% of a call followed the host's speed in full.
 _DEVICE_BOUND = 0.9
-# How far two runs lie apart on a shared host. Against other work on the same host, a case moved by about 1%.
-_DRIFT, _DRIFT_BESIDE_CONTROL = 0.05, 0.02
+# Against the control, a run of a case on one thread lies off by 1%, and the loop itself by as much between processes.
+_LEAST_DRIFT = 0.02
+# A training step, which waits for autograd's thread, does not follow the control. Its runs lay this far apart.
+_MOST_DRIFT = 0.13
 _DOUBTED_SHARE = 0.25  # of a correction, since no case follows the control exactly
 
 
@@ -58,24 +60,30 @@ class Runs:
         now, before = (timing.eager for timing in self.timings)
         return math.log(now.latency_us / before.latency_us) if now and before else None
 
-    def _drifting(self, now: Sequence[float], before: Sequence[float], drift: float) -> Estimate:
-        return statistics.against_stored(now, before, dataclasses.replace(noise_of(self.now), drift=drift))
+    def _drift(self, measured: Estimate, limit: float) -> float:
+        """What the host may have done to the case beyond the control's change."""
+        host, eager, profile = self.host_change, self.eager_change, self.now.profile
+        if host is not None and profile and not profile.threaded:
+            return _LEAST_DRIFT
+        if eager is None or abs(measured.mean) <= limit:
+            return _MOST_DRIFT
+        # Eager follows the host too, so the host has moved no further that way than eager has.
+        moved = (eager - (host or 0)) * math.copysign(1, measured.mean)
+        return min(max(moved, _LEAST_DRIFT), _MOST_DRIFT)
 
     def estimate(self, now: Sequence[float], before: Sequence[float], limit: float) -> Estimate:
         """The change that is the code's. One that is within `limit` as measured is not corrected."""
-        measured = statistics.against_stored(now, before, noise_of(self.now))
+        noise = noise_of(self.now)
+        measured = statistics.against_stored(now, before, noise)
         if not self._waits_for_host:
             return measured
-        if (host := self.host_change) is None:
-            # Eager follows the host too, so the host has slowed by no more than eager has.
-            eager = self.eager_change if measured.mean > limit else None
-            return self._drifting(now, before, _DRIFT if eager is None else min(max(eager, measured.drift), _DRIFT))
-        if abs(measured.mean) <= limit:
-            return self._drifting(now, before, _DRIFT_BESIDE_CONTROL)
-        now, before = (
-            [time / control for time, control in zip(times, _controls(timing), strict=True)]
-            for times, timing in zip((now, before), self.timings, strict=True)
-        )
-        corrected = self._drifting(now, before, max(_DRIFT_BESIDE_CONTROL, _DOUBTED_SHARE * abs(host)))
+        drift = self._drift(measured, limit)
+        if (host := self.host_change) is not None and abs(measured.mean) > limit:
+            drift = max(drift, _DOUBTED_SHARE * abs(host))
+            now, before = (
+                [time / control for time, control in zip(times, _controls(timing), strict=True)]
+                for times, timing in zip((now, before), self.timings, strict=True)
+            )
+        found = statistics.against_stored(now, before, dataclasses.replace(noise, drift=drift))
         # The host can explain a change away, but not turn it into its opposite.
-        return corrected if corrected.mean * measured.mean > 0 else dataclasses.replace(corrected, mean=0.0)
+        return found if found.mean * measured.mean > 0 else dataclasses.replace(found, mean=0.0)

@@ -6,6 +6,7 @@ import os
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -169,14 +170,12 @@ class RunningBuild:
         found: dict[str, Any] = {}
         checks, cuda = self._request.checks, self._device.type == "cuda"
         subject = self._compiled or self._case.spec.eager_only
+        observe = partial(profile.observe, self._driver, self._watch, self._captures, request.trace_file)
         with self._turns.taking("shared"):
-            seen = self._probe(
-                _PROFILED if subject else {"kernels", "memory"},
-                lambda: profile.observe(self._driver, self._watch, self._captures, request.trace_file),
-            )
+            seen = self._probe(_PROFILED if subject else {"kernels", "memory"}, observe)
             if cuda and subject and checks & TIMED and not checks & _PROFILED:
                 with suppress(Exception):  # it tells whether the GPU waits for the host, which is otherwise assumed
-                    seen = profile.observe(self._driver, self._watch, self._captures, request.trace_file)
+                    seen = observe()
             if not self._compiled:
                 found["flops"] = self._probe({"flops"}, lambda: flops.count(self._driver))
         if seen:

@@ -148,7 +148,10 @@ class Mismatch(Record):
 
 
 class Profile(Counts):
-    """Per call, under the profiler, which slows the host."""
+    """Per call, under the profiler, which slows the host.
+
+    `threaded`: operators ran on another thread than the call's, as those of a backward on a GPU do.
+    """
 
     wall_us: float
     host_self_us: float
@@ -157,6 +160,7 @@ class Profile(Counts):
     launches: float | None = None
     peak_bytes: int | None = None
     reserved_bytes: int | None = None
+    threaded: bool = False
 
 
 class OutputSummary(Record):

@@ -31,6 +31,7 @@ class Session:
     device: list[Span]
     allocations: list[int]
     events: int
+    threaded: bool
 
 
 def _nest(spans: list[Span]) -> list[Span]:
@@ -76,6 +77,7 @@ def record(run: Callable[[], object], settle: Callable[[], None], cuda: bool, tr
         else:
             threads.setdefault(event.start_thread_id(), []).append(span)
     end_ns = max([call.end_ns(), *(span.end_ns for span in device)])
+    elsewhere = [span for thread, spans in threads.items() if thread != call.start_thread_id() for span in spans]
     return Session(
         wall_us=(end_ns - call.start_ns()) / 1e3,
         host=[root for spans in threads.values() for root in _nest(spans)],
@@ -83,4 +85,5 @@ def record(run: Callable[[], object], settle: Callable[[], None], cuda: bool, tr
         device=device,
         allocations=allocations,
         events=sum(map(len, (api, device, *threads.values()))),
+        threaded=any("::" in span.name for span in elsewhere),  # operators, and not the profiler's own overhead
     )

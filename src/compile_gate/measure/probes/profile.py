@@ -82,6 +82,7 @@ def _attempt(driver: Driver, watch: Watch, captures: memory.Captures, trace_file
             launches=round(launches / calls, 3) if cuda else None,
             peak_bytes=peak,
             reserved_bytes=torch.cuda.max_memory_reserved() if cuda else None,
+            threaded=any(session.threaded for session in sessions),
         ),
         kernels=Kernels(
             per_call=round(len(names) / calls, 3),
