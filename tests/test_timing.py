@@ -103,8 +103,10 @@ def on_a_host(factor=1.0, host=1.0, device_us=100, eager=None, threaded=False, *
         pytest.param(on_a_host(1.15, 1.0), "worse", id="slower code"),
         pytest.param(on_a_host(1.32, 1.15), "worse", id="slower code on a slower host"),
         pytest.param(on_a_host(1.07, 0.93), "worse", id="slower code on a faster host"),
-        pytest.param(on_a_host(1.0, 0.7), "unchanged", id="only the control is faster"),
-        pytest.param(on_a_host(0.9, 0.6), "unchanged", id="the control gains more than the case"),
+        pytest.param(on_a_host(1.0, 0.85), "inconclusive", id="a faster host may hide slower code"),
+        pytest.param(on_a_host(1.0, 0.5), "inconclusive", id="but the control alone never convicts"),
+        pytest.param(on_a_host(0.85, 0.8), "unchanged", id="the control gains more than the case"),
+        pytest.param(on_a_host(1.0, 0.7, threaded=True), "unchanged", id="a backward gains nothing"),
         pytest.param(on_a_host(1.1, 1.6), "unchanged", id="the control loses more than the case"),
         pytest.param(on_a_host(1.15, 1.15, device_us=1140), "worse", id="a busy GPU does not wait for the host"),
         pytest.param(on_a_host(1.15, None), "inconclusive", id="no control"),
@@ -120,6 +122,11 @@ def test_a_gpu_that_waits_for_the_host_is_judged_at_the_hosts_speed(now, expecte
     judgement = judge(now, on_a_host())
     assert status(judgement) == status(judgement, "stage `a`") == expected
     assert bool(failed(judgement)) == (expected == "worse")
+
+
+def test_a_slowdown_that_a_faster_host_may_hide_is_settled_by_a_pair():
+    assert judge(on_a_host(1.0, 0.85), on_a_host(), pairing="base", final=False).more.paired
+    assert judge(on_a_host(0.85, 0.85), on_a_host(), pairing="base", final=False).more is None
 
 
 def test_a_finding_says_what_was_allowed_for_the_host():

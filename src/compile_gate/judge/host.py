@@ -60,30 +60,41 @@ class Runs:
         now, before = (timing.eager for timing in self.timings)
         return math.log(now.latency_us / before.latency_us) if now and before else None
 
+    @property
+    def _follows_control(self) -> bool:
+        return self.host_change is not None and self.now.profile is not None and not self.now.profile.threaded
+
     def _drift(self, measured: Estimate, limit: float) -> float:
         """What the host may have done to the case beyond the control's change."""
-        host, eager, profile = self.host_change, self.eager_change, self.now.profile
-        if host is not None and profile and not profile.threaded:
+        if self._follows_control:
             return _LEAST_DRIFT
-        if eager is None or abs(measured.mean) <= limit:
+        if (eager := self.eager_change) is None or abs(measured.mean) <= limit:
             return _MOST_DRIFT
         # Eager follows the host too, so the host has moved no further that way than eager has.
-        moved = (eager - (host or 0)) * math.copysign(1, measured.mean)
+        moved = (eager - (self.host_change or 0)) * math.copysign(1, measured.mean)
         return min(max(moved, _LEAST_DRIFT), _MOST_DRIFT)
 
+    def _drifting(self, now: Sequence[float], before: Sequence[float], drift: float) -> Estimate:
+        return statistics.against_stored(now, before, dataclasses.replace(noise_of(self.now), drift=drift))
+
     def estimate(self, now: Sequence[float], before: Sequence[float], limit: float) -> Estimate:
-        """The change that is the code's. One that is within `limit` as measured is not corrected."""
-        noise = noise_of(self.now)
-        measured = statistics.against_stored(now, before, noise)
+        """The change that is the code's."""
+        measured = statistics.against_stored(now, before, noise_of(self.now))
         if not self._waits_for_host:
             return measured
         drift = self._drift(measured, limit)
-        if (host := self.host_change) is not None and abs(measured.mean) > limit:
-            drift = max(drift, _DOUBTED_SHARE * abs(host))
-            now, before = (
-                [time / control for time, control in zip(times, _controls(timing), strict=True)]
-                for times, timing in zip((now, before), self.timings, strict=True)
-            )
-        found = statistics.against_stored(now, before, dataclasses.replace(noise, drift=drift))
-        # The host can explain a change away, but not turn it into its opposite.
-        return found if found.mean * measured.mean > 0 else dataclasses.replace(found, mean=0.0)
+        measured = self._drifting(now, before, drift)
+        if (host := self.host_change) is None:
+            return measured
+        now, before = (
+            [time / control for time, control in zip(times, _controls(timing), strict=True)]
+            for times, timing in zip((now, before), self.timings, strict=True)
+        )
+        corrected = self._drifting(now, before, max(drift, _DOUBTED_SHARE * abs(host)))
+        if self._follows_control and measured.mean <= limit < corrected.mean - corrected.error():
+            # A faster host may hide a slowdown. That raises a suspicion, which only times as measured can confirm.
+            return dataclasses.replace(corrected, fresh_mean=measured.fresh_mean)
+        if abs(measured.mean) <= limit:
+            return measured
+        # Short of that, the host can explain a change away, but not turn it into its opposite.
+        return corrected if corrected.mean * measured.mean > 0 else dataclasses.replace(corrected, mean=0.0)
