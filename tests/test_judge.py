@@ -76,6 +76,32 @@ def test_a_budget_fails_what_the_baseline_allows(rule):
     assert (finding.check, finding.severity, finding.acceptable) == (rule.split()[0], "fail", False)
 
 
+PADDING = "triton_poi_fused_addmm_transpose_view"
+
+
+@pytest.mark.parametrize(
+    ("added", "now_cost", "autotuned", "severity"),
+    [
+        pytest.param({PADDING: 4}, {}, False, "warn", id="padding"),
+        pytest.param({PADDING: 4}, {"ops": 104}, False, "fail", id="the graph grew"),
+        pytest.param({PADDING: 1, "copy": 3}, {}, False, "fail", id="more than padding"),
+        pytest.param({"triton_poi_fused_gamma": 4}, {}, False, "fail", id="no matrix product"),
+        pytest.param({"copy": 4}, {}, True, "warn", id="max-autotune"),
+        pytest.param({"copy": 4}, {"ops": 104}, True, "fail", id="max-autotune, and the graph grew"),
+    ],
+)
+def test_kernels_that_inductor_chooses_by_timing_only_warn(added, now_cost, autotuned, severity):
+    before = measurement(compile_cost=cost(autotuned=autotuned))
+    now = measurement(
+        compile_cost=cost(autotuned=autotuned, **now_cost),
+        kernels=Kernels(per_call=24, launches_per_call=24, families={"gemm": 20, **added}),
+        memory=Memory(peak_bytes=2**30, working_bytes=2**20 + 2**17),
+    )
+    found = {(finding.check, finding.severity) for finding in judge(now, before).findings}
+    assert found == {("kernels", severity), ("memory", severity)}
+    assert "kernels" in failed(judge(now, before, "kernels = { max = 23 }"))
+
+
 def test_compile_time_warns_and_only_cold_against_cold():
     def warned(now, before):
         return [f.severity for f in judge(measurement(compile_cost=now), measurement(compile_cost=before)).findings]
