@@ -14,7 +14,7 @@ from compile_gate.judge.accept import accepted
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.evidence import Evidence
 from compile_gate.records.base import TIMED
-from compile_gate.records.measurement import Flops, Profile
+from compile_gate.records.measurement import CompileCost, Flops, Kernels, Profile
 from compile_gate.records.protocol import Block
 
 
@@ -143,6 +143,36 @@ def test_refresh_records_a_change_of_the_code_and_not_of_the_host():
     assert kept(on_a_host(1.15, 1.15), on_a_host())
     assert not kept(on_a_host(0.85, 1.0), on_a_host())
     assert not kept(on_a_host(), on_a_host(host=None))
+
+
+def tuned(factor=1.0, kernel="gemm", ops=100, autotuned=True):
+    cost = CompileCost(graphs=1, ops=ops, guards=200, time_s=5.0, autotuned=autotuned)
+    kernels = Kernels(per_call=20, families={kernel: 20})
+    return on_a_host(factor, eager=1.0, device_us=1000 * factor, kernels=kernels, compile_cost=cost)
+
+
+@pytest.mark.parametrize(
+    ("now", "expected"),
+    [
+        pytest.param(tuned(1.22, "template"), "inconclusive", id="other kernels"),
+        pytest.param(tuned(1.22), "worse", id="the same kernels"),
+        pytest.param(tuned(1.22, "template", ops=101), "worse", id="another graph"),
+        pytest.param(tuned(1.22, "template", autotuned=False), "worse", id="no autotuner"),
+        pytest.param(tuned(2.0, "template"), "worse", id="more than it explains"),
+    ],
+)
+def test_the_autotuners_other_choice_is_not_the_codes_slowdown(now, expected):
+    judgement = judge(now, tuned())
+    assert status(judgement) == status(judgement, "speedup") == expected
+    assert ("the autotuner chose other kernels" in messages(judgement)) == (expected == "inconclusive")
+    assert "latency" in failed(judge(now, tuned(), 'latency = { max = "1.1ms" }'))
+
+
+def test_refresh_keeps_autotuned_kernels_and_their_times_together():
+    old = accepted(case(now=tuned()), None)
+    same, slower = (accepted(case(now=tuned(f, "template"), before=old, reference=old), old) for f in (1.0, 1.22))
+    assert same == old
+    assert slower.kernels.families == {"template": 20} and slower.timing != old.timing
 
 
 def test_the_control_leaves_its_thread_on_all_cores():

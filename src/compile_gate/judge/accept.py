@@ -87,6 +87,8 @@ def accepted(case: CaseResult, old: Facts | None) -> Facts:
         due = changed or old.environment != environment or flagged & {"latency", "speedup"}
         if timing.processes < 2 or not (due or _times_moved(Runs(case.measurement, old))):
             timing = old.timing
+    if timing is not old.timing:  # new times go with the compile that gave them
+        sections |= {name: section for name in ("kernels", "memory") if (section := getattr(new, name))}
     return dataclasses.replace(new, environment=environment, timing=timing, **sections)
 
 

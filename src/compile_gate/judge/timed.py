@@ -8,6 +8,7 @@ from compile_gate.judge import statistics
 from compile_gate.judge.amounts import Amount
 from compile_gate.judge.evidence import Evidence, More, Outcomes
 from compile_gate.judge.host import Runs, noise_of
+from compile_gate.judge.kernels import same_graph_autotuned
 from compile_gate.judge.statistics import Estimate
 from compile_gate.records.base import plural
 from compile_gate.records.measurement import differences
@@ -15,6 +16,7 @@ from compile_gate.records.results import Status
 from compile_gate.records.timing import Timing
 
 _ALWAYS_DOUBT = math.log(1.2)  # however wide the error
+_AUTOTUNER_EXPLAINS = math.log(1.5)  # two compiles of one graph lay 22% apart on an H100
 
 
 def limit_of(tolerance: float, floor_us: float, before_us: float) -> float:
@@ -79,9 +81,18 @@ class Trial:
             return ()
         return (f"The machine is slower than for the baseline: a fixed loop takes up to {ratio - 1:.0%} longer.",)
 
+    def _other_kernels(self, estimate: Estimate) -> tuple[str, ...]:
+        """Says so if the stored times are of another compile's choice. All processes of a run share one choice."""
+        now, before = self.evidence.now, self.evidence.before
+        if not (estimate.drift and before and now.kernels and before.kernels) or estimate.mean > _AUTOTUNER_EXPLAINS:
+            return ()
+        if now.kernels.families == before.kernels.families or not same_graph_autotuned(now, before):
+            return ()
+        return ("The graph has not grown, but the autotuner chose other kernels than for the baseline.",)
+
     def _at_fault(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
-        """What speaks against the machine."""
-        return (*self.timing.disturbances, *self._slower_machine(estimate, limit))
+        """What speaks against the machine or the autotuner."""
+        return (*self.timing.disturbances, *self._slower_machine(estimate, limit), *self._other_kernels(estimate))
 
     def _excused(self, estimate: Estimate, limit: float, paired: bool) -> bool:
         """A disturbed machine slows both of a pair alike, but convicts no lone build that does the same work."""
@@ -118,7 +129,7 @@ class Trial:
         if severity == "off":
             return
         at_fault = self._at_fault(estimate, limit)
-        if at_fault and not paired:
+        if at_fault and not paired and not self._other_kernels(estimate):
             advice = "Run again on a quiet machine, or time both revisions side by side with `--base REF`."
         elif estimate.drift:
             advice = "Pass `--base REF`, so that a paired run settles it."
