@@ -8,9 +8,9 @@ from typing import Any
 
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.evidence import Evidence
-from compile_gate.records.base import TIMED
 from compile_gate.records.files import adapter
 from compile_gate.records.measurement import Measurement
+from compile_gate.records.names import TIMED
 from compile_gate.records.results import CaseResult, Results
 from compile_gate.records.rules import Latency, Rules
 from compile_gate.records.timing import Timing

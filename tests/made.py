@@ -4,16 +4,8 @@ import dataclasses
 
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.evidence import Evidence
-from compile_gate.records.base import CHECKS
-from compile_gate.records.measurement import (
-    CompileCost,
-    Coverage,
-    Environment,
-    Flops,
-    Kernels,
-    Measurement,
-    Memory,
-)
+from compile_gate.records.measurement import CompileCost, Coverage, Environment, Flops, Kernels, Measurement, Memory
+from compile_gate.records.names import CHECKS
 from compile_gate.records.project import parse_config
 from compile_gate.records.results import CaseResult, Results, verdict_of, worst
 from compile_gate.records.timing import Series, Timing

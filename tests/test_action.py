@@ -13,7 +13,7 @@ from made import case, results
 from support import REPOSITORY, TESTS
 
 from compile_gate.records.cases import Shard
-from compile_gate.records.runs import dump_results
+from compile_gate.records.results_files import dump_results
 
 WORKFLOWS = sorted([*REPOSITORY.glob("templates/*.yml"), *REPOSITORY.glob(".github/workflows/*.yml")])
 

@@ -9,9 +9,9 @@ from stand_in import TOKEN, StandIn
 
 from compile_gate.github.api import Api, ApiError
 from compile_gate.github.comment import StickyComment, find_pull
-from compile_gate.github.event import Event
+from compile_gate.github.event import WorkflowEvent
 from compile_gate.records.measurement import Event as Break
-from compile_gate.records.runs import dump_results
+from compile_gate.records.results_files import dump_results
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -25,7 +25,7 @@ def github(request):
 
 
 def post(github, text="hello", sha=NEW, run=2, name="", **options):
-    event = Event("pull_request", "org/demo", "https://github.com", run, sha, None, 7, None, False)
+    event = WorkflowEvent("pull_request", "org/demo", "https://github.com", run, sha, None, 7, None, False)
     return StickyComment(Api(github.url, TOKEN, github.waits.append), event, 7, name, {}).post(text, **options)
 
 
@@ -134,7 +134,7 @@ def environment(github, tmp_path, name):
 
 @pytest.mark.parametrize("name", EVENTS)
 def test_every_event_finds_its_pull_request(github, tmp_path, name):
-    event = Event.read(environment(github, tmp_path, name))
+    event = WorkflowEvent.read(environment(github, tmp_path, name))
     assert (find_pull(Api(github.url, TOKEN), event), event.from_fork, event.base_sha) == (
         7,
         name == "workflow_run",
@@ -143,7 +143,7 @@ def test_every_event_finds_its_pull_request(github, tmp_path, name):
 
 
 def test_a_fork_cannot_aim_its_results_at_another_commit(github, tmp_path):
-    event = Event.read(environment(github, tmp_path, "workflow_run"))
+    event = WorkflowEvent.read(environment(github, tmp_path, "workflow_run"))
     github.pulls[0]["head"]["sha"] = OLD
     assert find_pull(Api(github.url, TOKEN), event) is None
 

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from support import REPOSITORY, UNTIMED
 
-from compile_gate.records.base import CHECKS
+from compile_gate.records.names import CHECKS
 from compile_gate.records.project import parse_config, tomllib
 from compile_gate.records.rules import Config, Rules
 

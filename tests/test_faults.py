@@ -17,13 +17,13 @@ from made import case, measurement, results
 from support import UNTIMED, Project
 
 from compile_gate.engine.cache import open_cache
-from compile_gate.engine.process import Cancelled
-from compile_gate.engine.turns import Turns
+from compile_gate.engine.timing.turns import Turns
+from compile_gate.engine.workers.process import Cancelled
 from compile_gate.records import locks
 from compile_gate.records.baselines import parse_baseline
 from compile_gate.records.measurement import Kernels
 from compile_gate.records.protocol import Machine
-from compile_gate.records.runs import dump_results
+from compile_gate.records.results_files import dump_results
 
 FAULTS = {
     "segfault": ("ctypes.string_at(0)", "crashed with SIGSEGV"),

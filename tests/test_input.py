@@ -11,14 +11,14 @@ from made import case, measurement, results, timing
 from compile_gate import Do, Metric, Workload
 from compile_gate import case as declare
 from compile_gate.declare import DeclarationError
-from compile_gate.records.base import UsageError
 from compile_gate.records.baselines import Baseline, dump_baseline, facts_of, parse_baseline, portable, relative_path
 from compile_gate.records.cases import Shard, matches, pick
+from compile_gate.records.errors import UsageError
 from compile_gate.records.files import MAX_RESULTS_BYTES
 from compile_gate.records.measurement import Event
 from compile_gate.records.project import find_project, parse_config
 from compile_gate.records.quantities import TIME_UNITS, parse_quantity
-from compile_gate.records.runs import dump_results, merge, read_results
+from compile_gate.records.results_files import dump_results, merge, read_results
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 CONFIG = '[rules]\nlatency = { tolerance = "5%", floor = "5 µs" }\n'

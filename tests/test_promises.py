@@ -16,7 +16,7 @@ from compile_gate import testing
 from compile_gate.cli.app import app
 from compile_gate.records.baselines import dump_baseline, parse_baseline
 from compile_gate.records.project import parse_config, tomllib
-from compile_gate.records.runs import dump_results, read_results
+from compile_gate.records.results_files import dump_results, read_results
 
 V1 = TESTS / "samples/v1"
 PYTHON = {

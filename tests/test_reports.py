@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from made import case, measurement, results, scaled, timing
 
 from compile_gate.github import job
-from compile_gate.records.base import Location
 from compile_gate.records.measurement import About, CustomMetric, Event, Kernels, Mismatch
+from compile_gate.records.record import Location
 from compile_gate.records.results import Failure, Figure, Finding, Loosened
 from compile_gate.report import html, junit, markdown, plain, scorecard, text, view
 

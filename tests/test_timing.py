@@ -8,13 +8,13 @@ import random
 import pytest
 from made import CPU, GPU, STEADY, case, failed, judge, measurement, rules, scaled, series, timing
 
-from compile_gate.engine import sampling
-from compile_gate.engine.control import Control
+from compile_gate.engine.timing import sampling
+from compile_gate.engine.timing.control import Control
 from compile_gate.judge.accept import accepted
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.evidence import Evidence
-from compile_gate.records.base import TIMED
 from compile_gate.records.measurement import CompileCost, Flops, Kernels, Profile
+from compile_gate.records.names import TIMED
 from compile_gate.records.protocol import Block
 
 

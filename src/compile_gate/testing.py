@@ -11,7 +11,7 @@ from typing import Any
 from compile_gate.declare import Call, Do, Workload
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.evidence import Evidence
-from compile_gate.records.base import RIGHT
+from compile_gate.records.names import RIGHT
 from compile_gate.records.protocol import Tolerance
 from compile_gate.records.rules import Closeness, Rules
 from compile_gate.report.plain import finding_lines

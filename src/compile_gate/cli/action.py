@@ -10,14 +10,15 @@ from pathlib import Path
 
 from compile_gate.cli import outputs
 from compile_gate.cli.app import app
-from compile_gate.engine.revision import fetch_base, head_commit
+from compile_gate.engine.revisions.git import fetch_base, head_commit
 from compile_gate.github import job
-from compile_gate.github.event import Event
-from compile_gate.records.base import GateError, UsageError, suggest
+from compile_gate.github.event import WorkflowEvent
+from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.files import write_whole
 from compile_gate.records.project import find_project
 from compile_gate.records.results import Failure, Results
-from compile_gate.records.runs import dump_results, merge, read_all
+from compile_gate.records.results_files import dump_results, merge, read_all
+from compile_gate.records.wording import suggest
 from compile_gate.report import markdown, terminal, view
 
 _COUNTED = {"pass": "passed", "warn": "warned", "fail": "failed", "error": "errors", "skip": "skipped"}
@@ -40,7 +41,7 @@ def _words(name: str) -> list[str]:
         raise UsageError(f"The input {name} cannot be split into words: {error}.") from None
 
 
-def _arguments(folder: Path, event: Event | None) -> list[str]:
+def _arguments(folder: Path, event: WorkflowEvent | None) -> list[str]:
     command = _input("command")
     _input("comment")  # a wrong value is refused before the run, not after it
     words = [command, f"--json={folder / 'results.json'}"]
@@ -79,7 +80,10 @@ def measure() -> None:
     folder = Path(tempfile.mkdtemp(prefix="compile-gate-", dir=os.environ.get("RUNNER_TEMP")))
     job.write_outputs({"folder": folder})
     try:
-        code = app(_arguments(folder, Event.read(os.environ)), prog_name="compile-gate", standalone_mode=False) or 0
+        code = (
+            app(_arguments(folder, WorkflowEvent.read(os.environ)), prog_name="compile-gate", standalone_mode=False)
+            or 0
+        )
     except Exception as error:
         if not hasattr(error, "exit_code"):  # the gate's own errors have one, and so have typer's
             traceback.print_exc()
@@ -92,7 +96,7 @@ def measure() -> None:
 
 
 def publish() -> None:
-    folder, name, event = Path(os.environ["RESULTS_FOLDER"]), _input("name"), Event.read(os.environ)
+    folder, name, event = Path(os.environ["RESULTS_FOLDER"]), _input("name"), WorkflowEvent.read(os.environ)
     command, shard = os.environ.get("INPUT_COMMAND"), _input("shard")
     results = merge(read_all([folder / "results.json"]), whole=False)
     setting = outputs.setting_on_github(event, name) if event else markdown.Setting(name)

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from compile_gate.records.base import VERSION, GateError
+from compile_gate.records.errors import GateError
+from compile_gate.records.versions import VERSION
 
 app = typer.Typer(
     help="The CI gate for torch.compile: is this code still right, still compiled and still fast?",

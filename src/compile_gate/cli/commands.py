@@ -7,10 +7,12 @@ from compile_gate.cli.outputs import Files, show
 from compile_gate.engine import refresh as baselines
 from compile_gate.engine import run, survey
 from compile_gate.engine.options import Options
-from compile_gate.records.base import CHECKS, UsageError, plural
+from compile_gate.records.errors import UsageError
+from compile_gate.records.names import CHECKS
 from compile_gate.records.project import Project, find_project
 from compile_gate.records.results import EXIT_CODES, Results
 from compile_gate.records.rules import Rules, flatten
+from compile_gate.records.wording import plural
 from compile_gate.report import plain, terminal
 from compile_gate.report.markdown import Setting
 from compile_gate.report.text import one_line

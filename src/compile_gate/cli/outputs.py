@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from compile_gate.github import job
-from compile_gate.github.event import Event
-from compile_gate.records.base import UsageError
+from compile_gate.github.event import WorkflowEvent
 from compile_gate.records.baselines import portable
+from compile_gate.records.errors import UsageError
 from compile_gate.records.files import write_whole
 from compile_gate.records.results import EXIT_CODES, Results
-from compile_gate.records.runs import dump_results, merge, read_all
+from compile_gate.records.results_files import dump_results, merge, read_all
 from compile_gate.report import html, junit, markdown, plain, scorecard, terminal, text, view
 from compile_gate.report.markdown import Setting
 
@@ -55,7 +55,7 @@ def artifact_prefix(name: str) -> str:
     return f"compile-gate.{portable(name).replace('.', '_').replace('[', '_') if name else 'results'}."
 
 
-def setting_on_github(event: Event, name: str) -> Setting:
+def setting_on_github(event: WorkflowEvent, name: str) -> Setting:
     if event.run_id is None:
         return Setting(name=name, from_fork=event.from_fork)
     folder = f"/tmp/compile-gate-{event.run_id}"
@@ -71,7 +71,7 @@ def show(results: Results, files: Files, setting: Setting, *, offer_accept: bool
         terminal.write(plain.report_lines(results, view.accept(results, sources) if offer_accept else ""))
 
 
-def post_comment(body: str, event: Event | None, name: str, *, create: bool = True) -> None:
+def post_comment(body: str, event: WorkflowEvent | None, name: str, *, create: bool = True) -> None:
     """A failure to post is a warning, and never changes the verdict."""
     from compile_gate.github.api import Api, ApiError
     from compile_gate.github.comment import StickyComment, find_pull
@@ -99,7 +99,7 @@ def post_comment(body: str, event: Event | None, name: str, *, create: bool = Tr
 
 def report(paths: Sequence[Path], files: Files, comment: bool, name: str) -> int:
     results = merge(read_all(paths))
-    event = Event.read(os.environ)
+    event = WorkflowEvent.read(os.environ)
     setting = setting_on_github(event, name) if event else Setting(name, sources=tuple(map(str, paths)))
     show(results, files, setting)
     if comment:

@@ -10,8 +10,8 @@ import pytest
 
 from compile_gate.engine import run, survey
 from compile_gate.engine.options import Options
-from compile_gate.records.base import GateError, UsageError
 from compile_gate.records.cases import CaseSpec
+from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.project import find_project, find_suites
 from compile_gate.records.results import CaseResult, Failure, Results
 from compile_gate.report import plain

@@ -3,7 +3,7 @@
 from importlib import resources
 from pathlib import Path
 
-from compile_gate.records.base import GateError
+from compile_gate.records.errors import GateError
 from compile_gate.records.project import find_project, find_suites
 from compile_gate.report import terminal
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from compile_gate.engine.bench import Bench, in_parallel
-from compile_gate.engine.process import WorkerError
-from compile_gate.records.base import UsageError, suggest
+from compile_gate.engine.workers.process import WorkerError
+from compile_gate.engine.workspace import Workspace, in_parallel
 from compile_gate.records.cases import MAX_CASES, CaseSpec, pick
+from compile_gate.records.errors import UsageError
 from compile_gate.records.project import find_suites
 from compile_gate.records.protocol import Load, Loaded, Machine, Tree
 from compile_gate.records.results import Failure
+from compile_gate.records.wording import suggest
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,9 @@ def unmet(spec: CaseSpec) -> str | None:
     return None
 
 
-def _load(bench: Bench, request: Load) -> Loaded | Failure:
+def _load(workspace: Workspace, request: Load) -> Loaded | Failure:
     try:
-        return bench.launcher.load(request)
+        return workspace.launcher.load(request)
     except WorkerError as error:
         if error.refusal.location is None and error.kind in ("error", "resources"):
             return error.failure  # it crashed or hung, and the other suites can still run
@@ -58,21 +59,21 @@ def _load(bench: Bench, request: Load) -> Loaded | Failure:
         raise UsageError(f"{place}: {hint}{error}") from None
 
 
-def _check_overrides(bench: Bench, ids: Sequence[str]) -> None:
-    for number, override in enumerate(bench.project.config.overrides):
+def _check_overrides(workspace: Workspace, ids: Sequence[str]) -> None:
+    for number, override in enumerate(workspace.project.config.overrides):
         for pattern in override.cases:
             if not pick(pattern, ids):
                 raise UsageError(
-                    f"{bench.project.config_file}: overrides[{number}].cases: {pattern!r} matches no case. "
+                    f"{workspace.project.config_file}: overrides[{number}].cases: {pattern!r} matches no case. "
                     f"Correct or remove it.{suggest(pattern, ids)}"
                 )
 
 
-def discover(bench: Bench, suites: Sequence[str]) -> Catalogue:
-    project, options = bench.project, bench.options
+def discover(workspace: Workspace, suites: Sequence[str]) -> Catalogue:
+    project, options = workspace.project, workspace.options
     tree = Tree(root=str(project.root), pythonpath=project.config.pythonpath)
     requests = [Load(tree=tree, suite_file=file, params=options.params) for file in suites]
-    outcomes = in_parallel(lambda request: _load(bench, request), requests, bench.jobs)
+    outcomes = in_parallel(lambda request: _load(workspace, request), requests, workspace.jobs)
     errors = tuple(each for each in outcomes if isinstance(each, Failure))
     loaded = [each for each in outcomes if isinstance(each, Loaded)]
     cases: dict[str, CaseSpec] = {}
@@ -97,7 +98,7 @@ def discover(bench: Bench, suites: Sequence[str]) -> Catalogue:
         if picked and not any(picked.values()):
             raise UsageError(f"-k {options.patterns[0]}: matches no case.{suggest(options.patterns[0], ids)}")
     if whole:
-        _check_overrides(bench, ids)
+        _check_overrides(workspace, ids)
     wanted = {each for found in picked.values() for each in found} if picked else set(ids)
     dealt = set(options.shard.take(wanted)) if options.shard else wanted
     return Catalogue(tree, cases, [i for i in ids if i in wanted], [i for i in ids if i in dealt], errors, whole)

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from compile_gate.records.base import CHECKS, UsageError, suggest
 from compile_gate.records.cases import Shard
+from compile_gate.records.errors import UsageError
+from compile_gate.records.names import CHECKS
+from compile_gate.records.wording import suggest
 
 
 def _checks(only: list[str], skip: list[str]) -> frozenset[str]:

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from compile_gate.engine.options import Options
 from compile_gate.judge.accept import accepted, what_moved
-from compile_gate.records.base import UsageError
 from compile_gate.records.baselines import Baseline, Store, facts_of, relative_path
 from compile_gate.records.cases import pick
+from compile_gate.records.errors import UsageError
 from compile_gate.records.files import NewerSchemaError
 from compile_gate.records.measurement import SECTIONS
 from compile_gate.records.results import CaseResult, Results
-from compile_gate.records.runs import merge, mixed_commits, read_all
+from compile_gate.records.results_files import merge, mixed_commits, read_all
 
 Action = Literal["created", "updated", "replaced", "unchanged", "refused", "kept", "removed"]
 

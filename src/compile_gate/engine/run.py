@@ -8,23 +8,26 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from compile_gate.engine import device, selftest
-from compile_gate.engine.base import Base
-from compile_gate.engine.bench import Bench, in_parallel, open_bench
-from compile_gate.engine.builds import Site
+from compile_gate.engine import selftest
 from compile_gate.engine.cache import digest
-from compile_gate.engine.case_run import CaseRun, CrowdedError
+from compile_gate.engine.cases.builds import Site
+from compile_gate.engine.cases.case_run import CaseRun, CrowdedError
 from compile_gate.engine.discovery import Catalogue, discover, elsewhere
 from compile_gate.engine.options import Options
-from compile_gate.engine.process import Cancelled, WorkerError
-from compile_gate.engine.revision import Revision, head_commit
-from compile_gate.engine.turns import Turns
-from compile_gate.records.base import VERSION, GateError, UsageError, quote
+from compile_gate.engine.revisions.base_revision import BaseRevision
+from compile_gate.engine.revisions.git import Commit, head_commit
+from compile_gate.engine.timing.turns import Turns
+from compile_gate.engine.workers import device
+from compile_gate.engine.workers.process import Cancelled, WorkerError
+from compile_gate.engine.workspace import Workspace, in_parallel, open_workspace
 from compile_gate.records.baselines import Baseline, Store, relative_path
+from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.files import NewerSchemaError
 from compile_gate.records.project import Project, find_suites
 from compile_gate.records.protocol import Load, Machine
 from compile_gate.records.results import CaseResult, Failure, Finding, Results, verdict_of
+from compile_gate.records.versions import VERSION
+from compile_gate.records.wording import quote
 
 
 class Progress(Protocol):
@@ -45,16 +48,16 @@ def suites_of(project: Project, options: Options) -> list[str]:
     return suites
 
 
-def site_of(bench: Bench, machine: Machine, cases: int) -> Site:
-    runner = bench.options.runner or device.runner_key(machine)
-    return Site(bench, machine, runner, Turns(machine, bench.stop), max(1, min(bench.jobs, cases)))
+def site_of(workspace: Workspace, machine: Machine, cases: int) -> Site:
+    runner = workspace.options.runner or device.runner_key(machine)
+    return Site(workspace, machine, runner, Turns(machine, workspace.stop), max(1, min(workspace.jobs, cases)))
 
 
 class _Run:
-    def __init__(self, bench: Bench, revision: Revision | None, progress: Progress) -> None:
-        self._bench, self._options, self._progress = bench, bench.options, progress
-        self._store = store_of(bench.project, bench.options)
-        self._base = Base(bench, revision, self._store) if revision else None
+    def __init__(self, workspace: Workspace, revision: Commit | None, progress: Progress) -> None:
+        self._workspace, self._options, self._progress = workspace, workspace.options, progress
+        self._store = store_of(workspace.project, workspace.options)
+        self._base = BaseRevision(workspace, revision, self._store) if revision else None
         self._done: dict[str, CaseResult] = {}
         self._order: Sequence[str] = ()
         self._usage_error: UsageError | None = None
@@ -62,10 +65,10 @@ class _Run:
         self.results = Results(
             verdict="pass",
             cases=(),
-            commit=head_commit(bench.project.root),
-            against=revision.commit if revision and bench.options.against else None,
-            shard=bench.options.shard,
-            options=bench.options.to_repeat(),
+            commit=head_commit(workspace.project.root),
+            against=revision.commit if revision and workspace.options.against else None,
+            shard=workspace.options.shard,
+            options=workspace.options.to_repeat(),
             gate_version=VERSION,
         )
 
@@ -99,7 +102,7 @@ class _Run:
         if catalogue.whole:
             owned = {relative_path(runner, case_id).as_posix() for case_id in catalogue.cases}
             self._add(orphans=[file for file in self._store.files(runner) if file not in owned])
-        if self.results.orphans and "baseline" in self._options.checks & self._bench.project.config.rules.active():
+        if self.results.orphans and "baseline" in self._options.checks & self._workspace.project.config.rules.active():
             files = self.results.orphans
             yield Finding(
                 check="baseline",
@@ -125,7 +128,7 @@ class _Run:
         self._progress.say("Testing the probes, once for this version of torch")
         blind = [
             proof
-            for proof in selftest.prove(dataclasses.replace(site, parallel=self._bench.jobs), quick=True)
+            for proof in selftest.prove(dataclasses.replace(site, parallel=self._workspace.jobs), quick=True)
             if proof.problem
         ]
         blind = [proof for proof in blind if proof.check in self._options.checks]
@@ -140,15 +143,15 @@ class _Run:
         if self._options.refreshing:
             return None
         # Only the last runs' are kept, so that the folder stays small.
-        home = self._bench.cache.folder / "artifacts"
+        home = self._workspace.cache.folder / "artifacts"
         with suppress(OSError):
             for old in sorted(home.iterdir(), key=lambda path: path.stat().st_mtime)[:-10]:
                 shutil.rmtree(old, ignore_errors=True)
-        return home / digest(self._bench.project.root)
+        return home / digest(self._workspace.project.root)
 
     def _one(self, run: CaseRun, alone: bool) -> CaseRun | None:
         """Run a case, or return it to be tried alone."""
-        if self._bench.stop.is_set():
+        if self._workspace.stop.is_set():
             return None
         self._progress.started(run.spec.id)
         try:
@@ -157,7 +160,7 @@ class _Run:
             return run
         except UsageError as error:
             self._usage_error = error
-            self._bench.stop.set()
+            self._workspace.stop.set()
         except Cancelled:
             pass
         else:
@@ -165,15 +168,15 @@ class _Run:
         return None
 
     def measure(self, suites: Sequence[str]) -> None:
-        bench = self._bench
+        workspace = self._workspace
         with ThreadPoolExecutor(1) as pool:
-            inspected = pool.submit(device.inspect, bench.launcher, self._options.device)
-            catalogue = discover(bench, suites)
-        site = site_of(bench, inspected.result(), len(catalogue.mine))
+            inspected = pool.submit(device.inspect, workspace.launcher, self._options.device)
+            catalogue = discover(workspace, suites)
+        site = site_of(workspace, inspected.result(), len(catalogue.mine))
         self._order = catalogue.mine
         self._add(runners=[site.runner], errors=catalogue.errors)
         self._guard_against_a_lost_gpu(site)
-        rules = bench.project.config.rules_for(list(catalogue.cases), site.runner)
+        rules = workspace.project.config.rules_for(list(catalogue.cases), site.runner)
         runs = [
             CaseRun(
                 site,
@@ -208,7 +211,7 @@ class _Run:
     def conclude(self) -> Results:
         cases = tuple(self._done[case_id] for case_id in self._order if case_id in self._done)
         complete = len(cases) == len(self._order) and bool(self.results.runners)
-        if self._bench.stop.is_set() and not complete:
+        if self._workspace.stop.is_set() and not complete:
             self._add(
                 errors=[Failure(phase="run", message=f"The run was stopped with {len(cases)} of its cases finished.")]
             )
@@ -222,9 +225,9 @@ def run(project: Project, options: Options, progress: Progress) -> Results:
     """Wrong usage raises. Whatever else goes wrong is in the results, so that it can be reported."""
     suites = suites_of(project, options)
     ref = options.against or options.base
-    revision = Revision.find(project.root, ref) if ref else None
-    with open_bench(project, options) as bench:
-        current = _Run(bench, revision, progress)
+    revision = Commit.find(project.root, ref) if ref else None
+    with open_workspace(project, options) as workspace:
+        current = _Run(workspace, revision, progress)
         try:
             current.measure(suites)
         except Cancelled:

@@ -5,16 +5,17 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from compile_gate.engine.bench import in_parallel
-from compile_gate.engine.builds import Site
-from compile_gate.engine.case_run import CaseRun
+from compile_gate.engine.cases.builds import Site
+from compile_gate.engine.cases.case_run import CaseRun
 from compile_gate.engine.options import Options
+from compile_gate.engine.workspace import in_parallel
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.evidence import Evidence
-from compile_gate.records.base import CHECKS, TIMED, VERSION
+from compile_gate.records.names import CHECKS, TIMED
 from compile_gate.records.protocol import Load, Tree
 from compile_gate.records.results import CaseResult
 from compile_gate.records.rules import Latency, Rules
+from compile_gate.records.versions import VERSION
 
 # Each canary, and the checks that must fail on it. The quick ones need no compiler.
 _QUICK = {
@@ -68,11 +69,11 @@ def _problem(check: str, clean: CaseResult, planted: CaseResult) -> str | None:
 
 
 def prove(site: Site, *, quick: bool) -> list[Proof]:
-    folder = site.bench.scratch / "selftest"
+    folder = site.workspace.scratch / "selftest"
     folder.mkdir(exist_ok=True)
     shutil.copy(Path(__file__).parents[1] / "measure" / "canaries.py", folder / "gate_canary.py")
     load = Load(tree=Tree(root=str(folder)), suite_file="gate_canary.py")
-    specs = {spec.id: spec for spec in site.bench.launcher.load(load).cases}
+    specs = {spec.id: spec for spec in site.workspace.launcher.load(load).cases}
     hidden = _CUDA_ONLY if site.machine.device == "cpu" else set()
     canaries = {
         name: [c for c in checks if c not in hidden] for name, checks in (_QUICK | ({} if quick else _FULL)).items()
@@ -82,19 +83,19 @@ def prove(site: Site, *, quick: bool) -> list[Proof]:
     def measure(job: tuple[str, bool]) -> CaseResult:
         name, planted = job
         checks = frozenset(CHECKS) - (set() if "latency" in canaries[name] else TIMED)
-        here = dataclasses.replace(site, bench=dataclasses.replace(site.bench, options=Options(checks=checks)))
+        here = dataclasses.replace(site, workspace=dataclasses.replace(site.workspace, options=Options(checks=checks)))
         rules = Rules(latency=Latency(processes=2))
         return CaseRun(here, specs[f"canary/{name}[planted={planted}]"], load, rules).run(alone=True)
 
     jobs = [(name, planted) for name in canaries for planted in (False, True)]
-    results = dict(zip(jobs, in_parallel(measure, jobs, site.bench.jobs), strict=True))
+    results = dict(zip(jobs, in_parallel(measure, jobs, site.workspace.jobs), strict=True))
     proofs = [
         Proof(check, name, _problem(check, results[name, False], results[name, True]))
         for name, checks in canaries.items()
         for check in checks
     ]
     if not any(proof.problem for proof in proofs):
-        site.bench.cache.mark("proven", *_key(site))
+        site.workspace.cache.mark("proven", *_key(site))
     return proofs
 
 
@@ -104,4 +105,4 @@ def _key(site: Site) -> tuple[object, ...]:
 
 
 def proven(site: Site) -> bool:
-    return site.bench.cache.has("proven", *_key(site))
+    return site.workspace.cache.has("proven", *_key(site))

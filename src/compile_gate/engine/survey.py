@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from compile_gate.engine import device, selftest
-from compile_gate.engine.bench import open_bench
+from compile_gate.engine import selftest
 from compile_gate.engine.discovery import discover, elsewhere, unmet
 from compile_gate.engine.options import Options
-from compile_gate.engine.process import Cancelled, WorkerError
 from compile_gate.engine.run import site_of, store_of, suites_of
-from compile_gate.records.base import GateError
+from compile_gate.engine.workers import device
+from compile_gate.engine.workers.process import Cancelled, WorkerError
+from compile_gate.engine.workspace import open_workspace
 from compile_gate.records.cases import CaseSpec
+from compile_gate.records.errors import GateError
 from compile_gate.records.project import Project
 from compile_gate.records.results import Failure
 from compile_gate.records.rules import Rules
@@ -34,9 +35,9 @@ class Listing:
 def list_cases(project: Project, options: Options) -> Listing:
     suites = suites_of(project, options)
     try:
-        with open_bench(project, options) as bench:
-            catalogue = discover(bench, suites)
-            machine = device.inspect(bench.launcher, options.device)
+        with open_workspace(project, options) as workspace:
+            catalogue = discover(workspace, suites)
+            machine = device.inspect(workspace.launcher, options.device)
     except Cancelled:
         raise GateError("Stopped.") from None
     runner, store = options.runner or device.runner_key(machine), store_of(project, options)
@@ -51,10 +52,10 @@ def list_cases(project: Project, options: Options) -> Listing:
 def examine(project: Project, options: Options) -> Iterator[tuple[str, str | None]]:
     """Each thing that was tested, and what is wrong with it, if anything."""
     try:
-        with open_bench(project, options) as bench:
-            machine = device.inspect(bench.launcher, options.device, toolchain=True)
+        with open_workspace(project, options) as workspace:
+            machine = device.inspect(workspace.launcher, options.device, toolchain=True)
             assert machine.environment
-            site, versions = site_of(bench, machine, bench.jobs), machine.environment.software()
+            site, versions = site_of(workspace, machine, workspace.jobs), machine.environment.software()
             lost = options.device == "auto" and machine.device == "cpu" and device.sign_of_a_gpu()
             yield (
                 f"device: {machine.environment.device}, runner {site.runner}",

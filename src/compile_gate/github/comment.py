@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import quote, urlencode
 
 from compile_gate.github.api import ATTEMPTS, Api, ApiError
-from compile_gate.github.event import Event, dig
+from compile_gate.github.event import WorkflowEvent, dig
 
 _MARKER = re.compile(r"<!-- compile-gate name=(\S*) commit=(\w*) run=(\d*) -->")
 _ACTIONS_BOT = "github-actions[bot]"
@@ -33,7 +33,7 @@ def _who_am_i(api: Api, environ: Mapping[str, str]) -> str:
     return _ACTIONS_BOT
 
 
-def find_pull(api: Api, event: Event) -> int | None:
+def find_pull(api: Api, event: WorkflowEvent) -> int | None:
     """An open pull request whose head is the commit that was measured. Nothing in the results has a say."""
     if event.pull or not event.head_sha:
         return event.pull
@@ -47,7 +47,7 @@ def find_pull(api: Api, event: Event) -> int | None:
 
 
 class StickyComment:
-    def __init__(self, api: Api, event: Event, pull: int, name: str, environ: Mapping[str, str]) -> None:
+    def __init__(self, api: Api, event: WorkflowEvent, pull: int, name: str, environ: Mapping[str, str]) -> None:
         self._api, self._event, self._pull = api, event, pull
         self._name = quote(name, safe="").replace("--", "-%2D")
         self._repository = f"repos/{event.repository}"

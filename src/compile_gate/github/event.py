@@ -23,7 +23,7 @@ def _sha(value: object) -> str | None:
 
 
 @dataclass(frozen=True)
-class Event:
+class WorkflowEvent:
     """`run_id` is the run that measured, which for workflow_run is not the one that reports."""
 
     name: str
@@ -37,7 +37,7 @@ class Event:
     from_fork: bool
 
     @classmethod
-    def read(cls, environ: Mapping[str, str]) -> "Event | None":
+    def read(cls, environ: Mapping[str, str]) -> "WorkflowEvent | None":
         repository = environ.get("GITHUB_REPOSITORY", "")
         if not re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
             return None

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from compile_gate.records.base import Location
+from compile_gate.records.record import Location
 from compile_gate.records.results import Results
 
 _PER_LEVEL = 10  # the runner shows no more for one step

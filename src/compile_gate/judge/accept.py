@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from compile_gate.judge import statistics
-from compile_gate.judge.host import Runs, noise_of
-from compile_gate.judge.kernels import same_graph_autotuned
+from compile_gate.judge.checks.kernels import same_graph_autotuned
 from compile_gate.judge.known import total, unmatched
+from compile_gate.judge.timing import statistics
+from compile_gate.judge.timing.stored import StoredComparison, noise_of
 from compile_gate.records.baselines import facts_of
 from compile_gate.records.measurement import SECTIONS, Event, Facts, differences
 from compile_gate.records.quantities import show
@@ -40,17 +40,17 @@ def _same(name: str, old: Any, new: Any) -> bool:
     return bool(old == new)
 
 
-def _times_moved(runs: Runs) -> bool:
-    new, old = runs.timings
+def _times_moved(comparison: StoredComparison) -> bool:
+    new, old = comparison.timings
     if old.subject.stages_us.keys() != new.subject.stages_us.keys() or (old.disturbances and not new.disturbances):
         return True
     if new.control_us and not old.control_us:
         return True
     pairs = [(new.subject.typical_us, old.subject.typical_us)]
     pairs += [(times, old.subject.stages_us[name]) for name, times in new.subject.stages_us.items()]
-    estimates = [runs.estimate(now, before, 0.0) for now, before in pairs]
+    estimates = [comparison.estimate(now, before, 0.0) for now, before in pairs]
     if new.speedups and old.speedups:
-        estimates.append(statistics.against_stored(new.speedups, old.speedups, noise_of(runs.now)))
+        estimates.append(statistics.against_stored(new.speedups, old.speedups, noise_of(comparison.now)))
     # Three errors: fewer than a verdict needs, so whatever `check` would fail is recorded.
     return any(abs(estimate.mean) > 3 * estimate.error() for estimate in estimates)
 
@@ -85,7 +85,7 @@ def accepted(case: CaseResult, old: Facts | None) -> Facts:
             environment = dataclasses.replace(environment, device=kept.device, cpu=kept.cpu, threads=kept.threads)
     elif old.timing and not other_hardware:
         due = changed or old.environment != environment or flagged & {"latency", "speedup"}
-        if timing.processes < 2 or not (due or _times_moved(Runs(case.measurement, old))):
+        if timing.processes < 2 or not (due or _times_moved(StoredComparison(case.measurement, old))):
             timing = old.timing
     if timing is not old.timing:  # new times go with the compile that gave them
         sections |= {name: section for name in ("kernels", "memory") if (section := getattr(new, name))}

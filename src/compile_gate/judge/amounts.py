@@ -5,15 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from compile_gate.judge.evidence import Evidence
-from compile_gate.records.base import quote
 from compile_gate.records.quantities import show, show_change
 from compile_gate.records.results import Figure, Finding, Status
+from compile_gate.records.wording import capital, quote
 
 _DIFF_ROWS = 6
-
-
-def capital(text: str) -> str:
-    return text[:1].upper() + text[1:]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
-from compile_gate.judge import (
+from compile_gate.judge.checks import (
     baseline,
     compile_cost,
     cudagraphs,
@@ -21,8 +21,9 @@ from compile_gate.judge import (
     values,
 )
 from compile_gate.judge.evidence import Evidence, More, Outcomes
-from compile_gate.records.base import CHECKS, RIGHT, Record
 from compile_gate.records.measurement import FROM_A_BREAK
+from compile_gate.records.names import CHECKS, RIGHT
+from compile_gate.records.record import Record
 from compile_gate.records.results import Failure, Figure, Finding
 
 JUDGES: dict[str, Callable[[Evidence], Outcomes]] = {

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from compile_gate.records.base import Record
 from compile_gate.records.measurement import Event, Facts, Measurement
+from compile_gate.records.record import Record
 from compile_gate.records.results import Figure, Finding
 from compile_gate.records.rules import Rules
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from compile_gate.judge.amounts import over_budget
 from compile_gate.judge.evidence import Evidence, Outcomes
-from compile_gate.records.base import plural
 from compile_gate.records.measurement import Event
 from compile_gate.records.results import Figure, Finding, Status
 from compile_gate.records.rules import Known
+from compile_gate.records.wording import plural
 
 _EPSILON = 0.005  # counts per call are rounded
 _MAX_FINDINGS = 10

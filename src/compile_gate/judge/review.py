@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from compile_gate.judge import statistics
 from compile_gate.judge.accept import headlines
-from compile_gate.judge.host import noise_of
 from compile_gate.judge.known import unmatched
-from compile_gate.records.base import CHECKS
+from compile_gate.judge.timing import statistics
+from compile_gate.judge.timing.stored import noise_of
 from compile_gate.records.baselines import Baseline
+from compile_gate.records.names import CHECKS
 from compile_gate.records.quantities import show
 from compile_gate.records.results import Loosened
 from compile_gate.records.rules import Config, Rules, flatten

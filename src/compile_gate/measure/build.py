@@ -14,17 +14,21 @@ import torch
 
 from compile_gate.declare import Context, DeclarationError, Workload
 from compile_gate.measure import frames, imports, machine
-from compile_gate.measure.driver import SEED, Driver, WorkloadError, seed_everything
 from compile_gate.measure.gpu_turns import GpuTurns
 from compile_gate.measure.internals import dynamo, inductor, precision
-from compile_gate.measure.probes import about, breaks, cudagraphs, fallback, flops, memory, profile, randomness
-from compile_gate.measure.probes import recompiles as recompile_probe
+from compile_gate.measure.observers import breaks, cudagraphs, fallback
+from compile_gate.measure.observers import recompiles as recompile_probe
+from compile_gate.measure.probes import about, flops, memory, profile
 from compile_gate.measure.probes.timing import Stopwatch
-from compile_gate.measure.probes.values import RECORDED_PASSES, Recorder
 from compile_gate.measure.suites import Suite
+from compile_gate.measure.values import randomness
+from compile_gate.measure.values.recorder import RECORDED_PASSES, Recorder
+from compile_gate.measure.workload.driver import SEED, Driver, WorkloadError, seed_everything
 from compile_gate.records import protocol
-from compile_gate.records.base import RIGHT, TIMED, GateError, quote
+from compile_gate.records.errors import GateError
 from compile_gate.records.measurement import CompileCost, Measurement, Missing
+from compile_gate.records.names import RIGHT, TIMED
+from compile_gate.records.wording import quote
 
 T = TypeVar("T")
 # Enough for a workload that compiles on every pass to reach Dynamo's limit of 8.

@@ -16,8 +16,9 @@ from typing import Any
 from urllib.parse import unquote, urlparse
 
 from compile_gate.measure import frames
-from compile_gate.records.base import GateError, quote
+from compile_gate.records.errors import GateError
 from compile_gate.records.protocol import Tree
+from compile_gate.records.wording import quote
 
 _AT_START = frozenset(sys.modules)
 _IMPORT = re.compile(r"\s*(?:import|from) (\w+)")

@@ -10,13 +10,14 @@ import torch
 
 from compile_gate.declare import Workload
 from compile_gate.measure import frames, machine
-from compile_gate.measure.driver import Driver, WorkloadError, seeds_kept
-from compile_gate.measure.holdings import Holdings
 from compile_gate.measure.internals import dynamo, precision
-from compile_gate.measure.probes import breaks, compare, fallback, randomness, recompiles
-from compile_gate.measure.probes.values import RECORDED_PASSES, Recorder
-from compile_gate.records.base import RIGHT
+from compile_gate.measure.observers import breaks, fallback, recompiles
+from compile_gate.measure.values import compare, randomness
+from compile_gate.measure.values.recorder import RECORDED_PASSES, Recorder
+from compile_gate.measure.workload.driver import Driver, WorkloadError, seeds_kept
+from compile_gate.measure.workload.holdings import Holdings
 from compile_gate.records.measurement import Measurement
+from compile_gate.records.names import RIGHT
 from compile_gate.records.protocol import Compare, Comparison, Tolerance
 
 

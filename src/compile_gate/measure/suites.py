@@ -14,11 +14,12 @@ import torch
 
 from compile_gate import declare
 from compile_gate.measure import frames, imports
-from compile_gate.measure.driver import seed_everything
 from compile_gate.measure.internals import inductor
-from compile_gate.records.base import Location, suggest
+from compile_gate.measure.workload.driver import seed_everything
 from compile_gate.records.cases import CaseSpec, suite_name
 from compile_gate.records.protocol import Load, Loaded
+from compile_gate.records.record import Location
+from compile_gate.records.wording import suggest
 
 
 @dataclass(frozen=True)

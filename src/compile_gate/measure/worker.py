@@ -8,11 +8,12 @@ from compile_gate.declare import DeclarationError, Skipped
 from compile_gate.measure import frames, machine
 from compile_gate.measure.build import RunningBuild
 from compile_gate.measure.channel import Channel
-from compile_gate.measure.driver import WorkloadError
-from compile_gate.measure.probes import compare
 from compile_gate.measure.suites import Suite
+from compile_gate.measure.values import compare
+from compile_gate.measure.workload.driver import WorkloadError
 from compile_gate.records import protocol
-from compile_gate.records.base import GateError, quote
+from compile_gate.records.errors import GateError
+from compile_gate.records.wording import quote
 
 _TOOLCHAIN = {
     "InvalidCxxCompiler": "No working C++ compiler was found, and Inductor needs one. Install g++, or set CXX.",

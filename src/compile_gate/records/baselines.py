@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from compile_gate.records.base import SCHEMA_VERSION, GateError, UsageError
+from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.files import MAX_SMALL_BYTES, adapter, dump_json, load_json, read_bytes, write_whole
 from compile_gate.records.locks import folder_held
 from compile_gate.records.measurement import Facts
+from compile_gate.records.versions import SCHEMA_VERSION
 
 _PLAIN = re.compile(r"[a-z0-9_][a-z0-9_.,=+\[\]-]{0,79}(?<!\.)")
 _RESERVED = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?")

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from compile_gate.records.base import Location, Record, UsageError
+from compile_gate.records.errors import UsageError
+from compile_gate.records.record import Location, Record
 
 MAX_CASES = 100_000
 

@@ -1,8 +1,8 @@
 """Reading files as people save them, with one clear message for what is wrong, and writing them whole."""
 
-import codecs
 import dataclasses
 import functools
+import io
 import json
 import os
 import re
@@ -14,17 +14,13 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from compile_gate.records.base import SCHEMA_VERSION, GateError, UsageError, suggest
+from compile_gate.records.errors import GateError, UsageError
+from compile_gate.records.versions import SCHEMA_VERSION
+from compile_gate.records.wording import suggest
 
 T = TypeVar("T")
 MAX_SMALL_BYTES = 4 * 2**20  # config and baselines, which are a few KiB
 MAX_RESULTS_BYTES = 512 * 2**20  # 10,000 cases take about a tenth of this
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -40,11 +36,9 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def decode(data: bytes, name: str, remedy: str) -> str:
-    encoding = next((encoding for bom, encoding in _BOMS if data.startswith(bom)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2] and data[:2] != b"\0\0":
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    """The text of a file in UTF-8 or UTF-16, with any line ends."""
     try:
-        text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{name}:{line}: is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None

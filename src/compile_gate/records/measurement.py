@@ -3,7 +3,8 @@
 from dataclasses import field
 from typing import Literal
 
-from compile_gate.records.base import COMPILED, COST, TIMED, Location, Record
+from compile_gate.records.names import COMPILED, COST, TIMED
+from compile_gate.records.record import Location, Record
 from compile_gate.records.timing import Timing
 
 # In a failed guard: the result of the operation that broke the graph, as the next graph receives it.

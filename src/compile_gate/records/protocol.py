@@ -6,9 +6,9 @@ Requests travel pickled. Replies travel as JSON, and are validated: user code ha
 from dataclasses import field
 from typing import Literal
 
-from compile_gate.records.base import Location, Record
 from compile_gate.records.cases import CaseSpec
 from compile_gate.records.measurement import Environment, Measurement, Mismatch
+from compile_gate.records.record import Location, Record
 
 Role = Literal["eager", "compiled", "reference", "aligned"]
 

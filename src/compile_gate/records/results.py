@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from compile_gate.records.base import RIGHT, SCHEMA_VERSION, Location, Record
 from compile_gate.records.cases import Shard
 from compile_gate.records.measurement import Facts, Measurement
+from compile_gate.records.names import RIGHT
+from compile_gate.records.record import Location, Record
+from compile_gate.records.versions import SCHEMA_VERSION
 
 Severity = Literal["fail", "warn", "info"]
 Verdict = Literal["pass", "warn", "fail", "error"]

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
-from compile_gate.records.base import CHECKS
 from compile_gate.records.cases import matches, pick
+from compile_gate.records.names import CHECKS
 from compile_gate.records.quantities import parse_quantity, show
 
 _QUANTITY = WithJsonSchema({"type": ["string", "number"]})

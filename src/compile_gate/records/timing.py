@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import field
 
-from compile_gate.records.base import Record
+from compile_gate.records.record import Record
 
 QUANTILES = 21
 

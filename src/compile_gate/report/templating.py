@@ -5,8 +5,8 @@ import functools
 import jinja2
 from markupsafe import Markup, escape
 
-from compile_gate.records.base import plural
 from compile_gate.records.quantities import show
+from compile_gate.records.wording import plural
 from compile_gate.report import text, view
 
 

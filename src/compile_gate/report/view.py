@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from compile_gate.records.base import plural, quote
 from compile_gate.records.measurement import Event
 from compile_gate.records.quantities import show, show_change
 from compile_gate.records.results import CaseResult, Figure, Finding, Results
+from compile_gate.records.wording import plural, quote
 from compile_gate.report.text import command
 
 ICONS = {"pass": "✅", "warn": "⚠️", "fail": "❌", "error": "💥", "skip": "⏭️", "info": "💬"}

@@ -1,1 +1,1 @@
-"""One probe per file. Each turns a running build into a record."""
+"""Probes replay a workload's calls in order to measure something. There is a file for each."""

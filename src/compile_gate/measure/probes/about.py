@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from compile_gate.declare import Metric, Workload, value_name
-from compile_gate.measure import trees
-from compile_gate.measure.driver import Driver
-from compile_gate.records.base import GateError
+from compile_gate.measure.workload import trees
+from compile_gate.measure.workload.driver import Driver
+from compile_gate.records.errors import GateError
 from compile_gate.records.measurement import About, CustomMetric, OutputSummary
 from compile_gate.records.quantities import significant
 

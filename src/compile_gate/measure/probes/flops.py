@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.utils import flop_counter
 
-from compile_gate.measure.driver import SEED, Driver
 from compile_gate.measure.internals import operators
+from compile_gate.measure.workload.driver import SEED, Driver
 from compile_gate.records.measurement import Flops
 
 _MOVING = {"_to_copy", "copy_", "clone", "cat", "stack", "_local_scalar_dense", "fill_", "zero_", "arange"}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from compile_gate.measure.holdings import Holdings
+from compile_gate.measure.workload.holdings import Holdings
 
 
 def requested_bytes(which: str) -> int:

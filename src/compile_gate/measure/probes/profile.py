@@ -9,11 +9,11 @@ from functools import partial
 import torch
 
 from compile_gate.measure import frames
-from compile_gate.measure.driver import SEED, Driver
 from compile_gate.measure.internals import inductor, profiler
 from compile_gate.measure.internals.dynamo import Watch
 from compile_gate.measure.probes import kernels, memory, syncs
-from compile_gate.records.base import GateError
+from compile_gate.measure.workload.driver import SEED, Driver
+from compile_gate.records.errors import GateError
 from compile_gate.records.measurement import Coverage, Event, Kernels, Memory, Profile
 
 _ATTEMPTS = 3

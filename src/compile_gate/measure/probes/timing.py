@@ -19,8 +19,8 @@ import torch
 from torch import nn
 
 from compile_gate.declare import DeclarationError, Reported, Workload
-from compile_gate.measure.driver import Driver
 from compile_gate.measure.internals import modules
+from compile_gate.measure.workload.driver import Driver
 from compile_gate.records.protocol import Block
 from compile_gate.records.quantities import TIME_UNITS
 

@@ -1,0 +1,1 @@
+"""Git, and the base revision that a change is compared with."""

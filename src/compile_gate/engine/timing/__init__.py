@@ -1,0 +1,1 @@
+"""Timing live builds, and keeping other work out of the way meanwhile."""

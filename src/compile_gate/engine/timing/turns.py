@@ -1,0 +1,66 @@
+"""Taking turns on a device: many may compile, or one may time."""
+
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from compile_gate.engine.workers.process import Cancelled
+from compile_gate.records import locks
+from compile_gate.records.protocol import Machine
+
+_GRACE_S = 0.03  # for a case to go from one step to its next without losing its place
+
+
+class Turns:
+    """One lock for each device, shared by all runs on the machine.
+
+    Within a run, turns go in phases: all work that can be done, then all timing that waits. Taken in their order of
+    arrival, each timing would wait for a single case's builds, and the cases would compile one after another.
+    """
+
+    def __init__(self, machine: Machine, stop: threading.Event) -> None:
+        shared = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()  # jobs may each have a TMPDIR
+        folder = Path(os.environ.get("COMPILE_GATE_LOCKS") or Path(shared, "compile-gate-locks")).absolute()
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            folder.chmod(0o1777)
+        self._path = str(folder / (machine.uuid or "cpu"))
+        self.gpu_lock = f"{self._path}.autotune" if machine.uuid else None
+        self._stop = stop
+        self._changed, self._one_timer = threading.Condition(), threading.Lock()
+        self._phase, self._inside, self._left_at = "work", 0, 0.0
+
+    def _check(self) -> None:
+        if self._stop.is_set():
+            raise Cancelled
+
+    @contextmanager
+    def _during(self, phase: Literal["work", "timing"]) -> Iterator[None]:
+        with self._changed:
+            while phase != self._phase and (self._inside or time.monotonic() < self._left_at + _GRACE_S):
+                self._check()
+                self._changed.wait(_GRACE_S)
+            self._phase = phase
+            self._inside += 1
+            self._changed.notify_all()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._inside -= 1
+                self._left_at = time.monotonic()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with self._during("work"), locks.held(self._path, exclusive=False, while_waiting=self._check):
+            yield
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        with self._during("timing"), self._one_timer, locks.held(self._path, exclusive=True, while_waiting=self._check):
+            yield

@@ -1,0 +1,46 @@
+"""Choosing the device, and naming the runner."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+from compile_gate.engine.workers.launcher import Launcher
+from compile_gate.engine.workers.process import WorkerError
+from compile_gate.records.errors import GateError
+from compile_gate.records.protocol import Inspect, Machine
+
+_INSPECT_TIMEOUT_S = 120
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def inspect(launcher: Launcher, device: str, *, toolchain: bool = False) -> Machine:
+    worker = launcher.bare("inspecting the device")
+    try:
+        machine: Machine = worker.ask(Inspect(device=device, toolchain=toolchain), Machine, _INSPECT_TIMEOUT_S)
+    except WorkerError as error:
+        raise GateError(f"The device {device} cannot be inspected: {error}") from None
+    finally:
+        worker.close()
+    if machine.environment is None:
+        raise GateError(f"The device {machine.device} is not available: {' '.join(machine.problems)}")
+    return machine
+
+
+def runner_key(machine: Machine) -> str:
+    assert machine.environment
+    if machine.device == "cpu":
+        return f"cpu-{platform.machine().lower()}"
+    words = re.findall(r"[a-z0-9]+", machine.environment.device.lower())
+    return "-".join(["cuda", *(word for word in words if word != "nvidia")])
+
+
+def sign_of_a_gpu() -> str | None:
+    """Why this machine should have a GPU, if anything says so."""
+    for name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
+        if os.environ.get(name, "") not in ("", "-1", "void", "none", "NoDevFiles"):
+            return f"{name} is set"
+    return next((f"{path} exists" for path in ("/dev/nvidiactl", "/proc/driver/nvidia") if Path(path).exists()), None)

@@ -1,0 +1,175 @@
+"""Starting workers fast: one server imports torch, one more for each suite imports that, and workers fork from it."""
+
+import importlib.util
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+from compile_gate.engine.workers.process import Cancelled, Log, Worker, WorkerError
+from compile_gate.records.errors import GateError
+from compile_gate.records.protocol import Fork, Load, Loaded, Reap, Serve
+
+# The package is loaded by its path, so that nothing that lies beside it shadows the user's packages.
+_BOOT = """
+import importlib.util, sys
+package, numpy_site = sys.argv[1:3]
+sys.path[:] = [entry for entry in sys.path if entry]
+if not importlib.util.find_spec("numpy"):
+    sys.path.append(numpy_site)
+spec = importlib.util.spec_from_file_location("compile_gate", package + "/__init__.py")
+sys.modules["compile_gate"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["compile_gate"])
+from compile_gate.measure.server import main
+main(sys.argv[3:])
+"""
+_PRIVATE = (
+    *("GITHUB_TOKEN", "GH_TOKEN", "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN", "ACTIONS_", "INPUT_"),
+    *("GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH", "GITHUB_STATE", "GITHUB_STEP_SUMMARY"),
+)
+_SERVER_TIMEOUT_S = 300
+_IDLE_SUITES = 6
+_SuiteKey = tuple[str, str]
+
+
+def _environment(cache: Path, device: str) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE)}
+    return {
+        "PYTHONHASHSEED": "0",  # sets keep their order from build to build
+        # OpenMP's idle threads otherwise spin for 8 ms: into the other worker's block, and on a core that their own
+        # main thread is waiting for.
+        **({} if "OMP_WAIT_POLICY" in inherited else {"GOMP_SPINCOUNT": "10000"}),
+        **inherited,
+        "PYTHONUNBUFFERED": "1",
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # any other check for CUDA spoils forking
+        "TEARDOWN_CUPTI": "0",  # the profiler cannot start again beside CUDA graphs once it is torn down
+        "TORCHINDUCTOR_CACHE_DIR": str(cache),
+        "TRITON_CACHE_DIR": str(cache / "triton"),
+        **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
+    }
+
+
+class Launcher:
+    def __init__(self, scratch: Path, cache: Path, device: str, import_timeout_s: float, stop: threading.Event) -> None:
+        self._stop, self._import_timeout_s = stop, import_timeout_s
+        self._lock = threading.RLock()
+        self._loading: dict[_SuiteKey, threading.Lock] = defaultdict(threading.Lock)
+        self._suites: dict[_SuiteKey, Worker | None] = {}
+        self._users: Counter[_SuiteKey] = Counter()
+        self._workers: list[Worker] = []
+        self._forks: bool | None = None
+        ours, theirs = socket.socketpair()
+        log, numpy = Log(), importlib.util.find_spec("numpy")
+        numpy_site = Path(numpy.origin).parents[1] if numpy and numpy.origin else ""
+        arguments = [Path(__file__).parents[2], numpy_site, "server", theirs.fileno(), scratch]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=log.sink,
+                stderr=log.sink,
+                env=_environment(cache, device),
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        os.close(log.sink)
+        self._server = Worker("importing torch", self._process.pid, ours, log, stop, self._process.poll)
+
+    def _ready(self) -> bool:
+        with self._lock:
+            if self._forks is None:
+                try:
+                    self._forks = bool(self._server.ask(None, bool, _SERVER_TIMEOUT_S))
+                except WorkerError as error:
+                    last = error.log.strip().rpartition("\n")[2]
+                    raise GateError(f"torch cannot be imported by {sys.executable}: {last or error}") from None
+            return self._forks
+
+    def _fork(self, server: Worker, name: str, suite: _SuiteKey | None = None) -> Worker:
+        spawn = not self._ready()
+        ours, theirs = socket.socketpair()
+        log = Log()
+        try:
+            pid: int = server.ask(Fork(spawn=spawn), int, _SERVER_TIMEOUT_S, descriptors=(theirs.fileno(), log.sink))
+        finally:
+            theirs.close()
+            os.close(log.sink)
+
+        def reap() -> int | None:
+            try:
+                with suppress(WorkerError, Cancelled):
+                    return int(server.ask(Reap(pid=pid), int, _SERVER_TIMEOUT_S))
+                return None
+            finally:
+                if suite:
+                    self._leave(suite)
+
+        return Worker(name, pid, ours, log, self._stop, reap)
+
+    def _leave(self, suite: _SuiteKey) -> None:
+        with self._lock:
+            self._users[suite] -= 1
+
+    def bare(self, name: str) -> Worker:
+        """A worker that has imported nothing of the user's."""
+        return self._fork(self._server, name)
+
+    def _loaded(self, request: Load, name: str) -> tuple[Worker, Loaded]:
+        worker = self.bare(name)
+        try:
+            return worker, worker.ask(request, Loaded, self._import_timeout_s, f"importing {request.suite_file}")
+        except BaseException:
+            worker.close()
+            raise
+
+    def load(self, request: Load) -> Loaded:
+        """Import a suite, and keep the process as the server of its workers if it is safe to fork."""
+        worker, loaded = self._loaded(request, "")
+        serves = self._ready() and worker.ask(Serve(), bool, self._import_timeout_s)
+        if not serves:
+            worker.close()
+        with self._lock:
+            idle = [key for key, server in self._suites.items() if server and not self._users[key]]
+            retired = [self._suites.pop(key) for key in idle[_IDLE_SUITES - 1 :]]
+            self._suites[request.tree.root, request.suite_file] = worker if serves else None
+        for server in filter(None, retired):
+            server.close()
+        return loaded
+
+    def start(self, request: Load, name: str) -> Worker:
+        """A fresh process that has imported the suite."""
+        key = (request.tree.root, request.suite_file)
+        with self._lock:
+            self._users[key] += 1
+            loading = self._loading[key]
+        try:
+            with loading:
+                if key not in self._suites or ((known := self._suites[key]) and not known.alive()):
+                    self.load(request)
+            server = self._suites[key]
+            worker = self._fork(server, name, key) if server else self._loaded(request, name)[0]
+        except BaseException:
+            self._leave(key)
+            raise
+        with self._lock:
+            self._workers = [*(each for each in self._workers if not each.closed), worker]
+        return worker
+
+    def pids(self) -> list[int]:
+        """The live workers that build cases."""
+        return [worker.pid for worker in self._workers if not worker.closed]
+
+    def close(self) -> None:
+        self._server.hang_up()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5 if self._forks is not None else 0)
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        for server in filter(None, self._suites.values()):
+            server.hang_up()

@@ -1,0 +1,72 @@
+"""What a run holds from its start to its end: a scratch folder, the caches and the launcher."""
+
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from compile_gate.engine.cache import Cache, open_cache
+from compile_gate.engine.options import Options
+from compile_gate.engine.workers.device import cores
+from compile_gate.engine.workers.launcher import Launcher
+from compile_gate.records.project import Project
+
+T = TypeVar("T")
+U = TypeVar("U")
+_BYTES_PER_JOB = 4 * 2**30  # two workers, and the C++ compiler
+_MAX_JOBS = 8
+
+
+@dataclass(frozen=True)
+class Workspace:
+    project: Project
+    options: Options
+    scratch: Path
+    cache: Cache
+    launcher: Launcher
+    stop: threading.Event
+    jobs: int
+
+
+def in_parallel(function: Callable[[T], U], items: Iterable[T], width: int) -> list[U]:
+    """Every call has ended when this returns, or raises the first item's error."""
+    with ThreadPoolExecutor(max(1, width)) as pool:
+        futures = [pool.submit(function, item) for item in items]
+    return [future.result() for future in futures]
+
+
+@contextmanager
+def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
+    numbers: tuple[int, ...] = (
+        (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    )
+    numbers = tuple(each for each in numbers if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN)
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def open_workspace(project: Project, options: Options) -> Iterator[Workspace]:
+    stop = threading.Event()
+    with ExitStack() as stack:
+        stack.enter_context(_stopping_on_signals(stop))
+        scratch = Path(tempfile.mkdtemp(prefix="compile-gate-")).resolve()
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        cache = stack.enter_context(open_cache(project.config.cache_size, scratch / "cache"))
+        compiled = scratch / "compiled" if options.cold else cache.compiled
+        launcher = Launcher(scratch, compiled, options.device, project.config.import_timeout / 1e6, stop)
+        stack.callback(launcher.close)
+        jobs = options.jobs or max(1, min(cores(), psutil.virtual_memory().available // _BYTES_PER_JOB, _MAX_JOBS))
+        yield Workspace(project, options, scratch, cache, launcher, stop, jobs)

@@ -1,0 +1,30 @@
+"""`cudagraphs`: skips and partitions, and graphs that are no longer replayed."""
+
+from compile_gate.judge.evidence import Evidence, Outcomes
+from compile_gate.judge.known import judge_events, unmatched
+from compile_gate.records.measurement import Event
+from compile_gate.records.results import Finding
+from compile_gate.records.wording import quote
+
+_FIXES = (
+    ("mutated", "Do not write to an input in place, or keep it at one address, as a buffer."),
+    ("cpu", "Keep the tensor on the GPU, for instance with `register_buffer`."),
+    ("devicecopy", "Keep the tensor on the GPU, for instance with `register_buffer`."),
+    ("non gpu", "Keep the tensor on the GPU, for instance with `register_buffer`."),
+    ("dynamic", "Pad to a fixed shape."),
+)
+
+
+def judge(evidence: Evidence) -> Outcomes:
+    def describe(event: Event) -> Finding:
+        what = "Skip of a CUDA graph" if event.kind == "skip" else "Partition of a CUDA graph"
+        fix = next((fix for sign, fix in _FIXES if sign in event.operation.lower()), "")
+        return evidence.finding("cudagraphs", f"{what}: {quote(event.operation)}.", event, fix=fix)
+
+    now, before = evidence.now.cudagraphs, evidence.before.cudagraphs if evidence.before else None
+    if now is None:
+        return
+    known = before.events if before else None
+    yield from judge_events(evidence, "cudagraphs", "CUDA graph gap", now.events, known, describe)
+    if before and before.replays_per_call and not now.replays_per_call and not unmatched(now.events, before.events)[0]:
+        yield evidence.finding("cudagraphs", "No CUDA graph is replayed any more.", acceptable=True)

@@ -1,0 +1,16 @@
+"""`flops`: the arithmetic of a call."""
+
+from compile_gate.judge.amounts import Amount
+from compile_gate.judge.evidence import Evidence, Outcomes
+from compile_gate.records.wording import quote
+
+
+def judge(evidence: Evidence) -> Outcomes:
+    now, before, rule = evidence.now.flops, evidence.before.flops if evidence.before else None, evidence.rules.flops
+    if now is None:
+        return
+    yield from evidence.unrecorded("flops", before)
+    earlier = before.per_call if before else None
+    amount = Amount("flops", "FLOPs", now.per_call, earlier, rule.tolerance, rule.floor, "FLOP", most=rule.max)
+    uncounted = (f"Not counted: {', '.join(map(quote, now.uncounted))}.",) if now.uncounted else ()
+    yield from amount.judge(evidence, details=uncounted)

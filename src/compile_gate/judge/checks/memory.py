@@ -1,0 +1,21 @@
+"""`memory`: what a call needs, which large weights would hide, and the peak with them."""
+
+from compile_gate.judge.amounts import Amount
+from compile_gate.judge.checks.kernels import autotuner_may_differ
+from compile_gate.judge.evidence import Evidence, Outcomes
+
+
+def judge(evidence: Evidence) -> Outcomes:
+    now, before, rule = evidence.now.memory, evidence.before.memory if evidence.before else None, evidence.rules.memory
+    if now is None:
+        return
+    yield from evidence.unrecorded("memory", before)
+    was_working, was_peak = (before.working_bytes, before.peak_bytes) if before else (None, None)
+    working = Amount("memory", "memory per call", now.working_bytes, was_working, rule.tolerance, rule.floor, "B")
+    peak = Amount("memory", "peak memory", now.peak_bytes, was_peak, rule.tolerance, rule.floor, "B", most=rule.max)
+    # A change of dtype leaves the graph's size alone too, but moves memory by more than other kernels would.
+    milder = autotuner_may_differ(evidence) if was_working and now.working_bytes < 1.5 * was_working else {}
+    fix = "Look for a wider dtype, or a large temporary that is no longer fused away."
+    fields = milder or {"fix": fix}
+    yield from working.judge(evidence, **fields)
+    yield from peak.judge(evidence, **(milder if working.status == "worse" else {}))

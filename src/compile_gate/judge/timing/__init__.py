@@ -1,0 +1,1 @@
+"""The statistics that `latency` and `speedup` share."""

@@ -1,0 +1,51 @@
+"""Graph breaks, once per site, each with an identity that survives moved lines and new names."""
+
+import re
+from collections.abc import Sequence
+
+from compile_gate.measure import frames
+from compile_gate.measure.internals.dynamo import Message
+from compile_gate.records.measurement import Event
+from compile_gate.records.wording import quote
+
+_KIND = re.compile(r"^(?:Graph Break Reason: )?(.+)\n\s+Explanation: (.*)", re.MULTILINE)
+_CONTEXT = re.compile(r"Developer debug context: (.*(?:\n\s+Exception:.*)?)")  # a backend names its operator below
+# Only operations that belong to Python, torch or a library: the user's own names may change freely.
+_OPERATIONS = (
+    re.compile(r"call_method (?:Tensor|NumpyNdarray)Variable\(.*?\) (\w+)"),
+    re.compile(r"^builtin (\w+)"),
+    re.compile(r"\b((?:aten|prims)\.\w+)"),
+    re.compile(r"module: [\w.]+, qualname: ([\w.]+)"),
+    re.compile(r"<built-in (?:function|method) (\w+)"),
+)
+_NOT_BREAKS = ("recompile limit exceeded", "recompile_limit reached")
+
+
+def kind_of(text: str) -> str:
+    if found := _KIND.search(text):
+        return found[1].strip()
+    reason = re.search(r"Reason: (.*)", text)
+    return re.sub(r"0x[0-9a-f]+|\d+", "N", (reason[1] if reason else text.partition("\n")[0]).strip())[:120]
+
+
+def _operation(text: str) -> str:
+    context = found[1] if (found := _CONTEXT.search(text)) else ""
+    return next((match[1] for pattern in _OPERATIONS if (match := pattern.search(context))), "")
+
+
+def sites(messages: Sequence[Message]) -> tuple[Event, ...]:
+    """Dynamo reports a break again in each enclosing frame and on each recompile."""
+    found: dict[object, Event] = {}
+    for message in messages:
+        kind, operation = kind_of(message.text), _operation(message.text)
+        if any(sign in message.text for sign in _NOT_BREAKS):
+            continue
+        innermost, own = message.stack[-1], frames.own(message.stack)
+        details = [f"It happens in {quote(frames.shorten(innermost))}."] if frames.is_library(innermost[0]) else []
+        if "Skipping the function" in message.text or "results in a skip" in message.text:
+            details.append("Dynamo cannot resume there, so the whole function runs eagerly.")
+        event = frames.event(
+            message.stack, kind, operation=operation, internal=frames.in_torch(innermost[0]), details=details
+        )
+        found.setdefault((own, innermost, kind, operation), event)
+    return tuple(found.values())

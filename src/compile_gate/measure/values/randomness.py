@@ -1,0 +1,177 @@
+"""Judging random values on the real build, whose random numbers are not eager's.
+
+Both builds make many passes without reseeding. A sample of each value's elements then shows which values are
+random, and whether compiling froze them, merged two draws into one, or changed their distribution.
+"""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from compile_gate.measure.values import closeness
+from compile_gate.measure.values.recorder import Key, Leaf, Recorder, load
+from compile_gate.records.measurement import MismatchKind
+from compile_gate.records.wording import quote
+
+_MIN_DRAWS, _MAX_DRAWS, _BUDGET_S = 16, 64, 5.0
+_RUN = 16
+_MAX_PAIRED = 4096
+# Each test is set so that chance trips it in fewer than one case in 10,000.
+_CHANCE = 1e-4
+_T_ELEMENT, _T_POOLED = 10.0, 7.0
+
+
+def _sketch(tensor: torch.Tensor) -> torch.Tensor:
+    """Runs of elements at the halves, thirds and quarters, where `cat` and `stack` put twins; then the mean."""
+    flat = (tensor.real if tensor.is_complex() else tensor).flatten()
+    size = flat.numel()
+    mean = flat.float().nan_to_num(0, 0, 0).mean().reshape(1) if size > 16 * _RUN else flat[:0]
+    if size > 16 * _RUN:
+        starts = {size * part // 12 for part in range(12)} | {tensor.shape[-1] * part // 4 for part in range(4)}
+        flat = flat[sorted({min(start + step, size - 1) for start in starts for step in range(_RUN)})]
+    return torch.cat([flat.double(), mean.double()]).nan_to_num(0, 0, 0).clamp(-1e30, 1e30)
+
+
+def draw(recorder: Recorder, path: Path) -> None:
+    rows: list[dict[Key, Leaf]] = []
+    deadline = time.perf_counter() + _BUDGET_S
+    while len(rows) < _MIN_DRAWS or (len(rows) < _MAX_DRAWS and time.perf_counter() < deadline):
+        rows.append(recorder.sample(_sketch))
+    table: dict[Key, torch.Tensor | None] = {}
+    for key in {key: None for row in rows for key in row}:
+        leaves = [row.get(key) for row in rows]
+        forms = {leaf and (leaf.label, None if leaf.values is None else len(leaf.values)) for leaf in leaves}
+        if len(forms) > 1:
+            table[key] = None  # its very shape or presence is random
+        elif values := [leaf.values for leaf in leaves if leaf and leaf.values is not None]:
+            table[key] = torch.stack(values)
+    torch.save(table, path)
+
+
+def far_apart(got: Leaf, want: Leaf, rtol: float) -> bool:
+    """Whether values differ by more than rounding can explain, where no float64 reference can draw the same numbers."""
+    if got.values is None or want.values is None:
+        return False
+    a, b = (closeness.wide(values).nan_to_num(0, 0, 0) for values in (got.values, want.values))
+    return closeness.rms(a - b) > 10 * max(rtol, closeness.rtol_of(want.label)) * closeness.rms(b) + 1e-6
+
+
+def _moving(draws: torch.Tensor) -> torch.Tensor:
+    return (draws != draws[0]).any(0)
+
+
+def _surprise_of_constant(constant: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """-log of the chance that, by luck, all of one build's draws hit the value that the other seldom has."""
+    n, m = len(constant), len(other)
+    hits = (other == other.mode(0).values).sum(0).double()
+    chosen = torch.lgamma(hits + n + 1) - torch.lgamma(hits + 1)
+    return torch.where(_moving(constant), 0.0, math.lgamma(n + m + 1) - math.lgamma(m + 1) - chosen)
+
+
+def _t(a: torch.Tensor, b: torch.Tensor, allowance: torch.Tensor | float = 0.0) -> torch.Tensor:
+    error = (a.var(0) / len(a) + b.var(0) / len(b)).sqrt()
+    return ((a.mean(0) - b.mean(0)).abs() - allowance).clamp(min=0) / error.clamp(min=1e-300)
+
+
+def _standardized(draws: torch.Tensor) -> torch.Tensor:
+    centered = draws - draws.mean(0)
+    return torch.nn.functional.normalize(centered, dim=0, eps=1e-300)
+
+
+def _well_mixed(draws: torch.Tensor) -> torch.Tensor:
+    """Elements whose draws could be ordered in so many ways that no other matches them by chance."""
+    n = len(draws)
+    hits = (draws == draws.mode(0).values).sum(0).double()
+    orders = math.lgamma(n + 1) - torch.lgamma(hits + 1)
+    two_valued = ((draws == draws.amax(0)) | (draws == draws.amin(0))).all(0)
+    orders = orders - two_valued * torch.lgamma(n - hits + 1)
+    heavy_tailed = _standardized(draws).square().amax(0) > 0.5
+    return (orders > math.log(_MAX_PAIRED / 1e-2)) & ~heavy_tailed
+
+
+@dataclass(frozen=True)
+class Draws:
+    """For each value, a table of draws by elements, or None if its shape varies."""
+
+    eager: dict[Key, torch.Tensor | None]
+    compiled: dict[Key, torch.Tensor | None]
+
+    @classmethod
+    def load(cls, folder: Path) -> "Draws | None":
+        eager, compiled = load(folder / "eager.draws.pt"), load(folder / "compiled.draws.pt")
+        return None if eager is None or compiled is None else cls(eager, compiled)
+
+    def changes_shape(self, key: Key) -> bool:
+        return key in self.eager and self.eager[key] is None
+
+    def varies(self, key: Key) -> bool:
+        tables = (side.get(key) for side in (self.eager, self.compiled))
+        return any(table is not None and bool(_moving(table).any()) for table in tables)
+
+    def _pairs(self) -> dict[Key, tuple[torch.Tensor, torch.Tensor]]:
+        both = ((key, self.compiled.get(key), eager) for key, eager in self.eager.items() if self.varies(key))
+        found = {key: (a, b) for key, a, b in both if a is not None and b is not None and a.shape[1] == b.shape[1]}
+        return dict(sorted(found.items(), key=lambda item: item[0].check != "numerics"))
+
+    def faults(self, rtol: float, comparable: bool) -> Iterator[tuple[Key, MismatchKind, str]]:
+        """`comparable`: every pass starts from the same state, so that distributions must agree."""
+        pairs = self._pairs()
+        elements = sum(ours.shape[1] for ours, _ in pairs.values())
+        enough = math.log(max(elements, 1) / _CHANCE)
+        merged = dict(_merged(pairs))
+        for key, (ours, theirs) in pairs.items():
+            rounding = 4 * max(rtol, 1e-4) * (theirs.mean(0).abs() + closeness.scale_of(theirs)) + 1e-6
+            frozen = (_surprise_of_constant(ours, theirs) > enough) & (theirs.std(0) > rounding)
+            thawed = (_surprise_of_constant(theirs, ours) > enough) & (ours.std(0) > rounding)
+            if frozen.any():
+                part = "is" if not _moving(ours).any() else "has elements that are"
+                yield key, "frozen", f"{part} the same in all {len(ours)} passes, where eager draws afresh"
+            elif key in merged:
+                yield key, "merged", merged[key]
+            elif thawed.any():
+                yield key, "skewed", "is random when compiled, and not in eager"
+            elif comparable and (skew := _skew(ours, theirs, rounding)):
+                yield key, "skewed", skew
+
+
+def _skew(ours: torch.Tensor, theirs: torch.Tensor, rounding: torch.Tensor) -> str | None:
+    shifts = _t(ours, theirs, rounding)
+    if float(shifts.max()) > _T_ELEMENT:
+        worst = int(shifts.argmax())
+        return (
+            f"has an element that averages {ours[:, worst].mean():.4g} compiled and {theirs[:, worst].mean():.4g} eager"
+        )
+    if float(_t(ours.mean(1), theirs.mean(1), rounding.mean())) > _T_POOLED:
+        return f"averages {ours.mean():.4g} compiled and {theirs.mean():.4g} eager"
+    center = torch.cat([ours, theirs]).mean(0)
+    a, b = ((draws - center).square().mean(1).sqrt() for draws in (ours, theirs))
+    if float(_t(a, b, rounding.mean() + 0.02 * b.mean())) > _T_POOLED:
+        return f"has a spread of {a.mean():.4g} compiled and {b.mean():.4g} eager"
+    return None
+
+
+def _merged(pairs: dict[Key, tuple[torch.Tensor, torch.Tensor]]) -> Iterator[tuple[Key, str]]:
+    """Values whose elements move in lockstep with others when compiled, and independently in eager."""
+    owners: list[Key] = []
+    columns: list[tuple[torch.Tensor, torch.Tensor]] = []
+    for key, (ours, theirs) in pairs.items():
+        usable = _well_mixed(ours) & _well_mixed(theirs)
+        if len(owners) < _MAX_PAIRED and usable.any():
+            owners += [key] * int(usable.sum())
+            columns.append((_standardized(ours[:, usable]), _standardized(theirs[:, usable])))
+    if not columns:
+        return
+    a, b = (torch.cat(side, 1).float() for side in zip(*columns, strict=True))
+    together, apart = (a.T @ a).abs(), (b.T @ b).abs()
+    twins, eager_twins = (together > 0.999) & (apart < 0.8), (apart > 0.999) & (together < 0.8)
+    for key in dict.fromkeys(owners):
+        rows = torch.tensor([owner == key for owner in owners])
+        # Chance makes twins in both builds alike.
+        if twins[rows].any(1).float().mean() - eager_twins[rows].any(1).float().mean() >= 0.25:
+            other = owners[int(twins[rows].any(0).nonzero()[-1])]
+            partner = "other elements of its own" if other == key else f"{quote(other.path)} of call {other.call + 1}"
+            yield key, f"gets the same random numbers as {partner}, where eager draws them apart"

@@ -1,0 +1,1 @@
+"""Feeding a workload its calls, and putting back what they change."""

@@ -1,0 +1,172 @@
+"""Feeding a workload its calls. Every probe watches passes that run through here."""
+
+import random
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from compile_gate.declare import Do, Workload
+from compile_gate.measure.workload import trees
+from compile_gate.measure.workload.holdings import Holdings
+from compile_gate.measure.workload.restore import Restorer, fingerprint
+
+SEED = 0
+
+
+class WorkloadError(Exception):
+    """The user's factory or calls raised; the cause says what."""
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def seeds_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _unnamed_leaves(outputs: list[torch.Tensor], known: set[int]) -> dict[str, torch.Tensor]:
+    """Tensors that get gradients although the gate found no name for them. Their values name them."""
+    found, seen = {}, set()
+    nodes: list[Any] = [output.grad_fn for output in outputs]
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        nodes += [child for child, _ in node.next_functions]
+        if isinstance(leaf := getattr(node, "variable", None), torch.Tensor) and id(leaf) not in known:
+            found[f"tensor{list(leaf.shape)}#{zlib.crc32(fingerprint(leaf).encode()):08x}"] = leaf
+    return found
+
+
+class Driver:
+    def __init__(self, workload: Workload, function: Callable[..., Any], device: torch.device) -> None:
+        self.workload, self.device, self._function = workload, device, function
+        self.holdings = Holdings(workload)
+        self.calls = self.holdings.calls
+        self._fresh = True
+        self._cotangents: dict[tuple[object, ...], torch.Tensor] = {}
+        self._own_backward: set[int] = set()
+        self.unnamed: dict[str, torch.Tensor] = {}
+        self.remember_start()
+
+    def remember_start(self) -> None:
+        self.restorer = Restorer(self.holdings, self.workload.grad)
+        self._leaves = [tensor for tensor in self.holdings.all_tensors() if tensor.requires_grad and tensor.is_leaf]
+        self._start_grads = [(leaf, leaf.grad, leaf.grad.clone()) for leaf in self._leaves if leaf.grad is not None]
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def _restore(self) -> None:
+        busy = self.restorer.restore()
+        if self.workload.grad:
+            for leaf in self._leaves:
+                leaf.grad = None
+        for leaf, grad, saved in self._start_grads:
+            leaf.grad = grad.detach().copy_(saved) if grad.requires_grad else grad.copy_(saved)
+        if self.workload.reset:
+            self._untimed(self.workload.reset)
+        elif busy or self._start_grads:
+            self.synchronize()
+
+    def rewind(self) -> None:
+        """Leave the workload as it was found, for another driver or for its owner."""
+        self.restorer.learn()
+        with torch.no_grad():
+            self._restore()
+        self.restorer.drop_new_optimizer_state()
+
+    def _untimed(self, action: Callable[[], object]) -> None:
+        with torch.compiler.set_stance("force_eager"):
+            action()
+        self.synchronize()  # or the next call's launches would hide behind this work
+
+    def one_pass(self, seed: int | None = None) -> Iterator[int]:
+        """Restore the start, run the `Do`s, and yield the index of each call for the caller to `invoke`."""
+        with torch.set_grad_enabled(self.workload.grad):
+            if not self._fresh:
+                self._restore()
+            self._fresh = False
+            if seed is not None:
+                seed_everything(seed)
+            index = 0
+            for step in self.holdings.steps:
+                if isinstance(step, Do):
+                    self._untimed(step.action)
+                    continue
+                if self.device.type == "cuda":
+                    torch.compiler.cudagraph_mark_step_begin()
+                yield index
+                index += 1
+
+    def forward(self, index: int) -> Any:
+        call = self.calls[index]
+        try:
+            if self.workload.context is None:
+                return self._function(*call.args, **call.kwargs)
+            with self.workload.context():
+                return self._function(*call.args, **call.kwargs)
+        except Exception as error:
+            raise WorkloadError from error
+
+    def invoke(self, index: int) -> Any:
+        output = self.forward(index)
+        if self.workload.grad:
+            self.backward(index, output)
+        return output
+
+    def ran_own_backward(self, index: int) -> None:
+        self._own_backward.add(index)
+
+    def _cotangent(self, path: str, output: torch.Tensor) -> torch.Tensor:
+        key = (path, output.shape, output.dtype, output.device)
+        if key not in self._cotangents:
+            # Sixteenths are exact in every dtype, so the float64 reference gets the same numbers. None is near
+            # zero, which would switch a scalar loss off.
+            sixteenths = np.random.default_rng(zlib.crc32(path.encode())).integers(-24, 24, output.numel(), np.int8)
+            sixteenths += np.where(sixteenths < 0, -8, 8).astype(np.int8)
+            self._cotangents[key] = torch.from_numpy(sixteenths).to(output.device, output.dtype).view(output.shape) / 16
+        return self._cotangents[key]
+
+    def backward(self, index: int, output: Any, *, explore: bool = False) -> dict[int, torch.Tensor | None] | None:
+        """Backpropagate unless the call did, and return the gradients by leaf id. Each `.grad` stays as it was."""
+        if index in self._own_backward:
+            return None
+        roots = [(path, tensor) for path, tensor in trees.tensors(output) if tensor.requires_grad]
+        if not roots:
+            return None
+        outputs = [tensor for _, tensor in roots]
+        if explore:
+            found = _unnamed_leaves(outputs, {id(leaf) for leaf in self._leaves})
+            self.unnamed |= found
+            self._leaves += found.values()
+        aside = [(leaf, leaf.grad) for leaf in self._leaves]
+        for leaf, grad in aside:
+            if grad is not None:
+                leaf.grad = None
+        try:
+            torch.autograd.backward(outputs, [self._cotangent(path, tensor) for path, tensor in roots])
+            return {id(leaf): leaf.grad for leaf in self._leaves}
+        except Exception as error:
+            if explore and "backward through the graph a second time" in str(error):
+                self.ran_own_backward(index)
+                return None
+            raise WorkloadError from error
+        finally:
+            for leaf, grad in aside:
+                leaf.grad = grad

@@ -1,0 +1,115 @@
+"""The tensors that a workload holds, under names that are the same in every build."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from compile_gate.declare import Call, DeclarationError, Do, Workload
+from compile_gate.measure.internals import modules
+from compile_gate.measure.workload import trees
+
+_SEARCH_DEPTH = 3
+
+
+def contents(holder: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The leaves of one entry of a workload's state."""
+    if isinstance(holder, nn.Module):
+        for prefix, module in holder.named_modules(prefix=path):
+            for name, tensor in modules.own_tensors(module).items():
+                yield modules.plain_name(f"{prefix}.{name}"), tensor
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                yield from trees.leaves(module.get_extra_state(), modules.plain_name(f"{prefix}.extra_state"))
+    elif isinstance(holder, torch.optim.Optimizer):
+        # Tensors only: compiling changes the flags of an optimizer's groups.
+        for index, group in enumerate(holder.param_groups):
+            yield from trees.tensors(group["params"], f"{path}.param_groups[{index}]['params']")
+        yield from trees.tensors(holder.state_dict(), path)
+    else:
+        yield from trees.leaves(holder.state_dict() if hasattr(holder, "state_dict") else holder, path)
+
+
+def _referred_to(function: Any) -> dict[str, Any]:
+    if isinstance(function, functools.partial):
+        return {
+            "func": function.func,
+            **{f"args[{i}]": arg for i, arg in enumerate(function.args)},
+            **function.keywords,
+        }
+    if inspect.ismethod(function):
+        return {"self": function.__self__}
+    if inspect.isfunction(function):
+        if (inner := inspect.unwrap(function)) is not function:
+            return {"wrapped": inner} if isinstance(inner, nn.Module) else _referred_to(inner)
+        with suppress(ValueError):  # an empty closure cell
+            found = inspect.getclosurevars(function)
+            return {**found.globals, **found.nonlocals}
+    if isinstance(function, (list, tuple)):
+        return {f"[{index}]": item for index, item in enumerate(function)}
+    if isinstance(function, dict):
+        return {f"[{key!r}]": item for key, item in function.items()}
+    return {} if isinstance(function, (*trees.CODE, *trees.WORDS)) else trees.attributes(function)
+
+
+def _reachable(function: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Modules and tensors that a function closes over. They are not state, but have gradients and take memory."""
+    for name, value in _referred_to(function).items():
+        if isinstance(value, (nn.Module, torch.Tensor)):
+            yield path + name, value
+        elif depth < _SEARCH_DEPTH:
+            yield from _reachable(value, path + name if isinstance(value, (list, tuple, dict)) else "", depth + 1)
+
+
+class Holdings:
+    def __init__(self, workload: Workload) -> None:
+        self.steps = [step if isinstance(step, (Call, Do)) else Call(*step) for step in workload.calls]
+        self.calls = calls = [step for step in self.steps if isinstance(step, Call)]
+        self.state: dict[str, Any] = {f"state[{index}]": holder for index, holder in enumerate(workload.state)}
+        for name, holder in self.state.items():
+            if not hasattr(holder, "state_dict") and not any(trees.tensors(holder)):
+                raise DeclarationError(f"Workload: {name} is a {type(holder).__name__}, not a tensor or a state_dict()")
+        function = inspect.unwrap(workload.fn) if inspect.isfunction(workload.fn) else workload.fn
+        owner = getattr(function, "__self__", function)
+        if isinstance(owner, (nn.Module, torch.optim.Optimizer)):
+            self.state["model" if isinstance(owner, nn.Module) else "optimizer"] = owner
+        self.inputs = [
+            {f"args[{index}]": value for index, value in enumerate(call.args)} | call.kwargs for call in calls
+        ]
+        self._nearby = dict(_reachable(function)) if not isinstance(function, nn.Module) else {}
+
+    def state_leaves(self) -> dict[str, Any]:
+        """Each leaf of the state once, under its first name."""
+        seen: set[int] = set()
+        found = {}
+        for path, leaf in (each for name, holder in self.state.items() for each in contents(holder, name)):
+            if not isinstance(leaf, torch.Tensor) or id(leaf) not in seen:
+                seen.add(id(leaf))
+                found[path] = leaf
+        return found
+
+    def input_leaves(self, index: int) -> dict[str, Any]:
+        return {path: leaf for name, value in self.inputs[index].items() for path, leaf in trees.leaves(value, name)}
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Every tensor in reach that is not an input."""
+        nearby = (each for name, holder in self._nearby.items() for each in contents(holder, name))
+        named: dict[int, tuple[str, torch.Tensor]] = {}
+        for path, leaf in (*self.state_leaves().items(), *nearby):
+            if isinstance(leaf, torch.Tensor):
+                named.setdefault(id(leaf), (path, leaf))
+        return dict(named.values())
+
+    def input_tensors(self, index: int) -> dict[str, torch.Tensor]:
+        return {path: leaf for path, leaf in self.input_leaves(index).items() if isinstance(leaf, torch.Tensor)}
+
+    def all_tensors(self) -> list[torch.Tensor]:
+        inputs = (tensor for index in range(len(self.inputs)) for tensor in self.input_tensors(index).values())
+        return list({id(tensor): tensor for tensor in (*self.weights().values(), *inputs)}.values())
+
+    def modules(self) -> list[nn.Module]:
+        holders = (*self.state.values(), *self._nearby.values())
+        return [module for holder in holders if isinstance(holder, nn.Module) for module in holder.modules()]

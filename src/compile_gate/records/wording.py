@@ -1,0 +1,27 @@
+"""Small helpers for writing messages."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest known word or else lists some."""
+    choices = list(known)
+    if close := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f" Did you mean {close[0]!r}?"
+    if not choices:
+        return ""
+    return f" Choose from: {', '.join(choices[:20])}{', ...' if len(choices) > 20 else ''}."
+
+
+def quote(text: object) -> str:
+    """Mark a name or a piece of code in a message. Renderers show what stands between backticks as code."""
+    return "`" + " ".join(str(text).replace("`", "'").split()) + "`"
+
+
+def plural(count: float, noun: str) -> str:
+    return f"{count:g} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
