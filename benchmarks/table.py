@@ -6,19 +6,16 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from compile_gate.judge.case import judge_case
-from compile_gate.judge.evidence import Evidence
+import simulation
+from simulation import Process
+
+from compile_gate.records.checks import Latency, Rules
 from compile_gate.records.files import adapter
-from compile_gate.records.measurement import Measurement
-from compile_gate.records.names import TIMED
 from compile_gate.records.results import CaseResult, Results
-from compile_gate.records.rules import Latency, Rules
 from compile_gate.records.timing import Timing
 
 KINDS = ("launch", "compute")
 SIMULATED_RUNS = 2000
-# One process of each side: (compiled, eager, ratio to the base or None, the control or None, disturbed).
-Process = tuple[float, float, float | None, tuple[float, float] | None, bool]
 
 
 def _tolerance(kind: str, cuda: bool) -> float:
@@ -41,7 +38,7 @@ def _latency(case: CaseResult) -> Any:
 
 def _processes(cases: list[CaseResult]) -> list[Process]:
     return [
-        (*times, bool(timing.disturbances))
+        Process(*times, disturbed=bool(timing.disturbances))
         for timing in map(_timing, cases)
         if timing.eager
         for times in zip(
@@ -54,17 +51,10 @@ def _processes(cases: list[CaseResult]) -> list[Process]:
     ]
 
 
-def _with(template: Measurement | None, drawn: list[Process], control: bool) -> Measurement:
-    assert template and template.timing and template.timing.eager
-    compiled, eager, ratios, controls, disturbed = zip(*drawn, strict=True)
-    timing = Timing(
-        subject=dataclasses.replace(template.timing.subject, typical_us=compiled, p95_us=compiled),
-        eager=dataclasses.replace(template.timing.eager, typical_us=eager, p95_us=eager),
-        base_ratios=tuple(filter(None, ratios)),
-        control_us=tuple(filter(None, controls)) if control else (),
-        disturbances=("busy",) if 2 * sum(disturbed) > len(drawn) else (),
-    )
-    return dataclasses.replace(template, timing=timing)
+def _drawn(rng: random.Random, pool: list[Process], control: bool) -> list[Process]:
+    """No process is drawn twice until they run out."""
+    order = rng.sample(pool, len(pool)) * 2
+    return order if control else [dataclasses.replace(each, control_us=None) for each in order]
 
 
 def _simulate(records: list[dict[str, Any]], stage: str, cuda: bool, control: bool = True) -> float:
@@ -84,15 +74,10 @@ def _simulate(records: list[dict[str, Any]], stage: str, cuda: bool, control: bo
         second = rng.choice([index for index in range(len(runs)) if index != first])
         findings = []
         for kind in KINDS * 10:
-            before, drawn, wanted = _with(templates[kind], rng.sample(pools[first][kind], 5), control), [], 1
-            order = rng.sample(pools[second][kind], len(pools[second][kind]))  # none twice, until they run out
-            while wanted > len(drawn):
-                drawn = (order * 2)[:wanted]
-                now = _with(templates[kind], drawn, control)
-                pairing = "against" if stage == "against" else None
-                judgement = judge_case(Evidence(now, before, rules[kind], TIMED, 20, pairing, False))
-                wanted = judgement.more.processes if judgement.more else 0
-            findings += judgement.findings
+            old, new = (_drawn(rng, pools[index][kind], control) for index in (first, second))
+            paired = stage == "against"
+            stored = None if paired else simulation.run_case(templates[kind], old, rules[kind], None).measurement
+            findings += simulation.run_case(templates[kind], new, rules[kind], stored, against=paired).findings
         failed += any(finding.severity == "fail" for finding in findings)
     return failed / SIMULATED_RUNS
 
@@ -140,7 +125,7 @@ def rows(records: list[dict[str, Any]], cuda: bool) -> Iterator[str]:
             20 * statistics.fmean(e["seconds"] for e in scripts),
         )
         yield f"20 cases: {ours:.0f} s against {theirs:.0f} s ({len(scripts)} scripts run), {theirs / ours:.1f}×"
-        ours = statistics.median(each[0] for each in _processes(_cases(quiet, "stored", "compute")))
+        ours = statistics.median(each.subject_us for each in _processes(_cases(quiet, "stored", "compute")))
         medians = [each["median_us"] for each in scripts if each["kind"] == "compute"]
         theirs = statistics.median(medians)
         spread = f"{min(medians):.0f} to {max(medians):.0f}"

@@ -4,11 +4,21 @@ import dataclasses
 
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.evidence import Evidence
-from compile_gate.records.measurement import CompileCost, Coverage, Environment, Flops, Kernels, Measurement, Memory
-from compile_gate.records.names import CHECKS
+from compile_gate.records.checks import CHECKS
+from compile_gate.records.measurement import (
+    CompileCost,
+    Coverage,
+    CudaGraphs,
+    Environment,
+    Flops,
+    Kernels,
+    Measurement,
+    Memory,
+)
 from compile_gate.records.project import parse_config
 from compile_gate.records.results import CaseResult, Results, verdict_of, worst
 from compile_gate.records.timing import Series, Timing
+from compile_gate.records.values import Comparison, Tally
 
 GPU = Environment(torch="2.11.0", python="3.12", device="GPU", cpu="host", threads=8, cuda="13.0")
 CPU = dataclasses.replace(GPU, device="CPU", cuda=None)
@@ -39,10 +49,19 @@ def scaled(factor, times=STEADY):
     return [factor * time for time in times]
 
 
+def comparison(*differences, **fields):
+    tallies = dict.fromkeys(("numerics", "gradients", "state", "randomness"), Tally(compared=3))
+    return Comparison(**{"tallies": tallies, "differences": differences, **fields})
+
+
 def measurement(**fields):
     return Measurement(
         **{
             "environment": GPU,
+            "definition": {"grad": "True"},
+            "values": comparison(),
+            "fallbacks": (),
+            "cudagraphs": CudaGraphs(replays_per_call=0),
             "coverage": Coverage(graph_runs=1, outside_ops=0),
             "graph_breaks": (),
             "recompiles": (),
@@ -70,7 +89,7 @@ def case(name="s/f", now=None, before=None, runner="cuda-gpu", **fields):
     now, before = now or measurement(), before or measurement()
     judgement = judge(now, before)
     defaults = {"findings": judgement.findings, "figures": judgement.figures, "measurement": now, "reference": None}
-    fields = defaults | fields
+    fields = defaults | {"checks": judgement.accounts} | fields
     fields.setdefault("verdict", verdict_of(fields["findings"], fields.get("errors", ())))
     return CaseResult(id=name, runner=runner, **fields)
 

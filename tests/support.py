@@ -1,5 +1,6 @@
 """Running the real command on scratch projects, and reading what it wrote."""
 
+import ast
 import json
 import os
 import shutil
@@ -110,3 +111,11 @@ def before_and_after(project, *arguments):
     """Record the suites' "before" side, and check their "after" side against it."""
     before = project.gate("refresh", *arguments, SIDE="before")
     return before, project.gate("check", *arguments, SIDE="after")
+
+
+def expectations(suite):
+    """The name and the docstring of each case in a file of suites/."""
+    functions = [
+        node for node in ast.parse((TESTS / "suites" / suite).read_text()).body if isinstance(node, ast.FunctionDef)
+    ]
+    return [(node.name, ast.get_docstring(node)) for node in functions if node.decorator_list]

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -114,6 +115,44 @@ def test_only_and_param_change_the_work(shop):
     assert run.code == 0 and len(run.results["cases"]) == 1
     assert (measured["graph_breaks"], measured["kernels"], measured["timing"]) == ([], None, None)
     assert measured["about"]["info"] == {"scale": "2.5"}
+
+
+def test_a_refresh_that_accepts_a_change_does_not_say_that_it_failed(shop):
+    shop.edit("src/shop/model.py", "max()", "max().item()")
+    shop.write("compile-gate.toml", "[rules]\ngraph_breaks = { max = 0 }")
+    run = shop.gate("refresh", *UNTIMED, "-k", "batch=8", "-k", "somtimes")
+    assert run.code == 0 and "graph breaks: 0 → 1" in run.output and "over the budget" in run.output
+    assert not re.search("fail|regressed", run.output, re.IGNORECASE), run.output
+    assert "-k `somtimes` matches no case. Did you mean 's/sometimes'?" in run.output
+
+
+def test_a_budget_that_binds_nothing_is_an_error_and_the_results_are_kept(shop):
+    shop.write("compile-gate.toml", '[[overrides]]\ncases = "sometimes"\ncustom = { metrics = { top1 = { min = 1 } } }')
+    run = shop.gate("check", *UNTIMED, "-k", "sometimes")
+    assert run.code == 2 and "overrides[0].custom.metrics.top1: none of its cases has such a metric" in run.output
+    assert run.measured("sometimes") and shop.gate("report", shop.results_file).code == 2
+
+
+def test_a_check_that_ends_early_leaves_no_older_report(shop):
+    older = [shop.write(name, "older") for name in ("r.json", "r.md")]
+    run = shop.gate("check", "--only", "no_such_check", "--json", "r.json", "--markdown", "r.md")
+    assert run.code == 2 and not any(path.exists() for path in older)
+
+
+@pytest.mark.parametrize("command", [["report"], ["refresh", "--from"]])
+@pytest.mark.parametrize("cases", [(), (case(verdict="skip", skip_reason="no GPU"),)], ids=["none", "all skipped"])
+def test_results_without_a_case_exit_2(project, command, cases):
+    project.write("r.json", dump_results(results(*cases)))
+    run = project.gate(*command, "r.json")
+    assert run.code == 2 and "No case ran" in run.output and "PASS" not in run.output
+
+
+def test_refresh_names_results_of_another_commit(project):
+    head = project.commit()
+    for commit in (head, "a" * 40):
+        project.write("r.json", dump_results(results(case(), commit=commit)))
+        run = project.gate("refresh", "--from", "r.json")
+        assert run.code == 0 and ("These results are of commit aaaaaaaaaaaa" in run.output) == (commit != head)
 
 
 def test_list_shows_cases_and_their_rules(shop):

@@ -1,5 +1,6 @@
 """The pytest plugin, and the assertions for ordinary tests."""
 
+import collections
 import re
 import subprocess
 import sys
@@ -77,6 +78,23 @@ def test_matches_eager():
     assert_matches_eager(lambda x: (x * x + 1).sqrt() - x.abs(), [(torch.randn(16, 16).bfloat16() * 4,)])
     with pytest.raises(AssertionError, match="`output` of call 1 differs"):
         assert_matches_eager(off, X, **QUICK)
+
+
+def test_nothing_compared_is_no_pass():
+    with pytest.raises(AssertionError, match="`compare` picks nothing"):
+        assert_matches_eager(Workload(lambda x: x.sin(), X, compare=lambda output: None), **QUICK)
+
+
+def test_an_exception_of_the_workload_reaches_the_test_as_it_is():
+    with pytest.raises(ZeroDivisionError):
+        assert_matches_eager(lambda x: 1 / 0, X, **QUICK)
+
+
+def test_a_queue_is_left_as_it_was():
+    waiting = collections.deque([1.0, 2.0])
+    inner = torch.compile(lambda x, scale: x * scale, **QUICK)
+    assert_matches_eager(Workload(lambda x: inner(x, waiting.popleft()), X, self_compiled=True))
+    assert list(waiting) == [1.0, 2.0]
 
 
 def test_the_workload_and_torch_are_left_as_they_were():

@@ -1,9 +1,7 @@
 """Further faults of each kind, and changes that look like faults and are not."""
 
-import ast
-
 import pytest
-from support import TESTS, UNTIMED, Project, before_and_after
+from support import TESTS, UNTIMED, Project, before_and_after, expectations
 
 LIBRARY = """
 def normalize(x, checked):
@@ -11,13 +9,6 @@ def normalize(x, checked):
         raise ValueError
     return x / 2
 """
-
-
-def expectations(suite):
-    functions = [
-        node for node in ast.parse((TESTS / "suites" / suite).read_text()).body if isinstance(node, ast.FunctionDef)
-    ]
-    return [(node.name, ast.get_docstring(node)) for node in functions if node.decorator_list]
 
 
 def assert_verdict(before, after, name, check):

@@ -21,6 +21,7 @@ QUICK = [
     *("num_compile_only_branch", "grad_compile_only_round", "state_window_shift", "rand_merged_draws"),
     *("nc_forward_bypass", "gb_swapped", "rc_lazy_cache", "kern_opaque_norm", "mem_logits_upcast"),
     *("ct_unrolled_loop", "ok_bf16_rounding", "ok_known_break_into_helper"),
+    *("queue_more_steps", "grad_double_backward", "ok_jagged_refactor"),
 ]
 GROUPS = {
     "quick": QUICK,
@@ -38,7 +39,7 @@ def measured(tmp_path_factory):
         if group not in done:
             project = Project(tmp_path_factory.mktemp(group) / "project", "cuda" if group == "cuda" else "cpu")
             project.copy(TESTS / "pairs", TESTS / "suites/gate_pairs.py")
-            arguments = (*UNTIMED, *(word for name in GROUPS[group] for word in ("-k", f"={name}]")))
+            arguments = (*UNTIMED, *(word for name in GROUPS[group] for word in ("-k", f"pairs/{name}")))
             before, after = before_and_after(project, *arguments)
             stored = project.baselines()
             done[group] = project, before, after, project.gate("refresh", *arguments, SIDE="before"), stored
@@ -47,15 +48,13 @@ def measured(tmp_path_factory):
     return measure
 
 
-def case_of(run, name):
-    return next(case["id"] for case in run.results["cases"] if f"={name}]" in case["id"])
-
-
 @pytest.mark.parametrize(("group", "name"), [pytest.param(g, n, marks=MARKS[g]) for g in GROUPS for n in GROUPS[g]])
 def test_pair(measured, group, name):
     _, before, after, again, _ = measured(group)
-    case, kind = case_of(after, name), EXPECTED[name]
-    assert before.case(case)["verdict"] == again.case(case)["verdict"] == "pass", before.output + again.output
+    case, kind = f"pairs/{name}", EXPECTED[name]
+    for run in (before, again):  # every pair is given `grad=True`, and some have nothing to differentiate
+        findings = [each for each in run.case(case)["findings"] if "gave no gradient" not in each["message"]]
+        assert not findings and not run.case(case)["errors"], run.output
     if kind == "none":
         assert after.case(case)["verdict"] in ("pass", "warn"), after.output
         return

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import uuid
 
 import pytest
 from support import UNTIMED, Project
@@ -30,9 +31,18 @@ def test_a_blind_probe_is_an_error_and_never_a_pass(project, tmp_path):
         """,
     )
     path = f"{project.root / 'elsewhere'}:{os.environ.get('PYTHONPATH', '')}"
-    run = project.gate("check", *UNTIMED, PYTHONPATH=path, COMPILE_GATE_CACHE=str(tmp_path / "cache"))
-    assert run.code == 3
+    run = project.gate("refresh", *UNTIMED, PYTHONPATH=path, COMPILE_GATE_CACHE=str(tmp_path / "cache"))
+    assert (run.code, run.results["errors"][0]["phase"]) == (3, "self-test")
     assert "The probe of `graph_breaks` is blind" in run.output
+    assert run.measured("f")["graph_breaks"] is None and run.measured("f")["kernels"]
+
+
+@pytest.mark.slow
+def test_the_self_test_runs_again_under_other_settings(project):
+    project.suite("@case(eager_only=True)\ndef f(ctx): return Workload(torch.sin, [(torch.ones(2),)])")
+    project.gate("refresh", *UNTIMED)
+    assert "Testing the probes" not in project.gate("check", *UNTIMED).output
+    assert "Testing the probes" in project.gate("check", *UNTIMED, TORCH_NEW_SETTING=str(uuid.uuid4())).output
 
 
 def test_a_break_made_by_the_backend_names_its_operator(project):
@@ -69,7 +79,13 @@ def test_a_suite_may_run_a_backward_on_import(tmp_path, device):
     assert run.code == 0, run.output
 
 
-def test_a_kept_cache_does_not_run_an_old_backward(project):
+FORCED_CACHES = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "1", "TORCHINDUCTOR_AUTOGRAD_CACHE": "1"}
+
+
+@pytest.mark.parametrize(
+    "variables", [pytest.param({}, marks=pytest.mark.slow), FORCED_CACHES], ids=["plain", "forced"]
+)
+def test_a_kept_cache_does_not_run_an_old_backward(project, variables):
     project.suite(
         """
         @torch.library.custom_op("tests::double", mutates_args=())
@@ -84,9 +100,9 @@ def test_a_kept_cache_does_not_run_an_old_backward(project):
             return Workload(lambda x: double(x).sin(), [(torch.randn(8, requires_grad=True),)], grad=True)
         """
     )
-    assert project.gate("refresh", *UNTIMED).code == 0
+    assert project.gate("refresh", *UNTIMED, **variables).code == 0
     project.edit("gate_s.py", "grad * 2", "grad * 3")
-    run = project.gate("check", *UNTIMED)
+    run = project.gate("check", *UNTIMED, **variables)
     assert run.code == 0, run.output  # eager runs the new backward, so a stale one would differ
 
 

@@ -14,12 +14,13 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made import case, measurement, results, scaled, timing
+from made import case, comparison, measurement, results, scaled, timing
 
 from compile_gate.github import job
-from compile_gate.records.measurement import About, CustomMetric, Event, Kernels, Mismatch
+from compile_gate.records.measurement import About, Coverage, CustomMetric, Event, Kernels, Profile
 from compile_gate.records.record import Location
-from compile_gate.records.results import Failure, Figure, Finding, Loosened
+from compile_gate.records.results import Account, Failure, Figure, Finding, Loosened
+from compile_gate.records.values import Difference, Place
 from compile_gate.report import html, junit, markdown, plain, scorecard, text, view
 
 cmarkgfm = pytest.importorskip("cmarkgfm")
@@ -76,9 +77,10 @@ def everywhere(word):
         timing=timing(stages={word: scaled(0.5)}),
     )
     figure = Figure(check=word, name=word, unit=word, now=2, baseline=1, allowed=word, status="worse")
+    account = Account(check=word, status="left_out", looked_at=1, unit=word, reason=word, left_out_by="flag")
     error = Failure(phase=word, message=word, location=place, log=word)
     return results(
-        case(word, now, runner=word, findings=(finding,), figures=(figure,), errors=(error,)),
+        case(word, now, runner=word, findings=(finding,), figures=(figure,), errors=(error,), checks=(account,)),
         case(f"{word}2", runner=word, findings=(dataclasses.replace(finding, severity="warn"),), skip_reason=word),
         errors=(error,),
         notes=(word,),
@@ -137,7 +139,7 @@ def test_the_comment_leads_with_the_verdict_and_the_line():
 
 def test_what_only_a_rule_can_allow_is_not_offered_for_accepting():
     wrong = measurement(
-        mismatches=(Mismatch(check="numerics", kind="differs", where="`output`", message="differs"),),
+        values=comparison(Difference(place=Place(check="numerics", path="output", call=0), kind="form")),
         graph_breaks=(ITEM,),
     )
     assert "refresh" not in markdown.render(results(case(now=wrong)))
@@ -236,3 +238,31 @@ def test_the_page_draws_in_a_browser(tmp_path, scheme, background):
         timeout=120,
     )
     assert f"<title>{background}{' true' * 6}</title>" in dom.stdout
+
+
+def all_reports(run):
+    renderers = (markdown.render, html.render, junit.render, lambda each: "\n".join(plain.report_lines(each, "")))
+    return [render(run) for render in renderers]
+
+
+def test_every_report_says_how_much_is_compiled():
+    eager = Profile(wall_us=1, host_self_us=1, events=1, operators=200)
+    run = results(case(now=measurement(coverage=Coverage(graph_runs=1, outside_ops=2), eager_profile=eager)))
+    assert all("99%" in report for report in (*all_reports(run), scorecard.render_markdown(run)))
+    assert next(csv.DictReader(io.StringIO(scorecard.render_csv(run))))["compiled (fraction)"] == "0.99"
+
+
+def test_every_report_says_what_was_left_out():
+    accounts = (
+        Account(check="latency", status="left_out", left_out_by="flag"),
+        Account(check="memory", status="left_out", left_out_by="rule"),
+    )
+    for report in all_reports(results(case(checks=accounts))):
+        assert re.search(r"Left out by .*latency", report) and re.search(r"Switched off by a rule: .*memory", report)
+    assert not [report for report in all_reports(results(case())) if "Left out" in report]
+
+
+@pytest.mark.parametrize(("new", "word"), [(True, "failed"), (False, "regressed")])
+def test_a_new_case_has_not_regressed(new, word):
+    run = results(case(now=REGRESSED, new=new))
+    assert view.headline(run) == f"1 of 1 case {word}" and "scale = logits" in markdown.render(run)

@@ -6,15 +6,13 @@ import os
 import random
 
 import pytest
+import simulation
 from made import CPU, GPU, STEADY, case, failed, judge, measurement, rules, scaled, series, timing
 
 from compile_gate.engine.timing import sampling
 from compile_gate.engine.timing.control import Control
 from compile_gate.judge.accept import accepted
-from compile_gate.judge.case import judge_case
-from compile_gate.judge.evidence import Evidence
 from compile_gate.records.measurement import CompileCost, Flops, Kernels, Profile
-from compile_gate.records.names import TIMED
 from compile_gate.records.protocol import Block
 
 
@@ -243,7 +241,7 @@ def test_slower_than_eager_warns_and_names_a_mode():
 
 
 def simulate(rng, environment, spread, drift, slowdown, text="", pairs=False, host=None, control=True, threads=None):
-    """The engine's loop on one of 20 cases. Each run lies off by `drift`, and each process by `spread`.
+    """The real planner on one of 20 cases. Each run lies off by `drift`, and each process by `spread`.
 
     With `host`, the GPU waits for a host whose speed lies off by that much, which eager and the control follow.
     With `threads`, both builds also wait for another thread, whose speed lies off by that much.
@@ -253,22 +251,15 @@ def simulate(rng, environment, spread, drift, slowdown, text="", pairs=False, ho
         offset, speed = rng.gauss(0, drift), math.exp(rng.gauss(0, host)) if host else 1
         factor *= math.exp(rng.gauss(0, threads)) if threads else 1
         times = [1000 * factor * speed * math.exp(offset + rng.gauss(0, spread)) for _ in range(count)]
-        loops = [(200 * speed * math.exp(rng.gauss(0, 0.01)),) * 2 for _ in times] if host and control else []
+        loops = [(200 * speed * math.exp(rng.gauss(0, 0.01)),) * 2 if host and control else None for _ in times]
+        return times, 2000 * factor * speed, loops
 
-        def first(wanted):
-            ratios = tuple(time / 1000 for time in times[:wanted]) if pairs else ()
-            found = timing(times[:wanted], 2000 * factor * speed, base_ratios=ratios, control_us=tuple(loops[:wanted]))
-            profile = busy(100 if host else times[0], bool(threads))
-            return measurement(environment=environment, timing=found, profile=profile)
-
-        return first
-
-    before, now, wanted = run(5, 1)(5), run(15, slowdown), 1
-    while wanted:
-        pairing = "against" if pairs else None
-        judgement = judge_case(Evidence(now(wanted), before, text or DEFAULTS, TIMED, 20, pairing, False))
-        wanted = judgement.more.processes if judgement.more else 0
-    return judgement
+    times, eager, loops = run(5, 1)
+    before = measurement(environment=environment, timing=timing(times, eager, control_us=tuple(filter(None, loops))))
+    times, eager, loops = run(15, slowdown)
+    processes = [simulation.Process(time, eager, time / 1000, loop) for time, loop in zip(times, loops, strict=True)]
+    counted = measurement(environment=environment, profile=busy(100 if host else times[0], bool(threads)))
+    return simulation.run_case(counted, processes, text or DEFAULTS, before, against=pairs)
 
 
 DEFAULTS, TIGHT = rules(), rules('latency = { tolerance = "1%" }')

@@ -83,12 +83,14 @@ def check(
     from compile_gate.cli import commands, outputs
     from compile_gate.engine.options import Options
 
+    files = outputs.Files(json, markdown, html, junit, scorecard, csv)
+    files.remove_older()
     options = Options.parse(
         paths, patterns, params, only, skip, shard,
         device=device, runner=runner, baselines=baselines, against=against, base=base,
         cold=cold, jobs=jobs, artifacts=artifacts,
     )  # fmt: skip
-    raise typer.Exit(commands.check(options, outputs.Files(json, markdown, html, junit, scorecard, csv)))
+    raise typer.Exit(commands.check(options, files))
 
 
 @app.command()
@@ -117,11 +119,13 @@ def refresh(
     from compile_gate.cli import commands, outputs
     from compile_gate.engine.options import Options
 
+    files = outputs.Files(json, markdown, html, junit, scorecard, csv)
+    if not sources:  # one of those may be an output too
+        files.remove_older()
     options = Options.parse(
         paths, patterns, params, only, skip, shard,
         device=device, runner=runner, baselines=baselines, cold=cold, jobs=jobs, refreshing=True,
     )  # fmt: skip
-    files = outputs.Files(json, markdown, html, junit, scorecard, csv)
     raise typer.Exit(commands.refresh(options, files, sources or [], prune))
 
 

@@ -12,8 +12,8 @@ from compile_gate.github.event import WorkflowEvent
 from compile_gate.records.baselines import portable
 from compile_gate.records.errors import UsageError
 from compile_gate.records.files import write_whole
-from compile_gate.records.results import EXIT_CODES, Results
-from compile_gate.records.results_files import dump_results, merge, read_all
+from compile_gate.records.results import Results
+from compile_gate.records.results_files import dump_results, merge, read_all, requiring_a_case
 from compile_gate.report import html, junit, markdown, plain, scorecard, terminal, text, view
 from compile_gate.report.markdown import Setting
 
@@ -28,7 +28,7 @@ class Files:
     csv: Path | None = None
 
     def __post_init__(self) -> None:
-        """Found before the run, not after an hour of it."""
+        """A path that cannot be written is refused before the run, and not after an hour of it."""
         given = {f"--{flag}": path for flag, path in vars(self).items() if path}
         for flag, path in given.items():
             place = next(each for each in (path, *path.absolute().parents) if each.exists())
@@ -36,6 +36,12 @@ class Files:
                 raise UsageError(f"{flag} {path}: no file can be written there.")
             if sum(other.absolute() == path.absolute() for other in given.values()) > 1:
                 raise UsageError(f"{flag} {path}: another output goes to the same file.")
+
+    def remove_older(self) -> None:
+        """So that a run which ends early leaves no earlier run's report to be taken for its own."""
+        for path in filter(None, vars(self).values()):
+            if path.is_file() and not path.absolute().is_relative_to("/dev"):
+                path.resolve().unlink()
 
     def write(self, results: Results, setting: Setting) -> None:
         for path, render in (
@@ -47,7 +53,7 @@ class Files:
             (self.csv, scorecard.render_csv),
         ):
             if path:
-                write_whole(path.resolve() if path.is_file() else path, render(results))
+                write_whole(path.resolve() if path.is_file() or not path.exists() else path, render(results))
 
 
 def artifact_prefix(name: str) -> str:
@@ -63,12 +69,12 @@ def setting_on_github(event: WorkflowEvent, name: str) -> Setting:
     return Setting(name, event.run_url, fetch, (folder,), event.from_fork)
 
 
-def show(results: Results, files: Files, setting: Setting, *, offer_accept: bool = True) -> None:
+def show(results: Results, files: Files, setting: Setting) -> None:
     try:
         files.write(results, setting)
     finally:
         sources = [str(files.json)] if files.json else setting.sources
-        terminal.write(plain.report_lines(results, view.accept(results, sources) if offer_accept else ""))
+        terminal.write(plain.report_lines(results, view.accept(results, sources)))
 
 
 def post_comment(body: str, event: WorkflowEvent | None, name: str, *, create: bool = True) -> None:
@@ -98,10 +104,10 @@ def post_comment(body: str, event: WorkflowEvent | None, name: str, *, create: b
 
 
 def report(paths: Sequence[Path], files: Files, comment: bool, name: str) -> int:
-    results = merge(read_all(paths))
+    results = requiring_a_case(merge(read_all(paths)))
     event = WorkflowEvent.read(os.environ)
     setting = setting_on_github(event, name) if event else Setting(name, sources=tuple(map(str, paths)))
     show(results, files, setting)
     if comment:
         post_comment(markdown.render(results, setting), event, name)
-    return EXIT_CODES[results.verdict]
+    return results.exit_code

@@ -76,7 +76,7 @@ class Gate:
             )
             self._results = run.run(self._project, options, TerminalProgress())
         for case in self._results.cases:
-            if case.id == item.spec.id:
+            if case.id == item.spec.id and not any(error.usage for error in self._results.errors):
                 return case
         raise GateError("\n".join(line for error in self._results.errors for line in plain.error_lines(error, "")))
 
@@ -106,7 +106,7 @@ class CaseItem(pytest.Item):
             self._result = self._gate.result(self)
         except GateError as error:
             raise pytest.fail.Exception(for_log(str(error)), pytrace=False) from None
-        self._text = for_log("\n".join(plain.case_lines(self._result)))
+        self._text = for_log("\n".join((*plain.case_lines(self._result), *plain.extent_lines(self._result))))
         if self._result.verdict == "error":
             pytest.fail(self._text, pytrace=False)
 

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from compile_gate.engine.parallel import in_parallel
 from compile_gate.engine.workers.process import WorkerError
-from compile_gate.engine.workspace import Workspace, in_parallel
+from compile_gate.engine.workspace import Workspace
 from compile_gate.records.cases import MAX_CASES, CaseSpec, pick
 from compile_gate.records.errors import UsageError
 from compile_gate.records.project import find_suites
 from compile_gate.records.protocol import Load, Loaded, Machine, Tree
-from compile_gate.records.results import Failure
-from compile_gate.records.wording import suggest
+from compile_gate.records.results import Failure, Finding
+from compile_gate.records.wording import quote, suggest
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Catalogue:
     mine: list[str]
     errors: tuple[Failure, ...]
     whole: bool
+    findings: tuple[Finding, ...]
 
 
 def elsewhere(spec: CaseSpec, machine: Machine) -> str | None:
@@ -57,6 +59,12 @@ def _load(workspace: Workspace, request: Load) -> Loaded | Failure:
         place = error.refusal.location or request.suite_file
         hint = "" if error.kind == "declaration" else f"{request.suite_file} cannot be imported: "
         raise UsageError(f"{place}: {hint}{error}") from None
+
+
+def unmatched_patterns(patterns: Sequence[str], ids: Sequence[str]) -> tuple[Finding, ...]:
+    """A warning for each `-k` that selects nothing while others do."""
+    messages = (f"-k {quote(each)} matches no case.{suggest(each, ids)}" for each in patterns if not pick(each, ids))
+    return tuple(Finding(check="baseline", severity="warn", message=message) for message in messages)
 
 
 def _check_overrides(workspace: Workspace, ids: Sequence[str]) -> None:
@@ -96,9 +104,10 @@ def discover(workspace: Workspace, suites: Sequence[str]) -> Catalogue:
                 f"--param {name}: no case has a parameter of that name. `compile-gate list` shows the cases."
             )
         if picked and not any(picked.values()):
-            raise UsageError(f"-k {options.patterns[0]}: matches no case.{suggest(options.patterns[0], ids)}")
+            raise UsageError(f"-k {', '.join(picked)}: matches no case.{suggest(options.patterns[0], ids)}")
     if whole:
         _check_overrides(workspace, ids)
     wanted = {each for found in picked.values() for each in found} if picked else set(ids)
     dealt = set(options.shard.take(wanted)) if options.shard else wanted
-    return Catalogue(tree, cases, [i for i in ids if i in wanted], [i for i in ids if i in dealt], errors, whole)
+    selected, mine = ([case_id for case_id in ids if case_id in chosen] for chosen in (wanted, dealt))
+    return Catalogue(tree, cases, selected, mine, errors, whole, unmatched_patterns(options.patterns, ids))

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from compile_gate.records.cases import Shard
+from compile_gate.records.checks import CHECKS
 from compile_gate.records.errors import UsageError
-from compile_gate.records.names import CHECKS
 from compile_gate.records.wording import suggest
 
 

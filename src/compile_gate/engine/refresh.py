@@ -4,16 +4,18 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+from compile_gate.engine.discovery import unmatched_patterns
 from compile_gate.engine.options import Options
 from compile_gate.judge.accept import accepted, what_moved
+from compile_gate.judge.checks.fallback import mostly_eager
 from compile_gate.records.baselines import Baseline, Store, facts_of, relative_path
 from compile_gate.records.cases import pick
+from compile_gate.records.checks import RIGHT
 from compile_gate.records.errors import UsageError
 from compile_gate.records.files import NewerSchemaError
-from compile_gate.records.measurement import SECTIONS
-from compile_gate.records.results import CaseResult, Results
+from compile_gate.records.results import CaseResult, Results, verdict_of
 from compile_gate.records.results_files import merge, mixed_commits, read_all
 
 Action = Literal["created", "updated", "replaced", "unchanged", "refused", "kept", "removed"]
@@ -26,10 +28,11 @@ class Change:
     details: tuple[str, ...] = ()
 
 
-def _refresh(store: Store, case: CaseResult) -> Change:
+def _refresh(store: Store, case: CaseResult, checks: frozenset[str]) -> Change:
     if case.wrong:
         return Change("refused", case.id, ("it is wrong or not compiled, which only a rule can allow",))
-    if case.measurement is None or case.errors:
+    # A probe that failed costs only its own figures, unless nothing is then known about whether the case is right.
+    if case.measurement is None or any(error.check in (None, "fallback", *RIGHT) for error in case.errors):
         return Change("kept", case.id, (f"skipped: {case.skip_reason}" if case.skip_reason else "it was not measured",))
     action: Action = "created"
     try:
@@ -39,19 +42,14 @@ def _refresh(store: Store, case: CaseResult) -> Change:
     except UsageError:
         stored, action = None, "replaced"
     old = facts_of(stored) if stored else None
-    new = accepted(case, old)
+    new = accepted(case, old, checks)
     if new == old:
         return Change("unchanged", case.id)
     fields = {field.name: getattr(new, field.name) for field in dataclasses.fields(new)}
     store.write(Baseline(id=case.id, runner=case.runner, **fields))
-    return Change("updated", case.id, tuple(what_moved(old, new))) if old else Change(action, case.id)
-
-
-def _narrowed(case: CaseResult, checks: frozenset[str]) -> CaseResult:
-    if case.measurement is None:
-        return case
-    left_out: dict[str, Any] = {name: None for name, users in SECTIONS.items() if not users & checks}
-    return dataclasses.replace(case, measurement=dataclasses.replace(case.measurement, **left_out))
+    warning = mostly_eager(case.measurement) if "fallback" in checks else None
+    details = (*(what_moved(old, new) if old else ()), *([f"warning: {warning.message}"] if warning else ()))
+    return Change("updated" if old else action, case.id, details)
 
 
 def from_files(paths: Sequence[Path], options: Options) -> Results:
@@ -70,15 +68,33 @@ def from_files(paths: Sequence[Path], options: Options) -> Results:
     wanted = set(options.shard.take(wanted)) if options.shard else wanted
     return dataclasses.replace(
         results,
-        cases=tuple(_narrowed(case, options.checks) for case in cases if case.id in wanted),
+        cases=tuple(case for case in cases if case.id in wanted),
+        findings=unmatched_patterns(options.patterns, ids),
         runners=(options.runner,) if options.runner else results.runners,
         shard=options.shard or results.shard,
     )
 
 
-def write_baselines(store: Store, results: Results, prune: bool) -> list[Change]:
+def as_accepted(results: Results, *, budgets_too: bool = False) -> Results:
+    """The results of a refresh, in which what it accepts has not failed. It accepts a case that is over a budget."""
+
+    def accept(case: CaseResult) -> CaseResult:
+        if case.wrong or case.verdict != "fail":
+            return case
+        findings = tuple(
+            dataclasses.replace(f, severity="warn") if f.severity == "fail" and (f.acceptable or budgets_too) else f
+            for f in case.findings
+        )
+        return dataclasses.replace(case, findings=findings, verdict=verdict_of(findings, case.errors))
+
+    cases = tuple(map(accept, results.cases))
+    verdict = verdict_of(results.findings, results.errors, (case.verdict for case in cases))
+    return dataclasses.replace(results, cases=cases, verdict=verdict)
+
+
+def write_baselines(store: Store, results: Results, checks: frozenset[str], prune: bool) -> list[Change]:
     with store.updating():
-        changes = [_refresh(store, case) for case in results.cases]
+        changes = [_refresh(store, case, checks) for case in results.cases]
         if prune:
             # Only files that are really there and belong to no case: the list may come from someone else's run.
             present = {file for runner in results.runners for file in store.files(runner)}

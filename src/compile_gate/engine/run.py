@@ -2,32 +2,36 @@
 
 import dataclasses
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from compile_gate.engine import selftest
+from compile_gate.engine import selftest, upkeep
 from compile_gate.engine.cache import digest
-from compile_gate.engine.cases.builds import Site
-from compile_gate.engine.cases.case_run import CaseRun, CrowdedError
+from compile_gate.engine.cases.brief import Brief
+from compile_gate.engine.cases.run_in_workers import run_in_workers
 from compile_gate.engine.discovery import Catalogue, discover, elsewhere
 from compile_gate.engine.options import Options
+from compile_gate.engine.parallel import in_parallel
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.revisions.git import Commit, head_commit
-from compile_gate.engine.timing.turns import Turns
+from compile_gate.engine.runner import Runner
 from compile_gate.engine.workers import device
 from compile_gate.engine.workers.process import Cancelled, WorkerError
-from compile_gate.engine.workspace import Workspace, in_parallel, open_workspace
-from compile_gate.records.baselines import Baseline, Store, relative_path
+from compile_gate.engine.workspace import Workspace, open_workspace
+from compile_gate.judge.evidence import Pairing
+from compile_gate.records.baselines import Baseline, Store, facts_of
+from compile_gate.records.cases import CaseSpec
+from compile_gate.records.checks import Rules
 from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.files import NewerSchemaError
+from compile_gate.records.measurement import Missing
 from compile_gate.records.project import Project, find_suites
-from compile_gate.records.protocol import Load, Machine
-from compile_gate.records.results import CaseResult, Failure, Finding, Results, verdict_of
+from compile_gate.records.protocol import Load, Tree
+from compile_gate.records.results import CaseResult, Failure, Results, verdict_of
 from compile_gate.records.versions import VERSION
-from compile_gate.records.wording import quote
 
 
 class Progress(Protocol):
@@ -46,11 +50,6 @@ def suites_of(project: Project, options: Options) -> list[str]:
         places = ", ".join(map(str, options.paths)) or str(project.root)
         raise UsageError(f"There is no suite, a file named gate_*.py, in {places}. `compile-gate init` writes one.")
     return suites
-
-
-def site_of(workspace: Workspace, machine: Machine, cases: int) -> Site:
-    runner = workspace.options.runner or device.runner_key(machine)
-    return Site(workspace, machine, runner, Turns(machine, workspace.stop), max(1, min(workspace.jobs, cases)))
 
 
 class _Run:
@@ -76,20 +75,6 @@ class _Run:
         grown = {name: (*(getattr(self.results, name) or ()), *items) for name, items in more.items()}
         self.results = dataclasses.replace(self.results, **grown)  # type: ignore[arg-type]
 
-    def _guard_against_a_lost_gpu(self, site: Site) -> None:
-        if self._options.device != "auto" or site.machine.device != "cpu":
-            return
-        for_gpus = any(file.startswith("cuda") for file in self._store.files())
-        sign = device.sign_of_a_gpu() or (f"the runner is {site.runner}" if site.runner.startswith("cuda") else None)
-        if not sign and for_gpus and not self._store.files(site.runner):
-            sign = "all baselines are for other runners, some of them GPUs"
-        if sign:
-            raise GateError(
-                f"torch sees no GPU, but {sign}. Repair the runner, or pass `--device cpu` if that is meant."
-            )
-        if for_gpus:
-            self._add(notes=["There is no GPU here, so the baselines for GPUs were not checked."])
-
     def _stored(self, runner: str, case_id: str) -> Baseline | None:
         try:
             return self._store.read(runner, case_id)
@@ -98,44 +83,17 @@ class _Run:
                 raise
             return None
 
-    def _upkeep(self, catalogue: Catalogue, runner: str) -> Iterator[Finding]:
-        if catalogue.whole:
-            owned = {relative_path(runner, case_id).as_posix() for case_id in catalogue.cases}
-            self._add(orphans=[file for file in self._store.files(runner) if file not in owned])
-        if self.results.orphans and "baseline" in self._options.checks & self._workspace.project.config.rules.active():
-            files = self.results.orphans
-            yield Finding(
-                check="baseline",
-                severity="warn",
-                message=f"{len(files)} {'baseline has' if len(files) == 1 else 'baselines have'} no case any more.",
-                details=tuple(map(quote, files[:10])),
-                fix="Remove them with `compile-gate refresh --prune`.",
-            )
-        if (
-            self._base
-            and self._options.against
-            and (files_changed := list(self._base.revision.changed_dependency_files()))
-        ):
-            message = (
-                f"Dependency files changed ({', '.join(map(quote, files_changed))}), but both revisions ran with the "
-                "packages installed now, so their effect is not seen."
-            )
-            yield Finding(check="baseline", severity="warn", message=message)
-
-    def _self_test(self, site: Site) -> bool:
-        if selftest.proven(site):
-            return True
-        self._progress.say("Testing the probes, once for this version of torch")
-        blind = [
-            proof
-            for proof in selftest.prove(dataclasses.replace(site, parallel=self._workspace.jobs), quick=True)
-            if proof.problem
-        ]
-        blind = [proof for proof in blind if proof.check in self._options.checks]
+    def _self_test(self, runner: Runner) -> tuple[Missing, ...]:
+        """The checks whose probes are blind here. They make the run an error, and the other checks still run."""
+        if selftest.proven(runner):
+            return ()
+        self._progress.say("Testing the probes, once for this version of torch and these settings")
+        problems = {proof.check: proof.problem for proof in selftest.prove(runner, quick=True) if proof.problem}
+        problems = {check: problem for check, problem in problems.items() if check in self._options.checks}
         advice = "Run `compile-gate doctor`, or leave the check out with `--skip`."
-        messages = (f"The probe of `{proof.check}` is blind here: {proof.problem}. {advice}" for proof in blind)
+        messages = (f"The probe of `{check}` is blind here: {why}. {advice}" for check, why in problems.items())
         self._add(errors=[Failure(phase="self-test", message=message) for message in messages])
-        return not blind
+        return tuple(Missing(check=check, reason="its probe failed the self-test", blind=True) for check in problems)
 
     def _artifacts(self) -> Path | None:
         if self._options.artifacts:
@@ -149,61 +107,72 @@ class _Run:
                 shutil.rmtree(old, ignore_errors=True)
         return home / digest(self._workspace.project.root)
 
-    def _one(self, run: CaseRun, alone: bool) -> CaseRun | None:
-        """Run a case, or return it to be tried alone."""
+    def _brief(self, runner: Runner, spec: CaseSpec, rules: Rules, cases: int) -> Brief:
+        stored = self._stored(runner.key, spec.id)
+        pairing: Pairing = None
+        if self._base and self._base.same_baseline(runner.key, spec.id, stored):
+            pairing = "against" if self._options.against else "base"
+        return Brief(
+            spec=spec,
+            runner=runner.key,
+            environment=runner.environment,
+            rules=rules,
+            checks=self._options.checks & rules.active(),
+            stored=facts_of(stored) if stored else None,
+            pairing=pairing,
+            cases=cases,
+            refreshing=self._options.refreshing,
+            room=runner.room,
+        )
+
+    def _one(self, runner: Runner, tree: Tree, brief: Brief) -> None:
         if self._workspace.stop.is_set():
-            return None
-        self._progress.started(run.spec.id)
+            return
+        self._progress.started(brief.spec.id)
+        load = Load(tree=tree, suite_file=brief.spec.suite_file, params=self._options.params)
         try:
-            self._done[run.spec.id] = run.run(alone)
-        except CrowdedError:
-            return run
+            result = self._done[brief.spec.id] = run_in_workers(runner, brief, load, self._base, self.artifacts)
         except UsageError as error:
             self._usage_error = error
             self._workspace.stop.set()
         except Cancelled:
             pass
         else:
-            self._progress.finished(self._done[run.spec.id])
-        return None
+            self._progress.finished(result)
+
+    def _look_around(self, runner: Runner, catalogue: Catalogue) -> None:
+        """What can be said about the run as a whole before any case is built."""
+        self._add(runners=[runner.key], errors=catalogue.errors, findings=catalogue.findings)
+        self._add(notes=upkeep.notes_on_gpus(runner, self._store))
+        if catalogue.whole:
+            self._add(orphans=upkeep.orphans(self._store, runner.key, catalogue))
+        if "baseline" in self._options.checks & self._workspace.project.config.rules.active():
+            self._add(findings=upkeep.warn_of_orphans(self.results.orphans))
+        if self._base:
+            self._add(loosened=list(self._base.loosened(runner.key, list(catalogue.cases))))
+        if self._base and self._options.against:
+            self._add(findings=upkeep.warn_of_dependencies(self._base.revision))
 
     def measure(self, suites: Sequence[str]) -> None:
         workspace = self._workspace
         with ThreadPoolExecutor(1) as pool:
             inspected = pool.submit(device.inspect, workspace.launcher, self._options.device)
             catalogue = discover(workspace, suites)
-        site = site_of(workspace, inspected.result(), len(catalogue.mine))
+        runner = Runner.of(workspace, inspected.result(), len(catalogue.mine))
         self._order = catalogue.mine
-        self._add(runners=[site.runner], errors=catalogue.errors)
-        self._guard_against_a_lost_gpu(site)
-        rules = workspace.project.config.rules_for(list(catalogue.cases), site.runner)
-        runs = [
-            CaseRun(
-                site,
-                spec := catalogue.cases[case_id],
-                Load(tree=catalogue.tree, suite_file=spec.suite_file, params=self._options.params),
-                rules[case_id],
-                self._stored(site.runner, case_id),
-                self._base,
-                len(catalogue.selected),
-                self.artifacts,
-            )
-            for case_id in catalogue.mine
-        ]
-        self._add(findings=list(self._upkeep(catalogue, site.runner)))
-        if self._base:
-            self._add(loosened=list(self._base.loosened(site.runner, list(catalogue.cases))))
-        if not all(elsewhere(run.spec, site.machine) for run in runs) and not self._self_test(site):
-            return
-        self._progress.expect(len(runs))
-        crowded = in_parallel(
-            lambda run: self._one(run, False), [r for r in runs if not r.spec.exclusive], site.parallel
-        )
-        for run in (*filter(None, crowded), *(run for run in runs if run.spec.exclusive)):
-            run.site = dataclasses.replace(site, parallel=1)
-            self._one(run, True)
+        self._look_around(runner, catalogue)
+        rules = workspace.project.config.rules_for(list(catalogue.cases), runner.key)
+        briefs = [self._brief(runner, catalogue.cases[i], rules[i], len(catalogue.selected)) for i in catalogue.mine]
+        if not all(elsewhere(brief.spec, runner.machine) for brief in briefs):
+            blind = self._self_test(runner)
+            briefs = [dataclasses.replace(brief, blind=blind) for brief in briefs]
+        self._progress.expect(len(briefs))
+        briefs.sort(key=lambda brief: brief.spec.exclusive)  # those wait for an empty device, so they go last
+        in_parallel(lambda brief: self._one(runner, catalogue.tree, brief), briefs, runner.parallel)
         if self._usage_error:
             raise self._usage_error
+        if catalogue.whole:
+            self._add(errors=upkeep.unbound_rules(runner, self._store, catalogue, self._done))
 
     def fail(self, failure: Failure) -> None:
         self._add(errors=[failure])

@@ -1,38 +1,28 @@
 """The probes prove themselves: each must see a planted fault, and stay quiet without it."""
 
 import dataclasses
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from compile_gate.engine.cases.builds import Site
-from compile_gate.engine.cases.case_run import CaseRun
+from compile_gate.engine.cases.brief import Brief
+from compile_gate.engine.cases.run_in_workers import run_in_workers
 from compile_gate.engine.options import Options
-from compile_gate.engine.workspace import in_parallel
+from compile_gate.engine.parallel import in_parallel
+from compile_gate.engine.runner import Runner
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.evidence import Evidence
-from compile_gate.records.names import CHECKS, TIMED
+from compile_gate.records.checks import CHECKS, TIMED, Canary, Latency, Rules
+from compile_gate.records.measurement import Measurement
 from compile_gate.records.protocol import Load, Tree
-from compile_gate.records.results import CaseResult
-from compile_gate.records.rules import Latency, Rules
+from compile_gate.records.results import CaseResult, Finding
+from compile_gate.records.variants import Trait
 from compile_gate.records.versions import VERSION
 
-# Each canary, and the checks that must fail on it. The quick ones need no compiler.
-_QUICK = {
-    "wrong": ("numerics", "gradients", "state", "custom"),
-    "wasteful": ("graph_breaks", "recompiles", "fallback", "host_syncs", "kernels", "memory", "flops", "compile_cost"),
-}
-_FULL = {
-    "limit": ("fallback",),
-    "suppressed": ("fallback",),
-    "bypassed": ("fallback",),
-    "frozen": ("randomness",),
-    "unfused": ("kernels",),
-    "mutating": ("cudagraphs",),
-    "sleepy": ("latency",),
-}
-_CUDA_ONLY = {"host_syncs", "cudagraphs"}
-_LOCATED = {"graph_breaks", "recompiles", "host_syncs"}
+# Variables with these prefixes configure torch, its compilers and its allocator, and so can blind a probe.
+_SETTINGS = ("TORCH", "PYTORCH", "TRITON", "KINETO")
+_LEAST_SLEEP_US = 10_000  # half of what the timed canary plants
 
 
 @dataclass(frozen=True)
@@ -42,67 +32,84 @@ class Proof:
     problem: str | None
 
 
-def _problem(check: str, clean: CaseResult, planted: CaseResult) -> str | None:
+def _failures(check: str, now: Measurement, before: Measurement) -> list[Finding]:
+    findings = judge_case(Evidence(now, before, Rules(), frozenset({check}))).findings
+    return [finding for finding in findings if finding.severity == "fail"]
+
+
+def _timing_problem(check: str, clean: Measurement, planted: Measurement) -> str | None:
+    """This tests only that the probe sees a sleep. A verdict would also depend on this machine's noise."""
+    slow, fast = planted.timing, clean.timing
+    if slow and fast and slow.eager:
+        others = fast.subject if check == "latency" else slow.eager
+        if slow.subject.latency_us - others.latency_us > _LEAST_SLEEP_US:
+            return None
+    return "a planted sleep of 20 ms was not seen"
+
+
+def _problem(check: str, canary: Canary, clean: CaseResult, planted: CaseResult) -> str | None:
     for result in (clean, planted):
-        for error in result.errors:
-            return error.message
+        for error in (error for error in result.errors if error.check is None):
+            return error.message.rstrip(".")
+        for missing in result.measurement.missing if result.measurement else ():
+            if missing.check == check and missing.blind:
+                return f"{missing.reason}. {missing.fix}".rstrip(". ")
     if not clean.measurement or not planted.measurement:
         findings = (*clean.findings, *planted.findings)
         return next((" ".join((f.message, *f.details)) for f in findings if f.check == "fallback"), "it did not run")
-    if check == "latency":  # only the probe is on trial here, not this machine's noise
-        slow, fast = planted.measurement.timing, clean.measurement.timing
-        seen = slow and fast and slow.subject.latency_us - fast.subject.latency_us > 10_000
-        return None if seen else "a planted sleep of 20 ms was not seen"
-    quiet, loud = (
-        [
-            f
-            for f in judge_case(Evidence(now, clean.measurement, Rules(), frozenset({check}))).findings
-            if f.severity == "fail"
-        ]
-        for now in (clean.measurement, planted.measurement)
-    )
-    if quiet:
+    if check in TIMED:
+        return _timing_problem(check, clean.measurement, planted.measurement)
+    if quiet := _failures(check, clean.measurement, clean.measurement):
         return f"it fails correct code: {quiet[0].message}"
-    if not loud:
+    if not (loud := _failures(check, planted.measurement, clean.measurement)):
         return "the planted fault was not seen"
-    return "the fault was seen, but not its line" if check in _LOCATED and not any(f.location for f in loud) else None
+    return "the fault was seen, but not its line" if canary.located and not any(f.location for f in loud) else None
 
 
-def prove(site: Site, *, quick: bool) -> list[Proof]:
-    folder = site.workspace.scratch / "selftest"
+def prove(runner: Runner, *, quick: bool) -> list[Proof]:
+    workspace = runner.workspace
+    runner = dataclasses.replace(
+        runner, workspace=dataclasses.replace(workspace, options=Options()), parallel=workspace.jobs
+    )
+    folder = workspace.scratch / "selftest"
     folder.mkdir(exist_ok=True)
     shutil.copy(Path(__file__).parents[1] / "measure" / "canaries.py", folder / "gate_canary.py")
     load = Load(tree=Tree(root=str(folder)), suite_file="gate_canary.py")
-    specs = {spec.id: spec for spec in site.workspace.launcher.load(load).cases}
-    hidden = _CUDA_ONLY if site.machine.device == "cpu" else set()
-    canaries = {
-        name: [c for c in checks if c not in hidden] for name, checks in (_QUICK | ({} if quick else _FULL)).items()
-    }
-    canaries = {name: checks for name, checks in canaries.items() if checks}
+    specs = {spec.id: spec for spec in workspace.launcher.load(load).cases}
+    trials = [
+        (name, canary)
+        for name, check in CHECKS.items()
+        for canary in check.canaries
+        if (canary.quick or not quick) and (runner.environment.cuda or Trait.CUDA not in check.needs)
+    ]
 
     def measure(job: tuple[str, bool]) -> CaseResult:
         name, planted = job
-        checks = frozenset(CHECKS) - (set() if "latency" in canaries[name] else TIMED)
-        here = dataclasses.replace(site, workspace=dataclasses.replace(site.workspace, options=Options(checks=checks)))
-        rules = Rules(latency=Latency(processes=2))
-        return CaseRun(here, specs[f"canary/{name}[planted={planted}]"], load, rules).run(alone=True)
+        brief = Brief(
+            spec=specs[f"canary/{name}[planted={planted}]"],
+            runner=runner.key,
+            environment=runner.environment,
+            rules=Rules(latency=Latency(processes=2)),
+            checks=frozenset(check for check, canary in trials if canary.name == name),
+        )
+        return run_in_workers(runner, brief, load)
 
-    jobs = [(name, planted) for name in canaries for planted in (False, True)]
-    results = dict(zip(jobs, in_parallel(measure, jobs, site.workspace.jobs), strict=True))
+    jobs = list(dict.fromkeys((canary.name, planted) for _, canary in trials for planted in (False, True)))
+    results = dict(zip(jobs, in_parallel(measure, jobs, workspace.jobs), strict=True))
     proofs = [
-        Proof(check, name, _problem(check, results[name, False], results[name, True]))
-        for name, checks in canaries.items()
-        for check in checks
+        Proof(check, canary.name, _problem(check, canary, results[canary.name, False], results[canary.name, True]))
+        for check, canary in trials
     ]
     if not any(proof.problem for proof in proofs):
-        site.workspace.cache.mark("proven", *_key(site))
+        workspace.cache.mark("proven", *_stamp(runner))
     return proofs
 
 
-def _key(site: Site) -> tuple[object, ...]:
-    environment = site.machine.environment
-    return VERSION, environment and environment.software(), site.machine.device.partition(":")[0]
+def _stamp(runner: Runner) -> tuple[object, ...]:
+    """All that a passed self-test holds for."""
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+    return VERSION, runner.environment.software(), runner.machine.device.partition(":")[0], settings
 
 
-def proven(site: Site) -> bool:
-    return site.workspace.cache.has("proven", *_key(site))
+def proven(runner: Runner) -> bool:
+    return runner.workspace.cache.has("proven", *_stamp(runner))

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from compile_gate.engine import selftest
 from compile_gate.engine.discovery import discover, elsewhere, unmet
 from compile_gate.engine.options import Options
-from compile_gate.engine.run import site_of, store_of, suites_of
+from compile_gate.engine.run import store_of, suites_of
+from compile_gate.engine.runner import Runner
 from compile_gate.engine.workers import device
 from compile_gate.engine.workers.process import Cancelled, WorkerError
 from compile_gate.engine.workspace import open_workspace
 from compile_gate.records.cases import CaseSpec
+from compile_gate.records.checks import Rules
 from compile_gate.records.errors import GateError
 from compile_gate.records.project import Project
-from compile_gate.records.results import Failure
-from compile_gate.records.rules import Rules
+from compile_gate.records.results import Failure, Finding
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Listing:
     runner: str
     cases: list[Listed]
     errors: tuple[Failure, ...]
+    findings: tuple[Finding, ...]
 
 
 def list_cases(project: Project, options: Options) -> Listing:
@@ -46,7 +48,7 @@ def list_cases(project: Project, options: Options) -> Listing:
     cases = [
         Listed(s, rules[s.id], store.path(runner, s.id).exists(), elsewhere(s, machine) or unmet(s)) for s in specs
     ]
-    return Listing(runner, cases, catalogue.errors)
+    return Listing(runner, cases, catalogue.errors, catalogue.findings)
 
 
 def examine(project: Project, options: Options) -> Iterator[tuple[str, str | None]]:
@@ -55,14 +57,14 @@ def examine(project: Project, options: Options) -> Iterator[tuple[str, str | Non
         with open_workspace(project, options) as workspace:
             machine = device.inspect(workspace.launcher, options.device, toolchain=True)
             assert machine.environment
-            site, versions = site_of(workspace, machine, workspace.jobs), machine.environment.software()
+            runner, versions = Runner.of(workspace, machine, workspace.jobs), machine.environment.software()
             lost = options.device == "auto" and machine.device == "cpu" and device.sign_of_a_gpu()
             yield (
-                f"device: {machine.environment.device}, runner {site.runner}",
+                f"device: {machine.environment.device}, runner {runner.key}",
                 f"torch sees no GPU, but {lost}" if lost else None,
             )
             yield f"toolchain: {', '.join(map(' '.join, versions.items()))}", " ".join(machine.problems) or None
-            for proof in selftest.prove(site, quick=bool(machine.problems)):
+            for proof in selftest.prove(runner, quick=bool(machine.problems)):
                 yield f"probe of {proof.check} ({proof.canary})", proof.problem
     except Cancelled:
         raise GateError("Stopped.") from None

@@ -4,12 +4,10 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import psutil
 
@@ -19,8 +17,6 @@ from compile_gate.engine.workers.device import cores
 from compile_gate.engine.workers.launcher import Launcher
 from compile_gate.records.project import Project
 
-T = TypeVar("T")
-U = TypeVar("U")
 _BYTES_PER_JOB = 4 * 2**30  # two workers, and the C++ compiler
 _MAX_JOBS = 8
 
@@ -34,13 +30,6 @@ class Workspace:
     launcher: Launcher
     stop: threading.Event
     jobs: int
-
-
-def in_parallel(function: Callable[[T], U], items: Iterable[T], width: int) -> list[U]:
-    """Every call has ended when this returns, or raises the first item's error."""
-    with ThreadPoolExecutor(max(1, width)) as pool:
-        futures = [pool.submit(function, item) for item in items]
-    return [future.result() for future in futures]
 
 
 @contextmanager

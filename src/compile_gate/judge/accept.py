@@ -1,24 +1,32 @@
 """The baseline that a measurement makes. What has not moved beyond its noise stays as it is, byte for byte."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
+from compile_gate.judge.case import headlines
 from compile_gate.judge.checks.kernels import same_graph_autotuned
-from compile_gate.judge.known import total, unmatched
+from compile_gate.judge.known import unmatched
 from compile_gate.judge.timing import statistics
 from compile_gate.judge.timing.stored import StoredComparison, noise_of
 from compile_gate.records.baselines import facts_of
-from compile_gate.records.measurement import SECTIONS, Event, Facts, differences
+from compile_gate.records.checks import CHECKS, needed_fields
+from compile_gate.records.measurement import Event, Facts, Measurement, differences
 from compile_gate.records.quantities import show
 from compile_gate.records.results import CaseResult
+from compile_gate.records.variants import Builder, Trait
 
-_SECTIONS = [name for name in SECTIONS if name != "timing"]
+# Each section of a baseline, and the check whose figures it holds. `speedup` reads the times of `latency`.
+_OWNERS = {
+    field: check for check in reversed(CHECKS) for field in needed_fields(check) if field in Facts.__annotations__
+}
+_SECTIONS = [name for name in _OWNERS if name != "timing"]
 
 
 def _stored_events(events: tuple[Event, ...]) -> tuple[Event, ...]:
     """Without line numbers and wording, which would change the file for nothing."""
-    return tuple(dataclasses.replace(event, line=None, details=()) for event in events)
+    return tuple(
+        dataclasses.replace(event, line=None, details=(), when=None, on_break_result=False) for event in events
+    )
 
 
 def _stored(section: Any) -> Any:
@@ -51,14 +59,34 @@ def _times_moved(comparison: StoredComparison) -> bool:
     estimates = [comparison.estimate(now, before, 0.0) for now, before in pairs]
     if new.speedups and old.speedups:
         estimates.append(statistics.against_stored(new.speedups, old.speedups, noise_of(comparison.now)))
-    # Three errors: fewer than a verdict needs, so whatever `check` would fail is recorded.
+    # A verdict needs more than three standard errors, so whatever `check` would fail is recorded.
     return any(abs(estimate.mean) > 3 * estimate.error() for estimate in estimates)
 
 
-def accepted(case: CaseResult, old: Facts | None) -> Facts:
-    """The old baseline with what moved replaced. What was not measured is kept."""
+def _only_checks(measurement: Measurement, checks: frozenset[str]) -> Measurement:
+    """Without the figures of other checks, which may have been measured along the way."""
+    others: dict[str, Any] = {name: None for name, check in _OWNERS.items() if check not in checks}
+    return dataclasses.replace(measurement, **others)
+
+
+def _without_lost_sections(old: Facts, new: Facts, refreshed: frozenset[str]) -> tuple[Facts, Facts]:
+    """Once a case is eager-only, the figures of its compiled build go. Its definition follows when all have gone."""
+    if Builder.of(new.definition) is not Builder.EAGER or Builder.of(old.definition) is Builder.EAGER:
+        return old, new
+    lost = {name: check for name, check in _OWNERS.items() if Trait.COMPILED in CHECKS[check].needs}
+    if not refreshed.issuperset(lost.values()):
+        return old, dataclasses.replace(new, definition=old.definition)
+    gone: dict[str, Any] = dict.fromkeys(lost)
+    return dataclasses.replace(old, **gone), new
+
+
+def accepted(case: CaseResult, old: Facts | None, checks: frozenset[str] = frozenset(CHECKS)) -> Facts:
+    """The old baseline with what moved in the figures of `checks` replaced. What was not measured is kept."""
     assert case.measurement
-    new = facts_of(case.measurement)
+    checks -= {account.check for account in case.checks if account.left_out_by == "flag"}
+    new = facts_of(_only_checks(case.measurement, checks))
+    if old:
+        old, new = _without_lost_sections(old, new, checks)
     timing = new.timing and dataclasses.replace(new.timing, base=None, base_ratios=())
     sections = {name: _stored(getattr(new, name)) for name in _SECTIONS}
     if old is None:
@@ -92,39 +120,8 @@ def accepted(case: CaseResult, old: Facts | None) -> Facts:
     return dataclasses.replace(new, environment=environment, timing=timing, **sections)
 
 
-def headlines(facts: Facts) -> Iterator[tuple[str, float, str, bool]]:
-    """A baseline's gated figures, as (name, value, unit, whether higher is better)."""
-    events = {
-        "graph breaks": facts.graph_breaks,
-        "recompiles": facts.recompiles,
-        "CUDA graph gaps": facts.cudagraphs.events if facts.cudagraphs else None,
-        "host syncs": facts.host_syncs,
-    }
-    yield from ((name, total(found), "", False) for name, found in events.items() if found is not None)
-    for name, section, field, unit in (
-        ("operators outside graphs", facts.coverage, "outside_ops", ""),
-        ("kernels", facts.kernels, "per_call", ""),
-        ("launches", facts.kernels, "launches_per_call", ""),
-        ("memory per call", facts.memory, "working_bytes", "B"),
-        ("peak memory", facts.memory, "peak_bytes", "B"),
-        ("FLOPs", facts.flops, "per_call", "FLOP"),
-        ("captured operators", facts.compile_cost, "ops", ""),
-        ("guards", facts.compile_cost, "guards", ""),
-    ):
-        if (value := getattr(section, field, None)) is not None:
-            yield name, value, unit, False
-    if facts.cudagraphs:
-        yield "replays CUDA graphs", float(facts.cudagraphs.replays_per_call > 0), "", True
-    if facts.timing:
-        yield "latency", facts.timing.subject.latency_us, "us", False
-        for name, times in facts.timing.subject.stages_us.items():
-            yield f"stage {name}", sum(times) / len(times), "us", False
-    for name, metric in (facts.custom or {}).items():
-        yield f"metric {name}", metric.value, metric.unit, metric.better == "higher"
-
-
 def what_moved(old: Facts, new: Facts) -> list[str]:
-    before, now = ({name: show(value, unit) for name, value, unit, _ in headlines(facts)} for facts in (old, new))
+    before, now = ({each.name: show(each.value, each.unit) for each in headlines(facts)} for facts in (old, new))
     before |= old.definition | old.environment.software() | old.environment.hardware()
     now |= new.definition | new.environment.software() | new.environment.hardware()
     return differences(before, now) or ["details, with the same totals"]

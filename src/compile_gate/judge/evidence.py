@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from compile_gate.records.checks import Rules
 from compile_gate.records.measurement import Event, Facts, Measurement
 from compile_gate.records.record import Record
 from compile_gate.records.results import Figure, Finding
-from compile_gate.records.rules import Rules
 
 
 class More(Record):
@@ -17,26 +17,56 @@ class More(Record):
     paired: bool = False
 
 
+class LookedAt(Record):
+    """The check examined this many of something. Without that, or with a count of zero, it cannot pass."""
+
+    count: float
+    unit: str
+
+
+class NotApplicable(Record):
+    """The case has nothing of the kind that the check judges."""
+
+    reason: str
+
+
+class Gap(Record):
+    """Something that the check should have examined, and could not. `reason` is a clause."""
+
+    reason: str
+    fix: str = ""
+
+
 Pairing = Literal["against", "base"] | None
-Outcomes = Iterator[Finding | Figure | More]
+Outcome = Finding | Figure | More | LookedAt | NotApplicable | Gap
+Outcomes = Iterator[Outcome]
+
+
+class Headline(Record):
+    """One gated figure of a baseline, for listing what a refresh or a pull request changes."""
+
+    name: str
+    value: float
+    unit: str = ""
+    higher_is_better: bool = False
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """`pairing`: "against" if `before` is a revision that is timed alongside, "base" if one could be on request.
-
-    `cases` is the size of the whole run, over which false alarms are controlled. `final`: nothing more can be had.
-    `baseline_unchecked`: `--only` or `--skip` left that check out, so a missing baseline would go unmentioned.
-    """
+    """All that the checks of one case are judged on."""
 
     now: Measurement
     before: Facts | None
     rules: Rules
-    checks: frozenset[str]
-    cases: int = 1
-    pairing: Pairing = None
-    final: bool = True
-    baseline_unchecked: bool = False
+    checks: frozenset[str]  # those that neither a flag nor a rule leaves out
+    cases: int = 1  # the size of the whole run, over which false alarms are controlled
+    pairing: Pairing = None  # "against": `before` is a revision timed alongside; "base": one can be, on request
+    final: bool = True  # no more processes can be timed
+    refreshing: bool = False  # the measurement is about to become the baseline
+
+    @property
+    def calls(self) -> LookedAt:
+        return LookedAt(count=self.now.calls, unit="call")
 
     def finding(self, check: str, message: str, at: Event | None = None, **fields: Any) -> Finding:
         """A finding at the rule's severity, or at a milder one given in `fields`."""
@@ -47,7 +77,9 @@ class Evidence:
 
     def unrecorded(self, check: str, section: object) -> Iterator[Finding]:
         """Warn if there is no figure to compare with, unless the `baseline` check says so for the whole case."""
-        if section is None and (self.before is not None or self.baseline_unchecked):
+        baseline_unchecked = "baseline" not in self.checks and not self.refreshing
+        baseline_unchecked &= self.rules.baseline.severity != "off"
+        if section is None and (self.before is not None or baseline_unchecked):
             message = f"The baseline has no figures for `{check}`, so they were not compared."
             if self.before is None:
                 check, message = "baseline", "There is no baseline, so only the checks that need none were judged."

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from compile_gate.judge.amounts import over_budget
 from compile_gate.judge.evidence import Evidence, Outcomes
+from compile_gate.records.checks import Known
 from compile_gate.records.measurement import Event
 from compile_gate.records.results import Figure, Finding, Status
-from compile_gate.records.rules import Known
 from compile_gate.records.wording import plural
 
 _EPSILON = 0.005  # counts per call are rounded
@@ -55,6 +55,7 @@ def judge_events(
 ) -> Outcomes:
     if now is None:
         return
+    yield evidence.calls
     yield from evidence.unrecorded(check, before)
     rule = evidence.rules.of(check)
     assert isinstance(rule, Known)
@@ -63,7 +64,7 @@ def judge_events(
         new, fixed = unmatched(now, before, reworded=evidence.torch_changed)
         status = "worse" if new else "better" if fixed else "unchanged"
         yield from _new(new, describe)
-        if fixed and not evidence.now.fallbacks:  # what no longer compiles no longer breaks either
+        if fixed and not evidence.now.fallbacks:  # code that is no longer compiled has no breaks, but fixed none
             message = f"Fixed: {plural(total(fixed), noun)}. Refresh the baseline, so that this cannot come back."
             yield evidence.finding(check, message, severity="warn", acceptable=True)
     if rule.max is not None and total(now) > rule.max:

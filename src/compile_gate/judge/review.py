@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from compile_gate.judge.accept import headlines
+from compile_gate.judge.case import headlines
 from compile_gate.judge.known import unmatched
 from compile_gate.judge.timing import statistics
 from compile_gate.judge.timing.stored import noise_of
 from compile_gate.records.baselines import Baseline
-from compile_gate.records.names import CHECKS
+from compile_gate.records.checks import CHECKS, Rules
+from compile_gate.records.config import Config
 from compile_gate.records.quantities import show
 from compile_gate.records.results import Loosened
-from compile_gate.records.rules import Config, Rules, flatten
+from compile_gate.records.rules import flatten
 
 _LEVELS = ("fail", "warn", "off")
 
@@ -26,12 +27,16 @@ def baselines(old: Baseline, new: Baseline | None) -> Iterator[Loosened]:
     if new is None:
         yield Loosened(subject=subject, what="baseline", old="present", new="deleted")
         return
-    now = {name: value for name, value, _, _ in headlines(new)}
-    for name, value, unit, higher_is_better in headlines(old):
-        if name not in now or (now[name] < value if higher_is_better else now[name] > value):
-            shown = show(now[name], unit) if name in now else "deleted"
-            if shown != show(value, unit):
-                yield Loosened(subject=subject, what=name, old=show(value, unit), new=shown)
+    now = {each.name: each for each in headlines(new)}
+    for was in headlines(old):
+        figure, before = now.get(was.name), show(was.value, was.unit)
+        if figure and figure.higher_is_better != was.higher_is_better:
+            better = ("higher", "lower") if was.higher_is_better else ("lower", "higher")
+            yield Loosened(subject=subject, what=f"{was.name}, better when", old=better[0], new=better[1])
+        elif figure is None or (figure.value < was.value if was.higher_is_better else figure.value > was.value):
+            after = show(figure.value, was.unit) if figure else "deleted"
+            if after != before:
+                yield Loosened(subject=subject, what=was.name, old=before, new=after)
     for what, ours, theirs in (
         ("known graph break", new.graph_breaks, old.graph_breaks),
         ("known recompile", new.recompiles, old.recompiles),
@@ -43,9 +48,9 @@ def baselines(old: Baseline, new: Baseline | None) -> Iterator[Loosened]:
         yield Loosened(
             subject=subject, what="spread of times", old=show(_spread(old), "%"), new=show(_spread(new), "%")
         )
-    for name, was in old.environment.hardware().items():  # times from other hardware are not compared
-        if (other := new.environment.hardware()[name]) != was:
-            yield Loosened(subject=subject, what=name, old=was, new=other)
+    for name, part in old.environment.hardware().items():  # times from other hardware are not compared
+        if (other := new.environment.hardware()[name]) != part:
+            yield Loosened(subject=subject, what=name, old=part, new=other)
 
 
 def _looser(key: str, old: Any, new: Any) -> bool:

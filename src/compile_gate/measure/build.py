@@ -1,194 +1,193 @@
-"""One side of a case, alive in a worker: built, run until steady, then timed and counted on request."""
+"""One variant of a case, alive in a process. It does one thing for each request, and the engine sets the order."""
 
 import dataclasses
-import gc
-import os
-import traceback
+import importlib
+import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from compile_gate.declare import Context, DeclarationError, Workload
-from compile_gate.measure import frames, imports, machine
+from compile_gate.measure import blame, builders, machine
 from compile_gate.measure.gpu_turns import GpuTurns
 from compile_gate.measure.internals import dynamo, inductor, precision
-from compile_gate.measure.observers import breaks, cudagraphs, fallback
-from compile_gate.measure.observers import recompiles as recompile_probe
-from compile_gate.measure.probes import about, flops, memory, profile
+from compile_gate.measure.observers.attached import Observers
+from compile_gate.measure.probes import about, memory
+from compile_gate.measure.probes.replay import BlindError, Replay
 from compile_gate.measure.probes.timing import Stopwatch
-from compile_gate.measure.suites import Suite
-from compile_gate.measure.values import randomness
-from compile_gate.measure.values.recorder import RECORDED_PASSES, Recorder
+from compile_gate.measure.suites import Case
+from compile_gate.measure.values import compare, randomness
+from compile_gate.measure.values.recorder import Recorder
+from compile_gate.measure.values.recording import file_of
 from compile_gate.measure.workload.driver import SEED, Driver, WorkloadError, seed_everything
 from compile_gate.records import protocol
 from compile_gate.records.errors import GateError
-from compile_gate.records.measurement import CompileCost, Measurement, Missing
-from compile_gate.records.names import RIGHT, TIMED
-from compile_gate.records.wording import quote
-
-T = TypeVar("T")
-# Enough for a workload that compiles on every pass to reach Dynamo's limit of 8.
-MAX_PASSES = 12
-_PROFILED = frozenset({"fallback", "kernels", "memory", "host_syncs", "cudagraphs"})
+from compile_gate.records.measurement import GraphRuns, Measurement, Missing
+from compile_gate.records.variants import EAGER, Precision
 
 
 class RunningBuild:
-    def __init__(self, suite: Suite, request: protocol.Build, announce: Callable[[str], None]) -> None:
-        self._suite, self._request, self._announce = suite, request, announce
-        self._case = suite.cases[request.case_id]
-        self._compiled = request.role in ("compiled", "aligned")
-        self._device = torch.device(request.device)
-        self._missing: list[Missing] = []
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-        self._turns = GpuTurns(request.gpu_lock)
-        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": request.cache_dir, "TRITON_CACHE_DIR": f"{request.cache_dir}/triton"}
-        inductor.configure(request.compile_threads, aligned_random=request.role == "aligned")
-        if request.trace_dir:
-            dynamo.trace_to(request.trace_dir)
-        self._watch = dynamo.Watch(lambda: self._turns.taking("none"))
-        self._graph_notes = inductor.watch_cudagraphs()
-        self._captures = memory.Captures(self._device)
-        inductor.around_autotuning(lambda: self._turns.taking("alone"))
-        self._warnings = fallback.listen_to_warnings()
-        if not self._compiled:
-            torch.compiler.set_stance("force_eager")
+    """All that it changes in the process is put back when `undo` closes. `announce` names the phase that begins."""
 
-    def _make(self) -> Driver:
+    def __init__(self, undo: ExitStack, case: Case, request: protocol.Prepare, announce: Callable[[str], None]) -> None:
+        self._case, self._request, self._variant, self._announce = case, request, request.variant, announce
+        self._device = torch.device(request.device)
+        self._turns = GpuTurns(request.gpu_lock)
+        inductor.around_autotuning(undo, lambda: self._turns.taking("alone"))
+        self._observers = Observers(undo, self._device, lambda: self._turns.taking("none"), cold=request.cold)
+        builders.enter(undo, self._variant)
+        self._fields: dict[str, Any] = {}
+        self._missing: list[Missing] = []
+        self._pass_s: list[float] = []
+        self._graph_runs: list[int] = []  # of the first pass, and of each pass since the build settled
+        with self._turns.taking("shared"):
+            self._prepare(undo)
+
+    def _call_factory(self) -> Workload:
         self._announce("factory")
         seed_everything(SEED)
-        context = Context(self._device, self._compiled, dict(self._case.compile_kwargs))
+        context = Context(self._device, self._variant.compiled, dict(self._case.compile_kwargs))
         try:
             workload = self._case.factory(context, **self._case.params)
         except Exception as error:
             raise WorkloadError from error
         if not isinstance(workload, Workload):
             raise DeclarationError(f"{self._case.spec.location}: a factory returns a Workload, not {workload!r:.60}")
-        self._stopwatch = Stopwatch(workload, self._device)
-        function = workload.fn
-        if self._compiled and not workload.self_compiled:
-            function = torch.compile(function, **self._case.compile_kwargs)
-        return Driver(workload, function, self._device)
+        return workload
 
-    def settle(self) -> protocol.Built:
-        """Make the recorded passes, and more until one compiles nothing."""
-        request, watch = self._request, self._watch
-        with self._turns.taking("shared"), ExitStack() as stack:
-            self._driver = driver = self._make()
-            in_factory_s = dynamo.seconds_compiling()
-            if request.role == "reference":
-                stack.enter_context(precision.in_float64(driver.holdings.all_tensors()))
-                driver.remember_start()
-            recorded = request.checks & set(RIGHT) if request.folder else frozenset()
-            self._recorder = recorder = Recorder(driver, recorded, lambda: self._captures.activity)
-            if request.role == "eager":
-                stack.enter_context(precision.noting_autocasts(recorder.autocasts))
-            pass_s: list[float] = []
-            for number in range(MAX_PASSES):
-                activity, waited_s = watch.activity, self._turns.waited_s
-                seconds = recorder.run(number, self._before_call, keep=number < RECORDED_PASSES)
-                pass_s.append(seconds - (self._turns.waited_s - waited_s))
-                if number + 1 >= RECORDED_PASSES and watch.activity == activity:
-                    break
-            watch.position = None
-            self._announce("saving its values")
-            if request.folder:
-                recorder.save(Path(request.folder, f"{request.role}.pt"))
-            compile_s = in_factory_s + max(0.0, sum(pass_s) - len(pass_s) * min(pass_s))
-            self._measurement = self._read(compile_s)
-        imports.prove_revision(self._suite.tree)
-        if not self._compiled and not self._case.spec.eager_only and (watch.optimized_runs or self._captures.replays):
+    def _prepare(self, undo: ExitStack) -> None:
+        workload = self._call_factory()
+        self._announce("preparing its passes")
+        self._compiled_in_factory_s = dynamo.seconds_compiling()
+        self._stopwatch = Stopwatch(undo, workload, self._device)
+        function = builders.build(self._variant, workload, self._case.compile_kwargs)
+        self._driver = driver = Driver(workload, function, self._device)
+        self._definition = about.definition(self._case, driver)
+        # What is entered here lasts until the recorded passes are over.
+        self._while_recording = undo.enter_context(ExitStack())
+        if self._variant.precision is Precision.WIDE:
+            self._while_recording.enter_context(precision.in_float64(driver.holdings.all_tensors()))
+            driver.remember_start()
+            self._while_recording.callback(driver.rewind)
+        else:
+            undo.callback(driver.rewind)
+        captures = self._observers.captures
+        self._recorder = Recorder(driver, self._request.recorded, self._variant.label, lambda: captures.activity)
+        if self._variant == EAGER:
+            self._while_recording.enter_context(precision.noting_autocasts(self._recorder.autocasts))
+
+    def answer(self, request: protocol.BuildRequest) -> object:
+        if isinstance(request, protocol.TimeBlock):  # the engine holds the device for this
+            return self._time_block(request)
+        with self._turns.taking("shared"):
+            match request:
+                case protocol.RunPass():
+                    return self._run_pass(request)
+                case protocol.Finish():
+                    return self._finish()
+                case protocol.Draw():
+                    self._announce("sampling its randomness")
+                    randomness.draw(self._recorder, request.passes, self._file("draws"))
+                    return None
+                case protocol.Compare():
+                    self._announce("comparing values")
+                    return compare.compare(Path(self._request.folder), request)
+                case protocol.Count():
+                    return self._count(request)
+
+    def _file(self, kind: str) -> Path:
+        return file_of(Path(self._request.folder), self._variant, kind)
+
+    def _before_call(self, pass_index: int, call: int) -> None:
+        self._announce(f"call {call + 1}" + (f" of pass {pass_index + 1}" if pass_index else ""))
+        self._observers.dynamo.position = (pass_index, call)
+        self._observers.captures.next_call()
+
+    def _run_pass(self, request: protocol.RunPass) -> protocol.PassReport:
+        observers, began = self._observers, time.perf_counter()
+        building, waited_s, graph_runs = observers.building, self._turns.waited_s, observers.count_graph_runs()
+        in_calls_s = self._recorder.run(request.index, self._before_call, keep=request.record)
+        waited_s = self._turns.waited_s - waited_s
+        self._pass_s.append(in_calls_s - waited_s)
+        settled = observers.building == building and not self._recorder.found_queue
+        if settled or request.index == 0:
+            self._graph_runs.append(graph_runs())
+        else:
+            del self._graph_runs[1:]
+        return protocol.PassReport(settled=settled, seconds=time.perf_counter() - began - waited_s)
+
+    def _finish(self) -> protocol.Built:
+        observers = self._observers
+        observers.dynamo.position = None
+        self._announce("saving its values")
+        if self._request.recorded:
+            self._recorder.save(self._file("values"))
+        self._while_recording.close()
+        ran_graphs = observers.dynamo.optimized_runs or observers.captures.replays
+        if ran_graphs and not self._variant.compiled and not self._case.spec.eager_only:
             raise GateError(
                 "The eager build ran a compiled or captured graph, so there is nothing to compare with. "
                 "Compile and capture only if `ctx.compiled`."
             )
-        inductor.stop_compile_pool()
-        gc.freeze()
+        beyond_steady_s = sum(self._pass_s) - len(self._pass_s) * min(self._pass_s)
+        observers.compile_s = self._compiled_in_factory_s + max(0.0, beyond_steady_s)
+        for reading in self._request.readings:
+            if reading.observed and self._variant.compiled:
+                self._read(reading, observers)
         return protocol.Built(
-            measurement=self._measurement, random=recorder.drew_random, footprint_bytes=memory.footprint(self._device)
+            random=self._recorder.drew_random,
+            footprint_bytes=memory.footprint(self._device),
+            recording_problem=self._recorder.problem,
         )
 
-    def _before_call(self, number: int, index: int) -> None:
-        self._announce(f"call {index + 1}" + (f" of pass {number + 1}" if number else ""))
-        self._watch.position = (number, index)
-        self._captures.next_call()
+    def _time_block(self, request: protocol.TimeBlock) -> protocol.Block:
+        compiles = self._observers.dynamo.activity
+        block = self._stopwatch.block(self._driver, request.passes, self._observers.count_graph_runs)
+        return dataclasses.replace(block, compiled_meanwhile=self._observers.dynamo.activity != compiles)
 
-    def _probe(self, checks: frozenset[str] | set[str], probe: Callable[[], T]) -> T | None:
-        """Run a probe if one of its checks is wanted. If it breaks, those checks are blind, not passed."""
-        if not (wanted := sorted(checks & self._request.checks)):
-            return None
+    def _read(self, reading: protocol.Reading, source: Observers | Replay) -> None:
+        """Take one reading. If it fails, only the checks that need it are lost."""
+        module, _, function = reading.source.partition(":")
         try:
-            return probe()
-        except (WorkloadError, DeclarationError, torch.OutOfMemoryError):
-            raise
+            value = getattr(importlib.import_module(f"compile_gate.measure.{module}"), function)(source)
+        except BlindError as error:
+            self._missing += [
+                Missing(check=check, reason=str(error), blind=True, users_code=error.users_code, fix=error.fix)
+                for check in reading.checks
+            ]
         except Exception as error:
-            traceback.print_exc()
-            reason = f"its probe raised {quote(frames.headline(f'{type(error).__name__}: {error}'))}"
-            self._missing += [Missing(check=check, reason=reason, blind=True) for check in wanted]
-            return None
+            reason = blame.probe_failure(error)
+            if isinstance(error, WorkloadError):
+                self._driver.plain_pass()  # this raises if the workload fails without the probe too
+            self._missing += [Missing(check=check, reason=reason, blind=True) for check in reading.checks]
+        else:
+            if value is not None:
+                self._fields[reading.field] = value
 
-    def _read(self, compile_s: float) -> Measurement:
-        watch, driver = self._watch, self._driver
-        measurement = Measurement(
-            environment=machine.environment(self._device, imports.packages()),
-            definition=about.definition(self._case, driver, self._recorder.signature),
-            about=about.describe(driver, self._recorder.outputs),
-            custom=self._probe({"custom"}, lambda: about.metrics(driver.workload, self._recorder.outputs)),
+    def _count(self, request: protocol.Count) -> Measurement:
+        self._announce("counting")
+        driver, observers = self._driver, self._observers
+        replay = Replay(driver, observers, self._recorder.outputs, request.trace_file)
+        for reading in self._request.readings:
+            if not reading.observed:
+                self._read(reading, replay)
+        graph_runs = GraphRuns(
+            first=self._graph_runs[0],
+            later=tuple(sorted({*self._graph_runs[1:], *replay.graph_runs})),
+            rebuilt=bool(
+                observers.dynamo.recompiles or (observers.captures.captures and driver.workload.self_compiled)
+            ),
+            random=self._recorder.drew_random,
         )
-        if self._compiled:
-            cost = CompileCost(
-                graphs=len(watch.graphs),
-                ops=sum(graph.ops for graph in watch.graphs),
-                guards=sum(graph.guards for graph in watch.graphs),
-                time_s=round(compile_s, 2),
-                cold=self._request.cold,
-                autotuned=any(graph.autotuned for graph in watch.graphs),
-            )
-            ran = bool(watch.runs_in_calls or self._captures.replays)
-            measurement = dataclasses.replace(
-                measurement,
-                compile_cost=cost,
-                graph_breaks=self._probe({"graph_breaks"}, lambda: breaks.sites(watch.breaks)),
-                recompiles=self._probe({"recompiles"}, lambda: recompile_probe.by_call(watch.recompiles)),
-                unsettled=self._probe({"recompiles"}, lambda: recompile_probe.unsettled(watch)),
-                fallbacks=self._probe({"fallback"}, lambda: fallback.faults(watch, ran, self._warnings)) or (),
-            )
-        return dataclasses.replace(measurement, missing=tuple(self._missing))
-
-    def draw(self, request: protocol.Draw) -> None:
-        self._announce("sampling its randomness")
-        with self._turns.taking("shared"):
-            randomness.draw(self._recorder, Path(request.folder, f"{self._request.role}.draws.pt"))
-
-    def time_block(self, request: protocol.TimeBlock) -> protocol.Block:
-        activity = self._watch.activity
-        block = self._stopwatch.block(self._driver, request.seconds)
-        return dataclasses.replace(block, compiled_meanwhile=self._watch.activity != activity)
-
-    def count(self, request: protocol.Count) -> Measurement:
-        self._announce("profiling")
-        found: dict[str, Any] = {}
-        checks, cuda = self._request.checks, self._device.type == "cuda"
-        subject = self._compiled or self._case.spec.eager_only
-        observe = partial(profile.observe, self._driver, self._watch, self._captures, request.trace_file)
-        with self._turns.taking("shared"):
-            seen = self._probe(_PROFILED if subject else {"kernels", "memory"}, observe)
-            if cuda and subject and checks & TIMED and not checks & _PROFILED:
-                with suppress(Exception):  # it tells whether the GPU waits for the host, which is otherwise assumed
-                    seen = observe()
-            if not self._compiled:
-                found["flops"] = self._probe({"flops"}, lambda: flops.count(self._driver))
-        if seen:
-            found["profile"] = seen.profile
-            found["kernels"] = seen.kernels if "kernels" in checks else None
-            found["memory"] = seen.memory if "memory" in checks else None
-            found["host_syncs"] = seen.syncs if cuda and "host_syncs" in checks else None
-        if seen and self._compiled:
-            found["coverage"] = seen.coverage if "fallback" in checks else None
-            if cuda and "cudagraphs" in checks:
-                found["cudagraphs"] = cudagraphs.summarize(self._graph_notes, seen.replays_per_call)
-        return dataclasses.replace(self._measurement, missing=tuple(self._missing), **found)
+        return Measurement(
+            environment=machine.environment(self._device),
+            definition=self._definition,
+            calls=len(driver.calls),
+            about=about.describe(driver, self._recorder.outputs),
+            graph_runs=graph_runs if self._variant.compiled else None,
+            missing=tuple(self._missing),
+            **self._fields,
+        )

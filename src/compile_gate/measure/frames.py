@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from compile_gate.records.measurement import Event
+from compile_gate.records.wording import quote
 
 Frame = tuple[str, int]
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
@@ -115,3 +116,8 @@ def headline(text: str) -> str:
     text = re.split(r"\n\s*(?:from user code|Set TORCH|Hint:|Stack trace:)", text.strip())[0]
     text = " ".join(text.replace(f"{_root}{os.sep}", "").split())
     return text if len(text) <= 300 else f"{text[:299]}…"
+
+
+def quoted(error: BaseException) -> str:
+    """An exception, for use in a message."""
+    return quote(headline(f"{type(error).__name__}: {error}"))

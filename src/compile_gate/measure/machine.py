@@ -32,7 +32,14 @@ def _triton() -> str | None:
     return None
 
 
-def environment(device: torch.device, packages: dict[str, str]) -> Environment:
+def matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # it refuses to answer once the per-backend setting has been used
+        return str(torch.backends.cuda.matmul.fp32_precision)
+
+
+def environment(device: torch.device) -> Environment:
     cuda = device.type == "cuda"
     return Environment(
         torch=str(torch.__version__),
@@ -42,7 +49,6 @@ def environment(device: torch.device, packages: dict[str, str]) -> Environment:
         threads=torch.get_num_threads(),
         triton=_triton() if cuda else None,
         cuda=torch.version.cuda if cuda else None,
-        packages=packages,
     )
 
 
@@ -67,7 +73,7 @@ def inspect(request: Inspect) -> Machine:
         uuid, memory = f"GPU-{properties.uuid}", properties.total_memory
     return Machine(
         device=str(device),
-        environment=environment(device, {}),
+        environment=environment(device),
         uuid=uuid,
         memory_bytes=memory,
         problems=tuple(_toolchain(device)) if request.toolchain else (),

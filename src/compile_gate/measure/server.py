@@ -133,10 +133,7 @@ def main(arguments: list[str]) -> NoReturn:
     try:
         channel = Channel(int(arguments[1]))
         gc.disable()  # imports make millions of objects and no garbage
-        from compile_gate.measure import (
-            imports,
-            worker,  # noqa: F401
-        )
+        from compile_gate.measure import imports
         from compile_gate.measure.internals import startup
 
         startup.warm_up()

@@ -1,30 +1,22 @@
 """A worker's loop: one request, one reply. An exception becomes a refusal that says whose fault it was."""
 
+import dataclasses
 import faulthandler
+import gc
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 
-from compile_gate.declare import DeclarationError, Skipped
-from compile_gate.measure import frames, machine
+import torch
+
+from compile_gate.measure import blame, imports, machine
 from compile_gate.measure.build import RunningBuild
 from compile_gate.measure.channel import Channel
+from compile_gate.measure.internals import dynamo, inductor
 from compile_gate.measure.suites import Suite
-from compile_gate.measure.values import compare
-from compile_gate.measure.workload.driver import WorkloadError
 from compile_gate.records import protocol
 from compile_gate.records.errors import GateError
-from compile_gate.records.wording import quote
-
-_TOOLCHAIN = {
-    "InvalidCxxCompiler": "No working C++ compiler was found, and Inductor needs one. Install g++, or set CXX.",
-    "TritonMissing": "Triton is missing, and Inductor needs it on CUDA. Install the version that torch asks for.",
-    "GPUTooOldForTriton": "This GPU is too old for Triton, which Inductor needs on CUDA.",
-    "Failed to find C compiler": "No C compiler was found, and Triton needs one. Install gcc, or set CC.",
-    "Python.h: No such file": "Python's headers are missing, and Inductor needs them. Install python3-dev.",
-    "device-side assert": "A device-side assert was triggered.",
-    "No space left on device": "The disk is full.",
-}
-_OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError", "out of memory", "can't allocate memory", "ALLOC_FAILED")
 
 
 @dataclass
@@ -33,9 +25,27 @@ class _Held:
 
     suite: Suite | None = None
     build: RunningBuild | None = None
+    changes: ExitStack = field(default_factory=ExitStack)  # never undone, since the process ends with its build
 
 
 _held = _Held()
+
+
+def _prepare(suite: Suite, request: protocol.Prepare, announce: Callable[[str], None]) -> RunningBuild:
+    if request.device.startswith("cuda"):
+        torch.cuda.set_device(request.device)
+    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": request.cache_dir, "TRITON_CACHE_DIR": f"{request.cache_dir}/triton"}
+    inductor.configure(request.compile_threads)
+    if request.trace_dir:
+        dynamo.trace_to(request.trace_dir)
+    return RunningBuild(_held.changes, suite.cases[request.case_id], request, announce)
+
+
+def _after_building(suite: Suite, built: protocol.Built) -> protocol.Built:
+    imports.prove_revision(suite.tree)
+    inductor.stop_compile_pool()
+    gc.freeze()
+    return dataclasses.replace(built, packages=imports.packages())
 
 
 def _answer(request: protocol.Request, announce: Callable[[str], None]) -> object:
@@ -44,43 +54,13 @@ def _answer(request: protocol.Request, announce: Callable[[str], None]) -> objec
     if isinstance(request, protocol.Load):
         _held.suite = Suite(request)
         return _held.suite.describe()
-    if isinstance(request, protocol.Compare):
-        return compare.compare(request)
-    if isinstance(request, protocol.Build) and _held.suite:
-        _held.build = RunningBuild(_held.suite, request, announce)
-        return _held.build.settle()
-    if isinstance(request, protocol.Draw) and _held.build:
-        _held.build.draw(request)
+    if isinstance(request, protocol.Prepare) and _held.suite:
+        _held.build = _prepare(_held.suite, request, announce)
         return None
-    if isinstance(request, protocol.TimeBlock) and _held.build:
-        return _held.build.time_block(request)
-    if isinstance(request, protocol.Count) and _held.build:
-        return _held.build.count(request)
+    if isinstance(request, protocol.BuildRequest) and _held.suite and _held.build:
+        reply = _held.build.answer(request)
+        return _after_building(_held.suite, reply) if isinstance(reply, protocol.Built) else reply
     raise GateError(f"The worker is not ready for {type(request).__name__}.")
-
-
-def _refusal(error: BaseException) -> protocol.Refusal:
-    raised = isinstance(error, WorkloadError)
-    cause = error.__cause__ if raised and error.__cause__ else error
-    if isinstance(cause, Skipped):
-        return protocol.Refusal(kind="skip", message=str(cause))
-    if isinstance(cause, GateError):
-        return protocol.Refusal(kind="error", message=str(cause))
-    frames.print_traceback(cause)
-    place = frames.of_exception(cause)
-    if isinstance(cause, DeclarationError):
-        return protocol.Refusal(kind="declaration", message=str(cause), location=place.location, code=place.code)
-    text = f"{type(cause).__name__}: {cause}"
-    message = quote(frames.headline(text))
-    if any(sign in text for sign in _OUT_OF_MEMORY):
-        return protocol.Refusal(kind="resources", message=f"Out of memory: {message}", location=place.location)
-    if known := next((advice for sign, advice in _TOOLCHAIN.items() if sign in text), None):
-        return protocol.Refusal(kind="error", message=known)
-    if isinstance(cause, SystemExit):
-        return protocol.Refusal(kind="error", message=f"It called exit({cause.code!r}).", location=place.location)
-    return protocol.Refusal(
-        kind="raised" if raised else "error", message=message, location=place.location, code=place.code
-    )
 
 
 def work(channel: Channel, can_fork: Callable[[], bool], serve: Callable[[Channel], None]) -> None:
@@ -94,6 +74,6 @@ def work(channel: Channel, can_fork: Callable[[], bool], serve: Callable[[Channe
         try:
             reply = _answer(request, lambda phase: channel.send("phase", phase))
         except BaseException as error:
-            channel.send("refusal", _refusal(error))
+            channel.send("refusal", blame.refusal_for(error))
         else:
             channel.send("reply", reply)

@@ -3,12 +3,9 @@
 from dataclasses import field
 from typing import Literal
 
-from compile_gate.records.names import COMPILED, COST, TIMED
 from compile_gate.records.record import Location, Record
 from compile_gate.records.timing import Timing
-
-# In a failed guard: the result of the operation that broke the graph, as the next graph receives it.
-FROM_A_BREAK = "<result of the break>"
+from compile_gate.records.values import Comparison
 
 
 class Counts(Record):
@@ -45,6 +42,13 @@ def differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
     return [f"{name}: {old.get(name, 'none')} → {new.get(name, 'none')}" for name in names]
 
 
+class When(Counts):
+    """A call in a pass, both counted from 0. Without `call`, it is the factory."""
+
+    call: int | None = None
+    pass_index: int = 0
+
+
 class Event(Counts):
     """A graph break, recompile, CUDA graph skip, host sync or fallback. Kind and operation are its identity."""
 
@@ -55,7 +59,10 @@ class Event(Counts):
     file: str | None = None
     line: int | None = None
     code: str = ""
-    details: tuple[str, ...] = ()
+    details: tuple[str, ...] = ()  # torch's own reasons, to be shown as they are
+    when: When | None = None  # for a recompile; None if it happened while calls were timed
+    on_break_result: bool = False  # for a recompile: the value that changed is the result of a graph break
+    output_overwritten: bool = False  # for an exception: the code read an output of an earlier CUDA graph replay
 
     @property
     def location(self) -> Location | None:
@@ -126,20 +133,13 @@ class Facts(Record):
     custom: dict[str, CustomMetric] | None = None
 
 
-# Each section of `Facts`, and the checks that read it.
-SECTIONS = {
-    **{check: frozenset({check}) for check in (*COMPILED, *COST) if check in Facts.__annotations__},
-    "coverage": frozenset({"fallback"}),
-    "timing": TIMED,
-}
-
 MismatchKind = Literal[
     "differs", "nonfinite", "opaque", "verify", "aligned", "unrepeated", "frozen", "merged", "skewed"
 ]
 
 
 class Mismatch(Record):
-    """One way in which the compiled build's values are not the eager build's."""
+    """A difference of `Measurement.values`, put in words."""
 
     check: str
     kind: MismatchKind
@@ -162,6 +162,8 @@ class Profile(Counts):
     peak_bytes: int | None = None
     reserved_bytes: int | None = None
     threaded: bool = False
+    operators: float | None = None  # the outermost ones that compute or copy
+    optimizer_operators: float = 0  # those of them that an optimizer runs outside compiled graphs
 
 
 class OutputSummary(Record):
@@ -174,28 +176,54 @@ class OutputSummary(Record):
 
 
 class About(Counts):
-    """Facts for the scorecard, which nothing gates."""
+    """Facts that nothing gates, mostly for the scorecard. `stages` and `metrics` are the declared names."""
 
     parameters: int | None = None
     trainable_parameters: int | None = None
     items: float | None = None
     outputs: tuple[OutputSummary, ...] = ()
     info: dict[str, str] = field(default_factory=dict)
+    stages: tuple[str, ...] = ()
+    metrics: tuple[str, ...] = ()
+
+
+class GraphRuns(Counts):
+    """How many compiled graphs a pass ran, to prove that the counted and timed passes did the work of the first."""
+
+    first: float
+    later: tuple[float, ...]  # the distinct counts of all passes after the build had settled
+    rebuilt: bool = False  # a recompile or a capture replaced the first pass's graphs, so its count says little
+    random: bool = False  # the workload draws random numbers, on which its path may depend
 
 
 class Missing(Record):
-    """Why a check has no figure. `blind` means that its probe failed, which is an error and not a warning."""
+    """Why a check lacks all or part of its figures."""
 
     check: str
     reason: str
-    blind: bool = False
+    blind: bool = False  # its probe failed, or cannot work under this machine's settings
+    users_code: bool = False  # what failed is a function that the user gave the probe
+    fix: str = ""
 
 
 class Measurement(Facts):
-    mismatches: tuple[Mismatch, ...] = ()
-    fallbacks: tuple[Event, ...] = ()
+    """All that one run found out about a case."""
+
+    calls: int = 1
+    values: Comparison | None = None
+    mismatches: tuple[Mismatch, ...] = ()  # for readers of a results file; the judge works from `values`
+    fallbacks: tuple[Event, ...] | None = None
     unsettled: Event | None = None
+    graph_runs: GraphRuns | None = None
     profile: Profile | None = None
     eager_profile: Profile | None = None
     about: About | None = None
     missing: tuple[Missing, ...] = ()
+
+    @property
+    def compiled_share(self) -> float | None:
+        """The share of the eager build's operators that the compiled build runs inside graphs."""
+        if self.coverage is None or self.eager_profile is None or not self.eager_profile.operators:
+            return None
+        inside = 1 - self.coverage.outside_ops / self.eager_profile.operators
+        return max(0.0, inside) if self.coverage.graph_runs else 0.0

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from compile_gate.records.config import Config
 from compile_gate.records.errors import UsageError
 from compile_gate.records.files import MAX_SMALL_BYTES, decode, read_bytes, validate
-from compile_gate.records.rules import Config
 from compile_gate.records.wording import suggest
 
 if sys.version_info >= (3, 11):

@@ -7,10 +7,9 @@ from dataclasses import field
 from typing import Literal
 
 from compile_gate.records.cases import CaseSpec
-from compile_gate.records.measurement import Environment, Measurement, Mismatch
+from compile_gate.records.measurement import Environment
 from compile_gate.records.record import Location, Record
-
-Role = Literal["eager", "compiled", "reference", "aligned"]
+from compile_gate.records.variants import Variant
 
 
 class Fork(Record):
@@ -64,53 +63,86 @@ class Loaded(Record):
     used_params: tuple[str, ...] = ()
 
 
-class Build(Record):
-    """Build one side and run it until it is steady. With `folder`, save its values there for `Compare`."""
+class Reading(Record):
+    """A field of the `Measurement` for a worker to fill. If that fails, `checks` cannot be judged."""
+
+    field: str
+    source: str  # "module:function" under `measure/`
+    checks: tuple[str, ...]
+
+    @property
+    def observed(self) -> bool:
+        """Whether an observer gives it. If not, a probe replays the calls for it, after all timing."""
+        return self.source.startswith("observers.")
+
+
+class Prepare(Record):
+    """Call the case's factory, and make the variant of it. The values of the `recorded` checks go into `folder`."""
 
     case_id: str
-    role: Role
+    variant: Variant
     device: str
-    checks: frozenset[str]
-    cache_dir: str
+    folder: str
+    recorded: frozenset[str] = frozenset()
+    readings: tuple[Reading, ...] = ()
+    cache_dir: str = ""
     compile_threads: int = 1
     cold: bool = False
-    folder: str | None = None
     gpu_lock: str | None = None
     trace_dir: str | None = None
 
 
+class RunPass(Record):
+    """Make one pass from the gate's seed. The engine asks for each pass, so that a build's workers stay in step."""
+
+    index: int
+    record: bool
+
+
+class PassReport(Record):
+    settled: bool  # nothing was compiled or captured, and nothing new was found that needs restoring
+    seconds: float
+
+
+class Finish(Record):
+    """The build has settled: save its recording, and read the observers."""
+
+
 class Built(Record):
-    measurement: Measurement
     random: bool = False
     footprint_bytes: int = 0
+    packages: dict[str, str] = field(default_factory=dict)
+    recording_problem: str | None = None
 
 
 class Draw(Record):
     """Run many passes without reseeding, and save what the random values look like."""
 
-    folder: str
+    passes: int
 
 
 class Tolerance(Record):
     atol: float | None = None
     rtol: float | None = None
 
+    @property
+    def stated(self) -> bool:
+        """Whether the user set it. The reference is then not asked."""
+        return self.atol is not None or self.rtol is not None
+
 
 class Compare(Record):
-    """Compare the values that the builds saved in `folder`. Any worker can do it."""
+    """Compare recordings. Any worker of the case can do it. `tolerances` names the checks that are wanted."""
 
-    folder: str
+    subject: Variant
+    eager: Variant
     tolerances: dict[str, Tolerance]
-    no_reference: str = ""
-
-
-class Comparison(Record):
-    mismatches: tuple[Mismatch, ...] = ()
-    wants_reference: bool = False
+    reference: Variant | None = None
+    aligned: Variant | None = None
 
 
 class TimeBlock(Record):
-    seconds: float
+    passes: int
 
 
 class Block(Record):
@@ -121,6 +153,7 @@ class Block(Record):
     stages_us: dict[str, float] = field(default_factory=dict)
     stage_runs: dict[str, float] = field(default_factory=dict)
     compiled_meanwhile: bool = False
+    graph_runs: float | None = None  # per pass
 
 
 class Count(Record):
@@ -129,13 +162,25 @@ class Count(Record):
     trace_file: str | None = None
 
 
-class Refusal(Record):
-    """A request did not succeed. `raised` is an exception of the workload's; `resources`, out of memory."""
+RefusalKind = Literal[
+    "skip",  # the case skipped itself
+    "declaration",  # the case or its workload is declared wrongly
+    "raised",  # the workload raised an exception
+    "resources",  # out of memory
+    "gate",  # the gate's own code raised an exception
+    "error",  # anything else, such as a crash or a missing compiler
+]
 
-    kind: Literal["skip", "declaration", "raised", "resources", "error"]
+
+class Refusal(Record):
+    """A request did not succeed."""
+
+    kind: RefusalKind
     message: str
     location: Location | None = None
     code: str = ""
+    output_overwritten: bool = False  # the workload read an output of an earlier CUDA graph replay
 
 
-Request = Fork | Reap | Serve | Inspect | Load | Build | Draw | Compare | TimeBlock | Count
+BuildRequest = RunPass | Finish | Draw | Compare | TimeBlock | Count
+Request = Fork | Reap | Serve | Inspect | Load | Prepare | BuildRequest

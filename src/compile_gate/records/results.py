@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Literal
 
 from compile_gate.records.cases import Shard
+from compile_gate.records.checks import RIGHT
+from compile_gate.records.errors import UsageError
 from compile_gate.records.measurement import Facts, Measurement
-from compile_gate.records.names import RIGHT
 from compile_gate.records.record import Location, Record
 from compile_gate.records.versions import SCHEMA_VERSION
 
@@ -13,7 +14,7 @@ Severity = Literal["fail", "warn", "info"]
 Verdict = Literal["pass", "warn", "fail", "error"]
 CaseVerdict = Literal["pass", "warn", "fail", "error", "skip"]
 Status = Literal["unchanged", "better", "worse", "inconclusive", "new"]
-EXIT_CODES: dict[Verdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3}
+_EXIT_CODES: dict[Verdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3}
 
 
 class Finding(Record):
@@ -52,6 +53,23 @@ class Failure(Record):
     message: str
     location: Location | None = None
     log: str = ""
+    check: str | None = None  # set if only this check's probe failed
+    usage: bool = False  # the command line or the config is wrong
+
+
+class Account(Record):
+    """How one check of one case ended.
+
+    `looked_at` counts what a judged check examined, in `unit`s. `reason` says why it was not judged; beside
+    "judged", it says what part could not be measured.
+    """
+
+    check: str
+    status: Literal["judged", "not_applicable", "left_out", "not_measured"]
+    looked_at: float | None = None
+    unit: str = ""
+    reason: str = ""
+    left_out_by: Literal["flag", "rule"] | None = None
 
 
 class CaseResult(Record):
@@ -66,6 +84,8 @@ class CaseResult(Record):
     measurement: Measurement | None = None
     reference: Facts | None = None
     artifacts: str = ""
+    checks: tuple[Account, ...] = ()
+    new: bool = False  # there was nothing to compare it with: neither a baseline nor a base revision
 
     @property
     def wrong(self) -> bool:
@@ -103,6 +123,10 @@ class Results(Record):
     loosened: tuple[Loosened, ...] | None = None
     orphans: tuple[str, ...] = ()
     gate_version: str = ""
+
+    @property
+    def exit_code(self) -> int:
+        return UsageError.exit_code if any(error.usage for error in self.errors) else _EXIT_CODES[self.verdict]
 
 
 def worst(verdicts: Iterable[CaseVerdict]) -> Verdict:

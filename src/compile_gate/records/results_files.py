@@ -92,3 +92,13 @@ def merge(runs: Sequence[Results], *, whole: bool = True) -> Results:
         loosened=_distinct(reviews) if reviews else None,
         orphans=_distinct(run.orphans for run in runs),
     )
+
+
+def requiring_a_case(results: Results) -> Results:
+    """The results, with an error if no case ran and nothing else says why. Only a shard may hold none."""
+    is_a_shard = results.shard is not None and results.shard.count > 1
+    if is_a_shard or results.errors or not all(case.skip_reason and not case.errors for case in results.cases):
+        return results
+    why = "every one that was selected is skipped here" if results.cases else "the results hold none"
+    error = Failure(phase="run", message=f"No case ran: {why}.", usage=True)
+    return dataclasses.replace(results, errors=(error,), verdict="error")

@@ -30,7 +30,14 @@ def render(results: Results) -> str:
         suite, _, name = case.id.partition("/")
         reasons = [cause.finding.message for cause in view.failures(case)]
         message = next(iter([*reasons, *(error.message for error in case.errors), case.skip_reason]))
-        add(case.runner, suite, name, _TAGS.get(case.verdict), message, list(plain.case_lines(case)))
+        add(
+            case.runner,
+            suite,
+            name,
+            _TAGS.get(case.verdict),
+            message,
+            [*plain.case_lines(case), *plain.extent_lines(case)],
+        )
     for error in results.errors:
         add("run", "run", error.phase, "error", error.message, list(plain.error_lines(error)))
     for element in (root, *suites.values()):

@@ -40,7 +40,7 @@ def render(results: Results, setting: Setting | None = None) -> str:
     urgent = [
         case
         for case, standing in zip(cases, standings, strict=True)
-        if standing in ("regressed", "not measured") or case.errors
+        if standing in ("regressed", "failed", "not measured") or case.errors
     ]
     context = {
         "results": results,

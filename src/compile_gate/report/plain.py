@@ -8,6 +8,19 @@ from compile_gate.report import view
 from compile_gate.report.text import one_line
 
 _MAX_ROWS = 200
+_SUMMARY = (
+    "case",
+    "compiled",
+    "median",
+    "mean",
+    "p95",
+    "min",
+    "max",
+    "change",
+    "detectable",
+    "speedup",
+    "repaid after",
+)
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> Iterator[str]:
@@ -44,13 +57,15 @@ def case_lines(case: CaseResult) -> Iterator[str]:
         yield from table([("", "baseline", "now", "change", "allowed", "detectable"), *cells], "  ")
 
 
-def _timing_row(case: CaseResult) -> list[str] | None:
-    if not case.measurement or not case.measurement.timing:
-        return None
-    times, latency, repaid = case.measurement.timing.subject, view.figure_row(case, "latency"), view.break_even(case)
+def _summary_row(case: CaseResult) -> list[str]:
+    timing = case.measurement.timing if case.measurement else None
+    if timing is None:
+        return [case.id, view.compiled(case), *[""] * (len(_SUMMARY) - 2)]
+    times, latency, repaid = timing.subject, view.figure_row(case, "latency"), view.break_even(case)
     spread = (times.percentile(50), times.mean_us, times.percentile(95), times.percentile(0), times.percentile(100))
     return [
         case.id,
+        view.compiled(case),
         *(show(value, "us") for value in spread),
         latency.change,
         latency.detectable,
@@ -59,13 +74,19 @@ def _timing_row(case: CaseResult) -> list[str] | None:
     ]
 
 
+def extent_lines(case: CaseResult) -> Iterator[str]:
+    """How much of the case is compiled and what was left out, for a report that has no table and no notes."""
+    if share := view.compiled(case):
+        yield f"  {share} of its operators run compiled."
+    yield from (f"  {one_line(sentence)}" for sentence in view.left_out([case]))
+
+
 def report_lines(results: Results, accept: str) -> Iterator[str]:
     """The verdict comes last, where a terminal shows it."""
     yield from (f"note: {one_line(note)}" for note in view.notes(results))
     cases = view.by_urgency(results.cases)
-    if rows := list(filter(None, map(_timing_row, cases[:_MAX_ROWS]))):
-        header = ("case", "median", "mean", "p95", "min", "max", "change", "detectable", "speedup", "repaid after")
-        yield from ("", *table([header, *rows]))
+    if rows := [row for row in map(_summary_row, cases[:_MAX_ROWS]) if any(row[1:])]:
+        yield from ("", *table([_SUMMARY, *rows]))
     told = [case for case in cases if case.findings or case.errors or case.skip_reason]
     for case in reversed(told[:_MAX_ROWS]):
         if (lines := list(case_lines(case))) or case.skip_reason:

@@ -41,6 +41,7 @@ def stage_shares(series: Series) -> list[tuple[str, float, float]]:
 
 
 def _speed(case: CaseResult, now: Measurement) -> Iterator[Entry]:
+    yield Entry("Compiling", "compiled", now.compiled_share, "%")
     if now.timing is None:
         return
     times, items = now.timing.subject, now.about.items if now.about else None

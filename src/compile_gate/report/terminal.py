@@ -41,7 +41,8 @@ def write(lines: Iterable[str], stream: TextIO | None = None) -> None:
 class TerminalProgress:
     """Reports on standard error, which leaves standard output to the report."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, refreshing: bool = False) -> None:
+        self._refreshing = refreshing
         self._lock = threading.Lock()
         self._running: dict[str, float] = {}
         self._total = self._finished = 0
@@ -87,5 +88,7 @@ class TerminalProgress:
         with self._lock:
             self._finished += 1
             seconds = time.monotonic() - self._running.pop(result.id)
-            self.say(f"[{self._finished}/{self._total}] {result.verdict:5} {one_line(result.id)} ({seconds:.0f} s)")
+            accepted = self._refreshing and result.verdict == "fail" and not result.wrong
+            word = "moved" if accepted else result.verdict
+            self.say(f"[{self._finished}/{self._total}] {word:5} {one_line(result.id)} ({seconds:.0f} s)")
             self._show_running()

@@ -7,19 +7,23 @@ from dataclasses import dataclass
 
 from compile_gate.records.measurement import Event
 from compile_gate.records.quantities import show, show_change
-from compile_gate.records.results import CaseResult, Figure, Finding, Results
+from compile_gate.records.results import Account, CaseResult, Figure, Finding, Results
 from compile_gate.records.wording import plural, quote
 from compile_gate.report.text import command
 
 ICONS = {"pass": "✅", "warn": "⚠️", "fail": "❌", "error": "💥", "skip": "⏭️", "info": "💬"}
-_ORDER = ("regressed", "not measured", "without a baseline", "with warnings", "improved", "new", "unchanged", "skipped")
+# A case's standing, the most urgent first. A case that is new has nothing to regress from, so it "failed".
+_ORDER = (
+    *("regressed", "failed", "not measured", "without a baseline"),
+    *("with warnings", "improved", "new", "unchanged", "skipped"),
+)
 _REPEATED_FLAGS = ("--baselines", "--runner", "--against", "--device", "--param")
 
 
 def standing(case: CaseResult) -> str:
     failing = {finding.check for finding in case.findings if finding.severity == "fail"}
     if case.verdict == "fail":
-        return "without a baseline" if failing == {"baseline"} else "regressed"
+        return "without a baseline" if failing == {"baseline"} else "failed" if case.new else "regressed"
     if case.verdict in ("error", "skip"):
         return "not measured" if case.verdict == "error" else "skipped"
     if any(figure.status == "better" and figure.check != "speedup" for figure in case.figures):  # eager may be slower
@@ -40,12 +44,14 @@ def by_urgency(cases: Sequence[CaseResult]) -> list[CaseResult]:
 
 def headline(results: Results) -> str:
     found, total = counts(results), plural(len(results.cases), "case")
-    if count := found.get("regressed"):
-        return f"{count} of {total} regressed"
-    if count := found.get("without a baseline"):
+    if count := found.get("regressed", 0) + found.get("failed", 0):
+        return f"{count} of {total} {'failed' if 'failed' in found else 'regressed'}"
+    if count := found.get("without a baseline", 0):
         return f"{count} of {total} {'has' if count == 1 else 'have'} no baseline yet"
-    if count := found.get("not measured"):
+    if count := found.get("not measured", 0):
         return f"{count} of {total} could not be measured"
+    if any(error.usage for error in results.errors):
+        return "the command or the config is wrong"
     if results.verdict in ("error", "fail"):
         return "the run is incomplete" if results.verdict == "error" else "the run failed"
     passed = plural(len(results.cases) - found.get("skipped", 0), "case")
@@ -58,8 +64,31 @@ def machines(results: Results) -> list[str]:
     return [quote(name) + (f" with torch {quote(found[name].torch)}" if name in found else "") for name in runners]
 
 
+def left_out(cases: Sequence[CaseResult]) -> list[str]:
+    """A sentence for the checks that flags left out, and one for those that rules switched off."""
+    ran = sum(bool(case.checks) for case in cases)
+    sentences = []
+    for by, opening in (("flag", "Left out by `--only` or `--skip`"), ("rule", "Switched off by a rule")):
+        found = Counter(each.check for case in cases for each in case.checks if each.left_out_by == by)
+        names = [quote(check) + ("" if n == ran else f" ({plural(n, 'case')})") for check, n in found.items()]
+        sentences += [f"{opening}: {', '.join(names)}."] if names else []
+    return sentences
+
+
+def compiled(case: CaseResult) -> str:
+    """How much of the case runs inside compiled graphs. It is rounded down, so that 100% means all of it."""
+    share = case.measurement.compiled_share if case.measurement else None
+    return "" if share is None else f"{math.floor(100 * min(share, 1))}%"
+
+
+def outcome(account: Account) -> str:
+    """How a check ended, in words."""
+    looked_at = "" if account.looked_at is None else f" on {plural(account.looked_at, account.unit)}"
+    return account.status.replace("_", " ") + looked_at + (f": {account.reason}" if account.reason else "")
+
+
 def notes(results: Results) -> list[str]:
-    """What to know before reading on: what differs from the baselines beside the code."""
+    """What to know before reading on: what was left out, and what differs from the baselines beside the code."""
     cases: dict[str, list[str]] = {}
     for case in results.cases:
         for finding in case.findings:
@@ -68,7 +97,7 @@ def notes(results: Results) -> list[str]:
     changed = [
         f"{text} ({quote(ids[0]) if len(ids) == 1 else plural(len(ids), 'case')})" for text, ids in cases.items()
     ]
-    return [*results.notes, *changed]
+    return [*results.notes, *left_out(results.cases), *changed]
 
 
 @dataclass(frozen=True)

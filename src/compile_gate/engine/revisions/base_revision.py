@@ -10,11 +10,11 @@ from compile_gate.engine.workspace import Workspace
 from compile_gate.judge import review
 from compile_gate.records.baselines import Baseline, Store, parse_baseline
 from compile_gate.records.cases import CaseSpec
+from compile_gate.records.config import Config
 from compile_gate.records.errors import UsageError
 from compile_gate.records.project import CONFIG_FILES, parse_config
 from compile_gate.records.protocol import Load, Tree
 from compile_gate.records.results import Loosened
-from compile_gate.records.rules import Config
 
 
 def _readable(data: bytes | None) -> Baseline | None:

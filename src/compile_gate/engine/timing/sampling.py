@@ -5,33 +5,41 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from compile_gate.records.protocol import Block
 from compile_gate.records.quantities import significant
 from compile_gate.records.timing import QUANTILES, Series, Timing
 
-# Long against the timer and a switch of process; short against the moods of a shared machine.
+# Long compared with the timer's resolution and a switch of process, and short compared with the changes in the speed
+# of a shared machine.
 BLOCK_S = 0.015
 _MIN_ROUNDS, _FEWEST_ROUNDS = 8, 3
 _WARM_UP_S, _STEADY = 0.5, 0.02
 Timer = Callable[[float], Block]
+TimedAs = Literal["subject", "eager", "base"]  # the series of `Timing`
 
 
 def _typical(calls_us: Sequence[Sequence[float]]) -> float:
     return statistics.fmean(statistics.median(times) for times in calls_us)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Sample:
-    """The blocks of one process of each side: "subject", and perhaps "eager" and "base"."""
+    """The blocks of one fresh build of each series. `interleaved`: the builds were alive at the same time."""
 
-    blocks: dict[str, list[Block]] = field(default_factory=dict)
+    blocks: dict[TimedAs, list[Block]] = field(default_factory=dict)
     disturbances: list[str] = field(default_factory=list)
     interleaved: bool = True
     control_us: tuple[float, float] | None = None
 
-    def calls_us(self, side: str) -> list[list[float]]:
-        per_call = zip(*(block.calls_us for block in self.blocks[side]), strict=True)
+    def followed_by(self, later: "Sample") -> "Sample":
+        """This sample with the blocks of a build that ran after its own had ended."""
+        control_us = (later if "subject" in later.blocks else self).control_us
+        return Sample(self.blocks | later.blocks, self.disturbances + later.disturbances, False, control_us)
+
+    def calls_us(self, series: TimedAs) -> list[list[float]]:
+        per_call = zip(*(block.calls_us for block in self.blocks[series]), strict=True)
         return [[time_us for times in each for time_us in times] for each in per_call]
 
     def logs(self) -> list[float]:
@@ -66,22 +74,22 @@ def _warm_up(timer: Timer, clock: Callable[[], float]) -> None:
 
 
 def alternate(
-    timers: Mapping[str, Timer],
+    timers: Mapping[TimedAs, Timer],
     precision: float,
     seconds: float,
     between: Callable[[], None] = lambda: None,
     clock: Callable[[], float] = time.monotonic,
 ) -> Sample:
-    """Time the sides in the order ABBA until the figure is known to `precision`, or `seconds` are spent."""
+    """Time the builds in the order ABBA until the figure is known to `precision`, or `seconds` are spent."""
     for timer in timers.values():
         _warm_up(timer, clock)
-    sample, order = Sample({side: [] for side in timers}), list(timers)
+    sample, order = Sample({series: [] for series in timers}), list(timers)
     deadline, rounds = clock() + seconds, 0
     while rounds < _FEWEST_ROUNDS or clock() < deadline:
-        for side in order:
-            # Eager is context for the others, and needs no more than their first rounds.
-            if side != "eager" or rounds < _MIN_ROUNDS or len(order) == 1:
-                sample.blocks[side].append(timers[side](BLOCK_S))
+        for series in order:
+            # No verdict rests on eager's time alone, so the first rounds are enough for it.
+            if series != "eager" or rounds < _MIN_ROUNDS or len(order) == 1:
+                sample.blocks[series].append(timers[series](BLOCK_S))
         between()
         order.reverse()
         rounds += 1
@@ -95,17 +103,17 @@ def _quantiles(times: list[float]) -> list[float]:
     return [min(times), *inner, max(times)]
 
 
-def _series(samples: Sequence[Sample], side: str) -> Series | None:
-    samples = [sample for sample in samples if side in sample.blocks]
+def _series(samples: Sequence[Sample], series: TimedAs) -> Series | None:
+    samples = [sample for sample in samples if series in sample.blocks]
     if not samples:
         return None
-    per_call = [sample.calls_us(side) for sample in samples]
+    per_call = [sample.calls_us(series) for sample in samples]
     singles = [[time_us for times in calls for time_us in times] for calls in per_call]
     pooled = [time_us for times in singles for time_us in times]
-    blocks = [block for sample in samples for block in sample.blocks[side]]
+    blocks = [block for sample in samples for block in sample.blocks[series]]
     stages = {
         name: tuple(
-            significant(statistics.median(b.stages_us[name] for b in sample.blocks[side])) for sample in samples
+            significant(statistics.median(b.stages_us[name] for b in sample.blocks[series])) for sample in samples
         )
         for name in blocks[0].stages_us
     }
@@ -131,7 +139,7 @@ def summarize(samples: Sequence[Sample]) -> Timing | None:
         base=_series(samples, "base"),
         base_ratios=tuple(significant(sample.base_ratio(), 5) for sample in samples if "base" in sample.blocks),
         control_us=tuple(sample.control_us for sample in samples if sample.control_us),
-        # A passing disturbance shows in the spread between processes. One that lasts does not.
+        # A short disturbance already shows in the spread between processes, so only one that lasts is reported.
         disturbances=tuple(sorted({why for each in disturbed for why in each}))
         if 2 * len(disturbed) > len(samples)
         else (),

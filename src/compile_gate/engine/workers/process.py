@@ -81,7 +81,7 @@ class Worker:
         self._connection = Connection(channel.detach())
         self._stop, self._reap = stop, reap
         self._asking = threading.RLock()
-        self.closed = False
+        self.closed = self.failed = False
 
     def alive(self) -> bool:
         try:
@@ -139,6 +139,7 @@ class Worker:
     def _error(self, refusal: Refusal, phase: str, wait_s: float) -> WorkerError:
         if self._stop.is_set():
             raise Cancelled
+        self.failed = True
         return WorkerError(refusal, ", ".join(filter(None, (self.name, phase))), self.log.text(wait_s))
 
     def close(self, kill: bool = True) -> int | None:

@@ -1,8 +1,11 @@
 """`compile_cost`: gated on what repeats. The time of a cold compile stands beside it."""
 
+from collections.abc import Iterator
+
 from compile_gate.judge.amounts import Amount
-from compile_gate.judge.evidence import Evidence, Outcomes
+from compile_gate.judge.evidence import Evidence, Gap, Headline, LookedAt, NotApplicable, Outcomes
 from compile_gate.judge.known import unmatched
+from compile_gate.records.measurement import Facts
 from compile_gate.records.results import Figure
 
 
@@ -14,11 +17,12 @@ def _captures_more(evidence: Evidence) -> bool:
     return bool(fixed) and not new
 
 
-def judge(evidence: Evidence) -> Outcomes:
+def judge(evidence: Evidence, check: str) -> Outcomes:
     now, rule = evidence.now.compile_cost, evidence.rules.compile_cost
     before = evidence.before.compile_cost if evidence.before else None
     if now is None:
         return
+    yield LookedAt(count=now.graphs, unit="graph") if now.graphs else NotApplicable(reason="Dynamo made no graph")
     yield from evidence.unrecorded("compile_cost", before)
     excused = _captures_more(evidence)
     ops, guards = (before.ops, before.guards) if before else (None, None)
@@ -28,6 +32,8 @@ def judge(evidence: Evidence) -> Outcomes:
     yield from Amount("compile_cost", "guards", now.guards, guards, rule.tolerance, rule.guards_floor).judge(
         evidence, excused=excused, **({"severity": "warn"} if evidence.torch_changed else {})
     )
+    if not now.cold and rule.max_time is not None and rule.time_severity != "off":
+        yield Gap(reason="`max_time` is for a cold compile, and this run kept its caches", fix="Pass `--cold`.")
     if not now.cold or rule.time_severity == "off":
         name = f"compile time ({'cold' if now.cold else 'caches on'})"
         yield Figure(check="compile_cost", name=name, unit="us", now=now.time_s * 1e6)
@@ -45,3 +51,9 @@ def judge(evidence: Evidence) -> Outcomes:
         most=rule.max_time,
     )
     yield from time.judge(evidence, excused=excused, severity=rule.time_severity)
+
+
+def headlines(facts: Facts) -> Iterator[Headline]:
+    if facts.compile_cost:
+        yield Headline(name="captured operators", value=facts.compile_cost.ops)
+        yield Headline(name="guards", value=facts.compile_cost.guards)

@@ -1,8 +1,10 @@
 """`cudagraphs`: skips and partitions, and graphs that are no longer replayed."""
 
-from compile_gate.judge.evidence import Evidence, Outcomes
-from compile_gate.judge.known import judge_events, unmatched
-from compile_gate.records.measurement import Event
+from collections.abc import Iterator
+
+from compile_gate.judge.evidence import Evidence, Headline, Outcomes
+from compile_gate.judge.known import judge_events, total, unmatched
+from compile_gate.records.measurement import Event, Facts
 from compile_gate.records.results import Finding
 from compile_gate.records.wording import quote
 
@@ -15,7 +17,7 @@ _FIXES = (
 )
 
 
-def judge(evidence: Evidence) -> Outcomes:
+def judge(evidence: Evidence, check: str) -> Outcomes:
     def describe(event: Event) -> Finding:
         what = "Skip of a CUDA graph" if event.kind == "skip" else "Partition of a CUDA graph"
         fix = next((fix for sign, fix in _FIXES if sign in event.operation.lower()), "")
@@ -28,3 +30,10 @@ def judge(evidence: Evidence) -> Outcomes:
     yield from judge_events(evidence, "cudagraphs", "CUDA graph gap", now.events, known, describe)
     if before and before.replays_per_call and not now.replays_per_call and not unmatched(now.events, before.events)[0]:
         yield evidence.finding("cudagraphs", "No CUDA graph is replayed any more.", acceptable=True)
+
+
+def headlines(facts: Facts) -> Iterator[Headline]:
+    if facts.cudagraphs:
+        yield Headline(name="CUDA graph gaps", value=total(facts.cudagraphs.events))
+        replays = float(facts.cudagraphs.replays_per_call > 0)
+        yield Headline(name="replays CUDA graphs", value=replays, higher_is_better=True)

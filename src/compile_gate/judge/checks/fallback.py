@@ -1,7 +1,14 @@
 """`fallback`: code that was meant to be compiled and runs eagerly, in whole or in part."""
 
+from collections.abc import Iterator
+
 from compile_gate.judge.amounts import Amount, diff
-from compile_gate.judge.evidence import Evidence, Outcomes
+from compile_gate.judge.evidence import Evidence, Headline, Outcomes
+from compile_gate.judge.wording import describe_when
+from compile_gate.records.measurement import Event, Facts, Measurement
+from compile_gate.records.quantities import show
+from compile_gate.records.results import Finding
+from compile_gate.records.wording import quote
 
 _FAULTS = {
     "raised": ("The compiled build raises where the eager one runs.", ""),
@@ -20,25 +27,62 @@ _FAULTS = {
 }
 
 
-def judge(evidence: Evidence) -> Outcomes:
+# A case with fewer operators outside graphs than this is so small that its share says little.
+_FEW_OPERATORS = 20
+
+
+def describe_fault(evidence: Evidence, event: Event) -> Finding:
+    now, (message, fix), details = evidence.now, _FAULTS[event.kind], event.details
+    if event.kind == "limit":
+        details = (f"On {describe_when(event.when)}: {'; '.join(details)}.",)
+    elif event.kind == "nothing" and (details or now.graph_breaks or len(now.fallbacks or ()) > 1):
+        fix = ""
+    elif event.kind == "suppressed" and event.location in {each.location for each in now.graph_breaks or ()}:
+        fix = "Move that operation out of the compiled function."  # Dynamo itself swallowed the error
+    elif event.output_overwritten:
+        fix = "Clone an output of a CUDA graph before keeping it: the next call overwrites it."
+    return evidence.finding("fallback", message, event, details=details, fix=fix)
+
+
+def lost_a_graph(evidence: Evidence) -> bool:
+    now, before = evidence.now.coverage, evidence.before.coverage if evidence.before else None
+    return now is not None and before is not None and now.graph_runs < before.graph_runs
+
+
+def mostly_eager(now: Measurement) -> Finding | None:
+    """The warning for a baseline that would make a mostly eager case the standard.
+
+    An optimizer's many small operators do not count here, since it is normal to leave it uncompiled.
+    """
+    if now.fallbacks or not now.coverage or not now.eager_profile or not now.eager_profile.operators:
+        return None
+    outside = now.coverage.outside_ops - (now.profile.optimizer_operators if now.profile else 0)
+    if outside < _FEW_OPERATORS or 2 * outside <= now.eager_profile.operators - now.eager_profile.optimizer_operators:
+        return None
+    return Finding(
+        check="fallback",
+        severity="warn",
+        message=(
+            f"The case mostly runs eagerly: {show(now.coverage.outside_ops)} operators per call run outside compiled "
+            f"graphs, where the eager build runs {show(now.eager_profile.operators)} in all."
+        ),
+        details=(f"Most often: {', '.join(map(quote, list(now.coverage.outside)[:4]))}.",),
+        fix="Its baseline takes that as normal. Look at its graph breaks, and at what is left outside `torch.compile`.",
+    )
+
+
+def judge(evidence: Evidence, check: str) -> Outcomes:
     now, rule = evidence.now, evidence.rules.fallback
-    for event in now.fallbacks:
-        message, fix = _FAULTS[event.kind]
-        details = event.details
-        if event.kind == "limit":
-            details = (f"On {details[0]}: {'; '.join(details[1:])}.",)
-        elif event.kind == "nothing" and (details or now.graph_breaks or len(now.fallbacks) > 1):
-            fix = ""
-        elif event.kind == "suppressed" and event.location in {each.location for each in now.graph_breaks or ()}:
-            fix = "Move that operation out of the compiled function."  # Dynamo itself swallowed the error
-        elif event.kind == "raised" and any("overwritten" in detail for detail in details):
-            fix = "Clone an output of a CUDA graph before keeping it: the next call overwrites it."
-        yield evidence.finding("fallback", message, event, details=details, fix=fix)
+    for event in now.fallbacks or ():
+        yield describe_fault(evidence, event)
     if now.coverage is None:
         return
+    yield evidence.calls
     before = evidence.before.coverage if evidence.before else None
     yield from evidence.unrecorded("fallback", before)
-    fewer_graphs = before is not None and now.coverage.graph_runs < before.graph_runs
+    if (evidence.refreshing or before is None) and (warning := mostly_eager(now)):
+        yield warning
+    fewer_graphs = lost_a_graph(evidence)
     tolerance, floor = (
         0.0 if fewer_graphs and key not in rule.model_fields_set else getattr(rule, key)
         for key in ("tolerance", "floor")
@@ -53,3 +97,8 @@ def judge(evidence: Evidence) -> Outcomes:
         details=diff(before.outside, now.coverage.outside) if before else (),
         fix="A compiled part is bypassed: look for a direct `.forward()`, or a lost `compile`." if fewer_graphs else "",
     )
+
+
+def headlines(facts: Facts) -> Iterator[Headline]:
+    if facts.coverage:
+        yield Headline(name="operators outside graphs", value=facts.coverage.outside_ops)

@@ -1,8 +1,10 @@
 """`graph_breaks`: by kind and offending operation, not by total."""
 
-from compile_gate.judge.evidence import Evidence, Outcomes
-from compile_gate.judge.known import judge_events
-from compile_gate.records.measurement import Event
+from collections.abc import Iterator
+
+from compile_gate.judge.evidence import Evidence, Headline, Outcomes
+from compile_gate.judge.known import judge_events, total
+from compile_gate.records.measurement import Event, Facts
 from compile_gate.records.results import Finding
 from compile_gate.records.wording import quote
 
@@ -20,7 +22,7 @@ _FIXES = (
 )
 
 
-def judge(evidence: Evidence) -> Outcomes:
+def judge(evidence: Evidence, check: str) -> Outcomes:
     def describe(event: Event) -> Finding:
         text = f"{event.kind} {event.operation}".lower()
         operation = f" ({quote(event.operation)})" if event.operation not in event.kind else ""
@@ -37,3 +39,8 @@ def judge(evidence: Evidence) -> Outcomes:
 
     before = evidence.before.graph_breaks if evidence.before else None
     yield from judge_events(evidence, "graph_breaks", "graph break", evidence.now.graph_breaks, before, describe)
+
+
+def headlines(facts: Facts) -> Iterator[Headline]:
+    if facts.graph_breaks is not None:
+        yield Headline(name="graph breaks", value=total(facts.graph_breaks))

@@ -1,12 +1,14 @@
 """`host_syncs`: how often a call waits for the device, and where."""
 
-from compile_gate.judge.evidence import Evidence, Outcomes
-from compile_gate.judge.known import judge_events
-from compile_gate.records.measurement import Event
+from collections.abc import Iterator
+
+from compile_gate.judge.evidence import Evidence, Headline, Outcomes
+from compile_gate.judge.known import judge_events, total
+from compile_gate.records.measurement import Event, Facts
 from compile_gate.records.results import Finding
 
 
-def judge(evidence: Evidence) -> Outcomes:
+def judge(evidence: Evidence, check: str) -> Outcomes:
     def describe(event: Event) -> Finding:
         return evidence.finding(
             "host_syncs",
@@ -17,3 +19,8 @@ def judge(evidence: Evidence) -> Outcomes:
 
     before = evidence.before.host_syncs if evidence.before else None
     yield from judge_events(evidence, "host_syncs", "host sync", evidence.now.host_syncs, before, describe)
+
+
+def headlines(facts: Facts) -> Iterator[Headline]:
+    if facts.host_syncs is not None:
+        yield Headline(name="host syncs", value=total(facts.host_syncs))

@@ -1,9 +1,10 @@
 """`kernels`: what runs in a call, and on CUDA how many launches that takes."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from compile_gate.judge.amounts import Amount, diff
-from compile_gate.judge.evidence import Evidence, Outcomes
+from compile_gate.judge.evidence import Evidence, Gap, Headline, LookedAt, Outcomes
 from compile_gate.records.measurement import Facts, Kernels
 
 
@@ -36,7 +37,7 @@ def autotuner_may_differ(evidence: Evidence) -> dict[str, Any]:
     return {}
 
 
-def judge(evidence: Evidence) -> Outcomes:
+def judge(evidence: Evidence, check: str) -> Outcomes:
     now, before, rule = (
         evidence.now.kernels,
         evidence.before.kernels if evidence.before else None,
@@ -44,6 +45,10 @@ def judge(evidence: Evidence) -> Outcomes:
     )
     if now is None:
         return
+    if now.per_call:
+        yield LookedAt(count=round(now.per_call * evidence.now.calls), unit="kernel")
+    else:
+        yield Gap(reason="the calls ran nothing on the device", fix="Put the model and its inputs on `ctx.device`.")
     yield from evidence.unrecorded("kernels", before)
     moved = diff(before.families, now.families) if before else ()
     fields = autotuner_may_differ(evidence) or {"fix": "Look for a custom op, or an operator that cannot be fused."}
@@ -61,3 +66,10 @@ def judge(evidence: Evidence) -> Outcomes:
         earlier = before.launches_per_call if before else None
         launches = Amount("kernels", "launches", now.launches_per_call, earlier, rule.tolerance, rule.floor)
         yield from launches.judge(evidence, **autotuner_may_differ(evidence))
+
+
+def headlines(facts: Facts) -> Iterator[Headline]:
+    if facts.kernels:
+        yield Headline(name="kernels", value=facts.kernels.per_call)
+        if facts.kernels.launches_per_call is not None:
+            yield Headline(name="launches", value=facts.kernels.launches_per_call)

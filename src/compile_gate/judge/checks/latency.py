@@ -1,15 +1,15 @@
 """`latency`: of the whole call and of its stages, against the baseline or the base revision, and against budgets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
 from compile_gate.judge.amounts import over_budget
-from compile_gate.judge.evidence import Evidence, More, Outcomes
+from compile_gate.judge.evidence import Evidence, Gap, Headline, LookedAt, More, Outcomes
 from compile_gate.judge.timing import statistics
 from compile_gate.judge.timing.statistics import Estimate
 from compile_gate.judge.timing.verdicts import TimedCase, limit_of
-from compile_gate.records.measurement import differences
+from compile_gate.records.measurement import Facts, differences
 from compile_gate.records.quantities import show, show_change
 from compile_gate.records.results import Figure
 from compile_gate.records.timing import Series
@@ -144,11 +144,22 @@ def _budget(timed: TimedCase, name: str, times: Sequence[float], budget_us: floa
     )
 
 
-def judge(evidence: Evidence) -> Outcomes:
+def judge(evidence: Evidence, check: str) -> Outcomes:
     if evidence.now.timing is None:
         return
     timed, rule = TimedCase(evidence, evidence.now.timing), evidence.rules.latency
     subject = timed.timing.subject
+    yield LookedAt(count=timed.timing.processes, unit="process")
+    for name in evidence.now.about.stages if evidence.now.about else ():
+        if name not in subject.stages_us:
+            yield Gap(
+                reason=f"the stage {quote(name)} never ran outside a compiled graph, where timing it would add a break",
+                fix="Compile the stages one by one, or use `Reported`.",
+            )
+    stored = evidence.before.timing.subject.stages_us if evidence.before and evidence.before.timing else {}
+    for name in rule.max_stage:
+        if name in stored and name not in subject.stages_us:
+            yield evidence.finding(check, f"Stage {quote(name)} has a budget, and is no longer timed.", acceptable=True)
     for stage in (None, *subject.stages_us):
         yield from _compare(timed, stage)
     budgets = [("latency", subject.typical_us, rule.max), ("p95 latency", subject.p95_us, rule.max_p95)]
@@ -159,3 +170,10 @@ def judge(evidence: Evidence) -> Outcomes:
     if evidence.before is None and timed.timing.disturbances:
         message = "The machine was disturbed, so these times would make a lenient baseline."
         yield evidence.finding("latency", message, severity="warn", details=timed.timing.disturbances)
+
+
+def headlines(facts: Facts) -> Iterator[Headline]:
+    if facts.timing:
+        yield Headline(name="latency", value=facts.timing.subject.latency_us, unit="us")
+        for name, times in facts.timing.subject.stages_us.items():
+            yield Headline(name=f"stage {name}", value=sum(times) / len(times), unit="us")

@@ -1,14 +1,18 @@
 """`memory`: what a call needs, which large weights would hide, and the peak with them."""
 
+from collections.abc import Iterator
+
 from compile_gate.judge.amounts import Amount
 from compile_gate.judge.checks.kernels import autotuner_may_differ
-from compile_gate.judge.evidence import Evidence, Outcomes
+from compile_gate.judge.evidence import Evidence, Headline, Outcomes
+from compile_gate.records.measurement import Facts
 
 
-def judge(evidence: Evidence) -> Outcomes:
+def judge(evidence: Evidence, check: str) -> Outcomes:
     now, before, rule = evidence.now.memory, evidence.before.memory if evidence.before else None, evidence.rules.memory
     if now is None:
         return
+    yield evidence.calls
     yield from evidence.unrecorded("memory", before)
     was_working, was_peak = (before.working_bytes, before.peak_bytes) if before else (None, None)
     working = Amount("memory", "memory per call", now.working_bytes, was_working, rule.tolerance, rule.floor, "B")
@@ -19,3 +23,9 @@ def judge(evidence: Evidence) -> Outcomes:
     fields = milder or {"fix": fix}
     yield from working.judge(evidence, **fields)
     yield from peak.judge(evidence, **(milder if working.status == "worse" else {}))
+
+
+def headlines(facts: Facts) -> Iterator[Headline]:
+    if facts.memory:
+        yield Headline(name="memory per call", value=facts.memory.working_bytes, unit="B")
+        yield Headline(name="peak memory", value=facts.memory.peak_bytes, unit="B")

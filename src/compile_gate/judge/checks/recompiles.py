@@ -1,8 +1,11 @@
 """`recompiles`: over the declared calls, and when they are replayed."""
 
-from compile_gate.judge.evidence import Evidence, Outcomes
-from compile_gate.judge.known import judge_events
-from compile_gate.records.measurement import Event
+from collections.abc import Iterator
+
+from compile_gate.judge.evidence import Evidence, Headline, Outcomes
+from compile_gate.judge.known import judge_events, total
+from compile_gate.judge.wording import describe_place, describe_when
+from compile_gate.records.measurement import Event, Facts
 from compile_gate.records.results import Finding
 
 _FIXES = {
@@ -16,13 +19,13 @@ _FIXES = {
 }
 
 
-def judge(evidence: Evidence) -> Outcomes:
+def judge(evidence: Evidence, check: str) -> Outcomes:
     def describe(event: Event, opening: str = "Recompile") -> Finding:
-        when, why, *others = (*event.details, "", "")
+        why, *others = (*event.details, "")
         times = f", {event.count:g} times" if event.count > 1 else ""
         return evidence.finding(
             "recompiles",
-            f"{opening} on {when}{times}: {why}.",
+            f"{opening} on {describe_when(event.when)}{times}: {why}.",
             event,
             details=tuple(f"Also: {other}." for other in others if other),
             fix=_FIXES.get(event.kind, ""),
@@ -32,5 +35,12 @@ def judge(evidence: Evidence) -> Outcomes:
     yield from judge_events(evidence, "recompiles", "recompile", now.recompiles, before, describe)
     if now.unsettled:
         yield describe(now.unsettled, "No steady state: the same calls, replayed, compile again")
-    for mismatch in [each for each in now.mismatches if each.check == "recompiles"][:1]:
-        yield evidence.finding("recompiles", f"No steady state: {mismatch.where} {mismatch.message}.")
+    differences = now.values.differences if now.values else ()
+    if unrepeated := next((each for each in differences if each.kind == "unrepeated"), None):
+        message = "changes from one pass to the next, although eager repeats it exactly"
+        yield evidence.finding("recompiles", f"No steady state: {describe_place(unrepeated.place)} {message}.")
+
+
+def headlines(facts: Facts) -> Iterator[Headline]:
+    if facts.recompiles is not None:
+        yield Headline(name="recompiles", value=total(facts.recompiles))

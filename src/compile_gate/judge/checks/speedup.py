@@ -1,12 +1,14 @@
 """`speedup`: compiled against eager, timed in alternation."""
 
 import math
+from collections.abc import Iterator
 from statistics import geometric_mean
 
 from compile_gate.judge.amounts import over_budget
-from compile_gate.judge.evidence import Evidence, Outcomes
+from compile_gate.judge.evidence import Evidence, Headline, LookedAt, Outcomes
 from compile_gate.judge.timing import statistics
 from compile_gate.judge.timing.verdicts import TimedCase, limit_of
+from compile_gate.records.measurement import Facts
 from compile_gate.records.quantities import show, show_change
 from compile_gate.records.results import Figure, Status
 
@@ -37,10 +39,11 @@ def _compiled_slowed(timed: TimedCase) -> bool:
     )
 
 
-def judge(evidence: Evidence) -> Outcomes:
+def judge(evidence: Evidence, check: str) -> Outcomes:
     timing, rule = evidence.now.timing, evidence.rules.speedup
     if timing is None or not timing.speedups:
         return
+    yield LookedAt(count=timing.processes, unit="process")
     timed, now = TimedCase(evidence, timing), geometric_mean(timing.speedups)
     low, high = (1 + bound for bound in statistics.against_value(timing.speedups, 1.0, timed.noise).interval())
     status: Status = "new"
@@ -80,3 +83,7 @@ def judge(evidence: Evidence) -> Outcomes:
         detectable=detectable,
         status=status,
     )
+
+
+def headlines(facts: Facts) -> Iterator[Headline]:
+    yield from ()  # it follows from the times, which `latency` lists

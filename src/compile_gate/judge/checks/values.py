@@ -1,41 +1,108 @@
-"""The Right checks: `numerics`, `gradients`, `state` and `randomness`, from the mismatches that a worker found."""
+"""The Right checks: `numerics`, `gradients`, `state` and `randomness`, from the differences that a worker measured."""
 
-from compile_gate.judge.evidence import Evidence, Outcomes
-from compile_gate.records.measurement import Mismatch
+from collections.abc import Iterator
+
+from compile_gate.judge import wording
+from compile_gate.judge.evidence import Evidence, Gap, Headline, LookedAt, NotApplicable, Outcomes
+from compile_gate.records.measurement import Facts, Mismatch
+from compile_gate.records.values import Comparison, Tally
+from compile_gate.records.variants import Builder
+from compile_gate.records.wording import listed, plural, quote
 
 _SHOWN = 4
 _FIXES = {
     "differs": "Look for `is_compiling()`, aliasing or a custom op; if it is expected, set `atol` and `rtol`.",
     "nonfinite": "If that is meant, as in a mask, set `allow_nonfinite = true` in the rule.",
-    "opaque": "Pick the tensors to compare with `compare=`.",
     "frozen": "Draw inside the graph with torch's generator, not once outside it.",
     "merged": "Draw with torch's own random operators: identical calls of a custom op may be merged into one.",
     "aligned": "That build has faults of its own. Check the same code without randomness, as in eval mode.",
 }
-_OPENINGS = {"aligned": "With random numbers aligned to eager's, ", "opaque": "Not compared: "}
 
 
 def _sentence(mismatch: Mismatch) -> str:
     return f"{mismatch.where}{' failed:' if mismatch.kind == 'verify' else ''} {mismatch.message}."
 
 
+def _without_outputs(comparison: Comparison, eager_only: bool) -> Gap | NotApplicable:
+    if comparison.outputs_picked:
+        return Gap(reason="`compare` picks nothing from the outputs", fix="Return the tensors to compare from it.")
+    if eager_only:
+        return NotApplicable(reason="the calls return nothing")
+    if comparison.unlisted_state:
+        names = listed([quote(path) for path in comparison.unlisted_state])
+        reason = f"the calls return nothing, and they change tensors that are not compared ({names})"
+        return Gap(reason=reason, fix="List what holds those tensors in `state=`.")
+    if comparison.changed_state:
+        return NotApplicable(reason="the calls return nothing, and `state` compares what they change")
+    fix = "Return a result, or list what the calls change in `state=`."
+    return Gap(reason="the calls return nothing, and change no state that the gate compares", fix=fix)
+
+
+def _without_gradients(comparison: Comparison) -> Gap | NotApplicable:
+    if comparison.gradients_named_apart:
+        return Gap(reason="the gradients have other names in the compiled build", fix="List the model in `state=`.")
+    if comparison.gradients_out_of_sight:
+        return NotApplicable(reason="the factory set the gradients, or a graph captured by hand computes them")
+    fix = "Return an output that requires grad, or drop `grad=True`."
+    return Gap(reason="`grad=True` gave no gradient", fix=fix)
+
+
+def _basis(evidence: Evidence, check: str, comparison: Comparison, eager_only: bool) -> Outcomes:
+    """What the check had to look at."""
+    tally = comparison.tallies.get(check, Tally())
+    if check == "randomness":
+        no_draws = NotApplicable(reason="the workload draws no random numbers")
+        yield LookedAt(count=tally.compared, unit="value") if comparison.draws else no_draws
+        return
+    if tally.random and "randomness" not in evidence.checks:
+        reason = f"{plural(tally.random, 'random value')} can only be judged by `randomness`, which is left out"
+        yield Gap(reason=reason, fix="Let `randomness` run, or take the randomness out, as with `model.eval()`.")
+    if tally.compared:
+        yield LookedAt(count=tally.compared, unit="value")
+    elif tally.random:
+        yield NotApplicable(reason="all of its values are random, so `randomness` judges them")
+    elif check == "state":
+        yield NotApplicable(reason="the workload has neither state nor tensors as inputs")
+    elif check == "gradients":
+        yield _without_gradients(comparison)
+    elif not any(each.kind == "opaque" for each in comparison.differences):
+        yield _without_outputs(comparison, eager_only)
+
+
+def _details(kind: str, rest: list[Mismatch], comparison: Comparison) -> tuple[str, ...]:
+    if kind == "differs" and comparison.other_start:
+        why = "already differed before the first call, so the factory may not follow the gate's seed"
+        return (f"{quote(comparison.other_start.path)} {why}.",)
+    if kind == "verify" or not rest:
+        return tuple(map(_sentence, rest))
+    return (f"Also {', '.join(each.where for each in rest[:_SHOWN])}{', and more' if rest[_SHOWN:] else ''}.",)
+
+
 def judge(evidence: Evidence, check: str) -> Outcomes:
+    if (comparison := evidence.now.values) is None:
+        return
+    eager_only = Builder.of(evidence.now.definition) is Builder.EAGER
+    yield from _basis(evidence, check, comparison, eager_only)
     groups: dict[str, list[Mismatch]] = {}
-    for mismatch in evidence.now.mismatches:
+    for mismatch in wording.mismatches(comparison, evidence.rules, eager_only):
         if mismatch.check == check:
             groups.setdefault(mismatch.kind, []).append(mismatch)
+    for opaque in groups.pop("opaque", [])[:1]:
+        yield Gap(reason=f"{opaque.where} {opaque.message}", fix="Pick the tensors to compare with `compare=`.")
     if getattr(evidence.rules.of(check), "allow_nonfinite", False):
         groups.pop("nonfinite", None)
     if len(groups) > 1:
         groups.pop("aligned", None)  # the real build has shown the fault
     for kind, (first, *rest) in groups.items():
-        others = [f"Also {', '.join(each.where for each in rest[:_SHOWN])}{', and more' if rest[_SHOWN:] else ''}."]
-        details = [_sentence(each) for each in rest if each.kind == "verify" or "first call" in each.message] or others
         yield evidence.finding(
             check,
-            _OPENINGS.get(kind, "") + _sentence(first),
+            ("With random numbers aligned to eager's, " if kind == "aligned" else "") + _sentence(first),
             location=first.location,
-            details=tuple(details) if rest else (),
+            details=_details(kind, rest, comparison),
             fix=_FIXES.get(kind, ""),
-            severity="warn" if kind in _OPENINGS else evidence.rules.of(check).severity,
+            severity="warn" if kind == "aligned" else evidence.rules.of(check).severity,
         )
+
+
+def headlines(facts: Facts) -> Iterator[Headline]:
+    yield from ()  # a baseline holds nothing of these checks

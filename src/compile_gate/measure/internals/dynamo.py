@@ -3,20 +3,21 @@
 import functools
 import logging
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch._dynamo import convert_frame, guards, output_graph, symbolic_convert, utils
 
 from compile_gate.measure import frames
-from compile_gate.measure.internals.taps import tap
+from compile_gate.measure.internals.patches import replace, tap
 
 GRAPH_RANGE = "compile_gate::graph"
 _OWN_NAMESPACES = ("aten", "prims", "prim", "inductor", "mkldnn", "quantized")
 Position = tuple[int, int] | None
+Topic = Literal["graphs", "breaks", "recompiles", "fallbacks"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Graph:
     ops: int
     guards: int
     autotuned: bool
+    cpp_wrapper: bool
     position: Position
 
 
@@ -48,15 +50,27 @@ def _hides_user_code(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target.namespace not in _OWN_NAMESPACES
 
 
-def _autotunes(compiler: Any) -> bool:
+def _is_on(compiler: Any, *options: str) -> bool:
+    """Whether one of these Inductor options is on, for this call of `torch.compile` or for the whole process."""
     settings: dict[str, Any] = getattr(compiler, "get_compiler_config", dict)() or {}
-    return any(
-        settings.get(key) or getattr(torch._inductor.config, key) for key in ("max_autotune", "max_autotune_gemm")
-    )
+    return any(settings.get(option) or getattr(torch._inductor.config, option) for option in options)
+
+
+def _stop_caching_graphs(undo: ExitStack) -> None:
+    """Through the slot of the variables such as TORCHINDUCTOR_FX_GRAPH_CACHE, since that wins over any assignment."""
+    configs: list[tuple[Any, tuple[str, ...]]] = [
+        (torch._functorch.config, ("enable_autograd_cache", "enable_remote_autograd_cache")),
+        (torch._inductor.config, ("fx_graph_cache", "fx_graph_remote_cache")),
+    ]
+    for config, names in configs:
+        for name in names:
+            replace(undo, config._config[name], "env_value_force", False)
 
 
 class Watch:
-    def __init__(self, while_compiling: Callable[[], AbstractContextManager[None]]) -> None:
+    """Collects what Dynamo does, until `undo` closes. `while_compiling` is entered around each run of a backend."""
+
+    def __init__(self, undo: ExitStack, while_compiling: Callable[[], AbstractContextManager[None]]) -> None:
         self.position: Position = None
         self.graphs: list[Graph] = []
         self.breaks: list[Message] = []
@@ -67,36 +81,45 @@ class Watch:
         self.runs_in_calls = 0
         self.optimized_runs = 0
         self.profiling = False
-        self._undo = undo = ExitStack()
-        undo.callback(tap(symbolic_convert.graph_break_log, self._on_break))
-        undo.callback(tap(convert_frame.graph_break_log, self._on_break))
-        undo.callback(tap(guards.recompiles_verbose_log, lambda record: self.recompiles.append(self._message(record))))
-        undo.callback(tap(convert_frame.log, self._on_warning, logging.WARNING))
-        self._replace(guards, "is_recompiles_verbose_enabled", lambda: True)  # all failed guards, not just the first
+        self._faults: dict[Topic, Exception] = {}
+        tap(undo, symbolic_convert.graph_break_log, self._on_break)
+        tap(undo, convert_frame.graph_break_log, self._on_break)
+        tap(undo, guards.recompiles_verbose_log, self._on_recompile)
+        tap(undo, convert_frame.log, self._on_warning, logging.WARNING)
+        replace(undo, guards, "is_recompiles_verbose_enabled", lambda: True)  # all failed guards, not just the first
         compile_graph = output_graph.OutputGraph.call_user_compiler
 
         def call_user_compiler(output: Any, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-            nodes = _nodes(module)
-            if any(_hides_user_code(node.target) for node in nodes):
-                # For good, since the backward compiles later. Kernels stay cached, by their source.
-                self._replace(torch._functorch.config, "enable_autograd_cache", False)
-                self._replace(torch._inductor.config, "fx_graph_cache", False)
-            graph = Graph(len(nodes), len(output.guards), _autotunes(output.compiler_fn), self.position)
+            described = []
+            with self._listening("graphs"):
+                nodes, compiler = _nodes(module), output.compiler_fn
+                if any(_hides_user_code(node.target) for node in nodes):
+                    # It stays off, because the backward compiles later. Kernels are still cached, by their source.
+                    _stop_caching_graphs(undo)
+                autotuned = _is_on(compiler, "max_autotune", "max_autotune_gemm")
+                described.append(
+                    Graph(len(nodes), len(output.guards), autotuned, _is_on(compiler, "cpp_wrapper"), self.position)
+                )
             with while_compiling():
                 compiled = compile_graph(output, module, *args, **kwargs)
-            self.graphs.append(graph)
+            self.graphs += described
             # Control flow such as torch.cond traces itself with the backend "eager", also in eager mode.
             return self._counted(compiled, optimized=getattr(compiled, "__self__", compiled) is not module)
 
-        self._replace(output_graph.OutputGraph, "call_user_compiler", call_user_compiler)
+        replace(undo, output_graph.OutputGraph, "call_user_compiler", call_user_compiler)
 
-    def _replace(self, owner: object, name: str, value: object) -> None:
-        self._undo.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
+    @contextmanager
+    def _listening(self, topic: Topic) -> Iterator[None]:
+        """Keep an exception of the gate's own out of the compile, where it would look like the user's."""
+        try:
+            yield
+        except Exception as error:
+            self._faults.setdefault(topic, error)
 
-    def close(self) -> None:
-        """Leave torch as it was found."""
-        self._undo.close()
+    def require(self, topic: Topic) -> None:
+        """Raise what went wrong while listening for this topic, since its list is then incomplete."""
+        if topic in self._faults:
+            raise self._faults[topic]
 
     @property
     def activity(self) -> int:
@@ -120,7 +143,15 @@ class Watch:
     def _message(self, record: logging.LogRecord) -> Message:
         return Message(record.getMessage(), frames.live(), self.position)
 
+    def _on_recompile(self, record: logging.LogRecord) -> None:
+        with self._listening("recompiles"):
+            self.recompiles.append(self._message(record))
+
     def _on_break(self, record: logging.LogRecord) -> None:
+        with self._listening("breaks"):
+            self.breaks.append(self._break(record))
+
+    def _break(self, record: logging.LogRecord) -> Message:
         text = record.getMessage()
         error = sys.exc_info()[1]
         stack = getattr(error, "real_stack", None)
@@ -129,15 +160,16 @@ class Watch:
         traced = [(frame.filename, frame.lineno or 0) for frame in stack or ()] or frames.in_text(text)
         if "Explanation:" not in text and error is not None:
             text = f"{text}\n{error}"
-        # A backend fails once the frame is traced. Only the text still says where its operator came from.
+        # A backend fails after the frame has been traced, when only the text says where its operator came from.
         traced = traced or frames.in_text(text.partition("Original traceback:")[2].partition("\n\n")[0])
-        self.breaks.append(Message(text, [*frames.live(), *traced], self.position))
+        return Message(text, [*frames.live(), *traced], self.position)
 
     def _on_warning(self, record: logging.LogRecord) -> None:
-        if "hit config." in str(record.msg):
-            self.limits.append(self._message(record))
-        elif record.exc_info and record.exc_info[1] and "WON'T CONVERT" in str(record.msg):
-            self.suppressed.append(record.exc_info[1])
+        with self._listening("fallbacks"):
+            if "hit config." in str(record.msg):
+                self.limits.append(self._message(record))
+            elif record.exc_info and record.exc_info[1] and "WON'T CONVERT" in str(record.msg):
+                self.suppressed.append(record.exc_info[1])
 
 
 def forget_compiled_code() -> None:

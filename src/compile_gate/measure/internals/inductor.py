@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,18 +13,21 @@ import torch
 from torch._inductor import async_compile, codecache, config, cpp_builder, cudagraph_utils, output_code, scheduler
 from torch._inductor.runtime.benchmarking import benchmarker
 
-from compile_gate.measure.internals.taps import tap
+from compile_gate.measure.internals.patches import replace, tap
 
 KERNEL_RANGE = "compile_gate::kernel::"
 
 
-def configure(compile_threads: int, aligned_random: bool) -> None:
+def configure(compile_threads: int) -> None:
     if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
         config.compile_threads = compile_threads
-    if aligned_random:
-        config.fallback_random = True
     # Remembered shapes would make the second run recompile less than the first.
     torch._dynamo.config.automatic_dynamic_local_pgo = False
+
+
+def align_random_numbers(undo: ExitStack) -> None:
+    """Make compiled code draw with eager's operators."""
+    replace(undo, config, "fallback_random", True)
 
 
 def option_names() -> list[str]:
@@ -44,14 +47,14 @@ def stop_compile_pool() -> None:
     async_compile.shutdown_compile_workers()
 
 
-def around_autotuning(context: Callable[[], AbstractContextManager[None]]) -> None:
+def around_autotuning(undo: ExitStack, context: Callable[[], AbstractContextManager[None]]) -> None:
     benchmark = benchmarker.benchmark_gpu
 
     def benchmark_gpu(*args: Any, **kwargs: Any) -> Any:
         with context():
             return benchmark(*args, **kwargs)
 
-    vars(benchmarker)["benchmark_gpu"] = benchmark_gpu
+    replace(undo, benchmarker, "benchmark_gpu", benchmark_gpu)
 
 
 @contextmanager
@@ -88,7 +91,7 @@ class GraphNote:
     text: str
 
 
-def watch_cudagraphs() -> list[GraphNote]:
+def watch_cudagraphs(undo: ExitStack) -> list[GraphNote]:
     """A list that fills as graphs are compiled, or loaded from the cache, and run."""
     notes: list[GraphNote] = []
     partitions: list[str] = []
@@ -114,7 +117,7 @@ def watch_cudagraphs() -> list[GraphNote]:
     ):
         for name in ("cudagraphs_log", "perf_hint_log"):
             if logger := vars(module).get(name):
-                tap(logger, listen)
+                tap(undo, logger, listen)
     graph_type: Any = output_code.CompiledFxGraph
     create, post_compile = graph_type.__init__, graph_type.post_compile
 
@@ -134,5 +137,6 @@ def watch_cudagraphs() -> list[GraphNote]:
             notes.extend(GraphNote("skip", reason) for reason in reasons)
         notes.extend(GraphNote("partition", text) for text in getattr(graph, "gate_partitions", ()))
 
-    graph_type.__init__, graph_type.post_compile = remember, recall
+    replace(undo, graph_type, "__init__", remember)
+    replace(undo, graph_type, "post_compile", recall)
     return notes

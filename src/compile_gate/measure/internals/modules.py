@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
+# The attributes that every module has: its mode, and its tables of tensors, submodules and hooks.
+BUILT_IN_ATTRIBUTES = frozenset(vars(nn.Module()))
+
 
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters, buffers (persistent or not) and plain tensor attributes, without those of submodules."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 
 _ALLOCATING = ("empty", "new_empty", "resize_", "resize_as_", "set_", "record_stream")
 _RELABELLING = {
@@ -24,6 +24,15 @@ def is_free(name: str) -> bool:
     return packet is not None and any(getattr(packet, overload).is_view for overload in packet.overloads())
 
 
+def argument_names(packet: Any) -> list[str]:
+    return [argument.name for argument in packet.default._schema.arguments]
+
+
+def holds_subclass(func: Any, types: Any) -> bool:
+    """Whether a dispatch mode should step aside. The subclass then runs plain operators, which the mode does see."""
+    return isinstance(func, torch._ops.OpOverload) and any(map(is_traceable_wrapper_subclass_type, types))
+
+
 class EachOperator(TorchDispatchMode):
     """Calls `seen(operator, args, kwargs, result)`, after taking apart the composite operators not in `whole`."""
 
@@ -34,9 +43,12 @@ class EachOperator(TorchDispatchMode):
         self._seen, self._whole = seen, whole
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if holds_subclass(func, types):
+            return NotImplemented
         kwargs = kwargs or {}
         packet = getattr(func, "overloadpacket", func)
-        if packet not in self._whole and getattr(func, "namespace", "") == "aten":
+        nested = any(isinstance(arg, torch.Tensor) and arg.is_nested for arg in args)  # they have kernels of their own
+        if packet not in self._whole and getattr(func, "namespace", "") == "aten" and not nested:
             with self:
                 result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:

@@ -8,10 +8,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
+from compile_gate.measure.internals import operators, tensors
+
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 # Loss scaling and fused optimizers read their counters and flags as float32, whatever the weights are.
-_KEEPS_BOOKS = ("aten::_amp_", "aten::_fused_ada", "aten::_fused_sgd")
-_BOOKS = {"found_inf", "inv_scale", "grad_scale", "state_steps", "lr"}
+_NEED_FLOAT32_COUNTERS = ("aten::_amp_", "aten::_fused_ada", "aten::_fused_sgd")
+_COUNTERS = {"found_inf", "inv_scale", "grad_scale", "state_steps", "lr"}
 
 
 def _wide(value: Any) -> Any:
@@ -20,7 +22,7 @@ def _wide(value: Any) -> Any:
     return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
 
 
-def _with_narrow_books(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _with_float32_counters(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def narrow(tensor: torch.Tensor) -> torch.Tensor:
@@ -29,7 +31,7 @@ def _with_narrow_books(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     def passed(name: str, value: Any) -> Any:
         is_scale = name == "self" and "update_scale" in func._schema.name
-        return tree_map_only(torch.Tensor, narrow, value) if name in _BOOKS or is_scale else value
+        return tree_map_only(torch.Tensor, narrow, value) if name in _COUNTERS or is_scale else value
 
     positional = [passed(each.name, value) for each, value in zip(func._schema.arguments, args, strict=False)]
     result = func(*positional, **{name: passed(name, value) for name, value in kwargs.items()})
@@ -40,11 +42,13 @@ def _with_narrow_books(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class _Float64(TorchDispatchMode):
-    """Widens what is not at hand: casts in the code, and tensors that it makes or keeps out of sight."""
+    """Widens the casts in the code, and the tensors that it makes or that the gate cannot reach."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func._schema.is_mutable and func._schema.name.startswith(_KEEPS_BOOKS):
-            return _with_narrow_books(func, args, kwargs or {})
+        if operators.holds_subclass(func, types):
+            return NotImplemented
+        if func._schema.is_mutable and func._schema.name.startswith(_NEED_FLOAT32_COUNTERS):
+            return _with_float32_counters(func, args, kwargs or {})
         if func._schema.is_mutable or (func.is_view and func.overloadpacket is not torch.ops.aten.to):
             return func(*args, **(kwargs or {}))
         return func(*tree_map(_wide, args), **tree_map(_wide, kwargs or {}))
@@ -58,13 +62,13 @@ def _set_data(tensor: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | Non
 
 
 @contextmanager
-def in_float64(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+def in_float64(held: Iterable[torch.Tensor]) -> Iterator[None]:
     """Widen these tensors in place, and every other on its way into an operator."""
     with ExitStack() as undo:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
-        for tensor in tensors:
-            if tensor.dtype in _NARROW:
+        for tensor in held:
+            if tensor.dtype in _NARROW and tensors.stored_parts(tensor).keys() == {""}:
                 grad = tensor.grad if tensor.is_leaf else None
                 undo.callback(_set_data, tensor, tensor.data, grad)
                 _set_data(tensor, tensor.data.double(), None if grad is None else grad.double())

@@ -1,10 +1,9 @@
 """Graph breaks, once per site, each with an identity that survives moved lines and new names."""
 
 import re
-from collections.abc import Sequence
 
 from compile_gate.measure import frames
-from compile_gate.measure.internals.dynamo import Message
+from compile_gate.measure.observers.attached import Observers
 from compile_gate.records.measurement import Event
 from compile_gate.records.wording import quote
 
@@ -33,10 +32,11 @@ def _operation(text: str) -> str:
     return next((match[1] for pattern in _OPERATIONS if (match := pattern.search(context))), "")
 
 
-def sites(messages: Sequence[Message]) -> tuple[Event, ...]:
+def read(observers: Observers) -> tuple[Event, ...]:
     """Dynamo reports a break again in each enclosing frame and on each recompile."""
+    observers.dynamo.require("breaks")
     found: dict[object, Event] = {}
-    for message in messages:
+    for message in observers.dynamo.breaks:
         kind, operation = kind_of(message.text), _operation(message.text)
         if any(sign in message.text for sign in _NOT_BREAKS):
             continue

@@ -1,35 +1,20 @@
 """The ways in which a compiled build runs eagerly and says nothing."""
 
 import re
-import warnings
-from typing import Any
 
 from compile_gate.measure import frames
-from compile_gate.measure.internals.dynamo import Watch
 from compile_gate.measure.observers import breaks, recompiles
+from compile_gate.measure.observers.attached import Observers
 from compile_gate.records.errors import GateError
 from compile_gate.records.measurement import Event
 from compile_gate.records.wording import quote
 
-_TELLING = re.compile(r"without CUDA|CUDA is not available|fall(?:s|ing)? ?back|eager", re.IGNORECASE)
 _TOOLCHAIN = re.compile("InvalidCxxCompiler|TritonMissing")
 
 
-def listen_to_warnings() -> list[str]:
-    """A list that collects the warnings in which a library says that it will not compile or capture."""
-    heard: list[str] = []
-    show = warnings.showwarning
-
-    def listen(message: Warning | str, *args: Any, **kwargs: Any) -> None:
-        if _TELLING.search(str(message)):
-            heard.append(str(message))
-        show(message, *args, **kwargs)
-
-    warnings.showwarning = listen
-    return heard
-
-
-def faults(watch: Watch, ran: bool, heard: list[str]) -> tuple[Event, ...]:
+def read(observers: Observers) -> tuple[Event, ...]:
+    watch, heard = observers.dynamo, observers.warnings
+    watch.require("fallbacks")
     found = [recompiles.explain([message], "limit") for message in watch.limits]
     for error in watch.suppressed:
         text = f"{type(error).__name__}: {error}"
@@ -40,7 +25,7 @@ def faults(watch: Watch, ran: bool, heard: list[str]) -> tuple[Event, ...]:
         if breaks.kind_of(message.text).startswith("Backend compiler"):
             reason = message.text.partition("Explanation:")[2]
             found.append(frames.event(message.stack, "suppressed", details=[quote(frames.headline(reason))]))
-    if not ran:
+    if not watch.runs_in_calls and not observers.captures.replays:
         said = (f"A warning said: {quote(frames.headline(text))}" for text in list(dict.fromkeys(heard))[:2])
         found.append(Event(kind="nothing", details=tuple(said)))
     return tuple({(event.kind, event.file, event.line): event for event in reversed(found)}.values())[::-1]

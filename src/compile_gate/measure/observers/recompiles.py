@@ -1,13 +1,15 @@
 """Recompiles by call, with the failed guards ranked and put in plain words."""
 
+import dataclasses
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from compile_gate.measure import frames
-from compile_gate.measure.internals.dynamo import Message, Position, Watch
-from compile_gate.records.measurement import FROM_A_BREAK, Event
+from compile_gate.measure.internals.dynamo import Message, Position
+from compile_gate.measure.observers.attached import Observers
+from compile_gate.records.measurement import Event, When
 from compile_gate.records.wording import quote
 
 # Likeliest cause first: the first guard that torch names is often a flag that merely flipped on the way.
@@ -34,6 +36,8 @@ _GUARDS = (
 _FUNCTION = re.compile(r"(?:function \S+ in|function: '.*' \() ?(.+?):(\d+)")
 _COMMENT = re.compile(r"# (\S+\.py):(\d+) in ")
 _SHOWN = 4
+# How Dynamo names the result of the operation that broke the graph, when the next graph receives it.
+_BREAK_RESULT = re.compile(r"___stack\d+")
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,13 @@ class _Guard:
     kind: str
     words: str
     stack: list[frames.Frame]
+    on_break_result: bool
 
 
 def _tidy(source: str) -> str:
     source = re.sub(r"\._(?:modules|buffers|parameters)\['(\w+)'\]", r".\1", source)
     source = re.sub(r"___as_tensor\((.*)\)\.item\(\)", r"\1", source)
-    source = re.sub(r"___stack\d+", FROM_A_BREAK, source)
+    source = _BREAK_RESULT.sub("<result of the break>", source)
     return re.sub(r"\bG\['(\w+)'\]", r"\1", source)[:160]
 
 
@@ -57,37 +62,41 @@ def _guards(message: Message) -> Iterator[_Guard]:
         for part in entry.partition("\n")[0].split("; "):
             named = [(frames.by_suffix(file), int(line)) for file, line in _COMMENT.findall(part)]
             used = [(file, line) for file, line in named if file]
-            condition = _tidy(part.partition("  #")[0].strip())
+            source = part.partition("  #")[0].strip()
+            condition = _tidy(source)
             for rank, (kind, pattern, words) in enumerate(_GUARDS):
                 if match := re.match(pattern, condition):
                     values = (value if value.isdigit() else quote(value) for value in match.groups())
                     stack = [*message.stack, *function, *frames.in_text(entry), *used]
-                    yield _Guard(rank, kind, words.format(*values), stack)
+                    yield _Guard(rank, kind, words.format(*values), stack, bool(_BREAK_RESULT.search(source)))
                     break
 
 
-def _when(position: Position) -> str:
-    if position is None:
-        return "the factory"
-    return f"call {position[1] + 1}" + (f" of pass {position[0] + 1}" if position[0] else "")
+def _when(position: Position) -> When:
+    return When(pass_index=position[0], call=position[1]) if position else When()
 
 
 def explain(messages: Sequence[Message], kind: str | None = None, count: int = 1) -> Event:
-    """One event for messages from the same call. Its first detail says when; the others say why, best first."""
+    """One event for messages from the same call. Its details are the failed guards, the likeliest cause first."""
     guards = sorted((guard for message in messages for guard in _guards(message)), key=lambda guard: guard.rank)
     best = [guard for guard in guards if guard.rank == guards[0].rank]
     stack = next((guard.stack for guard in best if frames.own(guard.stack)), messages[0].stack)
     reasons = list(dict.fromkeys(guard.words for guard in guards))
     if len(reasons) > _SHOWN:
         reasons[_SHOWN:] = [f"{len(reasons) - _SHOWN} more guards failed"]
-    details = [_when(messages[0].position), *(reasons or ["torch gave no reason"])]
-    return frames.event(stack, kind or (guards[0].kind if guards else "other"), count=count, details=details)
+    kind = kind or (guards[0].kind if guards else "other")
+    return dataclasses.replace(
+        frames.event(stack, kind, count=count, details=reasons or ["torch gave no reason"]),
+        when=_when(messages[0].position),
+        on_break_result=bool(guards) and guards[0].on_break_result,
+    )
 
 
-def by_call(messages: Sequence[Message]) -> tuple[Event, ...]:
+def read(observers: Observers) -> tuple[Event, ...]:
     """One cause recompiles every frame between two breaks, so a call counts as often as its busiest frame."""
+    observers.dynamo.require("recompiles")
     calls: dict[Position, list[Message]] = defaultdict(list)
-    for message in messages:
+    for message in observers.dynamo.recompiles:
         calls[message.position].append(message)
     return tuple(
         explain(group, count=max(Counter(each.text.partition("\n")[0] for each in group).values()))
@@ -95,10 +104,11 @@ def by_call(messages: Sequence[Message]) -> tuple[Event, ...]:
     )
 
 
-def unsettled(watch: Watch) -> Event | None:
+def unsettled(observers: Observers) -> Event | None:
     """Compiling in the third pass or later. The second may still see state that the first one made."""
+    watch = observers.dynamo
     late = [message for message in watch.recompiles if message.position and message.position[0] >= 2]
     if late:
         return explain([message for message in late if message.position == late[0].position])
     fresh = next((graph for graph in watch.graphs if graph.position and graph.position[0] >= 2), None)
-    return Event(kind="other", details=(_when(fresh.position), "a new function was compiled")) if fresh else None
+    return Event(kind="other", when=_when(fresh.position), details=("a new function was compiled",)) if fresh else None

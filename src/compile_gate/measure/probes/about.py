@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import math
+import zlib
+from contextlib import suppress
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from compile_gate.declare import Metric, Workload, value_name
+from compile_gate.declare import Metric, value_name
+from compile_gate.measure import frames, machine
+from compile_gate.measure.internals import tensors
+from compile_gate.measure.probes.replay import BlindError, Replay
 from compile_gate.measure.workload import trees
 from compile_gate.measure.workload.driver import Driver
-from compile_gate.records.errors import GateError
+from compile_gate.measure.workload.holdings import Holdings
 from compile_gate.records.measurement import About, CustomMetric, OutputSummary
 from compile_gate.records.quantities import significant
+from compile_gate.records.wording import quote
 
 if TYPE_CHECKING:
     from compile_gate.measure.suites import Case
@@ -28,18 +34,15 @@ def _setting(value: Any) -> str:
     return value_name(value) or type(value).__name__
 
 
-def _matmul_precision() -> str:
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:  # it refuses to answer once the per-backend setting has been used
-        return str(torch.backends.cuda.matmul.fp32_precision)
+def _input_signature(holdings: Holdings) -> str:
+    """The distinct dtypes and shapes of the inputs."""
+    inputs = (tensor for index in range(len(holdings.calls)) for tensor in holdings.input_tensors(index).values())
+    forms = (f"{str(tensor.dtype).removeprefix('torch.')}{tensors.shape_of(tensor)}" for tensor in inputs)
+    signature = " ".join(dict.fromkeys(forms)).replace(", ", ",") or "no tensors"
+    return signature if len(signature) <= 100 else f"{signature[:80]}... #{zlib.crc32(signature.encode()):08x}"
 
 
-def uses_tf32(device: torch.device, convolutions: bool) -> bool:
-    return device.type == "cuda" and (convolutions or _matmul_precision() not in ("highest", "ieee", "none"))
-
-
-def definition(case: Case, driver: Driver, signature: str) -> dict[str, str]:
+def definition(case: Case, driver: Driver) -> dict[str, str]:
     workload = driver.workload
     flags = {"grad": workload.grad, "self_compiled": workload.self_compiled, "eager_only": case.spec.eager_only}
     return {
@@ -47,8 +50,8 @@ def definition(case: Case, driver: Driver, signature: str) -> dict[str, str]:
         **{f"--param {name}": PurePath(text).name for name, text in case.given.items()},
         **{name: "True" for name, on in flags.items() if on},
         "calls": str(len(driver.calls)),
-        "inputs": signature,
-        "matmul_precision": _matmul_precision(),
+        "inputs": _input_signature(driver.holdings),
+        "matmul_precision": machine.matmul_precision(),
     }
 
 
@@ -66,27 +69,39 @@ def _summary(path: str, leaves: list[Any]) -> OutputSummary:
     )
 
 
-def describe(driver: Driver, outputs: list[Any]) -> About:
-    parameters = [each for each in driver.holdings.weights().values() if isinstance(each, torch.nn.Parameter)]
+def _summaries(outputs: list[Any]) -> tuple[OutputSummary, ...]:
     arrays: dict[str, list[Any]] = {}
     for path, leaf in (each for output in outputs for each in trees.leaves(output, "output")):
         if isinstance(leaf, np.ndarray) or (type(leaf) is torch.Tensor and leaf.layout == torch.strided):
             arrays.setdefault(path, []).append(leaf)
+    with suppress(Exception):  # only the scorecard shows them, so no check depends on it
+        return tuple(_summary(path, leaves) for path, leaves in list(arrays.items())[:_SUMMARIZED])
+    return ()
+
+
+def describe(driver: Driver, outputs: list[Any]) -> About:
+    parameters = [each for each in driver.holdings.weights().values() if isinstance(each, torch.nn.Parameter)]
     return About(
         parameters=sum(each.numel() for each in parameters) if parameters else None,
         trainable_parameters=sum(each.numel() for each in parameters if each.requires_grad) if parameters else None,
         items=driver.workload.items,
-        outputs=tuple(_summary(path, leaves) for path, leaves in list(arrays.items())[:_SUMMARIZED]),
+        outputs=_summaries(outputs),
         info={name: str(value)[:200] for name, value in driver.workload.info.items()},
+        stages=tuple(driver.workload.stages),
+        metrics=tuple(driver.workload.metrics),
     )
 
 
-def metrics(workload: Workload, outputs: list[Any]) -> dict[str, CustomMetric]:
+def metrics(replay: Replay) -> dict[str, CustomMetric]:
     found = {}
-    for name, declared in workload.metrics.items():
+    for name, declared in replay.driver.workload.metrics.items():
         metric = declared if isinstance(declared, Metric) else Metric(declared)
-        value = float(metric.value(outputs) if callable(metric.value) else metric.value)
+        try:
+            value = float(metric.value(replay.outputs) if callable(metric.value) else metric.value)
+        except Exception as error:
+            frames.print_traceback(error)
+            raise BlindError(f"the metric {quote(name)} raised {frames.quoted(error)}", users_code=True) from None
         if not math.isfinite(value):
-            raise GateError(f"the metric {name!r} is {value}")
+            raise BlindError(f"the metric {quote(name)} is {value}", users_code=True)
         found[name] = CustomMetric(value=value, unit=metric.unit, better=metric.better)
     return found

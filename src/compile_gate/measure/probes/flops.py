@@ -1,59 +1,118 @@
-"""FLOPs of the eager build, by torch's formulas. Nothing compiles under a dispatch mode, so that side cannot count."""
+"""FLOPs of the eager build, by formula. Nothing compiles under a dispatch mode, so the compiled build cannot count."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils import flop_counter
 
-from compile_gate.measure.internals import operators
-from compile_gate.measure.workload.driver import SEED, Driver
+from compile_gate.measure.internals import operators, tensors
+from compile_gate.measure.probes.replay import Replay
+from compile_gate.measure.workload.driver import SEED
 from compile_gate.records.measurement import Flops
 
 _MOVING = {"_to_copy", "copy_", "clone", "cat", "stack", "_local_scalar_dense", "fill_", "zero_", "arange"}
+_MAKING = ("zeros", "ones", "full", "new_", "_record_function", "scalar_tensor")
+# Products of two matrices, of which one may be sparse, and the position of the first among the arguments.
+_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "_sparse_addmm": 1, "addmv": 1}
+_ATTENTION_KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+# Attention over sequences that are packed into one tensor, as for jagged tensors, and its argument with their bounds.
+_PACKED_ATTENTION = {
+    "_flash_attention": ("cum_seq_q", "cum_seq_k"),
+    "_efficient_attention": ("cu_seqlens_q", "cu_seqlens_k"),
+}
+Formula = Callable[..., int]
 
 
-def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
-    batch, heads, queries, width = query.shape
-    return int(2 * batch * heads * queries * key.shape[-2] * (width + value.shape[-1]))
+def _attention(scores: int, query: Any, value: Any, backward: bool) -> int:
+    """`scores` counts the pairs of a query and a key over all of the query's heads, so grouped queries count in full.
+
+    The backward computes the scores again, and then two products for each of the forward's two.
+    """
+    width, value_width = query.shape[-1], value.shape[-1]
+    return int(2 * scores * (3 * width + 2 * value_width if backward else width + value_width))
 
 
-def _attention_backward(_grad: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
-    """The scores again, then two products for each of the forward's two."""
-    batch, heads, queries, width = query.shape
-    return int(2 * batch * heads * queries * key.shape[-2] * (3 * width + 2 * value.shape[-1]))
+def _padded_attention(*args: Any, backward: bool, **_: Any) -> int:
+    query, key, value = args[1:4] if backward else args[:3]
+    return _attention(query.shape[:-1].numel() * key.shape[-2], query, value, backward)
 
 
-def count(driver: Driver) -> Flops:
-    aten = torch.ops.aten
-    formulas: dict[Any, Any] = {
-        **flop_counter.flop_registry,
-        # torch has no formula for the CPU's flash attention.
-        getattr(aten, "_scaled_dot_product_flash_attention_for_cpu"): _attention,  # noqa: B009
-        getattr(aten, "_scaled_dot_product_flash_attention_for_cpu_backward"): _attention_backward,  # noqa: B009
-    }
-    total, uncounted = 0, set()
+def _packed_attention(*args: Any, names: list[str], bounds: tuple[str, str], backward: bool, **kwargs: Any) -> int:
+    given = dict(zip(names, args, strict=False)) | kwargs
+    query, key = given["query"], given["key"]
+    if given.get(bounds[0]) is None:  # the tensors are (batch, length, heads, width)
+        scores = query.shape[:-1].numel() * key.shape[-3]
+    else:
+        queries, keys = (given[name].long().diff() for name in bounds)
+        scores = int((queries * keys).sum()) * query.shape[-2]
+    return _attention(scores, query, given["value"], backward)
 
-    def seen(operator: Any, args: Any, kwargs: Any, result: Any) -> None:
-        nonlocal total
-        packet = getattr(operator, "overloadpacket", operator)
+
+def _formulas() -> dict[Any, Formula]:
+    """torch's, but for attention: it has none for the CPU's, and some versions raise for grouped queries."""
+    found: dict[Any, Formula] = dict(flop_counter.flop_registry)
+    for backward in (False, True):
+        for kernel in _ATTENTION_KERNELS:
+            operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}{'_backward' if backward else ''}")
+            found[operator] = functools.partial(_padded_attention, backward=backward)
+        for kernel, bounds in _PACKED_ATTENTION.items():
+            operator = getattr(torch.ops.aten, f"{kernel}_{'backward' if backward else 'forward'}")
+            names = operators.argument_names(operator)
+            found[operator] = functools.partial(_packed_attention, names=names, bounds=bounds, backward=backward)
+    return found
+
+
+def _sparse_product(left: torch.Tensor, right: torch.Tensor) -> int:
+    """Each stored element of the sparse matrix meets one row or column of the other."""
+    if tensors.is_sparse(left) and tensors.is_sparse(right):
+        raise ValueError("the work depends on where the stored elements lie")
+    if tensors.is_sparse(left):
+        return 2 * tensors.stored_elements(left) * (right.shape[-1] if right.dim() > 1 else 1)
+    return 2 * tensors.stored_elements(right) * left.shape[-2]
+
+
+class _Counter:
+    def __init__(self) -> None:
+        self.formulas = _formulas()
+        self.total = 0
+        self.uncounted: set[str] = set()
+
+    def _count(self, operator: Any, packet: Any, args: Any, kwargs: Any, result: Any) -> int | None:
         name = packet.__name__
-        if packet in formulas:
-            total += formulas[packet](*args, **kwargs, out_val=result)
-        elif not (
-            torch.Tag.pointwise in getattr(operator, "tags", ())
-            or name in _MOVING
-            or name.startswith(("zeros", "ones", "full", "new_", "_record_function", "scalar_tensor"))
-            or operators.is_free(name)
-        ):
-            uncounted.add(str(packet).removeprefix("aten."))
+        if name in ("matmul", "bmm", "linear") and args[0].is_nested:
+            rows = zip(args[0].unbind(), result.unbind(), strict=True)
+            return sum(2 * product.numel() * left.shape[-1] for left, product in rows)
+        if name in _PRODUCTS and any(map(tensors.is_sparse, factors := args[_PRODUCTS[name] :][:2])):
+            return _sparse_product(*factors)
+        if packet in self.formulas:
+            return int(self.formulas[packet](*args, **kwargs, out_val=result))
+        pointwise = torch.Tag.pointwise in getattr(operator, "tags", ())
+        is_free = pointwise or name in _MOVING or name.startswith(_MAKING) or operators.is_free(name)
+        return 0 if is_free else None
 
+    def add(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        packet = getattr(operator, "overloadpacket", operator)
+        try:
+            flops = self._count(operator, packet, args, kwargs, result)
+        except Exception:  # the formula does not cover these arguments
+            flops = None
+        if flops is None:
+            self.uncounted.add(str(packet).removeprefix("aten."))
+        else:
+            self.total += flops
+
+
+def read(replay: Replay) -> Flops:
+    driver, counter = replay.driver, _Counter()
     # The fused transformer layer is one operator without a formula.
     fastpath = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         for index in driver.one_pass(SEED):
-            with operators.EachOperator(seen, set(formulas)):
+            with operators.EachOperator(counter.add, set(counter.formulas)):
                 driver.invoke(index)
     finally:
         torch.backends.mha.set_fastpath_enabled(fastpath)
-    return Flops(per_call=round(total / len(driver.calls), 1), uncounted=tuple(sorted(uncounted)))
+    return Flops(per_call=round(counter.total / len(driver.calls), 1), uncounted=tuple(sorted(counter.uncounted)))

@@ -1,18 +1,25 @@
 """What really ran, read from a profiler session: kernels, launches, and operators outside compiled graphs."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import torch
+
+from compile_gate.declare import Context, Workload
 from compile_gate.measure.internals import operators
 from compile_gate.measure.internals.dynamo import GRAPH_RANGE
 from compile_gate.measure.internals.inductor import KERNEL_RANGE
 from compile_gate.measure.internals.profiler import Span
+from compile_gate.measure.planted import canary, random_calls
+from compile_gate.measure.probes.profiled_pass import ProfiledPass
+from compile_gate.measure.probes.replay import BlindError, Replay
+from compile_gate.records.measurement import Kernels
 
 _COMPILED = (GRAPH_RANGE, "## Call CompiledFxGraph", "Pregraph bytecode", "TorchDynamo Cache Lookup")
 _BOOKKEEPING = ("CompiledFunctionBackward", "AccumulateGrad")
 _OPERATOR = re.compile(r"\w+::\w+")
-# Triton and cuBLAS launch through the driver (cu...), torch through the runtime (cuda...).
-_LAUNCH = re.compile(r"cu(?:da)?(?:Launch(?:Cooperative)?Kernel|GraphLaunch)")
+_MAX_FAMILIES = 60
 
 
 def family(name: str) -> str:
@@ -40,5 +47,30 @@ def host_kernels(spans: Sequence[Span], *, outside_only: bool = False) -> Iterat
             yield span.name  # a custom operator that calls none of torch's
 
 
-def launches(api: Sequence[Span]) -> int:
-    return sum(bool(_LAUNCH.match(span.name)) for span in api)
+def counts_per_call(names: list[str], seen: ProfiledPass) -> dict[str, float]:
+    ranked = sorted(Counter(names).items(), key=lambda item: (-item[1], item[0]))
+    if rest := ranked[_MAX_FAMILIES:]:
+        ranked[_MAX_FAMILIES:] = [("(others)", sum(count for _, count in rest))]
+    return {name: seen.per_call(count) for name, count in ranked}
+
+
+def read(replay: Replay) -> Kernels:
+    cuda = replay.driver.device.type == "cuda"
+    if not cuda and any(graph.cpp_wrapper for graph in replay.observers.dynamo.graphs):
+        raise BlindError(
+            "Inductor's C++ wrapper calls the generated kernels where the profiler cannot see them",
+            fix="Run without `TORCHINDUCTOR_CPP_WRAPPER` and the option `cpp_wrapper`, or switch `kernels` off.",
+        )
+    seen = replay.profiled()
+    names = [family(span.name) for span in seen.device] if cuda else list(host_kernels(seen.host))
+    return Kernels(
+        per_call=seen.per_call(len(names)),
+        launches_per_call=seen.per_call(seen.launches) if cuda else None,
+        families=counts_per_call(names, seen),
+    )
+
+
+@canary()
+def unfused(ctx: Context, planted: bool) -> Workload:
+    weight = torch.randn(128, 128, device=ctx.device)
+    return Workload(lambda x: ((x.sin() if planted else x) @ weight).cos(), random_calls(ctx, 4))

@@ -11,20 +11,20 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from compile_gate.declare import DeclarationError, Reported, Workload
+from compile_gate.declare import Context, DeclarationError, Reported, Workload
 from compile_gate.measure.internals import modules
+from compile_gate.measure.planted import canary, random_calls
 from compile_gate.measure.workload.driver import Driver
 from compile_gate.records.protocol import Block
 from compile_gate.records.quantities import TIME_UNITS
 
-_MAX_CALLS = 2000
 _RESOLUTION_US = 0.01
 
 
@@ -61,8 +61,11 @@ class _DeviceClock:
 
 @contextmanager
 def _main_thread_apart() -> Iterator[None]:
-    """Beside a busy process, the scheduler may put two of torch's threads on one core, and calls then take many
-    times as long. Giving the main thread a core of its own prevents that."""
+    """Give the main thread a core of its own.
+
+    Beside a busy process, the scheduler may put two of torch's threads on one core, and calls then take many times
+    as long.
+    """
     cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
     threads = [int(task.name) for task in Path("/proc/self/task").iterdir()] if len(cores) > 1 else []
 
@@ -92,16 +95,22 @@ def _owner_and_attribute(name: str, stage: Any) -> tuple[Any, str]:
 
 
 class Stopwatch:
-    def __init__(self, workload: Workload, device: torch.device) -> None:
+    """Wraps the workload's stages until `undo` closes."""
+
+    def __init__(self, undo: ExitStack, workload: Workload, device: torch.device) -> None:
         self._clock = _DeviceClock(device) if device.type == "cuda" else _HostClock()
         self._marks: list[tuple[str, Any, Any]] | None = None
-        self._pass_s: float | None = None
         self._reported = {name: stage for name, stage in workload.stages.items() if isinstance(stage, Reported)}
         self._names = list(workload.stages)
         for name, stage in workload.stages.items():
             if name not in self._reported:
                 owner, attribute = _owner_and_attribute(name, stage)
-                vars(owner)[attribute] = self._timed(name, getattr(owner, attribute))
+                table = vars(owner)
+                if attribute in table:
+                    undo.callback(table.__setitem__, attribute, table[attribute])
+                else:
+                    undo.callback(table.pop, attribute, None)
+                table[attribute] = self._timed(name, getattr(owner, attribute))
 
     def _timed(self, name: str, inner: Callable[..., Any]) -> Callable[..., Any]:
         def stage(*args: Any, **kwargs: Any) -> Any:
@@ -115,21 +124,19 @@ class Stopwatch:
 
         return stage
 
-    def block(self, driver: Driver, seconds: float) -> Block:
+    def block(self, driver: Driver, passes: int, count_graph_runs: Callable[[], Callable[[], int]]) -> Block:
         with _main_thread_apart() if driver.device.type == "cpu" and torch.get_num_threads() > 1 else nullcontext():
-            return self._block(driver, seconds)
+            return self._block(driver, passes, count_graph_runs)
 
-    def _block(self, driver: Driver, seconds: float) -> Block:
+    def _block(self, driver: Driver, passes: int, count_graph_runs: Callable[[], Callable[[], int]]) -> Block:
         calls, clock = len(driver.calls), self._clock
-        passes = max(1, min(round(seconds / (self._pass_s or seconds)), _MAX_CALLS // calls))
         spans: list[list[tuple[Any, Any]]] = [[] for _ in range(calls)]
         marks: list[list[tuple[str, Any, Any]]] = [[] for _ in range(passes)]
         stages = {name: [0.0] * passes for name in self._names}
-        if passes > 1:  # another process had the caches and the device until now
-            for index in driver.one_pass():
-                driver.invoke(index)
+        if passes > 1:  # warm up: another process has used the caches and the device since the last block
+            driver.plain_pass()
         clock.rewind()
-        mark, invoke = clock.mark, driver.invoke
+        mark, invoke, graph_runs = clock.mark, driver.invoke, count_graph_runs()
         gc.disable()
         driver.synchronize()
         began = time.perf_counter()
@@ -144,7 +151,7 @@ class Stopwatch:
                         stages[name][number] += float(stage.read(output)) * TIME_UNITS[stage.unit]
                     del output
             driver.synchronize()
-            self._pass_s = (time.perf_counter() - began) / passes
+            pass_s = (time.perf_counter() - began) / passes
         finally:
             self._marks = None
             gc.enable()
@@ -153,7 +160,19 @@ class Stopwatch:
                 stages[name][number] += clock.between_us(start, end)
         return Block(
             calls_us=tuple(tuple(max(clock.between_us(*span), _RESOLUTION_US) for span in each) for each in spans),
-            wall_us=self._pass_s * 1e6 / calls,
+            wall_us=pass_s * 1e6 / calls,
+            graph_runs=graph_runs() / passes,
             stages_us={name: statistics.median(totals) / calls for name, totals in stages.items()},
             stage_runs={name: sum(each[0] == name for each in marks[0]) / calls or 1 for name in self._names},
         )
+
+
+@canary(backend="aot_eager")
+def sleepy(ctx: Context, planted: bool) -> Workload:
+    add_one = torch.compile(lambda x: x + 1, **ctx.compile_kwargs)
+
+    def step(x: torch.Tensor) -> Any:
+        time.sleep(0.02 if planted and ctx.compiled else 0)
+        return add_one(x)
+
+    return Workload(step, random_calls(ctx, 4), self_compiled=True)

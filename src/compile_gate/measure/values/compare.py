@@ -1,186 +1,194 @@
-"""Comparing the recordings of the builds, pass by pass."""
+"""Measuring how the recordings of the builds differ, pass by pass. What is rounding is for the judge to say."""
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
 from compile_gate.measure.values import closeness, randomness, training
-from compile_gate.measure.values.recorder import END, Key, Leaf, Recording, load, same
-from compile_gate.records.measurement import Mismatch, MismatchKind
-from compile_gate.records.protocol import Compare, Comparison, Tolerance
-from compile_gate.records.wording import quote
+from compile_gate.measure.values.recording import END, Key, Leaf, Recording, file_of, load, same
+from compile_gate.records.protocol import Compare, Tolerance
+from compile_gate.records.values import Comparison, Difference, Place, Tally, WrongElements, rtol_of
+from compile_gate.records.variants import Variant
 
-_MAX_PER_KIND = 20
 # A gradient that is zero in exact arithmetic holds noise in proportion to the other gradients.
 _SHARE_OF_GRADIENTS = 0.01
+_FORM_LENGTH = 80
 
 
-def where(key: Key, number: int = 0) -> str:
-    when = (
-        "after the last call" if key.call == END else f"{'after' if key.check == 'state' else 'of'} call {key.call + 1}"
-    )
-    return f"{quote(key.path)} {when}" + (f" (pass {number + 1})" if number else "")
-
-
-def _value(recording: Recording, number: int, key: Key, other: Recording) -> Leaf | None:
+def _value(recording: Recording, pass_index: int, key: Key, other: Recording) -> Leaf | None:
     """State that one build left alone still holds its initial value."""
-    found = recording.passes[number].get(key)
+    found = recording.passes[pass_index].get(key)
     if found is None and key in recording.watched:
         return recording.initial.get(key) or other.initial.get(key)
     return found
 
 
+def _may_be_one_sided(key: Key) -> bool:
+    """Whether a value that only one build has is no fault: a wrapper's own tensors, or a cache on a module."""
+    if key.check == "gradients":
+        return True
+    return key.check == "state" and key.call == END and not key.path.partition("]")[2].startswith("[")
+
+
+def _gradient_keys(recording: Recording) -> set[Key]:
+    return {key for key in recording.passes[0] if key.check == "gradients"}
+
+
 class _Comparer:
-    def __init__(self, request: Compare) -> None:
-        self._request = request
-        folder = Path(request.folder)
-        self.eager: Recording = load(folder / "eager.pt")
-        self.compiled: Recording = load(folder / "compiled.pt") or self.eager
-        self._reference: Recording | None = load(folder / "reference.pt")
-        self._reference_started_apart = self.different_start(self._reference) is not None
-        self._aligned: Recording | None = load(folder / "aligned.pt")
-        self._draws = randomness.Draws.load(folder)
-        self._rtol = closeness.rtol_of(self.eager.lowest_dtype)
-        self.wants_reference = False
+    def __init__(self, folder: Path, request: Compare) -> None:
+        def recording(variant: Variant | None) -> Recording | None:
+            return load(file_of(folder, variant)) if variant else None
 
-    def _one_sided(self, key: Key) -> bool:
-        """Whether a value that only one build has is no fault: a wrapper's own tensors, or a cache on a module."""
-        if key.check == "gradients":
-            return True
-        return key.check == "state" and key.call == END and not key.path.partition("]")[2].startswith("[")
+        self._tolerances = request.tolerances
+        self._eager_only = request.subject == request.eager
+        self._eager: Recording = load(file_of(folder, request.eager))
+        self._subject: Recording = self._eager if self._eager_only else load(file_of(folder, request.subject))
+        self._reference, self._aligned = recording(request.reference), recording(request.aligned)
+        self._draws = None if self._eager_only else randomness.Draws.load(folder, request.eager, request.subject)
+        self._coarsest_rtol = rtol_of(self._eager.coarsest_dtype)
+        self._unseen_gradients = self._subject.unseen_gradients | self._eager.unseen_gradients
 
-    def _numbers(self, number: int, key: Key, got: Leaf, want: Leaf, least_atol: float) -> str | None:
-        tolerance = self._request.tolerances[key.check]
-        found = closeness.difference(got, want, tolerance, least_atol=least_atol)
-        if found is None or found.final:
-            return found.message if found else None
-        assert want.values is not None
-        weights = (got.trained or want.trained) and key.check == "state"
-        if weights:
-            got = training.without_noise_steps(key, got, want, self.compiled, self.eager)
-            found = closeness.difference(got, want, tolerance)
-            if found is None or training.within_update(got, want, self.eager.initial.get(key), self._rtol):
+    def _is_random(self, key: Key) -> bool:
+        return self._draws is not None and (self._draws.varies(key) or self._draws.changes_shape(key))
+
+    def _elements(self, pass_index: int, key: Key, got: Leaf, want: Leaf, least_atol: float) -> WrongElements | None:
+        tolerance = self._tolerances[key.check]
+        found = closeness.wrong_elements(got, want, tolerance, least_atol=least_atol)
+        if found is None or found.largest_error is None or tolerance.stated:
+            return found
+        is_weight = (got.trained or want.trained) and key.check == "state"
+        if is_weight:
+            got = training.without_noise_steps(key, got, want, self._subject, self._eager)
+            if (found := closeness.wrong_elements(got, want, tolerance)) is None:
                 return None
-        drifted = not weights and training.moved_weights(self.eager, number, key)
-        exact = _value(self._reference, number, key, self.eager) if self._reference else None
-        if exact and exact.values is not None and exact.values.shape == want.values.shape:
-            # Builds from unrelated weights are equally far from each other. Unset memory alone does no harm.
-            if self._reference_started_apart and randomness.far_apart(exact, want, self._rtol):
-                return found.message
-            accurate, ratio = closeness.as_accurate(got, want, exact, self.eager.lowest_dtype, drifted=drifted)
-            if ratio is None:
-                return f"{found.message}. In float64 the code gives something else again"
-            times = f"{ratio:,.0f} times eager's" if ratio < 1000 else "over 1,000 times eager's"
-            return None if accurate else f"{found.message}. Against float64 the error is {times}"
-        if not self._reference and not self._request.no_reference:
-            self.wants_reference = True
-        elif not closeness.difference(got, want, tolerance, least_rtol=self._rtol, least_atol=least_atol):
-            return None
-        return found.message + (f". No float64 reference: {why}" if (why := self._request.no_reference) else "")
+        coarse = closeness.wrong_elements(got, want, tolerance, least_rtol=self._coarsest_rtol, least_atol=least_atol)
+        exact = _value(self._reference, pass_index, key, self._eager) if self._reference else None
+        return dataclasses.replace(
+            found,
+            wrong_at_coarsest_dtype=coarse.wrong if coarse else 0,
+            update_rms=training.update_rms(want, self._eager.initial.get(key)) if is_weight else None,
+            after_training=not is_weight and training.moved_weights(self._eager, pass_index, key),
+            reference=closeness.against_reference(got, want, exact) if exact and exact.shape == want.shape else None,
+        )
 
-    def _value_pair(self, number: int, key: Key, least_atol: float) -> tuple[MismatchKind, str] | None:
-        got, want = _value(self.compiled, number, key, self.eager), _value(self.eager, number, key, self.compiled)
-        if (got is None or want is None) and self._one_sided(key):
-            return None
-        if got and want and want.opaque and got.label == want.label:
-            return "opaque", f"is a {quote(want.label)}, which the gate cannot look into"
-        random = self._draws.varies(key) if self._draws else False
+    def _nonfinite(self, key: Key, leaf: Leaf) -> int:
+        """In the state, infinities that were there from the start are masks, and buffers may hold them freely."""
+        nans, infinities = closeness.nans_and_infinities(leaf)
+        if key.check != "state" or not nans + infinities:
+            return nans + infinities
+        first_nans, first_infinities = closeness.nans_and_infinities(self._eager.initial.get(key))
+        if key in self._subject.weights:
+            return nans + max(0, infinities - first_infinities)
+        return max(0, nans - first_nans)
+
+    def _differences_of(self, pass_index: int, key: Key, least_atol: float) -> Iterator[Difference]:
+        got = _value(self._subject, pass_index, key, self._eager)
+        want = _value(self._eager, pass_index, key, self._subject)
+        place = key.place(pass_index)
+        if (got is None or want is None) and _may_be_one_sided(key):
+            return
         if self._draws and self._draws.changes_shape(key):
-            return None
-        if problem := closeness.structure(got, want):
-            return "differs", problem
-        assert got and want
-        if not random and not same(got, want) and (problem := self._numbers(number, key, got, want, least_atol)):
-            return "differs", problem
-        if key.check != "state" and (count := closeness.nonfinite(got)):
-            if closeness.nonfinite(want):
-                return "nonfinite", f"holds {count:,} NaN or Inf" + (
-                    ", as in eager" if self.compiled is not self.eager else ""
-                )
-            return "differs", f"holds {count:,} NaN or Inf where eager has none"
-        return None
+            return
+        if got is None or want is None or got.form != want.form:
+            forms = [leaf.form[:_FORM_LENGTH] if leaf else None for leaf in (got, want)]
+            yield Difference(place=place, kind="form", compiled_form=forms[0], eager_form=forms[1])
+        elif want.opaque:
+            yield Difference(place=place, kind="opaque", eager_form=want.form)
+        else:
+            comparable = not self._is_random(key) and not same(got, want)
+            if comparable and (elements := self._elements(pass_index, key, got, want, least_atol)):
+                yield Difference(place=place, kind="elements", elements=elements)
+            if count := self._nonfinite(key, got):
+                in_eager = self._nonfinite(key, want)
+                yield Difference(place=place, kind="nonfinite", compiled_nonfinite=count, eager_nonfinite=in_eager)
 
-    def _pass(self, number: int) -> Iterator[Mismatch]:
-        eager = self.eager.passes[number]
+    def _wanted_keys(self, pass_index: int) -> list[Key]:
+        keys = self._eager.passes[pass_index] | self._subject.passes[pass_index]
+        hidden = {key for key in keys if key.check == "gradients" and key.call in self._unseen_gradients}
+        return [key for key in keys if key.check in self._tolerances and key not in hidden]
+
+    def _pass(self, pass_index: int) -> Iterator[Difference]:
+        eager = self._eager.passes[pass_index]
         gradients = [leaf.values for key, leaf in eager.items() if key.check == "gradients" and leaf.values is not None]
         largest = max(map(closeness.scale_of, gradients), default=0.0)
-        unseen = self.compiled.unseen_gradients | self.eager.unseen_gradients
-        for key in eager | self.compiled.passes[number]:
-            if key.check not in self._request.tolerances or (key.check == "gradients" and key.call in unseen):
-                continue
-            noise = 0.0
-            if key.check == "gradients" and key in eager:
-                noise = largest * _SHARE_OF_GRADIENTS * closeness.rtol_of(eager[key].label)
-            if found := self._value_pair(number, key, noise):
-                yield Mismatch(check=key.check, kind=found[0], where=where(key, number), message=found[1])
+        for key in self._wanted_keys(pass_index):
+            is_gradient = key.check == "gradients" and key in eager
+            noise = largest * _SHARE_OF_GRADIENTS * rtol_of(eager[key].label) if is_gradient else 0.0
+            yield from self._differences_of(pass_index, key, noise)
 
-    def _unrepeated(self) -> Iterator[Mismatch]:
+    def _nans_at_start(self) -> Iterator[Difference]:
+        for key, count in self._subject.nans_at_start.items():
+            in_eager = self._eager.nans_at_start.get(key, 0)
+            yield Difference(place=key.place(), kind="nonfinite", compiled_nonfinite=count, eager_nonfinite=in_eager)
+
+    def _unrepeated(self) -> Iterator[Difference]:
         """Outputs that eager repeats exactly, and the compiled build does not once it is steady."""
-        *_, earlier, later = self.compiled.passes
-        tolerance = self._request.tolerances.get("numerics", Tolerance())
+        *_, earlier, later = self._subject.passes
+        tolerance = self._tolerances.get("numerics", Tolerance())
         for key, leaf in later.items():
-            steady = all(same(self.eager.passes[0].get(key), each.get(key)) for each in self.eager.passes)
-            if key.check != "numerics" or not steady or key not in earlier or same(leaf, earlier[key]):
+            if key.check != "numerics" or key not in earlier or same(leaf, earlier[key]) or self._is_random(key):
                 continue
-            if self._draws and self._draws.varies(key):
+            if not all(same(self._eager.passes[0].get(key), each.get(key)) for each in self._eager.passes):
                 continue
-            if closeness.structure(leaf, earlier[key]) or closeness.difference(
-                leaf, earlier[key], tolerance, least_rtol=self._rtol
+            if leaf.form != earlier[key].form or closeness.wrong_elements(
+                leaf, earlier[key], tolerance, least_rtol=self._coarsest_rtol
             ):
-                message = "changes from one pass to the next, although eager repeats it exactly"
-                yield Mismatch(check="recompiles", kind="unrepeated", where=where(key), message=message)
+                yield Difference(place=key.place(), kind="unrepeated")
 
-    def _unaligned(self, aligned: Recording) -> Iterator[Mismatch]:
-        for key, want in self.eager.passes[0].items():
+    def _unaligned(self, aligned: Recording) -> Iterator[Difference]:
+        for key, want in self._eager.passes[0].items():
             got = aligned.passes[0].get(key)
-            if not self._draws or not self._draws.varies(key) or got is None or closeness.structure(got, want):
-                continue
-            if randomness.far_apart(got, want, self._rtol) and (found := closeness.difference(got, want, Tolerance())):
-                yield Mismatch(check="randomness", kind="aligned", where=where(key), message=found.message)
+            comparable = self._is_random(key) and got is not None and got.form == want.form
+            if comparable and got and (elements := closeness.wrong_elements(got, want, Tolerance())):
+                yield Difference(place=key.place(), kind="aligned", elements=elements)
 
-    def _unmatched_gradients(self) -> Iterator[Mismatch]:
-        ours, theirs = ({k for k in side.passes[0] if k.check == "gradients"} for side in (self.compiled, self.eager))
-        if theirs and not ours & theirs and not self.compiled.unseen_gradients:
-            message = "have other names in the compiled build; list the model in `state=`"
-            yield Mismatch(check="gradients", kind="opaque", where="The gradients", message=message)
-
-    def all(self) -> Iterator[Mismatch]:
-        sides = {"eager": self.eager} | ({} if self.compiled is self.eager else {"compiled": self.compiled})
-        for side, recording in sides.items():
-            for each in recording.refuted:
-                place = f"`verify` on {each.where} of the {side} build"
-                yield Mismatch(
-                    check=each.check, kind=each.kind, where=place, message=each.message, location=each.location
-                )
-        for number in range(len(self.eager.passes)):
-            yield from self._pass(number)
-        yield from self._unmatched_gradients()
-        if self.compiled is self.eager:
-            return
-        yield from self._unrepeated()
+    def _differences(self) -> Iterator[Difference]:
+        for pass_index in range(len(self._eager.passes)):
+            yield from self._pass(pass_index)
+        yield from self._nans_at_start()
+        if not self._eager_only:
+            yield from self._unrepeated()
         if self._draws:
-            restored = all(same(leaf, self.eager.passes[-1].get(key)) for key, leaf in self.eager.passes[0].items())
-            for key, kind, message in self._draws.faults(self._rtol, comparable=restored):
-                yield Mismatch(check="randomness", kind=kind, where=where(key), message=message)
+            first, last = self._eager.passes[0], self._eager.passes[-1]
+            restored = all(same(leaf, last.get(key)) for key, leaf in first.items())
+            yield from self._draws.faults(self._coarsest_rtol, comparable=restored)
         if self._aligned:
             yield from self._unaligned(self._aligned)
 
-    def different_start(self, other: Recording | None) -> Key | None:
+    def _tallies(self) -> dict[str, Tally]:
+        ours, theirs = self._subject.passes[0], self._eager.passes[0]
+        filled = {key for key, leaf in theirs.items() if not leaf.blank and not leaf.opaque}
+        keys = {key for key in self._wanted_keys(0) if key in filled and (key in ours or key.check != "gradients")}
+        keys |= {key for key in self._eager.start if key in self._subject.start}  # state that stayed as it was counts
+        tallies = {}
+        for check in self._tolerances:
+            random = [self._is_random(key) for key in keys if key.check == check]
+            tallies[check] = Tally(compared=len(random) - sum(random), random=sum(random))
+        return tallies | {"randomness": Tally(compared=len(filled), random=sum(map(self._is_random, filled)))}
+
+    def _other_start(self, other: Recording | None) -> Place | None:
         theirs = other.start if other else {}
-        return next((key for key, mark in self.eager.start.items() if theirs.get(key, mark) != mark), None)
+        return next((key.place() for key, mark in self._eager.start.items() if theirs.get(key, mark) != mark), None)
 
-
-def compare(request: Compare) -> Comparison:
-    comparer = _Comparer(request)
-    kept: dict[tuple[str, str], dict[str, Mismatch]] = {}
-    for mismatch in comparer.all():
-        group = kept.setdefault((mismatch.check, mismatch.kind), {})
-        if len(group) < _MAX_PER_KIND:
-            group.setdefault(mismatch.where.partition(" (pass")[0], mismatch)
-    found = [mismatch for group in kept.values() for mismatch in group.values()]
-    first = next((m for m in found if m.kind == "differs"), None)
-    if first and (key := comparer.different_start(comparer.compiled)):
-        message = "already differed before the first call, so the factory may not follow the gate's seed"
-        found.insert(
-            found.index(first) + 1, Mismatch(check=first.check, kind="differs", where=quote(key.path), message=message)
+    def comparison(self) -> Comparison:
+        eager, subject = self._eager, self._subject
+        named_apart = _gradient_keys(eager) and not _gradient_keys(eager) & _gradient_keys(subject)
+        return Comparison(
+            tallies=self._tallies(),
+            differences=tuple(self._differences()),
+            refutations=(*eager.refutations, *(() if self._eager_only else subject.refutations)),
+            coarsest_dtype=eager.coarsest_dtype,
+            draws=self._draws.passes if self._draws else 0,
+            has_reference=self._reference is not None,
+            other_start=self._other_start(subject),
+            reference_other_start=self._other_start(self._reference) is not None,
+            outputs_picked=eager.outputs_picked,
+            changed_state=sum(key.check == "state" for key in eager.passes[0]),
+            unlisted_state=tuple(eager.unlisted_state),
+            gradients_out_of_sight=bool(self._unseen_gradients) or eager.has_given_gradients,
+            gradients_named_apart=bool(named_apart) and not subject.unseen_gradients,
         )
-    return Comparison(mismatches=tuple(found), wants_reference=comparer.wants_reference)
+
+
+def compare(folder: Path, request: Compare) -> Comparison:
+    return _Comparer(folder, request).comparison()

@@ -5,7 +5,6 @@ random, and whether compiling froze them, merged two draws into one, or changed 
 """
 
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +12,11 @@ from pathlib import Path
 import torch
 
 from compile_gate.measure.values import closeness
-from compile_gate.measure.values.recorder import Key, Leaf, Recorder, load
-from compile_gate.records.measurement import MismatchKind
-from compile_gate.records.wording import quote
+from compile_gate.measure.values.recorder import Recorder
+from compile_gate.measure.values.recording import Key, file_of, load
+from compile_gate.records.values import Difference, DifferenceKind, Statistic
+from compile_gate.records.variants import Variant
 
-_MIN_DRAWS, _MAX_DRAWS, _BUDGET_S = 16, 64, 5.0
 _RUN = 16
 _MAX_PAIRED = 4096
 # Each test is set so that chance trips it in fewer than one case in 10,000.
@@ -36,11 +35,10 @@ def _sketch(tensor: torch.Tensor) -> torch.Tensor:
     return torch.cat([flat.double(), mean.double()]).nan_to_num(0, 0, 0).clamp(-1e30, 1e30)
 
 
-def draw(recorder: Recorder, path: Path) -> None:
-    rows: list[dict[Key, Leaf]] = []
-    deadline = time.perf_counter() + _BUDGET_S
-    while len(rows) < _MIN_DRAWS or (len(rows) < _MAX_DRAWS and time.perf_counter() < deadline):
-        rows.append(recorder.sample(_sketch))
+def draw(recorder: Recorder, passes: int, path: Path) -> None:
+    rows = [recorder.sample(_sketch) for _ in range(passes)]
+    if recorder.problem:
+        raise RuntimeError(recorder.problem)
     table: dict[Key, torch.Tensor | None] = {}
     for key in {key: None for row in rows for key in row}:
         leaves = [row.get(key) for row in rows]
@@ -50,14 +48,6 @@ def draw(recorder: Recorder, path: Path) -> None:
         elif values := [leaf.values for leaf in leaves if leaf and leaf.values is not None]:
             table[key] = torch.stack(values)
     torch.save(table, path)
-
-
-def far_apart(got: Leaf, want: Leaf, rtol: float) -> bool:
-    """Whether values differ by more than rounding can explain, where no float64 reference can draw the same numbers."""
-    if got.values is None or want.values is None:
-        return False
-    a, b = (closeness.wide(values).nan_to_num(0, 0, 0) for values in (got.values, want.values))
-    return closeness.rms(a - b) > 10 * max(rtol, closeness.rtol_of(want.label)) * closeness.rms(b) + 1e-6
 
 
 def _moving(draws: torch.Tensor) -> torch.Tensor:
@@ -101,9 +91,13 @@ class Draws:
     compiled: dict[Key, torch.Tensor | None]
 
     @classmethod
-    def load(cls, folder: Path) -> "Draws | None":
-        eager, compiled = load(folder / "eager.draws.pt"), load(folder / "compiled.draws.pt")
-        return None if eager is None or compiled is None else cls(eager, compiled)
+    def load(cls, folder: Path, eager: Variant, subject: Variant) -> "Draws | None":
+        theirs, ours = (load(file_of(folder, variant, "draws")) for variant in (eager, subject))
+        return None if theirs is None or ours is None else cls(theirs, ours)
+
+    @property
+    def passes(self) -> int:
+        return max((len(table) for table in self.compiled.values() if table is not None), default=1)
 
     def changes_shape(self, key: Key) -> bool:
         return key in self.eager and self.eager[key] is None
@@ -117,7 +111,7 @@ class Draws:
         found = {key: (a, b) for key, a, b in both if a is not None and b is not None and a.shape[1] == b.shape[1]}
         return dict(sorted(found.items(), key=lambda item: item[0].check != "numerics"))
 
-    def faults(self, rtol: float, comparable: bool) -> Iterator[tuple[Key, MismatchKind, str]]:
+    def faults(self, rtol: float, comparable: bool) -> Iterator[Difference]:
         """`comparable`: every pass starts from the same state, so that distributions must agree."""
         pairs = self._pairs()
         elements = sum(ours.shape[1] for ours, _ in pairs.values())
@@ -128,34 +122,34 @@ class Draws:
             frozen = (_surprise_of_constant(ours, theirs) > enough) & (theirs.std(0) > rounding)
             thawed = (_surprise_of_constant(theirs, ours) > enough) & (ours.std(0) > rounding)
             if frozen.any():
-                part = "is" if not _moving(ours).any() else "has elements that are"
-                yield key, "frozen", f"{part} the same in all {len(ours)} passes, where eager draws afresh"
+                yield Difference(place=key.place(), kind="partly_frozen" if _moving(ours).any() else "frozen")
             elif key in merged:
-                yield key, "merged", merged[key]
+                yield Difference(place=key.place(), kind="merged", partner=merged[key].place())
             elif thawed.any():
-                yield key, "skewed", "is random when compiled, and not in eager"
+                yield Difference(place=key.place(), kind="thawed")
             elif comparable and (skew := _skew(ours, theirs, rounding)):
-                yield key, "skewed", skew
+                kind, compiled, eager = skew
+                statistic = Statistic(compiled=float(compiled.mean()), eager=float(eager.mean()))
+                yield Difference(place=key.place(), kind=kind, statistic=statistic)
 
 
-def _skew(ours: torch.Tensor, theirs: torch.Tensor, rounding: torch.Tensor) -> str | None:
+def _skew(
+    ours: torch.Tensor, theirs: torch.Tensor, rounding: torch.Tensor
+) -> tuple[DifferenceKind, torch.Tensor, torch.Tensor] | None:
+    """The first statistic in which the builds differ, with its samples from each."""
     shifts = _t(ours, theirs, rounding)
     if float(shifts.max()) > _T_ELEMENT:
         worst = int(shifts.argmax())
-        return (
-            f"has an element that averages {ours[:, worst].mean():.4g} compiled and {theirs[:, worst].mean():.4g} eager"
-        )
+        return "element_mean", ours[:, worst], theirs[:, worst]
     if float(_t(ours.mean(1), theirs.mean(1), rounding.mean())) > _T_POOLED:
-        return f"averages {ours.mean():.4g} compiled and {theirs.mean():.4g} eager"
+        return "mean", ours, theirs
     center = torch.cat([ours, theirs]).mean(0)
     a, b = ((draws - center).square().mean(1).sqrt() for draws in (ours, theirs))
-    if float(_t(a, b, rounding.mean() + 0.02 * b.mean())) > _T_POOLED:
-        return f"has a spread of {a.mean():.4g} compiled and {b.mean():.4g} eager"
-    return None
+    return ("spread", a, b) if float(_t(a, b, rounding.mean() + 0.02 * b.mean())) > _T_POOLED else None
 
 
-def _merged(pairs: dict[Key, tuple[torch.Tensor, torch.Tensor]]) -> Iterator[tuple[Key, str]]:
-    """Values whose elements move in lockstep with others when compiled, and independently in eager."""
+def _merged(pairs: dict[Key, tuple[torch.Tensor, torch.Tensor]]) -> Iterator[tuple[Key, Key]]:
+    """Values whose elements move in lockstep with another's when compiled and not in eager, each with that other."""
     owners: list[Key] = []
     columns: list[tuple[torch.Tensor, torch.Tensor]] = []
     for key, (ours, theirs) in pairs.items():
@@ -172,6 +166,4 @@ def _merged(pairs: dict[Key, tuple[torch.Tensor, torch.Tensor]]) -> Iterator[tup
         rows = torch.tensor([owner == key for owner in owners])
         # Chance makes twins in both builds alike.
         if twins[rows].any(1).float().mean() - eager_twins[rows].any(1).float().mean() >= 0.25:
-            other = owners[int(twins[rows].any(0).nonzero()[-1])]
-            partner = "other elements of its own" if other == key else f"{quote(other.path)} of call {other.call + 1}"
-            yield key, f"gets the same random numbers as {partner}, where eager draws them apart"
+            yield key, owners[int(twins[rows].any(0).nonzero()[-1])]

@@ -5,10 +5,9 @@ import dataclasses
 import torch
 
 from compile_gate.measure.values import closeness
-from compile_gate.measure.values.recorder import Key, Leaf, Recording
+from compile_gate.measure.values.recording import Key, Leaf, Recording
 
 _NOISY = 0.1
-_SHARE_OF_UPDATE, _ROUNDINGS = 0.01, 3
 
 
 def moved_weights(eager: Recording, number: int, key: Key) -> bool:
@@ -32,10 +31,8 @@ def without_noise_steps(key: Key, got: Leaf, want: Leaf, compiled: Recording, ea
     return dataclasses.replace(got, values=torch.where(noisy, want.values, got.values))
 
 
-def within_update(got: Leaf, want: Leaf, start: Leaf | None, rtol: float) -> bool:
-    """Whether the builds' weights differ by only a small share of how far training moved them."""
-    assert got.values is not None and want.values is not None
-    if start is None or start.values is None or start.values.shape != want.values.shape:
-        return False
-    a, b, before = map(closeness.wide, (got.values, want.values, start.values))
-    return closeness.rms(a - b) <= max(_SHARE_OF_UPDATE, _ROUNDINGS * rtol) * closeness.rms(b - before)
+def update_rms(weights: Leaf, start: Leaf | None) -> float | None:
+    """How far training moved the weights."""
+    if weights.values is None or start is None or start.values is None or start.values.shape != weights.values.shape:
+        return None
+    return closeness.finite_rms(closeness.wide(weights.values) - closeness.wide(start.values))

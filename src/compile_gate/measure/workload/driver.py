@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from compile_gate.declare import Do, Workload
+from compile_gate.measure.internals import tensors
 from compile_gate.measure.workload import trees
 from compile_gate.measure.workload.holdings import Holdings
 from compile_gate.measure.workload.restore import Restorer, fingerprint
@@ -39,7 +40,7 @@ def seeds_kept() -> Iterator[None]:
 
 
 def _unnamed_leaves(outputs: list[torch.Tensor], known: set[int]) -> dict[str, torch.Tensor]:
-    """Tensors that get gradients although the gate found no name for them. Their values name them."""
+    """Tensors that get gradients although the gate found no name for them. Each is named after its values."""
     found, seen = {}, set()
     nodes: list[Any] = [output.grad_fn for output in outputs]
     while nodes:
@@ -48,11 +49,13 @@ def _unnamed_leaves(outputs: list[torch.Tensor], known: set[int]) -> dict[str, t
         seen.add(node)
         nodes += [child for child, _ in node.next_functions]
         if isinstance(leaf := getattr(node, "variable", None), torch.Tensor) and id(leaf) not in known:
-            found[f"tensor{list(leaf.shape)}#{zlib.crc32(fingerprint(leaf).encode()):08x}"] = leaf
+            found[f"tensor{tensors.shape_of(leaf)}#{zlib.crc32(fingerprint(leaf).encode()):08x}"] = leaf
     return found
 
 
 class Driver:
+    """Runs passes of one workload through `function`, which is its `fn`, compiled or not."""
+
     def __init__(self, workload: Workload, function: Callable[..., Any], device: torch.device) -> None:
         self.workload, self.device, self._function = workload, device, function
         self.holdings = Holdings(workload)
@@ -71,6 +74,11 @@ class Driver:
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    @property
+    def has_given_gradients(self) -> bool:
+        """Whether the factory set gradients, as for a workload that is only an optimizer's step."""
+        return bool(self._start_grads)
 
     def _restore(self) -> None:
         busy = self.restorer.restore()
@@ -92,8 +100,11 @@ class Driver:
         self.restorer.drop_new_optimizer_state()
 
     def _untimed(self, action: Callable[[], object]) -> None:
-        with torch.compiler.set_stance("force_eager"):
-            action()
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                action()
+        except Exception as error:
+            raise WorkloadError from error
         self.synchronize()  # or the next call's launches would hide behind this work
 
     def one_pass(self, seed: int | None = None) -> Iterator[int]:
@@ -130,6 +141,10 @@ class Driver:
             self.backward(index, output)
         return output
 
+    def plain_pass(self) -> None:
+        for index in self.one_pass():
+            self.invoke(index)
+
     def ran_own_backward(self, index: int) -> None:
         self._own_backward.add(index)
 
@@ -143,11 +158,22 @@ class Driver:
             self._cotangents[key] = torch.from_numpy(sixteenths).to(output.device, output.dtype).view(output.shape) / 16
         return self._cotangents[key]
 
-    def backward(self, index: int, output: Any, *, explore: bool = False) -> dict[int, torch.Tensor | None] | None:
-        """Backpropagate unless the call did, and return the gradients by leaf id. Each `.grad` stays as it was."""
+    def backward(
+        self, index: int, output: Any, *, explore: bool = False, differentiated: bool = False
+    ) -> dict[int, torch.Tensor | None] | None:
+        """Backpropagate unless the call did, and return the gradients by leaf id. Each `.grad` stays as it was.
+
+        With `explore`, find the leaves that have no name, and find out whether the call has used up its graph.
+        `differentiated` says that the call itself took gradients, as with `torch.autograd.grad`.
+        """
         if index in self._own_backward:
             return None
-        roots = [(path, tensor) for path, tensor in trees.tensors(output) if tensor.requires_grad]
+        roots = [
+            (path + step, part)
+            for path, tensor in trees.tensors(output)
+            if tensor.requires_grad
+            for step, part in tensors.differentiable_parts(tensor).items()
+        ]
         if not roots:
             return None
         outputs = [tensor for _, tensor in roots]
@@ -163,7 +189,9 @@ class Driver:
             torch.autograd.backward(outputs, [self._cotangent(path, tensor) for path, tensor in roots])
             return {id(leaf): leaf.grad for leaf in self._leaves}
         except Exception as error:
-            if explore and "backward through the graph a second time" in str(error):
+            freed = "backward through the graph a second time" in str(error)
+            stepped = differentiated and "modified by an inplace operation" in str(error)
+            if explore and (freed or stepped):
                 self.ran_own_backward(index)
                 return None
             raise WorkloadError from error

@@ -79,6 +79,7 @@ class Holdings:
         self.inputs = [
             {f"args[{index}]": value for index, value in enumerate(call.args)} | call.kwargs for call in calls
         ]
+        self.roots = [workload.fn, *workload.state]
         self._nearby = dict(_reachable(function)) if not isinstance(function, nn.Module) else {}
 
     def state_leaves(self) -> dict[str, Any]:
@@ -109,6 +110,12 @@ class Holdings:
     def all_tensors(self) -> list[torch.Tensor]:
         inputs = (tensor for index in range(len(self.inputs)) for tensor in self.input_tensors(index).values())
         return list({id(tensor): tensor for tensor in (*self.weights().values(), *inputs)}.values())
+
+    def weight_ids(self) -> set[int]:
+        """The ids of the parameters and of the optimizers' state, as opposed to buffers and inputs."""
+        optimizers = (holder for holder in self.state.values() if isinstance(holder, torch.optim.Optimizer))
+        found = {id(tensor) for optimizer in optimizers for _, tensor in contents(optimizer, "")}
+        return found | {id(leaf) for leaf in self.state_leaves().values() if isinstance(leaf, nn.Parameter)}
 
     def modules(self) -> list[nn.Module]:
         holders = (*self.state.values(), *self._nearby.values())

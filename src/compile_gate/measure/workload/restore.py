@@ -1,6 +1,7 @@
 """Putting back, in place, what a pass mutates, so that every pass does the same work at the same addresses."""
 
 import copy
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from compile_gate.measure.internals import modules
+from compile_gate.measure.internals import modules, tensors
 from compile_gate.measure.workload import trees
+from compile_gate.measure.workload.containers import MUTABLE, Contents, Queues
 from compile_gate.measure.workload.holdings import Holdings
 from compile_gate.records.errors import GateError
 
@@ -19,17 +21,32 @@ _ON_DEVICE_LIMIT_BYTES = 2**30
 _MAX_DEPTH = 8
 
 
+def _bytes_of(part: torch.Tensor) -> torch.Tensor:
+    return part.contiguous().view(-1).view(torch.uint8) if part.numel() else part.new_empty(0, dtype=torch.uint8)
+
+
 def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Bit for bit, so that a NaN equals itself."""
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
-    a, b = (each.to_dense() if each.layout != torch.strided else each for each in (a, b.to(a.device)))
-    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
+    pairs = zip(tensors.dense_parts(a).values(), tensors.dense_parts(b.to(a.device)).values(), strict=True)
+    return all(torch.equal(_bytes_of(ours), _bytes_of(theirs)) for ours, theirs in pairs)
 
 
 def fingerprint(tensor: torch.Tensor) -> str:
-    flat = (tensor.to_dense() if tensor.layout != torch.strided else tensor).detach().reshape(-1)
-    sample = flat[:: max(1, flat.numel() // 4096)].cpu()
-    return repr((torch.view_as_real(sample) if sample.is_complex() else sample).double().nan_to_num().sum().item())
+    """From a sample of its values. It is the same for a tensor that was widened for the reference."""
+    sums = []
+    for part in (part for part in tensors.dense_parts(tensor).values() if not part.is_meta):
+        sample = part.reshape(-1)[:: max(1, part.numel() // 4096)].cpu()
+        sums.append((torch.view_as_real(sample) if sample.is_complex() else sample).double().nan_to_num().sum().item())
+    return repr(sums)
+
+
+def stored_arrays(leaf: object) -> dict[str, Any]:
+    """The plain tensors or the array in which a leaf keeps its data, by the path to each."""
+    if isinstance(leaf, torch.Tensor):
+        return {path: part for path, part in tensors.stored_parts(leaf).items() if not part.is_meta}
+    return {"": leaf} if isinstance(leaf, np.ndarray) else {}
 
 
 class _Values:
@@ -58,28 +75,6 @@ class _Values:
                 self.leaf.copy_(self.saved)
 
 
-class _Slots:
-    """What one dict or list refers to."""
-
-    def __init__(self, container: Any) -> None:
-        self.container = container
-        self.saved: Any = dict(container) if isinstance(container, dict) else list(container)
-
-    def changed(self) -> bool:
-        now, then = self.container, self.saved
-        if isinstance(then, dict):
-            return now.keys() != then.keys() or any(now[key] is not value for key, value in then.items())
-        return len(now) != len(then) or any(a is not b for a, b in zip(now, then, strict=True))
-
-    def restore(self) -> None:
-        self.container.clear()
-        if isinstance(self.saved, dict):
-            for key, value in self.saved.items():
-                self.container[key] = value
-        else:
-            self.container.extend(self.saved)
-
-
 class _Loadable:
     """An object whose state is plain numbers, such as a scheduler."""
 
@@ -95,14 +90,15 @@ class _Loadable:
 
 
 class _Module:
-    """A module's mode and hooks; and, if its tensors change, its attributes, which may be their position or flag."""
+    """A module's mode and hooks. If its tensors change, also its attributes, which may be a cache's position."""
 
     def __init__(self, module: nn.Module, values: dict[int, _Values]) -> None:
         self.module, self.training = module, module.training
         self.tensors = modules.own_tensors(module)
-        self.values = [values[id(tensor)] for tensor in self.tensors.values() if id(tensor) in values]
-        self.hooks = [_Slots(table) for table in modules.hook_tables(module)]
-        self.slots = [_Slots(table) for table in modules.attribute_tables(module)]
+        parts = (part for tensor in self.tensors.values() for part in stored_arrays(tensor).values())
+        self.values = [values[id(part)] for part in parts if id(part) in values]
+        self.hooks = [Contents(table) for table in modules.hook_tables(module)]
+        self.slots = [Contents(table) for table in modules.attribute_tables(module)]
         self.stateful = False
 
     def changed(self) -> bool:
@@ -141,14 +137,14 @@ def _containers(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
     if id(value) in seen or depth > _MAX_DEPTH or isinstance(value, atoms):
         return
     seen.add(id(value))
-    if isinstance(value, (dict, list)):
+    if isinstance(value, MUTABLE):
         yield value
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple, deque)) else ()
     for child in (*children, *([vars(value)] if hasattr(value, "__dict__") else ())):
         yield from _containers(child, seen, depth + 1)
 
 
-_Part = _Values | _Slots | _Loadable | _Module | _Groups
+_Part = _Values | Contents | _Loadable | _Module | _Groups
 
 
 class Restorer:
@@ -156,11 +152,13 @@ class Restorer:
 
     def __init__(self, holdings: Holdings, grad: bool) -> None:
         self._holdings = holdings
+        self._queues = Queues(holdings.roots)
         leaves = self._leaves()
         total = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray) or leaf.layout == torch.strided)
         self._to_host = total > _ON_DEVICE_LIMIT_BYTES
         frozen = total > _COPY_LIMIT_BYTES and not grad
-        self._watched = [(leaf, fingerprint(leaf)) for leaf in leaves if frozen and isinstance(leaf, nn.Parameter)]
+        parameters = (leaf for leaf in holdings.state_leaves().values() if frozen and isinstance(leaf, nn.Parameter))
+        self._watched = [(part, fingerprint(part)) for leaf in parameters for part in stored_arrays(leaf).values()]
         skip = {id(leaf) for leaf, _ in self._watched}
         self._values = {id(leaf): _Values(leaf, self._to_host) for leaf in leaves if id(leaf) not in skip}
         self._clean: list[_Part] = [*self._values.values()]
@@ -175,14 +173,14 @@ class Restorer:
             elif hasattr(holder, "load_state_dict") and not any(trees.tensors(holder.state_dict())):
                 self._clean.append(_Loadable(holder))
             else:
-                self._clean += map(_Slots, _containers(holder, seen))
+                self._clean += map(Contents, _containers(holder, seen))
         for inputs in holdings.inputs:
-            self._clean += [_Slots(each) for value in inputs.values() for each in _containers(value, seen)]
+            self._clean += [Contents(each) for value in inputs.values() for each in _containers(value, seen)]
 
     def _leaves(self) -> list[Any]:
         inputs = (self._holdings.input_leaves(index) for index in range(len(self._holdings.inputs)))
         found = (leaf for named in (self._holdings.state_leaves(), *inputs) for leaf in named.values())
-        return list({id(leaf): leaf for leaf in found if isinstance(leaf, (torch.Tensor, np.ndarray))}.values())
+        return list({id(part): part for leaf in found for part in stored_arrays(leaf).values()}.values())
 
     def initial(self, leaf: object) -> Any:
         """What a tensor or array held at the start, if that was kept."""
@@ -193,7 +191,8 @@ class Restorer:
             return not self._values[id(leaf)].changed()
         return any(leaf is watched for watched, _ in self._watched)
 
-    def learn(self) -> None:
+    def learn(self) -> bool:
+        """Look at what the last pass changed. Returns whether a queue was found that no earlier pass showed."""
         if any(fingerprint(leaf) != before for leaf, before in self._watched):
             raise GateError("The calls change parameters that are too large to copy and restore. Set `grad=True`.")
         changed = [part.changed() for part in self._clean]
@@ -204,9 +203,11 @@ class Restorer:
         for holder in self._holdings.state.values():
             if isinstance(holder, torch.optim.Optimizer):
                 for _, tensor in trees.tensors(list(holder.state.values())):
-                    if id(tensor) not in self._values and id(tensor) not in self._late:
+                    known = all(id(part) in self._values for part in stored_arrays(tensor).values())
+                    if not known and id(tensor) not in self._late:
                         self._late.add(id(tensor))
-                        self._dirty.append(_Values(tensor, self._to_host))
+                        self._dirty += [_Values(part, self._to_host) for part in stored_arrays(tensor).values()]
+        return self._queues.learn()
 
     def drop_new_optimizer_state(self) -> None:
         for holder in self._holdings.state.values():
@@ -216,7 +217,8 @@ class Restorer:
                         del holder.state[key]
 
     def restore(self) -> bool:
-        """Returns whether there was anything to do."""
+        """Returns whether that may have given the device work."""
+        self._queues.restore()
         for part in self._dirty:
             part.restore()
         return bool(self._dirty)

@@ -15,6 +15,7 @@ NUMBERS = (bool, int, float, complex, np.generic)
 WORDS = (str, bytes, type(None), enum.Enum, range, slice, PurePath, torch.dtype, torch.device, type)
 CODE = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
 _MAX_DEPTH = 64
+EMPTY = "empty container"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,22 @@ def attributes(value: object) -> dict[str, Any]:
     return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
 
 
-def _children(value: Any) -> list[tuple[str, Any]] | None:
+def _tensors_in_attributes(value: Any, items: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """A subclass of a container, or a tensor, can carry tensors as attributes beside its items."""
+    held = {id(child) for _, child in items}
+    return [
+        (f".{name}", child)
+        for name, child in getattr(value, "__dict__", {}).items()
+        if not name.startswith("_") and id(child) not in held and _holds_tensors(child)
+    ]
+
+
+def _holds_tensors(value: Any) -> bool:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+    return any(isinstance(child, (torch.Tensor, np.ndarray)) for child in children)
+
+
+def _items(value: Any) -> list[tuple[str, Any]] | None:
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", child) for key, child in value.items()]
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -38,6 +54,12 @@ def _children(value: Any) -> list[tuple[str, Any]] | None:
         value = sorted(value, key=repr)
     if isinstance(value, (list, tuple, deque)):
         return [(f"[{index}]", child) for index, child in enumerate(value)]
+    return None
+
+
+def _children(value: Any) -> list[tuple[str, Any]] | None:
+    if (items := _items(value)) is not None:
+        return items + _tensors_in_attributes(value, items)
     if isinstance(value, torch.nn.Module):
         return [(f".{name}", child) for name, child in value.state_dict().items()]
     if isinstance(value, CODE):
@@ -52,19 +74,20 @@ def _children(value: Any) -> list[tuple[str, Any]] | None:
 
 
 def leaves(value: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Tensors, arrays, numbers, words and `Opaque`s. An empty container is the word "empty"."""
+    """Tensors, arrays, numbers, words and `Opaque`s. An empty container is the word `EMPTY`."""
     if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
         value = value.tolist()
-    if isinstance(value, torch.Tensor) and value.is_nested:
-        value = value.unbind()
     if isinstance(value, (torch.Tensor, np.ndarray, *NUMBERS, *WORDS)):
         yield path, value
+        if type(value) is torch.Tensor and id(value) not in above:
+            for step, child in _tensors_in_attributes(value, []):
+                yield from leaves(child, path + step, (*above, id(value)))
     elif id(value) in above:
         return
     elif len(above) > _MAX_DEPTH or (children := _children(value)) is None:
         yield path, Opaque(type(value).__name__)
     elif not children:
-        yield path, "empty"
+        yield path, EMPTY
     else:
         for step, child in children:
             yield from leaves(child, path + step, (*above, id(value)))

@@ -4,17 +4,13 @@ Each takes a callable and its calls, as `Workload` does, or a `Workload`. Other 
 Each resets Dynamo first, and also fails if nothing was compiled, since then there would be nothing to find.
 """
 
-import dataclasses
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from compile_gate.declare import Call, Do, Workload
-from compile_gate.judge.case import judge_case
-from compile_gate.judge.evidence import Evidence
-from compile_gate.records.names import RIGHT
-from compile_gate.records.protocol import Tolerance
-from compile_gate.records.rules import Closeness, Rules
-from compile_gate.report.plain import finding_lines
+from compile_gate.records.checks import RIGHT, Closeness, Rules
+from compile_gate.report.plain import error_lines, finding_lines
 
 __all__ = ["assert_matches_eager", "assert_no_graph_breaks", "assert_no_recompiles"]
 
@@ -23,18 +19,23 @@ _Calls = Sequence[Call | Do | tuple[Any, ...]]
 
 
 def _assert(
-    checks: Sequence[str], fn: _Target, calls: _Calls, compile_kwargs: dict[str, Any], rule: Closeness | None = None
+    checks: Collection[str], fn: _Target, calls: _Calls, compile_kwargs: dict[str, Any], rule: Closeness | None = None
 ) -> None:
     __tracebackhide__ = True
-    from compile_gate.measure.in_process import measure
+    from compile_gate.testing.in_process import run_here
 
     workload = fn if isinstance(fn, Workload) else Workload(fn, calls)
-    now = measure(workload, compile_kwargs, Tolerance(atol=rule.atol, rtol=rule.rtol) if rule else None)
-    spotless = dataclasses.replace(now, graph_breaks=(), recompiles=())
     rules = Rules(numerics=rule, gradients=rule, state=rule) if rule else Rules()
-    findings = judge_case(Evidence(now, spotless, rules, frozenset({*checks, "fallback"}))).findings
-    if findings:  # a warning too: it says that something could not be compared
-        raise AssertionError("\n".join(line for finding in findings for line in finding_lines(finding, "")))
+    result = run_here(workload, compile_kwargs, rules, frozenset({*checks, "fallback"}))
+    findings = [each for each in result.findings if each.severity == "fail" or each.check in checks]
+    lines = [line for finding in findings for line in finding_lines(finding, "")]
+    lines += [line for error in result.errors if error.check != "fallback" for line in error_lines(error, "")]
+    # An assertion cannot pass with a warning, so it fails if it could not look at all that it was given.
+    incomplete = any(each.check in checks and each.reason and each.status != "not_applicable" for each in result.checks)
+    if result.verdict == "fail" or incomplete:
+        raise AssertionError("\n".join(lines))
+    if lines:
+        warnings.warn("\n".join(lines), stacklevel=3)
 
 
 def assert_no_graph_breaks(fn: _Target, calls: _Calls = (), **compile_kwargs: Any) -> None:

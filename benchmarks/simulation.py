@@ -1,0 +1,65 @@
+"""The real planner and judge on given times, in place of workers. The benchmark and the tests share it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from compile_gate.engine.cases import planner, steps
+from compile_gate.engine.cases.brief import Brief, Room
+from compile_gate.engine.timing.sampling import Sample
+from compile_gate.records.cases import CaseSpec
+from compile_gate.records.checks import TIMED, Rules
+from compile_gate.records.measurement import Facts, Measurement
+from compile_gate.records.protocol import Block, Built
+from compile_gate.records.record import Location
+from compile_gate.records.results import CaseResult
+
+SPEC = CaseSpec(id="s/f", suite_file="gate_s.py", location=Location(file="gate_s.py", line=1))
+CASES_IN_A_RUN = 20
+
+
+@dataclass(frozen=True)
+class Process:
+    """The times of one sample. `base_ratio` is the subject's time over that of the base revision."""
+
+    subject_us: float
+    eager_us: float
+    base_ratio: float | None = None
+    control_us: tuple[float, float] | None = None
+    disturbed: bool = False
+
+    def sample(self, step: steps.Time) -> Sample:
+        times = {"subject": self.subject_us, "eager": self.eager_us, "base": self.subject_us / (self.base_ratio or 1)}
+        blocks = {name: [Block(calls_us=((times[name],) * 2,), wall_us=times[name])] for name in step.builds}
+        return Sample(blocks, ["busy"] if self.disturbed else [], control_us=self.control_us)
+
+
+def run_case(
+    counted: Measurement, processes: Sequence[Process], rules: Rules, stored: Facts | None, *, against: bool = False
+) -> CaseResult:
+    """One case of a run, judged on time alone. Without `stored` and `against`, it is measured for a baseline."""
+    brief = Brief(
+        spec=SPEC,
+        runner="simulated",
+        environment=counted.environment,
+        rules=rules,
+        checks=TIMED,
+        stored=stored,
+        pairing="against" if against else None,
+        cases=CASES_IN_A_RUN,
+        refreshing=stored is None and not against,
+        room=Room(builds=100, memory_bytes=100),
+    )
+
+    def outcome(step: steps.Step) -> steps.Outcome:
+        match step:
+            case steps.FindBase():
+                return True
+            case steps.Start():
+                return {order.build: Built() for order in step.orders}
+            case steps.Time():
+                return processes[step.builds["subject"].sample].sample(step)
+            case steps.Count():
+                return dict.fromkeys(step.builds, counted)
+        return None
+
+    return planner.run_case(brief, lambda step: (outcome(step), 0.0))

@@ -1,0 +1,100 @@
+"""What is asked for one case. It stays the same from the case's first step to its last."""
+
+import dataclasses
+from functools import cached_property
+
+from compile_gate.engine.timing.sampling import TimedAs
+from compile_gate.judge.evidence import Pairing
+from compile_gate.records.cases import CaseSpec
+from compile_gate.records.checks import CHECKS, RIGHT, TIMED, Closeness, Rules
+from compile_gate.records.measurement import Environment, Facts, Missing
+from compile_gate.records.protocol import Reading, Tolerance
+from compile_gate.records.record import Record
+from compile_gate.records.variants import COMPILED, EAGER, Revision, Trait, Variant
+
+
+def of_base(variant: Variant) -> Variant:
+    return dataclasses.replace(variant, revision=Revision.BASE)
+
+
+class Room(Record):
+    """This case's share of the machine, for builds that live at once."""
+
+    builds: int = 1
+    memory_bytes: int = 0
+
+
+class Brief(Record):
+    spec: CaseSpec
+    runner: str
+    environment: Environment
+    rules: Rules
+    checks: frozenset[str]  # those that neither a flag nor a rule leaves out
+    stored: Facts | None = None  # its baseline
+    pairing: Pairing = None  # how the base revision is used, if it has the case
+    cases: int = 1  # in the whole run
+    refreshing: bool = False
+    blind: tuple[Missing, ...] = ()  # the checks whose probes failed the self-test
+    room: Room = Room()
+    with_eager: bool = True  # False spares the eager build, for a caller whose checks do not need it
+
+    @property
+    def subject(self) -> Variant:
+        """The build that is gated."""
+        return EAGER if self.spec.eager_only else COMPILED
+
+    @cached_property
+    def builds(self) -> tuple[Variant, ...]:
+        """Eager comes first, so that its failure is the one reported if both fail."""
+        return tuple(dict.fromkeys((EAGER, self.subject) if self.with_eager else (self.subject,)))
+
+    @cached_property
+    def measured(self) -> tuple[str, ...]:
+        """The checks to gather figures for. Only a worker finds out whether the workload has gradients."""
+        traits = {*self.subject.builder.traits, Trait.GRADIENTS, *([Trait.CUDA] if self.environment.cuda else [])}
+        wanted = self.checks - {missing.check for missing in self.blind}
+        return tuple(name for name, check in CHECKS.items() if name in wanted and traits.issuperset(check.needs))
+
+    @cached_property
+    def recorded(self) -> frozenset[str]:
+        """The checks that compare values."""
+        return RIGHT.intersection(self.measured)
+
+    @cached_property
+    def timed(self) -> frozenset[str]:
+        return TIMED.intersection(self.measured)
+
+    @cached_property
+    def tolerances(self) -> dict[str, Tolerance]:
+        rules = {check: self.rules.of(check) for check in self.measured}
+        return {
+            check: Tolerance(atol=rule.atol, rtol=rule.rtol)
+            for check, rule in rules.items()
+            if isinstance(rule, Closeness)
+        }
+
+    def readings(self, variant: Variant) -> tuple[Reading, ...]:
+        """What the first build of a variant is to read, in either revision."""
+        is_subject = variant.builder is self.subject.builder
+        needed_by: dict[tuple[str, str], list[str]] = {}
+        for check in self.measured:
+            for figures in CHECKS[check].figures:
+                # The subject of an eager-only case also gives what a check cannot do without from the eager build.
+                from_here = not variant.compiled and not (is_subject and figures.optional)
+                if figures.source and (from_here if figures.from_eager else is_subject):
+                    checks = needed_by.setdefault((figures.field, figures.source), [])
+                    checks += [] if figures.optional else [check]
+        return tuple(Reading(field=field, source=source, checks=tuple(c)) for (field, source), c in needed_by.items())
+
+    @cached_property
+    def base_builds(self) -> tuple[Variant, ...]:
+        """For `--against`: the base's subject, and its eager build if a check needs that one's figures."""
+        needed = (each for each in self.builds if each == self.subject or any(r.checks for r in self.readings(each)))
+        return tuple(map(of_base, needed))
+
+    @cached_property
+    def timed_as(self) -> dict[Variant, TimedAs]:
+        """The variants that are timed, and which series of `Timing` each gives."""
+        series: dict[Variant, TimedAs] = {EAGER: "eager"}
+        series[self.subject], series[of_base(self.subject)] = "subject", "base"
+        return series

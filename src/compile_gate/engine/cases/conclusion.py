@@ -1,0 +1,169 @@
+"""From what is known about a case to its measurement and its result. Pure."""
+
+import dataclasses
+from typing import Any
+
+from compile_gate.engine.cases.brief import Brief, of_base
+from compile_gate.engine.cases.knowledge import Known
+from compile_gate.engine.cases.steps import Failed
+from compile_gate.engine.timing import sampling
+from compile_gate.judge import accounts, arbiter, same_work, wording
+from compile_gate.judge.case import judge_case
+from compile_gate.judge.checks import fallback
+from compile_gate.judge.evidence import Evidence, More, Pairing
+from compile_gate.records.baselines import facts_of
+from compile_gate.records.checks import CHECKS
+from compile_gate.records.errors import UsageError
+from compile_gate.records.measurement import Event, Facts, Measurement, Missing
+from compile_gate.records.results import Account, CaseResult, Failure, Finding, verdict_of
+from compile_gate.records.variants import ALIGNED, EAGER, REFERENCE, Variant
+from compile_gate.records.wording import capital, quote
+
+_FROM_EAGER = {figures.field for check in CHECKS.values() for figures in check.figures if figures.from_eager}
+
+
+def time_is_spent(brief: Brief, known: Known) -> bool:
+    return known.sampling_s > brief.rules.latency.time_budget / 1e6
+
+
+def _result(
+    brief: Brief, findings: tuple[Finding, ...] = (), errors: tuple[Failure, ...] = (), **rest: Any
+) -> CaseResult:
+    rest.setdefault("verdict", verdict_of(findings, errors))
+    spec = brief.spec
+    return CaseResult(id=spec.id, runner=brief.runner, findings=findings, errors=errors, location=spec.location, **rest)
+
+
+def _notes(known: Known) -> tuple[Finding, ...]:
+    message = f"The base revision could not run this case, so the stored baseline was used: {known.base_problem}"
+    return (Finding(check="baseline", severity="warn", message=message),) if known.base_problem else ()
+
+
+def _none_measured(brief: Brief, reason: str) -> tuple[Account, ...]:
+    return tuple(
+        accounts.left_out(check, brief.rules, brief.checks)
+        or Account(check=check, status="not_measured", reason=reason)
+        for check in CHECKS
+    )
+
+
+def not_for_this_device(brief: Brief, reason: str) -> CaseResult:
+    message = "It has a baseline for this runner, but `devices` no longer lets it run here."
+    stale = (Finding(check="baseline", severity="warn", message=message),) if brief.stored else ()
+    return _result(brief, stale, verdict="warn" if stale else "skip", skip_reason=reason)
+
+
+def skipped(brief: Brief, reason: str) -> CaseResult:
+    if brief.stored is None:
+        return _result(brief, verdict="skip", skip_reason=reason)
+    message = (
+        f"It was skipped ({quote(reason)}), although it has a baseline for this runner. "
+        "Make it run here, or delete that baseline."
+    )
+    error = Failure(phase="skip", message=message)
+    return _result(brief, errors=(error,), skip_reason=reason, checks=_none_measured(brief, "the case was skipped"))
+
+
+def unmeasured(brief: Brief, known: Known, failed: Failed) -> CaseResult:
+    """The result of a case whose build failed. If only the compiled one raised, that is a finding of `fallback`."""
+    refusal, error = failed.refusal, failed.failure
+    if refusal.kind == "skip":
+        return skipped(brief, refusal.message)
+    if refusal.kind == "declaration":
+        raise UsageError(f"{refusal.location or brief.spec.location}: {brief.spec.id}: {refusal.message}")
+    if refusal.kind == "gate":
+        error = dataclasses.replace(error, message=f"{capital(error.message)}. That is no fault of the case.")
+    ended = _none_measured(brief, f"the {failed.variant.label} failed")
+    new = brief.stored is None and known.base != "present"
+    if refusal.kind != "raised" or not failed.variant.compiled or "fallback" not in brief.checks:
+        return _result(brief, _notes(known), (error,), checks=ended, new=new)
+    place = refusal.location
+    raised = Event(
+        kind="raised",
+        file=place.file if place else None,
+        line=place.line if place else None,
+        code=refusal.code,
+        details=(f"In the {error.phase}: {refusal.message}",),
+        output_overwritten=refusal.output_overwritten,
+    )
+    evidence = Evidence(Measurement(environment=brief.environment), None, brief.rules, brief.checks)
+    finding = fallback.describe_fault(evidence, raised)
+    judged_one = Account(check="fallback", status="judged", looked_at=1, unit="call")
+    ended = tuple(judged_one if account.check == "fallback" else account for account in ended)
+    # If the rule only warns, there is still nothing that was measured.
+    return _result(
+        brief, (finding, *_notes(known)), () if finding.severity == "fail" else (error,), checks=ended, new=new
+    )
+
+
+def _joined(known: Known, subject: Variant, eager: Variant) -> Measurement:
+    """What one revision's subject counted, with what only its eager build can count."""
+    found, from_eager = known.counted[subject], known.counted.get(eager)
+    # The compiled build adds torch's own late imports, so the eager build shows best what the case imports.
+    packages = known.built.get(eager, known.built[subject]).packages
+    found = dataclasses.replace(found, environment=dataclasses.replace(found.environment, packages=packages))
+    if from_eager is None or eager == subject:
+        return found
+    fields = {field: getattr(from_eager, field) for field in _FROM_EAGER}
+    return dataclasses.replace(found, missing=(*found.missing, *from_eager.missing), **fields)
+
+
+def _with_values(brief: Brief, known: Known, now: Measurement) -> Measurement:
+    if known.comparison is None or known.is_broken(brief.recorded):
+        return now
+    values = dataclasses.replace(known.comparison, reference_problem=known.unavailable.get(REFERENCE, ""))
+    values = arbiter.real_differences(values, brief.rules)
+    missing = now.missing
+    if problem := known.unavailable.get(ALIGNED):
+        reason = f"the build with aligned random numbers failed ({problem}), so only distributions were compared"
+        missing += (Missing(check="randomness", reason=reason),)
+    mismatches = tuple(wording.mismatches(values, brief.rules, brief.spec.eager_only))
+    return dataclasses.replace(now, values=values, mismatches=mismatches, missing=missing)
+
+
+def _with_times(brief: Brief, known: Known, now: Measurement) -> Measurement:
+    if not known.samples or known.is_broken(brief.timed):
+        return now
+    samples = list(known.samples.values())
+    blocks = [block for sample in samples for block in sample.blocks["subject"]]
+    runs, unsettled = now.graph_runs, now.unsettled
+    if runs:
+        timed = {block.graph_runs for block in blocks if block.graph_runs is not None}
+        runs = dataclasses.replace(runs, later=tuple(sorted(timed.union(runs.later))))
+    if not unsettled and "recompiles" in brief.checks and any(block.compiled_meanwhile for block in blocks):
+        unsettled = Event(kind="other", details=("something in it keeps changing",))
+    return dataclasses.replace(now, timing=sampling.summarize(samples), graph_runs=runs, unsettled=unsettled)
+
+
+def _measurement(brief: Brief, known: Known) -> Measurement:
+    now = _with_times(brief, known, _with_values(brief, known, _joined(known, brief.subject, EAGER)))
+    now = dataclasses.replace(now, missing=(*now.missing, *known.broken, *brief.blind))
+    return same_work.without_other_work(now, brief.measured)
+
+
+def _base_facts(brief: Brief, known: Known, now: Measurement) -> Facts:
+    base = same_work.without_other_work(_joined(known, of_base(brief.subject), of_base(EAGER)), brief.measured)
+    return facts_of(dataclasses.replace(base, environment=now.environment))  # one environment runs both revisions
+
+
+def judged(brief: Brief, known: Known) -> tuple[CaseResult, More | None]:
+    """The result if the case ends now, and the further times that the judge would like."""
+    now = _measurement(brief, known)
+    pairing: Pairing = None if known.base == "absent" else brief.pairing
+    before = _base_facts(brief, known, now) if pairing == "against" else brief.stored
+    final = time_is_spent(brief, known)
+    judgement = judge_case(
+        Evidence(now, before, brief.rules, brief.checks, brief.cases, pairing, final, brief.refreshing)
+    )
+    located = (dataclasses.replace(each, location=each.location or brief.spec.location) for each in judgement.findings)
+    result = _result(
+        brief,
+        (*located, *_notes(known)),
+        judgement.errors,
+        figures=judgement.figures,
+        checks=judgement.accounts,
+        measurement=now,
+        reference=before,
+        new=before is None,
+    )
+    return result, judgement.more

@@ -1,0 +1,114 @@
+"""Doing the planner's steps. The host decides where the builds run: in workers, or in the caller's own process."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Protocol, TypeVar
+
+from compile_gate.engine.cases import steps
+from compile_gate.engine.cases.builds import BuildGroup, Member
+from compile_gate.engine.cases.steps import Build, Failed, Order, Outcome, Step
+from compile_gate.engine.parallel import in_parallel
+from compile_gate.engine.timing.sampling import Sample, TimedAs, Timer
+from compile_gate.engine.workers.process import WorkerError
+from compile_gate.records import protocol
+from compile_gate.records.variants import Builder, Revision, Variant
+
+T = TypeVar("T")
+
+
+class Host(Protocol):
+    """Where the builds of one case run."""
+
+    timeout_s: float
+    waited_s: float  # so far, for turns on the device
+
+    def has_base(self) -> bool:
+        """Whether the base revision has the case."""
+
+    def admit(self, alone: bool) -> None:
+        """Wait until builds may start."""
+
+    def working(self) -> AbstractContextManager[None]:
+        """Held for all work that must not run beside anyone's timing."""
+
+    def start(self, variant: Variant) -> Sequence[Member]:
+        """Fresh workers for one build."""
+
+    def request(self, order: Order) -> protocol.Prepare: ...
+
+    def note_built(self, variant: Variant) -> None: ...
+
+    def time(self, timers: Mapping[TimedAs, Timer], tolerance: float) -> Sample: ...
+
+    def stop(self) -> None:
+        """End all workers, and give up the admission."""
+
+
+class _BuildError(Exception):
+    def __init__(self, variant: Variant, error: WorkerError) -> None:
+        self.failed = Failed(variant=variant, refusal=error.refusal, failure=error.failure)
+
+
+def _blaming(variant: Variant, action: Callable[[], T]) -> T:
+    try:
+        return action()
+    except WorkerError as error:
+        raise _BuildError(variant, error) from None
+
+
+class Executor:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._groups: dict[Build, BuildGroup] = {}
+
+    def execute(self, step: Step) -> tuple[Outcome, float]:
+        """The step's outcome, and the seconds that it took without waiting."""
+        began = time.monotonic() - self._host.waited_s
+        try:
+            outcome = self._outcome(step)
+        except _BuildError as error:
+            outcome = error.failed
+        return outcome, time.monotonic() - self._host.waited_s - began
+
+    def _each(self, builds: Iterable[Build], action: Callable[[Build], T]) -> dict[Build, T]:
+        """If several builds fail, the first in order is the one reported."""
+        builds = list(builds)
+        with self._host.working():
+            replies = in_parallel(lambda build: _blaming(build.variant, partial(action, build)), builds, len(builds))
+        return dict(zip(builds, replies, strict=True))
+
+    def _start(self, order: Order) -> protocol.Built:
+        variant = order.build.variant
+        group = self._groups[order.build] = BuildGroup(self._host.start(variant), self._host.timeout_s)
+        built = group.start(self._host.request(order))
+        self._host.note_built(variant)
+        return built
+
+    def _timer(self, build: Build) -> Timer:
+        return lambda seconds: _blaming(build.variant, partial(self._groups[build].time_block, seconds))
+
+    def _outcome(self, step: Step) -> Outcome:
+        groups = self._groups
+        match step:
+            case steps.FindBase():
+                return _blaming(Variant(builder=Builder.EAGER, revision=Revision.BASE), self._host.has_base)
+            case steps.Start():
+                self._host.admit(step.alone)
+                orders = {order.build: order for order in step.orders}
+                return self._each(orders, lambda build: self._start(orders[build]))
+            case steps.Draw():
+                self._each(step.builds, lambda build: groups[build].draw())
+            case steps.Compare():
+                return self._each([step.by], lambda build: groups[build].compare(step.request))[step.by]
+            case steps.Time():
+                return self._host.time(
+                    {name: self._timer(build) for name, build in step.builds.items()}, step.tolerance
+                )
+            case steps.Count():
+                return self._each(step.builds, lambda build: groups[build].count())
+            case steps.Stop():
+                groups.clear()
+                self._host.stop()
+        return None

@@ -1,0 +1,91 @@
+"""The steps that the planner can ask for, and what an executor answers."""
+
+from compile_gate.engine.timing.sampling import Sample, TimedAs
+from compile_gate.records import protocol
+from compile_gate.records.measurement import Measurement
+from compile_gate.records.record import Record
+from compile_gate.records.results import CaseResult, Failure
+from compile_gate.records.values import Comparison
+from compile_gate.records.variants import Variant
+
+
+class Build(Record):
+    """One variant, built in fresh workers. The builds of sample 0 give every figure; later ones give only times."""
+
+    variant: Variant
+    sample: int = 0
+
+
+class Order(Record):
+    """A build to make, with the checks whose values it records and the readings that it takes."""
+
+    build: Build
+    recorded: frozenset[str] = frozenset()
+    readings: tuple[protocol.Reading, ...] = ()
+
+
+class Goal(Record):
+    """The number of samples to have before the times are judged again. `paired`: each beside the base revision."""
+
+    samples: int = 1
+    paired: bool = False
+
+
+class FindBase(Record):
+    """Find out whether the base revision has the case."""
+
+
+class Start(Record):
+    """Make these builds, and run each until it has settled. `alone`: no other case may use the device meanwhile."""
+
+    orders: tuple[Order, ...]
+    alone: bool
+    goal: Goal
+
+
+class Draw(Record):
+    """Sample the random values of these builds."""
+
+    builds: tuple[Build, ...]
+
+
+class Compare(Record):
+    by: Build
+    request: protocol.Compare
+
+
+class Time(Record):
+    """Time the builds of one sample in alternation."""
+
+    builds: dict[TimedAs, Build]
+    tolerance: float
+
+
+class Count(Record):
+    """Run the probes. They leave a process slower, so this comes after its timing."""
+
+    builds: tuple[Build, ...]
+
+
+class Stop(Record):
+    """End all builds that are alive."""
+
+
+class Done(Record):
+    result: CaseResult
+
+
+Step = FindBase | Start | Draw | Compare | Time | Count | Stop
+
+
+class Failed(Record):
+    """A step did not succeed, because of this variant's build."""
+
+    variant: Variant
+    refusal: protocol.Refusal
+    failure: Failure
+
+
+# For the steps in the order above: whether the base has the case, each build's reply, nothing, the comparison, the
+# sample, each build's measurement, and nothing.
+Outcome = bool | dict[Build, protocol.Built] | Comparison | Sample | dict[Build, Measurement] | Failed | None

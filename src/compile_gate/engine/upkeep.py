@@ -1,0 +1,67 @@
+"""What a run says about the project as a whole: a lost GPU, orphaned baselines, and rules that bind nothing."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from compile_gate.engine.discovery import Catalogue
+from compile_gate.engine.revisions.git import Commit
+from compile_gate.engine.runner import Runner
+from compile_gate.engine.workers import device
+from compile_gate.judge import bindings
+from compile_gate.records.baselines import Store, relative_path
+from compile_gate.records.errors import GateError, UsageError
+from compile_gate.records.results import CaseResult, Failure, Finding
+from compile_gate.records.wording import quote
+
+
+def notes_on_gpus(runner: Runner, store: Store) -> list[str]:
+    """Raises if `--device auto` chose the CPU on a machine that should have a GPU."""
+    if runner.workspace.options.device != "auto" or runner.machine.device != "cpu":
+        return []
+    for_gpus = any(file.startswith("cuda") for file in store.files())
+    sign = device.sign_of_a_gpu() or (f"the runner is {runner.key}" if runner.key.startswith("cuda") else None)
+    if not sign and for_gpus and not store.files(runner.key):
+        sign = "all baselines are for other runners, some of them GPUs"
+    if sign:
+        raise GateError(f"torch sees no GPU, but {sign}. Repair the runner, or pass `--device cpu` if that is meant.")
+    return ["There is no GPU here, so the baselines for GPUs were not checked."] if for_gpus else []
+
+
+def orphans(store: Store, runner: str, catalogue: Catalogue) -> list[str]:
+    owned = {relative_path(runner, case_id).as_posix() for case_id in catalogue.cases}
+    return [file for file in store.files(runner) if file not in owned]
+
+
+def warn_of_orphans(files: Sequence[str]) -> list[Finding]:
+    if not files:
+        return []
+    message = f"{len(files)} {'baseline has' if len(files) == 1 else 'baselines have'} no case any more."
+    fix = "Remove them with `compile-gate refresh --prune`."
+    return [Finding(check="baseline", severity="warn", message=message, details=tuple(map(quote, files[:10])), fix=fix)]
+
+
+def warn_of_dependencies(base: Commit) -> list[Finding]:
+    if not (changed := list(base.changed_dependency_files())):
+        return []
+    message = (
+        f"Dependency files changed ({', '.join(map(quote, changed))}), but both revisions ran with the packages "
+        "installed now, so their effect is not seen."
+    )
+    return [Finding(check="baseline", severity="warn", message=message)]
+
+
+def unbound_rules(runner: Runner, store: Store, catalogue: Catalogue, done: Mapping[str, CaseResult]) -> list[Failure]:
+    """Cases that this run did not measure, as in a shard, are known through their baselines."""
+    project, options = runner.workspace.project, runner.workspace.options
+    tables = (project.config.rules, *project.config.overrides)
+    if not any(rules.custom.metrics or rules.latency.max_stage for rules in tables):
+        return []
+    declared: dict[str, bindings.Declared | None] = dict.fromkeys(catalogue.cases)
+    for case_id in catalogue.cases:
+        measurement = done[case_id].measurement if case_id in done else None
+        with suppress(UsageError):  # a damaged baseline is reported by the run that needs it
+            stored = store.read(runner.key, case_id)
+            declared[case_id] = bindings.Declared.of(measurement.about if measurement else None, stored)
+    messages = bindings.unbound_rules(project.config, runner.key, declared, options.checks)
+    file = project.config_file.name if project.config_file else ""
+    return [Failure(phase="run", message=f"{file}: {message}", usage=True) for message in messages]

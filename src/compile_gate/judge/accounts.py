@@ -1,0 +1,112 @@
+"""The rule that no check passes without evidence: each ends as judged, not applicable, left out or not measured."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from compile_gate.judge.evidence import Evidence, Gap, LookedAt, NotApplicable, Outcome
+from compile_gate.records.checks import CHECKS, Group, Rules, needed_fields
+from compile_gate.records.measurement import Facts
+from compile_gate.records.results import Account, Failure, Finding
+from compile_gate.records.variants import Builder, Trait
+from compile_gate.records.wording import listed, quote
+
+
+def _lacking_trait(check: str, facts: Facts) -> Trait | None:
+    traits = set(Builder.of(facts.definition).traits)
+    traits |= {Trait.CUDA} if facts.environment.cuda else set()
+    traits |= {Trait.GRADIENTS} if "grad" in facts.definition else set()
+    return next((trait for trait in CHECKS[check].needs if trait not in traits), None)
+
+
+def left_out(check: str, rules: Rules, checks: frozenset[str]) -> Account | None:
+    if rules.of(check).severity == "off":
+        return Account(check=check, status="left_out", reason="its rule is off", left_out_by="rule")
+    if check not in checks:
+        return Account(check=check, status="left_out", reason="`--only` or `--skip` left it out", left_out_by="flag")
+    return None
+
+
+def unjudged(check: str, evidence: Evidence) -> Account | None:
+    """The account of a check whose judge need not run."""
+    if account := left_out(check, evidence.rules, evidence.checks):
+        return account
+    if trait := _lacking_trait(check, evidence.now):
+        return Account(check=check, status="not_applicable", reason=trait.value)
+    return None
+
+
+def gaps_of(check: str, evidence: Evidence, outcomes: Sequence[Outcome]) -> list[Gap]:
+    """What the check should have examined and did not. If it shows no evidence at all, there is always a gap."""
+    gaps = [outcome for outcome in outcomes if isinstance(outcome, Gap)]
+    gaps += [Gap(reason=each.reason, fix=each.fix) for each in evidence.now.missing if each.check == check]
+    if not gaps and _proof(check, evidence, outcomes) is None:
+        gaps.append(Gap(reason="there was nothing to look at"))
+    return list(dict.fromkeys(gaps))
+
+
+def _proof(check: str, evidence: Evidence, outcomes: Sequence[Outcome]) -> LookedAt | NotApplicable | None:
+    if any(getattr(evidence.now, field) is None for field in needed_fields(check)):
+        return None
+    proofs = (
+        each for each in outcomes if isinstance(each, NotApplicable) or (isinstance(each, LookedAt) and each.count)
+    )
+    return next(proofs, None)
+
+
+def account_of(check: str, evidence: Evidence, outcomes: Sequence[Outcome], gaps: Sequence[Gap]) -> Account:
+    proof, reason = _proof(check, evidence, outcomes), "; ".join(gap.reason for gap in gaps)
+    if isinstance(proof, LookedAt):
+        return Account(check=check, status="judged", looked_at=proof.count, unit=proof.unit, reason=reason)
+    if proof and not gaps:
+        return Account(check=check, status="not_applicable", reason=proof.reason)
+    return Account(check=check, status="not_measured", reason=reason)
+
+
+def _is_an_error(check: str, evidence: Evidence) -> bool:
+    """A probe that fails is a warning, so that a case the gate cannot fully measure is still gated on the rest.
+
+    It is an error where that would let something through: nothing else says that the case is right and compiled, or
+    the baseline has the figures that are now lost.
+    """
+    blind = [each for each in evidence.now.missing if each.check == check and each.blind]
+    if not blind:
+        return False
+    recorded = all(getattr(evidence.before, field, None) is not None for field in needed_fields(check))
+    essential = CHECKS[check].group is Group.RIGHT or check == "fallback"
+    return essential or recorded or any(each.users_code for each in blind)
+
+
+def reports_of(
+    gaps: Mapping[str, Sequence[Gap]], accounts: Sequence[Account], evidence: Evidence
+) -> Iterator[Finding | Failure]:
+    """One warning for each gap, however many checks it affects; or an error for each check that it blinds."""
+    partly = {account.check for account in accounts if account.status == "judged"}
+    warned: dict[Gap, list[str]] = defaultdict(list)
+    for check, gap in ((check, gap) for check, found in gaps.items() for gap in found):
+        if _is_an_error(check, evidence):
+            message = f"{quote(check)} could not be measured: {gap.reason}. {gap.fix}".rstrip()
+            yield Failure(phase="probe", message=message, check=check)
+        else:
+            warned[gap].append(check)
+    for gap, checks in warned.items():
+        extent = " in full" if partly.issuperset(checks) else ""
+        message = f"{listed([quote(check) for check in checks])} could not be measured{extent}: {gap.reason}."
+        yield evidence.finding(checks[0], message, severity="warn", fix=gap.fix)
+
+
+def no_longer_compiled(evidence: Evidence) -> Iterator[Finding]:
+    """Checks that stop applying take their figures with them, so that must be accepted like any other loss."""
+    before = evidence.before
+    if before is None:
+        return
+    lost = [
+        check
+        for check in CHECKS
+        if check in evidence.checks
+        and _lacking_trait(check, evidence.now) is Trait.COMPILED
+        and _lacking_trait(check, before) is None
+        and CHECKS[check].group is not Group.RIGHT
+    ]
+    if lost:
+        details = (f"No longer judged: {listed([quote(check) for check in lost])}.",)
+        yield evidence.finding(lost[0], "The case is now eager-only.", details=details, acceptable=True)

@@ -1,0 +1,102 @@
+"""Telling rounding from faults: which of the differences that a worker measured are real."""
+
+import dataclasses
+from collections import Counter
+
+from compile_gate.records.checks import Closeness, Rules
+from compile_gate.records.values import AgainstReference, Comparison, Difference, WrongElements, rtol_of
+
+# With fewer elements, the ratio of two errors is itself too noisy to judge by.
+_FEW = 32
+# Trained weights may differ by this share of how far training moved them, or by this many roundings if that is more.
+_SHARE_OF_UPDATE, _ROUNDINGS = 0.01, 3
+_MAX_PER_KIND = 20
+
+
+def _far_apart(error_rms: float, rms: float, dtype: str, comparison: Comparison) -> bool:
+    """Whether two values differ by more than rounding can explain, where no reference can say."""
+    return error_rms > 10 * max(rtol_of(dtype), rtol_of(comparison.coarsest_dtype)) * rms + 1e-6
+
+
+def computed_something_else(found: AgainstReference) -> bool:
+    """Whether the reference is so far from both builds that its being equally far from them means nothing."""
+    nearest = min(found.compiled.rms, found.eager.rms)
+    return not found.elements or (found.reference_rms > 0.3 * found.eager_rms and nearest > 0.5 * found.reference_rms)
+
+
+def started_elsewhere(elements: WrongElements, comparison: Comparison) -> bool:
+    """Whether the reference had other weights. Memory that is never set differs too, but leaves the results close."""
+    found = elements.reference
+    if found is None or not comparison.reference_other_start:
+        return False
+    return _far_apart(found.eager.rms, found.eager_rms, elements.dtype, comparison)
+
+
+def excess_error(elements: WrongElements, found: AgainstReference, comparison: Comparison) -> float | None:
+    """How many times eager's error the compiled build has against the reference, or None if that is acceptable.
+
+    The factors on the RMS error are those of PyTorch's own accuracy tests. An RMS hides a few wrong elements, so the
+    largest error is bounded too. After a training step each build has weights of its own, so the ratio of their
+    errors is partly luck, and the ratio of their largest errors is only luck.
+    """
+    own_rtol = rtol_of(elements.dtype)
+    rtol = max(own_rtol, rtol_of(comparison.coarsest_dtype)) if own_rtol else 0.0
+    factor = 3 if rtol > rtol_of("float32") or found.elements < 1000 else 2
+    slack = rtol if found.elements < _FEW or elements.after_training else own_rtol / 10
+    ours, theirs = found.compiled, found.eager
+    if ours.relative_rms > factor * theirs.relative_rms + slack:
+        return ours.relative_rms / (theirs.relative_rms or 1e-300)
+    if not elements.after_training and ours.relative_max > 2 * factor * theirs.relative_max + rtol:
+        return ours.relative_max / (theirs.relative_max or 1e-300)
+    return None
+
+
+def is_final(difference: Difference, rules: Rules) -> bool:
+    """Whether no reference could acquit these elements: NaN or Inf is involved, or the user set the tolerance."""
+    rule = rules.of(difference.place.check)
+    assert difference.elements and isinstance(rule, Closeness)
+    return difference.elements.largest_error is None or rule.atol is not None or rule.rtol is not None
+
+
+def _within_update(elements: WrongElements, comparison: Comparison) -> bool:
+    share = max(_SHARE_OF_UPDATE, _ROUNDINGS * rtol_of(comparison.coarsest_dtype))
+    return elements.update_rms is not None and elements.error_rms <= share * elements.update_rms
+
+
+def _is_open(difference: Difference, comparison: Comparison, rules: Rules) -> bool:
+    """Whether it takes a reference to judge it."""
+    if difference.kind != "elements" or difference.elements is None:
+        return False
+    return not is_final(difference, rules) and not _within_update(difference.elements, comparison)
+
+
+def wants_reference(comparison: Comparison, rules: Rules) -> bool:
+    return not comparison.has_reference and any(_is_open(each, comparison, rules) for each in comparison.differences)
+
+
+def _is_real(difference: Difference, comparison: Comparison, rules: Rules) -> bool:
+    if (elements := difference.elements) is None:
+        return True
+    if difference.kind == "aligned":
+        return _far_apart(elements.error_rms, elements.eager_rms, elements.dtype, comparison)
+    if not _is_open(difference, comparison, rules):
+        return is_final(difference, rules)
+    if (found := elements.reference) is None:
+        return elements.wrong_at_coarsest_dtype > 0
+    if started_elsewhere(elements, comparison) or computed_something_else(found):
+        return True
+    return excess_error(elements, found, comparison) is not None
+
+
+def real_differences(comparison: Comparison, rules: Rules) -> Comparison:
+    """The comparison without what is only rounding. Each value stands once, and only the first few of a kind."""
+    kept: dict[object, Difference] = {}
+    counts: Counter[tuple[str, str]] = Counter()
+    for difference in comparison.differences:
+        place, group = difference.place, (difference.place.check, difference.kind)
+        value = (place.check, place.call, place.path)
+        repeated = (value, difference.kind) in kept or (difference.kind == "nonfinite" and (value, "elements") in kept)
+        if not repeated and counts[group] < _MAX_PER_KIND and _is_real(difference, comparison, rules):
+            kept[value, difference.kind] = difference
+            counts[group] += 1
+    return dataclasses.replace(comparison, differences=tuple(kept.values()))

@@ -1,0 +1,102 @@
+"""Places and differences, in words. Words are made last, and nothing reads them."""
+
+from collections.abc import Iterator
+
+from compile_gate.judge import arbiter
+from compile_gate.records.checks import Rules
+from compile_gate.records.measurement import Mismatch, MismatchKind, When
+from compile_gate.records.values import Comparison, Difference, DifferenceKind, Place, WrongElements
+from compile_gate.records.wording import quote
+
+_MISMATCH_KINDS: dict[DifferenceKind, MismatchKind] = {
+    "form": "differs",
+    "elements": "differs",
+    "nonfinite": "nonfinite",
+    "opaque": "opaque",
+    "unrepeated": "unrepeated",
+    "aligned": "aligned",
+    "frozen": "frozen",
+    "partly_frozen": "frozen",
+    "merged": "merged",
+}
+_STATISTICS = {"element_mean": "has an element that averages", "mean": "averages", "spread": "has a spread of"}
+
+
+def describe_when(when: When | None) -> str:
+    if when is None:
+        return "a timed pass"
+    if when.call is None:
+        return "the factory"
+    return f"call {when.call + 1}" + (f" of pass {when.pass_index + 1}" if when.pass_index else "")
+
+
+def describe_place(place: Place) -> str:
+    when = "after the last call"
+    if place.call is not None:
+        when = f"{'after' if place.check == 'state' else 'of'} call {place.call + 1}"
+    return f"{quote(place.path)} {when}" + (f" (pass {place.pass_index + 1})" if place.pass_index else "")
+
+
+def _elements(elements: WrongElements) -> str:
+    pair = f"{elements.worst_compiled} compiled and {elements.worst_eager} eager"
+    if not elements.worst_index:
+        return f"is {pair}"
+    size = "by NaN or Inf" if elements.largest_error is None else f"by up to {elements.largest_error:.3g}"
+    share = f"{elements.wrong:,} of {elements.total:,} elements"
+    return f"differs in {share}, {size}: at {list(elements.worst_index)} it is {pair}"
+
+
+def _arbitration(elements: WrongElements, comparison: Comparison) -> str:
+    """What the reference said, as a further sentence."""
+    found = elements.reference
+    if found is None:
+        return f". No float64 reference: {comparison.reference_problem}" if comparison.reference_problem else ""
+    if arbiter.started_elsewhere(elements, comparison):
+        return ""
+    if arbiter.computed_something_else(found):
+        return ". In float64 the code gives something else again"
+    ratio = arbiter.excess_error(elements, found, comparison) or 0
+    return f". Against float64 the error is {f'{ratio:,.0f}' if ratio < 1000 else 'over 1,000'} times eager's"
+
+
+def _what_differs(difference: Difference, comparison: Comparison, rules: Rules, eager_only: bool) -> str:
+    kind, compiled, eager = difference.kind, difference.compiled_form, difference.eager_form
+    if elements := difference.elements:
+        final = kind == "aligned" or arbiter.is_final(difference, rules)
+        return _elements(elements) + ("" if final else _arbitration(elements, comparison))
+    if statistic := difference.statistic:
+        return f"{_STATISTICS[kind]} {statistic.compiled:.4g} compiled and {statistic.eager:.4g} eager"
+    if partner := difference.partner:
+        other = "other elements of its own" if partner == difference.place else describe_place(partner)
+        return f"gets the same random numbers as {other}, where eager draws them apart"
+    if kind == "form" and compiled and eager:
+        return f"is {quote(compiled)} compiled and {quote(eager)} eager"
+    if kind == "nonfinite":
+        in_eager = "" if eager_only else ", as in eager" if difference.eager_nonfinite else " where eager has none"
+        return f"holds {difference.compiled_nonfinite:,} NaN or Inf{in_eager}"
+    return {
+        "form": f"exists only in the {'compiled' if compiled else 'eager'} build",
+        "opaque": f"is a {quote(eager)}, which the gate cannot look into",
+        "unrepeated": "changes from one pass to the next, although eager repeats it exactly",
+        "frozen": f"is the same in all {comparison.draws} passes, where eager draws afresh",
+        "partly_frozen": f"has elements that are the same in all {comparison.draws} passes, where eager draws afresh",
+        "thawed": "is random when compiled, and not in eager",
+    }[kind]
+
+
+def mismatches(comparison: Comparison, rules: Rules, eager_only: bool) -> Iterator[Mismatch]:
+    """Each refutation and each real difference, in words and under the check that it belongs to."""
+    for each in comparison.refutations:
+        where = f"`verify` on pass {each.pass_index + 1} of the {each.build}"
+        yield Mismatch(check="numerics", kind="verify", where=where, message=quote(each.error), location=each.location)
+    for difference in arbiter.real_differences(comparison, rules).differences:
+        kind = _MISMATCH_KINDS.get(difference.kind, "skewed")
+        check = difference.place.check
+        if kind in ("aligned", "frozen", "merged", "skewed", "unrepeated"):
+            check = "recompiles" if kind == "unrepeated" else "randomness"
+        yield Mismatch(
+            check=check,
+            kind="differs" if kind == "nonfinite" and not difference.eager_nonfinite else kind,
+            where=describe_place(difference.place),
+            message=_what_differs(difference, comparison, rules, eager_only),
+        )

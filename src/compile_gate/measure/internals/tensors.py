@@ -1,0 +1,73 @@
+"""The plain tensors inside tensors of other kinds: subclasses, nested, sparse and quantized ones.
+
+A subclass, such as a quantized weight or a DTensor, supports only the operators that its model needs. So the gate
+runs none on it, and works on its inner tensors.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+# A small sparse tensor is read densely, so that it does not matter which zeros it stores.
+_DENSE_LIMIT = 2**24
+
+
+def is_sparse(tensor: torch.Tensor) -> bool:
+    return "sparse" in str(tensor.layout)
+
+
+def stored_parts(tensor: torch.Tensor, path: str = "") -> dict[str, torch.Tensor]:
+    """The tensors that hold its data, by the path to each. Writing to them changes the tensor."""
+    inner: dict[str, Any]
+    if tensor.layout == torch.jagged:
+        jagged: Any = tensor
+        inner = {".values": jagged._values, ".offsets": jagged._offsets, ".lengths": jagged._lengths}
+    elif tensor.is_nested:
+        inner = {f"[{index}]": row for index, row in enumerate(tensor.unbind())}
+    elif is_traceable_wrapper_subclass(tensor):
+        inner = {f".{name}": getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    else:
+        return {path: tensor}
+    found: dict[str, torch.Tensor] = {}
+    for step, part in inner.items():
+        if isinstance(part, torch.Tensor):
+            found |= stored_parts(part, path + step)
+    return found
+
+
+def dense_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Its contents as plain, dense, detached tensors, by the path to each. Some may be copies."""
+    found: dict[str, torch.Tensor] = {}
+    for path, part in stored_parts(tensor).items():
+        with torch._C.DisableTorchFunctionSubclass():
+            part = part.detach()
+        if is_sparse(part) and part.numel() > _DENSE_LIMIT:
+            part = part.to_sparse_coo().coalesce()
+            found |= {f"{path}.indices": part.indices(), f"{path}.values": part.values()}
+        else:
+            found[path] = (part.dequantize() if part.is_quantized else part.to_dense()).resolve_conj().resolve_neg()
+    return found
+
+
+def differentiable_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Tensors of regular shape through which a gradient reaches all of it."""
+    if tensor.layout == torch.jagged:
+        return {".values": tensor.values()}
+    return {f"[{index}]": row for index, row in enumerate(tensor.unbind())} if tensor.is_nested else {"": tensor}
+
+
+def shape_of(tensor: torch.Tensor) -> list[int]:
+    """A nested tensor has no shape that is the same in every process, so its data's shape stands in."""
+    parts = stored_parts(tensor).values() if tensor.is_nested else [tensor]
+    return next((list(part.shape) for part in parts), [])
+
+
+def stored_elements(tensor: torch.Tensor) -> int:
+    """How many elements a sparse tensor stores."""
+    return (tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()).numel()
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """A number that rises when the tensor is written in place."""
+    return 0 if tensor.is_inference() else tensor._version

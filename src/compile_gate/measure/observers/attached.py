@@ -1,0 +1,40 @@
+"""All observers of one process."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+
+import torch
+
+from compile_gate.measure.internals import dynamo, inductor
+from compile_gate.measure.observers import library_warnings
+from compile_gate.measure.observers.captures import Captures
+
+
+class Observers:
+    """They listen from now until `undo` closes. The `read` functions beside this file turn their notes into records."""
+
+    def __init__(
+        self,
+        undo: ExitStack,
+        device: torch.device,
+        while_compiling: Callable[[], AbstractContextManager[None]] = nullcontext,
+        *,
+        cold: bool = False,
+    ) -> None:
+        self.dynamo = dynamo.Watch(undo, while_compiling)
+        self.graph_notes = inductor.watch_cudagraphs(undo)
+        self.captures = Captures(undo, device)
+        self.warnings = library_warnings.listen(undo)
+        self.cold = cold
+        self.compile_s: float | None = None  # whoever times the calls may know this better than Dynamo does
+
+    @property
+    def building(self) -> int:
+        """Rises whenever a graph is compiled or captured."""
+        return self.dynamo.activity + self.captures.captures
+
+    def count_graph_runs(self) -> Callable[[], int]:
+        """Returns a function that says how many graphs have run since this call."""
+        runs, replays = self.dynamo.runs, self.captures.replays
+        # Dynamo's graphs count the same whether or not a CUDA graph replays them. Replays alone were captured by hand.
+        return lambda: (self.dynamo.runs - runs) or (self.captures.replays - replays)

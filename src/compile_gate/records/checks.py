@@ -1,0 +1,231 @@
+"""The table of checks, and the keys and defaults of each check's rule. Every stage reads its list of checks here."""
+
+import enum
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from compile_gate.records.rules import Amount, Bytes, Level, Microseconds, Number, Operations, Percent, Rule, Table
+from compile_gate.records.variants import Trait
+
+
+class Closeness(Rule):
+    """Unset tolerances follow the dtype, with the reference as the arbiter. Set ones are final."""
+
+    atol: Amount | None = None
+    rtol: Amount | None = None
+    allow_nonfinite: bool = False
+
+
+class Known(Rule):
+    max: Amount | None = None
+
+
+class Counted(Known):
+    # These counts repeat exactly, so the tolerance is room for honest edits and not for noise.
+    tolerance: Percent = 0.10
+    floor: Amount = 0
+
+
+class Fallback(Counted):
+    # Glue code may gain an operator or two. If a graph stopped running as well, any rise counts.
+    floor: Amount = 2
+
+
+class Memory(Rule):
+    # Peaks repeat to the byte; the floor covers a few small temporaries that a reordering keeps alive.
+    tolerance: Percent = 0.05
+    floor: Bytes = 32 * 2**10
+    max: Bytes | None = None
+
+
+class Flops(Rule):
+    # Rewriting a small reduction as a matrix product makes work countable without adding any.
+    tolerance: Percent = 0.05
+    floor: Operations = 1e6
+    max: Operations | None = None
+
+
+class CompileCost(Counted):
+    # Ordinary edits add a few operators; an unrolled loop adds hundreds.
+    tolerance: Percent = 0.25
+    floor: Amount = 25
+    # Each submodule brings 10 to 20 guards, so moving code into modules adds dozens at no cost worth a failure.
+    guards_floor: Amount = 100
+    # Compiling is timed once, beside other compiles, so it only warns and only of a large rise.
+    time_tolerance: Percent = 0.50
+    time_floor: Microseconds = 5e6
+    time_severity: Level = "warn"
+    max_time: Microseconds | None = None
+
+
+class Latency(Rule):
+    # Twice the spread between processes of a launch-bound model on an H100 (2.3%); the floor is about one launch.
+    tolerance: Percent = 0.05
+    floor: Microseconds = 5
+    max: Microseconds | None = None
+    max_p95: Microseconds | None = None
+    max_stage: dict[str, Microseconds] = Field(default_factory=dict)
+    inconclusive: Level = "warn"
+    processes: Annotated[int, Field(ge=2, le=50, strict=True)] = 5
+    time_budget: Microseconds = 300e6
+
+
+class Speedup(Rule):
+    # A ratio of two noisy times: it moved by up to 5% between runs on a GPU.
+    tolerance: Percent = 0.10
+    min: Amount | None = None
+
+
+class MetricRule(Table):
+    tolerance: Percent | None = None
+    floor: Amount | None = None
+    min: Number | None = None
+    max: Number | None = None
+
+
+class Custom(Rule):
+    # The gate cannot know a user's figure; this is the default for latency and memory too.
+    tolerance: Percent = 0.05
+    floor: Amount = 0
+    min: Number | None = None
+    max: Number | None = None
+    metrics: dict[str, MetricRule] = Field(default_factory=dict)
+
+
+class Group(enum.Enum):
+    RIGHT = enum.auto()  # judged against eager, in the same run
+    COMPILED = enum.auto()
+    COST = enum.auto()
+    UPKEEP = enum.auto()
+
+
+@dataclass(frozen=True)
+class Figures:
+    """A field of `Measurement` that a check reads, and where its value comes from."""
+
+    field: str
+    source: str | None = None  # "module:function" under `measure/`; None if the engine compares or times for it
+    from_eager: bool = False  # it is read in the eager build, and not in the subject
+    optional: bool = False  # the check can be judged without it
+
+
+@dataclass(frozen=True)
+class Canary:
+    """A case of the self-test, with a planted fault that the check must fail."""
+
+    name: str
+    quick: bool = False  # it needs no compiler, so it runs once on each machine, and not only under `doctor`
+    located: bool = False  # the finding must also name the fault's line
+
+
+@dataclass(frozen=True)
+class Check:
+    group: Group
+    judge: str  # a module in `judge/checks/`
+    figures: tuple[Figures, ...]
+    canaries: tuple[Canary, ...]
+    needs: tuple[Trait, ...] = ()
+    explains: tuple[str, ...] = ()  # the findings of these checks are shown as costs of this one's failure
+    one_story: bool = False  # its figures rise together, so its findings without a line are shown under the first
+
+
+_VALUES, _TIMES = Figures("values"), Figures("timing")
+_PROFILE = Figures("profile", "probes.profile:summary", optional=True)
+_EAGER_PROFILE = Figures("eager_profile", "probes.profile:summary", from_eager=True, optional=True)
+_GRAPH_SIZE = Figures("compile_cost", "observers.compile_cost:read", optional=True)
+_DEVICE_LOAD = Figures("profile", "probes.profile:summary_on_cuda", optional=True)
+_WRONG, _WASTEFUL = Canary("wrong", quick=True), Canary("wasteful", quick=True)
+_WASTEFUL_LINE = Canary("wasteful", quick=True, located=True)
+_TIMED = ("latency", "speedup")
+_COSTS = ("kernels", "memory", "compile_cost", *_TIMED)
+
+
+class Rules(Table):
+    # The table of checks. A field's name is the check's name, its type is the check's rule, and `Check` is the rest.
+    # fmt: off
+    numerics: Annotated[Closeness, Check(
+        Group.RIGHT, "values", (_VALUES,), (_WRONG,), explains=("gradients", "state", "randomness", "recompiles"),
+    )] = Closeness()
+    gradients: Annotated[Closeness, Check(
+        Group.RIGHT, "values", (_VALUES,), (_WRONG,), needs=(Trait.GRADIENTS,), explains=("state",),
+    )] = Closeness()
+    state: Annotated[Closeness, Check(
+        Group.RIGHT, "values", (_VALUES,), (_WRONG,),
+    )] = Closeness()
+    randomness: Annotated[Rule, Check(
+        Group.RIGHT, "values", (_VALUES,), (Canary("frozen"),), needs=(Trait.COMPILED,),
+        explains=("gradients", "state"),
+    )] = Rule()
+    fallback: Annotated[Fallback, Check(
+        Group.COMPILED, "fallback",
+        (Figures("fallbacks", "observers.fallback:read"), Figures("coverage", "probes.profile:coverage"),
+         _PROFILE, _EAGER_PROFILE),
+        (_WASTEFUL, Canary("limit"), Canary("suppressed"), Canary("bypassed")),
+        needs=(Trait.COMPILED,), explains=("recompiles", "cudagraphs", *_COSTS), one_story=True,
+    )] = Fallback()
+    graph_breaks: Annotated[Known, Check(
+        Group.COMPILED, "graph_breaks", (Figures("graph_breaks", "observers.breaks:read"),), (_WASTEFUL_LINE,),
+        needs=(Trait.COMPILED,), explains=("fallback", "recompiles", "cudagraphs", "host_syncs", *_COSTS),
+    )] = Known()
+    recompiles: Annotated[Known, Check(
+        Group.COMPILED, "recompiles",
+        (Figures("recompiles", "observers.recompiles:read"),
+         Figures("unsettled", "observers.recompiles:unsettled", optional=True)),
+        (_WASTEFUL_LINE,), needs=(Trait.COMPILED,), explains=_COSTS,
+    )] = Known()
+    cudagraphs: Annotated[Known, Check(
+        Group.COMPILED, "cudagraphs", (Figures("cudagraphs", "probes.profile:cuda_graphs"), _PROFILE),
+        (Canary("mutating"),), needs=(Trait.COMPILED, Trait.CUDA), explains=("host_syncs", *_COSTS), one_story=True,
+    )] = Known()
+    host_syncs: Annotated[Known, Check(
+        Group.COMPILED, "host_syncs", (Figures("host_syncs", "probes.syncs:read"), _PROFILE), (_WASTEFUL_LINE,),
+        needs=(Trait.CUDA,), explains=("kernels", *_TIMED),
+    )] = Known()
+    kernels: Annotated[Counted, Check(
+        Group.COST, "kernels", (Figures("kernels", "probes.kernels:read"), _PROFILE, _EAGER_PROFILE, _GRAPH_SIZE),
+        (_WASTEFUL, Canary("unfused")), explains=("memory", *_TIMED), one_story=True,
+    )] = Counted()
+    memory: Annotated[Memory, Check(
+        Group.COST, "memory", (Figures("memory", "probes.memory:read"), _PROFILE, _EAGER_PROFILE, _GRAPH_SIZE),
+        (_WASTEFUL,), explains=_TIMED, one_story=True,
+    )] = Memory()
+    flops: Annotated[Flops, Check(
+        Group.COST, "flops", (Figures("flops", "probes.flops:read", from_eager=True),), (_WASTEFUL,),
+        explains=("fallback", *_COSTS),
+    )] = Flops()
+    compile_cost: Annotated[CompileCost, Check(
+        Group.COST, "compile_cost", (Figures("compile_cost", "observers.compile_cost:read"),), (_WASTEFUL,),
+        needs=(Trait.COMPILED,), explains=("kernels", "memory", *_TIMED), one_story=True,
+    )] = CompileCost()
+    latency: Annotated[Latency, Check(
+        Group.COST, "latency", (_TIMES, _DEVICE_LOAD, _GRAPH_SIZE), (Canary("sleepy"),), explains=("speedup",),
+    )] = Latency()
+    speedup: Annotated[Speedup, Check(
+        Group.COST, "speedup", (_TIMES, _DEVICE_LOAD, _GRAPH_SIZE), (Canary("sleepy"),), needs=(Trait.COMPILED,),
+    )] = Speedup()
+    custom: Annotated[Custom, Check(
+        Group.COST, "custom", (Figures("custom", "probes.about:metrics"),), (_WRONG,),
+    )] = Custom()
+    baseline: Annotated[Rule, Check(
+        Group.UPKEEP, "baseline", (), (),
+    )] = Rule()
+    # fmt: on
+
+    def of(self, check: str) -> Rule:
+        rule: Rule = getattr(self, check)
+        return rule
+
+    def active(self) -> frozenset[str]:
+        return frozenset(check for check in CHECKS if self.of(check).severity != "off")
+
+
+CHECKS: dict[str, Check] = {name: field.metadata[0] for name, field in Rules.model_fields.items()}
+RIGHT = frozenset(name for name, check in CHECKS.items() if check.group is Group.RIGHT)
+TIMED = frozenset(name for name, check in CHECKS.items() if _TIMES in check.figures)
+
+
+def needed_fields(check: str) -> list[str]:
+    """The fields of `Measurement` without which the check cannot be judged."""
+    return [figures.field for figures in CHECKS[check].figures if not figures.optional]

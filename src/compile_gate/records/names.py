@@ -1,5 +1,0 @@
-RIGHT = ("numerics", "gradients", "state", "randomness")
-COMPILED = ("fallback", "graph_breaks", "recompiles", "cudagraphs", "host_syncs")
-COST = ("kernels", "memory", "flops", "compile_cost", "latency", "speedup", "custom")
-CHECKS = (*RIGHT, *COMPILED, *COST, "baseline")
-TIMED = frozenset({"latency", "speedup"})

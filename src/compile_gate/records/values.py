@@ -1,0 +1,135 @@
+"""How the values of two builds differ, in numbers. A worker measures these, and the judge says what they mean."""
+
+from dataclasses import field
+from typing import Literal
+
+from compile_gate.records.record import Location, Record
+
+# Two units in the last place for the half types. Reordered float32 sums differ by far more than two units, and by far
+# less than 1e-4. A value that misses these goes to the reference, so they can afford to be tight.
+_RTOL = {"bfloat16": 1.6e-2, "float16": 2e-3, "float32": 1e-4, "complex64": 1e-4, "Python float": 1e-4}
+_RTOL |= {"float64": 1e-7, "complex128": 1e-7, "Python complex": 1e-4}
+_FLOAT8_RTOL = 0.25
+
+
+def rtol_of(dtype: str) -> float:
+    """The default relative tolerance of a dtype, or zero if its values must be equal."""
+    return _FLOAT8_RTOL if "float8" in dtype else _RTOL.get(dtype.removeprefix("numpy "), 0.0)
+
+
+class Place(Record):
+    """One value of a workload. Calls and passes count from 0, and `call` is None for the state after the last call."""
+
+    check: str
+    path: str
+    call: int | None
+    pass_index: int = 0
+
+
+class Distance(Record):
+    """How far one build's value lies from the reference's. Relative errors are taken element by element."""
+
+    rms: float
+    relative_rms: float
+    relative_max: float
+
+
+class AgainstReference(Record):
+    """Both builds beside the reference, over the elements that are finite in eager and in the reference."""
+
+    elements: int
+    reference_rms: float
+    eager_rms: float
+    compiled: Distance
+    eager: Distance
+
+
+class WrongElements(Record):
+    """The elements of a value that are beyond the tolerance. The worst one is kept as printed, since it may be NaN."""
+
+    dtype: str
+    total: int
+    wrong: int
+    largest_error: float | None  # None if NaN or Inf is involved
+    worst_index: tuple[int, ...]
+    worst_compiled: str
+    worst_eager: str
+    wrong_at_coarsest_dtype: int = 0  # beyond the tolerance of the coarsest dtype in which the workload computes
+    eager_rms: float = 0.0
+    error_rms: float = 0.0
+    update_rms: float | None = None  # for a trained weight: how far eager's training moved it
+    after_training: bool = False  # the value comes from weights that each build has trained for itself
+    reference: AgainstReference | None = None
+
+
+class Statistic(Record):
+    """A figure of a random value, over all draws of each build."""
+
+    compiled: float
+    eager: float
+
+
+DifferenceKind = Literal[
+    "form",  # another type or shape, or only one build has the value
+    "elements",  # elements beyond the tolerance
+    "nonfinite",  # NaN or Inf
+    "opaque",  # a value that the gate cannot look into
+    "unrepeated",  # eager repeats the value from pass to pass, and the compiled build does not
+    "aligned",  # elements beyond the tolerance in the build whose random numbers are aligned to eager's
+    "frozen",  # random in eager, and constant when compiled
+    "partly_frozen",
+    "merged",  # the same random numbers as `partner`, where eager draws them apart
+    "thawed",  # constant in eager, and random when compiled
+    "element_mean",  # from here on: a statistic of a random value differs
+    "mean",
+    "spread",
+]
+
+
+class Difference(Record):
+    """One way in which one value differs. `kind` says which of the optional fields are set."""
+
+    place: Place
+    kind: DifferenceKind
+    compiled_form: str | None = None  # such as "float32[4, 8]", or None if the build lacks the value
+    eager_form: str | None = None
+    elements: WrongElements | None = None
+    compiled_nonfinite: int = 0
+    eager_nonfinite: int = 0
+    statistic: Statistic | None = None
+    partner: Place | None = None
+
+
+class Refutation(Record):
+    """The workload's `verify` failed. `error` is the user's own text."""
+
+    build: str
+    pass_index: int
+    error: str
+    location: Location | None = None
+
+
+class Tally(Record):
+    """What one check had to look at, in one pass."""
+
+    compared: int = 0  # values that hold numbers or text
+    random: int = 0  # values that vary from draw to draw, which only `randomness` can judge
+
+
+class Comparison(Record):
+    """The subject's recording beside the eager build's, or by itself if the case is eager-only."""
+
+    tallies: dict[str, Tally] = field(default_factory=dict)
+    differences: tuple[Difference, ...] = ()
+    refutations: tuple[Refutation, ...] = ()
+    coarsest_dtype: str = "float64"
+    draws: int = 0  # passes without reseeding; 0 if the workload draws no random numbers
+    has_reference: bool = False
+    reference_problem: str = ""  # why there is none, if one was tried
+    other_start: Place | None = None  # a tensor that differed between the builds before the first call
+    reference_other_start: bool = False
+    outputs_picked: bool = False  # the workload has `compare=`
+    changed_state: int = 0  # values of the state that the calls changed
+    unlisted_state: tuple[str, ...] = ()  # tensors that the calls change, and that are not part of the state
+    gradients_out_of_sight: bool = False  # the factory set them, or they arise inside a hand-captured CUDA graph
+    gradients_named_apart: bool = False  # the builds have no gradient of the same name

@@ -1,0 +1,78 @@
+"""The ways in which one case can be built."""
+
+import enum
+from collections.abc import Mapping
+
+from compile_gate.records.record import Record
+
+
+class Trait(enum.Enum):
+    """Something that a check needs in order to apply. The value says why it does not apply to a case without it."""
+
+    COMPILED = "the case is eager-only"
+    CUDA = "the case does not run on CUDA"
+    GRADIENTS = "the workload does not set `grad=True`"
+
+
+class Builder(enum.Enum):
+    """What turns a workload into the function that is called."""
+
+    EAGER = enum.auto()  # nothing, and libraries that compile on their own are kept from it
+    COMPILE = enum.auto()  # the gate calls `torch.compile`
+    OWN = enum.auto()  # the factory compiled or captured by itself
+
+    @property
+    def traits(self) -> frozenset[Trait]:
+        """These decide which checks apply to its builds."""
+        return frozenset() if self is Builder.EAGER else frozenset({Trait.COMPILED})
+
+    @classmethod
+    def of(cls, definition: Mapping[str, str]) -> "Builder":
+        """The builder of a case's subject, from the definition that a measurement or a baseline holds."""
+        if "eager_only" in definition:
+            return cls.EAGER
+        return cls.OWN if "self_compiled" in definition else cls.COMPILE
+
+
+class Revision(enum.Enum):
+    CHANGE = enum.auto()  # the working tree
+    BASE = enum.auto()  # the commit that `--against` or `--base` names
+
+
+class Precision(enum.Enum):
+    DECLARED = enum.auto()  # the dtypes that the workload's code names
+    WIDE = enum.auto()  # wider dtypes, to tell rounding from faults
+
+
+class RandomNumbers(enum.Enum):
+    NATIVE = enum.auto()  # whatever the builder generates
+    ALIGNED = enum.auto()  # the same numbers as eager draws, which changes the generated code
+
+
+class Variant(Record):
+    """One way to build a case. `COMPILE` gives way to `OWN` if the workload turns out to be `self_compiled`."""
+
+    builder: Builder
+    revision: Revision = Revision.CHANGE
+    precision: Precision = Precision.DECLARED
+    random_numbers: RandomNumbers = RandomNumbers.NATIVE
+
+    @property
+    def compiled(self) -> bool:
+        return Trait.COMPILED in self.builder.traits
+
+    @property
+    def label(self) -> str:
+        """Its name in messages and in the names of logs."""
+        name = "compiled" if self.compiled else "eager"
+        if self.precision is Precision.WIDE:
+            name = "reference"
+        elif self.random_numbers is RandomNumbers.ALIGNED:
+            name = "aligned"
+        return f"{name} build" + (" of the base revision" if self.revision is Revision.BASE else "")
+
+
+EAGER = Variant(builder=Builder.EAGER)
+COMPILED = Variant(builder=Builder.COMPILE)
+REFERENCE = Variant(builder=Builder.EAGER, precision=Precision.WIDE)
+ALIGNED = Variant(builder=Builder.COMPILE, random_numbers=RandomNumbers.ALIGNED)

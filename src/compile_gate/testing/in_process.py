@@ -1,0 +1,120 @@
+"""Executing a case's plan in the caller's own process: each build in turn, from the same start."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compile_gate.declare import Workload
+from compile_gate.engine.cases import planner
+from compile_gate.engine.cases.brief import Brief
+from compile_gate.engine.cases.executor import Executor
+from compile_gate.engine.cases.knowledge import SECOND_OPINIONS
+from compile_gate.engine.cases.steps import Order
+from compile_gate.engine.timing.sampling import Sample, TimedAs, Timer
+from compile_gate.engine.workers.process import WorkerError
+from compile_gate.measure import blame, frames, machine
+from compile_gate.measure.build import RunningBuild
+from compile_gate.measure.internals import dynamo
+from compile_gate.measure.suites import Case
+from compile_gate.measure.workload.driver import seeds_kept
+from compile_gate.measure.workload.holdings import Holdings
+from compile_gate.records import protocol
+from compile_gate.records.cases import CaseSpec
+from compile_gate.records.checks import RIGHT, Rules
+from compile_gate.records.measurement import Facts
+from compile_gate.records.record import Location
+from compile_gate.records.results import CaseResult
+from compile_gate.records.variants import Variant
+
+
+class _LocalWorker:
+    """Answers as a worker does. An exception of the workload itself goes to the caller, with its traceback."""
+
+    def __init__(self, undo: ExitStack, case: Case, variant: Variant) -> None:
+        self._undo, self._case, self._variant = undo, case, variant
+
+    def ask(self, request: protocol.Request, reply: Any, timeout_s: float, phase: str = "") -> Any:
+        try:
+            if isinstance(request, protocol.Prepare):
+                self._build = RunningBuild(self._undo, self._case, request, lambda phase: None)
+                return None
+            assert isinstance(request, protocol.BuildRequest)
+            return self._build.answer(request)
+        except Exception as error:
+            if self._variant in SECOND_OPINIONS:
+                raise WorkerError(blame.refusal_for(error), self._variant.label, "") from None
+            raise blame.cause_of(error) from None
+
+
+class _LocalHost:
+    """The `Host` of the assertions. There is no base revision, no other case to wait for, and nothing is timed."""
+
+    timeout_s = waited_s = 0.0
+
+    def __init__(self, case: Case, device: torch.device, folder: str) -> None:
+        self._case, self._device, self._folder = case, device, folder
+        self._undo = ExitStack()
+
+    def has_base(self) -> bool:
+        return False
+
+    def admit(self, alone: bool) -> None:
+        pass
+
+    def working(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def start(self, variant: Variant) -> Sequence[_LocalWorker]:
+        if variant.compiled:
+            dynamo.forget_compiled_code()  # or an earlier compile would hide this one's breaks
+        if variant in SECOND_OPINIONS and variant.compiled:
+            self._undo.callback(dynamo.forget_compiled_code)  # the caller must not run its aligned code later
+        return [_LocalWorker(self._undo, self._case, variant)]
+
+    def request(self, order: Order) -> protocol.Prepare:
+        return protocol.Prepare(
+            case_id=self._case.spec.id,
+            variant=order.build.variant,
+            device=str(self._device),
+            folder=self._folder,
+            recorded=order.recorded,
+            readings=order.readings,
+        )
+
+    def note_built(self, variant: Variant) -> None:
+        pass
+
+    def time(self, timers: Mapping[TimedAs, Timer], tolerance: float) -> Sample:
+        raise ValueError("Builds that share a process cannot be timed against each other.")
+
+    def stop(self) -> None:
+        self._undo.close()
+
+
+def run_here(workload: Workload, compile_kwargs: dict[str, Any], rules: Rules, checks: frozenset[str]) -> CaseResult:
+    """Judge a workload against a baseline without breaks or recompiles. It is left as it was found."""
+    frames.set_root(Path.cwd())
+    device = next((each.device for each in Holdings(workload).all_tensors() if each.is_cuda), torch.device("cpu"))
+    file, line = frames.own(frames.live()) or (".", 0)
+    caller = Location(file=frames.relative(file), line=line)
+    spec = CaseSpec(id="assertion", suite_file=caller.file, location=caller, exclusive=True)
+    environment = machine.environment(device)
+    brief = Brief(
+        spec=spec,
+        runner="here",
+        environment=environment,
+        rules=rules,
+        checks=checks,
+        stored=Facts(environment=environment, graph_breaks=(), recompiles=()),
+        with_eager=bool(checks & RIGHT),
+    )
+    with tempfile.TemporaryDirectory() as folder, seeds_kept():
+        host = _LocalHost(Case(spec, lambda ctx: workload, {}, compile_kwargs, {}), device, folder)
+        try:
+            return planner.run_case(brief, Executor(host).execute)
+        finally:
+            host.stop()

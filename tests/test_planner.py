@@ -1,0 +1,319 @@
+"""Every path through the planner, in this process, against a scripted executor."""
+
+import dataclasses
+
+import pytest
+from made import GPU, comparison, measurement, rules
+from simulation import SPEC, Process
+
+from compile_gate.engine.cases import planner, steps
+from compile_gate.engine.cases.brief import Brief, Room, of_base
+from compile_gate.engine.cases.builds import BuildGroup
+from compile_gate.records import protocol
+from compile_gate.records.baselines import facts_of
+from compile_gate.records.checks import CHECKS, RIGHT, TIMED
+from compile_gate.records.errors import UsageError
+from compile_gate.records.measurement import Missing
+from compile_gate.records.results import Failure
+from compile_gate.records.values import AgainstReference, Difference, Distance, Place, WrongElements
+from compile_gate.records.variants import ALIGNED, COMPILED, EAGER, REFERENCE
+
+ROUNDED = WrongElements(
+    dtype="float32", total=4096, wrong=9, largest_error=1e-3, worst_index=(3,), worst_compiled="1", worst_eager="1.001"
+)
+NEAR = Distance(rms=1e-3, relative_rms=1e-3, relative_max=2e-3)
+FAR = Distance(rms=0.1, relative_rms=0.1, relative_max=0.2)
+
+
+def failure(variant, kind):
+    message = f"a planted {kind}"
+    refusal = protocol.Refusal(kind=kind, message=message)
+    return steps.Failed(variant=variant, refusal=refusal, failure=Failure(phase=variant.label, message=message))
+
+
+@dataclasses.dataclass
+class Script:
+    """Answers each step, and keeps a log. `fails` gives the failure of a step, if it is to fail."""
+
+    fails: object = lambda step: None
+    random: bool = False
+    compiled_error: Distance | None = None
+    subject_us: float = 1000.0
+    base_ratio: float = 1.0
+    has_base: bool = True
+    seconds: float = 1.0
+    footprint: int = 1
+
+    def __post_init__(self):
+        self.steps, self.live = [], 0
+
+    def compared(self, request):
+        if self.compiled_error is None:
+            return comparison(draws=16 * self.random)
+        against = AgainstReference(
+            elements=4096, reference_rms=1, eager_rms=1, compiled=self.compiled_error, eager=NEAR
+        )
+        elements = dataclasses.replace(
+            ROUNDED, wrong_at_coarsest_dtype=9, reference=against if request.reference else None
+        )
+        place = Place(check="numerics", path="output", call=0)
+        return comparison(
+            Difference(place=place, kind="elements", elements=elements), has_reference=bool(request.reference)
+        )
+
+    def outcome(self, step):
+        match step:
+            case steps.FindBase():
+                return self.has_base
+            case steps.Start():
+                return {
+                    o.build: protocol.Built(random=self.random, footprint_bytes=self.footprint) for o in step.orders
+                }
+            case steps.Compare():
+                return self.compared(step.request)
+            case steps.Time():
+                return Process(self.subject_us, 2 * self.subject_us, self.base_ratio).sample(step)
+            case steps.Count():
+                return dict.fromkeys(step.builds, measurement(timing=None, values=None))
+
+    def execute(self, step):
+        assert len(self.steps) < 500, "the plan does not end"
+        assert isinstance(step, (steps.Start, steps.FindBase)) == (not self.live)
+        self.live = (
+            len(step.orders) if isinstance(step, steps.Start) else 0 if isinstance(step, steps.Stop) else self.live
+        )
+        self.steps.append(step)
+        return self.fails(step) or self.outcome(step), self.seconds
+
+    def run(self, text="", spec=SPEC, **fields):
+        defaults = {
+            "checks": frozenset(CHECKS),
+            "stored": facts_of(measurement()),
+            "room": Room(builds=16, memory_bytes=16),
+        }
+        brief = Brief(spec=spec, runner="gpu", environment=GPU, rules=rules(text), **defaults | fields)
+        result = planner.run_case(brief, self.execute)
+        assert not self.live
+        return result
+
+    @property
+    def names(self):
+        return " ".join(type(step).__name__ for step in self.steps)
+
+    @property
+    def starts(self):
+        return [[order.build.variant for order in step.orders] for step in self.steps if isinstance(step, steps.Start)]
+
+
+def when_starting(variant, kind, condition=lambda step: True):
+    def fails(step):
+        starts = isinstance(step, steps.Start) and variant in [order.build.variant for order in step.orders]
+        return failure(variant, kind) if starts and condition(step) else None
+
+    return fails
+
+
+def messages(result):
+    return " ".join(each.message for each in (*result.findings, *result.errors))
+
+
+def test_an_unchanged_case_is_built_once_and_counted_after_it_is_timed():
+    script = Script()
+    assert script.run().verdict == "pass"
+    assert (script.names, script.starts) == ("Start Compare Time Count Stop", [[EAGER, COMPILED]])
+
+
+@pytest.mark.parametrize(
+    ("checks", "names"),
+    [(RIGHT, "Start Compare Count Stop"), (TIMED, "Start Time Count Stop"), ({"flops"}, "Start Count Stop")],
+)
+def test_the_work_of_checks_that_are_left_out_is_left_out(checks, names):
+    script = Script()
+    result = script.run(checks=frozenset(checks))
+    assert script.names == names
+    assert {each.check for each in result.checks if each.status != "left_out"} == checks
+
+
+def test_each_build_reads_only_its_own_figures():
+    script = Script()
+    script.run(checks=frozenset({"flops", "graph_breaks"}))
+    eager, compiled = ([reading.field for reading in order.readings] for order in script.steps[0].orders)
+    assert (eager, compiled) == (["flops"], ["graph_breaks"])
+
+
+def test_an_eager_only_case_has_one_build():
+    script = Script(random=True)
+    script.run(spec=dataclasses.replace(SPEC, eager_only=True))
+    assert script.starts == [[EAGER]] and "Draw" not in script.names
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(NEAR, "pass"), (FAR, "fail")])
+def test_a_mismatch_goes_to_the_reference(error, verdict):
+    script = Script(compiled_error=error)
+    assert script.run().verdict == verdict
+    assert script.starts == [[EAGER, COMPILED], [REFERENCE]]
+
+
+def test_a_tolerance_that_the_user_set_needs_no_reference():
+    script = Script(compiled_error=NEAR)
+    assert script.run("numerics = { atol = 1e-5 }").verdict == "fail"
+    assert script.starts == [[EAGER, COMPILED]]
+
+
+def test_a_reference_that_cannot_run_leaves_the_mismatch_and_says_why():
+    script = Script(when_starting(REFERENCE, "raised"), compiled_error=NEAR)
+    result = script.run()
+    assert result.verdict == "fail" and "reference: a planted raised" in messages(result) and not result.errors
+
+
+def test_a_reference_that_runs_out_of_memory_is_tried_alone():
+    script = Script(when_starting(REFERENCE, "resources", lambda step: not step.alone), compiled_error=NEAR)
+    assert script.run().verdict == "pass"
+    assert script.starts == [[EAGER, COMPILED], [REFERENCE], [REFERENCE]]
+
+
+def test_a_random_case_is_sampled_before_it_is_compared_and_gets_an_aligned_build():
+    script = Script(random=True)
+    assert script.run().verdict == "pass"
+    assert script.names == "Start Draw Compare Time Count Stop Start Compare Stop" and script.starts[1] == [ALIGNED]
+
+
+def test_an_aligned_build_that_fails_only_warns():
+    result = Script(when_starting(ALIGNED, "raised"), random=True).run()
+    assert result.verdict == "warn" and "only distributions were compared" in messages(result)
+
+
+def test_out_of_memory_is_tried_again_one_build_at_a_time():
+    script = Script(when_starting(COMPILED, "resources", lambda step: not step.alone))
+    result = script.run()
+    assert result.verdict == "pass" and result.measurement.timing.eager
+    assert script.starts == [[EAGER, COMPILED], [EAGER], [COMPILED]]
+
+
+def test_out_of_memory_even_alone_is_an_error():
+    script = Script(when_starting(EAGER, "resources"))
+    result = script.run()
+    assert result.verdict == "error" and script.starts == [[EAGER, COMPILED], [EAGER]]
+    assert {each.status for each in result.checks} == {"not_measured"}
+
+
+def test_an_exclusive_case_never_has_two_builds_and_alternates_their_order():
+    script = Script()
+    result = script.run("latency = { processes = 3 }", dataclasses.replace(SPEC, exclusive=True), refreshing=True)
+    assert script.starts == [[EAGER], [COMPILED], [COMPILED], [EAGER], [EAGER], [COMPILED]]
+    assert result.measurement.timing.processes == 3
+
+
+@pytest.mark.parametrize(
+    ("variant", "kind", "verdict"),
+    [(EAGER, "raised", "error"), (COMPILED, "raised", "fail"), (COMPILED, "error", "error"), (EAGER, "skip", "error")],
+)
+def test_a_build_that_fails_ends_the_case(variant, kind, verdict):
+    script = Script(when_starting(variant, kind))
+    assert script.run().verdict == verdict and script.names == "Start Stop"
+
+
+def test_a_case_without_a_baseline_may_skip_itself():
+    assert Script(when_starting(EAGER, "skip")).run(stored=None).verdict == "skip"
+
+
+def test_a_wrong_declaration_ends_the_run():
+    with pytest.raises(UsageError, match="a planted declaration"):
+        Script(when_starting(EAGER, "declaration")).run()
+
+
+@pytest.mark.parametrize(("kind", "lost"), [(steps.Compare, RIGHT), (steps.Time, TIMED)])
+def test_a_fault_of_the_gate_costs_only_the_checks_of_its_step(kind, lost):
+    result = Script(lambda step: failure(COMPILED, "gate") if isinstance(step, kind) else None).run()
+    assert {each.check for each in result.checks if each.status == "not_measured"} == lost
+    assert {error.check for error in result.errors} == lost and result.measurement.kernels
+
+
+def test_a_probe_that_failed_the_self_test_is_not_run():
+    script = Script()
+    result = script.run(blind=(Missing(check="flops", reason="it is blind", blind=True),))
+    assert "flops" not in [reading.field for order in script.steps[0].orders for reading in order.readings]
+    assert [error.check for error in result.errors] == ["flops"]
+
+
+def test_a_new_case_gets_all_the_processes_of_a_baseline_as_memory_allows():
+    script = Script(footprint=4)
+    result = script.run(stored=None)
+    assert result.new and result.measurement.timing.processes == 5
+    assert list(map(len, script.starts)) == [2, 4, 4]
+
+
+def test_a_slowdown_is_confirmed_in_fresh_processes():
+    result = Script(subject_us=2000).run()
+    assert result.verdict == "fail" and result.measurement.timing.processes == 5
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_a_spent_time_budget_ends_the_sampling_with_whole_samples(exclusive):
+    script = Script(subject_us=1500, seconds=200, footprint=8)
+    result = script.run(spec=dataclasses.replace(SPEC, exclusive=exclusive))
+    timing = result.measurement.timing
+    assert (timing.processes, len(timing.eager.typical_us)) == (2, 2)
+    assert Script(subject_us=1500, footprint=8).run().measurement.timing.processes == 5
+
+
+@pytest.mark.parametrize(
+    ("ratio", "verdict", "words"), [(1.0, "warn", "Drift on the base"), (2.0, "fail", "beside the base")]
+)
+def test_the_base_is_brought_in_only_for_a_suspicion(ratio, verdict, words):
+    quiet, slow = Script(), Script(subject_us=2000, base_ratio=ratio)
+    assert quiet.run(pairing="base").verdict == "pass" and "FindBase" not in quiet.names
+    result = slow.run(pairing="base")
+    assert result.verdict == verdict and words in messages(result)
+    assert slow.starts[1] == [EAGER, COMPILED, of_base(COMPILED)]
+
+
+def test_against_measures_both_revisions_together():
+    script = Script()
+    result = script.run(pairing="against", stored=None)
+    assert script.starts == [[EAGER, COMPILED, of_base(EAGER), of_base(COMPILED)]]
+    assert result.verdict == "pass" and result.measurement.timing.base_ratios == (1.0,)
+
+
+@pytest.mark.parametrize("pairing", ["against", "base"])
+def test_a_base_that_lacks_the_case_leaves_the_stored_baseline(pairing):
+    result = Script(has_base=False, subject_us=2000).run(pairing=pairing)
+    assert result.verdict == "fail" and result.measurement.timing.base is None
+
+
+@pytest.mark.parametrize("pairing", ["against", "base"])
+@pytest.mark.parametrize(
+    "fails",
+    [when_starting(of_base(COMPILED), "raised"), lambda step: isinstance(step, steps.FindBase) and failure(of_base(EAGER), "error")],
+    ids=["its build raises", "its suite cannot be imported"],
+)  # fmt: skip
+def test_a_base_that_cannot_run_is_said_and_the_stored_baseline_is_used(pairing, fails):
+    result = Script(fails, subject_us=2000).run(pairing=pairing)
+    assert result.verdict == "fail" and not result.errors and result.measurement.timing.base is None
+    assert "The base revision could not run this case" in messages(result)
+
+
+class Rank:
+    """A worker that compiles for some passes, and whose passes take a time of its own."""
+
+    def __init__(self, unsettled_passes, pass_us):
+        self.unsettled_passes, self.pass_us, self.requests = unsettled_passes, pass_us, []
+
+    def ask(self, request, reply, timeout_s, phase=""):
+        self.requests.append(request)
+        if isinstance(request, protocol.RunPass):
+            return protocol.PassReport(settled=request.index >= self.unsettled_passes, seconds=self.pass_us / 1e6)
+        if isinstance(request, protocol.TimeBlock):
+            return protocol.Block(calls_us=((self.pass_us,) * request.passes,), wall_us=self.pass_us)
+        return protocol.Built(footprint_bytes=10) if isinstance(request, protocol.Finish) else None
+
+
+def test_the_workers_of_a_build_make_the_same_passes():
+    quick, slow = Rank(1, 100.0), Rank(5, 1000.0)
+    group = BuildGroup([quick, slow], 1)
+    built = group.start(protocol.Prepare(case_id="s/f", variant=COMPILED, device="cpu", folder=""))
+    group.draw()
+    blocks = [group.time_block(0.01) for _ in range(2)]
+    assert quick.requests == slow.requests and built.footprint_bytes == 20
+    assert sum(isinstance(request, protocol.RunPass) for request in quick.requests) == 6
+    assert blocks[1].calls_us == ((1000.0,) * 10,)
