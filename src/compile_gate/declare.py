@@ -96,7 +96,23 @@ class Context:
 
 @dataclass
 class Workload:
-    """A callable and the calls to feed it. The manual's page on suites explains each argument."""
+    """A callable and the calls to feed it. One run through the calls is a pass, and the gate makes several.
+
+    Args:
+        fn: Any callable or module, uncompiled.
+        calls: `Call(...)` or tuples of positional arguments, in order. A `Do(action)` among them is not timed.
+        self_compiled: The factory has compiled or captured if `ctx.compiled`, so the gate does not compile.
+        grad: Turns autograd on. Unless the call runs `backward()`, the gate backpropagates from its outputs.
+        state: Tensors, and objects with a `state_dict()`, to compare after the calls and restore between passes.
+        reset: Runs before each later pass, to restore state that the gate cannot reach.
+        context: Gives a context manager to enter around each call, such as `torch.inference_mode`.
+        compare: Picks from an output what is compared.
+        verify: Gets the outputs of a pass. `numerics` fails if it raises, or if anything that it returns is false.
+        items: The number of items in a call, for throughput.
+        stages: Parts to time, by name: a module, a bound method, `(owner, "attribute")` or `Reported(...)`.
+        metrics: Figures of your own to gate, by name: a number or a `Metric`.
+        info: Facts to show on the scorecard.
+    """
 
     fn: Callable[..., Any]
     calls: Sequence[Call | Do | tuple[Any, ...]]
@@ -261,7 +277,21 @@ def case(
     eager_only: bool = False,
     exclusive: bool = False,
 ) -> Factory | Callable[[Factory], Factory]:
-    """Declare a factory `(ctx, **params) -> Workload` as a case, or as a grid of cases."""
+    """Declare a factory `(ctx, **params) -> Workload` as a case, or as a grid of cases.
+
+    Args:
+        params: The grid: for each argument of the factory, a list of values or a dict that names them.
+        backend: As for `torch.compile`. A list is an axis of the grid.
+        mode: As for `torch.compile`. A list is an axis of the grid.
+        dynamic: As for `torch.compile`.
+        fullgraph: As for `torch.compile`.
+        options: As for `torch.compile`.
+        devices: "cpu", "cuda" or both. On another device the case is skipped.
+        requires: Requirements such as "torch>=2.11". If one is not met, the case is skipped.
+        timeout: Seconds, or a duration such as "5min", for each step of a worker.
+        eager_only: There is no compiled build. Cost, NaN and `verify` are still gated.
+        exclusive: The case fits on the device only once, so its builds take turns and no other case runs beside it.
+    """
     _require(params is None or isinstance(params, Mapping), 'case: params is a dict, such as {"batch": [1, 8]}')
     axes = {name: _axis(name, values) for name, values in (params or {}).items()}
     settings: dict[str, Any] = {"backend": backend, "mode": mode, "dynamic": dynamic, "options": options}

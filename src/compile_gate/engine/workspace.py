@@ -29,7 +29,7 @@ class Workspace:
     cache: Cache
     launcher: Launcher
     stop: threading.Event
-    jobs: int
+    jobs: int  # how many cases may compile at once
 
 
 @contextmanager

@@ -34,7 +34,7 @@ class BaseRevision:
         self._suites: dict[str, dict[str, CaseSpec] | WorkerError] = {}
 
     def same_baseline(self, runner: str, case_id: str, baseline: Baseline | None) -> bool:
-        """If not, a change was accepted, and the base is no longer the measure. A deleted one accepts nothing."""
+        """Whether the base has this baseline. If not, the change accepts new figures, and is judged against those."""
         return baseline is None or _readable(self._stored.get(self._store.path(runner, case_id).resolve())) == baseline
 
     def _request(self, suite_file: str) -> Load:
@@ -76,7 +76,7 @@ class BaseRevision:
         return Config()
 
     def loosened(self, runner: str, ids: Sequence[str]) -> Iterator[Loosened]:
-        """For every runner, not just this one: no other run may look at them."""
+        """This covers the baselines of every runner, because there may be no run on the others."""
         ids_by_runner = {runner: set(ids)}
         for path, data in self._stored.items():
             if path.suffix == ".json" and (old := _readable(data)):

@@ -1,7 +1,8 @@
 """A fixed loop, timed between a case's blocks. It runs in the gate's own process, where user code cannot affect it.
 
-A virtual core runs at half its speed while another guest uses its twin, for seconds on end, and no counter says so.
-And the speed of a whole shared host moves from minute to minute, which a GPU that waits for the host follows.
+A virtual core runs at half its speed while another virtual machine uses the same physical core. That can last for
+seconds, and no counter shows it. The speed of a whole shared host also moves from minute to minute, and so does the
+time of a GPU case that waits for the host.
 """
 
 import os

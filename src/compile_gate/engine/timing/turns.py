@@ -13,7 +13,7 @@ from compile_gate.engine.workers.process import Cancelled
 from compile_gate.records import locks
 from compile_gate.records.protocol import Machine
 
-_GRACE_S = 0.03  # for a case to go from one step to its next without losing its place
+_GRACE_S = 0.03  # a phase stays open this long, so that a case can begin its next step in it
 
 
 class Turns:

@@ -16,8 +16,8 @@ class Noise:
     """What is believed about a kind of device where the samples cannot say.
 
     `least`: the smallest spread between processes that is believed. `assumed`: the spread, given one process.
-    `drift`: how far a whole run may lie from another run. Its processes share a parent and a few seconds of the
-    machine's mood, so their spread does not show it.
+    `drift`: how far a whole run may lie from another run. All processes of a run are timed within seconds, so their
+    spread does not show how the machine varies between runs.
     """
 
     least: float
@@ -32,7 +32,7 @@ CPU = Noise(least=0.01, assumed=0.024, drift=0.10)
 
 
 def quantile(probability: float, degrees: float) -> float:
-    from scipy.special import stdtrit  # a third of a second, which `report` need not pay
+    from scipy.special import stdtrit  # imported late: it takes a third of a second, and `report` never needs it
 
     return float(stdtrit(degrees, probability))
 
@@ -74,7 +74,7 @@ class Estimate:
     def answer(self, limit: float, alpha: float) -> Answer:
         if self.mean <= limit:
             return "within"
-        # The first process raised the suspicion, so the fresh ones must bear it out without it.
+        # The first process raised the suspicion, so it is biased. The later ones must show the slowdown by themselves.
         holds = self.fresh_mean is not None and self.fresh_mean > limit
         return "beyond" if holds and self.mean > self.needed(limit, alpha) else "open"
 
@@ -111,5 +111,5 @@ def against_stored(now: Sequence[float], before: Sequence[float], noise: Noise) 
 
 
 def against_value(now: Sequence[float], value: float, noise: Noise) -> Estimate:
-    """For budgets and for ratios of two live processes. Both speak of this run alone, so nothing drifts."""
+    """For budgets and for ratios of two live processes. Neither involves another run, so there is no drift."""
     return _estimate(_logs(now), math.log(max(value, 1e-9)), noise, drifts=False)

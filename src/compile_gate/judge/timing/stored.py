@@ -1,4 +1,4 @@
-"""Stored times, where a GPU waits for its host. Such a case is as fast as the host is that day."""
+"""Stored times, where a GPU waits for its host. Such a case's time follows the host's speed, which varies."""
 
 import dataclasses
 import math
@@ -25,7 +25,7 @@ def noise_of(facts: Facts) -> statistics.Noise:
 
 
 def _controls(timing: Timing) -> list[float]:
-    """On its fastest core, which no other guest was slowing."""
+    """The control's time beside each process, on the fastest core, since no other virtual machine was using that."""
     return [min(each) for each in timing.control_us] if len(timing.control_us) == timing.processes else []
 
 
@@ -78,7 +78,7 @@ class StoredComparison:
         return statistics.against_stored(now, before, dataclasses.replace(noise_of(self.now), drift=drift))
 
     def estimate(self, now: Sequence[float], before: Sequence[float], limit: float) -> Estimate:
-        """The change that is the code's."""
+        """The change in time, without the part that the host's speed explains."""
         measured = statistics.against_stored(now, before, noise_of(self.now))
         if not self._waits_for_host:
             return measured

@@ -15,7 +15,7 @@ from compile_gate.records.results import Status
 from compile_gate.records.timing import Timing
 from compile_gate.records.wording import plural
 
-_ALWAYS_DOUBT = math.log(1.2)  # however wide the error
+_ALWAYS_DOUBT = math.log(1.2)  # a reading this much slower is inconclusive, however wide its error is
 _AUTOTUNER_EXPLAINS = math.log(1.5)  # two compiles of one graph lay 22% apart on an H100
 
 
@@ -25,6 +25,8 @@ def limit_of(tolerance: float, floor_us: float, before_us: float) -> float:
 
 @dataclass(frozen=True)
 class TimedCase:
+    """The times of one case, with all that decides what they prove."""
+
     evidence: Evidence
     timing: Timing
 
@@ -91,11 +93,11 @@ class TimedCase:
         return ("The graph has not grown, but the autotuner chose other kernels than for the baseline.",)
 
     def _at_fault(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
-        """What speaks against the machine or the autotuner."""
+        """The reasons to blame the machine or the autotuner for a slowdown, and not the code."""
         return (*self.timing.disturbances, *self._slower_machine(estimate, limit), *self._other_kernels(estimate))
 
     def _excused(self, estimate: Estimate, limit: float, paired: bool) -> bool:
-        """A disturbed machine slows both of a pair alike, but convicts no lone build that does the same work."""
+        """Such reasons do not apply to a pair, whose builds they slow alike, or to code that does more work."""
         return bool(self._at_fault(estimate, limit)) and not paired and not self._does_more_work()
 
     def status(self, estimate: Estimate, limit: float, *, paired: bool = False) -> Status:

@@ -65,6 +65,8 @@ def _reachable(function: Any, path: str = "", depth: int = 0) -> Iterator[tuple[
 
 
 class Holdings:
+    """A workload's state, its inputs, and the other tensors that its function can reach."""
+
     def __init__(self, workload: Workload) -> None:
         self.steps = [step if isinstance(step, (Call, Do)) else Call(*step) for step in workload.calls]
         self.calls = calls = [step for step in self.steps if isinstance(step, Call)]

@@ -1,0 +1,62 @@
+"""The recipe in docs/architecture.md: a check that is added in four source files works in every command."""
+
+import pytest
+from support import REPOSITORY, Project
+
+PROBE = """
+from compile_gate.declare import Workload
+from compile_gate.measure.planted import canary, random_calls
+from compile_gate.records.measurement import Returned
+
+
+def read(replay):
+    return Returned(size_bytes=sum(output.nbytes for output in replay.outputs))
+
+
+@canary(backend="aot_eager")
+def bulky(ctx, planted):
+    return Workload(lambda x: x.repeat(1, 2 if planted else 1), random_calls(ctx, 4))
+"""
+JUDGE = """
+from compile_gate.judge.amounts import Amount
+from compile_gate.judge.evidence import Headline
+
+
+def judge(evidence, check):
+    now, before, rule = evidence.now.returned, evidence.before and evidence.before.returned, evidence.rules.returned
+    if now:
+        yield evidence.calls
+        was = before and before.size_bytes
+        yield from Amount(check, "bytes returned", now.size_bytes, was, rule.tolerance, rule.floor).judge(evidence)
+
+
+def headlines(facts):
+    if facts.returned:
+        yield Headline(name="bytes returned", value=facts.returned.size_bytes)
+"""
+ROW = """    returned: Annotated[Counted, Check(
+        Group.COST, "returned", (Figures("returned", "probes.returned:read"),), (Canary("bulky", quick=True),),
+    )] = Counted()
+"""
+
+
+@pytest.mark.slow
+def test_a_check_takes_four_source_files(project, tmp_path):
+    source = Project(tmp_path / "source")
+    source.copy(REPOSITORY / "src/compile_gate")
+    record = "class Returned(Counts):\n    size_bytes: int\n\n\n"
+    source.edit("compile_gate/records/measurement.py", "class Facts(Record):", f"{record}class Facts(Record):")
+    field = "    returned: Returned | None = None\n"
+    source.edit("compile_gate/records/measurement.py", "    flops: Flops", f"{field}    flops: Flops")
+    source.write("compile_gate/measure/probes/returned.py", PROBE)
+    source.write("compile_gate/judge/checks/returned.py", JUDGE)
+    source.edit("compile_gate/records/checks.py", "    baseline: Annotated", f"{ROW}    baseline: Annotated")
+    variables = {"PYTHONPATH": str(source.root), "COMPILE_GATE_CACHE": str(tmp_path / "cache")}
+
+    project.suite("@case(backend='aot_eager')\ndef f(ctx): return Workload(lambda x: x[:2] + 1, [(torch.ones(8),)])")
+    first = project.gate("refresh", "--only", "returned", **variables)
+    assert first.code == 0 and "Testing the probes" in first.output, first.output
+    project.edit("gate_s.py", "x[:2]", "x[:4]")
+    grown = project.gate("check", "--only", "returned", **variables)
+    assert grown.code == 1 and "Bytes returned rose from 8 to 16" in grown.output
+    assert "bytes returned: 8 → 16" in project.gate("refresh", "--from", project.results_file, **variables).output
