@@ -47,15 +47,16 @@ def run_case(
         pairing="against" if against else None,
         cases=CASES_IN_A_RUN,
         refreshing=stored is None and not against,
-        room=Room(builds=100, memory_bytes=100),
+        room=Room(builds=100, share_bytes=100, device_bytes=100),
+        footprint_bytes=1,
     )
 
     def outcome(step: steps.Step) -> steps.Outcome:
         match step:
             case steps.FindBase():
                 return True
-            case steps.Start():
-                return {order.build: Built() for order in step.orders}
+            case steps.Await():
+                return dict.fromkeys(step.builds, Built(footprint_bytes=1))
             case steps.Time():
                 return processes[step.builds["subject"].sample].sample(step)
             case steps.Count():

@@ -35,7 +35,7 @@ def failure(variant, kind):
 class Script:
     """Answers each step, and keeps a log. `fails` gives the failure of a step, if it is to fail."""
 
-    fails: object = lambda step: None
+    fails: object = lambda step, need: None
     random: bool = False
     compiled_error: Distance | None = None
     subject_us: float = 1000.0
@@ -43,9 +43,11 @@ class Script:
     has_base: bool = True
     seconds: float = 1.0
     footprint: int = 1
+    stateless: bool = False
+    half_precision: bool = False
 
     def __post_init__(self):
-        self.steps, self.live = [], 0
+        self.steps, self.live, self.need = [], 0, None
 
     def compared(self, request):
         if self.compiled_error is None:
@@ -58,17 +60,18 @@ class Script:
         )
         place = Place(check="numerics", path="output", call=0)
         return comparison(
-            Difference(place=place, kind="elements", elements=elements), has_reference=bool(request.reference)
+            Difference(place=place, kind="elements", elements=elements),
+            reference_dtype="float64" if request.reference else "",
         )
 
     def outcome(self, step):
         match step:
             case steps.FindBase():
                 return self.has_base
-            case steps.Start():
-                return {
-                    o.build: protocol.Built(random=self.random, footprint_bytes=self.footprint) for o in step.orders
-                }
+            case steps.Await():
+                traits = {"repeats": self.stateless, "stateless": self.stateless, "half_precision": self.half_precision}
+                built = protocol.Built(random=self.random, footprint_bytes=self.footprint, **traits)
+                return dict.fromkeys(step.builds, built)
             case steps.Compare():
                 return self.compared(step.request)
             case steps.Time():
@@ -78,18 +81,19 @@ class Script:
 
     def execute(self, step):
         assert len(self.steps) < 500, "the plan does not end"
-        assert isinstance(step, (steps.Start, steps.FindBase)) == (not self.live)
-        self.live = (
-            len(step.orders) if isinstance(step, steps.Start) else 0 if isinstance(step, steps.Stop) else self.live
-        )
+        assert self.live or isinstance(step, (steps.Start, steps.FindBase))
+        if isinstance(step, steps.Start):
+            self.live, self.need = self.live + len(step.orders), step.need or self.need
+        self.live *= not isinstance(step, steps.Stop)
         self.steps.append(step)
-        return self.fails(step) or self.outcome(step), self.seconds
+        return self.fails(step, self.need) or self.outcome(step), self.seconds
 
     def run(self, text="", spec=SPEC, **fields):
         defaults = {
             "checks": frozenset(CHECKS),
             "stored": facts_of(measurement()),
-            "room": Room(builds=16, memory_bytes=16),
+            "room": Room(builds=16, share_bytes=16, device_bytes=32),
+            "footprint_bytes": self.footprint,
         }
         brief = Brief(spec=spec, runner="gpu", environment=GPU, rules=rules(text), **defaults | fields)
         result = planner.run_case(brief, self.execute)
@@ -98,17 +102,17 @@ class Script:
 
     @property
     def names(self):
-        return " ".join(type(step).__name__ for step in self.steps)
+        return " ".join(type(step).__name__ for step in self.steps if not isinstance(step, steps.Await))
 
     @property
     def starts(self):
         return [[order.build.variant for order in step.orders] for step in self.steps if isinstance(step, steps.Start)]
 
 
-def when_starting(variant, kind, condition=lambda step: True):
-    def fails(step):
-        starts = isinstance(step, steps.Start) and variant in [order.build.variant for order in step.orders]
-        return failure(variant, kind) if starts and condition(step) else None
+def when_starting(variant, kind, condition=lambda need: True):
+    def fails(step, need):
+        awaited = isinstance(step, steps.Await) and variant in [build.variant for build in step.builds]
+        return failure(variant, kind) if awaited and condition(need) else None
 
     return fails
 
@@ -167,7 +171,7 @@ def test_a_reference_that_cannot_run_leaves_the_mismatch_and_says_why():
 
 
 def test_a_reference_that_runs_out_of_memory_is_tried_alone():
-    script = Script(when_starting(REFERENCE, "resources", lambda step: not step.alone), compiled_error=NEAR)
+    script = Script(when_starting(REFERENCE, "resources", lambda need: not need.alone), compiled_error=NEAR)
     assert script.run().verdict == "pass"
     assert script.starts == [[EAGER, COMPILED], [REFERENCE], [REFERENCE]]
 
@@ -175,7 +179,64 @@ def test_a_reference_that_runs_out_of_memory_is_tried_alone():
 def test_a_random_case_is_sampled_before_it_is_compared_and_gets_an_aligned_build():
     script = Script(random=True)
     assert script.run().verdict == "pass"
-    assert script.names == "Start Draw Compare Time Count Stop Start Compare Stop" and script.starts[1] == [ALIGNED]
+    assert script.names == "Start Start Draw Draw Compare Time Count Stop" and script.starts[1] == [ALIGNED]
+
+
+def test_the_aligned_build_of_a_large_case_comes_after_the_others():
+    script = Script(random=True, footprint=8)
+    assert (
+        script.run().verdict == "pass" and script.names == "Start Draw Draw Compare Time Count Stop Start Compare Stop"
+    )
+
+
+def test_a_reference_that_never_fits_is_an_error_and_is_not_dropped():
+    result = Script(when_starting(REFERENCE, "resources"), compiled_error=NEAR).run()
+    assert result.verdict == "error" and not result.findings
+
+
+@pytest.mark.parametrize(
+    ("half_precision", "names"),
+    [
+        (True, "Start BorrowReference Compare Time Count Stop"),
+        (False, "Start Compare BorrowReference Compare Time Count Stop"),
+    ],
+)
+def test_a_stateless_eager_build_records_the_reference_itself(half_precision, names):
+    script = Script(compiled_error=NEAR, stateless=True, half_precision=half_precision)
+    assert script.run().verdict == "pass" and script.names == names
+
+
+def test_a_borrowed_reference_never_convicts_by_itself():
+    script = Script(compiled_error=FAR, stateless=True)
+    assert script.run().verdict == "fail" and script.starts == [[EAGER, COMPILED], [REFERENCE]]
+
+
+def test_a_reference_that_cannot_be_borrowed_is_built():
+    def fails(step, need):
+        return isinstance(step, steps.BorrowReference) and failure(EAGER, "resources")
+
+    script = Script(fails, compiled_error=NEAR, stateless=True)
+    assert script.run().verdict == "pass" and script.starts == [[EAGER, COMPILED], [REFERENCE]]
+
+
+@pytest.mark.parametrize(
+    ("expected", "footprint", "names", "needs"),
+    [
+        pytest.param(None, 10, "Start Start Compare Time Count Stop", [None, 20], id="new and small"),
+        pytest.param(None, 20, "Start Time Count Stop Start Compare Time Count Stop", [None, 20], id="new and large"),
+        pytest.param(20, 20, "Start Time Count Stop Start Compare Time Count Stop", [20, 20], id="known to be large"),
+        pytest.param(20, 10, "Start Time Count Stop Start Compare Time Count Stop", [20, 10], id="it has shrunk"),
+    ],
+)
+def test_builds_ask_for_the_memory_they_need_and_take_turns_if_both_do_not_fit(expected, footprint, names, needs):
+    script = Script(footprint=footprint)
+    assert script.run(footprint_bytes=expected).verdict == "pass" and script.names == names
+    assert [step.need.size_bytes for step in script.steps if isinstance(step, steps.Start)] == needs
+
+
+def test_the_result_says_where_the_time_went():
+    seconds = Script().run().seconds
+    assert seconds == {"building": 3, "comparing": 1, "timing": 1, "counting": 1, "stopping": 1}
 
 
 def test_an_aligned_build_that_fails_only_warns():
@@ -184,7 +245,7 @@ def test_an_aligned_build_that_fails_only_warns():
 
 
 def test_out_of_memory_is_tried_again_one_build_at_a_time():
-    script = Script(when_starting(COMPILED, "resources", lambda step: not step.alone))
+    script = Script(when_starting(COMPILED, "resources", lambda need: not need.alone))
     result = script.run()
     assert result.verdict == "pass" and result.measurement.timing.eager
     assert script.starts == [[EAGER, COMPILED], [EAGER], [COMPILED]]
@@ -224,7 +285,7 @@ def test_a_wrong_declaration_ends_the_run():
 
 @pytest.mark.parametrize(("kind", "lost"), [(steps.Compare, RIGHT), (steps.Time, TIMED)])
 def test_a_fault_of_the_gate_costs_only_the_checks_of_its_step(kind, lost):
-    result = Script(lambda step: failure(COMPILED, "gate") if isinstance(step, kind) else None).run()
+    result = Script(lambda step, need: failure(COMPILED, "gate") if isinstance(step, kind) else None).run()
     assert {each.check for each in result.checks if each.status == "not_measured"} == lost
     assert {error.check for error in result.errors} == lost and result.measurement.kernels
 
@@ -250,7 +311,7 @@ def test_a_slowdown_is_confirmed_in_fresh_processes():
 
 @pytest.mark.parametrize("exclusive", [False, True])
 def test_a_spent_time_budget_ends_the_sampling_with_whole_samples(exclusive):
-    script = Script(subject_us=1500, seconds=200, footprint=8)
+    script = Script(subject_us=1500, seconds=110, footprint=8)
     result = script.run(spec=dataclasses.replace(SPEC, exclusive=exclusive))
     timing = result.measurement.timing
     assert (timing.processes, len(timing.eager.typical_us)) == (2, 2)
@@ -284,7 +345,7 @@ def test_a_base_that_lacks_the_case_leaves_the_stored_baseline(pairing):
 @pytest.mark.parametrize("pairing", ["against", "base"])
 @pytest.mark.parametrize(
     "fails",
-    [when_starting(of_base(COMPILED), "raised"), lambda step: isinstance(step, steps.FindBase) and failure(of_base(EAGER), "error")],
+    [when_starting(of_base(COMPILED), "raised"), lambda step, need: isinstance(step, steps.FindBase) and failure(of_base(EAGER), "error")],
     ids=["its build raises", "its suite cannot be imported"],
 )  # fmt: skip
 def test_a_base_that_cannot_run_is_said_and_the_stored_baseline_is_used(pairing, fails):

@@ -194,21 +194,23 @@ def test_an_eager_only_case_is_still_checked_for_nan(traps):
 
 
 def test_without_a_float64_reference_a_mismatch_stands_and_says_why(traps):
-    assert "No float64 reference" in traps.findings("no_float64", "numerics")[0]["message"]
+    assert "No reference" in traps.findings("no_float64", "numerics")[0]["message"]
 
 
 @pytest.mark.cuda
-def test_an_exclusive_case_may_take_more_than_half_of_the_gpu(tmp_path):
+@pytest.mark.parametrize("exclusive", [True, False])
+def test_a_case_may_take_more_than_half_of_the_gpu_and_needs_no_second_try(tmp_path, exclusive):
     project = Project(tmp_path / "project", "cuda")
     project.write("compile-gate.toml", "[rules]\nlatency = { processes = 2 }")
     project.suite(
-        """
-        @case(exclusive=True)
+        f"""
+        @case(exclusive={exclusive})
         def large(ctx):
+            print(file=open("../builds", "a"))
             rows = int(0.55 * torch.cuda.get_device_properties(ctx.device).total_memory / (4096 * 4 * 16))
             tables = nn.ModuleList(nn.Embedding(rows, 4096, device=ctx.device) for _ in range(16))
             f = lambda ids: sum(table(ids) for table in tables)
-            return Workload(f, [(torch.arange(8, device=ctx.device),)], state=[tables], info={"rows": rows})
+            return Workload(f, [(torch.arange(8, device=ctx.device),)], state=[tables], info=dict(rows=rows))
         """
     )
     run = project.gate("refresh")
@@ -216,6 +218,7 @@ def test_an_exclusive_case_may_take_more_than_half_of_the_gpu(tmp_path):
     measured = run.measured("large")
     assert measured["memory"]["peak_bytes"] >= int(measured["about"]["info"]["rows"]) * 4096 * 4 * 16
     assert len(measured["timing"]["eager"]["typical_us"]) == 2
+    assert len((tmp_path / "builds").read_text()) == 4
 
 
 @pytest.mark.cuda

@@ -1,4 +1,4 @@
-"""The private folder that keeps compile caches and self-test stamps between runs."""
+"""The private folder that keeps compile caches, self-test stamps and notes between runs."""
 
 import hashlib
 import os
@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from compile_gate.records import locks
+from compile_gate.records.errors import GateError
+from compile_gate.records.files import write_whole
 
 
 def digest(*parts: object) -> str:
@@ -26,10 +28,19 @@ class Cache:
     def has(self, kind: str, *key: object) -> bool:
         return (self.folder / kind / digest(*key)).exists()
 
+    def read(self, kind: str, *key: object) -> str:
+        """A note, or nothing if there is none."""
+        with suppress(OSError, ValueError):
+            return (self.folder / kind / digest(*key)).read_text()
+        return ""
+
+    def write(self, text: str, kind: str, *key: object) -> None:
+        """Only speed depends on a note, so one that cannot be written is left out."""
+        with suppress(GateError):
+            write_whole(self.folder / kind / digest(*key), text)
+
     def mark(self, kind: str, *key: object) -> None:
-        with suppress(OSError):
-            (self.folder / kind).mkdir(parents=True, exist_ok=True)
-            (self.folder / kind / digest(*key)).touch()
+        self.write("", kind, *key)
 
 
 def _size(folder: Path) -> int:

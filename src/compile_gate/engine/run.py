@@ -36,6 +36,7 @@ from compile_gate.records.versions import VERSION
 
 class Progress(Protocol):
     def say(self, text: str) -> None: ...
+    def still_working(self, text: str) -> None: ...
     def expect(self, cases: int) -> None: ...
     def started(self, case_id: str) -> None: ...
     def finished(self, result: CaseResult) -> None: ...
@@ -123,6 +124,7 @@ class _Run:
             cases=cases,
             refreshing=self._options.refreshing,
             room=runner.room,
+            footprint_bytes=runner.expected_footprint(spec.id, stored),
         )
 
     def _one(self, runner: Runner, tree: Tree, brief: Brief) -> None:
@@ -155,7 +157,7 @@ class _Run:
 
     def measure(self, suites: Sequence[str]) -> None:
         workspace = self._workspace
-        with ThreadPoolExecutor(1) as pool:
+        with ThreadPoolExecutor(1) as pool, workspace.heartbeat.watched(lambda: "importing torch and the suites"):
             inspected = pool.submit(device.inspect, workspace.launcher, self._options.device)
             catalogue = discover(workspace, suites)
         runner = Runner.of(workspace, inspected.result(), len(catalogue.mine))
@@ -195,7 +197,7 @@ def run(project: Project, options: Options, progress: Progress) -> Results:
     suites = suites_of(project, options)
     ref = options.against or options.base
     revision = Commit.find(project.root, ref) if ref else None
-    with open_workspace(project, options) as workspace:
+    with open_workspace(project, options) as workspace, workspace.heartbeat.beating(progress.still_working):
         current = _Run(workspace, revision, progress)
         try:
             current.measure(suites)

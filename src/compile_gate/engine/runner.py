@@ -9,8 +9,10 @@ from compile_gate.engine.timing.turns import Turns
 from compile_gate.engine.workers import device
 from compile_gate.engine.workers.admission import Admission
 from compile_gate.engine.workspace import Workspace
-from compile_gate.records.measurement import Environment
+from compile_gate.records.measurement import Environment, Facts
 from compile_gate.records.protocol import Machine
+
+_USABLE = 0.9  # of the memory. The rest is for comparing values, and for builds that take more than was expected.
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class Runner:
     @classmethod
     def of(cls, workspace: Workspace, machine: Machine, cases: int) -> "Runner":
         key, stop = workspace.options.runner or device.runner_key(machine), workspace.stop
-        return cls(workspace, machine, key, Turns(machine, stop), Admission(stop), max(1, min(workspace.jobs, cases)))
+        admission = Admission(int(_USABLE * (machine.memory_bytes or psutil.virtual_memory().available)), stop)
+        return cls(workspace, machine, key, Turns(machine, stop), admission, max(1, min(workspace.jobs, cases)))
 
     @property
     def environment(self) -> Environment:
@@ -35,5 +38,18 @@ class Runner:
     @property
     def room(self) -> Room:
         """Each case's share of two builds for each core, and of half the device's memory."""
-        memory_bytes = self.machine.memory_bytes or psutil.virtual_memory().total
-        return Room(builds=2 * device.cores() // self.parallel, memory_bytes=memory_bytes // 2 // self.parallel)
+        memory_bytes, builds = self.admission.capacity_bytes, 2 * device.cores() // self.parallel
+        return Room(builds=builds, share_bytes=memory_bytes // 2 // self.parallel, device_bytes=memory_bytes)
+
+    def expected_footprint(self, case_id: str, baseline: Facts | None) -> int | None:
+        """What one of the case's builds took here last time; or else an estimate from its baseline."""
+        if (noted := self.workspace.cache.read("footprints", *self._note_key(case_id))).isdigit():
+            return int(noted)
+        # Eager keeps more alive than the compiled build that a baseline describes, and a process needs some itself.
+        return baseline.memory.peak_bytes * 3 // 2 + 2**30 if baseline and baseline.memory else None
+
+    def note_footprint(self, case_id: str, size_bytes: int) -> None:
+        self.workspace.cache.write(str(size_bytes), "footprints", *self._note_key(case_id))
+
+    def _note_key(self, case_id: str) -> tuple[object, ...]:
+        return self.workspace.project.root, self.key, case_id, self.workspace.options.params

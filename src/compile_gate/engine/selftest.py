@@ -91,6 +91,8 @@ def prove(runner: Runner, *, quick: bool) -> list[Proof]:
             environment=runner.environment,
             rules=Rules(latency=Latency(processes=2)),
             checks=frozenset(check for check, canary in trials if canary.name == name),
+            room=runner.room,
+            footprint_bytes=2**30,
         )
         return run_in_workers(runner, brief, load)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from compile_gate.engine.cache import Cache, open_cache
+from compile_gate.engine.heartbeat import Heartbeat
 from compile_gate.engine.options import Options
 from compile_gate.engine.workers.device import cores
 from compile_gate.engine.workers.launcher import Launcher
@@ -30,6 +31,7 @@ class Workspace:
     launcher: Launcher
     stop: threading.Event
     jobs: int  # how many cases may compile at once
+    heartbeat: Heartbeat
 
 
 @contextmanager
@@ -58,4 +60,4 @@ def open_workspace(project: Project, options: Options) -> Iterator[Workspace]:
         launcher = Launcher(scratch, compiled, options.device, project.config.import_timeout / 1e6, stop)
         stack.callback(launcher.close)
         jobs = options.jobs or max(1, min(cores(), psutil.virtual_memory().available // _BYTES_PER_JOB, _MAX_JOBS))
-        yield Workspace(project, options, scratch, cache, launcher, stop, jobs)
+        yield Workspace(project, options, scratch, cache, launcher, stop, jobs, Heartbeat())

@@ -1,6 +1,7 @@
 """Telling rounding from faults: which of the differences that a worker measured are real."""
 
 import dataclasses
+import math
 from collections import Counter
 
 from compile_gate.records.checks import Closeness, Rules
@@ -11,6 +12,7 @@ _FEW = 32
 # Trained weights may differ by this share of how far training moved them, or by this many roundings if that is more.
 _SHARE_OF_UPDATE, _ROUNDINGS = 0.01, 3
 _MAX_PER_KIND = 20
+_FLOAT32_ROUNDING = 1e-6
 
 
 def _far_apart(error_rms: float, rms: float, dtype: str, comparison: Comparison) -> bool:
@@ -22,6 +24,14 @@ def computed_something_else(found: AgainstReference) -> bool:
     """Whether the reference is so far from both builds that its being equally far from them means nothing."""
     nearest = min(found.compiled.rms, found.eager.rms)
     return not found.elements or (found.reference_rms > 0.3 * found.eager_rms and nearest > 0.5 * found.reference_rms)
+
+
+def usable_reference(elements: WrongElements, comparison: Comparison) -> AgainstReference | None:
+    """A reference in float32 cannot arbitrate a value that eager itself computed in float32 throughout."""
+    found = elements.reference
+    if found and elements.dtype.endswith(comparison.reference_dtype) and comparison.reference_dtype == "float32":
+        return found if found.eager.relative_rms > _FLOAT32_ROUNDING else None
+    return found
 
 
 def started_elsewhere(elements: WrongElements, comparison: Comparison) -> bool:
@@ -46,7 +56,9 @@ def excess_error(elements: WrongElements, found: AgainstReference, comparison: C
     ours, theirs = found.compiled, found.eager
     if ours.relative_rms > factor * theirs.relative_rms + slack:
         return ours.relative_rms / (theirs.relative_rms or 1e-300)
-    if not elements.after_training and ours.relative_max > 2 * factor * theirs.relative_max + rtol:
+    # One element is a smaller share of a block's size than of its own.
+    largest = 2 * factor * theirs.relative_max + rtol / math.sqrt(elements.block)
+    if not elements.after_training and ours.relative_max > largest:
         return ours.relative_max / (theirs.relative_max or 1e-300)
     return None
 
@@ -71,7 +83,7 @@ def _is_open(difference: Difference, comparison: Comparison, rules: Rules) -> bo
 
 
 def wants_reference(comparison: Comparison, rules: Rules) -> bool:
-    return not comparison.has_reference and any(_is_open(each, comparison, rules) for each in comparison.differences)
+    return not comparison.reference_dtype and any(_is_open(each, comparison, rules) for each in comparison.differences)
 
 
 def _is_real(difference: Difference, comparison: Comparison, rules: Rules) -> bool:
@@ -81,11 +93,16 @@ def _is_real(difference: Difference, comparison: Comparison, rules: Rules) -> bo
         return _far_apart(elements.error_rms, elements.eager_rms, elements.dtype, comparison)
     if not _is_open(difference, comparison, rules):
         return is_final(difference, rules)
-    if (found := elements.reference) is None:
+    if (found := usable_reference(elements, comparison)) is None:
         return elements.wrong_at_coarsest_dtype > 0
     if started_elsewhere(elements, comparison) or computed_something_else(found):
         return True
     return excess_error(elements, found, comparison) is not None
+
+
+def convicted_by_reference(comparison: Comparison, rules: Rules) -> bool:
+    differences = comparison.differences
+    return any(_is_open(each, comparison, rules) and _is_real(each, comparison, rules) for each in differences)
 
 
 def real_differences(comparison: Comparison, rules: Rules) -> Comparison:

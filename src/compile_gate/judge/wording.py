@@ -11,6 +11,7 @@ from compile_gate.records.wording import quote
 _MISMATCH_KINDS: dict[DifferenceKind, MismatchKind] = {
     "form": "differs",
     "elements": "differs",
+    "written": "differs",
     "nonfinite": "nonfinite",
     "opaque": "opaque",
     "unrepeated": "unrepeated",
@@ -42,21 +43,24 @@ def _elements(elements: WrongElements) -> str:
     if not elements.worst_index:
         return f"is {pair}"
     size = "by NaN or Inf" if elements.largest_error is None else f"by up to {elements.largest_error:.3g}"
+    if elements.block > 1:
+        share = f"{elements.wrong:,} of {elements.total:,} blocks of {elements.block:,} elements"
+        return f"differs in {share}, {size}: most in the block that begins at {list(elements.worst_index)}"
     share = f"{elements.wrong:,} of {elements.total:,} elements"
     return f"differs in {share}, {size}: at {list(elements.worst_index)} it is {pair}"
 
 
 def _arbitration(elements: WrongElements, comparison: Comparison) -> str:
     """What the reference said, as a further sentence."""
-    found = elements.reference
+    found, dtype = arbiter.usable_reference(elements, comparison), comparison.reference_dtype
     if found is None:
-        return f". No float64 reference: {comparison.reference_problem}" if comparison.reference_problem else ""
+        return f". No reference: {comparison.reference_problem}" if comparison.reference_problem else ""
     if arbiter.started_elsewhere(elements, comparison):
         return ""
     if arbiter.computed_something_else(found):
-        return ". In float64 the code gives something else again"
+        return f". In {dtype} the code gives something else again"
     ratio = arbiter.excess_error(elements, found, comparison) or 0
-    return f". Against float64 the error is {f'{ratio:,.0f}' if ratio < 1000 else 'over 1,000'} times eager's"
+    return f". Against {dtype} the error is {f'{ratio:,.0f}' if ratio < 1000 else 'over 1,000'} times eager's"
 
 
 def _what_differs(difference: Difference, comparison: Comparison, rules: Rules, eager_only: bool) -> str:
@@ -76,6 +80,7 @@ def _what_differs(difference: Difference, comparison: Comparison, rules: Rules, 
         return f"holds {difference.compiled_nonfinite:,} NaN or Inf{in_eager}"
     return {
         "form": f"exists only in the {'compiled' if compiled else 'eager'} build",
+        "written": "is changed by the compiled build, and left alone by eager",
         "opaque": f"is a {quote(eager)}, which the gate cannot look into",
         "unrepeated": "changes from one pass to the next, although eager repeats it exactly",
         "frozen": f"is the same in all {comparison.draws} passes, where eager draws afresh",

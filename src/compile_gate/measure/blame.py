@@ -15,7 +15,7 @@ _MACHINE_FAULTS = {
     "Failed to find C compiler": "No C compiler was found, and Triton needs one. Install gcc, or set CC.",
     "Python.h: No such file": "Python's headers are missing, and Inductor needs them. Install python3-dev.",
     "device-side assert": "A device-side assert was triggered.",
-    "No space left on device": "The disk is full.",
+    "No space left on device": "The disk is full. Free some space, or point TMPDIR and COMPILE_GATE_CACHE elsewhere.",
 }
 _OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError", "out of memory", "can't allocate memory", "ALLOC_FAILED")
 

@@ -19,14 +19,14 @@ from compile_gate.measure.probes import about, memory
 from compile_gate.measure.probes.replay import BlindError, Replay
 from compile_gate.measure.probes.timing import Stopwatch
 from compile_gate.measure.suites import Case
-from compile_gate.measure.values import compare, randomness
+from compile_gate.measure.values import compare, draws, reference, state
 from compile_gate.measure.values.recorder import Recorder
-from compile_gate.measure.values.recording import file_of
+from compile_gate.measure.values.recording import dtype_name, file_of
 from compile_gate.measure.workload.driver import SEED, Driver, WorkloadError, seed_everything
 from compile_gate.records import protocol
 from compile_gate.records.errors import GateError
 from compile_gate.records.measurement import GraphRuns, Measurement, Missing
-from compile_gate.records.variants import EAGER, Precision
+from compile_gate.records.variants import EAGER, REFERENCE, Precision, Variant
 
 
 class RunningBuild:
@@ -34,7 +34,7 @@ class RunningBuild:
 
     def __init__(self, undo: ExitStack, case: Case, request: protocol.Prepare, announce: Callable[[str], None]) -> None:
         self._case, self._request, self._variant, self._announce = case, request, request.variant, announce
-        self._device = torch.device(request.device)
+        self._device, self._folder = torch.device(request.device), Path(request.folder)
         self._turns = GpuTurns(request.gpu_lock)
         inductor.around_autotuning(undo, lambda: self._turns.taking("alone"))
         self._observers = Observers(undo, self._device, lambda: self._turns.taking("none"), cold=request.cold)
@@ -64,20 +64,32 @@ class RunningBuild:
         self._compiled_in_factory_s = dynamo.seconds_compiling()
         self._stopwatch = Stopwatch(undo, workload, self._device)
         function = builders.build(self._variant, workload, self._case.compile_kwargs)
-        self._driver = driver = Driver(workload, function, self._device)
+        self._driver = driver = Driver(workload, function, self._device, self._folder)
         self._definition = about.definition(self._case, driver)
+        self._notes = about.OutputNotes(workload)
+        self._start = state.start_digests(driver)
         # What is entered here lasts until the recorded passes are over.
         self._while_recording = undo.enter_context(ExitStack())
         if self._variant.precision is Precision.WIDE:
-            self._while_recording.enter_context(precision.in_float64(driver.holdings.all_tensors()))
+            dtype = reference.dtype_for(driver, self._request.half_precision)
+            self._while_recording.enter_context(reference.widened(driver, dtype))
             driver.remember_start()
             self._while_recording.callback(driver.rewind)
+            self._recorder = self._new_recorder(self._variant, self._request.recorded, dtype)
         else:
             undo.callback(driver.rewind)
-        captures = self._observers.captures
-        self._recorder = Recorder(driver, self._request.recorded, self._variant.label, lambda: captures.activity)
+            self._recorder = self._new_recorder(self._variant, self._request.recorded)
         if self._variant == EAGER:
             self._while_recording.enter_context(precision.noting_autocasts(self._recorder.autocasts))
+
+    def _new_recorder(
+        self, variant: Variant, checks: frozenset[str], widened_to: torch.dtype | None = None
+    ) -> Recorder:
+        captures = self._observers.captures
+        recorder = Recorder(self._driver, checks, self._folder, variant.label, lambda: captures.activity)
+        recorder.recording.start = self._start
+        recorder.recording.widened_to = dtype_name(widened_to) if widened_to else ""
+        return recorder
 
     def answer(self, request: protocol.BuildRequest) -> object:
         if isinstance(request, protocol.TimeBlock):  # the engine holds the device for this
@@ -88,18 +100,21 @@ class RunningBuild:
                     return self._run_pass(request)
                 case protocol.Finish():
                     return self._finish()
+                case protocol.RecordReference():
+                    self._record_reference()
+                    return None
                 case protocol.Draw():
                     self._announce("sampling its randomness")
-                    randomness.draw(self._recorder, request.passes, self._file("draws"))
+                    draws.draw(self._recorder, request.passes, self._file("draws"))
                     return None
                 case protocol.Compare():
                     self._announce("comparing values")
-                    return compare.compare(Path(self._request.folder), request)
+                    return compare.compare(self._folder, request, self._device)
                 case protocol.Count():
-                    return self._count(request)
+                    return self._count()
 
     def _file(self, kind: str) -> Path:
-        return file_of(Path(self._request.folder), self._variant, kind)
+        return file_of(self._folder, self._variant, kind)
 
     def _before_call(self, pass_index: int, call: int) -> None:
         self._announce(f"call {call + 1}" + (f" of pass {pass_index + 1}" if pass_index else ""))
@@ -109,10 +124,15 @@ class RunningBuild:
     def _run_pass(self, request: protocol.RunPass) -> protocol.PassReport:
         observers, began = self._observers, time.perf_counter()
         building, waited_s, graph_runs = observers.building, self._turns.waited_s, observers.count_graph_runs()
-        in_calls_s = self._recorder.run(request.index, self._before_call, keep=request.record)
+        self._notes = about.OutputNotes(self._driver.workload)
+        in_calls_s = self._recorder.run(request.index, self._before_call, self._notes.add, keep=request.record)
+        found_queue = self._driver.restorer.learn()
+        # If only the compiled build changes them, that is a finding of `state`.
+        if self._driver.restorer.cannot_restore and not (self._variant.compiled and "state" in self._request.recorded):
+            raise GateError("The calls change parameters that are too large to copy and restore. Set `grad=True`.")
         waited_s = self._turns.waited_s - waited_s
         self._pass_s.append(in_calls_s - waited_s)
-        settled = observers.building == building and not self._recorder.found_queue
+        settled = observers.building == building and not found_queue
         if settled or request.index == 0:
             self._graph_runs.append(graph_runs())
         else:
@@ -123,8 +143,7 @@ class RunningBuild:
         observers = self._observers
         observers.dynamo.position = None
         self._announce("saving its values")
-        if self._request.recorded:
-            self._recorder.save(self._file("values"))
+        self._recorder.save(self._file("values"))
         self._while_recording.close()
         ran_graphs = observers.dynamo.optimized_runs or observers.captures.replays
         if ran_graphs and not self._variant.compiled and not self._case.spec.eager_only:
@@ -141,7 +160,25 @@ class RunningBuild:
             random=self._recorder.drew_random,
             footprint_bytes=memory.footprint(self._device),
             recording_problem=self._recorder.problem,
+            half_precision=self._recorder.half_precision,
+            repeats=self._recorder.recording.repeats,
+            stateless=not self._driver.workload.grad and not self._driver.restorer.changes_tensors,
         )
+
+    def _record_reference(self) -> None:
+        """This spares a process, a second copy of the weights, and the time to make both."""
+        self._announce("recording the reference")
+        dtype = reference.dtype_for(self._driver, self._recorder.half_precision)
+        try:
+            with reference.widened(self._driver, dtype):
+                recorder = self._new_recorder(REFERENCE, frozenset({"numerics"}), dtype)
+                recorder.run(0, lambda pass_index, call: None, lambda output: None, keep=True)
+                recorder.save(file_of(self._folder, REFERENCE))
+        finally:
+            if self._device.type == "cuda":
+                torch.cuda.empty_cache()
+        if recorder.problem:
+            raise GateError(recorder.problem)
 
     def _time_block(self, request: protocol.TimeBlock) -> protocol.Block:
         compiles = self._observers.dynamo.activity
@@ -167,10 +204,11 @@ class RunningBuild:
             if value is not None:
                 self._fields[reading.field] = value
 
-    def _count(self, request: protocol.Count) -> Measurement:
+    def _count(self) -> Measurement:
         self._announce("counting")
         driver, observers = self._driver, self._observers
-        replay = Replay(driver, observers, self._recorder.outputs, request.trace_file)
+        trace_dir = self._request.trace_dir
+        replay = Replay(driver, observers, self._notes.outputs, trace_dir and f"{trace_dir}/profile.json")
         for reading in self._request.readings:
             if not reading.observed:
                 self._read(reading, replay)
@@ -186,7 +224,7 @@ class RunningBuild:
             environment=machine.environment(self._device),
             definition=self._definition,
             calls=len(driver.calls),
-            about=about.describe(driver, self._recorder.outputs),
+            about=about.describe(driver, self._notes),
             graph_runs=graph_runs if self._variant.compiled else None,
             missing=tuple(self._missing),
             **self._fields,

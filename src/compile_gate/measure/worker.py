@@ -37,7 +37,7 @@ def _prepare(suite: Suite, request: protocol.Prepare, announce: Callable[[str], 
     os.environ |= {"TORCHINDUCTOR_CACHE_DIR": request.cache_dir, "TRITON_CACHE_DIR": f"{request.cache_dir}/triton"}
     inductor.configure(request.compile_threads)
     if request.trace_dir:
-        dynamo.trace_to(request.trace_dir)
+        dynamo.trace_to(f"{request.trace_dir}/compile-trace")
     return RunningBuild(_held.changes, suite.cases[request.case_id], request, announce)
 
 

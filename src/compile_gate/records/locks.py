@@ -4,7 +4,7 @@ import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _POLL_S = 0.005
@@ -61,3 +61,12 @@ def folder_held(folder: Path) -> Iterator[None]:
         yield
     finally:
         release(descriptor)
+
+
+def holders(path: str) -> list[int]:
+    """The processes that hold a lock, as far as the system says."""
+    with suppress(OSError):
+        inode = f":{Path(path).stat().st_ino}"
+        rows = [line.split() for line in Path("/proc/locks").read_text().splitlines()]
+        return [int(row[4]) for row in rows if row[1] == "FLOCK" and row[5].endswith(inode)]
+    return []

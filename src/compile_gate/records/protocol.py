@@ -89,7 +89,8 @@ class Prepare(Record):
     compile_threads: int = 1
     cold: bool = False
     gpu_lock: str | None = None
-    trace_dir: str | None = None
+    trace_dir: str | None = None  # for torch's compile trace and the profile of the first call
+    half_precision: bool = False  # for the reference: what the eager build found
 
 
 class RunPass(Record):
@@ -113,6 +114,14 @@ class Built(Record):
     footprint_bytes: int = 0
     packages: dict[str, str] = field(default_factory=dict)
     recording_problem: str | None = None
+    half_precision: bool = False
+    repeats: bool = False  # every recorded pass gave the same values, bit for bit
+    stateless: bool = False  # it has no gradients, and its calls change no tensor
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase
+
+
+class RecordReference(Record):
+    """To a stateless eager build that repeats: record one more pass, widened, as the reference."""
 
 
 class Draw(Record):
@@ -159,8 +168,6 @@ class Block(Record):
 class Count(Record):
     """Run the probes that slow a process down for good, after all timing. The reply is the whole `Measurement`."""
 
-    trace_file: str | None = None
-
 
 RefusalKind = Literal[
     "skip",  # the case skipped itself
@@ -182,5 +189,5 @@ class Refusal(Record):
     output_overwritten: bool = False  # the workload read an output of an earlier CUDA graph replay
 
 
-BuildRequest = RunPass | Finish | Draw | Compare | TimeBlock | Count
+BuildRequest = RunPass | Finish | RecordReference | Draw | Compare | TimeBlock | Count
 Request = Fork | Reap | Serve | Inspect | Load | Prepare | BuildRequest

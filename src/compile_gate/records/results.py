@@ -1,6 +1,7 @@
 """The outcome of a run: everything that `report` and `refresh --from` need."""
 
 from collections.abc import Iterable
+from dataclasses import field
 from typing import Literal
 
 from compile_gate.records.cases import Shard
@@ -86,6 +87,8 @@ class CaseResult(Record):
     artifacts: str = ""
     checks: tuple[Account, ...] = ()
     new: bool = False  # there was nothing to compare it with: neither a baseline nor a base revision
+    seconds: dict[str, float] = field(default_factory=dict)  # where its time went, by phase
+    build_seconds: dict[str, dict[str, float]] = field(default_factory=dict)  # the same for each build; they overlap
 
     @property
     def wrong(self) -> bool:

@@ -45,7 +45,11 @@ class AgainstReference(Record):
 
 
 class WrongElements(Record):
-    """The elements of a value that are beyond the tolerance. The worst one is kept as printed, since it may be NaN."""
+    """The elements of a value that are beyond the tolerance. The worst one is kept as printed, since it may be NaN.
+
+    If `block` is more than 1, the value was too large to keep. The counts and errors are then of the weighted sums of
+    blocks of that many elements, and `worst_index` is where the worst block begins.
+    """
 
     dtype: str
     total: int
@@ -54,6 +58,7 @@ class WrongElements(Record):
     worst_index: tuple[int, ...]
     worst_compiled: str
     worst_eager: str
+    block: int = 1
     wrong_at_coarsest_dtype: int = 0  # beyond the tolerance of the coarsest dtype in which the workload computes
     eager_rms: float = 0.0
     error_rms: float = 0.0
@@ -73,6 +78,7 @@ DifferenceKind = Literal[
     "form",  # another type or shape, or only one build has the value
     "elements",  # elements beyond the tolerance
     "nonfinite",  # NaN or Inf
+    "written",  # only the compiled build changed a parameter that was too large to copy
     "opaque",  # a value that the gate cannot look into
     "unrepeated",  # eager repeats the value from pass to pass, and the compiled build does not
     "aligned",  # elements beyond the tolerance in the build whose random numbers are aligned to eager's
@@ -124,7 +130,7 @@ class Comparison(Record):
     refutations: tuple[Refutation, ...] = ()
     coarsest_dtype: str = "float64"
     draws: int = 0  # passes without reseeding; 0 if the workload draws no random numbers
-    has_reference: bool = False
+    reference_dtype: str = ""  # empty if there is no reference
     reference_problem: str = ""  # why there is none, if one was tried
     other_start: Place | None = None  # a tensor that differed between the builds before the first call
     reference_other_start: bool = False

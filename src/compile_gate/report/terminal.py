@@ -70,6 +70,9 @@ class TerminalProgress:
         else:
             write([text], sys.stderr)
 
+    def still_working(self, text: str) -> None:
+        self.say(one_line(text))
+
     def _show_running(self) -> None:
         if self._live:
             self._live.update(

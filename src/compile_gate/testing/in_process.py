@@ -1,7 +1,8 @@
 """Executing a case's plan in the caller's own process: each build in turn, from the same start."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from compile_gate.engine.cases.executor import Executor
 from compile_gate.engine.cases.knowledge import SECOND_OPINIONS
 from compile_gate.engine.cases.steps import Order
 from compile_gate.engine.timing.sampling import Sample, TimedAs, Timer
+from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.measure import blame, frames, machine
 from compile_gate.measure.build import RunningBuild
@@ -45,7 +47,7 @@ class _LocalWorker:
             assert isinstance(request, protocol.BuildRequest)
             return self._build.answer(request)
         except Exception as error:
-            if self._variant in SECOND_OPINIONS:
+            if self._variant in SECOND_OPINIONS or isinstance(request, protocol.RecordReference):
                 raise WorkerError(blame.refusal_for(error), self._variant.label, "") from None
             raise blame.cause_of(error) from None
 
@@ -62,8 +64,17 @@ class _LocalHost:
     def has_base(self) -> bool:
         return False
 
-    def admit(self, alone: bool) -> None:
+    def admit(self, need: Need) -> None:
         pass
+
+    def in_background(self, work: Callable[[], protocol.Built]) -> Future[protocol.Built]:
+        """At once and on this thread, since torch keeps its modes for each thread."""
+        future: Future[protocol.Built] = Future()
+        try:
+            future.set_result(work())
+        except WorkerError as error:
+            future.set_exception(error)
+        return future
 
     def working(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -83,9 +94,10 @@ class _LocalHost:
             folder=self._folder,
             recorded=order.recorded,
             readings=order.readings,
+            half_precision=order.half_precision,
         )
 
-    def note_built(self, variant: Variant) -> None:
+    def note_built(self, variant: Variant, built: protocol.Built) -> None:
         pass
 
     def time(self, timers: Mapping[TimedAs, Timer], tolerance: float) -> Sample:

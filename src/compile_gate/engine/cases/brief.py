@@ -18,10 +18,11 @@ def of_base(variant: Variant) -> Variant:
 
 
 class Room(Record):
-    """This case's share of the machine, for builds that live at once."""
+    """What the machine has for builds that live at once."""
 
-    builds: int = 1
-    memory_bytes: int = 0
+    builds: int = 1  # this case's share of the cores
+    share_bytes: int = 0  # this case's share of the memory, for timing several samples in one go
+    device_bytes: int = 0  # all the memory that builds may take
 
 
 class Brief(Record):
@@ -36,6 +37,7 @@ class Brief(Record):
     refreshing: bool = False
     blind: tuple[Missing, ...] = ()  # the checks whose probes failed the self-test
     room: Room = Room()
+    footprint_bytes: int | None = None  # what one build is expected to take, from an earlier run or the baseline
     with_eager: bool = True  # False spares the eager build, for a caller whose checks do not need it
 
     @property

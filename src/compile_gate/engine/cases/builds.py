@@ -1,6 +1,8 @@
 """A build as the engine sees it: a group of workers that all get the same requests, so that they stay in step."""
 
 import dataclasses
+import itertools
+import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -15,6 +17,7 @@ RECORDED_PASSES = 3
 MAX_PASSES = 12
 _MIN_DRAWS, _MAX_DRAWS, _DRAWING_S = 16, 64, 5.0
 _MAX_CALLS_IN_A_BLOCK = 2000
+_PHASES = ("factory", "first pass", "later passes")
 
 
 class Member(Protocol):
@@ -37,20 +40,28 @@ class BuildGroup:
 
         return in_parallel(ask, self.members, len(self.members))
 
-    def start(self, request: protocol.Prepare) -> protocol.Built:
-        """Build, make the recorded passes, and make more until one leaves every worker as it was."""
+    def start(self, request: protocol.Prepare, passes: int | None = None) -> protocol.Built:
+        """Build, and make that many passes; or else the recorded ones, and more until one changes no worker."""
+        marks = [time.monotonic()]
         self._ask(request, None)
-        for index in range(MAX_PASSES):
+        marks.append(time.monotonic())
+        for index in range(passes or MAX_PASSES):
             reports = self._ask(protocol.RunPass(index=index, record=index < RECORDED_PASSES), protocol.PassReport)
             self._recorded_pass_s = max(report.seconds for report in reports)
+            marks += [time.monotonic()] if index == 0 else []
             if index + 1 >= RECORDED_PASSES and all(report.settled for report in reports):
                 break
         replies: list[protocol.Built] = self._ask(protocol.Finish(), protocol.Built)
+        spans = itertools.pairwise((*marks, time.monotonic()))
         return dataclasses.replace(
             replies[0],
             random=any(each.random for each in replies),
             footprint_bytes=sum(each.footprint_bytes for each in replies),
+            seconds={phase: round(end - began, 2) for phase, (began, end) in zip(_PHASES, spans, strict=True)},
         )
+
+    def record_reference(self) -> None:
+        self._ask(protocol.RecordReference(), None)
 
     def draw(self) -> None:
         affordable = int(_DRAWING_S / max(self._recorded_pass_s, 1e-6))
@@ -70,6 +81,6 @@ class BuildGroup:
         self._last_block = max(blocks, key=lambda block: block.wall_us)
         return self._last_block
 
-    def count(self, trace_file: str | None = None) -> Measurement:
-        found: Measurement = self._ask(protocol.Count(trace_file=trace_file), Measurement)[0]
+    def count(self) -> Measurement:
+        found: Measurement = self._ask(protocol.Count(), Measurement)[0]
         return found

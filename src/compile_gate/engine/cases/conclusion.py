@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from compile_gate.engine.cases.brief import Brief, of_base
-from compile_gate.engine.cases.knowledge import Known
+from compile_gate.engine.cases.knowledge import SAMPLING, Known
 from compile_gate.engine.cases.steps import Failed
 from compile_gate.engine.timing import sampling
 from compile_gate.judge import accounts, arbiter, same_work, wording
@@ -23,7 +23,7 @@ _FROM_EAGER = {figures.field for check in CHECKS.values() for figures in check.f
 
 
 def time_is_spent(brief: Brief, known: Known) -> bool:
-    return known.sampling_s > brief.rules.latency.time_budget / 1e6
+    return known.seconds.get(SAMPLING, 0.0) > brief.rules.latency.time_budget / 1e6
 
 
 def _result(
@@ -111,7 +111,10 @@ def _joined(known: Known, subject: Variant, eager: Variant) -> Measurement:
 def _with_values(brief: Brief, known: Known, now: Measurement) -> Measurement:
     if known.comparison is None or known.is_broken(brief.recorded):
         return now
-    values = dataclasses.replace(known.comparison, reference_problem=known.unavailable.get(REFERENCE, ""))
+    values = dataclasses.replace(
+        known.comparison,
+        reference_problem="" if known.comparison.reference_dtype else known.unavailable.get(REFERENCE, ""),
+    )
     values = arbiter.real_differences(values, brief.rules)
     missing = now.missing
     if problem := known.unavailable.get(ALIGNED):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Protocol, TypeVar
@@ -11,6 +12,7 @@ from compile_gate.engine.cases.builds import BuildGroup, Member
 from compile_gate.engine.cases.steps import Build, Failed, Order, Outcome, Step
 from compile_gate.engine.parallel import in_parallel
 from compile_gate.engine.timing.sampling import Sample, TimedAs, Timer
+from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.records import protocol
 from compile_gate.records.variants import Builder, Revision, Variant
@@ -22,13 +24,19 @@ class Host(Protocol):
     """Where the builds of one case run."""
 
     timeout_s: float
-    waited_s: float  # so far, for turns on the device
+
+    @property
+    def waited_s(self) -> float:
+        """So far, for memory and for turns on the device."""
 
     def has_base(self) -> bool:
         """Whether the base revision has the case."""
 
-    def admit(self, alone: bool) -> None:
-        """Wait until builds may start."""
+    def admit(self, need: Need) -> None:
+        """Wait until the device has room."""
+
+    def in_background(self, work: Callable[[], protocol.Built]) -> Future[protocol.Built]:
+        """Begin to make a build."""
 
     def working(self) -> AbstractContextManager[None]:
         """Held for all work that must not run beside anyone's timing."""
@@ -38,12 +46,12 @@ class Host(Protocol):
 
     def request(self, order: Order) -> protocol.Prepare: ...
 
-    def note_built(self, variant: Variant) -> None: ...
+    def note_built(self, variant: Variant, built: protocol.Built) -> None: ...
 
     def time(self, timers: Mapping[TimedAs, Timer], tolerance: float) -> Sample: ...
 
     def stop(self) -> None:
-        """End all workers, and give up the admission."""
+        """End all workers, also those that are still building, and give up the admission."""
 
 
 class _BuildError(Exception):
@@ -62,6 +70,7 @@ class Executor:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._groups: dict[Build, BuildGroup] = {}
+        self._building: dict[Build, Future[protocol.Built]] = {}
 
     def execute(self, step: Step) -> tuple[Outcome, float]:
         """The step's outcome, and the seconds that it took without waiting."""
@@ -82,8 +91,8 @@ class Executor:
     def _start(self, order: Order) -> protocol.Built:
         variant = order.build.variant
         group = self._groups[order.build] = BuildGroup(self._host.start(variant), self._host.timeout_s)
-        built = group.start(self._host.request(order))
-        self._host.note_built(variant)
+        built = group.start(self._host.request(order), order.passes)
+        self._host.note_built(variant, built)
         return built
 
     def _timer(self, build: Build) -> Timer:
@@ -95,9 +104,14 @@ class Executor:
             case steps.FindBase():
                 return _blaming(Variant(builder=Builder.EAGER, revision=Revision.BASE), self._host.has_base)
             case steps.Start():
-                self._host.admit(step.alone)
-                orders = {order.build: order for order in step.orders}
-                return self._each(orders, lambda build: self._start(orders[build]))
+                if step.need:
+                    self._host.admit(step.need)
+                for order in step.orders:
+                    self._building[order.build] = self._host.in_background(partial(self._start, order))
+            case steps.Await():
+                return {build: _blaming(build.variant, self._building.pop(build).result) for build in step.builds}
+            case steps.BorrowReference():
+                self._each([step.by], lambda build: groups[build].record_reference())
             case steps.Draw():
                 self._each(step.builds, lambda build: groups[build].draw())
             case steps.Compare():
@@ -109,6 +123,7 @@ class Executor:
             case steps.Count():
                 return self._each(step.builds, lambda build: groups[build].count())
             case steps.Stop():
-                groups.clear()
                 self._host.stop()
+                groups.clear()
+                self._building.clear()
         return None

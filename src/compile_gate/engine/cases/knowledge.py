@@ -16,6 +16,18 @@ from compile_gate.records.variants import ALIGNED, REFERENCE, Revision, Variant
 
 # Builds that are made only where they can tell something. A case does not end because one of them fails.
 SECOND_OPINIONS = (REFERENCE, ALIGNED)
+SAMPLING = "further samples"  # the phase that the rule's `time_budget` bounds
+_PHASES = {
+    steps.FindBase: "finding the base",
+    steps.Start: "building",
+    steps.Await: "building",
+    steps.BorrowReference: "reference",
+    steps.Draw: "drawing",
+    steps.Compare: "comparing",
+    steps.Time: "timing",
+    steps.Count: "counting",
+    steps.Stop: "stopping",
+}
 
 
 class Known(Record):
@@ -23,9 +35,11 @@ class Known(Record):
     base: Literal["unknown", "present", "absent"] = "unknown"
     base_problem: str = ""  # why the base revision could not run the case
     live: tuple[Build, ...] = ()
+    pending: tuple[Build, ...] = ()  # those of the live builds that have not settled yet
     abandoned: bool = False  # a step failed, and the live builds must be stopped
     fatal: Failed | None = None
     built: dict[Variant, protocol.Built] = field(default_factory=dict)
+    borrowed: Literal["untried", "recorded", "failed"] = "untried"  # a reference from the eager build itself
     drawn: frozenset[Variant] = frozenset()
     compared: protocol.Compare | None = None  # the request that gave `comparison`
     comparison: Comparison | None = None
@@ -34,8 +48,8 @@ class Known(Record):
     timed: frozenset[Build] = frozenset()
     samples: dict[int, Sample] = field(default_factory=dict)
     goal: Goal = Goal()
-    sampling_s: float = 0.0  # spent on samples after the first, which the rule's `time_budget` bounds
     broken: tuple[Missing, ...] = ()  # checks that are lost to a fault of the gate's own
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase
 
     def is_broken(self, checks: frozenset[str]) -> bool:
         return any(missing.check in checks for missing in self.broken)
@@ -54,22 +68,38 @@ def _start_over(known: Known) -> Known:
         base_problem=known.base_problem,
         live=known.live,
         abandoned=bool(known.live),
-        sampling_s=known.sampling_s,
+        seconds=known.seconds,
     )
+
+
+def _after_failed_opinion(known: Known, failed: Failed) -> Known:
+    """The other live builds go on. For want of memory it is tried again alone, and then the case is an error:
+    a verdict without it would depend on what else was on the device."""
+    variant, others = failed.variant, [build for build in known.live if build.variant != failed.variant]
+    known = dataclasses.replace(
+        known,
+        built={each: built for each, built in known.built.items() if each != variant},
+        pending=tuple(build for build in known.pending if build.variant != variant),
+        abandoned=not others,
+    )
+    if failed.refusal.kind == "resources" and not known.alone:
+        return dataclasses.replace(known, alone=True)
+    if failed.refusal.kind == "resources" and variant == REFERENCE:
+        return dataclasses.replace(known, fatal=failed)
+    return dataclasses.replace(known, unavailable=known.unavailable | {variant: failed.refusal.message})
 
 
 def _after_failure(brief: Brief, known: Known, step: Step, failed: Failed) -> Known:
     kind, variant = failed.refusal.kind, failed.variant
+    if isinstance(step, steps.BorrowReference):
+        return dataclasses.replace(known, borrowed="failed")
     if kind == "gate" and isinstance(step, (steps.Draw, steps.Compare, steps.Time)):
         return _broken(known, brief.timed if isinstance(step, steps.Time) else brief.recorded, failed.refusal.message)
+    if variant in SECOND_OPINIONS:
+        return _after_failed_opinion(known, failed)
     known = dataclasses.replace(known, abandoned=bool(known.live))
-    if variant in SECOND_OPINIONS:
-        known = dataclasses.replace(known, built={each: b for each, b in known.built.items() if each != variant})
     if kind == "resources" and not known.alone:
-        known = dataclasses.replace(known, alone=True)
-        return known if variant in SECOND_OPINIONS else _start_over(known)
-    if variant in SECOND_OPINIONS:
-        return dataclasses.replace(known, unavailable=known.unavailable | {variant: failed.refusal.message})
+        return _start_over(dataclasses.replace(known, alone=True))
     if isinstance(step, steps.FindBase):
         return dataclasses.replace(known, base="absent", base_problem=failed.refusal.message)
     if variant.revision is Revision.BASE and kind in ("raised", "skip", "declaration"):
@@ -77,14 +107,17 @@ def _after_failure(brief: Brief, known: Known, step: Step, failed: Failed) -> Kn
     return dataclasses.replace(known, fatal=failed)
 
 
-def _after_start(brief: Brief, known: Known, replies: dict[Build, protocol.Built]) -> Known:
+def _after_building(brief: Brief, known: Known, replies: dict[Build, protocol.Built]) -> Known:
+    known = dataclasses.replace(known, pending=tuple(build for build in known.pending if build not in replies))
     first = {build.variant: built for build, built in replies.items() if build.sample == 0}
     for variant, built in first.items():
         if built.recording_problem and variant in SECOND_OPINIONS:
             return dataclasses.replace(known, unavailable=known.unavailable | {variant: built.recording_problem})
         if built.recording_problem and not known.is_broken(brief.recorded):
             known = _broken(known, brief.recorded, built.recording_problem)
-    return dataclasses.replace(known, built=known.built | first)
+    # A reference of its own replaces a borrowed one under the same name, so the values must be compared again.
+    compared = None if REFERENCE in first else known.compared
+    return dataclasses.replace(known, built=known.built | first, compared=compared)
 
 
 def _after_timing(known: Known, step: steps.Time, sample: Sample) -> Known:
@@ -95,19 +128,32 @@ def _after_timing(known: Known, step: steps.Time, sample: Sample) -> Known:
     return dataclasses.replace(known, timed=timed, samples=known.samples | {number: sample})
 
 
+def _phase(known: Known, step: Step) -> str:
+    if any(build.sample for build in known.live):
+        return SAMPLING
+    if known.live and known.live[0].variant in SECOND_OPINIONS:
+        return known.live[0].variant.label
+    return _PHASES[type(step)]
+
+
 def learn(brief: Brief, known: Known, step: Step, outcome: Outcome, seconds: float) -> Known:
     """`seconds` is how long the step took, without waiting for its turn."""
     if isinstance(step, steps.Start):
-        known = dataclasses.replace(known, live=tuple(order.build for order in step.orders), goal=step.goal)
-    if any(build.sample for build in known.live):
-        known = dataclasses.replace(known, sampling_s=known.sampling_s + seconds)
+        builds = tuple(order.build for order in step.orders)
+        known = dataclasses.replace(known, live=known.live + builds, pending=known.pending + builds, goal=step.goal)
+    phase = _phase(known, step)
+    known = dataclasses.replace(known, seconds=known.seconds | {phase: known.seconds.get(phase, 0.0) + seconds})
     if isinstance(outcome, Failed):
         return _after_failure(brief, known, step, outcome)
     match step:
         case steps.FindBase():
             return dataclasses.replace(known, base="present" if outcome else "absent")
         case steps.Start():
-            return _after_start(brief, known, cast(dict[Build, protocol.Built], outcome))
+            return known
+        case steps.Await():
+            return _after_building(brief, known, cast(dict[Build, protocol.Built], outcome))
+        case steps.BorrowReference():
+            return dataclasses.replace(known, borrowed="recorded")
         case steps.Draw():
             return dataclasses.replace(known, drawn=known.drawn.union(build.variant for build in step.builds))
         case steps.Compare():
@@ -118,4 +164,4 @@ def learn(brief: Brief, known: Known, step: Step, outcome: Outcome, seconds: flo
             counted = {build.variant: found for build, found in cast(dict[Build, Measurement], outcome).items()}
             return dataclasses.replace(known, counted=known.counted | counted)
         case steps.Stop():
-            return dataclasses.replace(known, live=(), abandoned=False)
+            return dataclasses.replace(known, live=(), pending=(), abandoned=False)

@@ -1,16 +1,22 @@
 """The life of a case as one pure function: from what is known to the next step."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 from compile_gate.engine.cases import conclusion, steps
 from compile_gate.engine.cases.brief import Brief, of_base
+from compile_gate.engine.cases.builds import RECORDED_PASSES
 from compile_gate.engine.cases.knowledge import SECOND_OPINIONS, Known, learn
 from compile_gate.engine.cases.steps import Build, Done, Goal, Order, Outcome, Step
+from compile_gate.engine.workers.admission import Need
 from compile_gate.judge import arbiter
 from compile_gate.judge.evidence import More
 from compile_gate.records import protocol
 from compile_gate.records.results import CaseResult
 from compile_gate.records.variants import ALIGNED, EAGER, REFERENCE, Variant
+
+# If a build takes no more than this share of the device, the aligned one compiles beside the subject, and not after.
+_SMALL_SHARE = 0.125
 
 
 def _compares_values(brief: Brief, known: Known) -> bool:
@@ -26,22 +32,84 @@ def _first_builds(brief: Brief, known: Known) -> tuple[Variant, ...]:
     return (*brief.builds, *(brief.base_builds if against else ()))
 
 
-def _on_values(brief: Brief, known: Known, first: Sequence[Build]) -> Step | None:
-    if not first or not _compares_values(brief, known):
-        return None
-    undrawn = tuple(build for build in first if build.variant in brief.builds and build.variant not in known.drawn)
-    if undrawn and _is_random(brief, known):
-        return steps.Draw(builds=undrawn)
+def _footprint(brief: Brief, known: Known) -> int | None:
+    """What one build takes: as measured, or else as expected."""
+    measured = (built.footprint_bytes for variant, built in known.built.items() if variant not in SECOND_OPINIONS)
+    return max(measured, default=brief.footprint_bytes)
+
+
+def _takes_turns(brief: Brief, known: Known, builds: int) -> bool:
+    """Whether this many builds cannot live at once."""
+    return known.alone or (builds > 1 and builds * (_footprint(brief, known) or 0) > brief.room.device_bytes)
+
+
+def _start(brief: Brief, known: Known, orders: Sequence[Order], goal: Goal | None = None) -> steps.Start:
+    footprint = _footprint(brief, known)
+    need = Need(size_bytes=footprint and footprint * (len(known.live) + len(orders)), alone=known.alone)
+    return steps.Start(orders=tuple(orders), need=need, goal=goal or known.goal)
+
+
+def _start_first_builds(brief: Brief, known: Known) -> steps.Start | None:
+    """All at once if they are known to fit. Otherwise the first goes ahead, and shows how much memory one takes."""
+    first = _first_builds(brief, known)
+    waiting = [each for each in first if each not in known.counted and Build(variant=each) not in known.live]
+    # Only a case whose size was unknown may ask for more memory while it holds some, so that none waits in a circle.
+    may_grow = not known.live or brief.footprint_bytes is None
+    if _footprint(brief, known) is None or _takes_turns(brief, known, len(first)) or not may_grow:
+        waiting = [] if known.live else waiting[:1]
+    recorded = {variant: brief.recorded if variant in brief.builds else frozenset() for variant in waiting}
+    orders = [
+        Order(build=Build(variant=each), recorded=recorded[each], readings=brief.readings(each)) for each in waiting
+    ]
+    return _start(brief, known, orders) if orders else None
+
+
+def _order_opinion(brief: Brief, known: Known, variant: Variant) -> Order:
+    eager = known.built[EAGER]
+    passes = 1 if variant == ALIGNED or eager.repeats else RECORDED_PASSES
+    return Order(
+        build=Build(variant=variant), recorded=brief.recorded, passes=passes, half_precision=eager.half_precision
+    )
+
+
+def _wants_aligned(brief: Brief, known: Known) -> bool:
+    untried = ALIGNED not in known.built | known.unavailable and Build(variant=ALIGNED) not in known.live
+    return untried and _is_random(brief, known) and "randomness" in brief.recorded
+
+
+def _wants_to_borrow(brief: Brief, known: Known) -> bool:
+    """A model in half precision needs a reference as a rule, so it gets one while the compiled build is not ready."""
+    eager = known.built.get(EAGER)
+    if not eager or not eager.repeats or not eager.stateless or known.borrowed != "untried" or brief.subject == EAGER:
+        return False
+    if known.comparison:
+        return arbiter.wants_reference(known.comparison, brief.rules)
+    tolerance = brief.tolerances.get("numerics")
+    return eager.half_precision and not eager.random and tolerance is not None and not tolerance.stated
+
+
+def _beside_the_builds(brief: Brief, known: Known) -> Step | None:
+    """Work on values that need not wait for the builds that are still compiling."""
+    settled = [build for build in known.live if build.sample == 0 and build not in known.pending]
+    is_small = _SMALL_SHARE * brief.room.device_bytes >= (_footprint(brief, known) or 0)
+    if settled and is_small and not known.alone and _wants_aligned(brief, known):
+        return steps.Start(orders=(_order_opinion(brief, known, ALIGNED),), need=None, goal=known.goal)
+    if Build(variant=EAGER) in settled and _wants_to_borrow(brief, known):
+        return steps.BorrowReference(by=Build(variant=EAGER))
+    undrawn = tuple(build for build in settled if build.variant in brief.builds and build.variant not in known.drawn)
+    return steps.Draw(builds=undrawn) if undrawn and _is_random(brief, known) else None
+
+
+def _compare(brief: Brief, known: Known) -> steps.Compare | None:
     request = protocol.Compare(
         subject=brief.subject,
         eager=EAGER,
         tolerances=brief.tolerances,
-        reference=REFERENCE if REFERENCE in known.built else None,
+        reference=REFERENCE if REFERENCE in known.built or known.borrowed == "recorded" else None,
         aligned=ALIGNED if ALIGNED in known.built else None,
     )
-    if brief.subject in known.built and request != known.compared:
-        return steps.Compare(by=first[0], request=request)
-    return None
+    is_due = brief.subject in known.built and request != known.compared and known.live[0].sample == 0
+    return steps.Compare(by=known.live[0], request=request) if is_due else None
 
 
 def _on_times(brief: Brief, known: Known) -> Step | None:
@@ -53,27 +121,29 @@ def _on_times(brief: Brief, known: Known) -> Step | None:
 
 
 def _with_live_builds(brief: Brief, known: Known) -> Step:
-    """Compare, time, count and stop, in that order, as far as each is still needed."""
-    if known.abandoned:
-        return steps.Stop()
-    first = [build for build in known.live if build.sample == 0]
-    if step := _on_values(brief, known, first) or _on_times(brief, known):
+    """Wait, compare, time, count and stop, in that order, as far as each is still needed."""
+    compares = _compares_values(brief, known)
+    if compares and (step := _beside_the_builds(brief, known)):
         return step
-    uncounted = tuple(b for b in first if b.variant not in SECOND_OPINIONS and b.variant not in known.counted)
+    if known.pending:  # the first builds one by one, since each that settles may make other work possible
+        return steps.Await(builds=known.pending if known.pending[0].sample else known.pending[:1])
+    if step := (_compare(brief, known) if compares else None) or _on_times(brief, known):
+        return step
+    first = (build for build in known.live if build.sample == 0 and build.variant not in SECOND_OPINIONS)
+    uncounted = tuple(build for build in first if build.variant not in known.counted)
     return steps.Count(builds=uncounted) if uncounted else steps.Stop()
-
-
-def _start(known: Known, orders: Sequence[Order], goal: Goal | None = None) -> steps.Start:
-    return steps.Start(orders=tuple(orders[:1] if known.alone else orders), alone=known.alone, goal=goal or known.goal)
 
 
 def _second_opinion(brief: Brief, known: Known) -> Variant | None:
     if known.comparison is None or not _compares_values(brief, known):
         return None
-    untried = {variant for variant in SECOND_OPINIONS if variant not in known.built | known.unavailable}
-    if REFERENCE in untried and arbiter.wants_reference(known.comparison, brief.rules):
+    # A borrowed reference may have used caches that eager filled in its own precision, so it can only acquit.
+    doubted = known.borrowed == "recorded" and arbiter.convicted_by_reference(known.comparison, brief.rules)
+    if REFERENCE not in known.built | known.unavailable and (
+        doubted or arbiter.wants_reference(known.comparison, brief.rules)
+    ):
         return REFERENCE
-    return ALIGNED if ALIGNED in untried and _is_random(brief, known) and "randomness" in brief.recorded else None
+    return ALIGNED if _wants_aligned(brief, known) else None
 
 
 def _toward(brief: Brief, known: Known, goal: Goal) -> steps.Start | None:
@@ -82,20 +152,20 @@ def _toward(brief: Brief, known: Known, goal: Goal) -> steps.Start | None:
         return None
     variants = (*brief.builds, *([of_base(brief.subject)] if goal.paired else ()))
 
+    turns = _takes_turns(brief, known, len(variants))
+
     def untimed(number: int) -> list[Order]:
         # Builds that take turns change their order from sample to sample, so that a drift favours neither.
-        builds = (Build(variant=each, sample=number) for each in variants[:: -1 if known.alone and number % 2 else 1])
+        builds = (Build(variant=each, sample=number) for each in variants[:: -1 if turns and number % 2 else 1])
         return [Order(build=build) for build in builds if build not in known.timed]
 
     have = len(known.samples)
-    if have > 1 and goal == known.goal and (begun := untimed(have - 1)):
-        return _start(known, begun, goal)
-    if have >= goal.samples or conclusion.time_is_spent(brief, known):
-        return None
-    footprint = max(built.footprint_bytes for built in known.built.values())
-    at_once = max(1, min(brief.room.builds, brief.room.memory_bytes // max(1, footprint)) // len(variants))
-    numbers = range(have, min(goal.samples, have + at_once))
-    return _start(known, [order for number in numbers for order in untimed(number)], goal)
+    orders = untimed(have - 1) if have > 1 and goal == known.goal else []
+    if not orders and have < goal.samples and not conclusion.time_is_spent(brief, known):
+        builds = min(brief.room.builds, brief.room.share_bytes // (_footprint(brief, known) or 1))
+        numbers = range(have, min(goal.samples, have + max(1, builds // len(variants))))
+        orders = [order for number in numbers for order in untimed(number)]
+    return _start(brief, known, orders[:1] if turns else orders, goal) if orders else None
 
 
 def _wanted_processes(brief: Brief, result: CaseResult, asked: More | None) -> More | None:
@@ -128,18 +198,18 @@ def _after_judging(brief: Brief, known: Known) -> Step | Done:
 
 
 def next_step(brief: Brief, known: Known) -> Step | Done:
-    if known.live:
-        return _with_live_builds(brief, known)
+    if known.abandoned:
+        return steps.Stop()
     if known.fatal:
         return Done(result=conclusion.unmeasured(brief, known, known.fatal))
     if brief.pairing == "against" and known.base == "unknown":
         return steps.FindBase()
-    if waiting := [variant for variant in _first_builds(brief, known) if variant not in known.counted]:
-        recorded = {variant: brief.recorded if variant in brief.builds else frozenset() for variant in waiting}
-        orders = [Order(build=Build(variant=v), recorded=recorded[v], readings=brief.readings(v)) for v in waiting]
-        return _start(known, orders)
+    if start := _start_first_builds(brief, known):
+        return start
+    if known.live:
+        return _with_live_builds(brief, known)
     if opinion := _second_opinion(brief, known):
-        return _start(known, [Order(build=Build(variant=opinion), recorded=brief.recorded)])
+        return _start(brief, known, [_order_opinion(brief, known, opinion)])
     # Times are judged only when a goal is reached, because each look at them is a chance for a false alarm.
     return _toward(brief, known, known.goal) or _after_judging(brief, known)
 
@@ -149,4 +219,6 @@ def run_case(brief: Brief, execute: Callable[[Step], tuple[Outcome, float]]) -> 
     known = Known(alone=brief.spec.exclusive)
     while not isinstance(step := next_step(brief, known), Done):
         known = learn(brief, known, step, *execute(step))
-    return step.result
+    builds = {variant.label: built.seconds for variant, built in known.built.items()}
+    seconds = {phase: round(spent, 2) for phase, spent in known.seconds.items()}
+    return dataclasses.replace(step.result, seconds=seconds, build_seconds=builds)

@@ -2,35 +2,22 @@
 
 import dataclasses
 import shutil
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from compile_gate.engine.cases import conclusion, planner
 from compile_gate.engine.cases.brief import Brief
-from compile_gate.engine.cases.builds import BuildGroup
 from compile_gate.engine.cases.executor import Executor
-from compile_gate.engine.cases.steps import Build, Order
 from compile_gate.engine.cases.worker_host import WorkerHost
 from compile_gate.engine.discovery import elsewhere, unmet
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.runner import Runner
-from compile_gate.engine.workers.process import WorkerError
 from compile_gate.records.baselines import relative_path
 from compile_gate.records.protocol import Load
 from compile_gate.records.results import CaseResult
 
 
-def _write_traces(host: WorkerHost, brief: Brief, folder: Path) -> None:
-    """Build once more with torch's tracing on, which would have slowed the measured build."""
-    order = Order(build=Build(variant=brief.subject), readings=brief.readings(brief.subject))
-    host.admit(brief.spec.exclusive)
-    with suppress(WorkerError), host.working():
-        group = BuildGroup(host.start(brief.subject), host.timeout_s)
-        group.start(dataclasses.replace(host.request(order), trace_dir=str(folder / "compile-trace")))
-        group.count(str(folder / "profile.json"))
-
-
-def _keep_artifacts(host: WorkerHost, brief: Brief, result: CaseResult, artifacts: Path) -> CaseResult:
+def _keep_artifacts(host: WorkerHost, result: CaseResult, artifacts: Path) -> CaseResult:
     name = relative_path(result.runner, result.id).with_suffix("")
     folder = artifacts / name
     shutil.rmtree(folder, ignore_errors=True)
@@ -42,10 +29,10 @@ def _keep_artifacts(host: WorkerHost, brief: Brief, result: CaseResult, artifact
         folder.mkdir(parents=True)
         for label, text in host.logs.items():
             (folder / f"{label.replace(' ', '-')}.log").write_text(text)
+        if failed and host.trace_dir.is_dir():
+            shutil.copytree(host.trace_dir, folder, dirs_exist_ok=True)
     except OSError:
         return result
-    if failed:
-        _write_traces(host, brief, folder)
     return dataclasses.replace(result, artifacts=name.as_posix())
 
 
@@ -56,6 +43,8 @@ def run_in_workers(
         return conclusion.not_for_this_device(brief, reason)
     if reason := unmet(brief.spec):
         return conclusion.skipped(brief, reason)
-    with closing(WorkerHost(runner, brief.spec, load, base)) as host:
+    host = WorkerHost(runner, brief, load, base, traced=artifacts is not None)
+    with runner.workspace.heartbeat.watched(host.activity), closing(host):
         result = planner.run_case(brief, Executor(host).execute)
-        return _keep_artifacts(host, brief, result, artifacts) if artifacts else result
+        result = dataclasses.replace(result, seconds=result.seconds | {"waiting": round(host.waited_s, 2)})
+        return _keep_artifacts(host, result, artifacts) if artifacts else result

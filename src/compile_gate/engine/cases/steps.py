@@ -1,6 +1,7 @@
 """The steps that the planner can ask for, and what an executor answers."""
 
 from compile_gate.engine.timing.sampling import Sample, TimedAs
+from compile_gate.engine.workers.admission import Need
 from compile_gate.records import protocol
 from compile_gate.records.measurement import Measurement
 from compile_gate.records.record import Record
@@ -22,6 +23,8 @@ class Order(Record):
     build: Build
     recorded: frozenset[str] = frozenset()
     readings: tuple[protocol.Reading, ...] = ()
+    passes: int | None = None  # None: as many as it takes to settle
+    half_precision: bool = False  # for the reference
 
 
 class Goal(Record):
@@ -36,11 +39,23 @@ class FindBase(Record):
 
 
 class Start(Record):
-    """Make these builds, and run each until it has settled. `alone`: no other case may use the device meanwhile."""
+    """Begin to make these builds. They run their passes in the background, until an `Await` asks for them."""
 
     orders: tuple[Order, ...]
-    alone: bool
+    need: Need | None  # for these and the live builds together; None for a small build that goes along with those
     goal: Goal
+
+
+class Await(Record):
+    """Wait until these builds have settled."""
+
+    builds: tuple[Build, ...]
+
+
+class BorrowReference(Record):
+    """Let the live eager build record the reference, which spares a build of its own."""
+
+    by: Build
 
 
 class Draw(Record):
@@ -75,7 +90,7 @@ class Done(Record):
     result: CaseResult
 
 
-Step = FindBase | Start | Draw | Compare | Time | Count | Stop
+Step = FindBase | Start | Await | BorrowReference | Draw | Compare | Time | Count | Stop
 
 
 class Failed(Record):
@@ -86,6 +101,6 @@ class Failed(Record):
     failure: Failure
 
 
-# For the steps in the order above: whether the base has the case, each build's reply, nothing, the comparison, the
-# sample, each build's measurement, and nothing.
+# `FindBase` gives a bool, `Await` each build's reply, `Compare` a comparison, `Time` a sample, and `Count` each build's
+# measurement. The other steps give None.
 Outcome = bool | dict[Build, protocol.Built] | Comparison | Sample | dict[Build, Measurement] | Failed | None

@@ -4,22 +4,26 @@ import dataclasses
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from compile_gate.engine.cases.steps import Order
+from compile_gate.engine.cases.brief import Brief
+from compile_gate.engine.cases.steps import Build, Order
 from compile_gate.engine.parallel import in_parallel
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.timing import sampling
+from compile_gate.engine.timing.case_turns import CaseTurns
 from compile_gate.engine.timing.control import Control
 from compile_gate.engine.timing.interference import Interference
+from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.device import cores
 from compile_gate.engine.workers.process import Worker
 from compile_gate.records import protocol
-from compile_gate.records.cases import CaseSpec
-from compile_gate.records.variants import COMPILED, Revision, Variant
+from compile_gate.records.variants import COMPILED, EAGER, Revision, Variant
+from compile_gate.records.wording import listed
 
 # For each sample. It is longer when two revisions are compared, since that is where the verdict is made.
 _TIMING_S, _PAIRED_TIMING_S = 0.8, 2.0
@@ -27,42 +31,74 @@ _MAX_COMPILE_THREADS = 8
 
 
 class WorkerHost:
-    """The `Host` of the commands. `logs` keeps the end of what each variant's workers printed."""
+    """The `Host` of the commands. `logs` keeps the end of what each variant's workers printed.
 
-    def __init__(self, runner: Runner, spec: CaseSpec, load: protocol.Load, base: BaseRevision | None) -> None:
-        self._runner, self._workspace, self._spec, self._base = runner, runner.workspace, spec, base
+    With `traced`, the subject's first build leaves torch's traces in `trace_dir`, in case it fails.
+    """
+
+    def __init__(
+        self, runner: Runner, brief: Brief, load: protocol.Load, base: BaseRevision | None, traced: bool
+    ) -> None:
+        self._runner, self._workspace, self._spec, self._base = runner, runner.workspace, brief.spec, base
+        self._traced = Build(variant=brief.subject) if traced else None
         self._loads = {Revision.CHANGE: load}
         self._folder = Path(tempfile.mkdtemp(dir=self._workspace.scratch))
+        self._turns = CaseTurns(runner.turns)
         self._workers: list[Worker] = []
-        self._alone = self._compiled_before = False
-        self._cache_key = (spec.id, runner.key, runner.environment.torch)
-        self.timeout_s = spec.timeout_s or self._workspace.project.config.timeout / 1e6
-        self.waited_s = 0.0
+        self._building: list[Future[protocol.Built]] = []
+        self._alone = self._compiled_before = self._stopping = False
+        self._footprint_bytes, self._waited_for_room_s = 0, 0.0
+        self._waits_for_room = False
+        self._cache_key = (brief.spec.id, runner.key, runner.environment.torch)
+        self.timeout_s = brief.spec.timeout_s or self._workspace.project.config.timeout / 1e6
+        self.trace_dir = self._folder / "traces"
         self.logs: dict[str, str] = {}
+
+    @property
+    def waited_s(self) -> float:
+        return self._turns.waited_s + self._waited_for_room_s
+
+    def activity(self) -> str:
+        """What the case is doing, for a line of progress."""
+        if self._waits_for_room:
+            doing = f"waiting for memory, which {listed(self._runner.admission.others(self._spec.id)[:3])} may take"
+        elif self._turns.waiting:
+            doing = f"waiting for its turn on the device, which {self._runner.turns.holders()} holds"
+        else:
+            doing = "; ".join(dict.fromkeys(filter(None, (worker.doing for worker in self._workers))))
+        return f"{self._spec.id}: {doing or 'starting or stopping its builds'}"
 
     def has_base(self) -> bool:
         if self._base and (load := self._base.find(self._spec)):
             self._loads[Revision.BASE] = load
         return Revision.BASE in self._loads
 
-    def admit(self, alone: bool) -> None:
-        began, self._alone = time.monotonic(), alone
-        self._runner.admission.enter(self, alone)
-        self.waited_s += time.monotonic() - began
-
-    @contextmanager
-    def _turn(self, lock: AbstractContextManager[None]) -> Iterator[None]:
-        began = time.monotonic()
-        with lock:
-            self.waited_s += time.monotonic() - began
-            yield
+    def admit(self, need: Need) -> None:
+        began, self._alone, self._waits_for_room = time.monotonic(), need.alone, True
+        self._runner.admission.enter(self._spec.id, need)
+        self._waited_for_room_s, self._waits_for_room = self._waited_for_room_s + time.monotonic() - began, False
 
     def working(self) -> AbstractContextManager[None]:
-        return self._turn(self._runner.turns.working())
+        return self._turns.working()
+
+    def in_background(self, work: Callable[[], protocol.Built]) -> Future[protocol.Built]:
+        def in_its_turn() -> protocol.Built:
+            try:
+                return work()
+            finally:
+                self._turns.end_work()
+
+        self._turns.begin_work()
+        thread = ThreadPoolExecutor(1)
+        self._building.append(thread.submit(in_its_turn))
+        thread.shutdown(wait=False)
+        return self._building[-1]
 
     def start(self, variant: Variant) -> Sequence[Worker]:
         worker = self._workspace.launcher.start(self._loads[variant.revision], variant.label)
         self._workers.append(worker)
+        if self._stopping:
+            worker.kill()
         return [worker]
 
     def _compile_threads(self) -> int:
@@ -74,6 +110,9 @@ class WorkerHost:
 
     def request(self, order: Order) -> protocol.Prepare:
         variant, cold = order.build.variant, self._workspace.options.cold
+        if traced := order.build == self._traced:
+            shutil.rmtree(self.trace_dir, ignore_errors=True)
+            self.trace_dir.mkdir()
         return protocol.Prepare(
             case_id=self._spec.id,
             variant=variant,
@@ -85,16 +124,20 @@ class WorkerHost:
             compile_threads=self._compile_threads(),
             cold=cold,
             gpu_lock=self._runner.turns.gpu_lock,
+            trace_dir=str(self.trace_dir) if traced else None,
+            half_precision=order.half_precision,
         )
 
-    def note_built(self, variant: Variant) -> None:
+    def note_built(self, variant: Variant, built: protocol.Built) -> None:
+        if variant in (EAGER, COMPILED):
+            self._footprint_bytes = max(self._footprint_bytes, built.footprint_bytes)
         if variant == COMPILED:
             self._compiled_before = True
             if not self._workspace.options.cold:
                 self._workspace.cache.mark("compiled/seen", *self._cache_key)
 
     def time(self, timers: Mapping[sampling.TimedAs, sampling.Timer], tolerance: float) -> sampling.Sample:
-        with self._turn(self._runner.turns.timing()):
+        with self._turns.timing():
             watch, control = Interference(self._runner.machine, self._workspace.launcher.pids()), Control()
 
             def between() -> None:
@@ -107,7 +150,12 @@ class WorkerHost:
             return dataclasses.replace(sample, disturbances=watch.conclude(), control_us=control.conclude())
 
     def stop(self) -> None:
-        workers, self._workers = self._workers, []
+        if not all(future.done() for future in self._building):
+            self._stopping = True
+            for worker in list(self._workers):
+                worker.kill()
+            wait(self._building)
+        workers, self._workers, self._building, self._stopping = self._workers, [], [], False
         for worker in workers:
             if worker.failed or worker.name not in self.logs:
                 self.logs[worker.name] = worker.log.text()
@@ -116,9 +164,11 @@ class WorkerHost:
             with self.working() if workers and not self._workspace.stop.is_set() else nullcontext():
                 in_parallel(Worker.close, workers, len(workers))
         finally:
-            self._runner.admission.leave(self)
+            self._runner.admission.leave(self._spec.id)
 
     def close(self) -> None:
+        if self._footprint_bytes:
+            self._runner.note_footprint(self._spec.id, self._footprint_bytes)
         try:
             self.stop()
         finally:

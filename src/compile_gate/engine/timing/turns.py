@@ -9,11 +9,24 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
+import psutil
+
 from compile_gate.engine.workers.process import Cancelled
 from compile_gate.records import locks
 from compile_gate.records.protocol import Machine
+from compile_gate.records.wording import listed
 
 _GRACE_S = 0.03  # a phase stays open this long, so that a case can begin its next step in it
+
+
+def _describe(pid: int) -> str:
+    if pid == os.getpid():
+        return "another case of this run"
+    try:
+        process = psutil.Process(pid)
+        return f"process {pid} of {process.username()} ({' '.join(process.cmdline())[-80:]})"
+    except (psutil.Error, ValueError):
+        return "a process outside this container"
 
 
 class Turns:
@@ -34,6 +47,11 @@ class Turns:
         self._stop = stop
         self._changed, self._one_timer = threading.Condition(), threading.Lock()
         self._phase, self._inside, self._left_at = "work", 0, 0.0
+
+    def holders(self) -> str:
+        """Who has the device's lock now, in words."""
+        names = [_describe(pid) for pid in locks.holders(self._path)]
+        return listed(list(dict.fromkeys(names))) or "another case or run"
 
     def _check(self) -> None:
         if self._stop.is_set():

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar, cast
 
@@ -82,6 +82,7 @@ class Worker:
         self._stop, self._reap = stop, reap
         self._asking = threading.RLock()
         self.closed = self.failed = False
+        self.doing = ""  # while a request is open: its name and phase
 
     def alive(self) -> bool:
         try:
@@ -98,7 +99,9 @@ class Worker:
         descriptors: Sequence[int] = (),
     ) -> T:
         """Send a request, if any, and wait for the reply."""
-        with self._asking:
+        with self._asking, ExitStack() as afterwards:
+            afterwards.callback(setattr, self, "doing", "")
+            self.doing = self._named(phase)
             deadline = time.monotonic() + timeout_s
             try:
                 self._send(request, descriptors)
@@ -109,6 +112,7 @@ class Worker:
                     if kind == "refusal":
                         raise self._error(adapter(Refusal).validate_python(body), phase, _POLL_S / 2)
                     phase = str(body)
+                    self.doing = self._named(phase)
                 self.close()
                 refusal = Refusal(kind="error", message=f"Timed out after {timeout_s:g} s.")
             except (EOFError, OSError):
@@ -117,6 +121,9 @@ class Worker:
                 self.close()
                 refusal = Refusal(kind="error", message=f"The worker's reply is damaged: {str(error)[:300]}")
             raise self._error(refusal, phase, 1.0)
+
+    def _named(self, phase: str) -> str:
+        return ", ".join(filter(None, (self.name, phase)))
 
     def _send(self, request: Request | None, descriptors: Sequence[int]) -> None:
         if request is not None:
@@ -140,15 +147,20 @@ class Worker:
         if self._stop.is_set():
             raise Cancelled
         self.failed = True
-        return WorkerError(refusal, ", ".join(filter(None, (self.name, phase))), self.log.text(wait_s))
+        return WorkerError(refusal, self._named(phase), self.log.text(wait_s))
+
+    def kill(self) -> None:
+        """This is safe while another thread waits for its reply, which then fails."""
+        for send in () if self.closed else (os.killpg, os.kill):  # a new worker may not have its own group yet
+            with suppress(OSError):
+                send(self.pid, signal.SIGKILL)
 
     def close(self, kill: bool = True) -> int | None:
         """End it and all that it started, and return its exit code."""
         if self.closed:
             return None
         if kill:
-            with suppress(OSError):
-                os.killpg(self.pid, signal.SIGKILL)
+            self.kill()
         # Releasing a GPU takes a while. Waiting here keeps the server free for others.
         deadline = time.monotonic() + 2
         while self.alive() and time.monotonic() < deadline and not self._stop.is_set():

@@ -1,7 +1,7 @@
-"""Running a workload in float64, whatever dtypes its code names; and seeing the autocasts inside it."""
+"""Running a workload in a wider dtype, whatever dtypes its code names; and seeing the autocasts inside it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -9,17 +9,29 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
 from compile_gate.measure.internals import operators, tensors
+from compile_gate.measure.internals.patches import replace
 
-_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_NARROW = (torch.float32, torch.bfloat16, torch.float16)
 # Loss scaling and fused optimizers read their counters and flags as float32, whatever the weights are.
 _NEED_FLOAT32_COUNTERS = ("aten::_amp_", "aten::_fused_ada", "aten::_fused_sgd")
 _COUNTERS = {"found_inf", "inv_scale", "grad_scale", "state_steps", "lr"}
 
 
-def _wide(value: Any) -> Any:
+def _converted(value: Any, sources: Collection[torch.dtype], target: torch.dtype) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.double() if value.dtype in _NARROW else value
-    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+        return value.to(target) if value.dtype in sources else value
+    return target if isinstance(value, torch.dtype) and value in sources else value
+
+
+def _call_in(dtype: torch.dtype, sources: Collection[torch.dtype], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an operator with its arguments converted, but for those that it writes to."""
+    written = {each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write}
+
+    def passed(name: str, value: Any) -> Any:
+        return value if name in written else tree_map(lambda leaf: _converted(leaf, sources, dtype), value)
+
+    positional = [passed(each.name, value) for each, value in zip(func._schema.arguments, args, strict=False)]
+    return func(*positional, **{name: passed(name, value) for name, value in kwargs.items()})
 
 
 def _with_float32_counters(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -41,17 +53,37 @@ def _with_float32_counters(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return None if result is None else args[0]
 
 
-class _Float64(TorchDispatchMode):
-    """Widens the casts in the code, and the tensors that it makes or that the gate cannot reach."""
+class _Widening(TorchDispatchMode):
+    """Widens each tensor on its way into an operator, and each dtype that the code names."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._dtype = dtype
+        self.narrower = [each for each in _NARROW if each.itemsize < dtype.itemsize]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if operators.holds_subclass(func, types):
             return NotImplemented
         if func._schema.is_mutable and func._schema.name.startswith(_NEED_FLOAT32_COUNTERS):
-            return _with_float32_counters(func, args, kwargs or {})
-        if func._schema.is_mutable or (func.is_view and func.overloadpacket is not torch.ops.aten.to):
-            return func(*args, **(kwargs or {}))
-        return func(*tree_map(_wide, args), **tree_map(_wide, kwargs or {}))
+            return _with_float32_counters(func, args, kwargs)
+        if func.is_view and func.overloadpacket is not torch.ops.aten.to:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            # It may write to a tensor that was not widened, which the other arguments must then match.
+            narrow_target = isinstance(args[0], torch.Tensor) and args[0].dtype in self.narrower if args else False
+            return func(*args, **kwargs) if narrow_target else _call_in(self._dtype, self.narrower, func, args, kwargs)
+        try:
+            return _call_in(self._dtype, self.narrower, func, args, kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError):
+            # Some kernels, as for experts or for quantized weights, exist only in narrower dtypes.
+            for dtype in self.narrower:
+                with suppress(RuntimeError, ValueError):
+                    result = _call_in(dtype, (self._dtype, *_NARROW), func, args, kwargs)
+                    return tree_map(lambda leaf: _converted(leaf, self.narrower, self._dtype), result)
+            raise
 
 
 def _set_data(tensor: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | None) -> None:
@@ -61,19 +93,32 @@ def _set_data(tensor: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | Non
         tensor.grad = grad
 
 
+def _without_tf32(undo: ExitStack) -> None:
+    """torch has two sets of switches for it, and refuses to read the older one once the newer one was used."""
+    backends: Any = torch.backends
+    for older, newer in ((backends.cuda.matmul, backends.cuda.matmul), (backends.cudnn, backends.cudnn.conv)):
+        try:
+            if older.allow_tf32:
+                replace(undo, older, "allow_tf32", False)
+        except RuntimeError:
+            replace(undo, newer, "fp32_precision", "ieee")
+
+
 @contextmanager
-def in_float64(held: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Widen these tensors in place, and every other on its way into an operator."""
+def widened(dtype: torch.dtype, in_place: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Widen these tensors in place, and every other for as long as an operator uses it."""
+    mode = _Widening(dtype)
     with ExitStack() as undo:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float64)
-        for tensor in held:
-            if tensor.dtype in _NARROW and tensors.stored_parts(tensor).keys() == {""}:
+        torch.set_default_dtype(dtype)
+        if dtype == torch.float32:
+            _without_tf32(undo)
+        for tensor in in_place:
+            if tensor.dtype in mode.narrower and tensors.stored_parts(tensor).keys() == {""}:
                 grad = tensor.grad if tensor.is_leaf else None
                 undo.callback(_set_data, tensor, tensor.data, grad)
-                _set_data(tensor, tensor.data.double(), None if grad is None else grad.double())
-        mode: Any = _Float64
-        undo.enter_context(mode())
+                _set_data(tensor, tensor.data.to(dtype), None if grad is None else grad.to(dtype))
+        undo.enter_context(mode)
         yield
 
 

@@ -4,13 +4,22 @@ A subclass, such as a quantized weight or a DTensor, supports only the operators
 runs none on it, and works on its inner tensors.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 # A small sparse tensor is read densely, so that it does not matter which zeros it stores.
 _DENSE_LIMIT = 2**24
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For the gate's own arithmetic, which the reference's widening and the user's modes must leave alone."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
 
 
 def is_sparse(tensor: torch.Tensor) -> bool:
@@ -54,6 +63,8 @@ def differentiable_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """Tensors of regular shape through which a gradient reaches all of it."""
     if tensor.layout == torch.jagged:
         return {".values": tensor.values()}
+    if to_local := getattr(tensor, "to_local", None):  # a DTensor
+        return {".local": to_local()}
     return {f"[{index}]": row for index, row in enumerate(tensor.unbind())} if tensor.is_nested else {"": tensor}
 
 

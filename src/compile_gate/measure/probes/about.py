@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from compile_gate.declare import Metric, value_name
+from compile_gate.declare import Metric, Workload, value_name
 from compile_gate.measure import frames, machine
 from compile_gate.measure.internals import tensors
 from compile_gate.measure.probes.replay import BlindError, Replay
-from compile_gate.measure.workload import trees
+from compile_gate.measure.values import calls
+from compile_gate.measure.workload import chunks, trees
 from compile_gate.measure.workload.driver import Driver
 from compile_gate.measure.workload.holdings import Holdings
 from compile_gate.records.measurement import About, CustomMetric, OutputSummary
@@ -55,37 +56,63 @@ def definition(case: Case, driver: Driver) -> dict[str, str]:
     }
 
 
-def _summary(path: str, leaves: list[Any]) -> OutputSummary:
-    values = torch.cat([torch.as_tensor(np.array(x) if isinstance(x, np.ndarray) else x).flatten() for x in leaves])
-    values = (values.abs() if values.is_complex() else values).double()
-    mean, std = (float(values.mean()), float(values.std(correction=0))) if values.numel() else (math.nan, math.nan)
-    return OutputSummary(
-        path=path,
-        shape=tuple(leaves[0].shape),
-        dtype=str(leaves[0].dtype).removeprefix("torch."),
-        finite=bool(values.isfinite().all()),
-        mean=significant(mean) if math.isfinite(mean) else None,
-        std=significant(std) if math.isfinite(std) else None,
-    )
+class _Moments:
+    """Of one output, over the calls of a pass."""
+
+    def __init__(self, first: Any) -> None:
+        self._shape, self._dtype = tuple(first.shape), str(first.dtype).removeprefix("torch.")
+        self._count, self._mean, self._squares = 0, 0.0, 0.0  # the squares are of the distances from the mean
+
+    def add(self, leaf: Any) -> None:
+        for chunk in chunks.flat_chunks(torch.from_numpy(np.array(leaf)) if isinstance(leaf, np.ndarray) else leaf):
+            values = (chunk.abs() if chunk.is_complex() else chunk).to(torch.float64)
+            variance, mean = map(float, torch.var_mean(values, correction=0))
+            count, step = self._count + len(values), mean - self._mean
+            self._squares += variance * len(values) + step * step * self._count * len(values) / count
+            self._count, self._mean = count, self._mean + step * len(values) / count
+
+    def summary(self, path: str) -> OutputSummary:
+        known = self._count > 0 and math.isfinite(self._mean) and math.isfinite(self._squares)
+        return OutputSummary(
+            path=path,
+            shape=self._shape,
+            dtype=self._dtype,
+            finite=math.isfinite(self._mean),
+            mean=significant(self._mean) if known else None,
+            std=significant(math.sqrt(self._squares / self._count)) if known else None,
+        )
 
 
-def _summaries(outputs: list[Any]) -> tuple[OutputSummary, ...]:
-    arrays: dict[str, list[Any]] = {}
-    for path, leaf in (each for output in outputs for each in trees.leaves(output, "output")):
-        if isinstance(leaf, np.ndarray) or (type(leaf) is torch.Tensor and leaf.layout == torch.strided):
-            arrays.setdefault(path, []).append(leaf)
-    with suppress(Exception):  # only the scorecard shows them, so no check depends on it
-        return tuple(_summary(path, leaves) for path, leaves in list(arrays.items())[:_SUMMARIZED])
-    return ()
+class OutputNotes:
+    """What is noted of one pass's outputs. They are kept whole only if a metric is a function of them."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._keeps = any(
+            callable(each.value if isinstance(each, Metric) else each) for each in workload.metrics.values()
+        )
+        self._moments: dict[str, _Moments] = {}
+        self.outputs: list[Any] = []
+
+    def add(self, output: Any) -> None:
+        if self._keeps:
+            self.outputs.append(calls.detached(output, clone=True))
+        with suppress(Exception), tensors.unobserved():  # only the scorecard shows them, so no check depends on it
+            for path, leaf in trees.leaves(output, "output"):
+                plain = isinstance(leaf, np.ndarray) or (type(leaf) is torch.Tensor and leaf.layout == torch.strided)
+                if plain and (path in self._moments or len(self._moments) < _SUMMARIZED):
+                    self._moments.setdefault(path, _Moments(leaf)).add(leaf)
+
+    def summaries(self) -> tuple[OutputSummary, ...]:
+        return tuple(moments.summary(path) for path, moments in self._moments.items())
 
 
-def describe(driver: Driver, outputs: list[Any]) -> About:
+def describe(driver: Driver, notes: OutputNotes) -> About:
     parameters = [each for each in driver.holdings.weights().values() if isinstance(each, torch.nn.Parameter)]
     return About(
         parameters=sum(each.numel() for each in parameters) if parameters else None,
         trainable_parameters=sum(each.numel() for each in parameters if each.requires_grad) if parameters else None,
         items=driver.workload.items,
-        outputs=_summaries(outputs),
+        outputs=notes.summaries(),
         info={name: str(value)[:200] for name, value in driver.workload.info.items()},
         stages=tuple(driver.workload.stages),
         metrics=tuple(driver.workload.metrics),

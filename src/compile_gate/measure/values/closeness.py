@@ -1,91 +1,206 @@
-"""How far one compiled value lies from the eager one, and both from the reference."""
+"""How far one compiled value lies from the eager one, and both from the reference, in one walk through their chunks."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
 import torch
 
+from compile_gate.measure.values import store
 from compile_gate.measure.values.recording import Leaf
+from compile_gate.measure.values.sketch import wide
+from compile_gate.measure.values.store import Piece
 from compile_gate.records.protocol import Tolerance
 from compile_gate.records.values import AgainstReference, Distance, WrongElements, rtol_of
 
 # What cancellation leaves of values near 1 in float32.
 _ATOL, _ATOL_FLOAT64 = 1e-6, 1e-12
-_MASK_FILL = 1e4
 _LARGEST = 1e300  # records hold no infinities
+# If every element of a block is within its tolerance, the block's weighted sum is within this many times the norm of
+# those tolerances, in all but one block in 10^7; and the RMS over many blocks is within little more than once.
+_BLOCK_BOUND, _RMS_BOUND = 7.0, 1.2
+# Adam gives a gradient that is only rounding noise a step of full size. One that differs by this share is such noise.
+_NOISY_GRADIENT = 0.1
 
 
-def wide(values: torch.Tensor) -> torch.Tensor:
-    return values.to(torch.complex128 if values.is_complex() else torch.float64)
+def _squares(values: torch.Tensor) -> float:
+    return min(float(values.nan_to_num(0, 0, 0).abs().square().sum()), _LARGEST)
 
 
-def scale_of(values: torch.Tensor) -> float:
-    """A typical magnitude, which zeros, outliers and the fill values of masks do not move."""
-    sizes = wide(values.flatten()[:: max(1, values.numel() // 65521) | 1]).abs()
-    sizes = sizes[sizes.isfinite() & (sizes > 0)]
-    if (ordinary := sizes[sizes < _MASK_FILL]).numel():
-        sizes = ordinary
-    return float(sizes.median()) if sizes.numel() else 0.0
+def _rms(squares: float, count: int) -> float:
+    return math.sqrt(min(squares, _LARGEST) / count) if count else 0.0
 
 
-def rms(values: torch.Tensor) -> float:
-    return min(float(values.abs().square().mean().sqrt()), _LARGEST) if values.numel() else 0.0
+@dataclass
+class _Excess:
+    """Counts the elements, or the blocks, that are beyond one tolerance."""
+
+    atol: float
+    rtol: float
+    block: int
+    beyond_an_element: int = 0  # beyond the tolerance of a single element
+    beyond_typical: int = 0
+    beyond_bound: int = 0
+    error_squares: float = 0.0
+    limit_squares: float = 0.0
+
+    def add(self, errors: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+        """Returns where the error is beyond the tolerance of a single element."""
+        root = math.sqrt(self.block)
+        limits = self.atol * root + self.rtol * sizes.nan_to_num(0, 0, 0)
+        beyond = errors > limits / root
+        self.beyond_an_element += int(beyond.count_nonzero())
+        if self.block > 1:
+            self.beyond_typical += int((errors > limits).count_nonzero())
+            self.beyond_bound += int((errors > min(1.25 * root, _BLOCK_BOUND) * limits).count_nonzero())
+            self.error_squares += _squares(errors)
+            self.limit_squares += _squares(limits)
+        return beyond
+
+    @property
+    def proven(self) -> int:
+        """How many prove that some element is beyond the tolerance."""
+        if self.block == 1:
+            return self.beyond_an_element
+        return self.beyond_typical if self.error_squares > _RMS_BOUND**2 * self.limit_squares else self.beyond_bound
 
 
-def finite_rms(values: torch.Tensor) -> float:
-    return rms(values.nan_to_num(0, 0, 0))
+def _excess(want: Leaf, tolerance: Tolerance, block: int, least_rtol: float, least_atol: float) -> _Excess:
+    if not rtol_of(want.label) and not tolerance.stated:
+        return _Excess(0.0, 0.0, block)
+    rtol = max(rtol_of(want.label), least_rtol) if tolerance.rtol is None else tolerance.rtol
+    floor = _ATOL_FLOAT64 if "64" in want.label and "complex64" not in want.label else _ATOL
+    atol = max(rtol * want.traits.scale, least_atol or floor) if tolerance.atol is None else tolerance.atol
+    return _Excess(atol, rtol, block)
 
 
-def nans_and_infinities(leaf: Leaf | None) -> tuple[int, int]:
-    if leaf is None or leaf.values is None or not rtol_of(leaf.label):
-        return 0, 0
-    values = wide(leaf.values)
-    return int(values.isnan().sum()), int(values.isinf().sum())
+@dataclass
+class _Distance:
+    squares: float = 0.0
+    relative_squares: float = 0.0
+    relative_max: float = 0.0
+
+    def add(self, errors: torch.Tensor, sizes: torch.Tensor) -> None:
+        relative = (errors / sizes).nan_to_num(0, _LARGEST)
+        self.squares += _squares(errors)
+        self.relative_squares += _squares(relative)
+        self.relative_max = max(self.relative_max, float(relative.max()))
+
+    def result(self, count: int, block: int) -> Distance:
+        relative_rms = _rms(self.relative_squares, count)
+        return Distance(
+            rms=_rms(self.squares, count * block), relative_rms=relative_rms, relative_max=self.relative_max
+        )
+
+
+@dataclass
+class _AgainstReference:
+    """Errors are relative to each element's size, so that large elements hide no small ones."""
+
+    scale: float
+    block: int
+    count: int = 0
+    reference_squares: float = 0.0
+    eager_squares: float = 0.0
+    compiled: _Distance = field(default_factory=_Distance)
+    eager: _Distance = field(default_factory=_Distance)
+
+    def add(self, ours: torch.Tensor, theirs: torch.Tensor, eager: Piece, exact: Piece) -> None:
+        truth, sizes = wide(exact.values), exact.sizes
+        usable = truth.isfinite() & theirs.isfinite()
+        self.count += int(usable.count_nonzero())
+        self.reference_squares += _squares(sizes * usable)
+        self.eager_squares += _squares(eager.sizes * usable)
+        sizes = torch.where(usable, sizes + self.scale * math.sqrt(self.block), 1.0)
+        for distance, values in ((self.compiled, ours), (self.eager, theirs)):
+            distance.add(torch.where(usable, (values - truth).abs(), 0.0), sizes)
+
+    def result(self) -> AgainstReference:
+        return AgainstReference(
+            elements=self.count,
+            reference_rms=_rms(self.reference_squares, self.count * self.block),
+            eager_rms=_rms(self.eager_squares, self.count * self.block),
+            compiled=self.compiled.result(self.count, self.block),
+            eager=self.eager.result(self.count, self.block),
+        )
+
+
+def _errors(got: Piece, want: Piece, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+    """Zero where both hold the same NaN or Inf, and infinite where only one does."""
+    errors = (ours - theirs).abs().nan_to_num(math.inf, math.inf)
+    if not got.values.is_floating_point() and not got.values.is_complex():  # float64 cannot tell large integers apart
+        return torch.where(got.values != want.values, errors.clamp(min=1), 0.0)
+    return errors.masked_fill_((ours == theirs) | (ours.isnan() & theirs.isnan()), 0.0)
+
+
+def _without_noise_steps(ours: torch.Tensor, theirs: torch.Tensor, gradients: Sequence[Piece]) -> torch.Tensor:
+    """The compiled weights, with eager's wherever the builds' gradients differed by much of their own size.
+
+    Whether such gradients differ by more than rounding is for `gradients` to say.
+    """
+    for compiled, eager in zip(gradients[::2], gradients[1::2], strict=True):
+        noisy = (wide(compiled.values) - wide(eager.values)).abs() > _NOISY_GRADIENT * eager.sizes
+        ours = torch.where(noisy & ours.isfinite() & theirs.isfinite(), theirs, ours)
+    return ours
 
 
 def wrong_elements(
-    got: Leaf, want: Leaf, tolerance: Tolerance, *, least_rtol: float = 0.0, least_atol: float = 0.0
+    got: Leaf,
+    want: Leaf,
+    tolerance: Tolerance,
+    device: torch.device,
+    *,
+    coarsest_rtol: float,
+    least_atol: float = 0.0,
+    exact: Leaf | None = None,
+    gradients: Sequence[Leaf] = (),
 ) -> WrongElements | None:
-    """Plain closeness, for values of the same form."""
-    if got.values is None or want.values is None:
+    """For values of the same form. `gradients` are a weight's own, compiled and eager by turns."""
+    if got.stored is None or want.stored is None or want.shape is None:
         return None
-    rtol = rtol_of(want.label)
-    a, b = wide(got.values), wide(want.values)
-    if rtol or tolerance.stated:
-        rtol = max(rtol, least_rtol) if tolerance.rtol is None else tolerance.rtol
-        floor = _ATOL_FLOAT64 if "64" in want.label and "complex64" not in want.label else _ATOL
-        atol = max(rtol * scale_of(b), least_atol or floor) if tolerance.atol is None else tolerance.atol
-        wrong = ~torch.isclose(a, b, rtol=rtol, atol=atol, equal_nan=True)
-    else:
-        wrong = got.values != want.values
-    if not wrong.any():
+    compared = [got, want, *([exact] if exact else [])]
+    block = store.common_block(compared)
+    if block > 1 or (gradients and store.common_block(gradients) > 1):
+        gradients = ()  # a sketch does not say which elements were noise
+    strict, coarse = (_excess(want, tolerance, block, rtol, least_atol) for rtol in (0.0, coarsest_rtol))
+    reference = _AgainstReference(max(exact.traits.scale, want.traits.scale) or 1.0, block) if exact else None
+    worst, error_squares, eager_squares = (-1.0, 0, "", ""), 0.0, 0.0
+    for first, pieces in store.side_by_side([*compared, *gradients], device):
+        theirs, sizes = wide(pieces[1].values), pieces[1].sizes
+        ours = _without_noise_steps(wide(pieces[0].values), theirs, pieces[len(compared) :])
+        errors = _errors(pieces[0], pieces[1], ours, theirs)
+        coarse.add(errors, sizes)
+        at = int(torch.where(strict.add(errors, sizes), errors, -1.0).argmax())
+        if strict.beyond_an_element and float(errors[at]) > worst[0]:
+            worst = (float(errors[at]), first + at * block, f"{ours[at].item():.6g}", f"{theirs[at].item():.6g}")
+        error_squares, eager_squares = error_squares + _squares(errors), eager_squares + _squares(sizes)
+        if reference:
+            reference.add(ours, theirs, pieces[1], pieces[2])
+    counts = [(leaf.traits.nans, leaf.traits.infinities) for leaf in (got, want)]
+    broken = worst[0] == math.inf or counts[0] != counts[1]
+    # Without a stated tolerance this only screens for the reference, so it can be as strict as for one element.
+    wrong = strict.proven if tolerance.stated else strict.beyond_an_element
+    if not wrong and not broken:
         return None
-    broken = (wrong & ~(a.isfinite() & b.isfinite())).any()
-    errors = torch.where(wrong, (a - b).abs().nan_to_num(torch.inf, torch.inf), -1.0).flatten()
-    worst = int(errors.argmax())
     return WrongElements(
         dtype=want.label,
-        total=a.numel(),
-        wrong=int(wrong.sum()),
-        largest_error=None if broken else min(float(errors[worst]), _LARGEST),
-        worst_index=tuple(map(int, torch.unravel_index(torch.tensor(worst), a.shape))) if a.dim() else (),
-        worst_compiled=f"{a.flatten()[worst].item():.6g}",
-        worst_eager=f"{b.flatten()[worst].item():.6g}",
-        eager_rms=finite_rms(b),
-        error_rms=finite_rms(a - b),
+        total=-(-want.size // block),
+        wrong=max(wrong, 1),
+        block=block,
+        largest_error=None if broken else min(worst[0], _LARGEST),
+        worst_index=tuple(map(int, np.unravel_index(worst[1], want.shape))),
+        worst_compiled=worst[2],
+        worst_eager=worst[3],
+        wrong_at_coarsest_dtype=coarse.proven,
+        eager_rms=_rms(eager_squares, want.size),
+        error_rms=_rms(error_squares, want.size),
+        reference=reference.result() if reference else None,
     )
 
 
-def against_reference(got: Leaf, want: Leaf, exact: Leaf) -> AgainstReference:
-    """Errors are relative to each element's size, so that large elements hide no small ones."""
-    assert got.values is not None and want.values is not None and exact.values is not None
-    a, b, truth = (wide(values).flatten() for values in (got.values, want.values, exact.values))
-    usable = truth.isfinite() & b.isfinite()
-    a, b, truth = a[usable], b[usable], truth[usable]
-    size = truth.abs() + (max(scale_of(truth), scale_of(b)) or 1.0)
-
-    def distance(values: torch.Tensor) -> Distance:
-        relative = (values - truth).abs() / size
-        largest = min(float(relative.max()), _LARGEST) if relative.numel() else 0.0
-        return Distance(rms=rms(values - truth), relative_rms=rms(relative), relative_max=largest)
-
-    return AgainstReference(
-        elements=a.numel(), reference_rms=rms(truth), eager_rms=rms(b), compiled=distance(a), eager=distance(b)
-    )
+def distance_rms(a: Leaf, b: Leaf | None, device: torch.device) -> float | None:
+    if a.stored is None or b is None or b.stored is None or a.shape != b.shape:
+        return None
+    pairs = store.side_by_side([a, b], device)
+    return _rms(sum(_squares(wide(ours.values) - wide(theirs.values)) for _, (ours, theirs) in pairs), a.size)

@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from compile_gate.measure.values import closeness, randomness, training
+import torch
+
+from compile_gate.measure.internals import tensors
+from compile_gate.measure.values import closeness, randomness
 from compile_gate.measure.values.recording import END, Key, Leaf, Recording, file_of, load, same
 from compile_gate.records.protocol import Compare, Tolerance
 from compile_gate.records.values import Comparison, Difference, Place, Tally, WrongElements, rtol_of
@@ -13,14 +16,6 @@ from compile_gate.records.variants import Variant
 # A gradient that is zero in exact arithmetic holds noise in proportion to the other gradients.
 _SHARE_OF_GRADIENTS = 0.01
 _FORM_LENGTH = 80
-
-
-def _value(recording: Recording, pass_index: int, key: Key, other: Recording) -> Leaf | None:
-    """State that one build left alone still holds its initial value."""
-    found = recording.passes[pass_index].get(key)
-    if found is None and key in recording.watched:
-        return recording.initial.get(key) or other.initial.get(key)
-    return found
 
 
 def _may_be_one_sided(key: Key) -> bool:
@@ -35,56 +30,90 @@ def _gradient_keys(recording: Recording) -> set[Key]:
 
 
 class _Comparer:
-    def __init__(self, folder: Path, request: Compare) -> None:
+    def __init__(self, folder: Path, request: Compare, device: torch.device) -> None:
         def recording(variant: Variant | None) -> Recording | None:
             return load(file_of(folder, variant)) if variant else None
 
-        self._tolerances = request.tolerances
+        self._tolerances, self._device = request.tolerances, device
         self._eager_only = request.subject == request.eager
         self._eager: Recording = load(file_of(folder, request.eager))
         self._subject: Recording = self._eager if self._eager_only else load(file_of(folder, request.subject))
         self._reference, self._aligned = recording(request.reference), recording(request.aligned)
         self._draws = None if self._eager_only else randomness.Draws.load(folder, request.eager, request.subject)
         self._coarsest_rtol = rtol_of(self._eager.coarsest_dtype)
+        self._measured: set[object] = set()
         self._unseen_gradients = self._subject.unseen_gradients | self._eager.unseen_gradients
 
     def _is_random(self, key: Key) -> bool:
         return self._draws is not None and (self._draws.varies(key) or self._draws.changes_shape(key))
 
+    def _value(self, recording: Recording, pass_index: int, key: Key) -> Leaf | None:
+        """State that a build left alone still holds its initial value. A reference may have made only one pass."""
+        found = recording.passes[min(pass_index, len(recording.passes) - 1)].get(key)
+        if found is None and key in recording.watched:
+            return recording.initial.get(key) or self._eager.initial.get(key) or self._subject.initial.get(key)
+        return found
+
+    def _gradients_of(self, key: Key, weight: Leaf) -> list[Leaf]:
+        """All that both builds have for a weight, the compiled one and the eager one by turns."""
+        keys = [Key("gradients", call, f"{key.path}.grad") for call in self._eager.calls]
+        passes = zip(self._subject.passes, self._eager.passes, strict=True)
+        pairs = (
+            (ours[each], theirs[each]) for ours, theirs in passes for each in keys if each in ours and each in theirs
+        )
+        distinct = {(a.digest, b.digest): (a, b) for a, b in pairs if a.shape == b.shape == weight.shape}
+        return [leaf for pair in distinct.values() for leaf in pair]
+
     def _elements(self, pass_index: int, key: Key, got: Leaf, want: Leaf, least_atol: float) -> WrongElements | None:
         tolerance = self._tolerances[key.check]
-        found = closeness.wrong_elements(got, want, tolerance, least_atol=least_atol)
-        if found is None or found.largest_error is None or tolerance.stated:
-            return found
         is_weight = (got.trained or want.trained) and key.check == "state"
-        if is_weight:
-            got = training.without_noise_steps(key, got, want, self._subject, self._eager)
-            if (found := closeness.wrong_elements(got, want, tolerance)) is None:
-                return None
-        coarse = closeness.wrong_elements(got, want, tolerance, least_rtol=self._coarsest_rtol, least_atol=least_atol)
-        exact = _value(self._reference, pass_index, key, self._eager) if self._reference else None
-        return dataclasses.replace(
-            found,
-            wrong_at_coarsest_dtype=coarse.wrong if coarse else 0,
-            update_rms=training.update_rms(want, self._eager.initial.get(key)) if is_weight else None,
-            after_training=not is_weight and training.moved_weights(self._eager, pass_index, key),
-            reference=closeness.against_reference(got, want, exact) if exact and exact.shape == want.shape else None,
+        exact = self._value(self._reference, pass_index, key) if self._reference and not tolerance.stated else None
+        # After a training step, each build computes with slightly different weights.
+        after_training = not is_weight and self._eager.trains[pass_index] and (pass_index > 0 or key.call != 0)
+        if (seen := (key, got.digest, want.digest, exact and exact.digest)) in self._measured:
+            return None  # an earlier pass had the same values, and stands for this one
+        self._measured.add(seen)
+        found = closeness.wrong_elements(
+            got,
+            want,
+            tolerance,
+            self._device,
+            coarsest_rtol=self._coarsest_rtol,
+            least_atol=least_atol,
+            exact=exact if exact and exact.stored and exact.shape == want.shape else None,
+            gradients=self._gradients_of(key, want) if is_weight and not tolerance.stated else (),
         )
+        if found is None:
+            return None
+        update_rms = closeness.distance_rms(want, self._eager.initial.get(key), self._device) if is_weight else None
+        return dataclasses.replace(found, update_rms=update_rms, after_training=after_training)
+
+    def _beyond_rounding(
+        self, got: Leaf, want: Leaf, tolerance: Tolerance, least_atol: float = 0.0
+    ) -> WrongElements | None:
+        """For values that no reference can arbitrate."""
+        found = closeness.wrong_elements(
+            got, want, tolerance, self._device, coarsest_rtol=self._coarsest_rtol, least_atol=least_atol
+        )
+        return found if found and (found.wrong_at_coarsest_dtype or found.largest_error is None) else None
 
     def _nonfinite(self, key: Key, leaf: Leaf) -> int:
         """In the state, infinities that were there from the start are masks, and buffers may hold them freely."""
-        nans, infinities = closeness.nans_and_infinities(leaf)
+        nans, infinities = leaf.traits.nans, leaf.traits.infinities
         if key.check != "state" or not nans + infinities:
             return nans + infinities
-        first_nans, first_infinities = closeness.nans_and_infinities(self._eager.initial.get(key))
+        first = self._eager.initial.get(key, Leaf("")).traits
         if key in self._subject.weights:
-            return nans + max(0, infinities - first_infinities)
-        return max(0, nans - first_nans)
+            return nans + max(0, infinities - first.infinities)
+        return max(0, nans - first.nans)
 
     def _differences_of(self, pass_index: int, key: Key, least_atol: float) -> Iterator[Difference]:
-        got = _value(self._subject, pass_index, key, self._eager)
-        want = _value(self._eager, pass_index, key, self._subject)
+        got = self._value(self._subject, pass_index, key)
+        want = self._value(self._eager, pass_index, key)
         place = key.place(pass_index)
+        if want is None and key in self._eager.start and key in self._subject.start:
+            yield Difference(place=place, kind="written")
+            return
         if (got is None or want is None) and _may_be_one_sided(key):
             return
         if self._draws and self._draws.changes_shape(key):
@@ -107,14 +136,15 @@ class _Comparer:
         hidden = {key for key in keys if key.check == "gradients" and key.call in self._unseen_gradients}
         return [key for key in keys if key.check in self._tolerances and key not in hidden]
 
+    def _noise_in_gradients(self, pass_index: int) -> dict[Key, float]:
+        eager = {key: leaf for key, leaf in self._eager.passes[pass_index].items() if key.check == "gradients"}
+        largest = max((leaf.traits.scale for leaf in eager.values()), default=0.0)
+        return {key: largest * _SHARE_OF_GRADIENTS * rtol_of(leaf.label) for key, leaf in eager.items()}
+
     def _pass(self, pass_index: int) -> Iterator[Difference]:
-        eager = self._eager.passes[pass_index]
-        gradients = [leaf.values for key, leaf in eager.items() if key.check == "gradients" and leaf.values is not None]
-        largest = max(map(closeness.scale_of, gradients), default=0.0)
+        noise = self._noise_in_gradients(pass_index)
         for key in self._wanted_keys(pass_index):
-            is_gradient = key.check == "gradients" and key in eager
-            noise = largest * _SHARE_OF_GRADIENTS * rtol_of(eager[key].label) if is_gradient else 0.0
-            yield from self._differences_of(pass_index, key, noise)
+            yield from self._differences_of(pass_index, key, noise.get(key, 0.0))
 
     def _nans_at_start(self) -> Iterator[Difference]:
         for key, count in self._subject.nans_at_start.items():
@@ -130,16 +160,19 @@ class _Comparer:
                 continue
             if not all(same(self._eager.passes[0].get(key), each.get(key)) for each in self._eager.passes):
                 continue
-            if leaf.form != earlier[key].form or closeness.wrong_elements(
-                leaf, earlier[key], tolerance, least_rtol=self._coarsest_rtol
-            ):
+            if leaf.form != earlier[key].form or self._beyond_rounding(leaf, earlier[key], tolerance):
                 yield Difference(place=key.place(), kind="unrepeated")
 
     def _unaligned(self, aligned: Recording) -> Iterator[Difference]:
+        """Trained weights are left out. Their gradients are compared, and an optimizer magnifies the noise in them."""
+        noise = self._noise_in_gradients(0)
         for key, want in self._eager.passes[0].items():
             got = aligned.passes[0].get(key)
-            comparable = self._is_random(key) and got is not None and got.form == want.form
-            if comparable and got and (elements := closeness.wrong_elements(got, want, Tolerance())):
+            if got is None or got.form != want.form or same(got, want) or not self._is_random(key):
+                continue
+            if key.check == "state" and key in self._eager.weights and noise:
+                continue
+            if elements := self._beyond_rounding(got, want, Tolerance(), noise.get(key, 0.0)):
                 yield Difference(place=key.place(), kind="aligned", elements=elements)
 
     def _differences(self) -> Iterator[Difference]:
@@ -149,9 +182,7 @@ class _Comparer:
         if not self._eager_only:
             yield from self._unrepeated()
         if self._draws:
-            first, last = self._eager.passes[0], self._eager.passes[-1]
-            restored = all(same(leaf, last.get(key)) for key, leaf in first.items())
-            yield from self._draws.faults(self._coarsest_rtol, comparable=restored)
+            yield from self._draws.faults(self._coarsest_rtol, comparable=self._eager.repeats)
         if self._aligned:
             yield from self._unaligned(self._aligned)
 
@@ -179,7 +210,7 @@ class _Comparer:
             refutations=(*eager.refutations, *(() if self._eager_only else subject.refutations)),
             coarsest_dtype=eager.coarsest_dtype,
             draws=self._draws.passes if self._draws else 0,
-            has_reference=self._reference is not None,
+            reference_dtype=self._reference.widened_to if self._reference else "",
             other_start=self._other_start(subject),
             reference_other_start=self._other_start(self._reference) is not None,
             outputs_picked=eager.outputs_picked,
@@ -190,5 +221,6 @@ class _Comparer:
         )
 
 
-def compare(folder: Path, request: Compare) -> Comparison:
-    return _Comparer(folder, request).comparison()
+def compare(folder: Path, request: Compare, device: torch.device) -> Comparison:
+    with tensors.unobserved():
+        return _Comparer(folder, request, device).comparison()

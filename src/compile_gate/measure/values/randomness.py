@@ -11,43 +11,15 @@ from pathlib import Path
 
 import torch
 
-from compile_gate.measure.values import closeness
-from compile_gate.measure.values.recorder import Recorder
+from compile_gate.measure.values import sketch
 from compile_gate.measure.values.recording import Key, file_of, load
 from compile_gate.records.values import Difference, DifferenceKind, Statistic
 from compile_gate.records.variants import Variant
 
-_RUN = 16
 _MAX_PAIRED = 4096
 # Each test is set so that chance trips it in fewer than one case in 10,000.
 _CHANCE = 1e-4
 _T_ELEMENT, _T_POOLED = 10.0, 7.0
-
-
-def _sketch(tensor: torch.Tensor) -> torch.Tensor:
-    """Runs of elements at the halves, thirds and quarters, where `cat` and `stack` put twins; then the mean."""
-    flat = (tensor.real if tensor.is_complex() else tensor).flatten()
-    size = flat.numel()
-    mean = flat.float().nan_to_num(0, 0, 0).mean().reshape(1) if size > 16 * _RUN else flat[:0]
-    if size > 16 * _RUN:
-        starts = {size * part // 12 for part in range(12)} | {tensor.shape[-1] * part // 4 for part in range(4)}
-        flat = flat[sorted({min(start + step, size - 1) for start in starts for step in range(_RUN)})]
-    return torch.cat([flat.double(), mean.double()]).nan_to_num(0, 0, 0).clamp(-1e30, 1e30)
-
-
-def draw(recorder: Recorder, passes: int, path: Path) -> None:
-    rows = [recorder.sample(_sketch) for _ in range(passes)]
-    if recorder.problem:
-        raise RuntimeError(recorder.problem)
-    table: dict[Key, torch.Tensor | None] = {}
-    for key in {key: None for row in rows for key in row}:
-        leaves = [row.get(key) for row in rows]
-        forms = {leaf and (leaf.label, None if leaf.values is None else len(leaf.values)) for leaf in leaves}
-        if len(forms) > 1:
-            table[key] = None  # its very shape or presence is random
-        elif values := [leaf.values for leaf in leaves if leaf and leaf.values is not None]:
-            table[key] = torch.stack(values)
-    torch.save(table, path)
 
 
 def _moving(draws: torch.Tensor) -> torch.Tensor:
@@ -93,7 +65,11 @@ class Draws:
     @classmethod
     def load(cls, folder: Path, eager: Variant, subject: Variant) -> "Draws | None":
         theirs, ours = (load(file_of(folder, variant, "draws")) for variant in (eager, subject))
-        return None if theirs is None or ours is None else cls(theirs, ours)
+        if theirs is None or ours is None:
+            return None
+        return cls(
+            *({k: None if v is None else torch.from_numpy(v) for k, v in each.items()} for each in (theirs, ours))
+        )
 
     @property
     def passes(self) -> int:
@@ -118,7 +94,7 @@ class Draws:
         enough = math.log(max(elements, 1) / _CHANCE)
         merged = dict(_merged(pairs))
         for key, (ours, theirs) in pairs.items():
-            rounding = 4 * max(rtol, 1e-4) * (theirs.mean(0).abs() + closeness.scale_of(theirs)) + 1e-6
+            rounding = 4 * max(rtol, 1e-4) * (theirs.mean(0).abs() + sketch.scale_of(theirs.flatten())) + 1e-6
             frozen = (_surprise_of_constant(ours, theirs) > enough) & (theirs.std(0) > rounding)
             thawed = (_surprise_of_constant(theirs, ours) > enough) & (ours.std(0) > rounding)
             if frozen.any():

@@ -4,6 +4,7 @@ import random
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ import torch
 
 from compile_gate.declare import Do, Workload
 from compile_gate.measure.internals import tensors
-from compile_gate.measure.workload import trees
+from compile_gate.measure.workload import chunks, trees
 from compile_gate.measure.workload.holdings import Holdings
-from compile_gate.measure.workload.restore import Restorer, fingerprint
+from compile_gate.measure.workload.restore import Restorer
 
 SEED = 0
 
@@ -49,15 +50,15 @@ def _unnamed_leaves(outputs: list[torch.Tensor], known: set[int]) -> dict[str, t
         seen.add(node)
         nodes += [child for child, _ in node.next_functions]
         if isinstance(leaf := getattr(node, "variable", None), torch.Tensor) and id(leaf) not in known:
-            found[f"tensor{tensors.shape_of(leaf)}#{zlib.crc32(fingerprint(leaf).encode()):08x}"] = leaf
+            found[f"tensor{tensors.shape_of(leaf)}#{chunks.digest(leaf)[:8]}"] = leaf
     return found
 
 
 class Driver:
     """Runs passes of one workload through `function`, which is its `fn`, compiled or not."""
 
-    def __init__(self, workload: Workload, function: Callable[..., Any], device: torch.device) -> None:
-        self.workload, self.device, self._function = workload, device, function
+    def __init__(self, workload: Workload, function: Callable[..., Any], device: torch.device, folder: Path) -> None:
+        self.workload, self.device, self._function, self._folder = workload, device, function, folder
         self.holdings = Holdings(workload)
         self.calls = self.holdings.calls
         self._fresh = True
@@ -67,7 +68,7 @@ class Driver:
         self.remember_start()
 
     def remember_start(self) -> None:
-        self.restorer = Restorer(self.holdings, self.workload.grad)
+        self.restorer = Restorer(self.holdings, self.workload.grad, self.device, self._folder)
         self._leaves = [tensor for tensor in self.holdings.all_tensors() if tensor.requires_grad and tensor.is_leaf]
         self._start_grads = [(leaf, leaf.grad, leaf.grad.clone()) for leaf in self._leaves if leaf.grad is not None]
 

@@ -2,7 +2,8 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,34 +13,16 @@ from torch import nn
 from compile_gate.measure.internals import modules, tensors
 from compile_gate.measure.workload import trees
 from compile_gate.measure.workload.containers import MUTABLE, Contents, Queues
+from compile_gate.measure.workload.copies import Keep, Start
 from compile_gate.measure.workload.holdings import Holdings
-from compile_gate.records.errors import GateError
 
-# Past this, the weights of a workload without gradients are only fingerprinted: a copy may not fit anywhere.
+# Past this, the parameters of a workload without gradients are not copied, since a copy may not fit anywhere.
 _COPY_LIMIT_BYTES = 4 * 2**30
-_ON_DEVICE_LIMIT_BYTES = 2**30
+# Copies stay on a GPU if they take no more than this share of its memory, or this many bytes.
+_ON_DEVICE_SHARE, _ON_DEVICE_BYTES = 0.1, 2**30
+# Past this, the state that Adam makes on its first step is not copied, and each pass starts it from zero again.
+_ADAM_COPY_LIMIT_BYTES = 2**29
 _MAX_DEPTH = 8
-
-
-def _bytes_of(part: torch.Tensor) -> torch.Tensor:
-    return part.contiguous().view(-1).view(torch.uint8) if part.numel() else part.new_empty(0, dtype=torch.uint8)
-
-
-def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Bit for bit, so that a NaN equals itself."""
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return False
-    pairs = zip(tensors.dense_parts(a).values(), tensors.dense_parts(b.to(a.device)).values(), strict=True)
-    return all(torch.equal(_bytes_of(ours), _bytes_of(theirs)) for ours, theirs in pairs)
-
-
-def fingerprint(tensor: torch.Tensor) -> str:
-    """From a sample of its values. It is the same for a tensor that was widened for the reference."""
-    sums = []
-    for part in (part for part in tensors.dense_parts(tensor).values() if not part.is_meta):
-        sample = part.reshape(-1)[:: max(1, part.numel() // 4096)].cpu()
-        sums.append((torch.view_as_real(sample) if sample.is_complex() else sample).double().nan_to_num().sum().item())
-    return repr(sums)
 
 
 def stored_arrays(leaf: object) -> dict[str, Any]:
@@ -47,32 +30,6 @@ def stored_arrays(leaf: object) -> dict[str, Any]:
     if isinstance(leaf, torch.Tensor):
         return {path: part for path, part in tensors.stored_parts(leaf).items() if not part.is_meta}
     return {"": leaf} if isinstance(leaf, np.ndarray) else {}
-
-
-class _Values:
-    """The contents of one tensor or array."""
-
-    def __init__(self, leaf: torch.Tensor | np.ndarray[Any, Any], to_host: bool) -> None:
-        self.leaf = leaf
-        self.saved: Any = (
-            leaf.copy()
-            if isinstance(leaf, np.ndarray)
-            else leaf.detach().to("cpu" if to_host else leaf.device, copy=True)
-        )
-
-    def changed(self) -> bool:
-        if isinstance(self.leaf, np.ndarray):
-            return bool(self.leaf.tobytes() != self.saved.tobytes())
-        return not identical(self.leaf.detach(), self.saved)
-
-    def restore(self) -> None:
-        if isinstance(self.leaf, np.ndarray):
-            np.copyto(self.leaf, self.saved)
-        elif self.leaf.shape != self.saved.shape or self.leaf.dtype != self.saved.dtype:
-            self.leaf.data = self.saved.to(self.leaf.device, copy=True)
-        else:
-            with torch.inference_mode():  # the one mode in which every kind of tensor may be written
-                self.leaf.copy_(self.saved)
 
 
 class _Loadable:
@@ -92,7 +49,7 @@ class _Loadable:
 class _Module:
     """A module's mode and hooks. If its tensors change, also its attributes, which may be a cache's position."""
 
-    def __init__(self, module: nn.Module, values: dict[int, _Values]) -> None:
+    def __init__(self, module: nn.Module, values: dict[int, Start]) -> None:
         self.module, self.training = module, module.training
         self.tensors = modules.own_tensors(module)
         parts = (part for tensor in self.tensors.values() for part in stored_arrays(tensor).values())
@@ -144,23 +101,32 @@ def _containers(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
         yield from _containers(child, seen, depth + 1)
 
 
-_Part = _Values | Contents | _Loadable | _Module | _Groups
+_Part = Start | Contents | _Loadable | _Module | _Groups
+
+
+def _bytes(leaves: Iterable[Any]) -> int:
+    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray) or leaf.layout == torch.strided)
 
 
 class Restorer:
-    """Remembers the start. `learn` finds what passes change, so that `restore` has only that to do."""
+    """Remembers the start. `learn` finds what passes change, so that `restore` has only that to do.
 
-    def __init__(self, holdings: Holdings, grad: bool) -> None:
-        self._holdings = holdings
+    Large copies go into `folder`.
+    """
+
+    def __init__(self, holdings: Holdings, grad: bool, device: torch.device, folder: Path) -> None:
+        self._holdings, self._folder = holdings, folder
         self._queues = Queues(holdings.roots)
+        device_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+        self._room_bytes = max(_ON_DEVICE_BYTES, _ON_DEVICE_SHARE * device_bytes)
         leaves = self._leaves()
-        total = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray) or leaf.layout == torch.strided)
-        self._to_host = total > _ON_DEVICE_LIMIT_BYTES
-        frozen = total > _COPY_LIMIT_BYTES and not grad
-        parameters = (leaf for leaf in holdings.state_leaves().values() if frozen and isinstance(leaf, nn.Parameter))
-        self._watched = [(part, fingerprint(part)) for leaf in parameters for part in stored_arrays(leaf).values()]
-        skip = {id(leaf) for leaf, _ in self._watched}
-        self._values = {id(leaf): _Values(leaf, self._to_host) for leaf in leaves if id(leaf) not in skip}
+        too_large = _bytes(leaves) > _COPY_LIMIT_BYTES and not grad
+        parameters = (leaf for leaf in holdings.state_leaves().values() if too_large and isinstance(leaf, nn.Parameter))
+        uncopied = {id(part) for leaf in parameters for part in stored_arrays(leaf).values()}
+        keep = self._place_for([leaf for leaf in leaves if id(leaf) not in uncopied])
+        self._values = {
+            id(leaf): Start(leaf, Keep.NOTHING if id(leaf) in uncopied else keep, folder) for leaf in leaves
+        }
         self._clean: list[_Part] = [*self._values.values()]
         self._dirty: list[_Part] = []
         self._late: set[int] = set()
@@ -182,32 +148,43 @@ class Restorer:
         found = (leaf for named in (self._holdings.state_leaves(), *inputs) for leaf in named.values())
         return list({id(part): part for leaf in found for part in stored_arrays(leaf).values()}.values())
 
-    def initial(self, leaf: object) -> Any:
-        """What a tensor or array held at the start, if that was kept."""
-        return self._values[id(leaf)].saved if id(leaf) in self._values else None
+    def _place_for(self, leaves: list[Any]) -> Keep:
+        if (needed := _bytes(leaves)) > self._room_bytes:
+            return Keep.OFF_DEVICE
+        self._room_bytes -= needed
+        return Keep.BESIDE_IT
 
-    def untouched(self, leaf: object) -> bool:
-        if id(leaf) in self._values:
-            return not self._values[id(leaf)].changed()
-        return any(leaf is watched for watched, _ in self._watched)
+    def start_of(self, leaf: object) -> Start | None:
+        return self._values.get(id(leaf))
+
+    @property
+    def changes_tensors(self) -> bool:
+        return any(isinstance(part, Start) for part in self._dirty)
+
+    @property
+    def cannot_restore(self) -> bool:
+        return any(isinstance(part, Start) and part.keep is Keep.NOTHING for part in self._dirty)
 
     def learn(self) -> bool:
         """Look at what the last pass changed. Returns whether a queue was found that no earlier pass showed."""
-        if any(fingerprint(leaf) != before for leaf, before in self._watched):
-            raise GateError("The calls change parameters that are too large to copy and restore. Set `grad=True`.")
         changed = [part.changed() for part in self._clean]
         self._dirty += [part for part, dirty in zip(self._clean, changed, strict=True) if dirty]
         self._clean = [part for part, dirty in zip(self._clean, changed, strict=True) if not dirty]
-        # An optimizer makes its state on the first step. Dropping it would recompile, and would break a captured
-        # graph, so later passes start from what the first one left in it.
         for holder in self._holdings.state.values():
             if isinstance(holder, torch.optim.Optimizer):
-                for _, tensor in trees.tensors(list(holder.state.values())):
-                    known = all(id(part) in self._values for part in stored_arrays(tensor).values())
-                    if not known and id(tensor) not in self._late:
-                        self._late.add(id(tensor))
-                        self._dirty += [_Values(part, self._to_host) for part in stored_arrays(tensor).values()]
+                self._learn_new_state(holder)
         return self._queues.learn()
+
+    def _learn_new_state(self, optimizer: torch.optim.Optimizer) -> None:
+        """An optimizer makes its state on the first step. Dropping it would recompile, and would break a captured
+        graph, so later passes start from what the first one left in it."""
+        state = [tensor for _, tensor in trees.tensors(list(optimizer.state.values())) if id(tensor) not in self._late]
+        new = [each for each in state if any(id(part) not in self._values for part in stored_arrays(each).values())]
+        parts = [part for tensor in new for part in stored_arrays(tensor).values()]
+        from_zero = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and _bytes(parts) > _ADAM_COPY_LIMIT_BYTES
+        keep = Keep.ZEROS if from_zero else self._place_for(parts)
+        self._late.update(map(id, new))
+        self._dirty += [Start(part, keep, self._folder) for part in parts]
 
     def drop_new_optimizer_state(self) -> None:
         for holder in self._holdings.state.values():

@@ -1,0 +1,100 @@
+"""The file in which a build's numbers are written as they are produced, and from which they are read in chunks."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from compile_gate.measure.values import sketch
+from compile_gate.measure.values.recording import Condensed, Leaf, Stored
+from compile_gate.measure.workload import chunks
+
+
+class ValueFile:
+    """The `Keeper` of recorded passes. A value that repeats, as from one pass to the next, is written once."""
+
+    def __init__(self, folder: Path) -> None:
+        descriptor, self._path = tempfile.mkstemp(dir=folder, suffix=".numbers")
+        os.close(descriptor)
+        self._written: dict[tuple[str, int], Leaf] = {}
+
+    def _append(self, numbers: torch.Tensor, block: int) -> Stored:
+        with Path(self._path).open("ab") as file:
+            stored = Stored(self._path, file.tell(), numbers.dtype, numbers.numel(), block)
+            for chunk in chunks.flat_chunks(numbers):
+                file.write(chunks.bytes_of(chunk).cpu().numpy().data)
+        return stored
+
+    def condense(self, tensor: torch.Tensor, limit: int) -> Condensed:
+        if (block := sketch.block_for(tensor.numel(), limit)) == 1:
+            return Condensed(tensor.clone(), tensor.dtype, tuple(tensor.shape))
+        numbers, traits = sketch.sketch_of(tensor, block), sketch.traits_of(tensor)
+        return Condensed(numbers, tensor.dtype, tuple(tensor.shape), block, traits)
+
+    def keep(self, value: torch.Tensor | Condensed, limit: int) -> Leaf:
+        if isinstance(value, Condensed) and value.block > 1:
+            digest, block = f"{value.shape}{chunks.digest(value.numbers)}", value.block
+        else:
+            value = value.numbers if isinstance(value, Condensed) else value
+            value = value.cpu() if value.numel() <= chunks.SMALL else value
+            digest, block = chunks.digest(value), sketch.block_for(value.numel(), limit)
+        if (digest, block) not in self._written:
+            if isinstance(value, torch.Tensor) and block > 1:
+                value = self.condense(value, limit)
+            numbers = value.numbers if isinstance(value, Condensed) else value
+            traits = value.traits if isinstance(value, Condensed) else sketch.traits_of(value)
+            stored = self._append(numbers, block)
+            self._written[digest, block] = Leaf("", tuple(value.shape), digest, stored, traits)
+        return self._written[digest, block]
+
+
+def _read(stored: Stored, first: int, count: int) -> torch.Tensor:
+    count = min(count, stored.count - first)
+    data = torch.empty(count * stored.dtype.itemsize, dtype=torch.uint8, device="cpu")
+    with Path(stored.file).open("rb") as file:
+        file.seek(stored.offset + first * stored.dtype.itemsize)
+        file.readinto(data.numpy().data)
+    return data.view(stored.dtype)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A stretch of one value: its elements as they were kept; or, for each block, its weighted sum and its norm."""
+
+    values: torch.Tensor
+    norms: torch.Tensor | None = None
+
+    @property
+    def sizes(self) -> torch.Tensor:
+        return sketch.wide(self.values).abs() if self.norms is None else self.norms
+
+
+def _piece(stored: Stored, first: int, length: int, block: int, device: torch.device) -> Piece:
+    """`first` and `length` count the tensor's elements."""
+    if stored.block == 1:
+        values = _read(stored, first, length).to(device)
+        if block == 1:
+            return Piece(values)
+        pairs = sketch.pairs_of(values, block)
+    else:
+        kept = _read(stored, 2 * first // stored.block, 2 * length // stored.block).to(device)
+        pairs = sketch.folded(kept.view(-1, 2), block // stored.block)
+    return Piece(pairs[:, 0], pairs[:, 1])
+
+
+def common_block(leaves: Sequence[Leaf]) -> int:
+    """Values of one shape are compared in the longest blocks in which any of them was kept."""
+    return max(leaf.stored.block for leaf in leaves if leaf.stored)
+
+
+def side_by_side(leaves: Sequence[Leaf], device: torch.device) -> Iterator[tuple[int, list[Piece]]]:
+    """The same stretch of each of these values, chunk by chunk, with the index of its first element."""
+    stored = [leaf.stored for leaf in leaves if leaf.stored]
+    if max(each.count for each in stored) <= chunks.SMALL:
+        device = torch.device("cpu")
+    length, block = chunks.chunk_length(device) * min(each.block for each in stored), common_block(leaves)
+    for first in range(0, leaves[0].size, length):
+        yield first, [_piece(each, first, length, block, device) for each in stored]
