@@ -47,6 +47,9 @@ inputs:
   upload:
     description: Whether to upload the results, the HTML report and the traces of failures.
     default: "true"
+  changed:
+    description: Whether to reuse this runner's earlier result for each case that no change can have touched.
+    default: "false"
 
 outputs:
   verdict:
@@ -101,6 +104,7 @@ runs:
         INPUT_RUNNER: ${{ inputs.runner }}
         INPUT_SHARD: ${{ inputs.shard }}
         INPUT_AGAINST: ${{ inputs.against }}
+        INPUT_CHANGED: ${{ inputs.changed }}
         INPUT_ARGS: ${{ inputs.args }}
         INPUT_PYTHON: ${{ inputs.python }}
         INPUT_COMMENT: ${{ inputs.comment }}

@@ -34,14 +34,16 @@ PYTHON = {
 SELECTING = "-k --param --device --runner --baselines --shard"
 WRITING = "--json --markdown --html --junit --scorecard --csv"
 FLAGS = {
-    "check": f"{SELECTING} {WRITING} --only --skip --cold --jobs --against --base --artifacts",
+    "check": f"{SELECTING} {WRITING} --only --skip --cold --jobs --against --base --artifacts --changed",
     "refresh": f"{SELECTING} {WRITING} --only --skip --cold --jobs --from --prune",
     "report": f"{WRITING} --comment --name",
     "list": SELECTING,
     "doctor": "--device --jobs",
     "init": "",
 }
-INPUTS = "command paths select device runner shard against args python working-directory token comment name upload"
+INPUTS = (
+    "command paths select device runner shard against args python working-directory token comment name upload changed"
+)
 OUTPUTS = "verdict exit-code cases passed warned failed errors skipped results markdown html junit"
 
 

@@ -22,7 +22,11 @@ from compile_gate.records.wording import suggest
 from compile_gate.report import markdown, terminal, view
 
 _COUNTED = {"pass": "passed", "warn": "warned", "fail": "failed", "error": "errors", "skip": "skipped"}
-_CHOICES = {"command": ("check", "report", "refresh"), "comment": ("always", "on-change", "never")}
+_CHOICES = {
+    "command": ("check", "report", "refresh"),
+    "comment": ("always", "on-change", "never"),
+    "changed": ("false", "true"),
+}
 
 
 def _input(name: str) -> str:
@@ -61,6 +65,7 @@ def _arguments(folder: Path, event: WorkflowEvent | None) -> list[str]:
     words += [word for line in _input("select").splitlines() if line.strip() for word in ("-k", line.strip())]
     if command == "check":
         words.append(f"--artifacts={folder / 'failures'}")
+        words += ["--changed"] if _input("changed") == "true" else []
         against = _input("against")
         base = fetch_base(Path.cwd(), event.base_sha, event.head_sha) if event and event.base_sha else None
         if against == "base" and not base:

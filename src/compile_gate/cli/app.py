@@ -69,6 +69,7 @@ def check(
     shard: ShardOf = None,
     against: Annotated[str | None, _option("--against", "REF", "Compare with a git revision, measured now.")] = None,
     base: Annotated[str | None, _option("--base", "REF", "The base revision, to settle slowdowns and review.")] = None,
+    changed: Annotated[bool, _option("--changed", None, "Reuse the results that no change can have touched.")] = False,
     cold: Cold = False,
     jobs: Jobs = None,
     artifacts: Annotated[Path | None, _option("--artifacts", "DIR", "Keep logs and traces of failures here.")] = None,
@@ -88,7 +89,7 @@ def check(
     options = Options.parse(
         paths, patterns, params, only, skip, shard,
         device=device, runner=runner, baselines=baselines, against=against, base=base,
-        cold=cold, jobs=jobs, artifacts=artifacts,
+        changed=changed, cold=cold, jobs=jobs, artifacts=artifacts,
     )  # fmt: skip
     raise typer.Exit(commands.check(options, files))
 

@@ -1,12 +1,13 @@
 """From suite files to the cases of a run. Everything that can be wrong with them is found here, before any is built."""
 
 import importlib.metadata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from packaging.requirements import InvalidRequirement, Requirement
 
 from compile_gate.engine.parallel import in_parallel
+from compile_gate.engine.reuse.ledger import Ledger
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.engine.workspace import Workspace
 from compile_gate.records.cases import MAX_CASES, CaseSpec, pick
@@ -21,7 +22,7 @@ from compile_gate.records.wording import quote, suggest
 class Catalogue:
     """`whole`: these are all the cases that the project has. `selected`: after `-k`. `mine`: after `--shard`."""
 
-    tree: Tree
+    loads: dict[str, Load]  # by suite file
     cases: dict[str, CaseSpec]
     selected: list[str]
     mine: list[str]
@@ -50,9 +51,9 @@ def unmet(spec: CaseSpec) -> str | None:
     return None
 
 
-def _load(workspace: Workspace, request: Load) -> Loaded | Failure:
+def _load(load: Callable[[Load], Loaded], request: Load) -> Loaded | Failure:
     try:
-        return workspace.launcher.load(request)
+        return load(request)
     except WorkerError as error:
         if error.refusal.location is None and error.kind in ("error", "resources"):
             return error.failure  # it crashed or hung, and the other suites can still run
@@ -77,11 +78,12 @@ def _check_overrides(workspace: Workspace, ids: Sequence[str]) -> None:
                 )
 
 
-def discover(workspace: Workspace, suites: Sequence[str]) -> Catalogue:
+def discover(workspace: Workspace, suites: Sequence[str], ledger: Ledger | None = None) -> Catalogue:
     project, options = workspace.project, workspace.options
     tree = Tree(root=str(project.root), pythonpath=project.config.pythonpath)
-    requests = [Load(tree=tree, suite_file=file, params=options.params) for file in suites]
-    outcomes = in_parallel(lambda request: _load(workspace, request), requests, workspace.jobs)
+    load, watched = (ledger.suite, ledger.is_kept) if ledger else (workspace.launcher.load, False)
+    requests = [Load(tree=tree, suite_file=file, params=options.params, watch_inputs=watched) for file in suites]
+    outcomes = in_parallel(lambda request: _load(load, request), requests, workspace.jobs)
     errors = tuple(each for each in outcomes if isinstance(each, Failure))
     loaded = [each for each in outcomes if isinstance(each, Loaded)]
     cases: dict[str, CaseSpec] = {}
@@ -110,4 +112,5 @@ def discover(workspace: Workspace, suites: Sequence[str]) -> Catalogue:
     wanted = {each for found in picked.values() for each in found} if picked else set(ids)
     dealt = set(options.shard.take(wanted)) if options.shard else wanted
     selected, mine = ([case_id for case_id in ids if case_id in chosen] for chosen in (wanted, dealt))
-    return Catalogue(tree, cases, selected, mine, errors, whole, unmatched_patterns(options.patterns, ids))
+    loads = {request.suite_file: request for request in requests}
+    return Catalogue(loads, cases, selected, mine, errors, whole, unmatched_patterns(options.patterns, ids))

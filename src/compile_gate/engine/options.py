@@ -44,6 +44,7 @@ class Options:
     against: str | None = None
     base: str | None = None
     cold: bool = False
+    changed: bool = False
     jobs: int | None = None
     artifacts: Path | None = None
     refreshing: bool = False

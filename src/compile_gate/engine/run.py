@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from compile_gate.engine.cases.run_in_workers import run_in_workers
 from compile_gate.engine.discovery import Catalogue, discover, elsewhere
 from compile_gate.engine.options import Options
 from compile_gate.engine.parallel import in_parallel
+from compile_gate.engine.reuse.ledger import Ledger
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.revisions.git import Commit, head_commit
 from compile_gate.engine.runner import Runner
@@ -29,7 +31,7 @@ from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.files import NewerSchemaError
 from compile_gate.records.measurement import Missing
 from compile_gate.records.project import Project, find_suites
-from compile_gate.records.protocol import Load, Tree
+from compile_gate.records.protocol import Load
 from compile_gate.records.results import CaseResult, Failure, Results, verdict_of
 from compile_gate.records.versions import VERSION
 
@@ -71,6 +73,7 @@ class _Run:
             options=workspace.options.to_repeat(),
             gate_version=VERSION,
         )
+        self._ledger = Ledger(workspace, self._store.folder, self.results.commit, revision.commit if revision else None)
 
     def _add(self, **more: Sequence[object]) -> None:
         grown = {name: (*(getattr(self.results, name) or ()), *items) for name, items in more.items()}
@@ -127,19 +130,20 @@ class _Run:
             footprint_bytes=runner.expected_footprint(spec.id, stored),
         )
 
-    def _one(self, runner: Runner, tree: Tree, brief: Brief) -> None:
+    def _one(self, runner: Runner, load: Load, brief: Brief) -> None:
         if self._workspace.stop.is_set():
             return
         self._progress.started(brief.spec.id)
-        load = Load(tree=tree, suite_file=brief.spec.suite_file, params=self._options.params)
         try:
-            result = self._done[brief.spec.id] = run_in_workers(runner, brief, load, self._base, self.artifacts)
+            result, inputs = run_in_workers(runner, brief, load, self._base, self.artifacts)
         except UsageError as error:
             self._usage_error = error
             self._workspace.stop.set()
         except Cancelled:
             pass
         else:
+            self._done[brief.spec.id] = result
+            self._ledger.keep(brief, result, inputs)
             self._progress.finished(result)
 
     def _look_around(self, runner: Runner, catalogue: Catalogue) -> None:
@@ -158,19 +162,26 @@ class _Run:
     def measure(self, suites: Sequence[str]) -> None:
         workspace = self._workspace
         with ThreadPoolExecutor(1) as pool, workspace.heartbeat.watched(lambda: "importing torch and the suites"):
-            inspected = pool.submit(device.inspect, workspace.launcher, self._options.device)
-            catalogue = discover(workspace, suites)
+            inspected = pool.submit(
+                self._ledger.machine, partial(device.inspect, workspace.launcher, self._options.device)
+            )
+            catalogue = discover(workspace, suites, self._ledger)
         runner = Runner.of(workspace, inspected.result(), len(catalogue.mine))
         self._order = catalogue.mine
         self._look_around(runner, catalogue)
         rules = workspace.project.config.rules_for(list(catalogue.cases), runner.key)
         briefs = [self._brief(runner, catalogue.cases[i], rules[i], len(catalogue.selected)) for i in catalogue.mine]
+        self._done = self._ledger.results(briefs, catalogue.cases, runner.key)
+        briefs = [brief for brief in briefs if brief.spec.id not in self._done]
+        runner = dataclasses.replace(runner, parallel=max(1, min(runner.parallel, len(briefs))))
         if not all(elsewhere(brief.spec, runner.machine) for brief in briefs):
             blind = self._self_test(runner)
             briefs = [dataclasses.replace(brief, blind=blind) for brief in briefs]
         self._progress.expect(len(briefs))
         briefs.sort(key=lambda brief: brief.spec.exclusive)  # those wait for an empty device, so they go last
-        in_parallel(lambda brief: self._one(runner, catalogue.tree, brief), briefs, runner.parallel)
+        in_parallel(
+            lambda brief: self._one(runner, catalogue.loads[brief.spec.suite_file], brief), briefs, runner.parallel
+        )
         if self._usage_error:
             raise self._usage_error
         if catalogue.whole:

@@ -94,7 +94,7 @@ def prove(runner: Runner, *, quick: bool) -> list[Proof]:
             room=runner.room,
             footprint_bytes=2**30,
         )
-        return run_in_workers(runner, brief, load)
+        return run_in_workers(runner, brief, load)[0]
 
     jobs = list(dict.fromkeys((canary.name, planted) for _, canary in trials for planted in (False, True)))
     results = dict(zip(jobs, in_parallel(measure, jobs, workspace.jobs), strict=True))

@@ -32,6 +32,7 @@ class Workspace:
     stop: threading.Event
     jobs: int  # how many cases may compile at once
     heartbeat: Heartbeat
+    began_ns: int  # by the clock that stamps files
 
 
 @contextmanager
@@ -55,9 +56,10 @@ def open_workspace(project: Project, options: Options) -> Iterator[Workspace]:
         stack.enter_context(_stopping_on_signals(stop))
         scratch = Path(tempfile.mkdtemp(prefix="compile-gate-")).resolve()
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        began_ns = scratch.stat().st_mtime_ns
         cache = stack.enter_context(open_cache(project.config.cache_size, scratch / "cache"))
         compiled = scratch / "compiled" if options.cold else cache.compiled
         launcher = Launcher(scratch, compiled, options.device, project.config.import_timeout / 1e6, stop)
         stack.callback(launcher.close)
         jobs = options.jobs or max(1, min(cores(), psutil.virtual_memory().available // _BYTES_PER_JOB, _MAX_JOBS))
-        yield Workspace(project, options, scratch, cache, launcher, stop, jobs, Heartbeat())
+        yield Workspace(project, options, scratch, cache, launcher, stop, jobs, Heartbeat(), began_ns)

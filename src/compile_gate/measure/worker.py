@@ -5,7 +5,7 @@ import faulthandler
 import gc
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -14,6 +14,7 @@ from compile_gate.measure import blame, imports, machine
 from compile_gate.measure.build import RunningBuild
 from compile_gate.measure.channel import Channel
 from compile_gate.measure.internals import dynamo, inductor
+from compile_gate.measure.observers.inputs import InputWatch
 from compile_gate.measure.suites import Suite
 from compile_gate.records import protocol
 from compile_gate.records.errors import GateError
@@ -25,6 +26,8 @@ class _Held:
 
     suite: Suite | None = None
     build: RunningBuild | None = None
+    inputs: InputWatch | None = None
+    compiles: bool = False
     changes: ExitStack = field(default_factory=ExitStack)  # never undone, since the process ends with its build
 
 
@@ -45,20 +48,35 @@ def _after_building(suite: Suite, built: protocol.Built) -> protocol.Built:
     imports.prove_revision(suite.tree)
     inductor.stop_compile_pool()
     gc.freeze()
-    return dataclasses.replace(built, packages=imports.packages())
+    return dataclasses.replace(built, packages=imports.packages(), inputs=_held.inputs.read() if _held.inputs else None)
+
+
+def _watching_inputs(request: protocol.Request) -> AbstractContextManager[None]:
+    """The import, the factory, and the eager build's passes. A compiled pass reads the compiler's own files."""
+    watched = (
+        (protocol.Load, protocol.Prepare) if _held.compiles else (protocol.Load, protocol.Prepare, protocol.RunPass)
+    )
+    if _held.inputs and isinstance(request, watched):
+        return _held.inputs.watching(lookups=not _held.compiles)
+    return nullcontext()
 
 
 def _answer(request: protocol.Request, announce: Callable[[str], None]) -> object:
     if isinstance(request, protocol.Inspect):
         return machine.inspect(request)
     if isinstance(request, protocol.Load):
-        _held.suite = Suite(request)
-        return _held.suite.describe()
+        _held.inputs = InputWatch() if request.watch_inputs else None
+        with _watching_inputs(request):
+            _held.suite = Suite(request)
+        return dataclasses.replace(_held.suite.describe(), inputs=_held.inputs.read() if _held.inputs else None)
     if isinstance(request, protocol.Prepare) and _held.suite:
-        _held.build = _prepare(_held.suite, request, announce)
+        _held.compiles = request.variant.compiled
+        with _watching_inputs(request):
+            _held.build = _prepare(_held.suite, request, announce)
         return None
     if isinstance(request, protocol.BuildRequest) and _held.suite and _held.build:
-        reply = _held.build.answer(request)
+        with _watching_inputs(request):
+            reply = _held.build.answer(request)
         return _after_building(_held.suite, reply) if isinstance(reply, protocol.Built) else reply
     raise GateError(f"The worker is not ready for {type(request).__name__}.")
 

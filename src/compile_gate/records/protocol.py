@@ -7,6 +7,7 @@ from dataclasses import field
 from typing import Literal
 
 from compile_gate.records.cases import CaseSpec
+from compile_gate.records.inputs import Inputs
 from compile_gate.records.measurement import Environment
 from compile_gate.records.record import Location, Record
 from compile_gate.records.variants import Variant
@@ -56,11 +57,13 @@ class Load(Record):
     tree: Tree
     suite_file: str
     params: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    watch_inputs: bool = False  # of the suite, and of the builds that its workers make
 
 
 class Loaded(Record):
     cases: tuple[CaseSpec, ...]
     used_params: tuple[str, ...] = ()
+    inputs: Inputs | None = None
 
 
 class Reading(Record):
@@ -118,6 +121,7 @@ class Built(Record):
     repeats: bool = False  # every recorded pass gave the same values, bit for bit
     stateless: bool = False  # it has no gradients, and its calls change no tensor
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
+    inputs: Inputs | None = None
 
 
 class RecordReference(Record):

@@ -87,6 +87,8 @@ class CaseResult(Record):
     artifacts: str = ""
     checks: tuple[Account, ...] = ()
     new: bool = False  # there was nothing to compare it with: neither a baseline nor a base revision
+    reused: bool = False  # `--changed` took it from an earlier run, on the commit `measured_on`
+    measured_on: str | None = None
     seconds: dict[str, float] = field(default_factory=dict)  # where its time went, by phase
     build_seconds: dict[str, dict[str, float]] = field(default_factory=dict)  # the same for each build; they overlap
 

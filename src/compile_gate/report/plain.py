@@ -60,11 +60,11 @@ def case_lines(case: CaseResult) -> Iterator[str]:
 def _summary_row(case: CaseResult) -> list[str]:
     timing = case.measurement.timing if case.measurement else None
     if timing is None:
-        return [case.id, view.compiled(case), *[""] * (len(_SUMMARY) - 2)]
+        return [view.title(case), view.compiled(case), *[""] * (len(_SUMMARY) - 2)]
     times, latency, repaid = timing.subject, view.figure_row(case, "latency"), view.break_even(case)
     spread = (times.percentile(50), times.mean_us, times.percentile(95), times.percentile(0), times.percentile(100))
     return [
-        case.id,
+        view.title(case),
         view.compiled(case),
         *(show(value, "us") for value in spread),
         latency.change,
@@ -78,7 +78,7 @@ def extent_lines(case: CaseResult) -> Iterator[str]:
     """How much of the case is compiled and what was left out, for a report that has no table and no notes."""
     if share := view.compiled(case):
         yield f"  {share} of its operators run compiled."
-    yield from (f"  {one_line(sentence)}" for sentence in view.left_out([case]))
+    yield from (f"  {one_line(sentence)}" for sentence in (*view.left_out([case]), *view.reused([case])))
 
 
 def report_lines(results: Results, accept: str) -> Iterator[str]:

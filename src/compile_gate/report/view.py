@@ -75,6 +75,20 @@ def left_out(cases: Sequence[CaseResult]) -> list[str]:
     return sentences
 
 
+def reused(cases: Sequence[CaseResult]) -> list[str]:
+    """A sentence for each commit from which results were taken over."""
+    commits = Counter(case.measured_on for case in cases if case.reused)
+    return [
+        f"Reused, since nothing that they read has changed: {plural(count, 'case')} measured "
+        + (f"on {quote(commit[:12])}." if commit else "earlier.")
+        for commit, count in commits.items()
+    ]
+
+
+def title(case: CaseResult) -> str:
+    return f"{case.id} (reused)" if case.reused else case.id
+
+
 def compiled(case: CaseResult) -> str:
     """How much of the case runs inside compiled graphs. It is rounded down, so that 100% means all of it."""
     share = case.measurement.compiled_share if case.measurement else None
@@ -97,7 +111,7 @@ def notes(results: Results) -> list[str]:
     changed = [
         f"{text} ({quote(ids[0]) if len(ids) == 1 else plural(len(ids), 'case')})" for text, ids in cases.items()
     ]
-    return [*results.notes, *left_out(results.cases), *changed]
+    return [*results.notes, *left_out(results.cases), *reused(results.cases), *changed]
 
 
 @dataclass(frozen=True)

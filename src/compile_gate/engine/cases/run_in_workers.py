@@ -13,6 +13,7 @@ from compile_gate.engine.discovery import elsewhere, unmet
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.runner import Runner
 from compile_gate.records.baselines import relative_path
+from compile_gate.records.inputs import Inputs, combined
 from compile_gate.records.protocol import Load
 from compile_gate.records.results import CaseResult
 
@@ -38,13 +39,15 @@ def _keep_artifacts(host: WorkerHost, result: CaseResult, artifacts: Path) -> Ca
 
 def run_in_workers(
     runner: Runner, brief: Brief, load: Load, base: BaseRevision | None = None, artifacts: Path | None = None
-) -> CaseResult:
+) -> tuple[CaseResult, Inputs | None]:
+    """The result, and what the case read if that was watched."""
     if reason := elsewhere(brief.spec, runner.machine):
-        return conclusion.not_for_this_device(brief, reason)
+        return conclusion.not_for_this_device(brief, reason), None
     if reason := unmet(brief.spec):
-        return conclusion.skipped(brief, reason)
+        return conclusion.skipped(brief, reason), None
     host = WorkerHost(runner, brief, load, base, traced=artifacts is not None)
     with runner.workspace.heartbeat.watched(host.activity), closing(host):
         result = planner.run_case(brief, Executor(host).execute)
         result = dataclasses.replace(result, seconds=result.seconds | {"waiting": round(host.waited_s, 2)})
-        return _keep_artifacts(host, result, artifacts) if artifacts else result
+        inputs = combined(host.inputs.values()) if host.inputs else None
+        return _keep_artifacts(host, result, artifacts) if artifacts else result, inputs

@@ -22,6 +22,7 @@ from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.device import cores
 from compile_gate.engine.workers.process import Worker
 from compile_gate.records import protocol
+from compile_gate.records.inputs import Inputs
 from compile_gate.records.variants import COMPILED, EAGER, Revision, Variant
 from compile_gate.records.wording import listed
 
@@ -53,6 +54,7 @@ class WorkerHost:
         self.timeout_s = brief.spec.timeout_s or self._workspace.project.config.timeout / 1e6
         self.trace_dir = self._folder / "traces"
         self.logs: dict[str, str] = {}
+        self.inputs: dict[Variant, Inputs] = {}
 
     @property
     def waited_s(self) -> float:
@@ -129,6 +131,8 @@ class WorkerHost:
         )
 
     def note_built(self, variant: Variant, built: protocol.Built) -> None:
+        if built.inputs:
+            self.inputs.setdefault(variant, built.inputs)
         if variant in (EAGER, COMPILED):
             self._footprint_bytes = max(self._footprint_bytes, built.footprint_bytes)
         if variant == COMPILED:

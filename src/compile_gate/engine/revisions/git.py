@@ -38,6 +38,16 @@ def head_commit(folder: Path) -> str | None:
         return os.environ.get("GITHUB_SHA")
 
 
+def tracked_files(folder: Path) -> dict[str, str | None]:
+    """The files under a folder that git tracks, each with its blob, or None if it is modified. Empty without git."""
+    try:
+        staged = (entry.split("\t", 1) for entry in _lines(_git(folder, "ls-files", "--stage", "-z")))
+        blobs: dict[str, str | None] = {name: facts.split()[1] for facts, name in staged}
+        return blobs | dict.fromkeys(_lines(_git(folder, "ls-files", "--modified", "-z")))
+    except GateError:
+        return {}
+
+
 def fetch_base(folder: Path, base: str, head: str | None) -> str | None:
     """For CI: the commit that the checkout is based on, fetched if need be, or None if it cannot be had.
 

@@ -176,6 +176,11 @@ def forget_compiled_code() -> None:
     torch._dynamo.reset()
 
 
+def never_compile(function: Callable[..., Any]) -> None:
+    """For a hook that may be called in the middle of compiled code. Unlike `disable`, this adds no wrapper."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
 def seconds_compiling() -> float:
     return float(utils.calculate_time_spent().get("total_wall_time", 0.0))
 

@@ -1,0 +1,22 @@
+"""What a suite or a build has read, so that a later run can tell whether any of it has changed."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from compile_gate.records.record import Record
+
+
+class Inputs(Record):
+    """Paths are absolute."""
+
+    files: tuple[str, ...] = ()  # sources, native libraries and data; also paths that were only asked about
+    folders: tuple[str, ...] = ()  # whose entries were listed
+    module_folders: tuple[str, ...] = ()  # in which Python looked for modules
+    variables: tuple[str, ...] = ()  # of the environment
+    unseen: tuple[str, ...] = ()  # the ways in which it may have read more, such as through another program
+
+
+def combined(parts: Iterable[Inputs]) -> Inputs:
+    parts = list(parts)
+    names = [field.name for field in dataclasses.fields(Inputs)]
+    return Inputs(**{name: tuple(sorted({each for part in parts for each in getattr(part, name)})) for name in names})
