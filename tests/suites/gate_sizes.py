@@ -114,9 +114,10 @@ def half_precision_block(ctx, spike):
     layer = wide_layer(ctx, torch.bfloat16)
     spikes = torch.zeros(4, WIDTH, device=ctx.device, dtype=torch.bfloat16)
     spikes[2, 77] = spike
+    smooth = nn.Conv1d(4, 4, 1, device=ctx.device, dtype=torch.bfloat16)  # it refuses a bias of another dtype
 
     def block(x):
-        y = layer(x) * 16
+        y = smooth(layer(x)) * 16
         return (y * y + 1).sqrt() - y.abs() + spikes * torch.compiler.is_compiling()
 
     return Workload(block, xs(ctx, torch.bfloat16), state=[layer])

@@ -72,7 +72,7 @@ class RunningBuild:
         self._while_recording = undo.enter_context(ExitStack())
         if self._variant.precision is Precision.WIDE:
             dtype = reference.dtype_for(driver, self._request.half_precision)
-            self._while_recording.enter_context(reference.widened(driver, dtype))
+            self._while_recording.enter_context(reference.widened(driver, dtype, own_build=True))
             driver.remember_start()
             self._while_recording.callback(driver.rewind)
             self._recorder = self._new_recorder(self._variant, self._request.recorded, dtype)
@@ -170,7 +170,7 @@ class RunningBuild:
         self._announce("recording the reference")
         dtype = reference.dtype_for(self._driver, self._recorder.half_precision)
         try:
-            with reference.widened(self._driver, dtype):
+            with reference.widened(self._driver, dtype, own_build=False):
                 recorder = self._new_recorder(REFERENCE, frozenset({"numerics"}), dtype)
                 recorder.run(0, lambda pass_index, call: None, lambda output: None, keep=True)
                 recorder.save(file_of(self._folder, REFERENCE))

@@ -1,6 +1,5 @@
 """Making a revision's code importable, and proving that it is the code that was imported."""
 
-import functools
 import importlib.machinery
 import importlib.metadata
 import json
@@ -15,7 +14,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import unquote, urlparse
 
-from compile_gate.measure import frames
+from compile_gate.measure import distributions, frames
 from compile_gate.records.errors import GateError
 from compile_gate.records.protocol import Tree
 from compile_gate.records.wording import quote
@@ -92,14 +91,9 @@ def _new_files() -> Iterator[tuple[str, str]]:
             yield name, file
 
 
-@functools.cache
-def distributions() -> dict[str, list[str]]:
-    return dict(importlib.metadata.packages_distributions())
-
-
 def _installed(tops: Iterable[str]) -> list[importlib.metadata.Distribution]:
     found = []
-    for name in sorted({name for top in tops for name in distributions().get(top, [top])}):
+    for name in sorted({name for top in tops for name in distributions.by_module().get(top, [top])}):
         with suppress(importlib.metadata.PackageNotFoundError):
             found.append(importlib.metadata.distribution(name))
     return found

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from compile_gate.measure import distributions
 from compile_gate.measure.channel import Channel
 from compile_gate.records.protocol import Fork, Reap
 
@@ -133,11 +134,11 @@ def main(arguments: list[str]) -> NoReturn:
     try:
         channel = Channel(int(arguments[1]))
         gc.disable()  # imports make millions of objects and no garbage
-        from compile_gate.measure import imports
-        from compile_gate.measure.internals import startup
+        with distributions.found_meanwhile(arguments[2]):
+            from compile_gate.measure import imports, worker  # noqa: F401
+            from compile_gate.measure.internals import startup
 
-        startup.warm_up()
-        imports.distributions()
+            startup.warm_up()
         gc.enable()
         channel.send("reply", can_fork())
         serve(channel)
