@@ -12,6 +12,7 @@ from compile_gate.engine.heartbeat import Heartbeat
 from compile_gate.engine.timing.turns import Turns
 from compile_gate.engine.workers.admission import Admission, Need
 from compile_gate.engine.workers.process import Cancelled
+from compile_gate.measure.internals import precision
 from compile_gate.measure.values import closeness, sketch
 from compile_gate.measure.values.store import ValueFile
 from compile_gate.measure.workload import chunks
@@ -119,6 +120,15 @@ def test_a_sketch_sees_a_nan_and_two_swapped_elements(compare):
     poisoned[7, 7] = torch.nan
     swapped[0, :2] = VALUES[0, :2].flip(0)
     assert compare(poisoned, VALUES).largest_error is None and compare(swapped, VALUES).wrong == 1
+
+
+def test_the_reference_widens_a_product_of_float8_matrices(device):
+    left, right = (torch.randn(32, 32, device=device).to(torch.float8_e4m3fn) for _ in range(2))
+    scales, bias = torch.rand(32, device=device), torch.randn(32, device=device).bfloat16()
+    with precision.widened(torch.float64, []):
+        product = torch._scaled_mm(left, right.T, scales[:, None], scales[None], bias, out_dtype=torch.bfloat16)
+    expected = (left.double() @ right.double().T) * scales[:, None].double() * scales.double() + bias.double()
+    torch.testing.assert_close(product, expected)
 
 
 def test_a_large_copy_in_a_file_restores_its_tensor(tmp_path, device):

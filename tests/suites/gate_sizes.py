@@ -107,6 +107,25 @@ def large_training_step_at_another_rate(ctx):
     return training(ctx, 2e-3 if ctx.compiled else 1e-3)
 
 
+@case
+def training_with_dropout_from_zero_biases(ctx):
+    """none"""
+    # Adam's first step is the gradient's sign, so rounding moves such a bias by as much as it is large.
+    model = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True, device=ctx.device)
+    optimizer, forward = torch.optim.AdamW(model.parameters(), fused=True), torch.compile(model)
+
+    def step(x):
+        optimizer.zero_grad()
+        with torch.autocast(ctx.device.type, torch.bfloat16):
+            loss = (forward(x) * x).sin().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    calls = [(torch.randn(4, 16, 64, device=ctx.device),)]
+    return Workload(step, calls, self_compiled=True, grad=True, state=[model, optimizer])
+
+
 def half_precision_block(ctx, spike):
     from compile_gate.measure.values import reference
 

@@ -24,7 +24,7 @@ def _describe(pid: int) -> str:
         return "another case of this run"
     try:
         process = psutil.Process(pid)
-        return f"process {pid} of {process.username()} ({' '.join(process.cmdline())[-80:]})"
+        return f"process {pid} of {process.username()} ({process.name()})"
     except (psutil.Error, ValueError):
         return "a process outside this container"
 

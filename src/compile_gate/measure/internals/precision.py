@@ -53,6 +53,18 @@ def _with_float32_counters(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return None if result is None else args[0]
 
 
+def _scaled_product(dtype: torch.dtype, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """A product of float8 matrices, whose kernel takes no wide dtype. None unless it is scaled by tensor or by row."""
+    given = dict(zip(operators.argument_names(func.overloadpacket), args, strict=False)) | kwargs
+    left, right, left_scale, right_scale = (given[name] for name in ("self", "mat2", "scale_a", "scale_b"))
+    if left_scale.numel() not in (1, len(left)) or right_scale.numel() not in (1, right.shape[1]):
+        return None
+    product: torch.Tensor = (left.to(dtype) * left_scale.reshape(-1, 1)) @ (
+        right.to(dtype) * right_scale.reshape(1, -1)
+    )
+    return product if given.get("bias") is None else product + given["bias"]
+
+
 class _Widening(TorchDispatchMode):
     """Widens each tensor on its way into an operator, and each dtype that the code names."""
 
@@ -73,6 +85,10 @@ class _Widening(TorchDispatchMode):
             # It may write to a tensor that was not widened, which the other arguments must then match.
             narrow_target = isinstance(args[0], torch.Tensor) and args[0].dtype in self.narrower if args else False
             return func(*args, **kwargs) if narrow_target else _call_in(self._dtype, self.narrower, func, args, kwargs)
+        if func is torch.ops.aten._scaled_mm.default:
+            product = _scaled_product(self._dtype, func, args, kwargs)
+            if product is not None:
+                return product.to(self._dtype)
         try:
             return _call_in(self._dtype, self.narrower, func, args, kwargs)
         except torch.OutOfMemoryError:
