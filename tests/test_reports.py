@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from made import case, comparison, measurement, results, scaled, timing
 
 from compile_gate.github import job
-from compile_gate.records.measurement import About, Coverage, CustomMetric, Event, Kernels, Profile
+from compile_gate.records.measurement import About, Coverage, CudaGraphs, CustomMetric, Event, Kernels, Profile
 from compile_gate.records.record import Location
 from compile_gate.records.results import Account, Failure, Figure, Finding, Loosened
 from compile_gate.records.values import Difference, Place
@@ -250,6 +250,18 @@ def test_every_report_says_how_much_is_compiled():
     run = results(case(now=measurement(coverage=Coverage(graph_runs=1, outside_ops=2), eager_profile=eager)))
     assert all("99%" in report for report in (*all_reports(run), scorecard.render_markdown(run)))
     assert next(csv.DictReader(io.StringIO(scorecard.render_csv(run))))["compiled (fraction)"] == "0.99"
+
+
+def test_the_copies_around_a_captured_graph_do_not_count_as_uncompiled():
+    coverage = Coverage(
+        graph_runs=1, outside_ops=3, outside={"aten::_foreach_copy_": 1, "aten::clone": 1, "aten::add": 1}
+    )
+    eager = Profile(wall_us=1, host_self_us=1, events=1, operators=4)
+    shares = [
+        measurement(coverage=coverage, eager_profile=eager, cudagraphs=CudaGraphs(replays_per_call=n)).compiled_share
+        for n in (1, 0)
+    ]
+    assert shares == [0.75, 0.25]
 
 
 def test_every_report_says_what_was_left_out():

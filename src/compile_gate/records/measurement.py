@@ -7,6 +7,9 @@ from compile_gate.records.record import Location, Record
 from compile_gate.records.timing import Timing
 from compile_gate.records.values import Comparison
 
+# These move data into and out of a CUDA graph. They are no part of the workload that was left uncompiled.
+_FEEDING_A_GRAPH = ("aten::_foreach_copy_", "aten::copy_", "aten::clone", "aten::fill_")
+
 
 class Counts(Record):
     """A record in which no number can be negative."""
@@ -225,5 +228,7 @@ class Measurement(Facts):
         """The share of the eager build's operators that the compiled build runs inside graphs."""
         if self.coverage is None or self.eager_profile is None or not self.eager_profile.operators:
             return None
-        inside = 1 - self.coverage.outside_ops / self.eager_profile.operators
+        replayed = self.cudagraphs is not None and self.cudagraphs.replays_per_call > 0
+        feeding = sum(self.coverage.outside.get(name, 0) for name in _FEEDING_A_GRAPH) if replayed else 0
+        inside = 1 - (self.coverage.outside_ops - feeding) / self.eager_profile.operators
         return max(0.0, inside) if self.coverage.graph_runs else 0.0
