@@ -88,8 +88,8 @@ def test_flops_of_other_kinds_of_tensors(run, name, flops):
 def test_kernels_are_blind_under_the_cpp_wrapper(project):
     project.suite(SIMPLE)
     run = project.gate("refresh", *UNTIMED, TORCHINDUCTOR_CPP_WRAPPER="1")
-    assert (run.code, status(run, "f", "kernels"), status(run, "f", "memory")) == (0, "not_measured", "judged")
-    assert "C++ wrapper" in run.findings("f", "kernels", "warn")[0]["message"]
+    assert (run.code, status(run, "f", "kernels"), status(run, "f", "memory")) == (3, "not_measured", "judged")
+    assert "The probe of `kernels` is blind here" in run.output and "C++ wrapper" in run.output
 
 
 @pytest.mark.cuda

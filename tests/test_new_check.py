@@ -10,7 +10,7 @@ from compile_gate.records.measurement import Returned
 
 
 def read(replay):
-    return Returned(size_bytes=sum(output.nbytes for output in replay.outputs))
+    return Returned(size_bytes=sum(replay.driver.invoke(index).nbytes for index in replay.driver.one_pass()))
 
 
 @canary(backend="aot_eager")

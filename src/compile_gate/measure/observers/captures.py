@@ -43,8 +43,6 @@ class Captures:
         @functools.wraps(end)
         def capture_end(graph: Any, *args: Any, **kwargs: Any) -> None:
             end(graph, *args, **kwargs)
-            if requested_bytes("peak") <= self._allocated_at_begin:
-                return  # torch captures an empty graph to keep a pool alive, at a moment that says nothing of the pool
             pool = tuple(graph.pool())
             # Graphs of one call, such as a forward and its backward, stack up in their pool.
             start = self._start.setdefault(pool, self._allocated_at_begin)
