@@ -40,11 +40,13 @@ class _Entry(Record):
 
 
 def _is_complete(result: CaseResult) -> bool:
-    """A failure is never reused, and nor is a result that another run could improve on."""
+    """A failure is never reused, and nor is a result with a blind probe.
+
+    An inconclusive time is, with its warning: timing the same code again and again invites a false alarm.
+    """
     if result.verdict not in ("pass", "warn") or result.measurement is None:
         return False
-    unsure = any(figure.status == "inconclusive" for figure in result.figures)
-    return not unsure and not any(missing.blind for missing in result.measurement.missing)
+    return not any(missing.blind for missing in result.measurement.missing)
 
 
 class Ledger:
