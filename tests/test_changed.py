@@ -4,10 +4,14 @@ import os
 import subprocess
 
 import pytest
+from made import case, measurement
 from support import UNTIMED, Project
 
 from compile_gate.engine.reuse.fingerprints import Fingerprints
+from compile_gate.engine.reuse.ledger import _is_complete
 from compile_gate.records.inputs import Inputs
+from compile_gate.records.measurement import Missing
+from compile_gate.records.results import Figure
 
 SUITE = """
 import ctypes, subprocess
@@ -177,6 +181,13 @@ def test_a_run_that_reuses_every_case_does_not_wait_for_torch(project, tmp_path)
     assert project.gate("refresh", *UNTIMED, **path).code == changed(project, **path).code == 0
     (tmp_path / "hang").touch()
     assert not measured(changed(project, **path))
+
+
+def test_an_inconclusive_time_is_reused_and_a_blind_probe_is_not():
+    unsure = Figure(check="latency", name="latency", now=1.0, status="inconclusive")
+    assert _is_complete(case(figures=(unsure,), verdict="warn"))
+    blind = Missing(check="kernels", reason="its probe raised", blind=True)
+    assert not _is_complete(case(measurement=measurement(missing=(blind,)), verdict="warn"))
 
 
 def test_the_machines_fingerprint_covers_packages_native_settings_and_the_gate(tmp_path, monkeypatch):

@@ -196,10 +196,45 @@ def test_the_review_lists_looser_baselines_and_not_tighter_ones():
         ("[rules]\nspeedup = { min = 2 }", "[rules]\nspeedup = { min = 1 }", ("rule speedup.min", "2", "1")),
         ("", '[[overrides]]\ncases = "s/*"\nstate = { severity = "off" }', ("rule state.severity", "fail", "off")),
         ("", "[rules]\nnumerics = { atol = 0.1 }", ("rule numerics.atol", "unset", "0.1")),
-        ("", "[rules]\nnumerics = { allow_nonfinite = true }", ("rule numerics.allow_nonfinite", "false", "true")),
+        ("", "[rules]\nnumerics = { allow_nonfinite = true }", ("rule numerics.allow_nonfinite", "unset", "true")),
+        ("[rules]\nnumerics = { allow_nonfinite = false }", "", ("rule numerics.allow_nonfinite", "false", "unset")),
     ],
 )
 def test_the_review_lists_looser_rules_and_not_tighter_ones(tight, loose, change):
     tight, loose = (parse_config(text.encode(), "compile-gate.toml") for text in (tight, loose))
     assert [(each.what, each.old, each.new) for each in review.rules(tight, loose, {"gpu": ["s/f"]})] == [change]
     assert not list(review.rules(loose, tight, {"gpu": ["s/f"]}))
+
+
+def by_dtype(**flops):
+    return measurement(flops=Flops(per_call=sum(flops.values()), by_dtype=flops))
+
+
+@pytest.mark.parametrize(
+    ("now", "fails"),
+    [
+        ({"float32": 1e10}, True),
+        ({"bfloat16": 0.99e10, "float32": 0.01e10}, True),
+        ({"bfloat16": 0.5e10, "float32": 1e7}, False),
+        ({"bfloat16": 1e10, "float32": 1e7}, False),
+        ({"float16": 1e10}, False),
+        ({"float8_e4m3fn": 1e10}, False),
+    ],
+)
+def test_only_work_that_moves_to_a_wider_dtype_fails(now, fails):
+    assert failed(judge(by_dtype(**now), by_dtype(bfloat16=1e10))) == ({"flops"} if fails else set())
+
+
+def test_a_baseline_without_dtypes_passes_and_a_refresh_adds_them():
+    now, old = by_dtype(float32=1e9), measurement()
+    assert not judge(now, old).findings
+    assert accepted(case(now=now), facts_of(old)).flops.by_dtype == {"float32": 1e9}
+
+
+def test_more_kernels_are_put_down_to_a_custom_op_only_if_one_was_added():
+    def fix(name):
+        (finding,) = judge(measurement(kernels=Kernels(per_call=30, families={"gemm": 20, name: 10}))).findings
+        return finding.fix
+
+    assert "custom op `mylib::norm`" in fix("mylib::norm")
+    assert fix("aten::mm") == fix("triton_poi_fused_add") == ""

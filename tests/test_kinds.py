@@ -29,6 +29,9 @@ def kinds(tmp_path_factory, device):
         [[overrides]]
         cases = "allowed_mask"
         numerics = { allow_nonfinite = true }
+        [[overrides]]
+        cases = "forbidden_mask"
+        numerics = { allow_nonfinite = false }
         """,
     )
     return project, *before_and_after(project, *UNTIMED)
@@ -42,6 +45,22 @@ def test_kind(kinds, name, check):
 def test_a_mismatch_names_the_call_the_path_and_the_error(kinds):
     (finding,) = kinds[2].findings("deep_in_an_output")
     assert "`output.parts['a'][1][0]` of call 1 differs in 32 of 32 elements, by up to 0.01" in finding["message"]
+
+
+def test_a_mask_warns_unless_a_rule_allows_it(kinds):
+    (finding,) = kinds[2].findings("banned_tokens", "numerics", "warn")
+    assert "holds 16 -Inf, as in eager" in finding["message"]
+    assert not kinds[2].findings("allowed_mask", "numerics", "warn")
+
+
+def test_work_in_a_wider_dtype_is_named(kinds):
+    (finding,) = kinds[2].findings("attention_in_float32", "flops")
+    assert "from `bfloat16` to `float32`" in finding["message"]
+
+
+def test_a_fix_says_only_what_the_evidence_shows(kinds):
+    assert kinds[2].findings("mask_in_other_places", "numerics")[0]["fix"] == ""
+    assert "No gradient reaches it" in kinds[2].findings("weight_detached_when_compiled", "gradients")[0]["fix"]
 
 
 def test_of_two_breaks_of_a_kind_the_new_one_is_named(kinds):

@@ -15,6 +15,7 @@ CHECKS = {
     "cudagraphs": {"cudagraphs", "fallback"},
     "host_sync": {"host_syncs"},
     "compile_time": {"compile_cost"},
+    "precision": {"flops"},
 }
 EXPECTED = {path.stem: re.search(r'EXPECT = "(\w+)"', path.read_text())[1] for path in (TESTS / "pairs").glob("*.py")}
 QUICK = [

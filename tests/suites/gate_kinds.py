@@ -427,3 +427,100 @@ def unreadable_output(ctx):
 def allowed_mask(ctx):
     """none"""
     return Workload(lambda x: x.masked_fill(x < 0, -torch.inf), xs(ctx))
+
+
+def masked(fill, shift=0):
+    return lambda x: x.masked_fill((torch.arange(8, device=x.device) + shift * planted()) % 2 == 0, fill)
+
+
+@quick()
+def banned_tokens(ctx):
+    """none"""
+    return Workload(masked(-torch.inf if AFTER else -1e9), xs(ctx, count=1))
+
+
+@quick()
+def forbidden_mask(ctx):
+    """numerics"""
+    return Workload(masked(-torch.inf if AFTER else -1e9), xs(ctx))
+
+
+@quick()
+def mask_in_other_places(ctx):
+    """numerics"""
+    return Workload(masked(-torch.inf, shift=1), xs(ctx))
+
+
+@quick()
+def positive_infinity(ctx):
+    """numerics"""
+    return Workload(masked(torch.inf if AFTER else 1e9), xs(ctx))
+
+
+@quick()
+def nan_beside_a_mask(ctx):
+    """numerics"""
+    return Workload(lambda x: masked(-torch.inf)(x) * (torch.arange(8, device=x.device) + (not AFTER)), xs(ctx))
+
+
+@quick()
+def weight_detached_when_compiled(ctx):
+    """gradients"""
+    layer = nn.Linear(8, 8).to(ctx.device)
+
+    def forward(x):
+        return F.linear(x, layer.weight.detach() if planted() else layer.weight, layer.bias)
+
+    return Workload(forward, xs(ctx), grad=True, state=[layer])
+
+
+@quick()
+def attention_in_float32(ctx):
+    """flops"""
+    dtype = torch.float32 if AFTER else torch.bfloat16
+
+    def attend(x):
+        return F.scaled_dot_product_attention(*[x.to(dtype)] * 3).to(x.dtype)
+
+    return Workload(attend, xs(ctx, 1, 2, 16, 16, dtype=torch.bfloat16))
+
+
+@quick()
+def convolution_in_float64(ctx):
+    """flops"""
+    dtype = torch.float64 if AFTER else torch.float32
+    layer = nn.Conv1d(4, 4, 3).to(ctx.device, dtype)
+    return Workload(lambda x: layer(x.to(dtype)).float(), xs(ctx))
+
+
+@quick()
+def product_in_another_half_dtype(ctx):
+    """none"""
+    dtype = torch.float16 if AFTER else torch.bfloat16
+    return Workload(lambda x: x @ x.T, xs(ctx, dtype=dtype))
+
+
+def with_noise(ctx, draw, frozen):
+    draw = torch.compiler.assume_constant_result(draw) if frozen else torch.compiler.disable(draw)
+    return Workload(lambda x: (x.sin() + draw().to(x.device)).cos(), xs(ctx, count=1))
+
+
+@quick()
+def private_numpy_generator_frozen(ctx):
+    """randomness"""
+    generator = np.random.default_rng(0)
+    return with_noise(ctx, lambda: torch.from_numpy(generator.random(8, np.float32)), AFTER)
+
+
+@quick()
+def private_generator_of_integers_frozen(ctx):
+    """randomness"""
+    generator = torch.Generator().manual_seed(0)
+    return with_noise(ctx, lambda: torch.randint(100, (8,), generator=generator), AFTER)
+
+
+@quick()
+def private_generator_with_another_seed(ctx):
+    """none"""
+    generator = torch.Generator().manual_seed(int(AFTER))
+    return with_noise(ctx, lambda: torch.randn(8, generator=generator), False)

@@ -1,10 +1,10 @@
 """Judging a figure that repeats exactly: against the baseline within tolerance and floor, and against a budget."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from compile_gate.judge.evidence import Evidence
+from compile_gate.judge.evidence import Evidence, Outcomes, StandIn
 from compile_gate.records.quantities import show, show_change
 from compile_gate.records.results import Figure, Finding, Status
 from compile_gate.records.wording import capital, quote
@@ -24,6 +24,7 @@ class Amount:
     higher_is_better: bool = False
     most: float | None = None
     least: float | None = None
+    stands_in_for_time: bool = False
 
     @property
     def status(self) -> Status:
@@ -42,11 +43,12 @@ class Amount:
             f"{capital(self.name)} {verb} from {show(self.before, self.unit)} to {show(self.now, self.unit)}{change}."
         )
 
-    def judge(self, evidence: Evidence, *, excused: bool = False, **fields: Any) -> Iterator[Finding | Figure]:
+    def judge(self, evidence: Evidence, *, excused: bool = False, **fields: Any) -> Outcomes:
         """The figure's row, and findings. `fields` go into the finding about a change for the worse."""
         status: Status = "unchanged" if excused and self.status == "worse" else self.status
         if status == "worse":
-            yield evidence.finding(self.check, self.moved(), acceptable=True, **fields)
+            rise = evidence.finding(self.check, self.moved(), acceptable=True, **fields)
+            yield StandIn(rise=rise) if self.stands_in_for_time else rise
         allowed = [show_change(-self.tolerance if self.higher_is_better else self.tolerance)]
         for budget, sign, word in ((self.most, 1, "over"), (self.least, -1, "under")):
             if budget is not None:

@@ -112,7 +112,9 @@ def real_differences(comparison: Comparison, rules: Rules) -> Comparison:
     for difference in comparison.differences:
         place, group = difference.place, (difference.place.check, difference.kind)
         value = (place.check, place.call, place.path)
-        repeated = (value, difference.kind) in kept or (difference.kind == "nonfinite" and (value, "elements") in kept)
+        repeated = (value, difference.kind) in kept or (
+            difference.kind in ("nonfinite", "masked") and (value, "elements") in kept
+        )
         if not repeated and counts[group] < _MAX_PER_KIND and _is_real(difference, comparison, rules):
             kept[value, difference.kind] = difference
             counts[group] += 1

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Iterator
 from typing import Protocol, cast
 
-from compile_gate.judge import accounts, causes
+from compile_gate.judge import accounts, causes, trades
 from compile_gate.judge.checks.fallback import lost_a_graph
 from compile_gate.judge.evidence import Evidence, Gap, Headline, More, Outcome, Outcomes
 from compile_gate.records.checks import CHECKS
@@ -50,6 +50,7 @@ def judge_case(evidence: Evidence) -> Judgement:
         ended.append(accounts.account_of(check, evidence, found, gaps[check]))
         outcomes += found
     outcomes += accounts.reports_of(gaps, ended, evidence)
+    outcomes = list(trades.settled(outcomes, evidence))
     findings = list(dict.fromkeys(outcome for outcome in outcomes if isinstance(outcome, Finding)))
     requests = [outcome for outcome in outcomes if isinstance(outcome, More)]
     return Judgement(

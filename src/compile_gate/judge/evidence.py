@@ -37,8 +37,14 @@ class Gap(Record):
     fix: str = ""
 
 
+class StandIn(Record):
+    """A rise in a figure that only stands in for time. How severe it is depends on what the other checks find."""
+
+    rise: Finding
+
+
 Pairing = Literal["against", "base"] | None
-Outcome = Finding | Figure | More | LookedAt | NotApplicable | Gap
+Outcome = Finding | StandIn | Figure | More | LookedAt | NotApplicable | Gap
 Outcomes = Iterator[Outcome]
 
 

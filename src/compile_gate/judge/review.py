@@ -15,6 +15,7 @@ from compile_gate.records.results import Loosened
 from compile_gate.records.rules import flatten
 
 _LEVELS = ("fail", "warn", "off")
+_NONFINITE = (False, None, True)  # from strict to lenient, like the levels
 
 
 def _spread(baseline: Baseline) -> float:
@@ -57,6 +58,8 @@ def _looser(key: str, old: Any, new: Any) -> bool:
     words = key.split(".")
     if old in _LEVELS and new in _LEVELS:
         return _LEVELS.index(new) > _LEVELS.index(old)
+    if words[-1] == "allow_nonfinite":
+        return _NONFINITE.index(new) > _NONFINITE.index(old)
     if words[-1] in ("processes", "time_budget"):
         return bool(new < old)
     if words[-1] in ("atol", "rtol") or (words[-1] in ("tolerance", "floor") and "metrics" in words):

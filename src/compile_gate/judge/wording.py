@@ -13,6 +13,7 @@ _MISMATCH_KINDS: dict[DifferenceKind, MismatchKind] = {
     "elements": "differs",
     "written": "differs",
     "nonfinite": "nonfinite",
+    "masked": "masked",
     "opaque": "opaque",
     "unrepeated": "unrepeated",
     "aligned": "aligned",
@@ -20,6 +21,7 @@ _MISMATCH_KINDS: dict[DifferenceKind, MismatchKind] = {
     "partly_frozen": "frozen",
     "merged": "merged",
 }
+_SMALL_ERROR = 0.01  # of the values' RMS
 _STATISTICS = {"element_mean": "has an element that averages", "mean": "averages", "spread": "has a spread of"}
 
 
@@ -75,18 +77,34 @@ def _what_differs(difference: Difference, comparison: Comparison, rules: Rules, 
         return f"gets the same random numbers as {other}, where eager draws them apart"
     if kind == "form" and compiled and eager:
         return f"is {quote(compiled)} compiled and {quote(eager)} eager"
-    if kind == "nonfinite":
+    if kind in ("nonfinite", "masked"):
         in_eager = "" if eager_only else ", as in eager" if difference.eager_nonfinite else " where eager has none"
-        return f"holds {difference.compiled_nonfinite:,} NaN or Inf{in_eager}"
+        return f"holds {difference.compiled_nonfinite:,} {'-Inf' if kind == 'masked' else 'NaN or Inf'}{in_eager}"
     return {
         "form": f"exists only in the {'compiled' if compiled else 'eager'} build",
         "written": "is changed by the compiled build, and left alone by eager",
         "opaque": f"is a {quote(eager)}, which the gate cannot look into",
         "unrepeated": "changes from one pass to the next, although eager repeats it exactly",
-        "frozen": f"is the same in all {comparison.draws} passes, where eager draws afresh",
+        "frozen": "is the same in every pass, where eager draws afresh",
         "partly_frozen": f"has elements that are the same in all {comparison.draws} passes, where eager draws afresh",
         "thawed": "is random when compiled, and not in eager",
     }[kind]
+
+
+def _fix(difference: Difference, comparison: Comparison, rules: Rules) -> str:
+    """Only what the evidence shows. Most differences show nothing of their cause."""
+    elements = difference.elements
+    if difference.kind == "written":
+        return "If the compiled build must write there, let it write to a copy."
+    if difference.kind == "form" and difference.place.check == "gradients" and difference.compiled_form == "None":
+        return "No gradient reaches it in the compiled build: its path to the output is detached there."
+    if difference.kind != "elements" or not elements or elements.largest_error is None or comparison.other_start:
+        return ""
+    if arbiter.is_final(difference, rules):
+        return ""
+    if elements.error_rms <= _SMALL_ERROR * elements.eager_rms:
+        return "The error is small beside the values. If you can accept it, set `atol` and `rtol` in the rule."
+    return ""
 
 
 def mismatches(comparison: Comparison, rules: Rules, eager_only: bool) -> Iterator[Mismatch]:
@@ -104,4 +122,5 @@ def mismatches(comparison: Comparison, rules: Rules, eager_only: bool) -> Iterat
             kind="differs" if kind == "nonfinite" and not difference.eager_nonfinite else kind,
             where=describe_place(difference.place),
             message=_what_differs(difference, comparison, rules, eager_only),
+            fix=_fix(difference, comparison, rules),
         )

@@ -15,7 +15,7 @@ class Closeness(Rule):
 
     atol: Amount | None = None
     rtol: Amount | None = None
-    allow_nonfinite: bool = False
+    allow_nonfinite: bool | None = None  # unset: negative infinity in outputs, as in a mask, only warns
 
 
 class Known(Rule):

@@ -101,6 +101,7 @@ class Memory(Counts):
 class Flops(Counts):
     per_call: float
     uncounted: tuple[str, ...] = ()
+    by_dtype: dict[str, float] | None = None  # `per_call` by the dtype of the factors; None in older baselines
 
 
 class CompileCost(Counts):
@@ -137,7 +138,7 @@ class Facts(Record):
 
 
 MismatchKind = Literal[
-    "differs", "nonfinite", "opaque", "verify", "aligned", "unrepeated", "frozen", "merged", "skewed"
+    "differs", "nonfinite", "masked", "opaque", "verify", "aligned", "unrepeated", "frozen", "merged", "skewed"
 ]
 
 
@@ -149,6 +150,7 @@ class Mismatch(Record):
     where: str
     message: str
     location: Location | None = None
+    fix: str = ""  # what this difference itself points to
 
 
 class Profile(Counts):

@@ -78,6 +78,7 @@ DifferenceKind = Literal[
     "form",  # another type or shape, or only one build has the value
     "elements",  # elements beyond the tolerance
     "nonfinite",  # NaN or Inf
+    "masked",  # an output holds negative infinity in both builds; if in other places, its elements differ too
     "written",  # only the compiled build changed a parameter that was too large to copy
     "opaque",  # a value that the gate cannot look into
     "unrepeated",  # eager repeats the value from pass to pass, and the compiled build does not

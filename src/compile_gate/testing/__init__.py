@@ -54,7 +54,7 @@ def assert_matches_eager(
     *,
     atol: float | None = None,
     rtol: float | None = None,
-    allow_nonfinite: bool = False,
+    allow_nonfinite: bool | None = None,
     **compile_kwargs: Any,
 ) -> None:
     """Outputs, state and randomness; and gradients, given a `Workload` with `grad=True`."""

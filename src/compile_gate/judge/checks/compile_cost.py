@@ -29,9 +29,9 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     yield from Amount(
         "compile_cost", "captured operators", now.ops, ops, rule.tolerance, rule.floor, most=rule.max
     ).judge(evidence, excused=excused, fix="Dynamo unrolls Python loops: vectorize the loop, or compile only its body.")
-    yield from Amount("compile_cost", "guards", now.guards, guards, rule.tolerance, rule.guards_floor).judge(
-        evidence, excused=excused, **({"severity": "warn"} if evidence.torch_changed else {})
-    )
+    yield from Amount(
+        "compile_cost", "guards", now.guards, guards, rule.tolerance, rule.guards_floor, stands_in_for_time=True
+    ).judge(evidence, excused=excused, **({"severity": "warn"} if evidence.torch_changed else {}))
     if not now.cold and rule.max_time is not None and rule.time_severity != "off":
         yield Gap(reason="`max_time` is for a cold compile, and this run kept its caches", fix="Pass `--cold`.")
     if not now.cold or rule.time_severity == "off":

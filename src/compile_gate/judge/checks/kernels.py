@@ -6,6 +6,9 @@ from typing import Any
 from compile_gate.judge.amounts import Amount, diff
 from compile_gate.judge.evidence import Evidence, Gap, Headline, LookedAt, Outcomes
 from compile_gate.records.measurement import Facts, Kernels
+from compile_gate.records.wording import quote
+
+_TORCHS_OWN = ("aten::", "prims::", "inductor::", "mkl", "onednn::", "quantized::", "c10d", "_c10d")
 
 
 def _may_pad(family: str) -> bool:
@@ -37,6 +40,15 @@ def autotuner_may_differ(evidence: Evidence) -> dict[str, Any]:
     return {}
 
 
+def _fix(now: Kernels, before: Kernels | None) -> str:
+    """A custom operator is the one cause that the kernels' names prove."""
+    grown = (name for name, count in now.families.items() if before and count > before.families.get(name, 0))
+    custom = next((name for name in grown if "::" in name and not name.startswith(_TORCHS_OWN)), None)
+    return (
+        f"Inductor cannot fuse across the custom op {quote(custom)}: write it with torch's operators." if custom else ""
+    )
+
+
 def judge(evidence: Evidence, check: str) -> Outcomes:
     now, before, rule = (
         evidence.now.kernels,
@@ -51,7 +63,7 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
         yield Gap(reason="the calls ran nothing on the device", fix="Put the model and its inputs on `ctx.device`.")
     yield from evidence.unrecorded("kernels", before)
     moved = diff(before.families, now.families) if before else ()
-    fields = autotuner_may_differ(evidence) or {"fix": "Look for a custom op, or an operator that cannot be fused."}
+    fields = autotuner_may_differ(evidence) or {"fix": _fix(now, before)}
     count = Amount(
         "kernels",
         "kernels",
@@ -60,11 +72,14 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
         rule.tolerance,
         rule.floor,
         most=rule.max,
+        stands_in_for_time=True,
     )
     yield from count.judge(evidence, details=moved, **fields)
     if now.launches_per_call is not None:
         earlier = before.launches_per_call if before else None
-        launches = Amount("kernels", "launches", now.launches_per_call, earlier, rule.tolerance, rule.floor)
+        launches = Amount(
+            "kernels", "launches", now.launches_per_call, earlier, rule.tolerance, rule.floor, stands_in_for_time=True
+        )
         yield from launches.judge(evidence, **autotuner_may_differ(evidence))
 
 

@@ -19,9 +19,7 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     peak = Amount("memory", "peak memory", now.peak_bytes, was_peak, rule.tolerance, rule.floor, "B", most=rule.max)
     # A change of dtype leaves the graph's size alone too, but moves memory by more than other kernels would.
     milder = autotuner_may_differ(evidence) if was_working and now.working_bytes < 1.5 * was_working else {}
-    fix = "Look for a wider dtype, or a large temporary that is no longer fused away."
-    fields = milder or {"fix": fix}
-    yield from working.judge(evidence, **fields)
+    yield from working.judge(evidence, **milder)
     yield from peak.judge(evidence, **(milder if working.status == "worse" else {}))
 
 

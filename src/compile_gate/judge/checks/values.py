@@ -11,9 +11,9 @@ from compile_gate.records.wording import listed, plural, quote
 
 _SHOWN = 4
 _FIXES = {
-    "differs": "Look for `is_compiling()`, aliasing or a custom op; if it is expected, set `atol` and `rtol`.",
-    "nonfinite": "If that is meant, as in a mask, set `allow_nonfinite = true` in the rule.",
-    "frozen": "Draw inside the graph with torch's generator, not once outside it.",
+    "nonfinite": "If that is meant, set `allow_nonfinite = true` in the rule.",
+    "masked": "If that is a mask, set `allow_nonfinite = true` in the rule.",
+    "frozen": "Draw in each call, and not once while the graph is traced or captured.",
     "merged": "Draw with torch's own random operators: identical calls of a custom op may be merged into one.",
     "aligned": "That build has faults of its own. Check the same code without randomness, as in eval mode.",
 }
@@ -52,7 +52,8 @@ def _basis(evidence: Evidence, check: str, comparison: Comparison, eager_only: b
     tally = comparison.tallies.get(check, Tally())
     if check == "randomness":
         no_draws = NotApplicable(reason="the workload draws no random numbers")
-        yield LookedAt(count=tally.compared, unit="value") if comparison.draws else no_draws
+        varies = comparison.draws or any(each.kind == "frozen" for each in comparison.differences)
+        yield LookedAt(count=tally.compared, unit="value") if varies else no_draws
         return
     if tally.random and "randomness" not in evidence.checks:
         reason = f"{plural(tally.random, 'random value')} can only be judged by `randomness`, which is left out"
@@ -89,9 +90,11 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
             groups.setdefault(mismatch.kind, []).append(mismatch)
     for opaque in groups.pop("opaque", [])[:1]:
         yield Gap(reason=f"{opaque.where} {opaque.message}", fix="Pick the tensors to compare with `compare=`.")
-    if getattr(evidence.rules.of(check), "allow_nonfinite", False):
-        groups.pop("nonfinite", None)
-    if len(groups) > 1:
+    allow_nonfinite = getattr(evidence.rules.of(check), "allow_nonfinite", None)
+    if allow_nonfinite:
+        groups = {kind: found for kind, found in groups.items() if kind not in ("nonfinite", "masked")}
+    only_warn = ("aligned", "masked") if allow_nonfinite is None else ("aligned",)
+    if groups.keys() - {"aligned", "masked"}:
         groups.pop("aligned", None)  # the real build has shown the fault
     for kind, (first, *rest) in groups.items():
         yield evidence.finding(
@@ -99,8 +102,8 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
             ("With random numbers aligned to eager's, " if kind == "aligned" else "") + _sentence(first),
             location=first.location,
             details=_details(kind, rest, comparison),
-            fix=_FIXES.get(kind, ""),
-            severity="warn" if kind == "aligned" else evidence.rules.of(check).severity,
+            fix=first.fix or _FIXES.get(kind, ""),
+            severity="warn" if kind in only_warn else evidence.rules.of(check).severity,
         )
 
 

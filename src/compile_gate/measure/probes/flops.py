@@ -1,6 +1,7 @@
 """FLOPs of the eager build, by formula. Nothing compiles under a dispatch mode, so the compiled build cannot count."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch.utils import flop_counter
 
 from compile_gate.measure.internals import operators, tensors
 from compile_gate.measure.probes.replay import Replay
+from compile_gate.measure.values.recording import dtype_name
+from compile_gate.measure.workload import trees
 from compile_gate.measure.workload.driver import SEED
 from compile_gate.records.measurement import Flops
 
@@ -73,10 +76,16 @@ def _sparse_product(left: torch.Tensor, right: torch.Tensor) -> int:
     return 2 * tensors.stored_elements(right) * left.shape[-2]
 
 
+def _dtype_of(args: Any, kwargs: Any) -> str:
+    """That of the first factor. Under autocast, an operator gets its arguments after they were cast."""
+    first = next((tensor for _, tensor in trees.tensors([args, kwargs])), None)
+    return dtype_name(first.dtype) if first is not None else "unknown"
+
+
 class _Counter:
     def __init__(self) -> None:
         self.formulas = _formulas()
-        self.total = 0
+        self.by_dtype: Counter[str] = Counter()
         self.uncounted: set[str] = set()
 
     def _count(self, operator: Any, packet: Any, args: Any, kwargs: Any, result: Any) -> int | None:
@@ -100,8 +109,8 @@ class _Counter:
             flops = None
         if flops is None:
             self.uncounted.add(str(packet).removeprefix("aten."))
-        else:
-            self.total += flops
+        elif flops:
+            self.by_dtype[_dtype_of(args, kwargs)] += flops
 
 
 def read(replay: Replay) -> Flops:
@@ -115,4 +124,8 @@ def read(replay: Replay) -> Flops:
                 driver.invoke(index)
     finally:
         torch.backends.mha.set_fastpath_enabled(fastpath)
-    return Flops(per_call=round(counter.total / len(driver.calls), 1), uncounted=tuple(sorted(counter.uncounted)))
+    return Flops(
+        per_call=round(counter.by_dtype.total() / len(driver.calls), 1),
+        uncounted=tuple(sorted(counter.uncounted)),
+        by_dtype={dtype: round(flops / len(driver.calls), 1) for dtype, flops in sorted(counter.by_dtype.items())},
+    )

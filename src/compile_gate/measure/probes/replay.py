@@ -19,7 +19,7 @@ class BlindError(Exception):
 
 @dataclass
 class Replay:
-    """A build that has settled. `outputs` are those of its last seeded pass, and are kept only if a metric reads them."""
+    """A build that has settled. `outputs` are those of its last seeded pass, if a metric reads them."""
 
     driver: Driver
     observers: Observers

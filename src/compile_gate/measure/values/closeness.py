@@ -177,7 +177,7 @@ def wrong_elements(
         error_squares, eager_squares = error_squares + _squares(errors), eager_squares + _squares(sizes)
         if reference:
             reference.add(ours, theirs, pieces[1], pieces[2])
-    counts = [(leaf.traits.nans, leaf.traits.infinities) for leaf in (got, want)]
+    counts = [(leaf.traits.nans, leaf.traits.infinities, leaf.traits.negative_infinities) for leaf in (got, want)]
     broken = worst[0] == math.inf or counts[0] != counts[1]
     # Without a stated tolerance this only screens for the reference, so it can be as strict as for one element.
     wrong = strict.proven if tolerance.stated else strict.beyond_an_element

@@ -1,6 +1,7 @@
 """Measuring how the recordings of the builds differ, pass by pass. What is rounding is for the judge to say."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,12 +11,13 @@ from compile_gate.measure.internals import tensors
 from compile_gate.measure.values import closeness, randomness
 from compile_gate.measure.values.recording import END, Key, Leaf, Recording, file_of, load, same
 from compile_gate.records.protocol import Compare, Tolerance
-from compile_gate.records.values import Comparison, Difference, Place, Tally, WrongElements, rtol_of
+from compile_gate.records.values import Comparison, Difference, DifferenceKind, Place, Tally, WrongElements, rtol_of
 from compile_gate.records.variants import Variant
 
 # A gradient that is zero in exact arithmetic holds noise in proportion to the other gradients.
 _SHARE_OF_GRADIENTS = 0.01
 _FORM_LENGTH = 80
+_PASSES_TO_VARY = 3  # the first pass alone may differ from the others, as when it fills a cache
 
 
 def _may_be_one_sided(key: Key) -> bool:
@@ -23,6 +25,11 @@ def _may_be_one_sided(key: Key) -> bool:
     if key.check == "gradients":
         return True
     return key.check == "state" and key.call == END and not key.path.partition("]")[2].startswith("[")
+
+
+def _is_mask(leaf: Leaf) -> bool:
+    """Whether it holds negative infinity, and nothing else that is not finite."""
+    return not leaf.traits.nans and leaf.traits.infinities == leaf.traits.negative_infinities > 0
 
 
 def _gradient_keys(recording: Recording) -> set[Key]:
@@ -129,7 +136,10 @@ class _Comparer:
                 yield Difference(place=place, kind="elements", elements=elements)
             if count := self._nonfinite(key, got):
                 in_eager = self._nonfinite(key, want)
-                yield Difference(place=place, kind="nonfinite", compiled_nonfinite=count, eager_nonfinite=in_eager)
+                kind: DifferenceKind = (
+                    "masked" if key.check == "numerics" and _is_mask(got) and _is_mask(want) else "nonfinite"
+                )
+                yield Difference(place=place, kind=kind, compiled_nonfinite=count, eager_nonfinite=in_eager)
 
     def _wanted_keys(self, pass_index: int) -> list[Key]:
         keys = self._eager.passes[pass_index] | self._subject.passes[pass_index]
@@ -163,6 +173,21 @@ class _Comparer:
             if leaf.form != earlier[key].form or self._beyond_rounding(leaf, earlier[key], tolerance):
                 yield Difference(place=key.place(), kind="unrepeated")
 
+    def _frozen(self) -> Iterator[Difference]:
+        """Outputs that are new in each of eager's seeded passes, and the same in all of the compiled build's.
+
+        The gate's seed does not reach a private generator, so this is how noise from one shows that it was frozen.
+        """
+        for key, leaf in self._subject.passes[0].items():
+            if key.check != "numerics" or self._is_random(key):
+                continue
+            theirs = [each[key] for each in self._eager.passes if key in each and each[key].form == leaf.form]
+            if len(theirs) < _PASSES_TO_VARY or not all(same(leaf, each.get(key)) for each in self._subject.passes):
+                continue
+            pairs = itertools.combinations(theirs, 2)
+            if all(not same(a, b) and self._beyond_rounding(a, b, Tolerance()) for a, b in pairs):
+                yield Difference(place=key.place(), kind="frozen")
+
     def _unaligned(self, aligned: Recording) -> Iterator[Difference]:
         """Trained weights are left out. Their gradients are compared, and an optimizer magnifies the noise in them."""
         noise = self._noise_in_gradients(0)
@@ -181,6 +206,7 @@ class _Comparer:
         yield from self._nans_at_start()
         if not self._eager_only:
             yield from self._unrepeated()
+            yield from self._frozen()
         if self._draws:
             yield from self._draws.faults(self._coarsest_rtol, comparable=self._eager.repeats)
         if self._aligned:

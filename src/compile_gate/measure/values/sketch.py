@@ -75,11 +75,17 @@ class Traits:
     """What is noted of every element, whether or not the tensor is kept whole."""
 
     nans: int = 0
-    infinities: int = 0
+    infinities: int = 0  # of either sign
+    negative_infinities: int = 0
     scale: float = 0.0  # a typical magnitude, which zeros, outliers and the fill values of masks do not move
 
     def __add__(self, other: "Traits") -> "Traits":
-        return Traits(self.nans + other.nans, self.infinities + other.infinities, max(self.scale, other.scale))
+        return Traits(
+            self.nans + other.nans,
+            self.infinities + other.infinities,
+            self.negative_infinities + other.negative_infinities,
+            max(self.scale, other.scale),
+        )
 
 
 def scale_of(sample: torch.Tensor) -> float:
@@ -95,12 +101,14 @@ def traits_of(tensor: torch.Tensor) -> Traits:
     counts, samples = [], []
     for chunk in chunks.flat_chunks(tensor):
         chunk = chunk.float() if chunk.element_size() == 1 else chunk  # float8 has few operators
-        counts.append(torch.stack([chunk.isnan().count_nonzero(), chunk.isinf().count_nonzero()]))
+        infinite = chunk.isinf()
+        negative = chunk.isneginf() if chunk.is_floating_point() else torch.zeros_like(infinite)
+        counts.append(torch.stack([each.count_nonzero() for each in (chunk.isnan(), infinite, negative)]))
         samples.append(chunk[::stride].clone())
     if not counts:
         return Traits()
-    nans, infinities = torch.stack(counts).sum(0).tolist()
-    return Traits(nans, infinities, scale_of(torch.cat(samples)))
+    nans, infinities, negative_infinities = torch.stack(counts).sum(0).tolist()
+    return Traits(nans, infinities, negative_infinities, scale_of(torch.cat(samples)))
 
 
 def sketch_of(tensor: torch.Tensor, block: int) -> torch.Tensor:
