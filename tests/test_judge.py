@@ -238,3 +238,20 @@ def test_more_kernels_are_put_down_to_a_custom_op_only_if_one_was_added():
 
     assert "custom op `mylib::norm`" in fix("mylib::norm")
     assert fix("aten::mm") == fix("triton_poi_fused_add") == ""
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "warns"),
+    [
+        ((), ("a",), True),
+        (("a",), ("a", "b"), True),
+        (("a",), ("b",), False),
+        (("a",), (), False),
+        (None, ("a",), False),
+    ],
+)
+def test_a_graph_that_can_no_longer_be_cached_warns(before, now, warns):
+    findings = judge(*(measurement(compile_cost=cost(uncached=each)) for each in (now, before))).findings
+    assert [(each.severity, each.details) for each in findings] == [
+        ("warn", (f"torch says: `{now[-1:] and now[-1]}`",))
+    ] * warns

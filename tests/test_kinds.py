@@ -77,6 +77,19 @@ def test_a_break_in_a_library_is_located_at_the_users_call(kinds):
     assert "somelib.py:2" in finding["details"][0]
 
 
+def test_a_break_in_a_checkout_beside_the_project_is_named_there_also_once_it_is_known(project):
+    Project(project.root.parent / "sibling").write(
+        "sibling_lib.py", "def f(x):\n    print(x.sin())\n    return x.cos()\n"
+    )
+    project.write("compile-gate.toml", f"pythonpath = ['{project.root.parent / 'sibling'}']")
+    project.suite(
+        "import sibling_lib\n@case(backend='aot_eager')\ndef f(ctx): return Workload(lambda x: sibling_lib.f(x + 1), [(torch.ones(2),)])"
+    )
+    assert project.gate("refresh", "--only", "graph_breaks", "--markdown", "comment.md").code == 0
+    (line,) = [line for line in (project.root / "comment.md").read_text().splitlines() if "(`print`)" in line]
+    assert "at `gate_s.py:" in line and "It happens in `../sibling/sibling_lib.py:2`" in line
+
+
 def test_a_recompile_on_the_result_of_a_new_break_stands_under_it(kinds):
     cause, *costs = kinds[2].findings("break_whose_result_recompiles")
     assert cause["location"] == kinds[0].line_of("gate_kinds.py", "y.argmax(-1).tolist()")

@@ -22,7 +22,7 @@ QUICK = [
     *("num_compile_only_branch", "grad_compile_only_round", "state_window_shift", "rand_merged_draws"),
     *("nc_forward_bypass", "gb_swapped", "rc_lazy_cache", "kern_opaque_norm", "mem_logits_upcast"),
     *("ct_unrolled_loop", "ok_bf16_rounding", "ok_known_break_into_helper"),
-    *("queue_more_steps", "grad_double_backward", "ok_jagged_refactor"),
+    *("queue_more_steps", "grad_double_backward", "ok_jagged_refactor", "cache_bypass_autocast"),
 ]
 GROUPS = {
     "quick": QUICK,
@@ -58,6 +58,10 @@ def test_pair(measured, group, name):
         assert not findings and not run.case(case)["errors"], run.output
     if kind == "none":
         assert after.case(case)["verdict"] in ("pass", "warn"), after.output
+        return
+    if kind == "cache_bypass":
+        (finding,) = after.findings(case, "compile_cost", "warn")
+        assert "autocast" in finding["details"][0], after.output
         return
     if name == "state_window_shift" and after.case(case)["verdict"] == "pass":
         assert not after.measured(case)["environment"]["torch"].startswith("2.13.")

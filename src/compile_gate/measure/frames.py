@@ -68,7 +68,9 @@ def relative(file: str) -> str:
 
 
 def shorten(frame: Frame) -> str:
-    """A library's frame, without the path of the environment."""
+    """A library's frame, without the path of the environment. One in a checkout is given from the project's root."""
+    if not is_library(frame[0]):
+        return f"{relative(frame[0])}:{frame[1]}"
     return f"{re.split(r'(?:site|dist)-packages/|lib/python[0-9.]+/', frame[0])[-1]}:{frame[1]}"
 
 

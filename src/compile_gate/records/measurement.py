@@ -111,6 +111,7 @@ class CompileCost(Counts):
     time_s: float
     cold: bool = False
     autotuned: bool = False
+    uncached: tuple[str, ...] | None = None  # torch's reasons not to cache graphs; None in older baselines
 
 
 class CustomMetric(Record):

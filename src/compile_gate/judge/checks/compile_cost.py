@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from compile_gate.judge.amounts import Amount
 from compile_gate.judge.evidence import Evidence, Gap, Headline, LookedAt, NotApplicable, Outcomes
 from compile_gate.judge.known import unmatched
-from compile_gate.records.measurement import Facts
+from compile_gate.records.measurement import CompileCost, Facts
 from compile_gate.records.results import Figure
+from compile_gate.records.wording import quote
 
 
 def _captures_more(evidence: Evidence) -> bool:
@@ -15,6 +16,18 @@ def _captures_more(evidence: Evidence) -> bool:
         return False
     new, fixed = unmatched(evidence.now.graph_breaks, evidence.before.graph_breaks, reworded=evidence.torch_changed)
     return bool(fixed) and not new
+
+
+def _no_longer_cached(evidence: Evidence, now: CompileCost, before: CompileCost) -> Outcomes:
+    """A reason may hold the user's own names, so one that only replaces another is not new."""
+    if now.uncached is not None and before.uncached is not None and len(now.uncached) > len(before.uncached):
+        yield evidence.finding(
+            "compile_cost",
+            "A graph can no longer be cached, so each warm start repeats work on it.",
+            details=tuple(f"torch says: {quote(reason)}" for reason in now.uncached if reason not in before.uncached),
+            severity="warn",
+            acceptable=True,
+        )
 
 
 def judge(evidence: Evidence, check: str) -> Outcomes:
@@ -32,6 +45,8 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     yield from Amount(
         "compile_cost", "guards", now.guards, guards, rule.tolerance, rule.guards_floor, stands_in_for_time=True
     ).judge(evidence, excused=excused, **({"severity": "warn"} if evidence.torch_changed else {}))
+    if before:
+        yield from _no_longer_cached(evidence, now, before)
     if not now.cold and rule.max_time is not None and rule.time_severity != "off":
         yield Gap(reason="`max_time` is for a cold compile, and this run kept its caches", fix="Pass `--cold`.")
     if not now.cold or rule.time_severity == "off":

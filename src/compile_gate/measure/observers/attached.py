@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 
-from compile_gate.measure.internals import dynamo, inductor
+from compile_gate.measure.internals import caches, dynamo, inductor
 from compile_gate.measure.observers import library_warnings
 from compile_gate.measure.observers.captures import Captures
 
@@ -23,6 +23,7 @@ class Observers:
     ) -> None:
         self.dynamo = dynamo.Watch(undo, while_compiling)
         self.graph_notes = inductor.watch_cudagraphs(undo)
+        self.cache_bypasses = caches.watch_bypasses(undo)
         self.captures = Captures(undo, device)
         self.warnings = library_warnings.listen(undo)
         self.cold = cold

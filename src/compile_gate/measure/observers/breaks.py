@@ -41,7 +41,7 @@ def read(observers: Observers) -> tuple[Event, ...]:
         if any(sign in message.text for sign in _NOT_BREAKS):
             continue
         innermost, own = message.stack[-1], frames.own(message.stack)
-        details = [f"It happens in {quote(frames.shorten(innermost))}."] if frames.is_library(innermost[0]) else []
+        details = [f"It happens in {quote(frames.shorten(innermost))}."] if innermost != own else []
         if "Skipping the function" in message.text or "results in a skip" in message.text:
             details.append("Dynamo cannot resume there, so the whole function runs eagerly.")
         event = frames.event(

@@ -15,4 +15,5 @@ def read(observers: Observers) -> CompileCost:
         time_s=round(dynamo.seconds_compiling() if observers.compile_s is None else observers.compile_s, 2),
         cold=observers.cold,
         autotuned=any(graph.autotuned for graph in graphs),
+        uncached=tuple(sorted(observers.cache_bypasses)),
     )
