@@ -66,7 +66,12 @@ def test_a_probe_that_raises_costs_no_other_check(project_run):
 
 
 def test_an_operator_whose_formula_raises_is_listed_as_uncounted(run):
-    assert run.measured("formula_raises")["flops"] == {"per_call": 2 * 4 * 4 * 8, "uncounted": ["bmm"]}
+    flops = 2 * 4 * 4 * 8
+    assert run.measured("formula_raises")["flops"] == {
+        "per_call": flops,
+        "uncounted": ["bmm"],
+        "by_dtype": {"float32": flops},
+    }
 
 
 @pytest.mark.parametrize(

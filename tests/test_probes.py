@@ -177,7 +177,12 @@ def test_another_method_of_a_compiled_module_is_not_compiled(traps):
 
 
 def test_attention_on_the_cpu_is_counted_once_and_the_uncounted_are_named(traps):
-    assert traps.measured("attention")["flops"] == {"per_call": 2 * 2 * (2 * 4 * 16 * 16 * 8), "uncounted": ["cumsum"]}
+    flops = 2 * 2 * (2 * 4 * 16 * 16 * 8)
+    assert traps.measured("attention")["flops"] == {
+        "per_call": flops,
+        "uncounted": ["cumsum"],
+        "by_dtype": {"float32": flops},
+    }
 
 
 def test_a_factory_that_ignores_the_seed_is_named(traps):
