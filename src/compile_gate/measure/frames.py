@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from compile_gate.records.inputs import is_installed
 from compile_gate.records.measurement import Event
 from compile_gate.records.wording import quote
 
@@ -26,10 +27,6 @@ _root = Path.cwd()
 def set_root(root: Path) -> None:
     global _root
     _root = root
-
-
-def is_installed(path: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from urllib.parse import unquote, urlparse
 
 from compile_gate.measure import distributions, frames
 from compile_gate.records.errors import GateError
+from compile_gate.records.inputs import is_installed
 from compile_gate.records.protocol import Tree
 from compile_gate.records.wording import quote
 
@@ -26,7 +27,7 @@ _NEEDS_TORCH = re.compile(r"torch(?![\w-])(?!.*extra)")
 
 def _moved(path: str, tree: Tree) -> str | None:
     """Where a path in the working tree lies in the other revision's checkout."""
-    if not tree.instead_of or not tree.top or frames.is_installed(path):
+    if not tree.instead_of or not tree.top or is_installed(path):
         return None
     real = Path(path).resolve()
     if Path(path).is_relative_to(tree.top) or not real.is_relative_to(tree.instead_of):
@@ -61,7 +62,7 @@ def _cache_only_installed_code() -> None:
     write = loader.set_data
 
     def set_data(self: object, path: str, *args: Any, **kwargs: Any) -> None:
-        if frames.is_installed(path):
+        if is_installed(path):
             write(self, path, *args, **kwargs)
 
     loader.set_data = set_data

@@ -1,6 +1,7 @@
 """What a suite or a build has read, so that a later run can tell whether any of it has changed."""
 
 import dataclasses
+import os
 from collections.abc import Iterable
 
 from compile_gate.records.record import Record
@@ -20,3 +21,8 @@ def combined(parts: Iterable[Inputs]) -> Inputs:
     parts = list(parts)
     names = [field.name for field in dataclasses.fields(Inputs)]
     return Inputs(**{name: tuple(sorted({each for part in parts for each in getattr(part, name)})) for name in names})
+
+
+def is_installed(path: str | os.PathLike[str]) -> bool:
+    """Whether it is a folder of installed packages, or lies in one."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(os.fspath(path).split(os.sep))  # noqa: PTH206

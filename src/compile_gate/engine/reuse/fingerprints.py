@@ -16,7 +16,7 @@ from pathlib import Path
 
 from compile_gate.engine.cache import digest
 from compile_gate.engine.workers.device import cores
-from compile_gate.records.inputs import Inputs
+from compile_gate.records.inputs import Inputs, is_installed
 
 # Native code reads these, where no hook sees it.
 _NATIVE_VARIABLES = (
@@ -27,10 +27,6 @@ _NOT_FILES = ("/proc/", "/sys/", "/dev/")
 # A checkout gives every file a new time, so files are told by their contents, unless that would take long.
 _HASHED_BYTES = 64 * 2**20
 _QUOTED_NAME = re.compile(rb"""["'](\w+)["']""")
-
-
-def _is_installed(path: str) -> bool:
-    return "/site-packages/" in path or "/dist-packages/" in path
 
 
 def _gpus() -> list[str]:
@@ -62,7 +58,7 @@ class Fingerprints:
             facts = os.stat(path)  # noqa: PTH116
             if not stat.S_ISREG(facts.st_mode):
                 return "no file", frozenset()
-            if _is_installed(path) or facts.st_size > _HASHED_BYTES:
+            if is_installed(path) or facts.st_size > _HASHED_BYTES:
                 return f"{facts.st_size} bytes, of {facts.st_mtime_ns}", frozenset()
             data = Path(path).read_bytes()
         except (OSError, ValueError):
@@ -117,7 +113,7 @@ class Fingerprints:
         with suppress(OSError):
             cpu = next(iter(re.findall(r"model name.*", Path("/proc/cpuinfo").read_text())), "")
         compilers = filter(None, map(shutil.which, (os.environ.get("CXX", "g++"), os.environ.get("CC", "gcc"))))
-        installed = (name for folder in sys.path if _is_installed(f"{folder}/") for name in _entries(folder))
+        installed = (name for folder in sys.path if is_installed(folder) for name in _entries(folder))
         return digest(
             (platform.machine(), cpu, cores(), _gpus(), sys.executable, sys.version),
             [self.of_file(path) for path in compilers],

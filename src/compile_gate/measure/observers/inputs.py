@@ -14,7 +14,7 @@ from typing import Any
 from compile_gate.measure import frames
 from compile_gate.measure.internals import dynamo
 from compile_gate.measure.internals.patches import replace
-from compile_gate.records.inputs import Inputs
+from compile_gate.records.inputs import Inputs, is_installed
 
 _LISTING = ("os.listdir", "os.scandir")
 _RUNNING = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
@@ -26,7 +26,7 @@ def _asked_by_the_user(callers: list[str]) -> bool:
     """Whether the nearest caller outside the standard library is the project's own code."""
     if callers and "importlib" in callers[0]:
         return False
-    outside = (file for file in callers if frames.is_installed(file) or not file.startswith(_STANDARD_LIBRARY))
+    outside = (file for file in callers if is_installed(file) or not file.startswith(_STANDARD_LIBRARY))
     return not frames.is_library(next(outside, "<"))
 
 
@@ -99,7 +99,7 @@ class InputWatch:
         loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
         files = {file for file in loaded if isinstance(file, str)} | _native_libraries() | self._probed
         folders, unseen = set(), set()
-        searched = {entry for entry in sys.path_importer_cache if not frames.is_installed(entry)}
+        searched = {entry for entry in sys.path_importer_cache if not is_installed(entry)}
         for event, args, cwd, callers in self._heard:
             if event == "socket.connect":
                 unseen |= {"it opened a network connection"} if isinstance(args[0], tuple) else set()
