@@ -2,33 +2,42 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from made import case, measurement
 from support import UNTIMED, Project
 
+from compile_gate.engine.cache import Cache
 from compile_gate.engine.reuse.fingerprints import Fingerprints
 from compile_gate.engine.reuse.ledger import _is_complete
+from compile_gate.engine.reuse.outlines import outline_of, unused
 from compile_gate.records.inputs import Inputs
 from compile_gate.records.measurement import Missing
 from compile_gate.records.results import Figure
 
 SUITE = """
 import ctypes, subprocess
-quick = case(backend="aot_eager")
+import model, looked_up, compiled_only
+
 
 def plain(number=1.0):
     return Workload(lambda x: x.sin() * number, [(torch.ones(2),)])
 
-@quick
+@case(backend="aot_eager")
 def untouched(ctx): return plain()
 
-@quick
+@case(backend="aot_eager")
 def source(ctx):
-    import model
-    return Workload(model.f, [(torch.ones(2),)])
+    return Workload(model.forward, [(torch.ones(2),)])
 
-@quick
+@case(backend="aot_eager")
+def source_found_by_name(ctx): return plain(getattr(looked_up, "SCALE".lower())())
+
+@case(backend="aot_eager")
+def source_of_the_compiled_build(ctx): return plain(compiled_only.one() if ctx.compiled else 1)
+
+@case(backend="aot_eager")
 def traced_source(ctx):
     def f(x):
         if torch.compiler.is_compiling():
@@ -37,36 +46,36 @@ def traced_source(ctx):
         return x.sin()
     return Workload(f, [(torch.ones(2),)])
 
-@quick
+@case(backend="aot_eager")
 def native_library(ctx): return plain(ctypes.CDLL(os.path.abspath("build/libscale.so")).scale())
 
-@quick
+@case(backend="aot_eager")
 def data_file(ctx): return plain(len(open("data/weights.bin", "rb").read()))
 
-@quick
+@case(backend="aot_eager")
 def absent_file(ctx): return plain(1 + os.path.exists("optional.cfg"))
 
-@quick
+@case(backend="aot_eager")
 def listed_folder(ctx): return plain(len(os.listdir("shards")))
 
-@quick
+@case(backend="aot_eager")
 def variable(ctx): return plain(len(os.environ.get("model_size".upper(), "")))
 
-@quick
+@case(backend="aot_eager")
 def package(ctx):
     import somelib
     return plain(somelib.SCALE)
 
-@quick
+@case(backend="aot_eager")
 def rule(ctx): return plain()
 
-@quick
+@case(backend="aot_eager")
 def baseline(ctx): return plain()
 
-@quick
+@case(backend="aot_eager")
 def other_program(ctx): return plain(len(subprocess.check_output(["echo"])))
 
-@quick
+@case(backend="aot_eager")
 def failing(ctx): return Workload(lambda x: x + ("FAULT" in os.environ) * torch.compiler.is_compiling(), [(torch.ones(2),)])
 """
 ALWAYS = {"other_program"}
@@ -82,6 +91,10 @@ def build_library(project, number):
         cwd=project.root,
         check=True,
     )
+
+
+def fingerprints(began_ns=0):
+    return Fingerprints((), began_ns, Cache(Path(os.devnull)))
 
 
 def measured(run):
@@ -100,8 +113,10 @@ def runs(tmp_path_factory):
     project.write("compile-gate.toml", 'pythonpath = [".", "site-packages"]')
     for name in ("README.md", "data/weights.bin", "shards/a.txt"):
         project.write(name, "1")
-    for name in ("model.py", "only_traced.py"):
-        project.write(name, "def f(x): return x.sin()\n")
+    project.write("model.py", "def forward(x): return x.sin()\n")
+    project.write("only_traced.py", "def f(x): return x.sin()\n")
+    project.write("looked_up.py", "def scale(): return 1\n")
+    project.write("compiled_only.py", "def one(): return 1\n")
     project.write("site-packages/somelib.py", "SCALE = 1\n")
     build_library(project, 1)
     assert project.gate("refresh", *UNTIMED).code == 0
@@ -116,6 +131,8 @@ def runs(tmp_path_factory):
 
     project.edit("model.py", "sin", "cos")
     project.edit("only_traced.py", "x.sin()", "x.sin() * 1")
+    for name in ("looked_up.py", "compiled_only.py"):
+        project.edit(name, "1", "2 - 1")
     build_library(project, 2)
     for name in ("data/weights.bin", "optional.cfg", "shards/b.txt"):
         project.write(name, "22")
@@ -135,14 +152,14 @@ def test_after_a_change_to_prose_alone_every_result_is_reused(runs):
     assert prose.case("source")["measured_on"] == commit != prose.results["commit"]
     assert prose.measured("source") == first.measured("source")
     comment = (project.root.parent / "comment.md").read_text()
-    assert f"12 cases measured on `{commit[:12]}`" in comment and "`s/source` (reused)" in comment
+    assert f"14 cases measured on `{commit[:12]}`" in comment and "`s/source` (reused)" in comment
 
 
 @pytest.mark.parametrize(
     "name",
     [
         *("source", "traced_source", "native_library", "data_file", "absent_file", "listed_folder"),
-        *("variable", "package", "rule", "baseline"),
+        *("variable", "package", "rule", "baseline", "source_found_by_name", "source_of_the_compiled_build"),
     ],
 )
 def test_a_case_runs_again_when_its_input_changes(runs, name):
@@ -192,7 +209,7 @@ def test_an_inconclusive_time_is_reused_and_a_blind_probe_is_not():
 
 def test_the_machines_fingerprint_covers_packages_native_settings_and_the_gate(tmp_path, monkeypatch):
     def now():
-        return Fingerprints((), 0).of_the_machine
+        return fingerprints().of_the_machine
 
     (site := tmp_path / "site-packages").mkdir()
     monkeypatch.syspath_prepend(site)
@@ -213,13 +230,47 @@ def test_the_machines_fingerprint_covers_packages_native_settings_and_the_gate(t
 
 def test_a_variable_that_a_source_only_names_counts(project, monkeypatch):
     inputs = Inputs(files=(str(project.write("model.py", "FAST = 'USE_FAST_PATH'")),))
-    before = Fingerprints((), 0).of(inputs)
+    before = fingerprints().of(inputs)
     monkeypatch.setenv("USE_FAST_PATH", "1")
-    assert Fingerprints((), 0).of(inputs) != before
+    assert fingerprints().of(inputs) != before
 
 
 def test_a_file_that_changed_during_the_run_is_noticed(project):
     file = project.write("model.py", "")
     inputs, written_ns = Inputs(files=(str(file),)), file.stat().st_mtime_ns
-    assert Fingerprints((), written_ns - 1).changed_during_the_run(inputs)
-    assert not Fingerprints((), written_ns).changed_during_the_run(inputs)
+    assert fingerprints(written_ns - 1).changed_during_the_run(inputs)
+    assert not fingerprints(written_ns).changed_during_the_run(inputs)
+
+
+MODEL = "import torch\nSIZE = 1\nclass Net(torch.nn.Module):\n    def forward(self, x): return x\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "same"),
+    [
+        ("return x", "return -x", True),
+        ("    def forward", "    # A comment.\n    def extra(self): pass\n    def forward", True),
+        ("SIZE = 1", "SIZE = 2", False),
+        ("import torch", "import torch\ntorch.set_num_threads(1)", False),
+        ("    def forward", "    scale = 2\n    def forward", False),
+    ],
+)
+def test_of_a_source_that_is_only_imported_only_what_runs_on_import_counts(old, new, same):
+    before, after = (outline_of(text.encode()).on_import for text in (MODEL, MODEL.replace(old, new)))
+    assert (before == after) == same
+
+
+@pytest.mark.parametrize(
+    ("suite", "used"),
+    [
+        ("def f(): pass\ndef other(): return Net()\nfrom model import Net", False),
+        ("def f(): return helper\ndef helper(): return Net()", True),
+        ("def f(): return getattr(model, 'Net')", True),
+        ("def f(): pass\nMODELS = [Net]", True),
+        ("def f(): pass\nfrom model import Net as Other", True),
+        ("def f(): pass\n@register\ndef backend(): return Net()", True),
+    ],
+)
+def test_a_source_is_used_if_code_that_may_run_names_it(suite, used):
+    outlines = {"suite": outline_of(suite.encode()), "model": outline_of(MODEL.encode())}
+    assert unused(outlines, [("suite", 1)]) == (set() if used else {"model"})

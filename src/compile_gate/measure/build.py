@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -90,6 +91,10 @@ class RunningBuild:
         recorder.recording.start = self._start
         recorder.recording.widened_to = dtype_name(widened_to) if widened_to else ""
         return recorder
+
+    @property
+    def traced_code(self) -> set[CodeType]:
+        return self._observers.dynamo.traced_code
 
     def answer(self, request: protocol.BuildRequest) -> object:
         if isinstance(request, protocol.TimeBlock):  # the engine holds the device for this

@@ -4,8 +4,8 @@ import dataclasses
 import faulthandler
 import gc
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -48,17 +48,20 @@ def _after_building(suite: Suite, built: protocol.Built) -> protocol.Built:
     imports.prove_revision(suite.tree)
     inductor.stop_compile_pool()
     gc.freeze()
-    return dataclasses.replace(built, packages=imports.packages(), inputs=_held.inputs.read() if _held.inputs else None)
+    inputs = _held.inputs.read(_held.build.traced_code) if _held.inputs and _held.build else None
+    return dataclasses.replace(built, packages=imports.packages(), inputs=inputs)
 
 
-def _watching_inputs(request: protocol.Request) -> AbstractContextManager[None]:
+@contextmanager
+def _watching_inputs(request: protocol.Request) -> Iterator[None]:
     """The import, the factory, and the eager build's passes. A compiled pass reads the compiler's own files."""
-    watched = (
-        (protocol.Load, protocol.Prepare) if _held.compiles else (protocol.Load, protocol.Prepare, protocol.RunPass)
-    )
-    if _held.inputs and isinstance(request, watched):
-        return _held.inputs.watching(lookups=not _held.compiles)
-    return nullcontext()
+    in_eager_build = not _held.compiles and isinstance(request, (protocol.Prepare, protocol.RunPass))
+    with ExitStack() as stack:
+        if _held.inputs and (in_eager_build or isinstance(request, (protocol.Load, protocol.Prepare))):
+            stack.enter_context(_held.inputs.watching(lookups=not _held.compiles))
+        if _held.inputs and in_eager_build:
+            stack.enter_context(_held.inputs.noting_functions())
+        yield
 
 
 def _answer(request: protocol.Request, announce: Callable[[str], None]) -> object:

@@ -10,7 +10,9 @@ from compile_gate.records.record import Record
 class Inputs(Record):
     """Paths are absolute."""
 
-    files: tuple[str, ...] = ()  # sources, native libraries and data; also paths that were only asked about
+    files: tuple[str, ...] = ()  # installed modules, native libraries and data; also paths that were only asked about
+    sources: tuple[str, ...] = ()  # the project's modules, unless they were also read as files
+    ran: tuple[tuple[str, int], ...] = ()  # the file and first line of each of their functions that ran or was traced
     folders: tuple[str, ...] = ()  # whose entries were listed
     module_folders: tuple[str, ...] = ()  # in which Python looked for modules
     variables: tuple[str, ...] = ()  # of the environment

@@ -10,12 +10,14 @@ import re
 import shutil
 import stat
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from compile_gate.engine.cache import digest
+from compile_gate.engine.cache import Cache, digest
+from compile_gate.engine.reuse.outlines import Outline, outline_of, unused
 from compile_gate.engine.workers.device import cores
+from compile_gate.records.files import adapter
 from compile_gate.records.inputs import Inputs, is_installed
 
 # Native code reads these, where no hook sees it.
@@ -23,6 +25,7 @@ _NATIVE_VARIABLES = (
     *("TORCH", "PYTORCH", "TRITON", "ATEN_", "KINETO", "CUDA", "CUBLAS", "CUDNN", "NCCL_", "NVIDIA_"),
     *("OMP_", "GOMP_", "KMP_", "MKL", "DNNL_", "ONEDNN_", "OPENBLAS_", "MALLOC_", "LD_", "PYTHON", "CC", "CXX", "PATH"),
 )
+_OUTLINES = "compiled/outlines"  # parsing a large project takes seconds, so they are kept
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")
 # A checkout gives every file a new time, so files are told by their contents, unless that would take long.
 _HASHED_BYTES = 64 * 2**20
@@ -48,7 +51,9 @@ def _entries(folder: str) -> list[str]:
 class Fingerprints:
     """Each path is looked at once. `ignored` are the gate's own folders, and `began_ns` is when the run began."""
 
-    def __init__(self, ignored: Sequence[Path], began_ns: int) -> None:
+    def __init__(self, ignored: Sequence[Path], began_ns: int, cache: Cache) -> None:
+        self._cache = cache
+        self._outlines: dict[str, Outline | None] = {}
         self._ignored, self._began_ns = (*_NOT_FILES, *(f"{folder}{os.sep}" for folder in ignored)), began_ns
         self._files: dict[str, tuple[str, frozenset[str]]] = {}
 
@@ -72,12 +77,39 @@ class Fingerprints:
             self._files[path] = self._look_at(path)
         return self._files[path][0]
 
-    def without_the_gates_own(self, inputs: Inputs) -> Inputs:
-        def kept(paths: Sequence[str]) -> tuple[str, ...]:
+    def _parse(self, path: str) -> Outline | None:
+        key, kind = (self.of_file(path), self.of_the_machine), adapter(Outline | None)
+        with suppress(ValueError):  # there is no note
+            noted: Outline | None = kind.validate_json(self._cache.read(_OUTLINES, *key))
+            return noted
+        try:
+            outline = outline_of(Path(path).read_bytes())
+        except OSError:
+            return None
+        self._cache.write(kind.dump_json(outline).decode(), _OUTLINES, *key)
+        return outline
+
+    def _outline(self, path: str) -> Outline | None:
+        if path not in self._outlines:
+            self._outlines[path] = self._parse(path)
+        return self._outlines[path]
+
+    def narrowed(self, inputs: Inputs) -> Inputs:
+        """Without the gate's own folders, and with only those files among `sources` that were merely imported."""
+
+        def kept(paths: Iterable[str]) -> tuple[str, ...]:
             return tuple(sorted(path for path in paths if not f"{path}{os.sep}".startswith(self._ignored)))
 
+        # Without a function that ran, as for a suite's list of cases, nothing shows what is used.
+        outlines = {path: outline for path in inputs.sources if inputs.ran and (outline := self._outline(path))}
+        idle = unused(outlines, inputs.ran) - set(inputs.files)
         return dataclasses.replace(
-            inputs, files=kept(inputs.files), folders=kept(inputs.folders), module_folders=kept(inputs.module_folders)
+            inputs,
+            files=kept({*inputs.files, *inputs.sources} - idle),
+            sources=kept(idle),
+            ran=(),
+            folders=kept(inputs.folders),
+            module_folders=kept(inputs.module_folders),
         )
 
     def _modules_in(self, folder: str) -> list[str]:
@@ -90,8 +122,10 @@ class Fingerprints:
         """A variable also counts if a source only names it, since code that Dynamo traces reads it unseen."""
         files = {path: self.of_file(path) for path in inputs.files}
         variables = set(inputs.variables).union(*(self._files[path][1] for path in files))
+        outlines = {path: self._outline(path) for path in inputs.sources}
         return digest(
             files,
+            {path: outline and outline.on_import for path, outline in outlines.items()},
             {folder: _entries(folder) for folder in inputs.folders},
             {folder: self._modules_in(folder) for folder in inputs.module_folders},
             {name: os.environ.get(name) for name in sorted(variables)},
@@ -99,7 +133,7 @@ class Fingerprints:
 
     def changed_during_the_run(self, inputs: Inputs) -> bool:
         """If so, the result may be of what a file held before."""
-        for path in (*inputs.files, *inputs.folders):
+        for path in (*inputs.files, *inputs.sources, *inputs.folders):
             with suppress(OSError, ValueError):
                 facts = os.stat(path)  # noqa: PTH116
                 if facts.st_mtime_ns > self._began_ns and (stat.S_ISREG(facts.st_mode) or path in inputs.folders):

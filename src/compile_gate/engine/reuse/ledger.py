@@ -55,7 +55,7 @@ class Ledger:
     def __init__(self, workspace: Workspace, baselines: Path, commit: str | None, base: str | None) -> None:
         self._workspace, self._cache, self._options = workspace, workspace.cache, workspace.options
         self._root, self._baselines, self._commit, self._base = workspace.project.root, baselines, commit, base
-        self._prints = Fingerprints((workspace.cache.folder, workspace.scratch), workspace.began_ns)
+        self._prints = Fingerprints((workspace.cache.folder, workspace.scratch), workspace.began_ns, self._cache)
         self.is_kept = not self._options.refreshing
 
     @functools.cached_property
@@ -97,7 +97,7 @@ class Ledger:
         return False
 
     def _write(self, value: object, inputs: Inputs | None, asked: object, *key: object) -> None:
-        text, inputs = "", self._prints.without_the_gates_own(inputs) if inputs else None
+        text, inputs = "", self._prints.narrowed(inputs) if inputs else None
         if inputs is not None and not inputs.unseen and not self._prints.changed_during_the_run(inputs):
             entry = _Entry(
                 value=adapter(type(value)).dump_python(value, mode="json"),

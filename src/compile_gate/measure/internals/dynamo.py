@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, Literal
 
 import torch
@@ -77,6 +78,7 @@ class Watch:
         self.recompiles: list[Message] = []
         self.limits: list[Message] = []
         self.suppressed: list[BaseException] = []
+        self.traced_code: set[CodeType] = set()
         self.runs = 0
         self.runs_in_calls = 0
         self.optimized_runs = 0
@@ -93,6 +95,7 @@ class Watch:
             described = []
             with self._listening("graphs"):
                 nodes, compiler = _nodes(module), output.compiler_fn
+                self.traced_code.update(output.tracing_context.traced_code)
                 if any(_hides_user_code(node.target) for node in nodes):
                     # It stays off, because the backward compiles later. Kernels are still cached, by their source.
                     _stop_caching_graphs(undo)

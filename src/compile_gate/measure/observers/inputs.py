@@ -1,14 +1,17 @@
 """Watching which files, folders and environment variables a process reads."""
 
+import cProfile
 import functools
+import inspect
 import operator
 import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from compile_gate.measure import frames
@@ -44,6 +47,7 @@ class InputWatch:
         self._heard: list[tuple[str, tuple[Any, ...], str, list[str]]] = []
         self._probed: set[str] = set()
         self._variables: set[str] = set()
+        self._profiler = cProfile.Profile(subcalls=False, builtins=False)
         # Between watches the hook is a function written in C, which costs the timed calls nothing to speak of.
         self._hook: Any = functools.partial(operator.is_)
         dynamo.never_compile(InputWatch._hear)
@@ -94,10 +98,18 @@ class InputWatch:
                 self._watch_lookups(undo)
             yield
 
-    def read(self) -> Inputs:
-        """All that the process has read so far. Modules count whether they ran or Dynamo only traced them."""
+    def noting_functions(self) -> cProfile.Profile:
+        """A context in which the functions that run are noted. It would slow a compile down by half."""
+        return self._profiler
+
+    def read(self, traced: Iterable[CodeType] = ()) -> Inputs:
+        """All that the process has read so far. `traced` is the code that Dynamo read without running it."""
         loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        files = {file for file in loaded if isinstance(file, str)} | _native_libraries() | self._probed
+        modules = {file for file in loaded if isinstance(file, str)}
+        sources = {file for file in modules if file.endswith(".py") and not frames.is_library(file)}
+        files = (modules | _native_libraries() | self._probed) - sources
+        called = (entry.code for entry in self._profiler.getstats() if isinstance(entry.code, CodeType))
+        functions = (code for code in (*called, *traced) if code.co_flags & inspect.CO_OPTIMIZED)
         folders, unseen = set(), set()
         searched = {entry for entry in sys.path_importer_cache if not is_installed(entry)}
         for event, args, cwd, callers in self._heard:
@@ -109,10 +121,14 @@ class InputWatch:
                 path = os.path.normpath(Path(cwd, os.fsdecode(args[0] or ".")))
                 if event in _LISTING:
                     folders |= {path} if path not in searched or _asked_by_the_user(callers) else set()
+                elif path in sources and callers and "importlib._bootstrap" in callers[0]:
+                    continue
                 elif event != "open" or args[2] & os.O_ACCMODE != os.O_WRONLY:
                     files.add(path)
         return Inputs(
             files=tuple(file for file in files if file.startswith(os.sep) and "__pycache__" not in file),
+            sources=tuple(file for file in sources if file.startswith(os.sep)),
+            ran=tuple({(code.co_filename, code.co_firstlineno) for code in functions if code.co_filename in sources}),
             folders=tuple(folders),
             module_folders=tuple(searched),
             variables=tuple(self._variables),

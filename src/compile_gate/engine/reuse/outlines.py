@@ -1,0 +1,99 @@
+"""Which of the sources that a case imported it also uses.
+
+A suite or a package imports many models, and a case runs one. Of the others, only what runs on import can affect it.
+A source is used if code in it ran, or if code that is used names one of its functions or classes. The names cover
+what only the compiled build reaches.
+"""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from compile_gate.engine.cache import digest
+from compile_gate.records.record import Record
+
+# Any other decorator may call or register what it decorates, which then counts as used.
+_INERT_DECORATORS = {
+    *("case", "dataclass", "property", "setter", "cached_property", "staticmethod", "classmethod", "abstractmethod"),
+    *("overload", "override", "cache", "lru_cache", "contextmanager", "no_grad", "inference_mode", "disable"),
+}
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class Definition(Record):
+    """A function or a class at the top of a file."""
+
+    name: str
+    first_line: int
+    last_line: int
+    mentions: frozenset[str]
+
+
+class Outline(Record):
+    on_import: str  # the digest of the code that importing the file runs
+    mentions: frozenset[str]  # the names in that code
+    definitions: tuple[Definition, ...]
+
+
+def _mentions(tree: ast.AST, *, strings: bool) -> Iterator[str]:
+    """An import alone uses nothing. One under another name does, since that name is not followed."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(id=name) | ast.Attribute(attr=name) | ast.alias(name=name, asname=str()):
+                yield name
+            case ast.Constant(value=str(name)) if strings and name.isidentifier():
+                yield name
+
+
+def _is_inert(node: _Function | ast.ClassDef) -> bool:
+    called = (each.func if isinstance(each, ast.Call) else each for each in node.decorator_list)
+    return all(getattr(each, "id", getattr(each, "attr", "")) in _INERT_DECORATORS for each in called)
+
+
+def _strip(node: _Function | ast.ClassDef) -> None:
+    """Leave only the part of a definition that runs on import."""
+    if isinstance(node, ast.ClassDef):
+        node.body = [each for each in node.body if not (isinstance(each, _Function) and _is_inert(each))]
+    else:
+        node.body, node.decorator_list, node.returns = [], [], None
+        for argument in ast.walk(node.args):
+            if isinstance(argument, ast.arg):
+                argument.annotation = None
+
+
+def outline_of(source: bytes) -> Outline | None:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+    definitions, registered = [], set()
+    for node in tree.body:
+        if isinstance(node, _Function | ast.ClassDef):
+            first = min(each.lineno for each in (node, *node.decorator_list))
+            names = frozenset(_mentions(node, strings=True))
+            last = node.end_lineno or first
+            definitions.append(Definition(name=node.name, first_line=first, last_line=last, mentions=names))
+            if _is_inert(node):
+                _strip(node)
+            else:
+                registered.add(node.name)
+    mentions = frozenset({*_mentions(tree, strings=False), *registered})
+    return Outline(on_import=digest(ast.dump(tree)), mentions=mentions, definitions=tuple(definitions))
+
+
+def unused(outlines: Mapping[str, Outline], ran: Iterable[tuple[str, int]]) -> set[str]:
+    """The files that were only imported. `ran` holds the file and first line of each function that ran."""
+    by_name: dict[str, list[tuple[str, Definition]]] = defaultdict(list)
+    for file, outline in outlines.items():
+        for definition in outline.definitions:
+            by_name[definition.name].append((file, definition))
+    used, waiting = set(), [name for outline in outlines.values() for name in outline.mentions]
+    for file, line in ran:
+        used.add(file)
+        for definition in outlines[file].definitions if file in outlines else ():
+            waiting += definition.mentions if definition.first_line <= line <= definition.last_line else ()
+    while waiting:
+        for file, definition in by_name.pop(waiting.pop(), ()):
+            used.add(file)
+            waiting += definition.mentions
+    return outlines.keys() - used
