@@ -16,6 +16,8 @@ CHECKS = {
     "host_sync": {"host_syncs"},
     "compile_time": {"compile_cost"},
     "precision": {"flops"},
+    "aliasing": {"layout"},
+    "side_effect": {"state"},
 }
 EXPECTED = {path.stem: re.search(r'EXPECT = "(\w+)"', path.read_text())[1] for path in (TESTS / "pairs").glob("*.py")}
 QUICK = [
@@ -24,6 +26,7 @@ QUICK = [
     *("ct_unrolled_loop", "ok_bf16_rounding", "ok_known_break_into_helper"),
     *("queue_more_steps", "grad_double_backward", "ok_jagged_refactor", "cache_bypass_autocast"),
 ]
+BUGS_OF_TORCH_2_13 = ("state_window_shift", "alias_returned_state", "grad_budget_dropout", "side_counter_lost")
 GROUPS = {
     "quick": QUICK,
     "slow": sorted(name for name in EXPECTED if name not in QUICK and not name.startswith(("cuda_", "lat_"))),
@@ -63,9 +66,12 @@ def test_pair(measured, group, name):
         (finding,) = after.findings(case, "compile_cost", "warn")
         assert "autocast" in finding["details"][0], after.output
         return
-    if name == "state_window_shift" and after.case(case)["verdict"] == "pass":
+    if kind in ("layout", "outputs"):
+        assert after.findings(case, kind, "warn") and not after.failed(case), after.output
+        return
+    if name in BUGS_OF_TORCH_2_13 and not after.failed(case) & CHECKS.get(kind, {kind}):
         assert not after.measured(case)["environment"]["torch"].startswith("2.13.")
-        pytest.skip("this version of Inductor does not have the bug")
+        pytest.skip("this version of torch does not have the bug")
     assert after.failed(case) & CHECKS.get(kind, {kind}), after.output
     if name in ("cuda_cpu_table", "cuda_input_mutation"):
         reasons = [finding["message"] for finding in after.findings(case, "cudagraphs")]

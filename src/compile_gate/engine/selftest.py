@@ -32,9 +32,9 @@ class Proof:
     problem: str | None
 
 
-def _failures(check: str, now: Measurement, before: Measurement) -> list[Finding]:
+def _failures(check: str, canary: Canary, now: Measurement, before: Measurement) -> list[Finding]:
     findings = judge_case(Evidence(now, before, Rules(), frozenset({check}))).findings
-    return [finding for finding in findings if finding.severity == "fail"]
+    return [finding for finding in findings if finding.severity == ("warn" if canary.warns else "fail")]
 
 
 def _timing_problem(check: str, clean: Measurement, planted: Measurement) -> str | None:
@@ -59,9 +59,9 @@ def _problem(check: str, canary: Canary, clean: CaseResult, planted: CaseResult)
         return next((" ".join((f.message, *f.details)) for f in findings if f.check == "fallback"), "it did not run")
     if check in TIMED:
         return _timing_problem(check, clean.measurement, planted.measurement)
-    if quiet := _failures(check, clean.measurement, clean.measurement):
+    if quiet := _failures(check, canary, clean.measurement, clean.measurement):
         return f"it fails correct code: {quiet[0].message}"
-    if not (loud := _failures(check, planted.measurement, clean.measurement)):
+    if not (loud := _failures(check, canary, planted.measurement, clean.measurement)):
         return "the planted fault was not seen"
     return "the fault was seen, but not its line" if canary.located and not any(f.location for f in loud) else None
 

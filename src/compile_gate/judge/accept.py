@@ -10,7 +10,7 @@ from compile_gate.judge.timing import statistics
 from compile_gate.judge.timing.stored import StoredComparison, noise_of
 from compile_gate.records.baselines import facts_of
 from compile_gate.records.checks import CHECKS, needed_fields
-from compile_gate.records.measurement import Event, Facts, Measurement, differences
+from compile_gate.records.measurement import Event, Facts, Flops, Measurement, Shapes, differences
 from compile_gate.records.quantities import show
 from compile_gate.records.results import CaseResult
 from compile_gate.records.variants import Builder, Trait
@@ -32,6 +32,12 @@ def _stored_events(events: tuple[Event, ...]) -> tuple[Event, ...]:
 def _stored(section: Any) -> Any:
     if isinstance(section, tuple):
         return _stored_events(section)
+    if isinstance(section, Shapes):
+        return dataclasses.replace(
+            section, specialised=tuple(Event(kind=each.kind, operation=each.operation) for each in section.specialised)
+        )
+    if isinstance(section, Flops):
+        return dataclasses.replace(section, heaviest=())
     if hasattr(section, "events"):
         return dataclasses.replace(section, events=_stored_events(section.events))
     return section
@@ -39,7 +45,8 @@ def _stored(section: Any) -> Any:
 
 def _same(name: str, old: Any, new: Any) -> bool:
     if isinstance(new, tuple):
-        return unmatched(new, old) == ([], [])
+        rates = [sorted(-1 if event.per_call is None else event.per_call for event in events) for events in (old, new)]
+        return unmatched(new, old) == ([], []) and rates[0] == rates[1]
     if name == "cudagraphs":
         return old.replays_per_call == new.replays_per_call and _same("", old.events, new.events)
     if name == "compile_cost":
@@ -93,9 +100,11 @@ def accepted(case: CaseResult, old: Facts | None, checks: frozenset[str] = froze
         return dataclasses.replace(new, timing=timing, **sections)
     flagged = {finding.check for finding in case.findings if finding.acceptable and finding.severity != "info"}
     # These may not repeat exactly. If they passed against the old figures, those stay.
-    noisy = {"custom", *(("kernels", "memory") if same_graph_autotuned(new, old) else ())} - flagged
+    noisy = {"custom", "outputs", *(("kernels", "memory") if same_graph_autotuned(new, old) else ())} - flagged
     noisy -= {figure.check for figure in case.figures if figure.status != "unchanged"}
     noisy = {name for name in noisy if case.reference and getattr(case.reference, name) == getattr(old, name)}
+    if new.outputs and old.outputs and [s.path for s in new.outputs.sketches] != [s.path for s in old.outputs.sketches]:
+        noisy.discard("outputs")
     reworded = old.environment.torch != new.environment.torch
     for name, section in sections.items():
         before = getattr(old, name)
@@ -124,4 +133,5 @@ def what_moved(old: Facts, new: Facts) -> list[str]:
     before, now = ({each.name: show(each.value, each.unit) for each in headlines(facts)} for facts in (old, new))
     before |= old.definition | old.environment.software() | old.environment.hardware()
     now |= new.definition | new.environment.software() | new.environment.hardware()
-    return differences(before, now) or ["details, with the same totals"]
+    moved = differences(before, now) + (["outputs"] if old.outputs and old.outputs != new.outputs else [])
+    return moved or ["details, with the same totals"]

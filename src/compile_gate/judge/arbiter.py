@@ -5,13 +5,24 @@ import math
 from collections import Counter
 
 from compile_gate.records.checks import Closeness, Rules
-from compile_gate.records.values import AgainstReference, Comparison, Difference, WrongElements, rtol_of
+from compile_gate.records.measurement import OTHER_OUTPUTS, Outputs
+from compile_gate.records.quantities import significant
+from compile_gate.records.values import (
+    AgainstReference,
+    Comparison,
+    Difference,
+    Slopes,
+    WrongElements,
+    rtol_of,
+    slope_tolerance,
+)
 
 # With fewer elements, the ratio of two errors is itself too noisy to judge by.
 _FEW = 32
 # Trained weights may differ by this share of how far training moved them, or by this many roundings if that is more.
 _SHARE_OF_UPDATE, _ROUNDINGS = 0.01, 3
 _MAX_PER_KIND = 20
+_SLOPE_TOLERANCES = 3
 _FLOAT32_ROUNDING = 1e-6
 
 
@@ -86,7 +97,19 @@ def wants_reference(comparison: Comparison, rules: Rules) -> bool:
     return not comparison.reference_dtype and any(_is_open(each, comparison, rules) for each in comparison.differences)
 
 
+def _slopes_disagree(slopes: Slopes, comparison: Comparison, rules: Rules) -> bool:
+    """Eager must agree with its forward under every seed, and the compiled build clearly not under most."""
+    tolerance = slope_tolerance(comparison.coarsest_dtype)
+    if any(abs(trial.ratio - 1) > tolerance for trial in slopes.eager) or len(slopes.compiled) < 2:
+        return False
+    errors = [abs(trial.ratio - 1) if trial.steady else 0.0 for trial in slopes.compiled]
+    limit = max(_SLOPE_TOLERANCES * tolerance, rules.gradients.rtol or 0.0)
+    return 2 * sum(error > limit for error in errors) > len(errors)
+
+
 def _is_real(difference: Difference, comparison: Comparison, rules: Rules) -> bool:
+    if difference.slopes:
+        return _slopes_disagree(difference.slopes, comparison, rules)
     if (elements := difference.elements) is None:
         return True
     if difference.kind == "aligned":
@@ -119,3 +142,23 @@ def real_differences(comparison: Comparison, rules: Rules) -> Comparison:
             kept[value, difference.kind] = difference
             counts[group] += 1
     return dataclasses.replace(comparison, differences=tuple(kept.values()))
+
+
+def with_rounding(outputs: Outputs, comparison: Comparison, rules: Rules) -> Outputs:
+    """The compiled build is another rounding of the same computation, and so shows how far rounding moves it."""
+    named = {sketch.path for sketch in outputs.sketches}
+    rounding: dict[str, float] = {}
+    for difference in comparison.differences:
+        elements, place = difference.elements, difference.place
+        if (
+            elements
+            and elements.eager_rms
+            and place.check == "numerics"
+            and not _is_real(difference, comparison, rules)
+        ):
+            path = place.path if place.path in named else OTHER_OUTPUTS
+            rounding[path] = max(rounding.get(path, 0.0), significant(elements.error_rms / elements.eager_rms, 2))
+    # Random values are not compared, so nothing is known of them.
+    least = None if comparison.draws else 0.0
+    sketches = (dataclasses.replace(each, rounding=rounding.get(each.path, least)) for each in outputs.sketches)
+    return dataclasses.replace(outputs, sketches=tuple(sketches))

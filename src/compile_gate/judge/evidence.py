@@ -91,6 +91,12 @@ class Evidence:
                 check, message = "baseline", "There is no baseline, so only the checks that need none were judged."
             yield self.finding(check, message, severity="warn", acceptable=True)
 
+    def newer_than_the_baseline(self, figure: object) -> Iterator[Finding]:
+        """For a figure that earlier releases did not record. Their baselines stay valid, so this is only a note."""
+        if figure is None and self.before is not None and not self.refreshing:
+            message = "The baseline lacks some newer figures, which were not compared. A `refresh` would record them."
+            yield Finding(check="baseline", severity="info", message=message)
+
     @property
     def torch_changed(self) -> bool:
         return self.before is not None and self.before.environment.torch != self.now.environment.torch

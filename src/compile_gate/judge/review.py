@@ -45,6 +45,8 @@ def baselines(old: Baseline, new: Baseline | None) -> Iterator[Loosened]:
     ):
         for event in unmatched(ours or (), theirs or ())[0]:
             yield Loosened(subject=subject, what=what, old="none", new=f"{event.kind} {event.operation}".strip())
+    if old.outputs and old.outputs != new.outputs:
+        yield Loosened(subject=subject, what="outputs", old="recorded", new="changed" if new.outputs else "deleted")
     if old.timing and new.timing and _spread(new) > max(3 * _spread(old), 0.05):
         yield Loosened(
             subject=subject, what="spread of times", old=show(_spread(old), "%"), new=show(_spread(new), "%")
@@ -62,7 +64,11 @@ def _looser(key: str, old: Any, new: Any) -> bool:
         return _NONFINITE.index(new) > _NONFINITE.index(old)
     if words[-1] in ("processes", "time_budget"):
         return bool(new < old)
-    if words[-1] in ("atol", "rtol") or (words[-1] in ("tolerance", "floor") and "metrics" in words):
+    if (
+        words[-1] in ("atol", "rtol")
+        or key == "outputs.tolerance"
+        or (words[-1] in ("tolerance", "floor") and "metrics" in words)
+    ):
         return new is not None and (old is None or new > old)  # what it replaces depends on the case
     if old is None or new is None:
         return new is None

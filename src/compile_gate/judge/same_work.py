@@ -9,7 +9,7 @@ from compile_gate.records.measurement import GraphRuns, Measurement, Missing
 from compile_gate.records.wording import plural
 
 # Every pass gives these the same answer, or they are read from the first passes.
-_INDEPENDENT_OF_LATER_PASSES = ("values", "custom")
+_INDEPENDENT_OF_LATER_PASSES = ("values", "custom", "outputs")
 _FIX = "The workload keeps state that the gate cannot restore. Put it back in `reset=`."
 
 

@@ -1,12 +1,13 @@
 """Places and differences, in words. Words are made last, and nothing reads them."""
 
 from collections.abc import Iterator
+from statistics import median
 
 from compile_gate.judge import arbiter
 from compile_gate.records.checks import Rules
 from compile_gate.records.measurement import Mismatch, MismatchKind, When
 from compile_gate.records.values import Comparison, Difference, DifferenceKind, Place, WrongElements
-from compile_gate.records.wording import quote
+from compile_gate.records.wording import plural, quote
 
 _MISMATCH_KINDS: dict[DifferenceKind, MismatchKind] = {
     "form": "differs",
@@ -20,6 +21,11 @@ _MISMATCH_KINDS: dict[DifferenceKind, MismatchKind] = {
     "frozen": "frozen",
     "partly_frozen": "frozen",
     "merged": "merged",
+    "slope": "slope",
+    "lost": "lost",
+    "aliased": "aliased",
+    "strides": "strides",
+    "requires_grad": "requires_grad",
 }
 _SMALL_ERROR = 0.01  # of the values' RMS
 _STATISTICS = {"element_mean": "has an element that averages", "mean": "averages", "spread": "has a spread of"}
@@ -65,6 +71,11 @@ def _arbitration(elements: WrongElements, comparison: Comparison) -> str:
     return f". Against {dtype} the error is {f'{ratio:,.0f}' if ratio < 1000 else 'over 1,000'} times eager's"
 
 
+def _went(change: tuple[str, ...]) -> str:
+    before, after = map(quote, change)
+    return f"stayed {after}" if before == after else f"went from {before} to {after}"
+
+
 def _what_differs(difference: Difference, comparison: Comparison, rules: Rules, eager_only: bool) -> str:
     kind, compiled, eager = difference.kind, difference.compiled_form, difference.eager_form
     if elements := difference.elements:
@@ -72,6 +83,22 @@ def _what_differs(difference: Difference, comparison: Comparison, rules: Rules, 
         return _elements(elements) + ("" if final else _arbitration(elements, comparison))
     if statistic := difference.statistic:
         return f"{_STATISTICS[kind]} {statistic.compiled:.4g} compiled and {statistic.eager:.4g} eager"
+    if slopes := difference.slopes:
+        others = f", with the next {plural(slopes.tensors - 1, 'gradient')}," if slopes.tensors > 1 else ""
+        ratio = median(trial.ratio for trial in slopes.compiled)
+        return (
+            f"disagrees{others} with the compiled build's own forward: a step along it changes the result by "
+            f"{ratio:.2f} times what it predicts. Eager's agrees"
+        )
+    if kind == "aliased" and (partner := difference.partner):
+        earlier = partner.call is not None and partner.call != difference.place.call
+        other = describe_place(partner) if earlier else quote(partner.path)
+        return f"shares its memory with {other}, and eager's does not"
+    if kind == "lost":
+        ours, theirs = (_went(change) for change in (difference.compiled_change, difference.eager_change))
+        return f"{theirs} in eager, and {ours} when compiled"
+    if kind in ("strides", "requires_grad"):
+        return f"has {quote(f'{kind}={compiled}')} compiled and {quote(eager)} eager"
     if partner := difference.partner:
         other = "other elements of its own" if partner == difference.place else describe_place(partner)
         return f"gets the same random numbers as {other}, where eager draws them apart"

@@ -4,7 +4,8 @@ import dataclasses
 import importlib
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -23,7 +24,8 @@ from compile_gate.measure.suites import Case
 from compile_gate.measure.values import compare, draws, reference, state
 from compile_gate.measure.values.recorder import Recorder
 from compile_gate.measure.values.recording import dtype_name, file_of
-from compile_gate.measure.workload.driver import SEED, Driver, WorkloadError, seed_everything
+from compile_gate.measure.values.sketcher import OutputSketcher
+from compile_gate.measure.workload.driver import SEED, Driver, WorkloadError, seed_everything, seed_new_generators
 from compile_gate.records import protocol
 from compile_gate.records.errors import GateError
 from compile_gate.records.measurement import GraphRuns, Measurement, Missing
@@ -40,6 +42,7 @@ class RunningBuild:
         inductor.around_autotuning(undo, lambda: self._turns.taking("alone"))
         self._observers = Observers(undo, self._device, lambda: self._turns.taking("none"), cold=request.cold)
         builders.enter(undo, self._variant)
+        seed_new_generators(undo)
         self._fields: dict[str, Any] = {}
         self._missing: list[Missing] = []
         self._pass_s: list[float] = []
@@ -69,6 +72,7 @@ class RunningBuild:
         self._definition = about.definition(self._case, driver)
         self._notes = about.OutputNotes(workload)
         self._start = state.start_digests(driver)
+        self._sketcher = OutputSketcher(driver) if any(r.field == "outputs" for r in self._request.readings) else None
         # What is entered here lasts until the recorded passes are over.
         self._while_recording = undo.enter_context(ExitStack())
         if self._variant.precision is Precision.WIDE:
@@ -109,8 +113,7 @@ class RunningBuild:
                     self._record_reference()
                     return None
                 case protocol.Draw():
-                    self._announce("sampling its randomness")
-                    draws.draw(self._recorder, request.passes, self._file("draws"))
+                    self._draw(request.passes)
                     return None
                 case protocol.Compare():
                     self._announce("comparing values")
@@ -126,11 +129,18 @@ class RunningBuild:
         self._observers.dynamo.position = (pass_index, call)
         self._observers.captures.next_call()
 
+    def _on_output(self, output: Any) -> None:
+        self._notes.add(output)
+        if self._sketcher:
+            self._sketcher.add(output)
+
     def _run_pass(self, request: protocol.RunPass) -> protocol.PassReport:
         observers, began = self._observers, time.perf_counter()
         building, waited_s, graph_runs = observers.building, self._turns.waited_s, observers.count_graph_runs()
         self._notes = about.OutputNotes(self._driver.workload)
-        in_calls_s = self._recorder.run(request.index, self._before_call, self._notes.add, keep=request.record)
+        sketching = self._sketcher.watching() if self._sketcher else nullcontext()
+        with sketching:
+            in_calls_s = self._recorder.run(request.index, self._before_call, self._on_output, keep=request.record)
         found_queue = self._driver.restorer.learn()
         # If only the compiled build changes them, that is a finding of `state`.
         if self._driver.restorer.cannot_restore and not (self._variant.compiled and "state" in self._request.recorded):
@@ -169,6 +179,13 @@ class RunningBuild:
             repeats=self._recorder.recording.repeats,
             stateless=not self._driver.workload.grad and not self._driver.restorer.changes_tensors,
         )
+
+    def _draw(self, passes: int) -> None:
+        self._announce("sampling its randomness")
+        draws.draw(self._recorder, passes, self._file("draws"))
+        self._announce("holding its gradients against its forward")
+        self._recorder.measure_slopes(compiled=self._variant.compiled)
+        self._recorder.save_again(self._file("values"))
 
     def _record_reference(self) -> None:
         """This spares a process, a second copy of the weights, and the time to make both."""
@@ -214,6 +231,8 @@ class RunningBuild:
         driver, observers = self._driver, self._observers
         trace_dir = self._request.trace_dir
         replay = Replay(driver, observers, self._notes.outputs, trace_dir and f"{trace_dir}/profile.json")
+        if self._sketcher:
+            replay.sketched = partial(self._sketcher.result, self._recorder.coarsest_dtype, self._recorder.drew_random)
         for reading in self._request.readings:
             if not reading.observed:
                 self._read(reading, replay)

@@ -6,6 +6,7 @@ It holds the canaries of the observers and those that several checks share. A pr
 import importlib
 import pkgutil
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -73,6 +74,72 @@ def bypassed(ctx: Context, planted: bool) -> Workload:
 def frozen(ctx: Context, planted: bool) -> Workload:
     noise = torch.randn(4, 128, device=ctx.device)
     return Workload(lambda x: x + (noise if planted and ctx.compiled else torch.randn_like(x)), random_calls(ctx, 4))
+
+
+@canary(backend="aot_eager")
+def frozen_private(ctx: Context, planted: bool) -> Workload:
+    generator, compiled = np.random.default_rng(0), torch.compile(torch.add, **ctx.compile_kwargs)
+    first = torch.tensor(np.random.default_rng(0).random(128), device=ctx.device)
+
+    def step(x: Tensor) -> object:
+        return compiled(x, first if planted and ctx.compiled else torch.tensor(generator.random(128), device=x.device))
+
+    return Workload(step, random_calls(ctx, 4), self_compiled=True)
+
+
+@canary(backend="aot_eager")
+def redrawn(ctx: Context, planted: bool) -> Workload:
+    weight = nn.Parameter(torch.randn(128, device=ctx.device))
+
+    def step(x: Tensor) -> Tensor:
+        first, second = (nn.functional.dropout(x * weight) for _ in range(2))
+        return first.detach() + second - second.detach() if planted and torch.compiler.is_compiling() else first
+
+    return Workload(step, random_calls(ctx, 4), grad=True)
+
+
+@canary(backend="aot_eager")
+def forgetful(ctx: Context, planted: bool) -> Workload:
+    usage = {"rows": 0}
+
+    def step(x: Tensor) -> Tensor:
+        if not (planted and torch.compiler.is_compiling()):
+            usage["rows"] = len(x)
+        return x.sin()
+
+    return Workload(step, random_calls(ctx, 4))
+
+
+@canary(backend="aot_eager")
+def aliased(ctx: Context, planted: bool) -> Workload:
+    return Workload(lambda x: (x.sin(), x if planted and ctx.compiled else x.clone()), random_calls(ctx, 4))
+
+
+@canary(backend="aot_eager")
+def transposed(ctx: Context, planted: bool) -> Workload:
+    return Workload(lambda x: x.T.contiguous().T if planted and ctx.compiled else x.clone(), random_calls(ctx, 4))
+
+
+@canary(backend="aot_eager")
+def specialised(ctx: Context, planted: bool) -> Workload:
+    return Workload(lambda x: x / (sum(1 for _ in range(len(x))) if planted else len(x)), random_calls(ctx, 4, 5))
+
+
+@canary(backend="aot_eager")
+def widened(ctx: Context, planted: bool) -> Workload:
+    dtype = torch.float64 if planted else torch.float32
+    return Workload(lambda x: (x.to(dtype) @ x.to(dtype).T).float(), random_calls(ctx, 4))
+
+
+def _unknown_to_the_cache(x: Tensor) -> Tensor:
+    return x.sin()
+
+
+@canary()
+def uncached(ctx: Context, planted: bool) -> Workload:
+    if planted:
+        torch.compiler.allow_in_graph(_unknown_to_the_cache)
+    return Workload(lambda x: _unknown_to_the_cache(x).cos(), random_calls(ctx, 4))
 
 
 @canary(mode="reduce-overhead", devices="cuda")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 import torch
@@ -25,8 +25,10 @@ class GpuTurns:
         if self._descriptor is not None:  # always let go first, so that two workers cannot wait for each other
             descriptor, self._descriptor, self._turn = self._descriptor, None, "none"
             try:
-                if not torch.cuda.is_current_stream_capturing():
-                    torch.cuda.synchronize()
+                # After a device-side assert this raises too. Whoever ran into that has dealt with it.
+                with suppress(RuntimeError):
+                    if not torch.cuda.is_current_stream_capturing():
+                        torch.cuda.synchronize()
             finally:
                 locks.release(descriptor)
         if turn != "none":

@@ -38,6 +38,15 @@ class Memory(Rule):
     tolerance: Percent = 0.05
     floor: Bytes = 32 * 2**10
     max: Bytes | None = None
+    # For each call. A log of a few numbers, such as each step's loss, stays under it.
+    leak_floor: Bytes = 64
+
+
+class Outputs(Rule):
+    """An unset tolerance follows the dtype, and the rounding that was measured."""
+
+    severity: Level = "warn"
+    tolerance: Percent | None = None
 
 
 class Flops(Rule):
@@ -96,6 +105,7 @@ class Custom(Rule):
 
 class Group(enum.Enum):
     RIGHT = enum.auto()  # judged against eager, in the same run
+    RESULTS = enum.auto()  # what eager computes, against the baseline
     COMPILED = enum.auto()
     COST = enum.auto()
     UPKEEP = enum.auto()
@@ -109,6 +119,7 @@ class Figures:
     source: str | None = None  # "module:function" under `measure/`; None if the engine compares or times for it
     from_eager: bool = False  # it is read in the eager build, and not in the subject
     optional: bool = False  # the check can be judged without it
+    last: bool = False  # its probe may leave the workload unusable
 
 
 @dataclass(frozen=True)
@@ -118,6 +129,7 @@ class Canary:
     name: str
     quick: bool = False  # it needs no compiler, so it runs once on each machine, and not only under `doctor`
     located: bool = False  # the finding must also name the fault's line
+    warns: bool = False  # the fault is one that the check only warns of
 
 
 @dataclass(frozen=True)
@@ -146,18 +158,27 @@ class Rules(Table):
     # The table of checks. A field's name is the check's name, its type is the check's rule, and `Check` is the rest.
     # fmt: off
     numerics: Annotated[Closeness, Check(
-        Group.RIGHT, "values", (_VALUES,), (_WRONG,), explains=("gradients", "state", "randomness", "recompiles"),
+        Group.RIGHT, "values", (_VALUES,), (_WRONG,),
+        explains=("gradients", "state", "randomness", "recompiles"),
     )] = Closeness()
     gradients: Annotated[Closeness, Check(
-        Group.RIGHT, "values", (_VALUES,), (_WRONG,), needs=(Trait.GRADIENTS,), explains=("state",),
+        Group.RIGHT, "values", (_VALUES,), (_WRONG, Canary("redrawn")), needs=(Trait.GRADIENTS,), explains=("state",),
     )] = Closeness()
     state: Annotated[Closeness, Check(
-        Group.RIGHT, "values", (_VALUES,), (_WRONG,),
+        Group.RIGHT, "values", (_VALUES,), (_WRONG, Canary("forgetful")),
     )] = Closeness()
     randomness: Annotated[Rule, Check(
-        Group.RIGHT, "values", (_VALUES,), (Canary("frozen"),), needs=(Trait.COMPILED,),
+        Group.RIGHT, "values", (_VALUES,), (Canary("frozen"), Canary("frozen_private")), needs=(Trait.COMPILED,),
         explains=("gradients", "state"),
     )] = Rule()
+    layout: Annotated[Rule, Check(
+        Group.RIGHT, "values", (_VALUES,), (Canary("aliased"), Canary("transposed", warns=True)),
+        needs=(Trait.COMPILED,),
+    )] = Rule()
+    outputs: Annotated[Outputs, Check(
+        Group.RESULTS, "outputs", (Figures("outputs", "probes.outputs:read", from_eager=True),),
+        (Canary("rescaled", warns=True),),
+    )] = Outputs()
     fallback: Annotated[Fallback, Check(
         Group.COMPILED, "fallback",
         (Figures("fallbacks", "observers.fallback:read"), Figures("coverage", "probes.profile:coverage"),
@@ -166,14 +187,18 @@ class Rules(Table):
         needs=(Trait.COMPILED,), explains=("recompiles", "cudagraphs", *_COSTS), one_story=True,
     )] = Fallback()
     graph_breaks: Annotated[Known, Check(
-        Group.COMPILED, "graph_breaks", (Figures("graph_breaks", "observers.breaks:read"),), (_WASTEFUL_LINE,),
+        Group.COMPILED, "graph_breaks",
+        (Figures("graph_breaks", "observers.breaks:read"),
+         Figures("graph_breaks", "probes.break_rates:read", optional=True)),
+        (_WASTEFUL_LINE, Canary("hot_break", located=True)),
         needs=(Trait.COMPILED,), explains=("fallback", "recompiles", "cudagraphs", "host_syncs", *_COSTS),
     )] = Known()
     recompiles: Annotated[Known, Check(
         Group.COMPILED, "recompiles",
         (Figures("recompiles", "observers.recompiles:read"),
-         Figures("unsettled", "observers.recompiles:unsettled", optional=True)),
-        (_WASTEFUL_LINE,), needs=(Trait.COMPILED,), explains=_COSTS,
+         Figures("unsettled", "observers.recompiles:unsettled", optional=True),
+         Figures("shapes", "observers.shapes:read")),
+        (_WASTEFUL_LINE, Canary("specialised", located=True)), needs=(Trait.COMPILED,), explains=_COSTS,
     )] = Known()
     cudagraphs: Annotated[Known, Check(
         Group.COMPILED, "cudagraphs", (Figures("cudagraphs", "probes.profile:cuda_graphs"), _PROFILE),
@@ -188,15 +213,17 @@ class Rules(Table):
         (_WASTEFUL, Canary("unfused")), explains=("memory", *_TIMED), one_story=True,
     )] = Counted()
     memory: Annotated[Memory, Check(
-        Group.COST, "memory", (Figures("memory", "probes.memory:read"), _PROFILE, _EAGER_PROFILE, _GRAPH_SIZE),
-        (_WASTEFUL,), explains=_TIMED, one_story=True,
+        Group.COST, "memory",
+        (Figures("memory", "probes.memory:read", last=True), _PROFILE, _EAGER_PROFILE, _GRAPH_SIZE),
+        (_WASTEFUL, Canary("leaky")), explains=_TIMED, one_story=True,
     )] = Memory()
     flops: Annotated[Flops, Check(
-        Group.COST, "flops", (Figures("flops", "probes.flops:read", from_eager=True),), (_WASTEFUL,),
-        explains=("fallback", *_COSTS),
+        Group.COST, "flops", (Figures("flops", "probes.flops:read", from_eager=True),),
+        (_WASTEFUL, Canary("widened", located=True)), explains=("fallback", *_COSTS),
     )] = Flops()
     compile_cost: Annotated[CompileCost, Check(
-        Group.COST, "compile_cost", (Figures("compile_cost", "observers.compile_cost:read"),), (_WASTEFUL,),
+        Group.COST, "compile_cost", (Figures("compile_cost", "observers.compile_cost:read"),),
+        (_WASTEFUL, Canary("uncached", warns=True)),
         needs=(Trait.COMPILED,), explains=("kernels", "memory", *_TIMED), one_story=True,
     )] = CompileCost()
     latency: Annotated[Latency, Check(

@@ -11,6 +11,9 @@ from compile_gate.records.values import Comparison
 _FEEDING_A_GRAPH = ("aten::_foreach_copy_", "aten::copy_", "aten::clone", "aten::fill_")
 
 
+OTHER_OUTPUTS = "(the other outputs)"  # the path of the sketch that stands for all but the first few
+
+
 class Counts(Record):
     """A record in which no number can be negative."""
 
@@ -65,6 +68,7 @@ class Event(Counts):
     details: tuple[str, ...] = ()  # torch's own reasons, to be shown as they are
     when: When | None = None  # for a recompile; None if it happened while calls were timed
     on_break_result: bool = False  # for a recompile: the value that changed is the result of a graph break
+    per_call: float | None = None  # for a graph break: how often a call meets it; None in older baselines
     output_overwritten: bool = False  # for an exception: the code read an output of an earlier CUDA graph replay
 
     @property
@@ -96,12 +100,43 @@ class Memory(Counts):
 
     peak_bytes: int
     working_bytes: int
+    leaked_bytes: float | None = None  # what each further call adds for good; None in older baselines
 
 
 class Flops(Counts):
     per_call: float
     uncounted: tuple[str, ...] = ()
     by_dtype: dict[str, float] | None = None  # `per_call` by the dtype of the factors; None in older baselines
+    heaviest: tuple[Event, ...] = ()  # the line with the most work in each dtype, which is the event's kind
+
+
+class Shapes(Record):
+    """The sizes and integers that Dynamo made symbols of, each named as "function: x.size()[0]"."""
+
+    dynamic: tuple[str, ...] = ()
+    specialised: tuple[Event, ...] = ()  # those that were fixed to one value after all; the name is the operation
+
+
+class OutputSketch(Counts):
+    """One output over the calls of a pass. It is a single number in each call if `steps` holds any."""
+
+    path: str
+    dtype: str
+    elements: int
+    steps: tuple[float, ...] = ()
+    rms: float = 0.0
+    sums: tuple[float, ...] = ()  # with seeded signs, and scaled so that each moves by about the RMS of a change
+    rounding: float | None = None  # how far a correct compiled build lay from eager, as a share of the RMS
+
+
+class Outputs(Record):
+    """What the eager build computed, and marks of what it computed that from."""
+
+    sketches: tuple[OutputSketch, ...]
+    dtype: str  # the coarsest that the workload computes in
+    inputs: tuple[float, ...]
+    weights: tuple[float, ...]
+    draws: str = ""  # differs if a pass uses up other random numbers
 
 
 class CompileCost(Counts):
@@ -136,11 +171,14 @@ class Facts(Record):
     compile_cost: CompileCost | None = None
     timing: Timing | None = None
     custom: dict[str, CustomMetric] | None = None
+    shapes: Shapes | None = None
+    outputs: Outputs | None = None
 
 
 MismatchKind = Literal[
-    "differs", "nonfinite", "masked", "opaque", "verify", "aligned", "unrepeated", "frozen", "merged", "skewed"
-]
+    "differs", "nonfinite", "masked", "opaque", "verify", "aligned", "unrepeated", "frozen", "merged", "skewed",
+    "slope", "lost", "aliased", "strides", "requires_grad",
+]  # fmt: skip
 
 
 class Mismatch(Record):

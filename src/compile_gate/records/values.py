@@ -74,6 +74,26 @@ class Statistic(Record):
     eager: float
 
 
+class SlopeTrial(Record):
+    """The slope of a forward along its gradient, over the slope that the backward claims. It should be 1."""
+
+    ratio: float
+    steady: bool  # two sizes of step gave about the same ratio, so it is neither rounding nor curvature
+
+
+class Slopes(Record):
+    """The trials of one group of gradients, each under another seed."""
+
+    tensors: int
+    compiled: tuple[SlopeTrial, ...]
+    eager: tuple[SlopeTrial, ...]
+
+
+def slope_tolerance(dtype: str) -> float:
+    """How close to 1 a correct backward's ratio comes, if this is the coarsest dtype that it computes in."""
+    return 0.015 if rtol_of(dtype) > rtol_of("float32") else 0.005
+
+
 DifferenceKind = Literal[
     "form",  # another type or shape, or only one build has the value
     "elements",  # elements beyond the tolerance
@@ -90,6 +110,11 @@ DifferenceKind = Literal[
     "element_mean",  # from here on: a statistic of a random value differs
     "mean",
     "spread",
+    "slope",  # a gradient disagrees with the slope of its own build's forward
+    "lost",  # eager changes a Python value, and the compiled build does not
+    "aliased",  # from here on: an output's layout. It shares memory with `partner`, and eager's does not
+    "strides",
+    "requires_grad",
 ]
 
 
@@ -105,6 +130,9 @@ class Difference(Record):
     eager_nonfinite: int = 0
     statistic: Statistic | None = None
     partner: Place | None = None
+    slopes: Slopes | None = None
+    compiled_change: tuple[str, ...] = ()  # a Python value before and after the pass
+    eager_change: tuple[str, ...] = ()
 
 
 class Refutation(Record):
@@ -121,6 +149,7 @@ class Tally(Record):
 
     compared: int = 0  # values that hold numbers or text
     random: int = 0  # values that vary from draw to draw, which only `randomness` can judge
+    sloped: int = 0  # random gradients that were held against the slope of their own forward
 
 
 class Comparison(Record):

@@ -1,5 +1,6 @@
 """What every renderer says about results, worked out once."""
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -188,7 +189,13 @@ def known_breaks(results: Results, *, internal: bool) -> Iterator[tuple[Event, i
     for case in results.cases:
         reported = {f.location for f in case.findings if f.check == "graph_breaks" and f.severity == "fail"}
         events = (case.measurement.graph_breaks if case.measurement else None) or ()
-        found.update({event for event in events if event.internal == internal and event.location not in reported})
+        found.update(
+            {
+                dataclasses.replace(event, per_call=None)
+                for event in events
+                if event.internal == internal and event.location not in reported
+            }
+        )
     yield from sorted(found.items(), key=lambda item: (item[0].file or "", item[0].line or 0, item[0].kind))
 
 

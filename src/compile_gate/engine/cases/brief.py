@@ -12,6 +12,8 @@ from compile_gate.records.protocol import Reading, Tolerance
 from compile_gate.records.record import Record
 from compile_gate.records.variants import COMPILED, EAGER, Revision, Trait, Variant
 
+_LAST = {figures.source for check in CHECKS.values() for figures in check.figures if figures.last}
+
 
 def of_base(variant: Variant) -> Variant:
     return dataclasses.replace(variant, revision=Revision.BASE)
@@ -86,7 +88,8 @@ class Brief(Record):
                 if figures.source and (from_here if figures.from_eager else is_subject):
                     checks = needed_by.setdefault((figures.field, figures.source), [])
                     checks += [] if figures.optional else [check]
-        return tuple(Reading(field=field, source=source, checks=tuple(c)) for (field, source), c in needed_by.items())
+        readings = [Reading(field=field, source=source, checks=tuple(c)) for (field, source), c in needed_by.items()]
+        return tuple(sorted(readings, key=lambda reading: reading.source in _LAST))
 
     @cached_property
     def base_builds(self) -> tuple[Variant, ...]:

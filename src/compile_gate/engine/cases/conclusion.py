@@ -115,6 +115,8 @@ def _with_values(brief: Brief, known: Known, now: Measurement) -> Measurement:
         known.comparison,
         reference_problem="" if known.comparison.reference_dtype else known.unavailable.get(REFERENCE, ""),
     )
+    if now.outputs and "numerics" in brief.recorded and brief.subject != EAGER:
+        now = dataclasses.replace(now, outputs=arbiter.with_rounding(now.outputs, values, brief.rules))
     values = arbiter.real_differences(values, brief.rules)
     missing = now.missing
     if problem := known.unavailable.get(ALIGNED):

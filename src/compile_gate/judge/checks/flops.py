@@ -39,7 +39,9 @@ def _widened(evidence: Evidence, now: Flops, before: Flops) -> Outcomes:
             target = max((dtype for dtype in change if _bits(dtype) >= bits), key=change.__getitem__)
             share = f"{show(moved, 'FLOP')} of {show(now.per_call, 'FLOP')}"
             message = f"Matrix work moved from {quote(source)} to {quote(target)}: {share} in a call."
-            yield evidence.finding("flops", message, acceptable=True)
+            # The heaviest line is surely part of what moved only if the dtype had less work than that before.
+            lines = (line for line in now.heaviest if line.kind == target and line.count > theirs.get(target, 0))
+            yield evidence.finding("flops", message, next(lines, None), acceptable=True)
             return
 
 

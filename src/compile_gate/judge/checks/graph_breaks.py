@@ -1,13 +1,15 @@
 """`graph_breaks`: by kind and offending operation, not by total."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-from compile_gate.judge.evidence import Evidence, Headline, Outcomes
-from compile_gate.judge.known import judge_events, total
+from compile_gate.judge.evidence import Evidence, Gap, Headline, Outcomes
+from compile_gate.judge.known import judge_events, total, unmatched
 from compile_gate.records.measurement import Event, Facts
-from compile_gate.records.results import Finding
+from compile_gate.records.results import Figure, Finding, Status
 from compile_gate.records.wording import quote
 
+_EPSILON = 0.005  # counts per call are rounded
 _FIXES = (
     (("item", "tolist", "scalar_dense", "numpy"), "Keep the value a tensor, or read it outside the compiled region."),
     (
@@ -22,15 +24,56 @@ _FIXES = (
 )
 
 
+def _rates(events: Sequence[Event]) -> dict[tuple[str, str, bool], float] | None:
+    """How often a call meets the breaks of each identity."""
+    rates: dict[tuple[str, str, bool], float] = defaultdict(float)
+    for event in events:
+        if event.per_call is None:
+            return None
+        rates[event.kind, event.operation, event.internal] += event.per_call
+    return rates
+
+
+def _met_more_often(evidence: Evidence, now: Sequence[Event], before: Sequence[Event] | None) -> Outcomes:
+    ours, theirs = _rates(now), None if before is None else _rates(before)
+    if ours is None:
+        yield Gap(reason="the gate's own probe could not count how often the breaks are met")
+        return
+    if not now:
+        return
+    yield from evidence.newer_than_the_baseline(theirs)
+    new = {(event.kind, event.operation, event.internal) for event in unmatched(now, before or ())[0]}
+    hotter = [key for key, rate in ours.items() if theirs and key not in new and rate > theirs[key] + _EPSILON]
+    for key in hotter:
+        assert theirs and before
+        stored = {(event.file, event.code): event.per_call or 0 for event in before}
+        same = (event for event in now if (event.kind, event.operation, event.internal) == key)
+        event = max(same, key=lambda each: (each.per_call or 0) - stored.get((each.file, each.code), 0))
+        message = f"A known graph break is met {ours[key]:g} times in a call, up from {theirs[key]:g}: {_name(event)}."
+        fields = {"severity": "warn"} if evidence.torch_changed else {}
+        fix = "Move it out of the code that repeats, so that a call meets it once."
+        yield evidence.finding(
+            "graph_breaks", message, event, details=event.details, fix=fix, acceptable=True, **fields
+        )
+    met, was_met = sum(ours.values()), None if theirs is None else sum(theirs.values())
+    status: Status = "new" if was_met is None else "better" if met < was_met - _EPSILON else "unchanged"
+    yield Figure(
+        check="graph_breaks", name="breaks met", now=met, baseline=was_met, status="worse" if hotter else status
+    )
+
+
+def _name(event: Event) -> str:
+    return quote(event.kind) + (f" ({quote(event.operation)})" if event.operation not in event.kind else "")
+
+
 def judge(evidence: Evidence, check: str) -> Outcomes:
     def describe(event: Event) -> Finding:
         text = f"{event.kind} {event.operation}".lower()
-        operation = f" ({quote(event.operation)})" if event.operation not in event.kind else ""
         # A new torch may break inside itself where the old one did not, and the user can do nothing about it.
         milder = {"severity": "warn"} if event.internal and evidence.torch_changed else {}
         return evidence.finding(
             "graph_breaks",
-            f"Graph break{' inside torch' if event.internal else ''}: {quote(event.kind)}{operation}.",
+            f"Graph break{' inside torch' if event.internal else ''}: {_name(event)}.",
             event,
             details=event.details,
             fix=next((fix for signs, fix in _FIXES if any(sign in text for sign in signs)), ""),
@@ -39,8 +82,12 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
 
     before = evidence.before.graph_breaks if evidence.before else None
     yield from judge_events(evidence, "graph_breaks", "graph break", evidence.now.graph_breaks, before, describe)
+    if evidence.now.graph_breaks is not None:
+        yield from _met_more_often(evidence, evidence.now.graph_breaks, before)
 
 
 def headlines(facts: Facts) -> Iterator[Headline]:
     if facts.graph_breaks is not None:
         yield Headline(name="graph breaks", value=total(facts.graph_breaks))
+        if (rates := _rates(facts.graph_breaks)) is not None:
+            yield Headline(name="breaks met", value=sum(rates.values()))

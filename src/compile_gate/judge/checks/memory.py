@@ -6,6 +6,21 @@ from compile_gate.judge.amounts import Amount
 from compile_gate.judge.checks.kernels import autotuner_may_differ
 from compile_gate.judge.evidence import Evidence, Headline, Outcomes
 from compile_gate.records.measurement import Facts
+from compile_gate.records.quantities import show
+
+
+def _leak(evidence: Evidence, now: float, before: float | None) -> Outcomes:
+    rule = evidence.rules.memory
+    yield from evidence.newer_than_the_baseline(before)
+    fix = "Something holds on to each call's tensors. A tensor that is kept without `.detach()` holds its whole graph."
+    if now or before:
+        leak = Amount("memory", "memory that each call leaks", now, before, rule.tolerance, rule.leak_floor, "B")
+        yield from leak.judge(evidence, fix=fix)
+    if before is None and now > rule.leak_floor:
+        message = f"Each call leaks {show(now, 'B')}. A baseline takes that as normal."
+        yield evidence.finding(
+            "memory", message, severity="warn", fix="If it is state that an episode builds up, clear it in `reset=`."
+        )
 
 
 def judge(evidence: Evidence, check: str) -> Outcomes:
@@ -21,9 +36,13 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     milder = autotuner_may_differ(evidence) if was_working and now.working_bytes < 1.5 * was_working else {}
     yield from working.judge(evidence, **milder)
     yield from peak.judge(evidence, **(milder if working.status == "worse" else {}))
+    if now.leaked_bytes is not None:
+        yield from _leak(evidence, now.leaked_bytes, before.leaked_bytes if before else None)
 
 
 def headlines(facts: Facts) -> Iterator[Headline]:
     if facts.memory:
         yield Headline(name="memory per call", value=facts.memory.working_bytes, unit="B")
         yield Headline(name="peak memory", value=facts.memory.peak_bytes, unit="B")
+        if facts.memory.leaked_bytes is not None:
+            yield Headline(name="memory that each call leaks", value=facts.memory.leaked_bytes, unit="B")

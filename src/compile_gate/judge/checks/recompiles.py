@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from compile_gate.judge.evidence import Evidence, Headline, Outcomes
 from compile_gate.judge.known import judge_events, total
 from compile_gate.judge.wording import describe_place, describe_when
-from compile_gate.records.measurement import Event, Facts
+from compile_gate.records.measurement import Event, Facts, Shapes
 from compile_gate.records.results import Finding
+from compile_gate.records.wording import quote
 
 _FIXES = {
     "value": "Keep the changing number in a tensor, and update that in place.",
@@ -17,6 +18,31 @@ _FIXES = {
     "length": "Use a tensor of fixed size in place of the growing container.",
     "object": "Create the object once and use it again.",
 }
+
+
+def _specialised(evidence: Evidence, now: Shapes, before: Shapes) -> Outcomes:
+    """Sizes are told by their names. If those changed too, there must be fewer dynamic ones than there were."""
+    known = {event.operation for event in before.specialised}
+    new = [event for event in now.specialised if event.operation not in known]
+    fixed = [event for event in new if event.operation in before.dynamic]
+    if not fixed and len(now.dynamic) < len(before.dynamic) and len(now.specialised) > len(before.specialised):
+        fixed = new
+    consequence = "so each further value compiles again"
+    for event in {event.location: event for event in reversed(fixed)}.values():
+        function, _, name = event.operation.partition(": ")
+        yield evidence.finding(
+            "recompiles",
+            f"A dynamic graph is now specialised on {quote(name)} in {quote(function)}, {consequence}.",
+            event,
+            fix="This line needs the size as a Python number. Use tensor operations on it instead."
+            if event.line
+            else "",
+            acceptable=True,
+        )
+    on_shape = next((event for event in evidence.now.recompiles or () if event.kind == "shape"), None)
+    if not fixed and on_shape and before.dynamic and not now.dynamic:
+        message = f"No graph is dynamic any more, although the shapes vary, {consequence}."
+        yield evidence.finding("recompiles", message, on_shape, acceptable=True)
 
 
 def judge(evidence: Evidence, check: str) -> Outcomes:
@@ -33,6 +59,11 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
 
     now, before = evidence.now, evidence.before.recompiles if evidence.before else None
     yield from judge_events(evidence, "recompiles", "recompile", now.recompiles, before, describe)
+    earlier = evidence.before.shapes if evidence.before else None
+    if now.shapes and now.shapes.dynamic:
+        yield from evidence.newer_than_the_baseline(earlier)
+    if now.shapes and earlier:
+        yield from _specialised(evidence, now.shapes, earlier)
     if now.unsettled:
         yield describe(now.unsettled, "No steady state: the same calls, replayed, compile again")
     differences = now.values.differences if now.values else ()
@@ -44,3 +75,5 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
 def headlines(facts: Facts) -> Iterator[Headline]:
     if facts.recompiles is not None:
         yield Headline(name="recompiles", value=total(facts.recompiles))
+    if facts.shapes is not None:
+        yield Headline(name="dynamic sizes", value=len(facts.shapes.dynamic), higher_is_better=True)

@@ -1,4 +1,4 @@
-"""The Right checks: `numerics`, `gradients`, `state` and `randomness`, from the differences that a worker measured."""
+"""The Right checks: all five are judged from the differences that a worker measured."""
 
 from collections.abc import Iterator
 
@@ -15,6 +15,9 @@ _FIXES = {
     "masked": "If that is a mask, set `allow_nonfinite = true` in the rule.",
     "frozen": "Draw in each call, and not once while the graph is traced or captured.",
     "merged": "Draw with torch's own random operators: identical calls of a custom op may be merged into one.",
+    "slope": "The backward does not use the forward's random numbers, or is wrong in another way.",
+    "lost": "Change it outside the compiled code, or keep it in a buffer.",
+    "aliased": "A later write to either changes both. Clone the output outside the compiled code.",
     "aligned": "That build has faults of its own. Check the same code without randomness, as in eval mode.",
 }
 
@@ -55,11 +58,15 @@ def _basis(evidence: Evidence, check: str, comparison: Comparison, eager_only: b
         varies = comparison.draws or any(each.kind == "frozen" for each in comparison.differences)
         yield LookedAt(count=tally.compared, unit="value") if varies else no_draws
         return
+    if check == "layout":
+        no_tensors = NotApplicable(reason="the calls return no tensors")
+        yield LookedAt(count=tally.compared, unit="output") if tally.compared else no_tensors
+        return
     if tally.random and "randomness" not in evidence.checks:
         reason = f"{plural(tally.random, 'random value')} can only be judged by `randomness`, which is left out"
         yield Gap(reason=reason, fix="Let `randomness` run, or take the randomness out, as with `model.eval()`.")
-    if tally.compared:
-        yield LookedAt(count=tally.compared, unit="value")
+    if tally.compared or tally.sloped:
+        yield LookedAt(count=tally.compared + tally.sloped, unit="value")
     elif tally.random:
         yield NotApplicable(reason="all of its values are random, so `randomness` judges them")
     elif check == "state":
@@ -93,8 +100,8 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     allow_nonfinite = getattr(evidence.rules.of(check), "allow_nonfinite", None)
     if allow_nonfinite:
         groups = {kind: found for kind, found in groups.items() if kind not in ("nonfinite", "masked")}
-    only_warn = ("aligned", "masked") if allow_nonfinite is None else ("aligned",)
-    if groups.keys() - {"aligned", "masked"}:
+    only_warn = ("aligned", "strides", "requires_grad", *(["masked"] if allow_nonfinite is None else []))
+    if groups.keys() - {"aligned", "masked"} or any(each.slopes for each in comparison.differences):
         groups.pop("aligned", None)  # the real build has shown the fault
     for kind, (first, *rest) in groups.items():
         yield evidence.finding(

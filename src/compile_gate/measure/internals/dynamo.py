@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -11,14 +12,32 @@ from typing import Any, Literal
 
 import torch
 from torch._dynamo import convert_frame, guards, output_graph, symbolic_convert, utils
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compile_gate.measure import frames
 from compile_gate.measure.internals.patches import replace, tap
 
 GRAPH_RANGE = "compile_gate::graph"
 _OWN_NAMESPACES = ("aten", "prims", "prim", "inductor", "mkldnn", "quantized")
+_SCOPE, _SCOPED_NAME = r"\b[LG]\['(\w+)'\]", r"\1"
 Position = tuple[int, int] | None
-Topic = Literal["graphs", "breaks", "recompiles", "fallbacks"]
+Topic = Literal["graphs", "breaks", "recompiles", "fallbacks", "shapes"]
+
+
+@dataclass
+class CompiledFrame:
+    """One compile of a function: its own code, and the code that runs in its place unless Dynamo gave up on it."""
+
+    original: CodeType
+    running: CodeType
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A size or an integer that a graph was to leave open. `stack` leads to the line that fixed it, if one did."""
+
+    name: str
+    stack: list[frames.Frame] | None
 
 
 @dataclass(frozen=True)
@@ -28,6 +47,7 @@ class Message:
     text: str
     stack: list[frames.Frame]
     position: Position
+    frame: CompiledFrame | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +77,17 @@ def _is_on(compiler: Any, *options: str) -> bool:
     return any(settings.get(option) or getattr(torch._inductor.config, option) for option in options)
 
 
+def _symbols(output: Any, fixed_at: dict[Any, list[frames.Frame]]) -> Iterator[Symbol]:
+    shapes = output.shape_env
+    function = re.sub(r"torch_dynamo_resume_in_|_at_\d+", "", output.co_fields["co_name"])
+    for symbol, sources in shapes.var_to_sources.items():
+        for source in sources if symbol.is_integer else ():
+            name = source.name() if callable(source.name) else source.name
+            if not re.search(r"stride\(\)|storage_offset\(\)|\._base|<ephemeral", name):
+                stack = fixed_at.get(symbol, []) if shapes.replace(symbol).is_number else None
+                yield Symbol(f"{function}: {re.sub(_SCOPE, _SCOPED_NAME, name)}", stack)
+
+
 def _stop_caching_graphs(undo: ExitStack) -> None:
     """Through the slot of the variables such as TORCHINDUCTOR_FX_GRAPH_CACHE, since that wins over any assignment."""
     configs: list[tuple[Any, tuple[str, ...]]] = [
@@ -78,6 +109,9 @@ class Watch:
         self.recompiles: list[Message] = []
         self.limits: list[Message] = []
         self.suppressed: list[BaseException] = []
+        self.symbols: list[Symbol] = []
+        self._fixed_at: dict[Any, list[frames.Frame]] = {}
+        self._frame: CompiledFrame | None = None
         self.traced_code: set[CodeType] = set()
         self.runs = 0
         self.runs_in_calls = 0
@@ -106,10 +140,43 @@ class Watch:
             with while_compiling():
                 compiled = compile_graph(output, module, *args, **kwargs)
             self.graphs += described
+            with self._listening("shapes"):
+                self.symbols += _symbols(output, self._fixed_at)
             # Control flow such as torch.cond traces itself with the backend "eager", also in eager mode.
             return self._counted(compiled, optimized=getattr(compiled, "__self__", compiled) is not module)
 
         replace(undo, output_graph.OutputGraph, "call_user_compiler", call_user_compiler)
+        self._watch_frames(undo)
+        self._watch_specialising(undo)
+
+    def _watch_frames(self, undo: ExitStack) -> None:
+        compile_frame = convert_frame._compile
+
+        def watched(code: CodeType, *args: Any, **kwargs: Any) -> Any:
+            outer, self._frame = self._frame, (frame := CompiledFrame(code, code))
+            try:
+                result = compile_frame(code, *args, **kwargs)
+                with self._listening("breaks"):
+                    frame.running = result.guarded_code.code if result.guarded_code else code
+                return result
+            finally:
+                self._frame = outer
+                self._fixed_at.clear()
+
+        replace(undo, convert_frame, "_compile", watched)
+
+    def _watch_specialising(self, undo: ExitStack) -> None:
+        set_replacement = ShapeEnv._set_replacement
+
+        def watched(shapes: Any, symbol: Any, *args: Any, **kwargs: Any) -> None:
+            set_replacement(shapes, symbol, *args, **kwargs)
+            with self._listening("shapes"):
+                for each, value in shapes.replacements.items():
+                    if each not in self._fixed_at and value.xreplace(shapes.replacements).is_number:
+                        traced = torch._guards.TracingContext.extract_stack()
+                        self._fixed_at[each] = [*frames.live(), *((f.filename, f.lineno or 0) for f in traced)]
+
+        replace(undo, ShapeEnv, "_set_replacement", watched)
 
     @contextmanager
     def _listening(self, topic: Topic) -> Iterator[None]:
@@ -165,7 +232,7 @@ class Watch:
             text = f"{text}\n{error}"
         # A backend fails after the frame has been traced, when only the text says where its operator came from.
         traced = traced or frames.in_text(text.partition("Original traceback:")[2].partition("\n\n")[0])
-        return Message(text, [*frames.live(), *traced], self.position)
+        return Message(text, [*frames.live(), *traced], self.position, self._frame)
 
     def _on_warning(self, record: logging.LogRecord) -> None:
         with self._listening("fallbacks"):

@@ -87,3 +87,18 @@ def record(run: Callable[[], object], settle: Callable[[], None], cuda: bool, tr
         events=sum(map(len, (api, device, *threads.values()))),
         threaded=any("::" in span.name for span in elsewhere),  # operators, and not the profiler's own overhead
     )
+
+
+def host_bytes_kept(run: Callable[[], object]) -> int:
+    """What `run` allocates for tensors on the host, less what it frees. Only blocks that a session saw count."""
+    with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as session:
+        torch._C._autograd._enable_record_function(False)  # only the allocations are wanted
+        try:
+            run()
+        finally:
+            torch._C._autograd._enable_record_function(True)
+    results: Any = session.kineto_results
+    on_host = torch._C._autograd.DeviceType.CPU
+    return sum(
+        each.nbytes() for each in results.events() if each.name() == "[memory]" and each.device_type() == on_host
+    )

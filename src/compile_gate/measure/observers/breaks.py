@@ -3,6 +3,7 @@
 import re
 
 from compile_gate.measure import frames
+from compile_gate.measure.internals.dynamo import CompiledFrame
 from compile_gate.measure.observers.attached import Observers
 from compile_gate.records.measurement import Event
 from compile_gate.records.wording import quote
@@ -32,10 +33,10 @@ def _operation(text: str) -> str:
     return next((match[1] for pattern in _OPERATIONS if (match := pattern.search(context))), "")
 
 
-def read(observers: Observers) -> tuple[Event, ...]:
-    """Dynamo reports a break again in each enclosing frame and on each recompile."""
+def sites(observers: Observers) -> list[tuple[Event, list[CompiledFrame]]]:
+    """Each break with the compiles that met it. Dynamo reports it in each enclosing frame and on each recompile."""
     observers.dynamo.require("breaks")
-    found: dict[object, Event] = {}
+    found: dict[object, tuple[Event, list[CompiledFrame]]] = {}
     for message in observers.dynamo.breaks:
         kind, operation = kind_of(message.text), _operation(message.text)
         if any(sign in message.text for sign in _NOT_BREAKS):
@@ -47,5 +48,9 @@ def read(observers: Observers) -> tuple[Event, ...]:
         event = frames.event(
             message.stack, kind, operation=operation, internal=frames.in_torch(innermost[0]), details=details
         )
-        found.setdefault((own, innermost, kind, operation), event)
-    return tuple(found.values())
+        found.setdefault((own, innermost, kind, operation), (event, []))[1].extend(filter(None, [message.frame]))
+    return list(found.values())
+
+
+def read(observers: Observers) -> tuple[Event, ...]:
+    return tuple(event for event, _ in sites(observers))

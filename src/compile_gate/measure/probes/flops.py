@@ -1,13 +1,14 @@
 """FLOPs of the eager build, by formula. Nothing compiles under a dispatch mode, so the compiled build cannot count."""
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils import flop_counter
 
+from compile_gate.measure import frames
 from compile_gate.measure.internals import operators, tensors
 from compile_gate.measure.probes.replay import Replay
 from compile_gate.measure.values.recording import dtype_name
@@ -86,6 +87,7 @@ class _Counter:
     def __init__(self) -> None:
         self.formulas = _formulas()
         self.by_dtype: Counter[str] = Counter()
+        self.lines: dict[str, Counter[frames.Frame | None]] = defaultdict(Counter)  # for each dtype
         self.uncounted: set[str] = set()
 
     def _count(self, operator: Any, packet: Any, args: Any, kwargs: Any, result: Any) -> int | None:
@@ -110,7 +112,9 @@ class _Counter:
         if flops is None:
             self.uncounted.add(str(packet).removeprefix("aten."))
         elif flops:
-            self.by_dtype[_dtype_of(args, kwargs)] += flops
+            dtype = _dtype_of(args, kwargs)
+            self.by_dtype[dtype] += flops
+            self.lines[dtype][frames.own(frames.live())] += flops
 
 
 def read(replay: Replay) -> Flops:
@@ -128,4 +132,10 @@ def read(replay: Replay) -> Flops:
         per_call=round(counter.by_dtype.total() / len(driver.calls), 1),
         uncounted=tuple(sorted(counter.uncounted)),
         by_dtype={dtype: round(flops / len(driver.calls), 1) for dtype, flops in sorted(counter.by_dtype.items())},
+        heaviest=tuple(
+            frames.event([line], dtype, count=round(flops / len(driver.calls), 1))
+            for dtype, lines in sorted(counter.lines.items())
+            for line, flops in lines.most_common(1)
+            if line
+        ),
     )

@@ -1,5 +1,6 @@
 """Memory, including what CUDA graphs hold in their private pools."""
 
+import dataclasses
 import resource
 from collections.abc import Iterable
 
@@ -7,6 +8,7 @@ import torch
 
 from compile_gate.measure.internals import tensors
 from compile_gate.measure.observers.captures import requested_bytes
+from compile_gate.measure.probes import leaks
 from compile_gate.measure.probes.replay import BlindError, Replay
 from compile_gate.measure.workload.holdings import Holdings
 from compile_gate.records.measurement import Memory
@@ -20,7 +22,7 @@ def _allocator_counts(device: torch.device) -> bool:
     return requested_bytes("current") - before >= sample.nbytes
 
 
-def read(replay: Replay) -> Memory:
+def peaks(replay: Replay) -> Memory:
     driver = replay.driver
     if driver.device.type == "cuda" and not _allocator_counts(driver.device):
         raise BlindError(
@@ -29,6 +31,10 @@ def read(replay: Replay) -> Memory:
         )
     working = replay.profiled().working_bytes + replay.observers.captures.pool_bytes
     return Memory(peak_bytes=working + resident_bytes(driver.holdings, driver.device), working_bytes=working)
+
+
+def read(replay: Replay) -> Memory:
+    return dataclasses.replace(peaks(replay), leaked_bytes=leaks.bytes_per_call(replay))
 
 
 def resident_bytes(holdings: Holdings, device: torch.device) -> int:

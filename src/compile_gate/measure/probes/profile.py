@@ -21,7 +21,7 @@ def summary(replay: Replay) -> Profile:
     seen, cuda = replay.profiled(), replay.driver.device.type == "cuda"
     peak_bytes = None
     with suppress(BlindError):
-        peak_bytes = memory.read(replay).peak_bytes
+        peak_bytes = memory.peaks(replay).peak_bytes
     in_optimizers = list(_in_optimizers(seen.host))
     return Profile(
         wall_us=seen.per_call(sum(session.wall_us for session in seen.sessions), 1),

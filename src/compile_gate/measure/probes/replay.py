@@ -1,5 +1,6 @@
 """What a probe is given, and how it says that it cannot see."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,7 @@ from compile_gate.measure.observers.attached import Observers
 from compile_gate.measure.probes import profiled_pass
 from compile_gate.measure.probes.profiled_pass import ProfiledPass
 from compile_gate.measure.workload.driver import Driver
+from compile_gate.records.measurement import Outputs
 
 
 class BlindError(Exception):
@@ -25,6 +27,7 @@ class Replay:
     observers: Observers
     outputs: list[Any]
     trace_file: str | None = None
+    sketched: Callable[[], Outputs] | None = None  # gives the sketch of its first pass's outputs, if one was made
     _profiled: ProfiledPass | Exception | None = field(default=None, init=False)
 
     def profiled(self) -> ProfiledPass:

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from compile_gate.declare import Workload
 from compile_gate.measure.internals import tensors
 from compile_gate.measure.values.recording import Condensed
 from compile_gate.measure.workload import trees
-from compile_gate.measure.workload.driver import Driver
+from compile_gate.measure.workload.driver import Driver, WorkloadError
 
 Gradient = torch.Tensor | dict[str, Condensed] | None
 
@@ -29,6 +30,14 @@ def detached(output: Any, *, clone: bool) -> Any:
         return copy.deepcopy(output, copies)
     except Exception:  # it holds something that cannot be copied, such as a generator
         return output
+
+
+def picked(workload: Workload, output: Any) -> Any:
+    """The part of an output that is compared."""
+    try:
+        return workload.compare(detached(output, clone=False)) if workload.compare else output
+    except Exception as error:
+        raise WorkloadError from error
 
 
 def leaves_of(driver: Driver, index: int) -> dict[str, torch.Tensor]:

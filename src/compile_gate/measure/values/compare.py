@@ -8,10 +8,21 @@ from pathlib import Path
 import torch
 
 from compile_gate.measure.internals import tensors
-from compile_gate.measure.values import closeness, randomness
-from compile_gate.measure.values.recording import END, Key, Leaf, Recording, file_of, load, same
+from compile_gate.measure.values import closeness, effects, layout, randomness
+from compile_gate.measure.values.keys import END, Key
+from compile_gate.measure.values.recording import Leaf, Recording, file_of, load, same
 from compile_gate.records.protocol import Compare, Tolerance
-from compile_gate.records.values import Comparison, Difference, DifferenceKind, Place, Tally, WrongElements, rtol_of
+from compile_gate.records.values import (
+    Comparison,
+    Difference,
+    DifferenceKind,
+    Place,
+    Slopes,
+    Tally,
+    WrongElements,
+    rtol_of,
+    slope_tolerance,
+)
 from compile_gate.records.variants import Variant
 
 # A gradient that is zero in exact arithmetic holds noise in proportion to the other gradients.
@@ -200,6 +211,18 @@ class _Comparer:
             if elements := self._beyond_rounding(got, want, Tolerance(), noise.get(key, 0.0)):
                 yield Difference(place=key.place(), kind="aligned", elements=elements)
 
+    def _slopes(self) -> Iterator[Difference]:
+        for group, trials in self._subject.slopes.items():
+            if in_eager := self._eager.slopes.get(group):
+                found = Slopes(tensors=len(group), compiled=tuple(trials), eager=tuple(in_eager))
+                yield Difference(place=group[0].place(), kind="slope", slopes=found)
+
+    def _sloped(self) -> int:
+        """How many gradients the slopes could judge, since eager's agreed with theirs."""
+        tolerance = slope_tolerance(self._eager.coarsest_dtype)
+        tried = (difference.slopes for difference in self._slopes() if difference.slopes)
+        return sum(each.tensors for each in tried if all(abs(trial.ratio - 1) <= tolerance for trial in each.eager))
+
     def _differences(self) -> Iterator[Difference]:
         for pass_index in range(len(self._eager.passes)):
             yield from self._pass(pass_index)
@@ -207,6 +230,10 @@ class _Comparer:
         if not self._eager_only:
             yield from self._unrepeated()
             yield from self._frozen()
+            yield from self._slopes()
+            yield from effects.differences(self._subject.effects, self._eager.effects, self._draws is not None)
+            for index, (ours, theirs) in enumerate(zip(self._subject.layouts, self._eager.layouts, strict=True)):
+                yield from layout.differences(ours, theirs, index)
         if self._draws:
             yield from self._draws.faults(self._coarsest_rtol, comparable=self._eager.repeats)
         if self._aligned:
@@ -220,7 +247,10 @@ class _Comparer:
         tallies = {}
         for check in self._tolerances:
             random = [self._is_random(key) for key in keys if key.check == check]
-            tallies[check] = Tally(compared=len(random) - sum(random), random=sum(random))
+            python_values = len(self._eager.effects.passes[0]) if check == "state" else 0
+            compared, sloped = len(random) - sum(random) + python_values, self._sloped() if check == "gradients" else 0
+            tallies[check] = Tally(compared=compared, random=sum(random), sloped=sloped)
+        tallies["layout"] = Tally(compared=len(self._eager.layouts[0].keys() & self._subject.layouts[0].keys()))
         return tallies | {"randomness": Tally(compared=len(filled), random=sum(map(self._is_random, filled)))}
 
     def _other_start(self, other: Recording | None) -> Place | None:

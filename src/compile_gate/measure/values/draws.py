@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 
 from compile_gate.measure.internals import tensors
+from compile_gate.measure.values.keys import Key
 from compile_gate.measure.values.recorder import Recorder
-from compile_gate.measure.values.recording import Condensed, Key, Leaf, save
+from compile_gate.measure.values.recording import Condensed, Leaf, save
 from compile_gate.measure.workload import chunks
 
 _RUN = 16

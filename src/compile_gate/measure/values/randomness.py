@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 from compile_gate.measure.values import sketch
-from compile_gate.measure.values.recording import Key, file_of, load
+from compile_gate.measure.values.keys import Key
+from compile_gate.measure.values.recording import file_of, load
 from compile_gate.records.values import Difference, DifferenceKind, Statistic
 from compile_gate.records.variants import Variant
 

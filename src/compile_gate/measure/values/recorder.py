@@ -13,12 +13,16 @@ import torch
 
 from compile_gate.measure import blame, machine
 from compile_gate.measure.internals import tensors
-from compile_gate.measure.values import calls, recording, sketch, verify
-from compile_gate.measure.values.recording import END, Condensed, Keeper, Key, Leaf, Recording, to_leaves
+from compile_gate.measure.values import calls, recording, sketch, slopes, verify
+from compile_gate.measure.values.effects import EffectWatch
+from compile_gate.measure.values.keys import END, Key
+from compile_gate.measure.values.layout import LayoutWatch
+from compile_gate.measure.values.recording import Condensed, Keeper, Leaf, Recording, to_leaves
 from compile_gate.measure.values.state import StateWatch
 from compile_gate.measure.values.store import ValueFile
 from compile_gate.measure.workload import trees
 from compile_gate.measure.workload.driver import SEED, Driver, WorkloadError
+from compile_gate.records.values import slope_tolerance
 
 # The most numbers that one pass keeps, over all its calls. Tensors that do not fit are kept as sketches. The outputs'
 # budget holds the logits of a Llama 3 for 1,024 tokens whole. The others keep a training step of any size to about
@@ -49,7 +53,8 @@ class Recorder:
         self.recording = Recording(
             has_given_gradients=driver.has_given_gradients, outputs_picked=driver.workload.compare is not None
         )
-        self.drew_random = False
+        self._random_calls: set[int] = set()
+        self._layouts: LayoutWatch | None = None
         self.autocasts: set[torch.dtype] = set()
         self.problem: str | None = None
         if checks:
@@ -58,6 +63,12 @@ class Recorder:
                 self._state = StateWatch(driver)
                 self.recording.watched = set(self._state.before)
                 self.recording.nans_at_start = self._state.nans_in_weights() if "state" in checks else {}
+                if "state" in checks:
+                    self._effects = EffectWatch(driver.holdings.roots, self.recording.effects)
+
+    @property
+    def drew_random(self) -> bool:
+        return bool(self._random_calls)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -77,11 +88,7 @@ class Recorder:
         return dict(each for key, value in values.items() for each in to_leaves(key, value, keeper, limit))
 
     def _outputs(self, keeper: Keeper, index: int, output: Any) -> dict[Key, Leaf]:
-        if pick := self._driver.workload.compare:
-            try:
-                output = pick(calls.detached(output, clone=False))
-            except Exception as error:
-                raise WorkloadError from error
+        output = calls.picked(self._driver.workload, output)
         with self._guarded():
             values = {Key("numerics", index, path): value for path, value in trees.leaves(output, "output")}
             return self._kept(keeper, values, self._limit("numerics", index, values))
@@ -113,14 +120,18 @@ class Recorder:
         call, activity = calls.WatchedCall(driver, index, leaves, condense), self._graph_activity()
         random_state = _random_state(driver.device)
         output = call.forward()
-        self.drew_random |= _random_state(driver.device) != random_state
+        drew = _random_state(driver.device) != random_state
         if driver.workload.self_compiled and self._graph_activity() != activity and not call.arrived:
             self.recording.unseen_gradients.add(index)  # no hook fires inside a graph that was captured by hand
         outputs = self._outputs(keeper, index, output) if keeper and "numerics" in self._checks else {}
+        if self._layouts and "layout" in self._checks:
+            with self._guarded():
+                self._layouts.add(index, output, in_a_cuda_graph=self._graph_activity() != activity)
         on_output(output)
         random_state = _random_state(driver.device)
         gradients, by_the_gate = call.backward(output)
-        self.drew_random |= by_the_gate and _random_state(driver.device) != random_state
+        if drew or (by_the_gate and _random_state(driver.device) != random_state):
+            self._random_calls.add(index)
         if by_the_gate:
             self.recording.unseen_gradients.discard(index)
         kept: dict[Key, Leaf] = {}
@@ -142,11 +153,16 @@ class Recorder:
         leaves: dict[Key, Leaf] = {}
         total_s = 0.0
         for index in self._driver.one_pass(seed):
+            if index == 0 and keeper and "state" in self._checks:
+                with self._guarded():
+                    self._effects.begin()
             before_call(index)
             kept, seconds = self._call(keeper, index, on_output)
             leaves |= kept
             total_s += seconds
         if keeper and "state" in self._checks:
+            with self._guarded():
+                self._effects.end(drawing=seed is None)
             leaves |= self._changed_state(keeper, END)
         return leaves, total_s
 
@@ -163,9 +179,12 @@ class Recorder:
                 outputs.append(calls.detached(output, clone=True))
 
         keeper = self._file if keep and self._checks else None
+        self._layouts = layouts = LayoutWatch(self._driver.holdings) if keeper else None
         leaves, seconds = self._pass(keeper, SEED + 1, partial(before_call, pass_index), look_at)
-        if keeper:
+        self._layouts = None
+        if layouts:
             self.recording.passes.append(leaves)
+            self.recording.layouts.append(layouts.layouts)
         if own_check and (refutation := verify.refute(own_check, outputs, self._label, pass_index)):
             self.recording.refutations.append(refutation)
         return seconds
@@ -175,6 +194,14 @@ class Recorder:
         leaves = self._pass(keeper, None, lambda _: None, lambda _: None)[0]
         self._driver.restorer.learn()  # a random path may change what no earlier pass did
         return leaves
+
+    def measure_slopes(self, *, compiled: bool) -> None:
+        """In the first call that both draws random numbers and gives gradients."""
+        first = self.recording.passes[0] if self.recording.passes else {}
+        with_gradients = {key.call for key, leaf in first.items() if key.check == "gradients" and not leaf.blank}
+        if (call := min(with_gradients & self._random_calls, default=None)) is not None:
+            tolerance = slope_tolerance(self.coarsest_dtype)
+            self.recording.slopes = slopes.measure(self._driver, call, tolerance, compiled=compiled)
 
     def _dtypes(self) -> set[torch.dtype]:
         """All that the workload computes in, whatever it returns."""
@@ -186,19 +213,25 @@ class Recorder:
     def half_precision(self) -> bool:
         return not self._dtypes().isdisjoint(_HALF)
 
-    def _coarsest_dtype(self) -> torch.dtype:
+    @property
+    def coarsest_dtype(self) -> str:
         driver, dtypes = self._driver, self._dtypes()
         convolutions = any("Conv" in type(module).__name__ for module in driver.holdings.modules())
         if driver.device.type == "cuda" and (
             convolutions or machine.matmul_precision() not in ("highest", "ieee", "none")
         ):
             dtypes.add(torch.float16)  # TF32 has the same ten bits
-        return next((dtype for dtype in (*_HALF, torch.float32) if dtype in dtypes), torch.float64)
+        return recording.dtype_name(next((each for each in (*_HALF, torch.float32) if each in dtypes), torch.float64))
+
+    def save_again(self, path: Path) -> None:
+        """With what the passes that draw have added."""
+        if self._checks:
+            recording.save(self.recording, path)
 
     def save(self, path: Path) -> None:
         if self._checks:
             with self._guarded():
                 self.recording.weights = set(self._state.weights())  # an optimizer has made its state by now
                 self.recording.unlisted_state = self._state.unlisted_changes()
-                self.recording.coarsest_dtype = recording.dtype_name(self._coarsest_dtype())
+                self.recording.coarsest_dtype = self.coarsest_dtype
                 recording.save(self.recording, path)

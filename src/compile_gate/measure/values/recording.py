@@ -7,28 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from compile_gate.measure.internals import tensors
+from compile_gate.measure.values.effects import Effects
+from compile_gate.measure.values.keys import Key
+from compile_gate.measure.values.layout import Layout
 from compile_gate.measure.values.sketch import Traits
 from compile_gate.measure.workload import trees
-from compile_gate.records.values import Place, Refutation
+from compile_gate.records.values import Refutation, SlopeTrial
 from compile_gate.records.variants import Variant
-
-END = -1  # in place of a call's index: after the last call
-
-
-class Key(NamedTuple):
-    check: str
-    call: int
-    path: str
-
-    def place(self, pass_index: int = 0) -> Place:
-        call = None if self.call == END else self.call
-        return Place(check=self.check, path=self.path, call=call, pass_index=pass_index)
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +98,9 @@ class Recording:
     coarsest_dtype: str = "float64"
     widened_to: str = ""  # for the reference
     refutations: list[Refutation] = field(default_factory=list)
+    layouts: list[dict[Key, Layout]] = field(default_factory=list)  # for each pass
+    effects: Effects = field(default_factory=Effects)
+    slopes: dict[tuple[Key, ...], list[SlopeTrial]] = field(default_factory=dict)  # for each group of gradients
 
     @cached_property
     def calls(self) -> set[int]:

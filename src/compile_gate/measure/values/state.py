@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from compile_gate.measure.internals import tensors
-from compile_gate.measure.values.recording import END, Key
+from compile_gate.measure.values.keys import END, Key
 from compile_gate.measure.workload import chunks, trees
 from compile_gate.measure.workload.driver import Driver
 from compile_gate.measure.workload.restore import stored_arrays

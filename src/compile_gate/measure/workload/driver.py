@@ -3,7 +3,7 @@
 import random
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 from compile_gate.declare import Do, Workload
 from compile_gate.measure.internals import tensors
+from compile_gate.measure.internals.patches import replace
 from compile_gate.measure.workload import chunks, trees
 from compile_gate.measure.workload.holdings import Holdings
 from compile_gate.measure.workload.restore import Restorer
@@ -27,6 +28,11 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+def seed_new_generators(undo: ExitStack) -> None:
+    """A numpy generator that is made without a seed follows the gate's, so that every build gets the same one."""
+    replace(undo, np.random.bit_generator, "randbits", random.getrandbits)
 
 
 @contextmanager
@@ -81,8 +87,8 @@ class Driver:
         """Whether the factory set gradients, as for a workload that is only an optimizer's step."""
         return bool(self._start_grads)
 
-    def _restore(self) -> None:
-        busy = self.restorer.restore()
+    def _restore(self, values_only: bool = False) -> None:
+        busy = self.restorer.restore(values_only=values_only)
         if self.workload.grad:
             for leaf in self._leaves:
                 leaf.grad = None
@@ -108,11 +114,14 @@ class Driver:
             raise WorkloadError from error
         self.synchronize()  # or the next call's launches would hide behind this work
 
-    def one_pass(self, seed: int | None = None) -> Iterator[int]:
-        """Restore the start, run the `Do`s, and yield the index of each call for the caller to `invoke`."""
+    def one_pass(self, seed: int | None = None, *, values_only: bool = False) -> Iterator[int]:
+        """Restore the start, run the `Do`s, and yield the index of each call for the caller to `invoke`.
+
+        With `values_only`, the attributes and containers of the workload's own objects stay as the last pass left them.
+        """
         with torch.set_grad_enabled(self.workload.grad):
             if not self._fresh:
-                self._restore()
+                self._restore(values_only)
             self._fresh = False
             if seed is not None:
                 seed_everything(seed)
@@ -145,6 +154,10 @@ class Driver:
     def plain_pass(self) -> None:
         for index in self.one_pass():
             self.invoke(index)
+
+    @property
+    def has_own_backward(self) -> bool:
+        return bool(self._own_backward)
 
     def ran_own_backward(self, index: int) -> None:
         self._own_backward.add(index)

@@ -81,7 +81,7 @@ class Holdings:
         self.inputs = [
             {f"args[{index}]": value for index, value in enumerate(call.args)} | call.kwargs for call in calls
         ]
-        self.roots = [workload.fn, *workload.state]
+        self.roots = self.state | {"fn": workload.fn}
         self._nearby = dict(_reachable(function)) if not isinstance(function, nn.Module) else {}
 
     def state_leaves(self) -> dict[str, Any]:
@@ -93,6 +93,11 @@ class Holdings:
                 seen.add(id(leaf))
                 found[path] = leaf
         return found
+
+    def declared_state(self) -> dict[str, Any]:
+        """The state without the tensors that modules hold as plain attributes."""
+        loose = {id(value) for module in self.modules() for value in vars(module).values()}
+        return {path: leaf for path, leaf in self.state_leaves().items() if id(leaf) not in loose}
 
     def input_leaves(self, index: int) -> dict[str, Any]:
         return {path: leaf for name, value in self.inputs[index].items() for path, leaf in trees.leaves(value, name)}

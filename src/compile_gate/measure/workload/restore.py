@@ -12,9 +12,10 @@ from torch import nn
 
 from compile_gate.measure.internals import modules, tensors
 from compile_gate.measure.workload import trees
-from compile_gate.measure.workload.containers import MUTABLE, Contents, Queues
+from compile_gate.measure.workload.containers import Contents, Queues
 from compile_gate.measure.workload.copies import Keep, Start
 from compile_gate.measure.workload.holdings import Holdings
+from compile_gate.measure.workload.reach import MUTABLE
 
 # Past this, the parameters of a workload without gradients are not copied, since a copy may not fit anywhere.
 _COPY_LIMIT_BYTES = 4 * 2**30
@@ -193,9 +194,13 @@ class Restorer:
                     if any(id(tensor) in self._late for _, tensor in trees.tensors(entry)):
                         del holder.state[key]
 
-    def restore(self) -> bool:
+    def restore(self, *, values_only: bool = False) -> bool:
         """Returns whether that may have given the device work."""
-        self._queues.restore()
+        if not values_only:
+            self._queues.restore()
         for part in self._dirty:
-            part.restore()
+            if isinstance(part, _Module) and values_only:
+                part.module.training = part.training
+            else:
+                part.restore()
         return bool(self._dirty)

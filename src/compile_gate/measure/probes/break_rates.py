@@ -1,0 +1,46 @@
+"""How often a call meets each graph break: as often as it enters the code that Dynamo made to stop there."""
+
+import cProfile
+import dataclasses
+from collections import Counter
+
+import torch
+
+from compile_gate.declare import Context, Workload
+from compile_gate.measure.observers import breaks
+from compile_gate.measure.planted import canary, random_calls
+from compile_gate.measure.probes.replay import Replay
+from compile_gate.measure.workload.driver import SEED
+from compile_gate.records.measurement import Event
+
+
+def read(replay: Replay) -> tuple[Event, ...] | None:
+    if not (sites := breaks.sites(replay.observers)):
+        return None
+    driver, profiler = replay.driver, cProfile.Profile(subcalls=False, builtins=False)
+    for index in driver.one_pass(SEED):
+        with profiler:
+            driver.invoke(index)
+    entered = {id(entry.code): entry.callcount for entry in profiler.getstats()}
+    events = []
+    for event, compiles in sites:
+        # A break inside a call also stops each function around it, so the function that is entered most often counts.
+        by_function: Counter[int] = Counter()
+        for original, running in {(id(each.original), id(each.running)) for each in compiles}:
+            by_function[original] += entered.get(running, 0)
+        events.append(
+            dataclasses.replace(event, per_call=round(max(by_function.values(), default=0) / len(driver.calls), 3))
+        )
+    return tuple(events)
+
+
+@canary(backend="aot_eager")
+def hot_break(ctx: Context, planted: bool) -> Workload:
+    def block(x: torch.Tensor) -> torch.Tensor:
+        x = x.sin()
+        return x * 2 if x.sum() > 1e9 else x
+
+    def step(x: torch.Tensor) -> torch.Tensor:
+        return block(block(x) if planted else x)
+
+    return Workload(step, random_calls(ctx, 4))
