@@ -14,6 +14,9 @@ from compile_gate.records.measurement import (
     Kernels,
     Measurement,
     Memory,
+    Outputs,
+    OutputSketch,
+    Shapes,
 )
 from compile_gate.records.project import parse_config
 from compile_gate.records.results import CaseResult, Results, verdict_of, worst
@@ -50,8 +53,13 @@ def scaled(factor, times=STEADY):
 
 
 def comparison(*differences, **fields):
-    tallies = dict.fromkeys(("numerics", "gradients", "state", "randomness"), Tally(compared=3))
+    tallies = dict.fromkeys(("numerics", "gradients", "state", "randomness", "layout"), Tally(compared=3))
     return Comparison(**{"tallies": tallies, "differences": differences, **fields})
+
+
+def outputs(loss=1.0):
+    sketch = OutputSketch(path="output", dtype="float32", elements=1, steps=(loss,))
+    return Outputs(sketches=(sketch,), dtype="float32", inputs=(0.0, 0.0), weights=(0.0, 0.0))
 
 
 def measurement(**fields):
@@ -67,11 +75,13 @@ def measurement(**fields):
             "recompiles": (),
             "host_syncs": (),
             "kernels": Kernels(per_call=20, launches_per_call=20, families={"gemm": 20}),
-            "memory": Memory(peak_bytes=2**30, working_bytes=2**20),
+            "memory": Memory(peak_bytes=2**30, working_bytes=2**20, leaked_bytes=0),
             "flops": Flops(per_call=1e9),
             "compile_cost": CompileCost(graphs=1, ops=100, guards=200, time_s=10),
             "timing": timing(),
             "custom": {},
+            "shapes": Shapes(),
+            "outputs": outputs(),
             **fields,
         }
     )

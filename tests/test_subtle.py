@@ -6,12 +6,23 @@ import re
 import pytest
 from support import TESTS, UNTIMED, Project, before_and_after, expectations
 
+# These changes add work on the way to what they test.
+RULES = """
+[[overrides]]
+cases = ["loss_that_is_not_returned", "reordered_sum", "outputs_renamed"]
+kernels = { severity = "off" }
+
+[[overrides]]
+cases = "strict_outputs"
+outputs = { severity = "fail" }
+"""
+
 
 @pytest.fixture(scope="module")
 def subtle(tmp_path_factory, device):
     project = Project(tmp_path_factory.mktemp("subtle") / "project", device)
     project.copy(TESTS / "suites/gate_subtle.py")
-    project.write("compile-gate.toml", '[[overrides]]\ncases = "strict_outputs"\noutputs = { severity = "fail" }')
+    project.write("compile-gate.toml", RULES)
     return project, *before_and_after(project, *UNTIMED)
 
 

@@ -1,4 +1,4 @@
-"""A divisor is now counted in Python; the second compile is no longer dynamic, so every further length would compile."""
+"""A divisor is now counted in Python; the second compile is no longer dynamic, so each new length would compile."""
 
 import torch
 

@@ -398,7 +398,13 @@ def window_that_fills(ctx):
 def log_of_losses(ctx):
     """none (memory)"""
     losses = []
-    return around(ctx, lambda compiled, x: losses.append((y := compiled(x)).sum() if AFTER else None) or y)
+
+    def call(compiled, x):
+        loss = compiled(x).sum()
+        losses.append(loss if AFTER else None)
+        return loss
+
+    return around(ctx, call)
 
 
 @quick()
