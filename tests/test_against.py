@@ -123,3 +123,16 @@ def test_a_suspicion_brings_in_the_base_revision(project, exclusive):
     project.edit("gate_s.py", "COST = 1", "COST = 2")
     guilty = project.gate("check", "--base", "HEAD", MACHINE="3")
     assert guilty.code == 1 and "(+100%), timed beside the base revision" in guilty.output, guilty.output
+
+
+def test_outputs_are_compared_between_the_revisions(project):
+    project.suite("""
+        @case(backend="aot_eager", params={"scale": [1.0, 2.0]})
+        def f(ctx, scale):
+            return Workload(lambda x: x.sin() * scale**1, [(torch.randn(8, 8),)])
+    """)
+    project.commit()
+    project.edit("gate_s.py", "scale**1", "scale**2")
+    run = project.gate("check", "--against", "HEAD", *UNTIMED)
+    assert run.case("f[scale=1.0]")["verdict"] == "pass", run.output
+    assert "`output` moved by about" in run.findings("f[scale=2.0]", "outputs", "warn")[0]["message"]

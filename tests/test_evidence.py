@@ -1,6 +1,7 @@
 """Real workloads in which there is nothing to compare, passes differ, or a probe cannot work."""
 
 import json
+from unittest import mock
 
 import pytest
 from support import TESTS, UNTIMED, Project, expectations
@@ -68,6 +69,7 @@ def test_a_probe_that_raises_costs_no_other_check(project_run):
 def test_an_operator_whose_formula_raises_is_listed_as_uncounted(run):
     flops = 2 * 4 * 4 * 8
     assert run.measured("formula_raises")["flops"] == {
+        "heaviest": mock.ANY,
         "per_call": flops,
         "uncounted": ["bmm"],
         "by_dtype": {"float32": flops},

@@ -21,8 +21,8 @@ from compile_gate.records.measurement import (
 )
 from compile_gate.records.project import parse_config
 
-ITEM = Event(kind="item", file="model.py", line=3, code="x.item()")
-BRANCH = Event(kind="branch", file="model.py", line=9, code="if x:")
+ITEM = Event(kind="item", file="model.py", line=3, code="x.item()", per_call=1)
+BRANCH = Event(kind="branch", file="model.py", line=9, code="if x:", per_call=1)
 GRAPHED = CudaGraphs(replays_per_call=1)
 
 
@@ -33,7 +33,7 @@ def cost(**fields):
 @pytest.mark.parametrize(
     ("check", "section", "before", "harmless", "faulty"),
     [
-        ("graph_breaks", "graph_breaks", (ITEM,), (Event(kind="item", file="new.py", line=1),), (BRANCH,)),
+        ("graph_breaks", "graph_breaks", (ITEM,), (Event(kind="item", file="new.py", line=1, per_call=1),), (BRANCH,)),
         ("graph_breaks", "graph_breaks", (ITEM,), (), (ITEM, dataclasses.replace(ITEM, line=4))),
         ("recompiles", "recompiles", (Event(kind="shape"),), (Event(kind="shape"),), (Event(kind="shape", count=2),)),
         ("host_syncs", "host_syncs", (Event(kind="sync"),), (Event(kind="sync", code="y"),), (Event(kind="sync", count=2),)),

@@ -141,8 +141,8 @@ def test_the_work_of_checks_that_are_left_out_is_left_out(checks, names):
 def test_each_build_reads_only_its_own_figures():
     script = Script()
     script.run(checks=frozenset({"flops", "graph_breaks"}))
-    eager, compiled = ([reading.field for reading in order.readings] for order in script.steps[0].orders)
-    assert (eager, compiled) == (["flops"], ["graph_breaks"])
+    eager, compiled = ({reading.field for reading in order.readings} for order in script.steps[0].orders)
+    assert (eager, compiled) == ({"flops"}, {"graph_breaks"})
 
 
 def test_an_eager_only_case_has_one_build():

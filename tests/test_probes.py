@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import uuid
+from unittest import mock
 
 import pytest
 from support import UNTIMED, Project
@@ -138,7 +139,7 @@ def traps(tmp_path_factory):
 
         @case(backend="aot_eager")
         def unseeded(ctx):
-            values = numpy.random.default_rng().uniform(2, 3, 1024)  # as far from the float64 build as eager's
+            values = numpy.random.default_rng(os.getpid()).uniform(2, 3, 1024)  # as far from the float64 build as eager's
             return Workload(lambda x: x + 1, [(torch.tensor(values, dtype=torch.float32),)])
 
         @case(backend="aot_eager")
@@ -179,6 +180,7 @@ def test_another_method_of_a_compiled_module_is_not_compiled(traps):
 def test_attention_on_the_cpu_is_counted_once_and_the_uncounted_are_named(traps):
     flops = 2 * 2 * (2 * 4 * 16 * 16 * 8)
     assert traps.measured("attention")["flops"] == {
+        "heaviest": mock.ANY,
         "per_call": flops,
         "uncounted": ["cumsum"],
         "by_dtype": {"float32": flops},

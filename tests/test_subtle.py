@@ -90,3 +90,16 @@ def test_correct_random_gradients_are_judged_and_wrong_ones_get_no_baseline(subt
 def test_the_sketch_of_a_case_is_small(subtle):
     sizes = [len(json.dumps(json.loads(data).get("outputs"))) for data in subtle[0].baselines().values()]
     assert 100 < max(sizes) < 1000
+
+
+def test_a_baseline_without_the_newer_figures_passes_with_a_note(subtle, tmp_path):
+    project = Project(tmp_path / "project", subtle[0].device)
+    project.copy(subtle[0].root / "baselines", TESTS / "suites/gate_subtle.py")
+    for name, data in project.baselines().items():
+        old = {key: value for key, value in json.loads(data).items() if key not in ("outputs", "shapes")}
+        del old["memory"]["leaked_bytes"], old["flops"]["by_dtype"], old["compile_cost"]["uncached"]
+        for event in old["graph_breaks"]:
+            del event["per_call"]
+        project.write(name, json.dumps(old))
+    run = project.gate("check", *UNTIMED, "-k", "check_in_every_block", "-k", "dynamic_length", SIDE="before")
+    assert (run.code, run.results["verdict"]) == (0, "pass") and "would record them" in run.output, run.output

@@ -1,6 +1,6 @@
 """The suite of the self-test. It is copied out and run like a user's, so that the lines in it can be found.
 
-It holds the canaries of the observers and those that several checks share. A probe's own canary stands beside it.
+It holds the canaries of the observers and those that are shared or must be located. A probe's own canary stands beside it.
 """
 
 import importlib
@@ -118,6 +118,18 @@ def aliased(ctx: Context, planted: bool) -> Workload:
 @canary(backend="aot_eager")
 def transposed(ctx: Context, planted: bool) -> Workload:
     return Workload(lambda x: x.T.contiguous().T if planted and ctx.compiled else x.clone(), random_calls(ctx, 4))
+
+
+@canary(backend="aot_eager")
+def hot_break(ctx: Context, planted: bool) -> Workload:
+    def block(x: torch.Tensor) -> torch.Tensor:
+        x = x.sin()
+        return x * 2 if x.sum() > 1e9 else x
+
+    def step(x: torch.Tensor) -> torch.Tensor:
+        return block(block(x) if planted else x)
+
+    return Workload(step, random_calls(ctx, 4))
 
 
 @canary(backend="aot_eager")

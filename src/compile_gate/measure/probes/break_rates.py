@@ -4,11 +4,7 @@ import cProfile
 import dataclasses
 from collections import Counter
 
-import torch
-
-from compile_gate.declare import Context, Workload
 from compile_gate.measure.observers import breaks
-from compile_gate.measure.planted import canary, random_calls
 from compile_gate.measure.probes.replay import Replay
 from compile_gate.measure.workload.driver import SEED
 from compile_gate.records.measurement import Event
@@ -32,15 +28,3 @@ def read(replay: Replay) -> tuple[Event, ...] | None:
             dataclasses.replace(event, per_call=round(max(by_function.values(), default=0) / len(driver.calls), 3))
         )
     return tuple(events)
-
-
-@canary(backend="aot_eager")
-def hot_break(ctx: Context, planted: bool) -> Workload:
-    def block(x: torch.Tensor) -> torch.Tensor:
-        x = x.sin()
-        return x * 2 if x.sum() > 1e9 else x
-
-    def step(x: torch.Tensor) -> torch.Tensor:
-        return block(block(x) if planted else x)
-
-    return Workload(step, random_calls(ctx, 4))
