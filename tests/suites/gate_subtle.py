@@ -529,3 +529,23 @@ def pass_without_a_key(ctx):
 def other_graph_that_is_cached(ctx):
     """none (compile_cost)"""
     return Workload(lambda x: (x.sin() + 0.0 * AFTER).cos(), xs(ctx))
+
+
+# What the gate can reach
+
+
+class Sampling(nn.Linear):
+    @torch.no_grad()
+    def sample(self, x):
+        if planted():
+            self.bias.mul_(0.5)
+        return x @ self.weight
+
+
+@quick()
+def compiled_method_with_a_decorator(ctx):
+    """state"""
+    method = Sampling(8, 8).to(ctx.device).sample
+    return Workload(
+        torch.compile(method, **ctx.compile_kwargs) if ctx.compiled else method, xs(ctx), self_compiled=True
+    )

@@ -1,6 +1,6 @@
 """The suite of the self-test. It is copied out and run like a user's, so that the lines in it can be found.
 
-It holds the canaries of the observers and those that are shared or must be located. A probe's own canary stands beside it.
+It holds the canaries of the observers, and those that are shared or must be located. The others stand by their probes.
 """
 
 import importlib

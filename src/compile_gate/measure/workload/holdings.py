@@ -33,6 +33,11 @@ def contents(holder: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield from trees.leaves(holder.state_dict() if hasattr(holder, "state_dict") else holder, path)
 
 
+def _unwrapped(function: Any) -> Any:
+    """It stops at a bound method, since the function under that method's own decorators has lost its owner."""
+    return inspect.unwrap(function, stop=lambda each: not inspect.isfunction(each))
+
+
 def _referred_to(function: Any) -> dict[str, Any]:
     if isinstance(function, functools.partial):
         return {
@@ -43,7 +48,7 @@ def _referred_to(function: Any) -> dict[str, Any]:
     if inspect.ismethod(function):
         return {"self": function.__self__}
     if inspect.isfunction(function):
-        if (inner := inspect.unwrap(function)) is not function:
+        if (inner := _unwrapped(function)) is not function:
             return {"wrapped": inner} if isinstance(inner, nn.Module) else _referred_to(inner)
         with suppress(ValueError):  # an empty closure cell
             found = inspect.getclosurevars(function)
@@ -74,7 +79,7 @@ class Holdings:
         for name, holder in self.state.items():
             if not hasattr(holder, "state_dict") and not any(trees.tensors(holder)):
                 raise DeclarationError(f"Workload: {name} is a {type(holder).__name__}, not a tensor or a state_dict()")
-        function = inspect.unwrap(workload.fn) if inspect.isfunction(workload.fn) else workload.fn
+        function = _unwrapped(workload.fn)
         owner = getattr(function, "__self__", function)
         if isinstance(owner, (nn.Module, torch.optim.Optimizer)):
             self.state["model" if isinstance(owner, nn.Module) else "optimizer"] = owner
