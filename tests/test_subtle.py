@@ -9,7 +9,7 @@ from support import TESTS, UNTIMED, Project, before_and_after, expectations
 # These changes add work on the way to what they test.
 RULES = """
 [[overrides]]
-cases = ["loss_that_is_not_returned", "reordered_sum", "outputs_renamed"]
+cases = ["loss_that_is_not_returned", "reordered_sum", "outputs_renamed", "rows_padded_for_alignment"]
 kernels = { severity = "off" }
 
 [[overrides]]
@@ -85,6 +85,11 @@ def test_correct_random_gradients_are_judged_and_wrong_ones_get_no_baseline(subt
     copy = project.root / "accepted"
     assert "refused" in project.gate("refresh", "--from", project.results_file, "--baselines", copy).output
     assert list(copy.rglob("history_of*")) and not list(copy.rglob("new_mask_in*"))
+
+
+def test_a_precision_that_only_the_compiled_build_has_is_named(subtle):
+    (finding,) = subtle[2].findings("tf32_only_when_compiled", "numerics")
+    assert "Only the compiled build has TF32" in finding["fix"]
 
 
 def test_the_sketch_of_a_case_is_small(subtle):

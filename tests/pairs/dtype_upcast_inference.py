@@ -21,4 +21,5 @@ class Mixer(nn.Module):
 
 
 def workload(ctx, side):
-    return Workload(Mixer(side == "before").bfloat16().eval(), [(torch.randn(64, 32).bfloat16(),)])
+    model = Mixer(side == "before").to(ctx.device, torch.bfloat16)
+    return Workload(model.eval(), [(torch.randn(64, 32).to(ctx.device, torch.bfloat16),)])

@@ -98,6 +98,30 @@ def dropout_in_half_precision(ctx):
     return Workload(model, xs(ctx, 16, 32, dtype=torch.bfloat16), grad=True)
 
 
+def small_steps(ctx, step):
+    """Eager rounds each sum to bfloat16 and so loses every step. Fused, they add up."""
+
+    def walk(x):
+        total = torch.ones_like(x)
+        for _ in range(100):
+            total = total + step()
+        return total + 0.05 * F.dropout(x)
+
+    return Workload(walk, xs(ctx, count=1, dtype=torch.bfloat16))
+
+
+@case
+def eager_rounds_a_random_value_away(ctx):
+    """none (randomness)"""
+    return small_steps(ctx, lambda: 0.003)
+
+
+@case
+def random_value_beyond_eagers_rounding(ctx):
+    """randomness"""
+    return small_steps(ctx, lambda: 0.03 if planted() else 0.003)
+
+
 @case
 def gradient_stopped_on_purpose(ctx):
     """none (gradients)"""
@@ -159,6 +183,20 @@ def slices_of_one_buffer(ctx):
 def interleaved_slices(ctx):
     """warns layout"""
     return Workload(lambda x: x.sin().chunk(2, 1) if planted() else [y.sin() for y in x.chunk(2, 1)], xs(ctx))
+
+
+@quick()
+def rows_padded_for_alignment(ctx):
+    """none (layout)"""
+    return Workload(lambda x: F.pad(x.sin(), (0, 3))[..., :-3] if planted() else x.sin(), xs(ctx, 2, 3, 101))
+
+
+@quick()
+def tf32_only_when_compiled(ctx):
+    """numerics"""
+    if AFTER and ctx.compiled:
+        torch.set_float32_matmul_precision("high")
+    return Workload(lambda x: x.sin() * (1.001 if planted() else 1), xs(ctx))
 
 
 @quick()

@@ -123,6 +123,12 @@ def _is_real(difference: Difference, comparison: Comparison, rules: Rules) -> bo
     return excess_error(elements, found, comparison) is not None
 
 
+def differs_at_random(comparison: Comparison, rules: Rules) -> bool:
+    """Whether a random value differs in a way that rounding could cause too."""
+    kinds = ("element_mean", "mean", "spread", "aligned")
+    return any(each.kind in kinds and _is_real(each, comparison, rules) for each in comparison.differences)
+
+
 def convicted_by_reference(comparison: Comparison, rules: Rules) -> bool:
     differences = comparison.differences
     return any(_is_open(each, comparison, rules) and _is_real(each, comparison, rules) for each in differences)

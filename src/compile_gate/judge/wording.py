@@ -129,9 +129,14 @@ def _fix(difference: Difference, comparison: Comparison, rules: Rules) -> str:
         return ""
     if arbiter.is_final(difference, rules):
         return ""
-    if elements.error_rms <= _SMALL_ERROR * elements.eager_rms:
-        return "The error is small beside the values. If you can accept it, set `atol` and `rtol` in the rule."
-    return ""
+    if elements.error_rms > _SMALL_ERROR * elements.eager_rms:
+        return ""
+    if comparison.tf32_when_compiled:
+        return (
+            "Only the compiled build has TF32 turned on. To compare like with like, call "
+            '`torch.set_float32_matmul_precision("high")` in the factory for both builds.'
+        )
+    return "The error is small beside the values. If you can accept it, set `atol` and `rtol` in the rule."
 
 
 def mismatches(comparison: Comparison, rules: Rules, eager_only: bool) -> Iterator[Mismatch]:

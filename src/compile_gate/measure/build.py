@@ -183,6 +183,8 @@ class RunningBuild:
     def _draw(self, passes: int) -> None:
         self._announce("sampling its randomness")
         draws.draw(self._recorder, passes, self._file("draws"))
+        if self._variant.precision is Precision.WIDE:
+            return
         self._announce("holding its gradients against its forward")
         self._recorder.measure_slopes(compiled=self._variant.compiled)
         self._recorder.save_again(self._file("values"))

@@ -39,6 +39,10 @@ def matmul_precision() -> str:
         return str(torch.backends.cuda.matmul.fp32_precision)
 
 
+def allows_tf32() -> bool:
+    return matmul_precision() not in ("highest", "ieee", "none")
+
+
 def environment(device: torch.device) -> Environment:
     cuda = device.type == "cuda"
     return Environment(

@@ -159,6 +159,7 @@ class Comparison(Record):
     differences: tuple[Difference, ...] = ()
     refutations: tuple[Refutation, ...] = ()
     coarsest_dtype: str = "float64"
+    tf32_when_compiled: bool = False  # and not in eager
     draws: int = 0  # passes without reseeding; 0 if the workload draws no random numbers
     reference_dtype: str = ""  # empty if there is no reference
     reference_problem: str = ""  # why there is none, if one was tried

@@ -40,7 +40,7 @@ class BuildGroup:
 
         return in_parallel(ask, self.members, len(self.members))
 
-    def start(self, request: protocol.Prepare, passes: int | None = None) -> protocol.Built:
+    def start(self, request: protocol.Prepare, passes: int | None = None, *, draws: bool = False) -> protocol.Built:
         """Build, and make that many passes; or else the recorded ones, and more until one changes no worker."""
         marks = [time.monotonic()]
         self._ask(request, None)
@@ -51,6 +51,8 @@ class BuildGroup:
             marks += [time.monotonic()] if index == 0 else []
             if index + 1 >= RECORDED_PASSES and all(report.settled for report in reports):
                 break
+        if draws:
+            self.draw()
         replies: list[protocol.Built] = self._ask(protocol.Finish(), protocol.Built)
         spans = itertools.pairwise((*marks, time.monotonic()))
         return dataclasses.replace(

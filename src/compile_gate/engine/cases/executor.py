@@ -91,7 +91,7 @@ class Executor:
     def _start(self, order: Order) -> protocol.Built:
         variant = order.build.variant
         group = self._groups[order.build] = BuildGroup(self._host.start(variant), self._host.timeout_s)
-        built = group.start(self._host.request(order), order.passes)
+        built = group.start(self._host.request(order), order.passes, draws=order.draws)
         self._host.note_built(variant, built)
         return built
 

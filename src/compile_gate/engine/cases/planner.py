@@ -64,11 +64,20 @@ def _start_first_builds(brief: Brief, known: Known) -> steps.Start | None:
     return _start(brief, known, orders) if orders else None
 
 
+def _reference_draws(brief: Brief, known: Known) -> bool:
+    """In half precision, rounding can move the mean of a random value, and in eager more than when compiled."""
+    return _is_random(brief, known) and known.built[EAGER].half_precision and "randomness" in brief.recorded
+
+
 def _order_opinion(brief: Brief, known: Known, variant: Variant) -> Order:
     eager = known.built[EAGER]
     passes = 1 if variant == ALIGNED or eager.repeats else RECORDED_PASSES
     return Order(
-        build=Build(variant=variant), recorded=brief.recorded, passes=passes, half_precision=eager.half_precision
+        build=Build(variant=variant),
+        recorded=brief.recorded,
+        passes=passes,
+        half_precision=eager.half_precision,
+        draws=variant == REFERENCE and _reference_draws(brief, known),
     )
 
 
@@ -139,8 +148,9 @@ def _second_opinion(brief: Brief, known: Known) -> Variant | None:
         return None
     # A borrowed reference may have used caches that eager filled in its own precision, so it can only acquit.
     doubted = known.borrowed == "recorded" and arbiter.convicted_by_reference(known.comparison, brief.rules)
+    skewed = _reference_draws(brief, known) and arbiter.differs_at_random(known.comparison, brief.rules)
     if REFERENCE not in known.built | known.unavailable and (
-        doubted or arbiter.wants_reference(known.comparison, brief.rules)
+        doubted or skewed or arbiter.wants_reference(known.comparison, brief.rules)
     ):
         return REFERENCE
     return ALIGNED if _wants_aligned(brief, known) else None

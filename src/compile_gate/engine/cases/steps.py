@@ -25,6 +25,7 @@ class Order(Record):
     readings: tuple[protocol.Reading, ...] = ()
     passes: int | None = None  # None: as many as it takes to settle
     half_precision: bool = False  # for the reference
+    draws: bool = False  # the reference samples its random values too
 
 
 class Goal(Record):

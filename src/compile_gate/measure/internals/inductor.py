@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._inductor import async_compile, codecache, config, cpp_builder, cudagraph_utils, output_code, scheduler
 from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from compile_gate.measure.internals.patches import replace, tap
 
@@ -48,13 +49,17 @@ def stop_compile_pool() -> None:
 
 
 def around_autotuning(undo: ExitStack, context: Callable[[], AbstractContextManager[None]]) -> None:
-    benchmark = benchmarker.benchmark_gpu
+    """The configurations of one kernel are timed in one go, since entering `context` may mean a long wait."""
 
-    def benchmark_gpu(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return benchmark(*args, **kwargs)
+    def within_context(benchmark: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            with context():
+                return benchmark(*args, **kwargs)
 
-    replace(undo, benchmarker, "benchmark_gpu", benchmark_gpu)
+        return wrapped
+
+    for owner, name in ((benchmarker, "benchmark_gpu"), (CachingAutotuner, "benchmark_all_configs")):
+        replace(undo, owner, name, within_context(getattr(owner, name)))
 
 
 @contextmanager

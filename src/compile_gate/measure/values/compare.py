@@ -208,7 +208,9 @@ class _Comparer:
                 continue
             if key.check == "state" and key in self._eager.weights and noise:
                 continue
-            if elements := self._beyond_rounding(got, want, Tolerance(), noise.get(key, 0.0)):
+            elements = self._beyond_rounding(got, want, Tolerance(), noise.get(key, 0.0))
+            room = self._draws.room_for_rounding(key) if self._draws else 0.0
+            if elements and not (elements.largest_error is not None and elements.error_rms < room):
                 yield Difference(place=key.place(), kind="aligned", elements=elements)
 
     def _slopes(self) -> Iterator[Difference]:
@@ -265,6 +267,7 @@ class _Comparer:
             differences=tuple(self._differences()),
             refutations=(*eager.refutations, *(() if self._eager_only else subject.refutations)),
             coarsest_dtype=eager.coarsest_dtype,
+            tf32_when_compiled=subject.tf32 and not eager.tf32,
             draws=self._draws.passes if self._draws else 0,
             reference_dtype=self._reference.widened_to if self._reference else "",
             other_start=self._other_start(subject),

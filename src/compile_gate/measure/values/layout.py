@@ -15,6 +15,7 @@ from compile_gate.measure.workload.holdings import Holdings
 from compile_gate.measure.workload.restore import stored_arrays
 from compile_gate.records.values import Difference
 
+_PADDING_SHARE, _PADDING_ELEMENTS = 0.1, 64
 _OVERLAP_WORK = 10_000  # deciding whether strided arrays overlap is hard in general, so numpy's search is bounded
 
 
@@ -101,6 +102,16 @@ def _new_partner(key: Key, ours: Layout, theirs: Layout, eager: dict[Key, Layout
     return None
 
 
+def _same_but_for_padding(ours: Layout, theirs: Layout) -> bool:
+    """Inductor pads a row to an aligned length if it finds that faster, so the padding can come and go between runs."""
+    pairs = sorted((b, a) for a, b, length in zip(ours.strides, theirs.strides, ours.shape, strict=True) if length > 1)
+    if (first := next(((b, a) for b, a in pairs if a != b), None)) is None:
+        return True
+    row, padded = first
+    small = 0 < padded - row <= min(_PADDING_ELEMENTS, _PADDING_SHARE * row)
+    return small and all(a * row == b * padded for b, a in pairs if b >= row)
+
+
 def differences(compiled: dict[Key, Layout], eager: dict[Key, Layout], pass_index: int) -> Iterator[Difference]:
     for key, theirs in eager.items():
         if (ours := compiled.get(key)) is None or ours.shape != theirs.shape:
@@ -108,7 +119,7 @@ def differences(compiled: dict[Key, Layout], eager: dict[Key, Layout], pass_inde
         place = key.place(pass_index)
         if partner := _new_partner(key, ours, theirs, eager):
             yield Difference(place=place, kind="aliased", partner=partner.place())
-        if any(a != b for a, b, length in zip(ours.strides, theirs.strides, ours.shape, strict=True) if length > 1):
+        if not _same_but_for_padding(ours, theirs):
             forms = str(ours.strides), str(theirs.strides)
             yield Difference(place=place, kind="strides", compiled_form=forms[0], eager_form=forms[1])
         if ours.requires_grad != theirs.requires_grad:

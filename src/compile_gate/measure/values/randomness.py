@@ -15,12 +15,13 @@ from compile_gate.measure.values import sketch
 from compile_gate.measure.values.keys import Key
 from compile_gate.measure.values.recording import file_of, load
 from compile_gate.records.values import Difference, DifferenceKind, Statistic
-from compile_gate.records.variants import Variant
+from compile_gate.records.variants import REFERENCE, Variant
 
 _MAX_PAIRED = 4096
 # Each test is set so that chance trips it in fewer than one case in 10,000.
 _CHANCE = 1e-4
-_T_ELEMENT, _T_POOLED = 10.0, 7.0
+_T_ELEMENT, _T_POOLED, _T_BIAS = 10.0, 7.0, 3.0
+_BIASES = 3  # as for values that are not random, compiled may lie this many times as far from the reference as eager
 
 
 def _moving(draws: torch.Tensor) -> torch.Tensor:
@@ -62,15 +63,15 @@ class Draws:
 
     eager: dict[Key, torch.Tensor | None]
     compiled: dict[Key, torch.Tensor | None]
+    reference: dict[Key, torch.Tensor | None]  # empty unless a reference has drawn
 
     @classmethod
     def load(cls, folder: Path, eager: Variant, subject: Variant) -> "Draws | None":
-        theirs, ours = (load(file_of(folder, variant, "draws")) for variant in (eager, subject))
+        theirs, ours, exact = (load(file_of(folder, variant, "draws")) for variant in (eager, subject, REFERENCE))
         if theirs is None or ours is None:
             return None
-        return cls(
-            *({k: None if v is None else torch.from_numpy(v) for k, v in each.items()} for each in (theirs, ours))
-        )
+        sides = (theirs, ours, exact or {})
+        return cls(*({k: None if v is None else torch.from_numpy(v) for k, v in each.items()} for each in sides))
 
     @property
     def passes(self) -> int:
@@ -82,6 +83,22 @@ class Draws:
     def varies(self, key: Key) -> bool:
         tables = (side.get(key) for side in (self.eager, self.compiled))
         return any(table is not None and bool(_moving(table).any()) for table in tables)
+
+    def room_for_rounding(self, key: Key) -> float:
+        """How far the value may lie from the reference's, given how far rounding moves eager's on average.
+
+        It is zero if chance explains eager's distance, or if the reference computes something else.
+        """
+        theirs, exact = self.eager.get(key), self.reference.get(key)
+        if theirs is None or exact is None or theirs.shape[1] != exact.shape[1]:
+            return 0.0
+        bias = (theirs.mean(0) - exact.mean(0)).square().mean().sqrt()
+        chance = (theirs.var(0) / len(theirs) + exact.var(0) / len(exact)).mean().sqrt()
+        return _BIASES * float(bias) if _T_BIAS * chance < bias < 0.5 * exact.square().mean().sqrt() else 0.0
+
+    def _agrees_with_reference(self, key: Key, ours: torch.Tensor, rounding: torch.Tensor) -> bool:
+        exact, room = self.reference.get(key), self.room_for_rounding(key)
+        return exact is not None and room > 0 and _skew(ours, exact, rounding + room) is None
 
     def _pairs(self) -> dict[Key, tuple[torch.Tensor, torch.Tensor]]:
         both = ((key, self.compiled.get(key), eager) for key, eager in self.eager.items() if self.varies(key))
@@ -105,6 +122,8 @@ class Draws:
             elif thawed.any():
                 yield Difference(place=key.place(), kind="thawed")
             elif comparable and (skew := _skew(ours, theirs, rounding)):
+                if self._agrees_with_reference(key, ours, rounding):
+                    continue
                 kind, compiled, eager = skew
                 statistic = Statistic(compiled=float(compiled.mean()), eager=float(eager.mean()))
                 yield Difference(place=key.place(), kind=kind, statistic=statistic)

@@ -217,9 +217,7 @@ class Recorder:
     def coarsest_dtype(self) -> str:
         driver, dtypes = self._driver, self._dtypes()
         convolutions = any("Conv" in type(module).__name__ for module in driver.holdings.modules())
-        if driver.device.type == "cuda" and (
-            convolutions or machine.matmul_precision() not in ("highest", "ieee", "none")
-        ):
+        if driver.device.type == "cuda" and (convolutions or machine.allows_tf32()):
             dtypes.add(torch.float16)  # TF32 has the same ten bits
         return recording.dtype_name(next((each for each in (*_HALF, torch.float32) if each in dtypes), torch.float64))
 
@@ -234,4 +232,5 @@ class Recorder:
                 self.recording.weights = set(self._state.weights())  # an optimizer has made its state by now
                 self.recording.unlisted_state = self._state.unlisted_changes()
                 self.recording.coarsest_dtype = self.coarsest_dtype
+                self.recording.tf32 = machine.allows_tf32()
                 recording.save(self.recording, path)

@@ -96,6 +96,7 @@ class Recording:
     outputs_picked: bool = False
     unlisted_state: list[str] = field(default_factory=list)
     coarsest_dtype: str = "float64"
+    tf32: bool = False  # float32 matrix products may round to fewer bits
     widened_to: str = ""  # for the reference
     refutations: list[Refutation] = field(default_factory=list)
     layouts: list[dict[Key, Layout]] = field(default_factory=list)  # for each pass
