@@ -36,7 +36,7 @@ inputs:
     description: The project's folder.
     default: "."
   token:
-    description: Posts the comment. The step that runs your code never gets it.
+    description: Fetches the base revision and posts the comment. The step that runs your code never gets it.
     default: ${{ github.token }}
   comment:
     description: always, on-change (only if there is something to act on, or a comment to update) or never.
@@ -88,10 +88,27 @@ outputs:
   junit:
     description: The path of the JUnit XML.
     value: ${{ steps.publish.outputs.junit }}
+  artifact:
+    description: The name under which the results are uploaded, and which the comment's commands download.
+    value: ${{ steps.publish.outputs.artifact }}
+  folder:
+    description: The folder to upload under that name.
+    value: ${{ steps.measure.outputs.folder }}
 
 runs:
   using: composite
   steps:
+    # With -I -S, Python loads nothing from the job's environment, so none of your code runs beside the token.
+    - id: fetch
+      if: inputs.command == 'check' || inputs.command == ''
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}
+      env:
+        GITHUB_TOKEN: ${{ inputs.token }}
+        INPUT_AGAINST: ${{ inputs.against }}
+        INPUT_PYTHON: ${{ inputs.python }}
+      run: exec "${INPUT_PYTHON:-$(command -v python || echo python3)}" -I -S "$GITHUB_ACTION_PATH/action/run.py" fetch
+
     # With exec, the runner's signals reach the gate itself, which then stops its workers.
     - id: measure
       shell: bash
@@ -108,6 +125,7 @@ runs:
         INPUT_ARGS: ${{ inputs.args }}
         INPUT_PYTHON: ${{ inputs.python }}
         INPUT_COMMENT: ${{ inputs.comment }}
+        FETCH_PROBLEM: ${{ steps.fetch.outputs.problem }}
       run: exec "${INPUT_PYTHON:-$(command -v python || echo python3)}" "$GITHUB_ACTION_PATH/action/run.py" measure
 
     - id: publish
@@ -121,12 +139,16 @@ runs:
         INPUT_COMMENT: ${{ inputs.comment }}
         INPUT_NAME: ${{ inputs.name }}
         MATRIX_INDEX: ${{ strategy.job-index }}
+        OTHER_INPUTS: >-
+          ${{ inputs.paths }}|${{ inputs.select }}|${{ inputs.device }}|${{ inputs.runner }}|${{ inputs.against }}
+          |${{ inputs.args }}|${{ inputs.python }}|${{ inputs.working-directory }}
+        FETCH_PROBLEM: ${{ steps.fetch.outputs.problem }}
         RESULTS_FOLDER: ${{ steps.measure.outputs.folder }}
       run: exec "${INPUT_PYTHON:-$(command -v python || echo python3)}" "$GITHUB_ACTION_PATH/action/run.py" publish
 
     - if: inputs.upload == 'true'
       continue-on-error: true
-      uses: actions/upload-artifact@v7 # zizmor: ignore[unpinned-uses] GitHub's own action, by its major version
+      uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
       with:
         name: ${{ steps.publish.outputs.artifact }}
         path: ${{ steps.measure.outputs.folder }}

@@ -53,6 +53,11 @@ def main() -> None:
     if numbers(sys.version)[:2] < (3, 10):
         sys.exit("::error::compile-gate needs Python 3.10 or later. Name one with the input `python`.")
     sys.dont_write_bytecode = True
+    if sys.argv[1] == "fetch":
+        sys.path.insert(0, str(HERE.parent / "src"))
+        from compile_gate.cli import action_fetch
+
+        return action_fetch.main()
     site = Path(os.environ["RUNNER_TEMP"], f"compile-gate-site-{sys.implementation.cache_tag}")
     sys.path[:1] = [str(HERE.parent / "src"), str(site)]
     if requirements := lacking():

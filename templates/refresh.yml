@@ -30,10 +30,13 @@ jobs:
         env:
           TOKEN: ${{ github.token }}
         run: |
+          git() { command git --git-dir "$PWD/.git" --work-tree "$PWD" "$@"; } # in a container, another user may own it
           git add --all baselines
           git diff --cached --quiet && exit
           git -c user.name='github-actions[bot]' -c user.email='41898282+github-actions[bot]@users.noreply.github.com' \
             commit --message 'Refresh the compile-gate baselines'
+          # The empty settings drop the runner's own credentials.
           # shellcheck disable=SC2016 # the helper reads the token itself, so that it stands in no argument
-          git -c credential.helper='!f() { echo username=x-access-token; echo "password=$TOKEN"; }; f' \
+          git -c "http.$GITHUB_SERVER_URL/.extraheader=" -c credential.helper= \
+            -c credential.helper='!f() { echo username=x-access-token; echo "password=$TOKEN"; }; f' \
             push origin "HEAD:$GITHUB_REF"

@@ -1,7 +1,12 @@
-"""`pytest --compile-gate`. Every pytest run imports this file, so it only adds the flags."""
+"""`pytest --compile-gate`. Every pytest run imports this file, so it only adds the flags, as any pytest allows."""
+
+from __future__ import annotations
 
 import pytest
 
+from compile_gate.records.systems import is_posix
+
+_OLDEST_PYTEST = 7
 _PASSED_ON = ("device", "runner", "baselines", "only", "skip", "against")
 
 
@@ -14,6 +19,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("--compile-gate"):
+        if getattr(pytest, "version_tuple", (0,))[0] < _OLDEST_PYTEST:
+            raise pytest.UsageError(
+                f"--compile-gate needs pytest {_OLDEST_PYTEST} or later, and this is {pytest.__version__}. "
+                "Upgrade it, or run `compile-gate check`."
+            )
+        if not is_posix():
+            raise pytest.UsageError("--compile-gate needs Linux or macOS.")
         from compile_gate.cli.pytest_cases import Gate
 
         flags = {name: config.getoption(f"--compile-gate-{name}") for name in _PASSED_ON}

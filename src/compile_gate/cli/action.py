@@ -1,22 +1,30 @@
-"""The two steps of the GitHub Action. Inputs arrive as INPUT_* variables, and never pass through a shell."""
+"""The action's steps that measure and publish. Inputs arrive as INPUT_* variables, and never pass through a shell."""
 
+import dataclasses
+import functools
 import hashlib
 import os
+import re
 import shlex
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from compile_gate.cli import outputs
 from compile_gate.cli.app import app
-from compile_gate.engine.revisions.git import fetch_base, head_commit
-from compile_gate.github import job
+from compile_gate.engine.revisions import fetch, lines
+from compile_gate.engine.revisions.git import Commit, Repository, head_commit
+from compile_gate.github import job, step
 from compile_gate.github.event import WorkflowEvent
+from compile_gate.records.baselines import portable
 from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.files import write_whole
 from compile_gate.records.project import find_project
-from compile_gate.records.results import Failure, Results
+from compile_gate.records.record import Location
+from compile_gate.records.results import Failure, Results, Upload
 from compile_gate.records.results_files import dump_results, merge, read_all
 from compile_gate.records.wording import suggest
 from compile_gate.report import markdown, terminal, view
@@ -45,6 +53,38 @@ def _words(name: str) -> list[str]:
         raise UsageError(f"The input {name} cannot be split into words: {error}.") from None
 
 
+def _base(event: WorkflowEvent | None) -> str:
+    """The event's base commit. Raises unless at least its baselines can be read."""
+    if not event or not event.base_sha:
+        raise GateError("This event names none.")
+    repository, project = Repository.around(Path.cwd()), find_project(Path.cwd())
+    base = fetch.base_of(repository, event.base_sha, event.head_sha)
+    Commit(repository, base).files(project.root / project.config.baselines)
+    return base
+
+
+def _other_revision(event: WorkflowEvent | None) -> list[str]:
+    if (against := _input("against")) not in ("", "base"):
+        return [f"--against={against}"]
+    try:
+        return [f"--{'against' if against else 'base'}={_base(event)}"]
+    except GateError as error:
+        if against:
+            reason = os.environ.get("FETCH_PROBLEM") or error
+            raise UsageError(f"`against: base` needs the base commit. {reason}") from None
+        return []
+
+
+def _about_the_base(event: WorkflowEvent | None, results: Results) -> list[str]:
+    """A note if a check could not have all of the base revision that its event names."""
+    problem = os.environ.get("FETCH_PROBLEM", "")
+    if os.environ.get("INPUT_COMMAND") not in (None, "", "check") or not results.cases or not event:
+        return []
+    if event.base_sha and results.loosened is None:
+        return [f"The base revision did not run, and loosened baselines and rules are not listed. {problem}".strip()]
+    return [f"Not all of the base revision could be fetched. {problem}"] if problem else []
+
+
 def _arguments(folder: Path, event: WorkflowEvent | None) -> list[str]:
     command = _input("command")
     _input("comment")  # a wrong value is refused before the run, not after it
@@ -66,24 +106,14 @@ def _arguments(folder: Path, event: WorkflowEvent | None) -> list[str]:
     if command == "check":
         words.append(f"--artifacts={folder / 'failures'}")
         words += ["--changed"] if _input("changed") == "true" else []
-        against = _input("against")
-        base = fetch_base(Path.cwd(), event.base_sha, event.head_sha) if event and event.base_sha else None
-        if against == "base" and not base:
-            raise UsageError("`against: base` needs the base commit. Give actions/checkout `fetch-depth: 2`.")
-        if against:
-            words.append(f"--against={base if against == 'base' else against}")
-        elif base:
-            words.append(f"--base={base}")
-        elif event and event.base_sha:
-            message = "The base commit is not in the checkout, so loosened baselines and rules are not listed."
-            print(job.annotation("warning", "compile-gate", f"{message} Give actions/checkout `fetch-depth: 2`."))
+        words += _other_revision(event)
     return [*words, *_words("args"), "--", *paths]
 
 
 def measure() -> None:
     """Run the command. Whatever happens leaves results, so that no older comment stays as if it were true."""
     folder = Path(tempfile.mkdtemp(prefix="compile-gate-", dir=os.environ.get("RUNNER_TEMP")))
-    job.write_outputs({"folder": folder})
+    step.write_outputs({"folder": folder})
     try:
         code = (
             app(_arguments(folder, WorkflowEvent.read(os.environ)), prog_name="compile-gate", standalone_mode=False)
@@ -97,21 +127,49 @@ def measure() -> None:
         failure = Failure(phase="run", message=message)
         results = Results(verdict="error", cases=(), errors=(failure,), complete=False, commit=head_commit(Path.cwd()))
         write_whole(folder / "results.json", dump_results(results))
-    job.write_outputs({"exit-code": code})
+    step.write_outputs({"exit-code": code})
+
+
+def _upload(results: Results, prefix: str, attempt: int) -> Upload:
+    """Names must differ within a run, also between the calls of a reusable workflow, whose jobs have one name."""
+    identity = [os.environ.get(key, "") for key in ("GITHUB_JOB", "GITHUB_ACTION", "MATRIX_INDEX", "OTHER_INPUTS")]
+    digest = hashlib.sha256(repr([*identity, _input("shard"), prefix]).encode()).hexdigest()[:10]
+    shard = [f"{results.shard.index}-of-{results.shard.count}"] if results.shard else []
+    runner = [re.sub(r"[^\w-]", "_", portable(key)) for key in results.runners[:1]]
+    return Upload(name=prefix + ".".join([*runner, *shard, digest, f"attempt-{attempt}"]), job=digest, attempt=attempt)
+
+
+def _annotations(results: Results, event: WorkflowEvent | None) -> Iterator[str]:
+    """A pull request is measured as a merge, and GitHub shows annotations on the lines of its head."""
+    root = find_project(Path.cwd()).root if results.cases else Path.cwd()
+
+    @functools.cache
+    def in_the_head(place: Location) -> Location:
+        with suppress(GateError, ValueError):  # a results file may name any path
+            if event and event.head_sha and fetch.is_merge_of(repository := Repository.around(root), event.head_sha):
+                head = Commit(repository, event.head_sha)
+                return Location(file=place.file, line=lines.line_in(head, root / place.file, place.line))
+        return place
+
+    workspace = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
+    return job.annotations(results, os.path.relpath(root, workspace), in_the_head)
 
 
 def publish() -> None:
     folder, name, event = Path(os.environ["RESULTS_FOLDER"]), _input("name"), WorkflowEvent.read(os.environ)
     command, shard = os.environ.get("INPUT_COMMAND"), _input("shard")
     results = merge(read_all([folder / "results.json"]), whole=False)
-    setting = outputs.setting_on_github(event, name) if event else markdown.Setting(name)
-    files = outputs.Files(markdown=folder / "comment.md", html=folder / "report.html", junit=folder / "junit.xml")
+    prefix = "compile-gate-merged." if command == "report" else outputs.artifact_prefix(name)
+    upload, notes = _upload(results, prefix, event.attempt if event else 1), _about_the_base(event, results)
+    uploads = results.uploads if command == "report" else (upload,)
+    results = dataclasses.replace(results, notes=(*notes, *results.notes), uploads=uploads)
+    for note in notes:
+        print(job.annotation("warning", "compile-gate", note))
+    setting = outputs.setting_on_github(event, name, results) if event else markdown.Setting(name)
+    files = outputs.Files(*(folder / each for each in ("results.json", "comment.md", "report.html", "junit.xml")))
     files.write(results, setting)
     body, counts = markdown.render(results, setting), view.counts(results)
-    # Names must differ within a run; and an attempt that is run again must replace its first results.
-    identity = "\0".join(os.environ.get(key, "") for key in ("GITHUB_JOB", "GITHUB_ACTION", "MATRIX_INDEX"))
-    prefix = "compile-gate-merged." if command == "report" else outputs.artifact_prefix(name)
-    job.write_outputs(
+    step.write_outputs(
         {
             "verdict": results.verdict,
             "cases": len(results.cases),
@@ -120,15 +178,12 @@ def publish() -> None:
             "markdown": files.markdown,
             "html": files.html,
             "junit": files.junit,
-            "artifact": prefix + hashlib.sha256(identity.encode()).hexdigest()[:10],
+            "artifact": upload.name,
         }
     )
-    job.write_summary(body)
+    step.write_summary(body)
     if not event or event.name != "workflow_run":  # there they would land on the default branch
-        root = find_project(Path.cwd()).root if results.cases else Path.cwd()
-        for line in job.annotations(
-            results, os.path.relpath(root, Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve())
-        ):
+        for line in _annotations(results, event):
             print(line)
     # A shard is not the verdict: the job that merges the shards comments.
     if _input("comment") != "never" and command != "refresh" and (not shard or shard == "1/1"):
@@ -141,9 +196,10 @@ def publish() -> None:
         outputs.post_comment(body, event, name, create=changed or _input("comment") == "always")
 
 
-def main(step: str) -> None:
+def main(name: str) -> None:
+    sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]  # as the runner reads it
     try:
-        {"measure": measure, "publish": publish}[step]()
+        {"measure": measure, "publish": publish}[name]()
     except GateError as error:
         print(job.annotation("error", "compile-gate", str(error)))
         sys.exit(error.exit_code)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from compile_gate.records.errors import GateError
+from compile_gate.records.systems import require_posix
 from compile_gate.records.versions import VERSION
 
 app = typer.Typer(
@@ -81,6 +82,7 @@ def check(
     csv: Csv = None,
 ) -> None:
     """Measure the cases and compare them with their baselines."""
+    require_posix("check")
     from compile_gate.cli import commands, outputs
     from compile_gate.engine.options import Options
 
@@ -117,17 +119,22 @@ def refresh(
     csv: Csv = None,
 ) -> None:
     """Measure the cases and write their baselines."""
-    from compile_gate.cli import commands, outputs
+    from compile_gate.cli import accepting, outputs
     from compile_gate.engine.options import Options
 
     files = outputs.Files(json, markdown, html, junit, scorecard, csv)
     if not sources:  # one of those may be an output too
+        require_posix("refresh")
         files.remove_older()
     options = Options.parse(
         paths, patterns, params, only, skip, shard,
         device=device, runner=runner, baselines=baselines, cold=cold, jobs=jobs, refreshing=True,
     )  # fmt: skip
-    raise typer.Exit(commands.refresh(options, files, sources or [], prune))
+    if sources:
+        raise typer.Exit(accepting.from_files(options, files, sources, prune))
+    from compile_gate.cli import commands
+
+    raise typer.Exit(commands.refresh(options, files, prune))
 
 
 @app.command()
@@ -160,6 +167,7 @@ def list_cases(
     shard: ShardOf = None,
 ) -> None:
     """Show the cases, and the rules that differ from the defaults."""
+    require_posix("list")
     from compile_gate.cli import commands
     from compile_gate.engine.options import Options
 
@@ -172,6 +180,7 @@ def list_cases(
 @app.command()
 def doctor(device: Device = "auto", jobs: Jobs = None) -> None:
     """Test the device and the toolchain, and plant a fault for each probe."""
+    require_posix("doctor")
     from compile_gate.cli import commands
     from compile_gate.engine.options import Options
 

@@ -1,6 +1,8 @@
 """Sending results where they were asked for: files, the terminal and the pull request."""
 
+import hashlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import closing
@@ -14,8 +16,11 @@ from compile_gate.records.errors import UsageError
 from compile_gate.records.files import write_whole
 from compile_gate.records.results import Results
 from compile_gate.records.results_files import dump_results, merge, read_all, requiring_a_case
-from compile_gate.report import html, junit, markdown, plain, scorecard, terminal, text, view
+from compile_gate.report import html, junit, markdown, plain, scorecard, terminal, text
 from compile_gate.report.markdown import Setting
+
+_ARTIFACT = re.compile(r"compile-gate[\w.~=+,\]-]{1,240}", re.ASCII)
+_MAX_NAMED = 32  # with more, the command fetches by pattern, and `refresh` picks each job's last attempt
 
 
 @dataclass(frozen=True)
@@ -61,11 +66,16 @@ def artifact_prefix(name: str) -> str:
     return f"compile-gate.{portable(name).replace('.', '_').replace('[', '_') if name else 'results'}."
 
 
-def setting_on_github(event: WorkflowEvent, name: str) -> Setting:
+def setting_on_github(event: WorkflowEvent, name: str, results: Results) -> Setting:
+    """The command fetches just the artifacts that these results came in, to a folder that no other attempt uses."""
     if event.run_id is None:
         return Setting(name=name, from_fork=event.from_fork)
-    folder = f"/tmp/compile-gate-{event.run_id}"
-    fetch = text.command("gh", "run", "download", str(event.run_id), "-p", f"{artifact_prefix(name)}*", "-D", folder)
+    names = sorted(upload.name for upload in results.uploads)
+    wanted = [word for each in names for word in ("-n", each)]
+    if not 0 < len(names) <= _MAX_NAMED or not all(map(_ARTIFACT.fullmatch, names)):
+        wanted = ["-p", f"{artifact_prefix(name)}*"]
+    folder = f"/tmp/compile-gate-{event.run_id}-{event.attempt}-{hashlib.sha256(repr(wanted).encode()).hexdigest()[:6]}"
+    fetch = text.command("gh", "run", "download", str(event.run_id), *wanted, "-D", folder)
     return Setting(name, event.run_url, fetch, (folder,), event.from_fork)
 
 
@@ -73,8 +83,8 @@ def show(results: Results, files: Files, setting: Setting) -> None:
     try:
         files.write(results, setting)
     finally:
-        sources = [str(files.json)] if files.json else setting.sources
-        terminal.write(plain.report_lines(results, view.accept(results, sources)))
+        here = Setting(sources=(str(files.json),)) if files.json else setting
+        terminal.write(plain.report_lines(results, here.accept(results).replace("\n", " ")))
 
 
 def post_comment(body: str, event: WorkflowEvent | None, name: str, *, create: bool = True) -> None:
@@ -106,7 +116,7 @@ def post_comment(body: str, event: WorkflowEvent | None, name: str, *, create: b
 def report(paths: Sequence[Path], files: Files, comment: bool, name: str) -> int:
     results = requiring_a_case(merge(read_all(paths)))
     event = WorkflowEvent.read(os.environ)
-    setting = setting_on_github(event, name) if event else Setting(name, sources=tuple(map(str, paths)))
+    setting = setting_on_github(event, name, results) if event else Setting(name, sources=tuple(map(str, paths)))
     show(results, files, setting)
     if comment:
         post_comment(markdown.render(results, setting), event, name)

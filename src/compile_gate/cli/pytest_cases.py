@@ -40,14 +40,11 @@ class Gate:
         except UsageError as error:
             raise pytest.UsageError(str(error)) from None
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_collect_file(
-        self, file_path: Path, parent: pytest.Collector
-    ) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
-        others = yield
-        if not file_path.match("gate_*.py"):
-            return others
-        return [SuiteFile.from_parent(parent, path=file_path, gate=self)]  # and pytest must not import it itself
+    @pytest.hookimpl(hookwrapper=True)  # the style of wrapper that pytest 7 knows too
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Generator[None, Any, None]:
+        outcome = yield
+        if file_path.match("gate_*.py"):  # pytest must not import it itself
+            outcome.force_result([SuiteFile.from_parent(parent, path=file_path, gate=self)])
 
     def cases_in(self, path: Path) -> list[CaseSpec]:
         """Listing imports torch, so the first file lists all the suites that pytest was pointed at."""

@@ -9,10 +9,10 @@ from compile_gate.report import terminal
 
 
 def _create(path: Path, template: str) -> str:
-    text = (resources.files("compile_gate.cli") / "scaffold" / template).read_text()
+    text = (resources.files("compile_gate.cli") / "scaffold" / template).read_text(encoding="utf-8")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x") as file:
+        with path.open("x", encoding="utf-8", newline="") as file:
             file.write(text)
     except FileExistsError:
         return f"kept     {path}"

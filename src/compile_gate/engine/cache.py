@@ -31,7 +31,7 @@ class Cache:
     def read(self, kind: str, *key: object) -> str:
         """A note, or nothing if there is none."""
         with suppress(OSError, ValueError):
-            return (self.folder / kind / digest(*key)).read_text()
+            return (self.folder / kind / digest(*key)).read_text(encoding="utf-8")
         return ""
 
     def write(self, text: str, kind: str, *key: object) -> None:

@@ -15,7 +15,7 @@ from compile_gate.records.errors import UsageError
 from compile_gate.records.project import find_suites
 from compile_gate.records.protocol import Load, Loaded, Machine, Tree
 from compile_gate.records.results import Failure, Finding
-from compile_gate.records.wording import quote, suggest
+from compile_gate.records.wording import suggest
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,6 @@ def _load(load: Callable[[Load], Loaded], request: Load) -> Loaded | Failure:
         place = error.refusal.location or request.suite_file
         hint = "" if error.kind == "declaration" else f"{request.suite_file} cannot be imported: "
         raise UsageError(f"{place}: {hint}{error}") from None
-
-
-def unmatched_patterns(patterns: Sequence[str], ids: Sequence[str]) -> tuple[Finding, ...]:
-    """A warning for each `-k` that selects nothing while others do."""
-    messages = (f"-k {quote(each)} matches no case.{suggest(each, ids)}" for each in patterns if not pick(each, ids))
-    return tuple(Finding(check="baseline", severity="warn", message=message) for message in messages)
 
 
 def _check_overrides(workspace: Workspace, ids: Sequence[str]) -> None:
@@ -113,4 +107,4 @@ def discover(workspace: Workspace, suites: Sequence[str], ledger: Ledger | None 
     dealt = set(options.shard.take(wanted)) if options.shard else wanted
     selected, mine = ([case_id for case_id in ids if case_id in chosen] for chosen in (wanted, dealt))
     loads = {request.suite_file: request for request in requests}
-    return Catalogue(loads, cases, selected, mine, errors, whole, unmatched_patterns(options.patterns, ids))
+    return Catalogue(loads, cases, selected, mine, errors, whole, options.unmatched_patterns(ids))

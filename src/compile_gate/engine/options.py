@@ -1,14 +1,18 @@
 """What a run was asked to do, checked before anything starts."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from compile_gate.records.cases import Shard
+from compile_gate.records.baselines import Store
+from compile_gate.records.cases import Shard, pick
 from compile_gate.records.checks import CHECKS
 from compile_gate.records.errors import UsageError
-from compile_gate.records.wording import suggest
+from compile_gate.records.project import Project
+from compile_gate.records.results import Finding
+from compile_gate.records.wording import quote, suggest
 
 
 def _checks(only: list[str], skip: list[str]) -> frozenset[str]:
@@ -77,6 +81,15 @@ class Options:
             shard=None if shard is None else Shard.parse(shard),
             **others,
         )
+
+    def store(self, project: Project) -> Store:
+        return Store((self.baselines or project.root / project.config.baselines).absolute())
+
+    def unmatched_patterns(self, ids: Sequence[str]) -> tuple[Finding, ...]:
+        """A warning for each `-k` that selects nothing while others do."""
+        unmatched = (each for each in self.patterns if not pick(each, ids))
+        messages = (f"-k {quote(each)} matches no case.{suggest(each, ids)}" for each in unmatched)
+        return tuple(Finding(check="baseline", severity="warn", message=message) for message in messages)
 
     def to_repeat(self) -> tuple[str, ...]:
         """The flags without which a case would not be the same case, or not meet the same baseline."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from compile_gate.engine.discovery import unmatched_patterns
 from compile_gate.engine.options import Options
 from compile_gate.judge.accept import accepted, what_moved
 from compile_gate.judge.checks.fallback import mostly_eager
@@ -18,7 +17,7 @@ from compile_gate.records.files import NewerSchemaError
 from compile_gate.records.results import CaseResult, Results, verdict_of
 from compile_gate.records.results_files import merge, mixed_commits, read_all
 
-Action = Literal["created", "updated", "replaced", "unchanged", "refused", "kept", "removed"]
+Action = Literal["created", "updated", "replaced", "moved", "unchanged", "refused", "kept", "removed"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,8 @@ class Change:
     details: tuple[str, ...] = ()
 
 
-def _refresh(store: Store, case: CaseResult, checks: frozenset[str]) -> Change:
+def _refresh(store: Store, case: CaseResult, checks: frozenset[str], former_file: str | None) -> Change:
+    """`former_file` is the orphaned baseline that is the case's under its former id."""
     if case.wrong:
         return Change("refused", case.id, ("it is wrong or not compiled, which only a rule can allow",))
     # A probe that failed costs only its own figures, unless nothing is then known about whether the case is right.
@@ -37,18 +37,26 @@ def _refresh(store: Store, case: CaseResult, checks: frozenset[str]) -> Change:
     action: Action = "created"
     try:
         stored = store.read(case.runner, case.id)
+        if stored is None and former_file and case.renamed_from:
+            stored, action = store.read(case.runner, case.renamed_from), "moved"
     except NewerSchemaError:
         raise
     except UsageError:
         stored, action = None, "replaced"
     old = facts_of(stored) if stored else None
     new = accepted(case, old, checks)
-    if new == old:
+    if new == old and action != "moved":
         return Change("unchanged", case.id)
     fields = {field.name: getattr(new, field.name) for field in dataclasses.fields(new)}
     store.write(Baseline(id=case.id, runner=case.runner, **fields))
     warning = mostly_eager(case.measurement) if "fallback" in checks else None
-    details = (*(what_moved(old, new) if old else ()), *([f"warning: {warning.message}"] if warning else ()))
+    details = (
+        *(what_moved(old, new) if old and old != new else ()),
+        *([f"warning: {warning.message}"] if warning else ()),
+    )
+    if action == "moved" and former_file:
+        store.remove(former_file)
+        return Change(action, case.id, (f"from {case.renamed_from}", *details))
     return Change("updated" if old else action, case.id, details)
 
 
@@ -69,7 +77,7 @@ def from_files(paths: Sequence[Path], options: Options) -> Results:
     return dataclasses.replace(
         results,
         cases=tuple(case for case in cases if case.id in wanted),
-        findings=unmatched_patterns(options.patterns, ids),
+        findings=options.unmatched_patterns(ids),
         runners=(options.runner,) if options.runner else results.runners,
         shard=options.shard or results.shard,
     )
@@ -92,14 +100,22 @@ def as_accepted(results: Results, *, budgets_too: bool = False) -> Results:
     return dataclasses.replace(results, cases=cases, verdict=verdict)
 
 
+def _former_file(case: CaseResult) -> str | None:
+    return relative_path(case.runner, case.renamed_from).as_posix() if case.renamed_from else None
+
+
 def write_baselines(store: Store, results: Results, checks: frozenset[str], prune: bool) -> list[Change]:
     with store.updating():
-        changes = [_refresh(store, case, checks) for case in results.cases]
-        if prune:
-            # Only files that are really there and belong to no case: the list may come from someone else's run.
-            present = {file for runner in results.runners for file in store.files(runner)}
-            owned = {relative_path(case.runner, case.id).as_posix() for case in results.cases}
-            for file in sorted((set(results.orphans) & present) - owned):
-                store.remove(file)
-                changes.append(Change("removed", file))
+        # Only files that are really there and belong to no case: the list may come from someone else's run.
+        present = {file for runner in results.runners for file in store.files(runner)}
+        owned = {relative_path(case.runner, case.id).as_posix() for case in results.cases}
+        orphans, changes = (set(results.orphans) & present) - owned, []
+        for case in results.cases:
+            # A renamed case that gets no baseline now still needs its former one.
+            former = file if (file := _former_file(case)) in orphans else None
+            orphans.discard(former or "")
+            changes.append(_refresh(store, case, checks, former))
+        for file in sorted(orphans) if prune else ():
+            store.remove(file)
+            changes.append(Change("removed", file))
     return changes

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from compile_gate.engine import selftest, upkeep
+from compile_gate.engine import lineage, selftest, upkeep
 from compile_gate.engine.cache import digest
 from compile_gate.engine.cases.brief import Brief
 from compile_gate.engine.cases.run_in_workers import run_in_workers
@@ -17,6 +17,7 @@ from compile_gate.engine.discovery import Catalogue, discover, elsewhere
 from compile_gate.engine.options import Options
 from compile_gate.engine.parallel import in_parallel
 from compile_gate.engine.reuse.ledger import Ledger
+from compile_gate.engine.revisions import review
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.revisions.git import Commit, head_commit
 from compile_gate.engine.runner import Runner
@@ -24,7 +25,7 @@ from compile_gate.engine.workers import device
 from compile_gate.engine.workers.process import Cancelled, WorkerError
 from compile_gate.engine.workspace import Workspace, open_workspace
 from compile_gate.judge.evidence import Pairing
-from compile_gate.records.baselines import Baseline, Store, facts_of
+from compile_gate.records.baselines import Baseline, facts_of, relative_path
 from compile_gate.records.cases import CaseSpec
 from compile_gate.records.checks import Rules
 from compile_gate.records.errors import GateError, UsageError
@@ -32,7 +33,7 @@ from compile_gate.records.files import NewerSchemaError
 from compile_gate.records.measurement import Missing
 from compile_gate.records.project import Project, find_suites
 from compile_gate.records.protocol import Load
-from compile_gate.records.results import CaseResult, Failure, Results, verdict_of
+from compile_gate.records.results import CaseResult, Failure, Loosened, Results, verdict_of
 from compile_gate.records.versions import VERSION
 
 
@@ -42,10 +43,6 @@ class Progress(Protocol):
     def expect(self, cases: int) -> None: ...
     def started(self, case_id: str) -> None: ...
     def finished(self, result: CaseResult) -> None: ...
-
-
-def store_of(project: Project, options: Options) -> Store:
-    return Store((options.baselines or project.root / project.config.baselines).absolute())
 
 
 def suites_of(project: Project, options: Options) -> list[str]:
@@ -58,8 +55,9 @@ def suites_of(project: Project, options: Options) -> list[str]:
 class _Run:
     def __init__(self, workspace: Workspace, revision: Commit | None, progress: Progress) -> None:
         self._workspace, self._options, self._progress = workspace, workspace.options, progress
-        self._store = store_of(workspace.project, workspace.options)
+        self._store = workspace.options.store(workspace.project)
         self._base = BaseRevision(workspace, revision, self._store) if revision else None
+        self._former_ids: dict[str, str] = {}
         self._done: dict[str, CaseResult] = {}
         self._order: Sequence[str] = ()
         self._usage_error: UsageError | None = None
@@ -112,9 +110,13 @@ class _Run:
         return home / digest(self._workspace.project.root)
 
     def _brief(self, runner: Runner, spec: CaseSpec, rules: Rules, cases: int) -> Brief:
-        stored = self._stored(runner.key, spec.id)
+        former_id = self._former_ids.get(spec.id)
+        stored = self._stored(runner.key, spec.id) or (self._stored(runner.key, former_id) if former_id else None)
+        # The base may have seen the rename already, and have the baseline under either id.
+        in_base = (self._base.baseline(runner.key, each) for each in (spec.id, former_id) if self._base and each)
+        edited = bool(self._base and stored and facts_of(stored) not in map(facts_of, filter(None, in_base)))
         pairing: Pairing = None
-        if self._base and self._base.same_baseline(runner.key, spec.id, stored):
+        if self._base and not edited:  # otherwise the change accepts new figures, and is judged against those
             pairing = "against" if self._options.against else "base"
         return Brief(
             spec=spec,
@@ -124,6 +126,10 @@ class _Run:
             checks=self._options.checks & rules.active(),
             stored=facts_of(stored) if stored else None,
             pairing=pairing,
+            baseline_edited=edited,
+            against=bool(self._options.against),
+            former_id=former_id,
+            stored_as=former_id if stored and stored.id != spec.id else None,
             cases=cases,
             refreshing=self._options.refreshing,
             room=runner.room,
@@ -152,12 +158,18 @@ class _Run:
         self._add(notes=upkeep.notes_on_gpus(runner, self._store))
         if catalogue.whole:
             self._add(orphans=upkeep.orphans(self._store, runner.key, catalogue))
+        history = lineage.trace(runner, catalogue, self._store, self.results.orphans, self._base)
+        self._former_ids = history.former_ids
         if "baseline" in self._options.checks & self._workspace.project.config.rules.active():
-            self._add(findings=upkeep.warn_of_orphans(self.results.orphans))
+            followed = {relative_path(runner.key, each).as_posix() for each in history.former_ids.values()}
+            self._add(findings=upkeep.warn_of_orphans([file for file in self.results.orphans if file not in followed]))
         if self._base:
-            self._add(loosened=list(self._base.loosened(runner.key, list(catalogue.cases))))
+            config, ids = self._workspace.project.config, list(catalogue.cases)
+            deleted = [Loosened(subject=each, what="case", old="present", new="deleted") for each in history.deleted]
+            self._add(loosened=[*deleted, *review.loosened(self._base, config, runner.key, ids, history.moved)])
+            self._add(notes=history.notes)
         if self._base and self._options.against:
-            self._add(findings=upkeep.warn_of_dependencies(self._base.revision))
+            self._add(findings=review.warn_of_dependencies(self._base))
 
     def measure(self, suites: Sequence[str]) -> None:
         workspace = self._workspace

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from compile_gate.engine import selftest
 from compile_gate.engine.discovery import discover, elsewhere, unmet
 from compile_gate.engine.options import Options
-from compile_gate.engine.run import store_of, suites_of
+from compile_gate.engine.run import suites_of
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.workers import device
 from compile_gate.engine.workers.process import Cancelled, WorkerError
@@ -42,7 +42,7 @@ def list_cases(project: Project, options: Options) -> Listing:
             machine = device.inspect(workspace.launcher, options.device)
     except Cancelled:
         raise GateError("Stopped.") from None
-    runner, store = options.runner or device.runner_key(machine), store_of(project, options)
+    runner, store = options.runner or device.runner_key(machine), options.store(project)
     rules = project.config.rules_for(list(catalogue.cases), runner)
     specs = (catalogue.cases[case_id] for case_id in catalogue.mine)
     cases = [

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from compile_gate.engine.discovery import Catalogue
-from compile_gate.engine.revisions.git import Commit
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.workers import device
 from compile_gate.judge import bindings
@@ -38,16 +37,6 @@ def warn_of_orphans(files: Sequence[str]) -> list[Finding]:
     message = f"{len(files)} {'baseline has' if len(files) == 1 else 'baselines have'} no case any more."
     fix = "Remove them with `compile-gate refresh --prune`."
     return [Finding(check="baseline", severity="warn", message=message, details=tuple(map(quote, files[:10])), fix=fix)]
-
-
-def warn_of_dependencies(base: Commit) -> list[Finding]:
-    if not (changed := list(base.changed_dependency_files())):
-        return []
-    message = (
-        f"Dependency files changed ({', '.join(map(quote, changed))}), but both revisions ran with the packages "
-        "installed now, so their effect is not seen."
-    )
-    return [Finding(check="baseline", severity="warn", message=message)]
 
 
 def unbound_rules(runner: Runner, store: Store, catalogue: Catalogue, done: Mapping[str, CaseResult]) -> list[Failure]:

@@ -50,7 +50,9 @@ class Api:
             "X-GitHub-Api-Version": "2022-11-28",
             "User-Agent": f"compile-gate/{VERSION}",
         }
-        self._client = httpx.Client(headers=headers, timeout=20)
+        authorities = httpx.create_ssl_context()
+        authorities.load_default_certs()  # the system's too, where a company keeps its own
+        self._client = httpx.Client(headers=headers, timeout=20, verify=authorities)
 
     def close(self) -> None:
         self._client.close()

@@ -30,6 +30,7 @@ class WorkflowEvent:
     repository: str
     server_url: str
     run_id: int | None
+    attempt: int
     head_sha: str | None
     base_sha: str | None
     pull: int | None
@@ -59,6 +60,7 @@ class WorkflowEvent:
             repository=repository,
             server_url=environ.get("GITHUB_SERVER_URL", "https://github.com").rstrip("/"),
             run_id=_number(first("workflow_run.id") or environ.get("GITHUB_RUN_ID")),
+            attempt=_number(first("workflow_run.run_attempt") or environ.get("GITHUB_RUN_ATTEMPT")) or 1,
             head_sha=_sha(first("pull_request.head.sha", "merge_group.head_sha", "workflow_run.head_sha", "after"))
             or _sha(environ.get("GITHUB_SHA")),
             base_sha=_sha(first("pull_request.base.sha", "merge_group.base_sha", "before")),

@@ -1,8 +1,7 @@
-"""Talking to the job: annotations, the summary and outputs."""
+"""Annotations: findings at their lines, as commands to the job's runner."""
 
 import os
-import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from compile_gate.records.record import Location
@@ -27,33 +26,21 @@ def annotation(level: str, title: str, message: str, location: Location | None =
     return f"::{level} {listed}::{_escape(message[:1500])}"
 
 
-def annotations(results: Results, folder: str) -> Iterator[str]:
-    """One for each cause, however many cases it shows in."""
+def annotations(
+    results: Results, folder: str, shown_at: Callable[[Location], Location] = lambda at: at
+) -> Iterator[str]:
+    """One for each cause, however many cases it shows in. `shown_at` finds a measured line in the diff."""
     found: dict[str, dict[object, str]] = {"error": {}, "warning": {}}
     for case in results.cases:
         for finding in case.findings:
             if (level := _LEVELS.get(finding.severity)) and not finding.caused_by and len(found[level]) < _PER_LEVEL:
                 message = "\n".join(filter(None, (finding.message, *finding.details, finding.fix)))
-                line = annotation(level, f"{finding.check}: {case.id}", message, finding.location, folder)
+                place = shown_at(finding.location) if finding.location else None
+                line = annotation(level, f"{finding.check}: {case.id}", message, place, folder)
                 found[level].setdefault((finding.location, finding.message), line)
     failures = [("compile-gate", error) for error in results.errors]
     for title, error in (*failures, *((case.id, error) for case in results.cases for error in case.errors)):
-        found["error"].setdefault(error.message, annotation("error", title, error.message, error.location, folder))
+        place = shown_at(error.location) if error.location and len(found["error"]) < _PER_LEVEL else None
+        found["error"].setdefault(error.message, annotation("error", title, error.message, place, folder))
     for lines in found.values():
         yield from list(lines.values())[:_PER_LEVEL]
-
-
-def _append(variable: str, text: str) -> None:
-    if path := os.environ.get(variable):
-        with Path(path).open("a", encoding="utf-8", errors="replace") as file:
-            file.write(text)
-
-
-def write_summary(markdown: str) -> None:
-    _append("GITHUB_STEP_SUMMARY", markdown)
-
-
-def write_outputs(outputs: Mapping[str, object]) -> None:
-    for name, value in outputs.items():
-        text, end = str(value), secrets.token_hex(16)
-        _append("GITHUB_OUTPUT", f"{name}<<{end}\n{text}\n{end}\n" if set(text) & {"\n", "\r"} else f"{name}={text}\n")

@@ -82,6 +82,8 @@ def enter(tree: Tree, suite: Path) -> str:
     sys.path[:] = dict.fromkeys([*first, *(_moved(entry, tree) or entry for entry in sys.path)])
     if tree.instead_of:
         sys.meta_path.insert(0, _Redirect(tree))
+        # torch keeps an extension that it builds on import by its name alone, so the revisions would share it.
+        os.environ["TORCH_EXTENSIONS_DIR"] = f"{tree.top}-extensions"
     return ".".join(parts)
 
 

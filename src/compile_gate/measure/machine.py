@@ -68,6 +68,9 @@ def _toolchain(device: torch.device) -> list[str]:
 def inspect(request: Inspect) -> Machine:
     name = request.device if request.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
     device, uuid, memory = torch.device(name), "", 0
+    if device.type == "cuda" and torch.version.hip:
+        problem = "ROCm is not supported: kernels, syncs and graphs would be miscounted. `--device cpu` works."
+        return Machine(device=str(device), problems=(problem,))
     if device.type == "cuda":
         device = torch.device("cuda", device.index or 0)
         try:

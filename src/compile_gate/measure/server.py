@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 import traceback
 import warnings
 from contextlib import suppress
@@ -16,8 +17,11 @@ from typing import NoReturn
 from compile_gate.measure import distributions
 from compile_gate.measure.channel import Channel
 from compile_gate.records.protocol import Fork, Reap
+from compile_gate.records.systems import kill_worker
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_JANITORS = (b"from multiprocessing.resource_tracker import", b"torch_shm_manager")
+_JANITORS_S = 4.0  # torch's waits for two seconds before it cleans up
 
 
 def _prctl(option: int, value: int) -> None:
@@ -34,10 +38,16 @@ def _children() -> set[int]:
     return found
 
 
+def _is_janitor(pid: int) -> bool:
+    """Such a process frees the semaphores and shared memory of others once they are dead, and then ends by itself."""
+    with suppress(OSError):
+        command = Path(f"/proc/{pid}/cmdline").read_bytes()
+        return any(name in command for name in _JANITORS)
+    return False
+
+
 def _kill(pid: int) -> int:
-    for send in (os.killpg, os.kill):
-        with suppress(OSError):
-            send(pid, signal.SIGKILL)
+    kill_worker(pid)
     try:
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     except ChildProcessError:
@@ -46,9 +56,18 @@ def _kill(pid: int) -> int:
 
 def _kill_orphans(keep: set[int]) -> None:
     """What a dead worker started falls to this process, even if it left the worker's session."""
-    while orphans := _children() - keep:
+    while orphans := [pid for pid in _children() - keep if not _is_janitor(pid)]:
         for pid in orphans:
             _kill(pid)
+
+
+def _wait_for_janitors() -> None:
+    deadline = time.monotonic() + _JANITORS_S
+    while _children() and time.monotonic() < deadline:
+        time.sleep(0.01)
+        _kill_orphans(set())
+    for pid in _children():
+        _kill(pid)
 
 
 def _become_worker(descriptor: int, log: int, spawn: bool) -> NoReturn:
@@ -122,7 +141,8 @@ def serve(channel: Channel) -> None:
                 channel.send("reply", code)
     finally:
         for pid in live:
-            _kill(pid)
+            if not _is_janitor(pid):
+                _kill(pid)
         _kill_orphans(set())
 
 
@@ -147,5 +167,6 @@ def main(arguments: list[str]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
+        _wait_for_janitors()
         shutil.rmtree(arguments[2], ignore_errors=True)
         os._exit(0)

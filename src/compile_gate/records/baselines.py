@@ -4,13 +4,21 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from compile_gate.records.errors import GateError, UsageError
-from compile_gate.records.files import MAX_SMALL_BYTES, adapter, dump_json, load_json, read_bytes, write_whole
-from compile_gate.records.locks import folder_held
+from compile_gate.records.files import (
+    MAX_SMALL_BYTES,
+    adapter,
+    dump_json,
+    parse_json,
+    read_bytes,
+    validate,
+    write_whole,
+)
 from compile_gate.records.measurement import Facts
+from compile_gate.records.systems import is_posix
 from compile_gate.records.versions import SCHEMA_VERSION
 
 _PLAIN = re.compile(r"[a-z0-9_][a-z0-9_.,=+\[\]-]{0,79}(?<!\.)")
@@ -42,12 +50,29 @@ def relative_path(runner: str, case_id: str) -> Path:
 
 
 def parse_baseline(data: bytes, name: str) -> Baseline:
-    return load_json(Baseline, data, name, _REMEDY)
+    return validate(Baseline, parse_json(data, name, _REMEDY), name, _REMEDY)
+
+
+def readable_baseline(data: bytes | None) -> Baseline | None:
+    """For a file that no case of the run depends on, and whose damage therefore stops nothing."""
+    try:
+        return None if data is None else parse_baseline(data, "")
+    except UsageError:
+        return None
 
 
 def dump_baseline(baseline: Baseline) -> str:
     tree = adapter(Baseline).dump_python(baseline, mode="json", exclude_defaults=True)
     return dump_json({**tree, "schema_version": SCHEMA_VERSION})
+
+
+def _held(folder: Path) -> AbstractContextManager[None]:
+    """Windows cannot lock a folder. Each file is still replaced in one step there."""
+    if not is_posix():
+        return nullcontext()
+    from compile_gate.records.locks import folder_held
+
+    return folder_held(folder)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +115,7 @@ class Store:
         """One update at a time. It begins by clearing what a killed one left."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with folder_held(self.folder):
+            with _held(self.folder):
                 for leftover in self.folder.glob(f"*/*/.{'[0-9a-f]' * 16}.tmp"):
                     self._inside(leftover).unlink()
                 yield

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator
 
 from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.versions import SCHEMA_VERSION
@@ -21,6 +22,8 @@ from compile_gate.records.wording import suggest
 T = TypeVar("T")
 MAX_SMALL_BYTES = 4 * 2**20  # config and baselines, which are a few KiB
 MAX_RESULTS_BYTES = 512 * 2**20  # 10,000 cases take about a tenth of this
+_MAX_KEYS = 10_000
+_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -51,6 +54,8 @@ def decode(data: bytes, name: str, remedy: str) -> str:
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(pairs) > _MAX_KEYS:
+        raise ValueError(f"an object has more than the limit of {_MAX_KEYS:,} keys")
     table = dict(pairs)
     if len(table) != len(pairs):
         seen: set[str] = set()
@@ -61,8 +66,8 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def load_json(kind: type[T], data: bytes, name: str, remedy: str) -> T:
-    """Parse and validate a versioned file."""
+def parse_json(data: bytes, name: str, remedy: str) -> dict[str, Any]:
+    """The contents of a versioned file, not yet validated."""
     text = decode(data, name, remedy)
     try:
         tree = json.loads(text, object_pairs_hook=_unique)
@@ -81,7 +86,7 @@ def load_json(kind: type[T], data: bytes, name: str, remedy: str) -> T:
         )
     if version != SCHEMA_VERSION or isinstance(version, bool):
         raise UsageError(f"{name}: schema_version: expected {SCHEMA_VERSION}, found {version!r:.40}. {remedy}")
-    return validate(kind, tree, name, remedy)
+    return typing.cast(dict[str, Any], tree)
 
 
 class NewerSchemaError(UsageError):
@@ -89,6 +94,21 @@ class NewerSchemaError(UsageError):
 
 
 adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
+
+def _failing_fast(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_failing_fast(part) for part in schema]
+    if type(schema) is not dict:
+        return schema
+    copy = {key: part if key in ("default", "metadata") else _failing_fast(part) for key, part in schema.items()}
+    return copy | {"fail_fast": True} if schema.get("type") in _COLLECTIONS else copy
+
+
+@functools.cache
+def _validator(kind: Any) -> SchemaValidator:
+    """It stops at the first bad entry of each collection. An error takes a thousand times the memory of its entry."""
+    return SchemaValidator(_failing_fast(adapter(kind).core_schema))
 
 
 def _fields(kind: Any) -> dict[str, Any]:
@@ -101,7 +121,7 @@ def _fields(kind: Any) -> dict[str, Any]:
 
 def validate(kind: type[T], tree: object, name: str, remedy: str = "") -> T:
     try:
-        return typing.cast(T, adapter(kind).validate_python(tree))
+        return typing.cast(T, _validator(kind).validate_python(tree))
     except ValidationError as failure:
         unknown = ("extra_forbidden", "unexpected_keyword_argument")
         # A misspelt key is also a missing one; the misspelling is the useful half.

@@ -122,6 +122,7 @@ class Built(Record):
     stateless: bool = False  # it has no gradients, and its calls change no tensor
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
     inputs: Inputs | None = None
+    doubt: str = ""  # why a build of the base revision may not be the base's own work
 
 
 class RecordReference(Record):

@@ -30,6 +30,7 @@ class Finding(Record):
     fix: str = ""
     caused_by: str | None = None
     acceptable: bool = False
+    inherited: bool = False  # the base revision has it too, so it only warns
 
 
 class Figure(Record):
@@ -87,6 +88,7 @@ class CaseResult(Record):
     artifacts: str = ""
     checks: tuple[Account, ...] = ()
     new: bool = False  # there was nothing to compare it with: neither a baseline nor a base revision
+    renamed_from: str | None = None  # the id under which its baseline is still stored
     reused: bool = False  # `--changed` took it from an earlier run, on the commit `measured_on`
     measured_on: str | None = None
     seconds: dict[str, float] = field(default_factory=dict)  # where its time went, by phase
@@ -110,6 +112,14 @@ class Loosened(Record):
     new: str
 
 
+class Upload(Record):
+    """The artifact in which the action uploads a results file. `job` stays the same when the job is run again."""
+
+    name: str
+    job: str
+    attempt: int
+
+
 class Results(Record):
     """`findings` and `errors` belong to the run and to no case. `options` repeats the run on the command line."""
 
@@ -128,6 +138,7 @@ class Results(Record):
     loosened: tuple[Loosened, ...] | None = None
     orphans: tuple[str, ...] = ()
     gate_version: str = ""
+    uploads: tuple[Upload, ...] = ()  # of these results, or of those that they were merged from
 
     @property
     def exit_code(self) -> int:

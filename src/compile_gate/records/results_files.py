@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from compile_gate.records.cases import MAX_CASES
 from compile_gate.records.errors import UsageError
-from compile_gate.records.files import MAX_RESULTS_BYTES, adapter, load_json, read_bytes
+from compile_gate.records.files import MAX_RESULTS_BYTES, adapter, parse_json, read_bytes, validate
 from compile_gate.records.results import CaseResult, Failure, Results, verdict_of, worst
 from compile_gate.records.wording import quote
 
@@ -18,18 +18,32 @@ T = TypeVar("T")
 
 def read_results(path: Path) -> Results:
     remedy = "Use a file that `compile-gate check --json` wrote."
-    results = load_json(Results, read_bytes(path, MAX_RESULTS_BYTES), str(path), remedy)
-    if len(results.cases) > MAX_CASES:
+    tree = parse_json(read_bytes(path, MAX_RESULTS_BYTES), str(path), remedy)
+    if isinstance(cases := tree.get("cases"), list) and len(cases) > MAX_CASES:
         raise UsageError(f"{path}: holds more than the limit of {MAX_CASES:,} cases. Split the run.")
-    return results
+    return validate(Results, tree, str(path), remedy)
+
+
+def _replaces(later: Results, earlier: Results) -> bool:
+    """Whether it comes from a later attempt at the same job. A job that ended early may not know its runner."""
+    if len(later.uploads) != 1 or len(earlier.uploads) != 1:
+        return False
+    (ours,), (theirs,) = later.uploads, earlier.uploads
+    same_runner = later.runners == earlier.runners or not later.runners or not earlier.runners
+    return ours.job == theirs.job and ours.attempt > theirs.attempt and same_runner
 
 
 def read_all(paths: Sequence[Path]) -> list[Results]:
-    """Each file; a folder stands for the results files below it, as downloaded artifacts lie."""
+    """Each file; a folder stands for the results files below it, as downloaded artifacts lie.
+
+    Of a job that was run again, only the last attempt counts.
+    """
     files = [found for path in paths for found in (sorted(path.rglob("results*.json")) if path.is_dir() else [path])]
     if not files:
         raise UsageError(f"{paths[0]}: holds no results*.json. Did the runs that measure upload their results?")
-    return [read_results(file) for file in dict.fromkeys(file.absolute() for file in files)]
+    runs = [read_results(file) for file in dict.fromkeys(file.absolute() for file in files)]
+    reruns = [run for run in runs if any(upload.attempt > 1 for upload in run.uploads)]
+    return [run for run in runs if not any(_replaces(later, run) for later in reruns)]
 
 
 def dump_results(results: Results) -> str:
@@ -91,6 +105,7 @@ def merge(runs: Sequence[Results], *, whole: bool = True) -> Results:
         complete=all(run.complete for run in runs) and not gaps,
         loosened=_distinct(reviews) if reviews else None,
         orphans=_distinct(run.orphans for run in runs),
+        uploads=_distinct(run.uploads for run in runs) if all(run.uploads for run in runs) else (),
     )
 
 

@@ -42,5 +42,6 @@ def render(results: Results) -> str:
         add("run", "run", error.phase, "error", error.message, list(plain.error_lines(error)))
     for element in (root, *suites.values()):
         _count(element)
+    del root.attrib["skipped"]  # Jenkins' schema allows it only on a suite
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

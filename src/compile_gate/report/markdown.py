@@ -23,6 +23,10 @@ class Setting:
     sources: tuple[str, ...] = ()
     from_fork: bool = False
 
+    def accept(self, results: Results) -> str:
+        """The commands that make these results the baselines. If the first fails, the second must not run."""
+        return " &&\n".join(filter(None, (self.fetch, view.accept(results, self.sources))))
+
 
 def _groups(cases: list[CaseResult]) -> list[list[CaseResult]]:
     """Cases that fail for the same reasons, as those of one grid do, are told once."""
@@ -54,7 +58,7 @@ def render(results: Results, setting: Setting | None = None) -> str:
         "breaks": list(view.known_breaks(results, internal=False)),
         "torch_breaks": list(view.known_breaks(results, internal=True)),
         "several_runners": len({case.runner for case in cases}) > 1,
-        "accept": view.accept(results, setting.sources) if view.acceptable(results) else "",
+        "accept": setting.accept(results) if view.acceptable(results) else "",
         "notes": view.notes(results),
         "headline": view.headline(results),
         "counts": view.counts(results),

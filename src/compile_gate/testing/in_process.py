@@ -97,8 +97,8 @@ class _LocalHost:
             half_precision=order.half_precision,
         )
 
-    def note_built(self, variant: Variant, built: protocol.Built) -> None:
-        pass
+    def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
+        return built
 
     def time(self, timers: Mapping[TimedAs, Timer], tolerance: float) -> Sample:
         raise ValueError("Builds that share a process cannot be timed against each other.")

@@ -35,12 +35,21 @@ class Brief(Record):
     checks: frozenset[str]  # those that neither a flag nor a rule leaves out
     stored: Facts | None = None  # its baseline
     pairing: Pairing = None  # how the base revision is used, if it has the case
+    baseline_edited: bool = False  # there is a base revision, and the change has another baseline than that
+    against: bool = False  # the run was asked to measure the base revision for every case
+    former_id: str | None = None  # if it was renamed or moved
+    stored_as: str | None = None  # the id under which its baseline is still stored, if that is its former one
     cases: int = 1  # in the whole run
     refreshing: bool = False
     blind: tuple[Missing, ...] = ()  # the checks whose probes failed the self-test
     room: Room = Room()
     footprint_bytes: int | None = None  # what one build is expected to take, from an earlier run or the baseline
     with_eager: bool = True  # False spares the eager build, for a caller whose checks do not need it
+
+    @property
+    def ids_in_base(self) -> tuple[str, ...]:
+        """The base revision may have seen the rename already."""
+        return (self.former_id, self.spec.id) if self.former_id else (self.spec.id,)
 
     @property
     def subject(self) -> Variant:

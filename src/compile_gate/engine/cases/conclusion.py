@@ -1,8 +1,10 @@
 """From what is known about a case to its measurement and its result. Pure."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
+from compile_gate.engine.cases import base_notes
 from compile_gate.engine.cases.brief import Brief, of_base
 from compile_gate.engine.cases.knowledge import SAMPLING, Known
 from compile_gate.engine.cases.steps import Failed
@@ -12,7 +14,7 @@ from compile_gate.judge.case import judge_case
 from compile_gate.judge.checks import fallback
 from compile_gate.judge.evidence import Evidence, More, Pairing
 from compile_gate.records.baselines import facts_of
-from compile_gate.records.checks import CHECKS
+from compile_gate.records.checks import CHECKS, TIMED
 from compile_gate.records.errors import UsageError
 from compile_gate.records.measurement import Event, Facts, Measurement, Missing
 from compile_gate.records.results import Account, CaseResult, Failure, Finding, verdict_of
@@ -30,13 +32,24 @@ def _result(
     brief: Brief, findings: tuple[Finding, ...] = (), errors: tuple[Failure, ...] = (), **rest: Any
 ) -> CaseResult:
     rest.setdefault("verdict", verdict_of(findings, errors))
-    spec = brief.spec
+    spec, rest["renamed_from"] = brief.spec, brief.stored_as
     return CaseResult(id=spec.id, runner=brief.runner, findings=findings, errors=errors, location=spec.location, **rest)
 
 
-def _notes(known: Known) -> tuple[Finding, ...]:
-    message = f"The base revision could not run this case, so the stored baseline was used: {known.base_problem}"
-    return (Finding(check="baseline", severity="warn", message=message),) if known.base_problem else ()
+def _notes(brief: Brief, known: Known, failed: bool) -> Iterator[Finding]:
+    """What the case was compared with, wherever that is not what the reader would assume."""
+    if brief.stored_as:
+        message = f"It was {quote(brief.stored_as)}, and was compared with that baseline."
+        fix = "" if brief.refreshing else "Move the file with `compile-gate refresh`."
+        yield Finding(check="baseline", severity="warn", message=message, fix=fix, acceptable=True)
+    if known.base_problem:
+        yield base_notes.could_not_run(known.base_problem)
+    elif known.base == "absent":
+        yield base_notes.LACKS_THE_CASE
+    elif known.base_doubt:
+        yield base_notes.cannot_acquit(known.base_doubt)
+    elif brief.baseline_edited and (brief.against or failed):
+        yield base_notes.EDITED_BASELINE
 
 
 def _none_measured(brief: Brief, reason: str) -> tuple[Account, ...]:
@@ -74,9 +87,10 @@ def unmeasured(brief: Brief, known: Known, failed: Failed) -> CaseResult:
     if refusal.kind == "gate":
         error = dataclasses.replace(error, message=f"{capital(error.message)}. That is no fault of the case.")
     ended = _none_measured(brief, f"the {failed.variant.label} failed")
+    notes = tuple(_notes(brief, known, failed=False))
     new = brief.stored is None and known.base != "present"
     if refusal.kind != "raised" or not failed.variant.compiled or "fallback" not in brief.checks:
-        return _result(brief, _notes(known), (error,), checks=ended, new=new)
+        return _result(brief, notes, (error,), checks=ended, new=new)
     place = refusal.location
     raised = Event(
         kind="raised",
@@ -91,9 +105,7 @@ def unmeasured(brief: Brief, known: Known, failed: Failed) -> CaseResult:
     judged_one = Account(check="fallback", status="judged", looked_at=1, unit="call")
     ended = tuple(judged_one if account.check == "fallback" else account for account in ended)
     # If the rule only warns, there is still nothing that was measured.
-    return _result(
-        brief, (finding, *_notes(known)), () if finding.severity == "fail" else (error,), checks=ended, new=new
-    )
+    return _result(brief, (finding, *notes), () if finding.severity == "fail" else (error,), checks=ended, new=new)
 
 
 def _joined(known: Known, subject: Variant, eager: Variant) -> Measurement:
@@ -151,19 +163,16 @@ def _base_facts(brief: Brief, known: Known, now: Measurement) -> Facts:
     return facts_of(dataclasses.replace(base, environment=now.environment))  # one environment runs both revisions
 
 
-def judged(brief: Brief, known: Known) -> tuple[CaseResult, More | None]:
-    """The result if the case ends now, and the further times that the judge would like."""
-    now = _measurement(brief, known)
-    pairing: Pairing = None if known.base == "absent" else brief.pairing
+def _judged(brief: Brief, known: Known, now: Measurement, pairing: Pairing) -> tuple[CaseResult, More | None]:
     before = _base_facts(brief, known, now) if pairing == "against" else brief.stored
     final = time_is_spent(brief, known)
     judgement = judge_case(
         Evidence(now, before, brief.rules, brief.checks, brief.cases, pairing, final, brief.refreshing)
     )
-    located = (dataclasses.replace(each, location=each.location or brief.spec.location) for each in judgement.findings)
+    located = [dataclasses.replace(each, location=each.location or brief.spec.location) for each in judgement.findings]
     result = _result(
         brief,
-        (*located, *_notes(known)),
+        (*located, *_notes(brief, known, any(each.severity == "fail" for each in located))),
         judgement.errors,
         figures=judgement.figures,
         checks=judgement.accounts,
@@ -172,3 +181,16 @@ def judged(brief: Brief, known: Known) -> tuple[CaseResult, More | None]:
         new=before is None,
     )
     return result, judgement.more
+
+
+def judged(brief: Brief, known: Known) -> tuple[CaseResult, More | None]:
+    """The result if the case ends now, and the further times that the judge would like."""
+    now = _measurement(brief, known)
+    result, more = _judged(brief, known, now, None if known.base == "absent" else brief.pairing)
+    failed = {each.check for each in result.findings if each.severity == "fail" and each.acceptable}
+    convicts = bool(failed if brief.pairing == "against" else failed & TIMED)
+    if not known.base_doubt or not brief.stored or convicts or (more and more.paired):
+        return result, more
+    # A base that may be running some of the change's code can convict, and nothing else.
+    timing = now.timing and dataclasses.replace(now.timing, base=None, base_ratios=())
+    return _judged(brief, known, dataclasses.replace(now, timing=timing), None)

@@ -46,7 +46,8 @@ class Host(Protocol):
 
     def request(self, order: Order) -> protocol.Prepare: ...
 
-    def note_built(self, variant: Variant, built: protocol.Built) -> None: ...
+    def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
+        """Returns it with what only the host can add."""
 
     def time(self, timers: Mapping[TimedAs, Timer], tolerance: float) -> Sample: ...
 
@@ -91,9 +92,7 @@ class Executor:
     def _start(self, order: Order) -> protocol.Built:
         variant = order.build.variant
         group = self._groups[order.build] = BuildGroup(self._host.start(variant), self._host.timeout_s)
-        built = group.start(self._host.request(order), order.passes, draws=order.draws)
-        self._host.note_built(variant, built)
-        return built
+        return self._host.note_built(variant, group.start(self._host.request(order), order.passes, draws=order.draws))
 
     def _timer(self, build: Build) -> Timer:
         return lambda seconds: _blaming(build.variant, partial(self._groups[build].time_block, seconds))

@@ -34,6 +34,7 @@ class Known(Record):
     alone: bool = False  # builds take turns, and have the device to themselves
     base: Literal["unknown", "present", "absent"] = "unknown"
     base_problem: str = ""  # why the base revision could not run the case
+    base_doubt: str = ""  # why what the base revision ran may not be its own work
     live: tuple[Build, ...] = ()
     pending: tuple[Build, ...] = ()  # those of the live builds that have not settled yet
     abandoned: bool = False  # a step failed, and the live builds must be stopped
@@ -109,6 +110,7 @@ def _after_failure(brief: Brief, known: Known, step: Step, failed: Failed) -> Kn
 
 def _after_building(brief: Brief, known: Known, replies: dict[Build, protocol.Built]) -> Known:
     known = dataclasses.replace(known, pending=tuple(build for build in known.pending if build not in replies))
+    known = dataclasses.replace(known, base_doubt=max(known.base_doubt, *(each.doubt for each in replies.values())))
     first = {build.variant: built for build, built in replies.items() if build.sample == 0}
     for variant, built in first.items():
         if built.recording_problem and variant in SECOND_OPINIONS:

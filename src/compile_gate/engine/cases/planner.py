@@ -200,7 +200,7 @@ def _after_judging(brief: Brief, known: Known) -> Step | Done:
     more = _wanted_processes(brief, result, asked)
     if more is None or result.measurement is None or (timing := result.measurement.timing) is None:
         return Done(result=result)
-    paired = more.paired or bool(timing.base)
+    paired = more.paired or any("base" in sample.blocks for sample in known.samples.values())
     if paired and known.base == "unknown":
         return steps.FindBase()
     lacking = more.processes - (len(timing.base_ratios) if more.paired else timing.processes)

@@ -5,14 +5,17 @@ import shutil
 from contextlib import closing
 from pathlib import Path
 
-from compile_gate.engine.cases import conclusion, planner
+from compile_gate.engine.cases import base_notes, conclusion, planner
 from compile_gate.engine.cases.brief import Brief
 from compile_gate.engine.cases.executor import Executor
 from compile_gate.engine.cases.worker_host import WorkerHost
 from compile_gate.engine.discovery import elsewhere, unmet
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.runner import Runner
+from compile_gate.engine.workers.process import WorkerError
+from compile_gate.judge import inheritance
 from compile_gate.records.baselines import relative_path
+from compile_gate.records.errors import UsageError
 from compile_gate.records.inputs import Inputs, combined
 from compile_gate.records.protocol import Load
 from compile_gate.records.results import CaseResult
@@ -29,12 +32,37 @@ def _keep_artifacts(host: WorkerHost, result: CaseResult, artifacts: Path) -> Ca
     try:
         folder.mkdir(parents=True)
         for label, text in host.logs.items():
-            (folder / f"{label.replace(' ', '-')}.log").write_text(text)
+            (folder / f"{label.replace(' ', '-')}.log").write_text(text, encoding="utf-8")
         if failed and host.trace_dir.is_dir():
             shutil.copytree(host.trace_dir, folder, dirs_exist_ok=True)
     except OSError:
         return result
     return dataclasses.replace(result, artifacts=name.as_posix())
+
+
+def _tried_on_the_base(runner: Runner, brief: Brief, result: CaseResult, base: BaseRevision) -> CaseResult:
+    """A case that failed is run once more, whole and untimed, as the base revision has it."""
+    against_stored = brief.pairing == "base"
+    checks = inheritance.checks_to_try(result, brief.checks, against_stored=against_stored)
+    if against_stored and result.verdict == "fail" and inheritance.other_software(result):
+        result = base_notes.added(result, base_notes.OTHER_SOFTWARE)
+    if not checks:
+        return result
+    try:
+        if not (found := base.find(brief.ids_in_base, brief.spec.suite_file)):
+            return base_notes.added(result, base_notes.LACKS_THE_CASE)
+        theirs, inputs = run_in_workers(
+            runner, dataclasses.replace(brief, spec=found[1], checks=checks, pairing=None), found[0]
+        )
+    except (WorkerError, UsageError) as error:
+        return base_notes.added(result, base_notes.could_not_run(str(error)))
+    doubt = base.doubt(inputs) if inputs else ""
+    result = inheritance.with_inheritance(result, theirs, brief.rules, checks, may_acquit=against_stored and not doubt)
+    spent = {"trying the base": round(sum(theirs.seconds.values()), 2)}
+    result = dataclasses.replace(result, seconds=result.seconds | spent)
+    if problem := next((error.message for error in theirs.errors if error.check is None), theirs.skip_reason):
+        return base_notes.added(result, base_notes.could_not_run(problem + base.hint()))
+    return base_notes.added(result, base_notes.cannot_acquit(doubt)) if doubt else result
 
 
 def run_in_workers(
@@ -49,5 +77,7 @@ def run_in_workers(
     with runner.workspace.heartbeat.watched(host.activity), closing(host):
         result = planner.run_case(brief, Executor(host).execute)
         result = dataclasses.replace(result, seconds=result.seconds | {"waiting": round(host.waited_s, 2)})
-        inputs = combined(host.inputs.values()) if host.inputs else None
-        return _keep_artifacts(host, result, artifacts) if artifacts else result, inputs
+        result = _keep_artifacts(host, result, artifacts) if artifacts else result
+    if base and brief.pairing:
+        result = _tried_on_the_base(runner, brief, result, base)
+    return result, combined(host.inputs.values()) if host.inputs else None

@@ -43,6 +43,8 @@ class WorkerHost:
         self._runner, self._workspace, self._spec, self._base = runner, runner.workspace, brief.spec, base
         self._traced = Build(variant=brief.subject) if traced else None
         self._loads = {Revision.CHANGE: load}
+        self._ids = {Revision.CHANGE: brief.spec.id}
+        self._ids_in_base = brief.ids_in_base
         self._folder = Path(tempfile.mkdtemp(dir=self._workspace.scratch))
         self._turns = CaseTurns(runner.turns)
         self._workers: list[Worker] = []
@@ -71,8 +73,9 @@ class WorkerHost:
         return f"{self._spec.id}: {doing or 'starting or stopping its builds'}"
 
     def has_base(self) -> bool:
-        if self._base and (load := self._base.find(self._spec)):
-            self._loads[Revision.BASE] = load
+        found = self._base.find(self._ids_in_base, self._spec.suite_file) if self._base else None
+        if found and found[1].eager_only == self._spec.eager_only:
+            self._loads[Revision.BASE], self._ids[Revision.BASE] = found[0], found[1].id
         return Revision.BASE in self._loads
 
     def admit(self, need: Need) -> None:
@@ -116,7 +119,7 @@ class WorkerHost:
             shutil.rmtree(self.trace_dir, ignore_errors=True)
             self.trace_dir.mkdir()
         return protocol.Prepare(
-            case_id=self._spec.id,
+            case_id=self._ids[variant.revision],
             variant=variant,
             device=self._runner.machine.device,
             folder=str(self._folder),
@@ -130,7 +133,9 @@ class WorkerHost:
             half_precision=order.half_precision,
         )
 
-    def note_built(self, variant: Variant, built: protocol.Built) -> None:
+    def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
+        if self._base and built.inputs and variant.revision is Revision.BASE:
+            return dataclasses.replace(built, doubt=self._base.doubt(built.inputs))
         if built.inputs:
             self.inputs.setdefault(variant, built.inputs)
         if variant in (EAGER, COMPILED):
@@ -139,6 +144,7 @@ class WorkerHost:
             self._compiled_before = True
             if not self._workspace.options.cold:
                 self._workspace.cache.mark("compiled/seen", *self._cache_key)
+        return built
 
     def time(self, timers: Mapping[sampling.TimedAs, sampling.Timer], tolerance: float) -> sampling.Sample:
         with self._turns.timing():

@@ -130,10 +130,20 @@ class Ledger:
 
     def _asked(self, brief: Brief, result: CaseResult) -> object:
         timing = result.measurement.timing if result.measurement else None
-        used_the_base = brief.pairing == "against" or (timing is not None and timing.base is not None)
-        base = self._base if used_the_base else None
+        about_the_base = any(f.inherited or (f.check, f.severity) == ("baseline", "warn") for f in result.findings)
+        used_the_base = brief.against or about_the_base or (timing is not None and timing.base is not None)
+        base = (self._base, self._workspace.project.config.build_base) if used_the_base else None
         rules = brief.rules.model_dump()
-        return brief.spec, rules, sorted(brief.checks), brief.stored, brief.pairing, base, self._options.cold
+        return (
+            brief.spec,
+            rules,
+            sorted(brief.checks),
+            brief.stored,
+            brief.stored_as,
+            brief.pairing,
+            base,
+            self._options.cold,
+        )
 
     def results(self, briefs: Iterable[Brief], all_ids: Iterable[str], runner: str) -> dict[str, CaseResult]:
         """The earlier results that still hold, marked as reused."""

@@ -1,91 +1,120 @@
-"""The base revision of a run: its cases, its baselines, and what the working tree loosened since."""
+"""The base revision of a run: its files, its cases and its baselines."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
+from compile_gate.engine.revisions import products
 from compile_gate.engine.revisions.git import Commit
+from compile_gate.engine.revisions.layout import Layout
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.engine.workspace import Workspace
-from compile_gate.judge import review
-from compile_gate.records.baselines import Baseline, Store, parse_baseline
+from compile_gate.records.baselines import Baseline, Store, readable_baseline
 from compile_gate.records.cases import CaseSpec
 from compile_gate.records.config import Config
-from compile_gate.records.errors import UsageError
-from compile_gate.records.project import CONFIG_FILES, parse_config
-from compile_gate.records.protocol import Load, Tree
-from compile_gate.records.results import Loosened
+from compile_gate.records.errors import GateError, UsageError
+from compile_gate.records.inputs import Inputs
+from compile_gate.records.project import CONFIG_FILES, Project, find_suites, parse_config
+from compile_gate.records.protocol import Load, Refusal, Tree
 
-
-def _readable(data: bytes | None) -> Baseline | None:
-    try:
-        return None if data is None else parse_baseline(data, "")
-    except UsageError:
-        return None
+T = TypeVar("T")
 
 
 class BaseRevision:
+    """It is laid out when first needed. Whatever keeps it from running is raised as a `WorkerError`."""
+
     def __init__(self, workspace: Workspace, revision: Commit, store: Store) -> None:
         self._workspace, self.revision, self._store = workspace, revision, store
-        self._stored = revision.files(store.folder)
-        self._top = workspace.scratch / "base"
-        self._root = self._top / workspace.project.root.relative_to(revision.top)
-        self._lock = threading.Lock()
-        self._suites: dict[str, dict[str, CaseSpec] | WorkerError] = {}
+        self._layout = Layout(workspace.scratch / "base")
+        self._root = self._layout.folder / workspace.project.root.relative_to(revision.top)
+        self._lock = threading.RLock()
+        self._outcomes: dict[str, Any] = {}
+        self.baseline_files = {
+            path: data for path, data in revision.files(store.folder).items() if path.suffix == ".json"
+        }
 
-    def same_baseline(self, runner: str, case_id: str, baseline: Baseline | None) -> bool:
-        """Whether the base has this baseline. If not, the change accepts new figures, and is judged against those."""
-        return baseline is None or _readable(self._stored.get(self._store.path(runner, case_id).resolve())) == baseline
+    def baseline(self, runner: str, case_id: str) -> Baseline | None:
+        return readable_baseline(self.baseline_files.get(self._store.path(runner, case_id).resolve()))
 
-    def _request(self, suite_file: str) -> Load:
-        pythonpath = self._workspace.project.config.pythonpath
-        tree = Tree(root=str(self._root), pythonpath=pythonpath, top=str(self._top), instead_of=str(self.revision.top))
-        return Load(tree=tree, suite_file=suite_file, params=self._workspace.options.params)
-
-    def find(self, spec: CaseSpec) -> Load | None:
-        """How to load the case in this revision, if it has it. The revision is checked out when first needed."""
-        with self._lock:
-            if not self._top.exists():
-                self.revision.check_out(self._top)
-            file = self._root / spec.suite_file
-            if not file.exists() and (moved := next(self._root.rglob(file.name), None)):
-                file = moved
-            if not file.exists():
-                return None
-            request = self._request(str(file.relative_to(self._root)))
-            if request.suite_file not in self._suites:
-                try:
-                    self._suites[request.suite_file] = {
-                        case.id: case for case in self._workspace.launcher.load(request).cases
-                    }
-                except WorkerError as error:
-                    self._suites[request.suite_file] = error
-        if isinstance(cases := self._suites[request.suite_file], WorkerError):
-            raise cases
-        return request if spec.id in cases and cases[spec.id].eager_only == spec.eager_only else None
-
-    def _config(self) -> Config:
+    @cached_property
+    def config(self) -> Config:
         for path in (self._workspace.project.root / name for name in CONFIG_FILES):
             try:
-                if (data := self.revision.files(path).get(path)) is not None and (
-                    config := parse_config(data, path.name)
-                ):
+                data = self.revision.files(path).get(path)
+                if data is not None and (config := parse_config(data, path.name)):
                     return config
             except UsageError:
                 continue
         return Config()
 
-    def loosened(self, runner: str, ids: Sequence[str]) -> Iterator[Loosened]:
-        """This covers the baselines of every runner, because there may be no run on the others."""
-        ids_by_runner = {runner: set(ids)}
-        for path, data in self._stored.items():
-            if path.suffix == ".json" and (old := _readable(data)):
-                ids_by_runner.setdefault(old.runner, set()).add(old.id)
-                if (now := _bytes(path)) != data:
-                    yield from review.baselines(old, _readable(now))
-        ordered = {name: sorted(found) for name, found in ids_by_runner.items()}
-        yield from review.rules(self._config(), self._workspace.project.config, ordered)
+    @cached_property
+    def changed_files(self) -> dict[Path, str]:
+        """But for the baselines."""
+        baselines = self._store.folder.resolve()
+        changed = self.revision.changed_files()
+        return {path: letter for path, letter in changed.items() if not path.is_relative_to(baselines)}
 
+    def _once(self, name: str, work: Callable[[], T]) -> T:
+        """A failure is kept too, so that what it left half done is never taken for the whole."""
+        with self._lock:
+            if name not in self._outcomes:
+                try:
+                    self._outcomes[name] = work()
+                except WorkerError as error:
+                    self._outcomes[name] = error
+                except (GateError, OSError) as error:
+                    refusal = Refusal(kind="error", message=str(error))
+                    self._outcomes[name] = WorkerError(refusal, "laying out the base revision", "")
+        if isinstance(outcome := self._outcomes[name], WorkerError):
+            raise outcome
+        return cast(T, outcome)
 
-def _bytes(path: Path) -> bytes | None:
-    return path.read_bytes() if path.is_file() else None
+    def _lay_out(self) -> None:
+        workspace, config = self._workspace, self._workspace.project.config
+        with workspace.heartbeat.watched(lambda: "laying out and building the base revision"):
+            self._layout.check_out(self.revision)
+            # The build comes first, or it would write through the links into the working tree.
+            if config.build_base and self._root.is_dir():
+                products.build(config.build_base, self._root, config.timeout / 1e6, workspace.stop)
+            self._layout.share_ignored_files()
+
+    def _request(self, suite_file: str) -> Load:
+        pythonpath, top = self._workspace.project.config.pythonpath, str(self._layout.folder)
+        tree = Tree(root=str(self._root), pythonpath=pythonpath, top=top, instead_of=str(self.revision.top))
+        return Load(tree=tree, suite_file=suite_file, params=self._workspace.options.params, watch_inputs=True)
+
+    def suites(self) -> list[str]:
+        """The suite files that its own config names."""
+        self._once("", self._lay_out)
+        paths = [path for each in self.config.paths if (path := self._root / each).exists()]
+        return find_suites(Project(self._root, self.config), paths) if paths else []
+
+    def cases_in(self, suite_file: str) -> dict[str, CaseSpec]:
+        self._once("", self._lay_out)
+        loaded = self._once(suite_file, lambda: self._workspace.launcher.load(self._request(suite_file)))
+        return {case.id: case for case in loaded.cases}
+
+    def _places_of(self, suite: str, first_guess: str) -> Iterator[Path]:
+        name = f"gate_{suite}.py"
+        yield (self._root / first_guess).with_name(name)
+        yield from (path for path in self._root.rglob("gate_*.py") if path.name == name)
+
+    def find(self, ids: Sequence[str], suite_file: str) -> tuple[Load, CaseSpec] | None:
+        """The case with one of these ids, and how to load it. `suite_file` is where the working tree has it."""
+        self._once("", self._lay_out)
+        for case_id in ids:
+            for path in self._places_of(case_id.partition("/")[0], suite_file):
+                if path.is_file() and (spec := self.cases_in(name := str(path.relative_to(self._root))).get(case_id)):
+                    return self._request(name), spec
+        return None
+
+    def doubt(self, inputs: Inputs) -> str:
+        """Why a worker that read these may not have run the base's own work; or nothing."""
+        return products.doubt(self._layout, self.revision.top, self.changed_files, inputs)
+
+    def hint(self) -> str:
+        """What may be behind a case that raises here."""
+        count = len(self._layout.lacking)
+        return f" For {count} of its files in Git LFS, this clone has only the pointer." if count else ""

@@ -1,39 +1,102 @@
-"""Reading git, and laying out another revision beside the working tree without touching the repository."""
+"""Running git, and reading commits and the working tree without changing either."""
 
 import os
+import shutil
 import subprocess
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import Any
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from compile_gate.records.cases import matches
 from compile_gate.records.errors import GateError, UsageError
 
-_DEPENDENCY_FILES = (
-    *("requirements*.txt", "constraints*.txt", "*.lock", "pylock*.toml", "environment*.y*ml"),
-    *("pyproject.toml", "setup.py", "setup.cfg", "Pipfile", "Dockerfile*"),
+_SUBMODULE_MODE = "160000"
+# No hook or monitor of the user's is to run, and an index of the gate's own is to be one plain file.
+_SETTINGS = (
+    *("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.splitIndex=false", "index.sparse=false"),
+    *("submodule.recurse=false", "maintenance.auto=false", "gc.auto=0"),
 )
 
 
-def _git(folder: Path, *arguments: str, feed: bytes = b"", **env: str) -> bytes:
-    environment = {**os.environ, "GIT_OPTIONAL_LOCKS": "0", **env}
+def _run(*words: str | Path, feed: bytes = b"", env: Mapping[str, str] | None = None) -> bytes:
+    settings = [word for setting in _SETTINGS for word in ("-c", setting)]
+    environment = {**os.environ, "GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", **(env or {})}
     try:
-        done = subprocess.run(["git", "-C", str(folder), *arguments], input=feed, capture_output=True, env=environment)
+        done = subprocess.run(["git", *settings, *words], input=feed, capture_output=True, env=environment)
     except OSError:
         raise GateError("git is not installed.") from None
     if done.returncode:
-        raise GateError(done.stderr.decode(errors="replace").strip() or f"git {arguments[0]} failed.")
+        reason = " ".join(done.stderr.decode(errors="replace").split())
+        raise GateError(f"git says: {reason}" if reason else f"git ended with code {done.returncode}.")
     return done.stdout
 
 
-def _lines(output: bytes) -> list[str]:
-    return [os.fsdecode(entry) for entry in output.split(b"\0") if entry]
+@dataclass(frozen=True)
+class Repository:
+    """`top` is its working tree. `env` goes to every command, and may hold credentials."""
+
+    top: Path
+    git_dir: Path
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def around(cls, folder: Path) -> "Repository":
+        """git refuses to look for another user's repository, as in a container job, but accepts one that is named.
+
+        The owner of the project's folder is trusted, since the gate runs that code. Anyone else is left to git.
+        """
+        folder = folder.resolve()
+        top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+        if top and (top / ".git").stat().st_uid == folder.stat().st_uid:
+            return cls(top, top / ".git")
+        found = os.fsdecode(_run("-C", folder, "rev-parse", "--show-toplevel", "--absolute-git-dir"))
+        top, git_dir = (Path(line).resolve() for line in found.splitlines())
+        return cls(top, git_dir)
+
+    def git(self, *words: str, feed: bytes = b"") -> bytes:
+        place = ("-C", self.top, "--git-dir", self.git_dir, "--work-tree", self.top)
+        return _run(*place, *words, feed=feed, env=self.env)
+
+    def with_index(self, index: Path, top: Path | None = None) -> "Repository":
+        """The same objects with another index, and perhaps another working tree."""
+        return Repository(top or self.top, self.git_dir, {**self.env, "GIT_INDEX_FILE": str(index)})
+
+    def text(self, *words: str) -> str:
+        return os.fsdecode(self.git(*words)).strip()
+
+    def entries(self, *words: str, feed: bytes = b"") -> list[str]:
+        """The output of a command that was given `-z`."""
+        return [os.fsdecode(entry) for entry in self.git(*words, feed=feed).split(b"\0") if entry]
+
+    def setting(self, name: str, default: str) -> str:
+        return self.text("config", "--default", default, "--get", name)
+
+    def path_of(self, name: str) -> Path:
+        """A file or folder that git keeps for all working trees of the repository."""
+        return self.top / self.text("rev-parse", "--git-common-dir") / name
+
+    def is_shallow(self) -> bool:
+        return self.text("rev-parse", "--is-shallow-repository") == "true"
+
+    def has(self, commit: str) -> bool:
+        try:
+            self.git("cat-file", "-e", f"{commit}^{{commit}}")
+        except GateError:
+            return False
+        return True
+
+    def parents(self) -> list[str]:
+        """Of the checked-out commit, even if a shallow clone lacks them."""
+        header = self.git("cat-file", "commit", "HEAD").partition(b"\n\n")[0].split(b"\n")
+        return [line.split()[1].decode() for line in header if line.startswith(b"parent ")]
+
+    def outside_sparse_checkout(self) -> set[str]:
+        return {entry[2:] for entry in self.entries("ls-files", "-t", "-z") if entry.startswith("S ")}
 
 
 def head_commit(folder: Path) -> str | None:
     try:
-        return _git(folder, "rev-parse", "--verify", "HEAD").decode().strip()
+        return Repository.around(folder).text("rev-parse", "--verify", "HEAD")
     except GateError:
         return os.environ.get("GITHUB_SHA")
 
@@ -41,100 +104,94 @@ def head_commit(folder: Path) -> str | None:
 def tracked_files(folder: Path) -> dict[str, str | None]:
     """The files under a folder that git tracks, each with its blob, or None if it is modified. Empty without git."""
     try:
-        staged = (entry.split("\t", 1) for entry in _lines(_git(folder, "ls-files", "--stage", "-z")))
+        repository, here = Repository.around(folder), ("-C", str(folder), "ls-files", "-z")
+        staged = (entry.split("\t", 1) for entry in repository.entries(*here, "--stage"))
         blobs: dict[str, str | None] = {name: facts.split()[1] for facts, name in staged}
-        return blobs | dict.fromkeys(_lines(_git(folder, "ls-files", "--modified", "-z")))
+        return blobs | dict.fromkeys(repository.entries(*here, "--modified"))
     except GateError:
         return {}
 
 
-def fetch_base(folder: Path, base: str, head: str | None) -> str | None:
-    """For CI: the commit that the checkout is based on, fetched if need be, or None if it cannot be had.
-
-    A pull request is checked out as a merge, whose first parent is the base. The event's own idea may lag behind it.
-    """
-    try:
-        header = _git(folder, "cat-file", "commit", "HEAD").decode(errors="replace").partition("\n\n")[0]
-        parents = [line.split()[1] for line in header.splitlines() if line.startswith("parent ")]
-        base = parents[0] if len(parents) == 2 and parents[1] == head else base
-        try:
-            _git(folder, "cat-file", "-e", f"{base}^{{commit}}")
-        except GateError:
-            shallow = _git(folder, "rev-parse", "--is-shallow-repository").strip() == b"true"
-            _git(
-                folder,
-                "fetch",
-                "--no-tags",
-                *(["--depth=1"] if shallow else []),
-                "origin",
-                base,
-                GIT_TERMINAL_PROMPT="0",
-            )
-    except GateError:
-        return None
-    return base
-
-
 @dataclass(frozen=True)
 class Commit:
-    top: Path
+    repository: Repository
     commit: str
 
     @classmethod
     def find(cls, folder: Path, ref: str) -> "Commit":
         try:
-            top = Path(os.fsdecode(_git(folder, "rev-parse", "--show-toplevel").rstrip(b"\n"))).resolve()
+            repository = Repository.around(folder)
+            shallow = repository.is_shallow()
         except GateError as error:
             raise UsageError(f"{ref}: comparing with a revision needs a git repository. {error}") from None
         try:
-            return cls(
-                top, _git(top, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").decode().strip()
-            )
-        except GateError:
-            if _git(top, "rev-parse", "--is-shallow-repository").strip() == b"true":
+            return cls(repository, repository.text("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}"))
+        except GateError as error:
+            if shallow:
                 raise UsageError(
                     f"{ref}: is not in this shallow clone. Run `git fetch --unshallow`, or give actions/checkout "
-                    "`fetch-depth: 0`."
+                    f"`fetch-depth: 0`. {error}"
                 ) from None
-            raise UsageError(f"{ref}: no such revision. Check the name, or run `git fetch`.") from None
+            raise UsageError(f"{ref}: no such revision. Check the name, or run `git fetch`. {error}") from None
+
+    @property
+    def top(self) -> Path:
+        return self.repository.top
+
+    def _tree(self, *paths: str) -> Iterator[tuple[str, str, str]]:
+        """The name, mode and object of each entry, but for those that a sparse checkout leaves out."""
+        absent = self.repository.outside_sparse_checkout()
+        for entry in self.repository.entries("--literal-pathspecs", "ls-tree", "-r", "-z", self.commit, "--", *paths):
+            facts, _, name = entry.partition("\t")
+            if name not in absent:
+                yield name, facts.split()[0], facts.split()[2]
 
     def files(self, path: Path) -> dict[Path, bytes]:
         """The contents, in this revision, of the file or the files under a path of the working tree."""
         if not path.resolve().is_relative_to(self.top):
             return {}
-        name = path.resolve().relative_to(self.top).as_posix()
-        entries = _lines(_git(self.top, "--literal-pathspecs", "ls-tree", "-r", "-z", self.commit, "--", name))
-        blobs = {entry.partition("\t")[2]: entry.split()[2] for entry in entries if entry.split()[1] == "blob"}
-        output, at, found = _git(self.top, "cat-file", "--batch", feed="\n".join(blobs.values()).encode()), 0, {}
+        tree = self._tree(path.resolve().relative_to(self.top).as_posix())
+        blobs = {name: blob for name, mode, blob in tree if mode != _SUBMODULE_MODE}
+        output, at, found = self.repository.git("cat-file", "--batch", feed="\n".join(blobs.values()).encode()), 0, {}
         for file in blobs:
             start = output.index(b"\n", at) + 1
-            size = int(output[at:start].split()[2])
-            found[self.top / file], at = output[start : start + size], start + size + 1
+            if (size := output[at:start].split()[-1]) == b"missing":
+                raise GateError(f"This clone lacks {file} of commit {self.commit[:12]}.")
+            found[self.top / file], at = output[start : start + int(size)], start + int(size) + 1
         return found
 
-    def changed_dependency_files(self) -> Iterator[str]:
-        for file in _lines(_git(self.top, "diff-index", "--name-only", "-z", self.commit, "--")):
-            if any(matches(pattern, PurePosixPath(file).name) for pattern in _DEPENDENCY_FILES):
-                path = self.top / file
-                if self.files(path).get(path) != (path.read_bytes() if path.is_file() else None):
-                    yield file
+    def _kept_aside(self, name: str) -> Path | None:
+        """Where git still has a submodule that has since been moved or removed."""
+        words = ("config", "-z", "--blob", f"{self.commit}:.gitmodules", "--list")
+        for key, _, value in (entry.partition("\n") for entry in self.repository.entries(*words)):
+            if key.endswith(".path") and value == name:
+                return self.repository.path_of("modules") / key.removeprefix("submodule.").removesuffix(".path")
+        return None
 
-    def check_out(self, folder: Path) -> None:
-        """Through an index of its own: a worktree would leave an entry behind when the gate is killed."""
-        folder.mkdir(parents=True)
-        index: dict[str, Any] = {"GIT_INDEX_FILE": f"{folder}.index"}
-        plain = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false", "-c", "core.hooksPath=/dev/null")
-        _git(self.top, *plain, "read-tree", self.commit, **index)
-        _git(self.top, *plain, "checkout-index", "--all", f"--prefix={folder}/", **index)
-        # What git does not hold is shared: checkpoints, data, built extensions and submodules.
-        ignored = _lines(_git(self.top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"))
-        staged = _lines(_git(self.top, "ls-files", "-z", "--stage", **index))
-        submodules = [entry.partition("\t")[2] for entry in staged if entry.startswith("160000")]
-        for name in submodules:
-            if (folder / name).is_dir():
-                (folder / name).rmdir()
-        for name in (*ignored, *submodules):
-            link = folder / name
-            if "__pycache__" not in link.parts and link.suffix != ".pyc" and not os.path.lexists(link):
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(self.top / name)
+    def submodules(self) -> dict[str, "Commit"]:
+        """By their paths: those that this clone has too. It may lack the commits."""
+        found = {}
+        for name, _, commit in (entry for entry in self._tree() if entry[1] == _SUBMODULE_MODE):
+            folder, env = self.top / name, self.repository.env
+            if (folder / ".git").exists():
+                found[name] = Commit(Repository(folder, folder / ".git", env), commit)
+            elif not folder.exists() and (git_dir := self._kept_aside(name)) and git_dir.is_dir():
+                found[name] = Commit(Repository(git_dir, git_dir, env), commit)  # it has no working tree
+        return found
+
+    @property
+    def has_working_tree(self) -> bool:
+        return self.top != self.repository.git_dir
+
+    def changed_files(self) -> dict[Path, str]:
+        """The tracked files that differ in the working tree and its submodules, with git's letter: A is for added."""
+        words = ("diff", "--name-status", "--no-renames", "--no-relative", "--ignore-submodules=all", "-z")
+        # git would otherwise write what it learns of unchanged files to the index.
+        with tempfile.TemporaryDirectory() as folder:
+            index = shutil.copy2(self.top / self.repository.text("rev-parse", "--git-path", "index"), folder)
+            entries = self.repository.with_index(Path(index)).entries(*words, self.commit, "--")
+        changed = {self.top / name: letter for letter, name in zip(entries[::2], entries[1::2], strict=True)}
+        for name, submodule in self.submodules().items():
+            comparable = submodule.has_working_tree and submodule.repository.has(submodule.commit)
+            changed |= submodule.changed_files() if comparable else {self.top / name: "M"}
+        return changed

@@ -37,8 +37,13 @@ _IDLE_SUITES = 6
 _SuiteKey = tuple[str, str]
 
 
+def without_secrets() -> dict[str, str]:
+    """The environment for whatever runs the user's code."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE)}
+
+
 def _environment(cache: Path, device: str) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE)}
+    inherited = without_secrets()
     return {
         "PYTHONHASHSEED": "0",  # sets keep their order from build to build
         # OpenMP's idle threads otherwise spin for 8 ms: into the other worker's block, and on a core that their own
@@ -46,6 +51,7 @@ def _environment(cache: Path, device: str) -> dict[str, str]:
         **({} if "OMP_WAIT_POLICY" in inherited else {"GOMP_SPINCOUNT": "10000"}),
         **inherited,
         "PYTHONUNBUFFERED": "1",
+        "PYTHONIOENCODING": "utf-8:backslashreplace",  # as their logs are read
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # any other check for CUDA spoils forking
         "TEARDOWN_CUPTI": "0",  # the profiler cannot start again beside CUDA graphs once it is torn down
         "TORCHINDUCTOR_CACHE_DIR": str(cache),

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar, cast
 
@@ -16,6 +16,7 @@ import psutil
 from compile_gate.records.files import adapter
 from compile_gate.records.protocol import Refusal, Request
 from compile_gate.records.results import Failure
+from compile_gate.records.systems import kill_worker
 
 T = TypeVar("T")
 _LOG_BYTES = 256 * 2**10
@@ -151,9 +152,8 @@ class Worker:
 
     def kill(self) -> None:
         """This is safe while another thread waits for its reply, which then fails."""
-        for send in () if self.closed else (os.killpg, os.kill):  # a new worker may not have its own group yet
-            with suppress(OSError):
-                send(self.pid, signal.SIGKILL)
+        if not self.closed:
+            kill_worker(self.pid)
 
     def close(self, kill: bool = True) -> int | None:
         """End it and all that it started, and return its exit code."""

@@ -103,7 +103,7 @@ def _compare(timed: TimedCase, stage: str | None) -> Outcomes:
                 "but the base revision is as slow today. This change is not the cause."
             )
             proven = stored.mean > stored.needed(limit, timed.alpha)
-            yield evidence.finding("latency", message, severity="warn" if proven else "info", acceptable=proven)
+            yield evidence.finding("latency", message, severity="warn" if proven else "info", inherited=True)
         return
     if stage is None or suspected:
         wanted = suspected or stored is None

@@ -67,7 +67,9 @@ def _changes(evidence: Evidence, now: Outputs, before: Outputs) -> Iterator[str]
             yield f"{quote(old.path)} {how}."
 
 
-def _other_causes(now: Outputs, before: Outputs) -> list[str]:
+def changed_starts(now: Outputs, before: Outputs) -> list[str]:
+    """Which of the things that the outputs are computed from have changed."""
+
     def differ(ours: tuple[float, ...], theirs: tuple[float, ...]) -> bool:
         return any(abs(a - b) > _SAME_MARK for a, b in zip(ours, theirs, strict=False))
 
@@ -88,7 +90,7 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     yield from evidence.newer_than_the_baseline(before)
     if before is None or not (changes := list(_changes(evidence, now, before))):
         return
-    if causes := _other_causes(now, before):
+    if causes := changed_starts(now, before):
         message = f"The case's {listed(causes)} changed, so its outputs cannot be compared with the earlier ones."
         yield evidence.finding(check, message, severity="warn", acceptable=True)
         return

@@ -1,0 +1,53 @@
+"""Turning results into baselines, and saying what moved. This starts no worker, and so runs on Windows too."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from compile_gate.cli.outputs import Files
+from compile_gate.engine import refresh as baselines
+from compile_gate.engine.options import Options
+from compile_gate.engine.revisions.git import head_commit
+from compile_gate.records.errors import UsageError
+from compile_gate.records.project import Project, find_project
+from compile_gate.records.results import Results
+from compile_gate.records.results_files import requiring_a_case
+from compile_gate.report import plain, terminal
+from compile_gate.report.markdown import Setting
+from compile_gate.report.text import one_line
+
+
+def _about_sources(project: Project, results: Results) -> Iterator[str]:
+    """What to know about results that were measured elsewhere, since no report of them is printed."""
+    head = head_commit(project.root)
+    if head and results.commit != head:
+        # On GitHub a pull request is measured as a merge commit, so this cannot be an error.
+        measured = f"commit {one_line(results.commit)[:12]}" if results.commit else "no known commit"
+        yield f"warning: These results are of {measured}, and the checkout is at commit {head[:12]}."
+    yield from (line for finding in results.findings for line in plain.finding_lines(finding, ""))
+    yield from (line for error in results.errors for line in plain.error_lines(error, ""))
+
+
+def accept(project: Project, results: Results, options: Options, files: Files, *, prune: bool, measured: bool) -> int:
+    """`measured`: by this command, and not elsewhere."""
+    results = requiring_a_case(results)
+    try:
+        files.write(baselines.as_accepted(results), Setting())
+    finally:  # an hour of measuring is not lost to a report that cannot be written
+        if measured:
+            terminal.write(plain.report_lines(baselines.as_accepted(results, budgets_too=True), ""))
+        store = options.store(project)
+        changes = baselines.write_baselines(store, results, options.checks, prune)
+    lines = [f"\nBaselines in {store.folder}:"]
+    for change in changes:
+        lines += [f"  {change.action:9} {one_line(change.subject)}", *(f"{'':14}{one_line(d)}" for d in change.details)]
+    terminal.write([*lines, *(() if measured else _about_sources(project, results))])
+    if any(error.usage for error in results.errors):
+        return UsageError.exit_code
+    if any(change.action == "refused" for change in changes):
+        return 1
+    return 3 if results.errors or any(case.errors for case in results.cases) else 0
+
+
+def from_files(options: Options, files: Files, sources: Sequence[Path], prune: bool) -> int:
+    project, results = find_project(Path.cwd()), baselines.from_files([*sources, *options.paths], options)
+    return accept(project, results, options, files, prune=prune, measured=False)

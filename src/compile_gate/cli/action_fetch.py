@@ -1,0 +1,60 @@
+"""The action's first step: it fetches the base revision with the job's token, which the step that measures lacks.
+
+It runs without the job's packages, so that none of the user's code can run in it. Import only the standard library.
+"""
+
+import base64
+import dataclasses
+import os
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from compile_gate.engine.revisions import fetch
+from compile_gate.engine.revisions.git import Commit, Repository
+from compile_gate.github.event import WorkflowEvent
+from compile_gate.github.step import write_outputs
+from compile_gate.records.errors import GateError
+
+
+def _credentials(server_url: str, token: str) -> dict[str, str]:
+    """Settings for git, as variables: they reach no file and no list of arguments, and hold for this server alone."""
+    header = "Authorization: Basic " + base64.b64encode(f"x-access-token:{token}".encode()).decode()
+    settings = [
+        (f"http.{server_url}/.extraheader", ""),  # drops a header that the runner has
+        (f"http.{server_url}/.extraheader", header),
+        (f"url.{server_url}/.insteadOf", f"git@{urlsplit(server_url).hostname}:"),  # as submodules are often named
+    ]
+    first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
+    variables = {"GIT_CONFIG_COUNT": str(first + len(settings))}
+    for number, (key, value) in enumerate(settings, first):
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return variables
+
+
+def _fetch(repository: Repository, event: WorkflowEvent) -> None:
+    if (against := os.environ.get("INPUT_AGAINST", "").strip()) not in ("", "base"):
+        fetch.fetch_whole(Commit(repository, Commit.find(repository.top, against).commit))
+    elif event.base_sha:
+        fetch.fetch_whole(Commit(repository, fetch.base_of(repository, event.base_sha, event.head_sha)))
+    fetch.fetch_head(repository, event.head_sha)
+
+
+def _fetch_with(token: str, event: WorkflowEvent) -> None:
+    repository = Repository.around(Path.cwd())
+    try:
+        _fetch(dataclasses.replace(repository, env=_credentials(event.server_url, token) if token else {}), event)
+    except GateError as with_the_token:
+        try:  # the checkout may have kept credentials that reach further, as for private submodules
+            _fetch(repository, event)
+        except GateError:
+            raise with_the_token from None
+
+
+def main() -> None:
+    """A failure is passed on as the output `problem`. The later steps know what it costs."""
+    token, event = os.environ.pop("GITHUB_TOKEN", "").strip(), WorkflowEvent.read(os.environ)
+    try:
+        if event and (event.base_sha or os.environ.get("INPUT_AGAINST")):
+            _fetch_with(token, event)
+    except (GateError, OSError) as error:
+        write_outputs({"problem": error})

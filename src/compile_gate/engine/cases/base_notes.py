@@ -1,0 +1,31 @@
+"""What a case's result says when the base revision did not run, or cannot be trusted."""
+
+import dataclasses
+
+from compile_gate.records.results import CaseResult, Finding, verdict_of
+
+
+def _note(message: str) -> Finding:
+    return Finding(check="baseline", severity="info", message=message)
+
+
+def _warning(message: str) -> Finding:
+    return Finding(check="baseline", severity="warn", message=message)
+
+
+LACKS_THE_CASE = _note("The base revision did not run, since it lacks the case. Only a stored baseline can judge it.")
+EDITED_BASELINE = _note("The base revision did not run: the change edits the stored baseline, and is judged by that.")
+OTHER_SOFTWARE = _note("The base revision cannot acquit, since the environment differs from the baseline's.")
+
+
+def could_not_run(problem: str) -> Finding:
+    return _warning(f"The base revision could not run this case, so the stored baseline was used: {problem}")
+
+
+def cannot_acquit(doubt: str) -> Finding:
+    return _warning(f"The base revision cannot acquit this change. {doubt}")
+
+
+def added(result: CaseResult, note: Finding) -> CaseResult:
+    findings = tuple(dict.fromkeys((*result.findings, note)))
+    return dataclasses.replace(result, findings=findings, verdict=verdict_of(findings, result.errors))

@@ -1,0 +1,22 @@
+"""The files through which a step hands its summary and its outputs to the job."""
+
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+
+
+def _append(variable: str, text: str) -> None:
+    if path := os.environ.get(variable):
+        with Path(path).open("a", encoding="utf-8", errors="replace") as file:
+            file.write(text)
+
+
+def write_summary(markdown: str) -> None:
+    _append("GITHUB_STEP_SUMMARY", markdown)
+
+
+def write_outputs(outputs: Mapping[str, object]) -> None:
+    for name, value in outputs.items():
+        text, end = str(value), secrets.token_hex(16)
+        _append("GITHUB_OUTPUT", f"{name}<<{end}\n{text}\n{end}\n" if set(text) & {"\n", "\r"} else f"{name}={text}\n")
