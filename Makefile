@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-TORCH := torch==2.13.0
+TORCH ?= torch==2.13.0
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: setup lint test test-all demo schemas
+.PHONY: setup tools lint test test-all demo generated
 
 setup: .venv/installed
 
@@ -12,6 +12,11 @@ setup: .venv/installed
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet $(TORCH) --requirement requirements-dev.txt --editable .
 	touch $@
+
+# Programs that only some tests need.
+tools:
+	test -x .tools/bin/act || ! command -v micromamba || \
+	  micromamba create --quiet --yes --prefix ./.tools --channel conda-forge act=0.2.87 actionlint=1.7.12 git-lfs
 
 lint: setup
 	$(BIN)/ruff check .
@@ -22,11 +27,12 @@ lint: setup
 test: lint
 	$(PYTEST) -m "not slow"
 
-test-all: lint
+test-all: lint tools
 	$(PYTEST)
 
 demo: setup
 	$(BIN)/python scripts/demo.py
 
-schemas: setup
+generated: setup
 	$(BIN)/python scripts/schemas.py
+	$(BIN)/python scripts/action_without_upload.py

@@ -1,2 +1,2 @@
 self-hosted-runner:
-  labels: [h100, a100]
+  labels: [h100, a100, gpu]

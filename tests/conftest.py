@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -7,6 +8,8 @@ import pytest
 from support import REPOSITORY, Project
 
 collect_ignore = ["pairs", "suites"]
+
+NO_GPU = "there is no CUDA device"
 
 
 @functools.cache
@@ -27,7 +30,29 @@ def pytest_configure():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not has_cuda():
-        pytest.skip("there is no CUDA device")
+        pytest.skip(NO_GPU)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    return failing_if_skipped(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    return failing_if_skipped(report)
+
+
+def failing_if_skipped(report):
+    """A test may be skipped only for want of a GPU, or of a program that the README lists as optional."""
+    if report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        optional = re.search(r"(?s)These programs are optional(.*?)\n\n", (REPOSITORY / "README.md").read_text())[1]
+        if reason != NO_GPU and reason.split()[0] not in re.findall(r"`[\w-]+`", optional):
+            report.outcome, report.longrepr = "failed", f"It was skipped for a reason that is not allowed: {reason}"
+    return report
 
 
 @pytest.fixture

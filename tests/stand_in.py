@@ -23,7 +23,7 @@ def blank(schema):
 class StandIn:
     """`faults` holds (method, status, headers, whether the request takes effect all the same), each used once."""
 
-    def __init__(self, prefix=""):
+    def __init__(self, prefix="", tls=None):
         self.prefix, self.comments, self.pulls, self.faults, self.requests = prefix, [], [], [], []
         self._ids = iter(range(2**40, 2**41))
         stand_in = self
@@ -45,7 +45,9 @@ class StandIn:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}{prefix}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"http{'s' if tls else ''}://127.0.0.1:{self._server.server_port}{prefix}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,11 +11,32 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 TESTS = Path(__file__).parent
 REPOSITORY = TESTS.parent
 COMMAND = [sys.executable, "-m", "compile_gate"]
 UNTIMED = ("--skip", "latency,speedup")
 HEADER = "import os, time\nimport torch\nfrom torch import nn\nfrom compile_gate import *\n"
+PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], str(REPOSITORY / ".tools/bin")])
+# `gh run download RUN -n NAME -D FOLDER`, from a folder of artifacts.
+GH = '#!/bin/sh\ntest "$4" = -n && test -d "$ARTIFACTS/$5" && cp -r "$ARTIFACTS/$5" "$7"\n'
+
+
+def tool(name):
+    """The path of a program. Without it the test is skipped, which only an optional program may cause."""
+    return shutil.which(name, path=PATH) or pytest.skip(f"`{name}` is not installed")
+
+
+def fake_gh(scratch):
+    """An environment whose `gh` downloads from scratch/artifacts."""
+    Project(scratch).write("bin/gh", GH).chmod(0o755)
+    return os.environ | {"PATH": f"{scratch / 'bin'}{os.pathsep}{PATH}", "ARTIFACTS": str(scratch / "artifacts")}
+
+
+def printed_commands(comment, scratch):
+    """Those that accept the results, with their folder moved to the scratch."""
+    return re.search(r"(?s)```sh\n(.*?)```", comment)[1].replace(" /tmp/", f" {scratch}/")
 
 
 @dataclass
@@ -79,6 +101,10 @@ class Project:
         self.git("add", "-A")
         self.git("commit", "-q", "--allow-empty", "-m", "change")
         return self.git("rev-parse", "HEAD")
+
+    def add_submodule(self, other, path):
+        self.git("-c", "protocol.file.allow=always", "submodule", "-q", "add", other.root, path)
+        self.git("-c", "protocol.file.allow=always", "submodule", "-q", "update", "--init", "--recursive")
 
     @property
     def results_file(self):

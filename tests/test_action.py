@@ -3,32 +3,28 @@
 import json
 import os
 import re
-import shutil
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from made import case, results
-from support import REPOSITORY, TESTS
+from support import PATH, REPOSITORY, TESTS, tool
 
 from compile_gate.records.cases import Shard
 from compile_gate.records.results_files import dump_results
 
+ACTIONS = ["action.yml", "no-upload/action.yml"]
 WORKFLOWS = sorted([*REPOSITORY.glob("templates/*.yml"), *REPOSITORY.glob(".github/workflows/*.yml")])
-
-
-def tool(name):
-    path = shutil.which(name, path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    return path or pytest.skip(f"{name} is not on the PATH")
 
 
 @pytest.mark.parametrize(
     "command",
     [
         ["actionlint", "-config-file", ".github/actionlint.yaml", *WORKFLOWS],
-        ["zizmor", "--offline", "action.yml", *WORKFLOWS],
-        ["check-jsonschema", "--builtin-schema", "vendor.github-actions", "action.yml"],
+        ["zizmor", "--offline", *ACTIONS, *WORKFLOWS],
+        ["check-jsonschema", "--builtin-schema", "vendor.github-actions", *ACTIONS],
         ["check-jsonschema", "--builtin-schema", "vendor.github-workflows", *WORKFLOWS],
     ],
     ids=lambda command: command[0],
@@ -41,6 +37,13 @@ def test_linters_are_clean(command):
 def test_the_action_needs_what_the_package_needs_but_torch():
     declared = re.search(r"\ndependencies = \[(.*?)\n\]", (REPOSITORY / "pyproject.toml").read_text(), re.DOTALL)[1]
     assert re.findall(r'"(.*)"', declared)[1:] == (REPOSITORY / "action/requirements.txt").read_text().splitlines()
+
+
+def test_the_action_uses_others_only_by_commit_and_its_copy_uses_none():
+    pinned, copy = ((REPOSITORY / name).read_text() for name in ACTIONS)
+    assert [bool(re.search(r"@[0-9a-f]{40} #", line)) for line in re.findall(r"uses:.*", pinned)] == [True]
+    assert "uses:" not in copy and "zizmor" not in pinned
+    assert copy == runpy.run_path(REPOSITORY / "scripts/action_without_upload.py")["without_upload"]()
 
 
 def test_init_writes_the_template_for_one_runner():
@@ -102,11 +105,11 @@ def test_report_runs_in_a_bare_python_and_leaves_it_bare(project, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_pull_request_under_act(tmp_path):
-    tool("act"), tool("ip")
+@pytest.mark.parametrize("flow", ["pull_request", "private_push"])
+def test_under_act(tmp_path, flow):
+    tool("act"), tool("ip"), tool("git-lfs")
     if subprocess.run([tool("unshare"), "-n", "true"], capture_output=True).returncode:
-        pytest.skip("no network namespace can be made here, and act reaches out without one")
-    done = subprocess.run(
-        ["unshare", "-n", sys.executable, TESTS / "act_flow.py", tmp_path], capture_output=True, text=True
-    )
+        pytest.skip("`unshare` cannot make a network namespace here, and act reaches out without one")
+    command = ["unshare", "-n", sys.executable, TESTS / "act_flow.py", flow, tmp_path]
+    done = subprocess.run(command, env=os.environ | {"PATH": PATH}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-8000:]

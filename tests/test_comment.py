@@ -1,6 +1,7 @@
 """The sticky comment, against a stand-in for the API."""
 
 import json
+import re
 import time
 
 import pytest
@@ -155,9 +156,8 @@ def test_report_labels_a_forks_results_and_a_failure_to_post_leaves_the_verdict(
     assert project.gate("report", "bad.json", "--comment", **variables).code == 1
     (text,) = texts(github)
     assert "reported by the fork's own run" in text
-    assert (
-        "gh run download 5 -p 'compile-gate.results.*' -D /tmp/compile-gate-5\ncompile-gate refresh --from /tmp/compile-gate-5"
-        in text
+    assert re.search(
+        r"gh run download 5 -p 'compile-gate.results.\*' -D (\S+) &&\ncompile-gate refresh --from \1\n", text
     )
     github.faults = [("PATCH", 403, {}, False)]
     run = project.gate("report", "good.json", "--comment", **variables)

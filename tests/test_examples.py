@@ -91,8 +91,7 @@ def test_a_pretrained_model_by_name(tmp_path):
     project = examples(tmp_path / "project")
     arguments = ("-k", "encoder[mode=default]", "--param", "text_model=sentence-transformers/all-MiniLM-L6-v2")
     refreshed = project.gate("refresh", "examples/gate_models.py", *arguments, *UNTIMED)
-    if refreshed.code == 3 and "OSError" in refreshed.output:
-        pytest.skip("the model cannot be downloaded here")
+    assert refreshed.code == 0, refreshed.output
     assert project.gate("check", "examples/gate_models.py", *arguments, *UNTIMED).code == 0
     project.edit(*POOLING)
     assert project.gate("check", "examples/gate_models.py", *arguments, *UNTIMED, "--markdown", "c.md").code == 1

@@ -1,9 +1,10 @@
 """The pytest plugin, and the assertions for ordinary tests."""
 
 import collections
-import re
+import os
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -14,12 +15,13 @@ from compile_gate import Call, Workload
 from compile_gate.testing import assert_matches_eager, assert_no_graph_breaks, assert_no_recompiles
 
 X = [Call(torch.randn(4, 8))]
+FLAGS = ("--compile-gate", "--compile-gate-device=cpu", "--compile-gate-skip=latency,speedup")
 QUICK = {"backend": "aot_eager"}
 
 
-def run_pytest(project, *arguments):
+def run_pytest(project, *arguments, **env):
     command = [sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", *arguments]
-    return subprocess.run(command, cwd=project.root, capture_output=True, text=True)
+    return subprocess.run(command, cwd=project.root, env=os.environ | env, capture_output=True, text=True)
 
 
 def test_without_the_flag_the_plugin_does_nothing(project):
@@ -28,7 +30,8 @@ def test_without_the_flag_the_plugin_does_nothing(project):
     assert "1 passed" in run_pytest(project).stdout
 
 
-def test_with_the_flag_each_case_is_a_test_with_the_gates_verdict(project):
+@pytest.mark.parametrize("processes", ["0", "2"], ids=["plain", "xdist"])
+def test_with_the_flag_each_case_is_a_test_with_the_gates_verdict(project, processes):
     project.suite(
         """
         @case(params={"outcome": ["pass", "fail", "skip", "error"]}, backend="aot_eager")
@@ -42,10 +45,30 @@ def test_with_the_flag_each_case_is_a_test_with_the_gates_verdict(project):
     )
     assert project.gate("refresh", *UNTIMED).code == 0
     project.write("changed", "")
-    done = run_pytest(project, "--compile-gate", "--compile-gate-device=cpu", "--compile-gate-skip=latency,speedup")
-    verdicts = dict(re.findall(r"gate_s.py::f\[outcome=(\w+)\] ([A-Z]+)", done.stdout))
-    assert verdicts == {"pass": "PASSED", "fail": "FAILED", "skip": "SKIPPED", "error": "ERROR"}, done.stdout
+    done = run_pytest(project, *FLAGS, "-n", processes, "--junit-xml=tests.xml")
+    tests = ElementTree.parse(project.root / "tests.xml").iter("testcase")
+    verdicts = {test.get("name").removeprefix("f[outcome=")[:-1]: [child.tag for child in test] for test in tests}
+    assert verdicts == {"pass": [], "fail": ["failure"], "skip": ["skipped"], "error": ["error"]}, done.stdout
     assert done.returncode == 1 and "New graph break" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("versions", "with_the_flag"),
+    [(["pytest==6.2.5"], "needs pytest 7 or later"), (["pytest==7.0.1", "pluggy==1.0.0"], "2 passed")],
+)
+def test_an_old_pytest_is_never_broken(project, tmp_path, versions, with_the_flag):
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path / "old", *versions], check=True)
+    project.write("test_a.py", "def test(): assert 1")
+    project.suite("@case(eager_only=True)\ndef f(ctx): return Workload(torch.sin, [(torch.ones(2),)])")
+    env = {
+        "PYTHONPATH": str(tmp_path / "old"),
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "PYTEST_PLUGINS": "compile_gate.pytest_plugin",
+    }
+    assert "1 passed" in run_pytest(project, **env).stdout
+    done = run_pytest(project, "--compile-gate", "--compile-gate-device=cpu", "--compile-gate-only=numerics", **env)
+    assert with_the_flag in done.stdout + done.stderr
 
 
 def test_no_graph_breaks():

@@ -2,11 +2,13 @@
 
 import json
 import re
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from made import case, measurement, results, timing
+from support import TESTS
 
 from compile_gate import Do, Metric, Workload
 from compile_gate import case as declare
@@ -235,3 +237,31 @@ def test_baselines_round_trip(text, times):
     now = measurement(graph_breaks=(Event(kind=text, code=text),), timing=timing(times), definition={text: text})
     baseline = Baseline(id=text, runner=text, **vars(facts_of(now)))
     assert parse_baseline(dump_baseline(baseline).encode(), "f") == baseline
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"cases": [0] * 100_001}, "more than the limit of 100,000 cases"),
+        ({"cases": [], "notes": {f"k{n}": 0 for n in range(10_001)}}, "more than the limit of 10,000 keys"),
+    ],
+)
+def test_a_results_file_past_a_limit_is_refused_before_it_is_validated(tmp_path, fields, words):
+    (tmp_path / "r.json").write_text(json.dumps({"schema_version": 1, "verdict": "pass", **fields}))
+    with pytest.raises(UsageError, match=words):
+        read_results(tmp_path / "r.json")
+
+
+@pytest.mark.parametrize("field", ["cases", "findings", "notes"])
+def test_bad_entries_within_the_limits_cost_no_more_memory_than_their_file(tmp_path, field):
+    (tmp_path / "r.json").write_text(
+        json.dumps({"schema_version": 1, "verdict": "pass", "cases": [], field: [0] * 100_000})
+    )
+    read_results(TESTS / "samples/v1/results.json")  # this builds the validator
+    tracemalloc.start()
+    try:
+        with pytest.raises(UsageError, match=rf"{field}\[0\]"):
+            read_results(tmp_path / "r.json")
+        assert tracemalloc.get_traced_memory()[1] < 20 * (tmp_path / "r.json").stat().st_size
+    finally:
+        tracemalloc.stop()

@@ -71,7 +71,7 @@ def test_pair(measured, group, name):
         return
     if name in BUGS_OF_TORCH_2_13 and not after.failed(case) & CHECKS.get(kind, {kind}):
         assert not after.measured(case)["environment"]["torch"].startswith("2.13.")
-        pytest.skip("this version of torch does not have the bug")
+        pytest.xfail("this version of torch does not have the bug")
     assert after.failed(case) & CHECKS.get(kind, {kind}), after.output
     if name in ("cuda_cpu_table", "cuda_input_mutation"):
         reasons = [finding["message"] for finding in after.findings(case, "cudagraphs")]

@@ -44,7 +44,7 @@ FLAGS = {
 INPUTS = (
     "command paths select device runner shard against args python working-directory token comment name upload changed"
 )
-OUTPUTS = "verdict exit-code cases passed warned failed errors skipped results markdown html junit"
+OUTPUTS = "verdict exit-code cases passed warned failed errors skipped results markdown html junit artifact folder"
 
 
 def schema(name):
@@ -82,7 +82,7 @@ def test_the_published_schemas_are_current():
     spec = importlib.util.spec_from_file_location("schemas", REPOSITORY / "scripts/schemas.py")
     spec.loader.exec_module(script := importlib.util.module_from_spec(spec))
     for file, current in script.schemas().items():
-        assert json.loads((REPOSITORY / "schemas" / file).read_text()) == current, "run `make schemas`"
+        assert json.loads((REPOSITORY / "schemas" / file).read_text()) == current, "run `make generated`"
 
 
 @pytest.mark.parametrize(

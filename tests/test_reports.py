@@ -6,15 +6,16 @@ import io
 import os
 import re
 import shlex
-import shutil
 import subprocess
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import cmarkgfm
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from made import case, comparison, measurement, results, scaled, timing
+from support import tool
 
 from compile_gate.github import job
 from compile_gate.records.measurement import About, Coverage, CudaGraphs, CustomMetric, Event, Kernels, Profile
@@ -23,7 +24,6 @@ from compile_gate.records.results import Account, Failure, Figure, Finding, Loos
 from compile_gate.records.values import Difference, Place
 from compile_gate.report import html, junit, markdown, plain, scorecard, text, view
 
-cmarkgfm = pytest.importorskip("cmarkgfm")
 ITEM = Event(kind="Tensor.item()", file="src/policy.py", line=88, code="scale = logits.max().item()")
 REGRESSED = measurement(
     graph_breaks=(ITEM,),
@@ -205,11 +205,17 @@ def test_junit_counts():
         case("s/i", errors=(Failure(phase="p", message="m"),)),
     )
     root = ElementTree.fromstring(junit.render(run))
-    assert [root.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["4", "1", "1", "1"]
+    assert [root[0].get(key) for key in ("tests", "failures", "errors", "skipped")] == ["4", "1", "1", "1"]
+    allowed = {  # by junit-10.xsd of Jenkins' xUnit plugin, as far as they are of use here
+        "testsuites": {"name", "tests", "failures", "errors", "time"},
+        "testsuite": {"name", "tests", "failures", "errors", "skipped", "time"},
+        "testcase": {"name", "classname", "time"},
+        "system-out": set(),
+    } | {tag: {"message", "type"} for tag in ("failure", "error", "skipped")}
+    assert all(element.attrib.keys() <= allowed[element.tag] for element in root.iter())
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
 @pytest.mark.parametrize(("scheme", "background"), [(1, "rgb(255, 255, 255)"), (0, "rgb(13, 17, 23)")])
 def test_the_page_draws_in_a_browser(tmp_path, scheme, background):
     page = html.render(results(case(now=REGRESSED, reference=measurement())))
@@ -232,7 +238,7 @@ def test_the_page_draws_in_a_browser(tmp_path, scheme, background):
     ]
     flags += ["--no-sandbox"] if os.geteuid() == 0 else []
     dom = subprocess.run(
-        ["chromium", *flags, "--dump-dom", (tmp_path / "page.html").as_uri()],
+        [tool("chromium"), *flags, "--dump-dom", (tmp_path / "page.html").as_uri()],
         capture_output=True,
         text=True,
         timeout=120,

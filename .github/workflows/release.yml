@@ -15,7 +15,7 @@ jobs:
       - uses: actions/checkout@v7 # zizmor: ignore[unpinned-uses]
         with:
           persist-credentials: false
-      - run: make test
+      - run: make test-all
       - name: The tag names the package's version
         run: test "$(.venv/bin/compile-gate --version)" = "compile-gate ${GITHUB_REF_NAME#v}"
 

@@ -30,12 +30,12 @@ class WorkflowEvent:
     repository: str
     server_url: str
     run_id: int | None
-    attempt: int
     head_sha: str | None
     base_sha: str | None
     pull: int | None
     head_label: str | None
     from_fork: bool
+    attempt: int = 1
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "WorkflowEvent | None":

@@ -105,10 +105,14 @@ def _failing_fast(schema: Any) -> Any:
     return copy | {"fail_fast": True} if schema.get("type") in _COLLECTIONS else copy
 
 
-@functools.cache
-def _validator(kind: Any) -> SchemaValidator:
-    """It stops at the first bad entry of each collection. An error takes a thousand times the memory of its entry."""
+def _new_validator(kind: Any) -> TypeAdapter[Any] | SchemaValidator:
+    """A record's stops at the first bad entry of each collection, since an error is far larger than its entry."""
+    if not dataclasses.is_dataclass(kind):
+        return adapter(kind)
     return SchemaValidator(_failing_fast(adapter(kind).core_schema))
+
+
+_validator: Callable[[Any], TypeAdapter[Any] | SchemaValidator] = functools.cache(_new_validator)
 
 
 def _fields(kind: Any) -> dict[str, Any]:
