@@ -11,6 +11,7 @@ from compile_gate.records.measurement import (
     CudaGraphs,
     Environment,
     Flops,
+    HostWork,
     Kernels,
     Measurement,
     Memory,
@@ -82,6 +83,7 @@ def measurement(**fields):
             "custom": {},
             "shapes": Shapes(),
             "outputs": outputs(),
+            "host_work": HostWork(per_call=500),
             **fields,
         }
     )

@@ -4,13 +4,13 @@ import dataclasses
 from typing import Any
 
 from compile_gate.judge.case import headlines
-from compile_gate.judge.checks.kernels import same_graph_autotuned
 from compile_gate.judge.known import unmatched
+from compile_gate.judge.programs import same_graph_autotuned
 from compile_gate.judge.timing import statistics
 from compile_gate.judge.timing.stored import StoredComparison, noise_of
 from compile_gate.records.baselines import facts_of
 from compile_gate.records.checks import CHECKS, needed_fields
-from compile_gate.records.measurement import Event, Facts, Flops, Measurement, Shapes, differences
+from compile_gate.records.measurement import Event, Facts, Flops, HostWork, Measurement, Shapes, differences
 from compile_gate.records.quantities import show
 from compile_gate.records.results import CaseResult
 from compile_gate.records.variants import Builder, Trait
@@ -38,6 +38,8 @@ def _stored(section: Any) -> Any:
         )
     if isinstance(section, Flops):
         return dataclasses.replace(section, heaviest=())
+    if isinstance(section, HostWork):
+        return dataclasses.replace(section, busiest=())
     if hasattr(section, "events"):
         return dataclasses.replace(section, events=_stored_events(section.events))
     return section
@@ -51,7 +53,10 @@ def _same(name: str, old: Any, new: Any) -> bool:
         return old.replays_per_call == new.replays_per_call and _same("", old.events, new.events)
     if name == "compile_cost":
         time_moved = new.cold and not (old.cold and 2 / 3 < (new.time_s + 1) / (old.time_s + 1) < 3 / 2)
-        return not time_moved and dataclasses.replace(new, time_s=old.time_s, cold=old.cold) == old
+        return (
+            not time_moved
+            and dataclasses.replace(new, time_s=old.time_s, cold=old.cold, code_hash=old.code_hash) == old
+        )
     return bool(old == new)
 
 
@@ -100,7 +105,12 @@ def accepted(case: CaseResult, old: Facts | None, checks: frozenset[str] = froze
         return dataclasses.replace(new, timing=timing, **sections)
     flagged = {finding.check for finding in case.findings if finding.acceptable and finding.severity != "info"}
     # These may not repeat exactly. If they passed against the old figures, those stay.
-    noisy = {"custom", "outputs", *(("kernels", "memory") if same_graph_autotuned(new, old) else ())} - flagged
+    noisy = {
+        "custom",
+        "outputs",
+        "host_work",
+        *(("kernels", "memory") if same_graph_autotuned(new, old) else ()),
+    } - flagged
     noisy -= {figure.check for figure in case.figures if figure.status != "unchanged"}
     noisy = {name for name in noisy if case.reference and getattr(case.reference, name) == getattr(old, name)}
     if new.outputs and old.outputs and [s.path for s in new.outputs.sketches] != [s.path for s in old.outputs.sketches]:
@@ -126,6 +136,8 @@ def accepted(case: CaseResult, old: Facts | None, checks: frozenset[str] = froze
             timing = old.timing
     if timing is not old.timing:  # new times go with the compile that gave them
         sections |= {name: section for name in ("kernels", "memory") if (section := getattr(new, name))}
+        if (cost := sections["compile_cost"]) and new.compile_cost:
+            sections["compile_cost"] = dataclasses.replace(cost, code_hash=new.compile_cost.code_hash)
     return dataclasses.replace(new, environment=environment, timing=timing, **sections)
 
 

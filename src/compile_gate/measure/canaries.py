@@ -48,6 +48,14 @@ def wasteful(ctx: Context, planted: bool) -> Workload:
     return Workload(step, random_calls(ctx, 8, 9 if planted else 8))
 
 
+@canary(eager_only=True)
+def busy(ctx: Context, planted: bool) -> Workload:
+    def step(x: Tensor) -> Tensor:
+        return x * sum(len(str(key)) for key in range(500 if planted else 1))
+
+    return Workload(step, random_calls(ctx, 4))
+
+
 @canary(backend="aot_eager", dynamic=False)
 def limit(ctx: Context, planted: bool) -> Workload:
     return Workload(lambda x: x.sin(), random_calls(ctx, *(range(2, 12) if planted else [2])))

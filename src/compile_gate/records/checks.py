@@ -33,6 +33,11 @@ class Fallback(Counted):
     floor: Amount = 2
 
 
+class HostWork(Counted):
+    # A helper function adds one call and a module a few, so moving code about stays well under this. It is about 10 µs.
+    floor: Amount = 100
+
+
 class Memory(Rule):
     # Peaks repeat to the byte; the floor covers a few small temporaries that a reordering keeps alive.
     tolerance: Percent = 0.05
@@ -151,7 +156,7 @@ _DEVICE_LOAD = Figures("profile", "probes.profile:summary_on_cuda", optional=Tru
 _WRONG, _WASTEFUL = Canary("wrong", quick=True), Canary("wasteful", quick=True)
 _WASTEFUL_LINE = Canary("wasteful", quick=True, located=True)
 _TIMED = ("latency", "speedup")
-_COSTS = ("kernels", "memory", "compile_cost", *_TIMED)
+_COSTS = ("kernels", "host_work", "memory", "compile_cost", *_TIMED)
 
 
 class Rules(Table):
@@ -206,12 +211,16 @@ class Rules(Table):
     )] = Known()
     host_syncs: Annotated[Known, Check(
         Group.COMPILED, "host_syncs", (Figures("host_syncs", "probes.syncs:read"), _PROFILE), (_WASTEFUL_LINE,),
-        needs=(Trait.CUDA,), explains=("kernels", *_TIMED),
+        needs=(Trait.CUDA,), explains=("kernels", "host_work", *_TIMED),
     )] = Known()
     kernels: Annotated[Counted, Check(
         Group.COST, "kernels", (Figures("kernels", "probes.kernels:read"), _PROFILE, _EAGER_PROFILE, _GRAPH_SIZE),
-        (_WASTEFUL, Canary("unfused")), explains=("memory", *_TIMED), one_story=True,
+        (_WASTEFUL, Canary("unfused")), explains=("host_work", "memory", *_TIMED), one_story=True,
     )] = Counted()
+    host_work: Annotated[HostWork, Check(
+        Group.COST, "host_work", (Figures("host_work", "probes.host_work:read"),),
+        (Canary("busy", quick=True, located=True),), explains=_TIMED,
+    )] = HostWork()
     memory: Annotated[Memory, Check(
         Group.COST, "memory",
         (Figures("memory", "probes.memory:read", last=True), _PROFILE, _EAGER_PROFILE, _GRAPH_SIZE),
@@ -224,7 +233,7 @@ class Rules(Table):
     compile_cost: Annotated[CompileCost, Check(
         Group.COST, "compile_cost", (Figures("compile_cost", "observers.compile_cost:read"),),
         (_WASTEFUL, Canary("uncached", warns=True)),
-        needs=(Trait.COMPILED,), explains=("kernels", "memory", *_TIMED), one_story=True,
+        needs=(Trait.COMPILED,), explains=("kernels", "host_work", "memory", *_TIMED), one_story=True,
     )] = CompileCost()
     latency: Annotated[Latency, Check(
         Group.COST, "latency", (_TIMES, _DEVICE_LOAD, _GRAPH_SIZE), (Canary("sleepy"),), explains=("speedup",),

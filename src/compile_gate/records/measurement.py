@@ -95,6 +95,15 @@ class Kernels(Counts):
     families: dict[str, float] = field(default_factory=dict)
 
 
+class HostWork(Counts):
+    """Calls of Python and C functions, per call. `spread` is how far the passes that counted them lay apart."""
+
+    per_call: float
+    spread: float = 0.0
+    functions: dict[str, float] = field(default_factory=dict)  # the user's, with all that they call in libraries
+    busiest: tuple[Event, ...] = ()  # the line with the most calls in each function, which is the event's kind
+
+
 class Memory(Counts):
     """`working_bytes` is the most that one call needs; `peak_bytes` adds weights, state and inputs."""
 
@@ -147,6 +156,8 @@ class CompileCost(Counts):
     cold: bool = False
     autotuned: bool = False
     uncached: tuple[str, ...] | None = None  # torch's reasons not to cache graphs; None in older baselines
+    graph_hash: str = ""  # of all that Dynamo captured; empty in older baselines
+    code_hash: str = ""  # of all that Inductor generated
 
 
 class CustomMetric(Record):
@@ -173,6 +184,7 @@ class Facts(Record):
     custom: dict[str, CustomMetric] | None = None
     shapes: Shapes | None = None
     outputs: Outputs | None = None
+    host_work: HostWork | None = None
 
 
 MismatchKind = Literal[

@@ -15,6 +15,7 @@ Severity = Literal["fail", "warn", "info"]
 Verdict = Literal["pass", "warn", "fail", "error"]
 CaseVerdict = Literal["pass", "warn", "fail", "error", "skip"]
 Status = Literal["unchanged", "better", "worse", "inconclusive", "new"]
+Program = Literal["same graph", "same graph, other tuning", "other graph"]
 _EXIT_CODES: dict[Verdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3}
 
 
@@ -88,6 +89,7 @@ class CaseResult(Record):
     artifacts: str = ""
     checks: tuple[Account, ...] = ()
     new: bool = False  # there was nothing to compare it with: neither a baseline nor a base revision
+    program: Program | None = None  # beside what it was compared with
     renamed_from: str | None = None  # the id under which its baseline is still stored
     reused: bool = False  # `--changed` took it from an earlier run, on the commit `measured_on`
     measured_on: str | None = None

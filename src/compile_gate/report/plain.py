@@ -55,6 +55,7 @@ def case_lines(case: CaseResult) -> Iterator[str]:
     if case.verdict == "fail" and (rows := view.moved_rows(case)):
         cells = [(row.name, row.baseline, row.now, row.change, row.allowed, row.detectable) for row in rows]
         yield from table([("", "baseline", "now", "change", "allowed", "detectable"), *cells], "  ")
+        yield from [f"  {case.program.capitalize()}."] if case.program else []
 
 
 def _summary_row(case: CaseResult) -> list[str]:

@@ -9,7 +9,7 @@ from compile_gate.engine.cases.brief import Brief, of_base
 from compile_gate.engine.cases.knowledge import SAMPLING, Known
 from compile_gate.engine.cases.steps import Failed
 from compile_gate.engine.timing import sampling
-from compile_gate.judge import accounts, arbiter, same_work, wording
+from compile_gate.judge import accounts, arbiter, programs, same_work, wording
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.checks import fallback
 from compile_gate.judge.evidence import Evidence, More, Pairing
@@ -179,6 +179,7 @@ def _judged(brief: Brief, known: Known, now: Measurement, pairing: Pairing) -> t
         measurement=now,
         reference=before,
         new=before is None,
+        program=programs.compare(now, before),
     )
     return result, judgement.more
 

@@ -5,33 +5,11 @@ from typing import Any
 
 from compile_gate.judge.amounts import Amount, diff
 from compile_gate.judge.evidence import Evidence, Gap, Headline, LookedAt, Outcomes
+from compile_gate.judge.programs import same_graph_autotuned
 from compile_gate.records.measurement import Facts, Kernels
 from compile_gate.records.wording import quote
 
 _TORCHS_OWN = ("aten::", "prims::", "inductor::", "mkl", "onednn::", "quantized::", "c10d", "_c10d")
-
-
-def _may_pad(family: str) -> bool:
-    """The copies that pad a matrix product on a GPU are pointwise kernels, named after the product."""
-    return family.startswith("triton_poi_") and not {"mm", "addmm", "bmm"}.isdisjoint(family.split("_"))
-
-
-def _only_padding_grew(now: Kernels | None, before: Kernels | None) -> bool:
-    if now is None or before is None:
-        return False
-    ours, theirs = (sum(n for name, n in each.families.items() if _may_pad(name)) for each in (now, before))
-    return ours > theirs and round(now.per_call - before.per_call - (ours - theirs), 2) <= 0
-
-
-def same_graph_autotuned(now: Facts, before: Facts) -> bool:
-    """For one graph, Inductor's own timings can pick other kernels from one compile to the next.
-
-    Under max-autotune that may be any kernel. In every mode it is whether to pad a matrix product.
-    """
-    a, b = now.compile_cost, before.compile_cost
-    if not (a and b and (a.ops, a.graphs) == (b.ops, b.graphs)):
-        return False
-    return (a.autotuned and b.autotuned) or _only_padding_grew(now.kernels, before.kernels)
 
 
 def autotuner_may_differ(evidence: Evidence) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from compile_gate.judge.amounts import Amount
-from compile_gate.judge.checks.kernels import same_graph_autotuned
 from compile_gate.judge.evidence import Evidence, More, Outcomes
+from compile_gate.judge.programs import same_graph_autotuned
 from compile_gate.judge.timing import statistics
 from compile_gate.judge.timing.statistics import Estimate
 from compile_gate.judge.timing.stored import StoredComparison, noise_of

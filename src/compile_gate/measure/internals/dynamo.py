@@ -15,6 +15,7 @@ from torch._dynamo import convert_frame, guards, output_graph, symbolic_convert,
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compile_gate.measure import frames
+from compile_gate.measure.internals import programs
 from compile_gate.measure.internals.patches import replace, tap
 
 GRAPH_RANGE = "compile_gate::graph"
@@ -57,6 +58,7 @@ class Graph:
     autotuned: bool
     cpp_wrapper: bool
     position: Position
+    hash: str
 
 
 def _nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
@@ -134,9 +136,8 @@ class Watch:
                     # It stays off, because the backward compiles later. Kernels are still cached, by their source.
                     _stop_caching_graphs(undo)
                 autotuned = _is_on(compiler, "max_autotune", "max_autotune_gemm")
-                described.append(
-                    Graph(len(nodes), len(output.guards), autotuned, _is_on(compiler, "cpp_wrapper"), self.position)
-                )
+                cpp_wrapper, digest = _is_on(compiler, "cpp_wrapper"), programs.of_graph(module)
+                described.append(Graph(len(nodes), len(output.guards), autotuned, cpp_wrapper, self.position, digest))
             with while_compiling():
                 compiled = compile_graph(output, module, *args, **kwargs)
             self.graphs += described

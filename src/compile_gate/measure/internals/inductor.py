@@ -14,6 +14,7 @@ from torch._inductor import async_compile, codecache, config, cpp_builder, cudag
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
+from compile_gate.measure.internals import programs
 from compile_gate.measure.internals.patches import replace, tap
 
 KERNEL_RANGE = "compile_gate::kernel::"
@@ -86,6 +87,21 @@ def cpp_kernels_visible() -> Iterator[None]:
     finally:
         for table, name, kernel in kernels:
             table[name] = kernel
+
+
+def watch_code(undo: ExitStack) -> list[str]:
+    """A list that gets the hash of each graph's generated code, whether that is compiled or loaded from the cache."""
+    hashes: list[str] = []
+    graph_type: Any = output_code.CompiledFxGraph
+    post_compile = graph_type.post_compile
+
+    @functools.wraps(post_compile)
+    def note(graph: Any, *args: Any, **kwargs: Any) -> None:
+        hashes.append(programs.of_code(graph.source_code or ""))
+        post_compile(graph, *args, **kwargs)
+
+    replace(undo, graph_type, "post_compile", note)
+    return hashes
 
 
 @dataclass(frozen=True)

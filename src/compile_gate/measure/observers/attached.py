@@ -23,6 +23,7 @@ class Observers:
     ) -> None:
         self.dynamo = dynamo.Watch(undo, while_compiling)
         self.graph_notes = inductor.watch_cudagraphs(undo)
+        self.code_hashes = inductor.watch_code(undo)
         self.cache_bypasses = caches.watch_bypasses(undo)
         self.captures = Captures(undo, device)
         self.warnings = library_warnings.listen(undo)

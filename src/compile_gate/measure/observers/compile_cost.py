@@ -1,6 +1,6 @@
 """The size of what was compiled, and the time that it took."""
 
-from compile_gate.measure.internals import dynamo
+from compile_gate.measure.internals import dynamo, programs
 from compile_gate.measure.observers.attached import Observers
 from compile_gate.records.measurement import CompileCost
 
@@ -16,4 +16,6 @@ def read(observers: Observers) -> CompileCost:
         cold=observers.cold,
         autotuned=any(graph.autotuned for graph in graphs),
         uncached=tuple(sorted(observers.cache_bypasses)),
+        graph_hash=programs.of_all(graph.hash for graph in graphs),
+        code_hash=programs.of_all(observers.code_hashes),
     )

@@ -1,0 +1,42 @@
+"""`host_work`: the calls of Python and C functions that one call of the workload takes."""
+
+from collections.abc import Iterator
+
+from compile_gate.judge.amounts import Amount, diff
+from compile_gate.judge.evidence import Evidence, Headline, Outcomes
+from compile_gate.records.measurement import Event, Facts, HostWork
+
+_NAME = "host calls"
+_SPREADS = 3  # a count that does not repeat, as beside a thread that polls, gets this much more room
+
+
+def _line_that_grew(now: HostWork, before: HostWork) -> Event | None:
+    """The busiest line of the function that grew most, if the user's code has a real share of the rise."""
+
+    def growth(line: Event) -> float:
+        return now.functions[line.kind] - before.functions.get(line.kind, 0)
+
+    line = max(now.busiest, key=growth, default=None)
+    return line if line and growth(line) > 0.25 * (now.per_call - before.per_call) else None
+
+
+def judge(evidence: Evidence, check: str) -> Outcomes:
+    now, before, rule = evidence.now.host_work, evidence.before and evidence.before.host_work, evidence.rules.host_work
+    if now is None:
+        return
+    yield evidence.calls
+    yield from evidence.newer_than_the_baseline(before)
+    if before and evidence.before and evidence.before.environment.python != evidence.now.environment.python:
+        message = "Host calls were not compared: another version of Python makes other calls for the same code."
+        yield evidence.finding(check, message, severity="warn", acceptable=True)
+        before = None
+    floor = rule.floor + _SPREADS * max(now.spread, before.spread if before else 0)
+    earlier = before.per_call if before else None
+    count = Amount(check, _NAME, now.per_call, earlier, rule.tolerance, floor, most=rule.max, stands_in_for_time=True)
+    where = {"at": _line_that_grew(now, before), "details": diff(before.functions, now.functions)} if before else {}
+    yield from count.judge(evidence, **where)  # type: ignore[arg-type]
+
+
+def headlines(facts: Facts) -> Iterator[Headline]:
+    if facts.host_work:
+        yield Headline(name=_NAME, value=facts.host_work.per_call)

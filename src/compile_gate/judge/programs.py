@@ -1,0 +1,38 @@
+"""Whether two measurements are of the same program, and what Inductor's autotuner can then explain."""
+
+from compile_gate.records.measurement import Facts, Kernels
+from compile_gate.records.results import Program
+
+
+def compare(now: Facts, before: Facts | None) -> Program | None:
+    """None if either lacks the hashes, as older baselines and eager-only cases do."""
+    ours, theirs = now.compile_cost, before.compile_cost if before else None
+    if not (ours and theirs and ours.graph_hash and theirs.graph_hash):
+        return None
+    if ours.graph_hash != theirs.graph_hash:
+        return "other graph"
+    return "same graph" if ours.code_hash == theirs.code_hash else "same graph, other tuning"
+
+
+def _may_pad(family: str) -> bool:
+    """The copies that pad a matrix product on a GPU are pointwise kernels, named after the product."""
+    return family.startswith("triton_poi_") and not {"mm", "addmm", "bmm"}.isdisjoint(family.split("_"))
+
+
+def _only_padding_grew(now: Kernels | None, before: Kernels | None) -> bool:
+    if now is None or before is None:
+        return False
+    ours, theirs = (sum(n for name, n in each.families.items() if _may_pad(name)) for each in (now, before))
+    return ours > theirs and round(now.per_call - before.per_call - (ours - theirs), 2) <= 0
+
+
+def same_graph_autotuned(now: Facts, before: Facts) -> bool:
+    """For one graph, Inductor's own timings can pick other kernels from one compile to the next.
+
+    Under max-autotune that may be any kernel. In every mode it is whether to pad a matrix product. For a baseline
+    without hashes, the size of the graph is all there is to go by.
+    """
+    a, b = now.compile_cost, before.compile_cost
+    if not (a and b and (a.ops, a.graphs) == (b.ops, b.graphs)) or compare(now, before) == "other graph":
+        return False
+    return (a.autotuned and b.autotuned) or _only_padding_grew(now.kernels, before.kernels)

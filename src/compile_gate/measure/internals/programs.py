@@ -1,0 +1,54 @@
+"""Telling one program from another: hashes of a captured graph and of generated code, free of names and places."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+_SYMBOL = re.compile(r"\b[su]\d+\b")  # Dynamo numbers a symbol after the name of its variable
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_COMMENT = re.compile(r'(?ms)^\s*(?:#(?!pragma|include|if|el|endif|define)|//)[^\n]*|^r?""".*?"""')
+
+
+def _digest(text: str) -> str:
+    numbers: dict[str, int] = {}
+    text = _SYMBOL.sub(lambda found: f"s{numbers.setdefault(found[0], len(numbers))}", _ADDRESS.sub("", text))
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        strides = value.stride() if value.layout == torch.strided and not value.is_nested else value.layout
+        return f"{value.dtype} {value.device.type} {tuple(value.shape)} {strides} {value.requires_grad}"
+    return str(value) if isinstance(value, (int, torch.SymInt)) else type(value).__name__
+
+
+def _lines(module: torch.fx.GraphModule) -> Iterator[str]:
+    places = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
+    for node in module.graph.nodes:
+        if node.op == "placeholder":
+            yield _form(node.meta.get("example_value"))
+        elif node.op in ("get_attr", "call_module"):
+            part = module
+            for name in str(node.target).split("."):
+                part = getattr(part, name)
+            yield from _lines(part) if isinstance(part, torch.fx.GraphModule) else [_form(part)]
+        elif callable(node.target):
+            yield f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__name__', node.target)}"
+        else:
+            yield str(node.target)
+        yield repr(torch.fx.node.map_arg((node.args, node.kwargs), places.__getitem__))
+
+
+def of_graph(module: torch.fx.GraphModule) -> str:
+    return _digest("\n".join(_lines(module)))
+
+
+def of_code(source: str) -> str:
+    return _digest(" ".join(_COMMENT.sub("", source).split()))
+
+
+def of_all(hashes: Iterable[str]) -> str:
+    return _digest(" ".join(known)) if (known := sorted(set(hashes))) else ""
