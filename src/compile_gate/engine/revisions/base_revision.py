@@ -1,7 +1,8 @@
 """The base revision of a run: its files, its cases and its baselines."""
 
+import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -96,18 +97,20 @@ class BaseRevision:
         loaded = self._once(suite_file, lambda: self._workspace.launcher.load(self._request(suite_file)))
         return {case.id: case for case in loaded.cases}
 
-    def _places_of(self, suite: str, first_guess: str) -> Iterator[Path]:
-        name = f"gate_{suite}.py"
-        yield (self._root / first_guess).with_name(name)
-        yield from (path for path in self._root.rglob("gate_*.py") if path.name == name)
+    def _file_of(self, case_id: str, beside: str) -> str | None:
+        """The suite that would have the case: in the same folder as the file `beside`, or wherever it was before."""
+        name = f"gate_{case_id.partition('/')[0]}.py"
+        places = itertools.chain([(self._root / beside).with_name(name)], self._root.rglob("gate_*.py"))
+        return next(
+            (str(path.relative_to(self._root)) for path in places if path.name == name and path.is_file()), None
+        )
 
     def find(self, ids: Sequence[str], suite_file: str) -> tuple[Load, CaseSpec] | None:
         """The case with one of these ids, and how to load it. `suite_file` is where the working tree has it."""
         self._once("", self._lay_out)
         for case_id in ids:
-            for path in self._places_of(case_id.partition("/")[0], suite_file):
-                if path.is_file() and (spec := self.cases_in(name := str(path.relative_to(self._root))).get(case_id)):
-                    return self._request(name), spec
+            if (file := self._file_of(case_id, suite_file)) and (spec := self.cases_in(file).get(case_id)):
+                return self._request(file), spec
         return None
 
     def doubt(self, inputs: Inputs) -> str:
