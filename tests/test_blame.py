@@ -9,6 +9,8 @@ from support import UNTIMED, Project
 
 from compile_gate.judge import renames
 
+pytestmark = pytest.mark.slow
+
 CLEAN = "def f(x):\n    return (x * 2).sin()\n"
 BROKEN = "def f(x):\n    y = x * 2\n    print(end='')\n    return y.sin()\n"
 SUITE = """

@@ -16,6 +16,8 @@ from compile_gate.records.inputs import Inputs
 from compile_gate.records.measurement import Missing
 from compile_gate.records.results import Figure
 
+pytestmark = pytest.mark.slow
+
 SUITE = """
 import ctypes, subprocess
 import model, looked_up, compiled_only

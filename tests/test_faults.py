@@ -25,6 +25,8 @@ from compile_gate.records.measurement import Kernels
 from compile_gate.records.protocol import Machine
 from compile_gate.records.results_files import dump_results
 
+pytestmark = pytest.mark.slow
+
 FAULTS = {
     "segfault": ("ctypes.string_at(0)", "crashed with SIGSEGV"),
     "exit": ("sys.exit(0)", "called exit(0)"),

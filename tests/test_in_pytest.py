@@ -31,6 +31,7 @@ def test_without_the_flag_the_plugin_does_nothing(project):
 
 
 @pytest.mark.parametrize("processes", ["0", "2"], ids=["plain", "xdist"])
+@pytest.mark.slow
 def test_with_the_flag_each_case_is_a_test_with_the_gates_verdict(project, processes):
     project.suite(
         """

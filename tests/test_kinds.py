@@ -3,6 +3,8 @@
 import pytest
 from support import TESTS, UNTIMED, Project, before_and_after, expectations
 
+pytestmark = pytest.mark.slow
+
 LIBRARY = """
 def normalize(x, checked):
     if checked and x.isnan().any():

@@ -19,6 +19,8 @@ from compile_gate.measure.workload import chunks
 from compile_gate.measure.workload.copies import Keep, Start
 from compile_gate.records.protocol import Machine, Tolerance
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def sizes(tmp_path_factory, device):

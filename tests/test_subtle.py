@@ -6,6 +6,8 @@ import re
 import pytest
 from support import TESTS, UNTIMED, Project, before_and_after, expectations
 
+pytestmark = pytest.mark.slow
+
 # These changes add work on the way to what they test.
 RULES = """
 [[overrides]]

@@ -277,6 +277,7 @@ DEFAULTS, TIGHT = rules(), rules('latency = { tolerance = "1%" }')
         {"environment": CPU, "spread": 0.1, "drift": 0.0, "pairs": True},
     ],
 )
+@pytest.mark.slow
 def test_at_most_one_run_in_a_hundred_is_a_false_alarm(machine):
     rng = random.Random(0)
     runs = [any(failed(simulate(rng, slowdown=1, **machine)) for _ in range(20)) for _ in range(300)]
