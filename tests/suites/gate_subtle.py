@@ -102,7 +102,7 @@ def small_steps(ctx, step):
     """Eager rounds each sum to bfloat16 and so loses every step. Fused, they add up."""
 
     def walk(x):
-        total = torch.ones_like(x)
+        total = 1 + x.abs() / 8  # a constant would be folded, with eager's rounding
         for _ in range(100):
             total = total + step()
         return total + 0.05 * F.dropout(x)
