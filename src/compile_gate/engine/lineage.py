@@ -55,7 +55,8 @@ def trace(
 ) -> Lineage:
     """`orphans` are the baseline files that have no case. Nothing is built unless a case has come and another gone."""
     in_base: dict[str, CaseSpec] = {}
-    moved, notes = review.moved_baselines(base, store) if base else {}, list[str]()
+    notes: list[str] = []
+    moved = review.moved_baselines(base, store) if base else {}
     if base:
         in_base, notes = review.cases_of_the_base(base, runner.workspace, catalogue, bool(store.files(runner.key)))
     former_ids = {new.id: old_id for (key, old_id), new in moved.items() if key == runner.key}

@@ -18,8 +18,8 @@ from compile_gate.records.wording import quote
 
 Frame = tuple[str, int]
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
-_GATE = f"{Path(__file__).parents[1]}{os.sep}"
-_LIBRARIES = (_TORCH, _GATE, sysconfig.get_path("stdlib") + os.sep)
+GATE = f"{Path(__file__).parents[1]}{os.sep}"
+_LIBRARIES = (_TORCH, GATE, sysconfig.get_path("stdlib") + os.sep)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _root = Path.cwd()
 
@@ -47,10 +47,15 @@ def in_text(text: str) -> list[Frame]:
     return [(file, int(line)) for file, line in _FRAME.findall(text)]
 
 
+def loaded_files() -> list[str]:
+    """The file of each module that has been imported."""
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return [file for file in files if isinstance(file, str)]
+
+
 def by_suffix(short: str) -> str | None:
     """The loaded file of the user's that torch abbreviated to `short`."""
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    return next((f for f in files if isinstance(f, str) and f.endswith(short) and not is_library(f)), None)
+    return next((file for file in loaded_files() if file.endswith(short) and not is_library(file)), None)
 
 
 def own(stack: Sequence[Frame]) -> Frame | None:
@@ -105,7 +110,7 @@ def of_exception(error: BaseException, kind: str = "raised", details: Iterable[s
 def print_traceback(error: BaseException) -> None:
     """Without the gate's own frames above the user's, which would crowd their output out of the log's end."""
     told = traceback.TracebackException.from_exception(error)
-    first = next((index for index, frame in enumerate(told.stack) if not frame.filename.startswith(_GATE)), 0)
+    first = next((index for index, frame in enumerate(told.stack) if not frame.filename.startswith(GATE)), 0)
     del told.stack[:first]
     sys.stderr.writelines(told.format())
 

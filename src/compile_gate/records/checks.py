@@ -34,7 +34,7 @@ class Fallback(Counted):
 
 
 class HostWork(Counted):
-    # A helper function adds one call and a module a few, so moving code about stays well under this. It is about 10 µs.
+    # A helper function adds one call and a module a few, so moving code about stays well under this.
     floor: Amount = 100
 
 

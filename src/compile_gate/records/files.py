@@ -106,7 +106,7 @@ def _failing_fast(schema: Any) -> Any:
 
 
 def _new_validator(kind: Any) -> TypeAdapter[Any] | SchemaValidator:
-    """A record's stops at the first bad entry of each collection, since an error is far larger than its entry."""
+    """For a record it stops at each collection's first bad entry, since an error is far larger than its entry."""
     if not dataclasses.is_dataclass(kind):
         return adapter(kind)
     return SchemaValidator(_failing_fast(adapter(kind).core_schema))

@@ -32,7 +32,8 @@ def _result(
     brief: Brief, findings: tuple[Finding, ...] = (), errors: tuple[Failure, ...] = (), **rest: Any
 ) -> CaseResult:
     rest.setdefault("verdict", verdict_of(findings, errors))
-    spec, rest["renamed_from"] = brief.spec, brief.stored_as
+    rest["renamed_from"] = brief.stored_as
+    spec = brief.spec
     return CaseResult(id=spec.id, runner=brief.runner, findings=findings, errors=errors, location=spec.location, **rest)
 
 

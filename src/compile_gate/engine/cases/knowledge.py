@@ -110,7 +110,8 @@ def _after_failure(brief: Brief, known: Known, step: Step, failed: Failed) -> Kn
 
 def _after_building(brief: Brief, known: Known, replies: dict[Build, protocol.Built]) -> Known:
     known = dataclasses.replace(known, pending=tuple(build for build in known.pending if build not in replies))
-    known = dataclasses.replace(known, base_doubt=max(known.base_doubt, *(each.doubt for each in replies.values())))
+    if doubts := [built.doubt for built in replies.values() if built.doubt]:
+        known = dataclasses.replace(known, base_doubt=known.base_doubt or doubts[0])
     first = {build.variant: built for build, built in replies.items() if build.sample == 0}
     for variant, built in first.items():
         if built.recording_problem and variant in SECOND_OPINIONS:

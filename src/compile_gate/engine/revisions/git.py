@@ -64,9 +64,9 @@ class Repository:
     def text(self, *words: str) -> str:
         return os.fsdecode(self.git(*words)).strip()
 
-    def entries(self, *words: str, feed: bytes = b"") -> list[str]:
+    def entries(self, *words: str) -> list[str]:
         """The output of a command that was given `-z`."""
-        return [os.fsdecode(entry) for entry in self.git(*words, feed=feed).split(b"\0") if entry]
+        return [os.fsdecode(entry) for entry in self.git(*words).split(b"\0") if entry]
 
     def setting(self, name: str, default: str) -> str:
         return self.text("config", "--default", default, "--get", name)

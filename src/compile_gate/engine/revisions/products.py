@@ -8,12 +8,12 @@ import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from fnmatch import fnmatch
 from pathlib import Path
 
 from compile_gate.engine.revisions.layout import Layout
 from compile_gate.engine.workers.launcher import without_secrets
 from compile_gate.engine.workers.process import Cancelled, Log, WorkerError
+from compile_gate.records.cases import matches
 from compile_gate.records.inputs import Inputs, is_installed
 from compile_gate.records.protocol import Refusal
 from compile_gate.records.wording import listed, quote
@@ -56,7 +56,7 @@ def build(command: Sequence[str], folder: Path, timeout_s: float, stop: threadin
 
 
 def _named(path: Path, patterns: Iterable[str]) -> bool:
-    return any(fnmatch(path.name, pattern) for pattern in patterns)
+    return any(matches(pattern, path.name) for pattern in patterns)
 
 
 def _some(paths: Iterable[Path], top: Path) -> str:
@@ -73,8 +73,8 @@ def doubt(layout: Layout, top: Path, changed: Mapping[Path, str], inputs: Inputs
     if pointers := read & layout.lacking:
         return f"It read {_some(pointers, layout.folder)}, of which this clone has only the pointer into Git LFS."
     code = {path.resolve() for path in read if _named(path, _CODE) and not _named(path, _VERSION_STAMPS)}
-    own_python = (path for path in code if not path.is_relative_to(Path(sys.prefix).resolve()))
-    borrowed = [path for path in own_python if not layout.shared.isdisjoint((path, *path.parents))]
+    not_pythons_own = (path for path in code if not path.is_relative_to(Path(sys.prefix).resolve()))
+    borrowed = [path for path in not_pythons_own if not layout.shared.isdisjoint((path, *path.parents))]
     imported = {top / os.path.relpath(file, layout.folder) for file in inputs.sources}
     sources = [
         path

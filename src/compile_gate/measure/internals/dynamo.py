@@ -79,9 +79,14 @@ def _is_on(compiler: Any, *options: str) -> bool:
     return any(settings.get(option) or getattr(torch._inductor.config, option) for option in options)
 
 
+def source_name(function: str) -> str:
+    """A function's name in its source, also for the part of it that Dynamo resumes after a graph break."""
+    return re.sub(r"torch_dynamo_resume_in_|_at_\d+", "", function)
+
+
 def _symbols(output: Any, fixed_at: dict[Any, list[frames.Frame]]) -> Iterator[Symbol]:
     shapes = output.shape_env
-    function = re.sub(r"torch_dynamo_resume_in_|_at_\d+", "", output.co_fields["co_name"])
+    function = source_name(output.co_fields["co_name"])
     for symbol, sources in shapes.var_to_sources.items():
         for source in sources if symbol.is_integer else ():
             name = source.name() if callable(source.name) else source.name

@@ -104,8 +104,7 @@ class InputWatch:
 
     def read(self, traced: Iterable[CodeType] = ()) -> Inputs:
         """All that the process has read so far. `traced` is the code that Dynamo read without running it."""
-        loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        modules = {file for file in loaded if isinstance(file, str)}
+        modules = set(frames.loaded_files())
         sources = {file for file in modules if file.endswith(".py") and not frames.is_library(file)}
         files = (modules | _native_libraries() | self._probed) - sources
         called = (entry.code for entry in self._profiler.getstats() if isinstance(entry.code, CodeType))

@@ -1,8 +1,6 @@
 """The calls that the host makes, of Python and of C functions, each put down to the user's line that led to it."""
 
 import os
-import re
-import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -13,13 +11,12 @@ from typing import Any
 import torch
 
 from compile_gate.measure import frames
-from compile_gate.measure.internals import threads
+from compile_gate.measure.internals import dynamo, threads
 from compile_gate.measure.probes.replay import Replay
 from compile_gate.measure.workload.driver import SEED, Driver
 from compile_gate.records.measurement import Event, HostWork
 
 Line = tuple[str, str, int]  # its file, its function and its number
-_GATE = f"{Path(__file__).parents[2]}{os.sep}"
 _NO_LINE: Line = ("", "", 0)
 _OUTSIDE, _OTHERS = "(outside your code)", "(others)"
 _MAX_FUNCTIONS = 20
@@ -30,8 +27,7 @@ class _Counter:
     """While `counts` is set, it gets each call. The hook calls no Python function, or Dynamo would compile that."""
 
     def __init__(self) -> None:
-        files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        self._users = {file for file in files if isinstance(file, str) and not frames.is_library(file)}
+        self._users = {file for file in frames.loaded_files() if not frames.is_library(file)}
         # How Inductor launches its kernels depends on its tuning and its caches, and is for `kernels` to judge.
         inductor = f"{Path(torch.__file__).parent / '_inductor'}{os.sep}"
         self._launching = (inductor, os.environ.get("TORCHINDUCTOR_CACHE_DIR", inductor))
@@ -39,7 +35,7 @@ class _Counter:
 
     def hear(self, frame: FrameType, event: str, _: Any) -> None:
         counts = self.counts
-        if counts is None or event not in ("call", "c_call") or frame.f_code.co_filename.startswith(_GATE):
+        if counts is None or event not in ("call", "c_call") or frame.f_code.co_filename.startswith(frames.GATE):
             return
         at: FrameType | None = frame.f_back if event == "call" else frame
         while at is not None and at.f_code.co_filename not in self._users:
@@ -72,8 +68,7 @@ def _passes(driver: Driver) -> list[dict[Line, int]]:
 
 
 def _function(line: Line) -> str:
-    name = re.sub(r"torch_dynamo_resume_in_|_at_\d+", "", line[1])
-    return _OUTSIDE if line == _NO_LINE else f"{frames.relative(line[0])}: {name}"
+    return _OUTSIDE if line == _NO_LINE else f"{frames.relative(line[0])}: {dynamo.source_name(line[1])}"
 
 
 def read(replay: Replay) -> HostWork:
