@@ -59,6 +59,10 @@ def old_rise(ctx):
     return with_figure([1.0, 2.0, 2.0])
 
 @quick
+def old_rise_with_other_outputs(ctx):
+    return workload(lambda x: x.cos() * (2 if REVISION else 3), metrics={"loss": 2.0 if REVISION else 1.0})
+
+@quick
 def further_rise(ctx):
     return with_figure([1.0, 2.0, 3.0])
 
@@ -89,7 +93,7 @@ def raises_in_the_base(ctx):
 def blamed(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("blamed") / "project")
     project.suite(HISTORY)
-    project.write("compile-gate.toml", '[rules]\ncustom = { tolerance = "10%" }\noutputs = { severity = "off" }')
+    project.write("compile-gate.toml", '[rules]\ncustom = { tolerance = "10%" }')
     assert project.gate("refresh", *UNTIMED).code == 0
     (path,) = project.root.glob("baselines/*/s/other_torch.json")
     stored = json.loads(path.read_text())
@@ -104,7 +108,10 @@ def inherited(run, name):
     return [finding for finding in run.case(name)["findings"] if finding["inherited"]]
 
 
-@pytest.mark.parametrize(("name", "check"), [("old_break", "graph_breaks"), ("old_rise", "custom")])
+@pytest.mark.parametrize(
+    ("name", "check"),
+    [("old_break", "graph_breaks"), ("old_rise", "custom"), ("old_rise_with_other_outputs", "outputs")],
+)
 def test_what_the_base_has_too_warns_and_invites_no_refresh(blamed, name, check):
     assert blamed.case(name)["verdict"] == "warn", blamed.output
     assert check in {finding["check"] for finding in inherited(blamed, name)}

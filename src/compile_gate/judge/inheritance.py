@@ -13,9 +13,13 @@ _INHERITED = "Inherited: the base revision has this too, so this change is not t
 _THERE_TOO = "The base revision has this too."
 
 
-def _failures(findings: tuple[Finding, ...]) -> list[Finding]:
+def _inheritable(findings: tuple[Finding, ...]) -> list[Finding]:
     """Times have their own way to the base revision, which is a pair."""
-    return [each for each in findings if each.severity == "fail" and each.check not in (*TIMED, "baseline")]
+    return [each for each in findings if each.severity != "info" and each.check not in (*TIMED, "baseline")]
+
+
+def _failures(findings: tuple[Finding, ...]) -> list[Finding]:
+    return [each for each in _inheritable(findings) if each.severity == "fail"]
 
 
 def other_software(result: CaseResult) -> list[str]:
@@ -41,7 +45,11 @@ def _is_alike(ours: Finding, theirs: Finding) -> bool:
 def _is_inherited(finding: Finding, of_the_base: list[Finding], beyond_the_base: list[Finding]) -> bool:
     """The base must fail by itself. Two steps that are each within the tolerance add up to a failure of the second."""
     theirs, ours = (
-        [each for each in findings if each.check == finding.check and each.acceptable]
+        [
+            each
+            for each in findings
+            if (each.check, each.severity) == (finding.check, finding.severity) and each.acceptable
+        ]
         for findings in (of_the_base, beyond_the_base)
     )
     if not ours:
@@ -67,15 +75,15 @@ def with_inheritance(
     result: CaseResult, base: CaseResult, rules: Rules, checks: frozenset[str], *, may_acquit: bool
 ) -> CaseResult:
     """`base` is the base revision's result for `checks`, against the same baseline."""
-    of_the_base, beyond_the_base = _failures(base.findings), None
+    of_the_base, beyond_the_base = _inheritable(base.findings), None
     if may_acquit and not other_software(result) and result.measurement and base.measurement:
         evidence = Evidence(result.measurement, facts_of(base.measurement), rules, checks)
-        beyond_the_base = _failures(judge_case(evidence).findings)
+        beyond_the_base = _inheritable(judge_case(evidence).findings)
 
     def settled(finding: Finding) -> Finding:
-        if not _failures((finding,)):
+        if not _inheritable((finding,)):
             return finding
-        if not finding.acceptable and _is_there_too(finding, result, base):
+        if finding.severity == "fail" and not finding.acceptable and _is_there_too(finding, result, base):
             return dataclasses.replace(finding, details=(_THERE_TOO, *finding.details))
         if finding.acceptable and beyond_the_base is not None and _is_inherited(finding, of_the_base, beyond_the_base):
             details = (_INHERITED, *finding.details)
