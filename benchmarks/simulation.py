@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from compile_gate.engine.cases import planner, steps
 from compile_gate.engine.cases.brief import Brief, Room
-from compile_gate.engine.timing.sampling import Sample
+from compile_gate.engine.timing.samples import Sample
 from compile_gate.records.cases import CaseSpec
 from compile_gate.records.checks import TIMED, Rules
 from compile_gate.records.measurement import Facts, Measurement

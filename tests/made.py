@@ -33,7 +33,7 @@ def rules(text=""):
     return parse_config(f"[rules]\n{text}".encode(), "compile-gate.toml").rules
 
 
-def series(times, **stages):
+def series(times, device_us=(), **stages):
     middle = sorted(times)[len(times) // 2]
     return Series(
         typical_us=tuple(times),
@@ -41,12 +41,14 @@ def series(times, **stages):
         quantiles_us=tuple(middle * (0.9 + step / 100) for step in range(21)),
         mean_us=middle,
         wall_us=middle,
+        device_us=tuple(device_us),
+        kernels_us={"gemm": device_us[0]} if device_us else {},
         stages_us={name: tuple(values) for name, values in stages.items()},
     )
 
 
-def timing(times=STEADY, eager=2000.0, stages=None, **fields):
-    return Timing(subject=series(times, **stages or {}), eager=series([eager] * len(times)), **fields)
+def timing(times=STEADY, eager=2000.0, stages=None, device_us=(), **fields):
+    return Timing(subject=series(times, device_us, **stages or {}), eager=series([eager] * len(times)), **fields)
 
 
 def scaled(factor, times=STEADY):

@@ -318,6 +318,30 @@ def test_a_spent_time_budget_ends_the_sampling_with_whole_samples(exclusive):
     assert Script(subject_us=1500, footprint=8).run().measurement.timing.processes == 5
 
 
+def test_a_cold_first_pair_does_not_spend_the_time_budget():
+    class ColdBase(Script):
+        def execute(self, step):
+            outcome, seconds = super().execute(step)
+            is_cold = isinstance(step, steps.Await) and steps.Build(variant=of_base(COMPILED), sample=1) in step.builds
+            return outcome, 900 if is_cold else seconds
+
+    result = ColdBase(subject_us=10000, base_ratio=10).run(pairing="base")
+    assert result.verdict == "fail" and len(result.measurement.timing.base_ratios) == 5
+
+
+def test_on_a_gpu_the_base_compiles_after_the_change_whose_tuning_it_takes():
+    script = Script()
+    script.run(pairing="against", stored=None)
+    waits = {order.build.variant: order.after.variant for order in script.steps[1].orders if order.after}
+    assert waits == {of_base(COMPILED): COMPILED}
+
+
+def test_the_reference_of_a_random_case_in_half_precision_is_made_while_the_subject_compiles():
+    script = Script(random=True, half_precision=True)
+    assert script.run().verdict == "pass" and script.starts == [[EAGER, COMPILED], [ALIGNED, REFERENCE]]
+    assert script.names == "Start Start Draw Draw Compare Time Count Stop"
+
+
 @pytest.mark.parametrize(
     ("ratio", "verdict", "words"), [(1.0, "warn", "Drift on the base"), (2.0, "fail", "beside the base")]
 )

@@ -9,11 +9,9 @@ import pytest
 import simulation
 from made import CPU, GPU, STEADY, case, failed, judge, measurement, rules, scaled, series, timing
 
-from compile_gate.engine.timing import sampling
 from compile_gate.engine.timing.control import Control
 from compile_gate.judge.accept import accepted
-from compile_gate.records.measurement import CompileCost, Flops, Kernels, Profile
-from compile_gate.records.protocol import Block
+from compile_gate.records.measurement import CompileCost, Kernels, Profile
 
 
 def status(judgement, name="latency"):
@@ -63,11 +61,10 @@ def test_eager_tells_who_got_slower():
     assert "Eager got slower too" in messages(judge(measurement(timing=timing(scaled(1.5), eager=3000.0))))
 
 
-def test_a_disturbed_machine_convicts_only_code_that_does_more_work():
+def test_a_disturbed_machine_does_not_convict():
     slow = timing(scaled(1.5), disturbances=("Another process was using the GPU.",))
     assert not failed(judge(measurement(timing=slow)))
     assert "Another process" in messages(judge(measurement(timing=slow)))
-    assert "latency" in failed(judge(measurement(timing=slow, flops=Flops(per_call=2e9))))
 
 
 @pytest.mark.parametrize(
@@ -101,8 +98,7 @@ def on_a_host(factor=1.0, host=1.0, device_us=100, eager=None, threaded=False, *
         pytest.param(on_a_host(1.15, 1.0), "worse", id="slower code"),
         pytest.param(on_a_host(1.32, 1.15), "worse", id="slower code on a slower host"),
         pytest.param(on_a_host(1.07, 0.93), "worse", id="slower code on a faster host"),
-        pytest.param(on_a_host(1.0, 0.85), "inconclusive", id="a faster host may hide slower code"),
-        pytest.param(on_a_host(1.0, 0.5), "inconclusive", id="but the control alone never convicts"),
+        pytest.param(on_a_host(1.0, 0.5), "unchanged", id="the control alone never accuses"),
         pytest.param(on_a_host(0.85, 0.8), "unchanged", id="the control gains more than the case"),
         pytest.param(on_a_host(1.0, 0.7, threaded=True), "unchanged", id="a backward gains nothing"),
         pytest.param(on_a_host(1.1, 1.6), "unchanged", id="the control loses more than the case"),
@@ -120,11 +116,6 @@ def test_a_gpu_that_waits_for_the_host_is_judged_at_the_hosts_speed(now, expecte
     judgement = judge(now, on_a_host())
     assert status(judgement) == status(judgement, "stage `a`") == expected
     assert bool(failed(judgement)) == (expected == "worse")
-
-
-def test_a_slowdown_that_a_faster_host_may_hide_is_settled_by_a_pair():
-    assert judge(on_a_host(1.0, 0.85), on_a_host(), pairing="base", final=False).more.paired
-    assert judge(on_a_host(0.85, 0.85), on_a_host(), pairing="base", final=False).more is None
 
 
 def test_a_finding_says_what_was_allowed_for_the_host():
@@ -304,51 +295,3 @@ def test_the_slowdown_shown_as_detectable_is_mostly_detected(host):
     shown = sorted(simulate(rng, slowdown=1, **machine).figures[0].detectable for _ in range(101))[50]
     assert 0.05 < shown < 0.15
     assert sum("latency" in failed(simulate(rng, slowdown=1 + shown, **machine)) for _ in range(200)) >= 140
-
-
-class Machine:
-    """A clock, and workers whose speed follows it."""
-
-    def __init__(self):
-        self.now, self.order = 0.0, []
-
-    def worker(self, name, time_us):
-        def block(seconds):
-            self.now += seconds
-            self.order.append(name)
-            return Block(calls_us=((time_us(self.now),) * 3,), wall_us=time_us(self.now))
-
-        return block
-
-
-def test_alternating_blocks_cancel_a_machine_that_slows_down():
-    machine = Machine()
-    timers = {
-        "subject": machine.worker("A", lambda t: 115 * (1 + t)),
-        "base": machine.worker("B", lambda t: 100 * (1 + t)),
-    }
-    sample = sampling.alternate(timers, 0.01, 2.0, clock=lambda: machine.now)
-    assert "ABBAABBA" in "".join(machine.order)
-    assert sample.base_ratio() == pytest.approx(1.15, rel=0.01)
-
-
-def test_warm_up_lasts_until_the_time_is_steady():
-    machine = Machine()
-    timers = {"subject": machine.worker("A", lambda t: max(100, 1000 - 5000 * t))}
-    summary = sampling.summarize([sampling.alternate(timers, 0.01, 2.0, clock=lambda: machine.now)])
-    assert summary.subject.percentile(100) == 100
-    assert machine.now < 0.5  # and it stopped as soon as the answer was clear
-
-
-def test_noise_is_sampled_only_until_the_time_is_spent():
-    machine, rng = Machine(), random.Random(0)
-    sampling.alternate(
-        {"subject": machine.worker("A", lambda t: rng.uniform(50, 500))}, 0.001, 1.0, clock=lambda: machine.now
-    )
-    assert 1.0 <= machine.now < 1.6
-
-
-def test_a_rare_slow_call_counts():
-    block = Block(calls_us=((900.0, 900.0), *[(10.0, 10.0)] * 9), wall_us=99)
-    summary = sampling.summarize([sampling.Sample({"subject": [block]})]).subject
-    assert (summary.typical_us, summary.percentile(50)) == ((99.0,), 10.0)

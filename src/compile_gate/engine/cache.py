@@ -75,3 +75,11 @@ def open_cache(limit_bytes: float, otherwise: Path) -> Iterator[Cache]:
     if _size(cache.compiled) > limit_bytes:
         with suppress(OSError), locks.held(str(folder / "in-use"), exclusive=True, while_waiting=_in_use):
             shutil.rmtree(cache.compiled, ignore_errors=True)
+
+
+def share_tuning(source: Path, target: Path) -> None:
+    """Copy the choices that Inductor made by timing kernels from one of its caches to another, and nothing else."""
+    for path in (*source.glob("*/*.best_config"), *source.glob("cache/*")):
+        copy = target / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)

@@ -7,7 +7,7 @@ from compile_gate.judge.case import headlines
 from compile_gate.judge.known import unmatched
 from compile_gate.judge.programs import same_graph_autotuned
 from compile_gate.judge.timing import statistics
-from compile_gate.judge.timing.stored import StoredComparison, noise_of
+from compile_gate.judge.timing.stored import StoredTimes, noise_of
 from compile_gate.records.baselines import facts_of
 from compile_gate.records.checks import CHECKS, needed_fields
 from compile_gate.records.measurement import Event, Facts, Flops, HostWork, Measurement, Shapes, differences
@@ -60,17 +60,19 @@ def _same(name: str, old: Any, new: Any) -> bool:
     return bool(old == new)
 
 
-def _times_moved(comparison: StoredComparison) -> bool:
+def _times_moved(comparison: StoredTimes) -> bool:
     new, old = comparison.timings
     if old.subject.stages_us.keys() != new.subject.stages_us.keys() or (old.disturbances and not new.disturbances):
         return True
-    if new.control_us and not old.control_us:
+    if (new.control_us and not old.control_us) or (new.subject.device_us and not old.subject.device_us):
         return True
     pairs = [(new.subject.typical_us, old.subject.typical_us)]
     pairs += [(times, old.subject.stages_us[name]) for name, times in new.subject.stages_us.items()]
     estimates = [comparison.estimate(now, before, 0.0) for now, before in pairs]
     if new.speedups and old.speedups:
         estimates.append(statistics.against_stored(new.speedups, old.speedups, noise_of(comparison.now)))
+    if new.subject.device_us:
+        estimates.append(statistics.against_stored(new.subject.device_us, old.subject.device_us, statistics.KERNELS))
     # A verdict needs more than three standard errors, so whatever `check` would fail is recorded.
     return any(abs(estimate.mean) > 3 * estimate.error() for estimate in estimates)
 
@@ -132,7 +134,7 @@ def accepted(case: CaseResult, old: Facts | None, checks: frozenset[str] = froze
             environment = dataclasses.replace(environment, device=kept.device, cpu=kept.cpu, threads=kept.threads)
     elif old.timing and not other_hardware:
         due = changed or old.environment != environment or flagged & {"latency", "speedup"}
-        if timing.processes < 2 or not (due or _times_moved(StoredComparison(case.measurement, old))):
+        if timing.processes < 2 or not (due or _times_moved(StoredTimes(case.measurement, old))):
             timing = old.timing
     if timing is not old.timing:  # new times go with the compile that gave them
         sections |= {name: section for name in ("kernels", "memory") if (section := getattr(new, name))}

@@ -81,9 +81,13 @@ def over_budget(
     return evidence.finding(check, message, **fields)
 
 
-def diff(before: Mapping[str, float], now: Mapping[str, float]) -> tuple[str, ...]:
-    """The names whose counts moved most."""
+def diff(before: Mapping[str, float], now: Mapping[str, float], unit: str = "") -> tuple[str, ...]:
+    """The names whose amounts moved most."""
+
+    def shown(value: float) -> str:
+        return show(value, unit) if unit else f"{value:g}"
+
     moves = {name: now.get(name, 0) - before.get(name, 0) for name in before.keys() | now.keys()}
     ranked = sorted((name for name, move in moves.items() if move), key=lambda name: (-abs(moves[name]), name))
-    rows = [f"{quote(name)}: {before.get(name, 0):g} → {now.get(name, 0):g}" for name in ranked[:_DIFF_ROWS]]
+    rows = [f"{quote(name)}: {shown(before.get(name, 0))} → {shown(now.get(name, 0))}" for name in ranked[:_DIFF_ROWS]]
     return (*rows, *([f"and {len(ranked) - _DIFF_ROWS} more"] if len(ranked) > _DIFF_ROWS else []))

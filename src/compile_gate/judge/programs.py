@@ -36,3 +36,9 @@ def same_graph_autotuned(now: Facts, before: Facts) -> bool:
     if not (a and b and (a.ops, a.graphs) == (b.ops, b.graphs)) or compare(now, before) == "other graph":
         return False
     return (a.autotuned and b.autotuned) or _only_padding_grew(now.kernels, before.kernels)
+
+
+def other_kernels(now: Facts, before: Facts) -> bool:
+    """Whether the autotuner did choose otherwise. All processes of a run share its choice."""
+    other_families = bool(now.kernels and before.kernels and now.kernels.families != before.kernels.families)
+    return same_graph_autotuned(now, before) and (other_families or compare(now, before) == "same graph, other tuning")

@@ -1,4 +1,4 @@
-"""Kernels, launches and guards stand in for time. A change that pays for a rise in them only warns."""
+"""Some counts, and device time, stand in for wall time. A change that pays for a rise in them only warns."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from compile_gate.judge.evidence import Evidence, Outcome, StandIn
 from compile_gate.records.checks import CHECKS, Group
 from compile_gate.records.quantities import show
 from compile_gate.records.results import Failure, Figure, Finding
+from compile_gate.records.timing import DEVICE_TIME, WALL_TIME
 from compile_gate.records.wording import listed
 
 
@@ -22,7 +23,10 @@ def _gains(outcomes: Sequence[Outcome | Failure], evidence: Evidence) -> list[Fi
     failed = {each.check for each in outcomes if isinstance(each, Finding) and each.severity == "fail"}
     if any(CHECKS[check].group in (Group.RIGHT, Group.COMPILED) for check in failed):
         return []
-    if any(figure.check == "latency" and figure.status == "worse" for figure in figures):
+    times = {figure.name: figure.status for figure in figures if figure.check == "latency"}
+    if times.get(WALL_TIME) == "better":  # only that pays for more device time, as it does for a CUDA graph's copies
+        times.pop(DEVICE_TIME, None)
+    if "worse" in times.values():
         return []
     paying = {"memory"} if _hides_work(evidence) else {"memory", "flops"}
     better = (figure for figure in figures if figure.status == "better")

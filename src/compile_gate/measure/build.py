@@ -17,7 +17,7 @@ from compile_gate.measure import blame, builders, machine
 from compile_gate.measure.gpu_turns import GpuTurns
 from compile_gate.measure.internals import dynamo, inductor, precision
 from compile_gate.measure.observers.attached import Observers
-from compile_gate.measure.probes import about, memory
+from compile_gate.measure.probes import about, device_time, memory
 from compile_gate.measure.probes.replay import BlindError, Replay
 from compile_gate.measure.probes.timing import Stopwatch
 from compile_gate.measure.suites import Case
@@ -101,8 +101,10 @@ class RunningBuild:
         return self._observers.dynamo.traced_code
 
     def answer(self, request: protocol.BuildRequest) -> object:
-        if isinstance(request, protocol.TimeBlock):  # the engine holds the device for this
+        if isinstance(request, protocol.TimeBlock):  # the engine holds the device for these two
             return self._time_block(request)
+        if isinstance(request, protocol.TimeOnDevice):
+            return device_time.measure(self._driver, request)
         with self._turns.taking("shared"):
             match request:
                 case protocol.RunPass():

@@ -170,6 +170,24 @@ class Block(Record):
     graph_runs: float | None = None  # per pass
 
 
+class TimeOnDevice(Record):
+    """Time the GPU's own work. This leaves the host slower for good, so it comes after the last `TimeBlock`.
+
+    With `rest`, the GPU pauses after each pass for as long as that took, and so stays under its power cap.
+    """
+
+    passes: int
+    rest: bool = False
+
+
+class DeviceTime(Record):
+    """Per call: in all, and by family of kernels. `problem` says why there is no time."""
+
+    total_us: float = 0.0
+    kernels_us: dict[str, float] = field(default_factory=dict)
+    problem: str = ""
+
+
 class Count(Record):
     """Run the probes that slow a process down for good, after all timing. The reply is the whole `Measurement`."""
 
@@ -194,5 +212,5 @@ class Refusal(Record):
     output_overwritten: bool = False  # the workload read an output of an earlier CUDA graph replay
 
 
-BuildRequest = RunPass | Finish | RecordReference | Draw | Compare | TimeBlock | Count
+BuildRequest = RunPass | Finish | RecordReference | Draw | Compare | TimeBlock | TimeOnDevice | Count
 Request = Fork | Reap | Serve | Inspect | Load | Prepare | BuildRequest

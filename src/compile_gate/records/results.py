@@ -15,6 +15,7 @@ Severity = Literal["fail", "warn", "info"]
 Verdict = Literal["pass", "warn", "fail", "error"]
 CaseVerdict = Literal["pass", "warn", "fail", "error", "skip"]
 Status = Literal["unchanged", "better", "worse", "inconclusive", "new"]
+Basis = Literal["stored", "paired", "budget"]  # what a time is compared with
 Program = Literal["same graph", "same graph, other tuning", "other graph"]
 _EXIT_CODES: dict[Verdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3}
 
@@ -47,6 +48,7 @@ class Figure(Record):
     allowed: str = ""
     detectable: float | None = None
     status: Status = "new"
+    basis: Basis | None = None  # for a time
 
 
 class Failure(Record):

@@ -62,7 +62,7 @@ def _summary_row(case: CaseResult) -> list[str]:
     timing = case.measurement.timing if case.measurement else None
     if timing is None:
         return [view.title(case), view.compiled(case), *[""] * (len(_SUMMARY) - 2)]
-    times, latency, repaid = timing.subject, view.figure_row(case, "latency"), view.break_even(case)
+    times, latency, repaid = timing.subject, view.time_row(case), view.break_even(case)
     spread = (times.percentile(50), times.mean_us, times.percentile(95), times.percentile(0), times.percentile(100))
     return [
         view.title(case),

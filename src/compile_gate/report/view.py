@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from compile_gate.records.measurement import Event
 from compile_gate.records.quantities import show, show_change
 from compile_gate.records.results import Account, CaseResult, Figure, Finding, Results
+from compile_gate.records.timing import DEVICE_TIME, WALL_TIME
 from compile_gate.records.wording import plural, quote
 from compile_gate.report.text import command
 
@@ -165,13 +166,23 @@ def row(figure: Figure) -> Row:
 
 
 def moved_rows(case: CaseResult) -> list[Row]:
-    """The figures that moved, and latency in any case."""
+    """The figures that moved, and the times in any case."""
     moved = [f for f in case.figures if f.status in ("worse", "better", "inconclusive")]
-    return [row(f) for f in case.figures if moved and (f in moved or (f.name == "latency" and f.baseline))]
+    return [
+        row(f) for f in case.figures if moved and (f in moved or (f.name in (WALL_TIME, DEVICE_TIME) and f.baseline))
+    ]
 
 
 def figure_row(case: CaseResult, name: str) -> Row:
     return next((row(figure) for figure in case.figures if figure.name == name), Row(name, "", "", "", "", "", ""))
+
+
+def time_row(case: CaseResult) -> Row:
+    """The wall time. Where only device time could be compared, the change is that figure's, and says so."""
+    wall, device = figure_row(case, WALL_TIME), figure_row(case, DEVICE_TIME)
+    if wall.baseline or not device.baseline:
+        return wall
+    return dataclasses.replace(wall, change=f"{device.change} on the device", detectable=device.detectable)
 
 
 def break_even(case: CaseResult) -> int | None:

@@ -15,7 +15,8 @@ from compile_gate.engine.cases.brief import Brief
 from compile_gate.engine.cases.executor import Executor
 from compile_gate.engine.cases.knowledge import SECOND_OPINIONS
 from compile_gate.engine.cases.steps import Order
-from compile_gate.engine.timing.sampling import Sample, TimedAs, Timer
+from compile_gate.engine.timing.samples import Sample, TimedAs
+from compile_gate.engine.timing.sampling import Timers
 from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.measure import blame, frames, machine
@@ -100,7 +101,7 @@ class _LocalHost:
     def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
         return built
 
-    def time(self, timers: Mapping[TimedAs, Timer], tolerance: float) -> Sample:
+    def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
         raise ValueError("Builds that share a process cannot be timed against each other.")
 
     def stop(self) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 from functools import cached_property
 
-from compile_gate.engine.timing.sampling import TimedAs
+from compile_gate.engine.timing.samples import TimedAs
 from compile_gate.judge.evidence import Pairing
 from compile_gate.records.cases import CaseSpec
 from compile_gate.records.checks import CHECKS, RIGHT, TIMED, Closeness, Rules
@@ -55,6 +55,11 @@ class Brief(Record):
     def subject(self) -> Variant:
         """The build that is gated."""
         return EAGER if self.spec.eager_only else COMPILED
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether Inductor picks some of its kernels by timing them, as it does in every mode on a GPU."""
+        return bool(self.environment.cuda) or self.spec.mode.startswith("max-autotune")
 
     @cached_property
     def builds(self) -> tuple[Variant, ...]:

@@ -17,6 +17,9 @@ RECORDED_PASSES = 3
 MAX_PASSES = 12
 _MIN_DRAWS, _MAX_DRAWS, _DRAWING_S = 16, 64, 5.0
 _MAX_CALLS_IN_A_BLOCK = 2000
+# Kernels repeat far better than wall time does, so a few passes give their time.
+_DEVICE_TIMING_S, _MIN_DEVICE_PASSES, _MAX_DEVICE_PASSES = 0.05, 3, 15
+_LONG_PASS_S = 1.0  # one such pass holds enough kernels by itself
 _PHASES = ("factory", "first pass", "later passes")
 
 
@@ -82,6 +85,14 @@ class BuildGroup:
         blocks: list[protocol.Block] = self._ask(protocol.TimeBlock(passes=passes), protocol.Block, "timing")
         self._last_block = max(blocks, key=lambda block: block.wall_us)
         return self._last_block
+
+    def time_on_device(self, rest: bool) -> protocol.DeviceTime:
+        assert self._last_block
+        pass_s = self._last_block.wall_us * len(self._last_block.calls_us) / 1e6
+        passes = min(max(round(_DEVICE_TIMING_S / pass_s), _MIN_DEVICE_PASSES), _MAX_DEVICE_PASSES)
+        request = protocol.TimeOnDevice(passes=1 if pass_s > _LONG_PASS_S else passes, rest=rest)
+        times: list[protocol.DeviceTime] = self._ask(request, protocol.DeviceTime, "timing its kernels")
+        return max(times, key=lambda each: (bool(each.problem), each.total_us))
 
     def count(self) -> Measurement:
         found: Measurement = self._ask(protocol.Count(), Measurement)[0]

@@ -8,7 +8,7 @@ from compile_gate.engine.cases import base_notes
 from compile_gate.engine.cases.brief import Brief, of_base
 from compile_gate.engine.cases.knowledge import SAMPLING, Known
 from compile_gate.engine.cases.steps import Failed
-from compile_gate.engine.timing import sampling
+from compile_gate.engine.timing.samples import summarize
 from compile_gate.judge import accounts, arbiter, programs, same_work, wording
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.checks import fallback
@@ -150,7 +150,7 @@ def _with_times(brief: Brief, known: Known, now: Measurement) -> Measurement:
         runs = dataclasses.replace(runs, later=tuple(sorted(timed.union(runs.later))))
     if not unsettled and "recompiles" in brief.checks and any(block.compiled_meanwhile for block in blocks):
         unsettled = Event(kind="other", details=("something in it keeps changing",))
-    return dataclasses.replace(now, timing=sampling.summarize(samples), graph_runs=runs, unsettled=unsettled)
+    return dataclasses.replace(now, timing=summarize(samples), graph_runs=runs, unsettled=unsettled)
 
 
 def _measurement(brief: Brief, known: Known) -> Measurement:
@@ -161,6 +161,8 @@ def _measurement(brief: Brief, known: Known) -> Measurement:
 
 def _base_facts(brief: Brief, known: Known, now: Measurement) -> Facts:
     base = same_work.without_other_work(_joined(known, of_base(brief.subject), of_base(EAGER)), brief.measured)
+    if base.compile_cost and base.compile_cost.autotuned:  # it took over the change's tuning, so it was not cold
+        base = dataclasses.replace(base, compile_cost=dataclasses.replace(base.compile_cost, cold=False))
     return facts_of(dataclasses.replace(base, environment=now.environment))  # one environment runs both revisions
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Protocol, TypeVar
@@ -11,7 +11,8 @@ from compile_gate.engine.cases import steps
 from compile_gate.engine.cases.builds import BuildGroup, Member
 from compile_gate.engine.cases.steps import Build, Failed, Order, Outcome, Step
 from compile_gate.engine.parallel import in_parallel
-from compile_gate.engine.timing.sampling import Sample, TimedAs, Timer
+from compile_gate.engine.timing.samples import Sample, TimedAs
+from compile_gate.engine.timing.sampling import Timers
 from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.records import protocol
@@ -49,7 +50,7 @@ class Host(Protocol):
     def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
         """Returns it with what only the host can add."""
 
-    def time(self, timers: Mapping[TimedAs, Timer], tolerance: float) -> Sample: ...
+    def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample: ...
 
     def stop(self) -> None:
         """End all workers, also those that are still building, and give up the admission."""
@@ -89,13 +90,18 @@ class Executor:
             replies = in_parallel(lambda build: _blaming(build.variant, partial(action, build)), builds, len(builds))
         return dict(zip(builds, replies, strict=True))
 
-    def _start(self, order: Order) -> protocol.Built:
+    def _start(self, order: Order, ahead: Future[protocol.Built] | None) -> protocol.Built:
+        wait([ahead] if ahead else [])
         variant = order.build.variant
         group = self._groups[order.build] = BuildGroup(self._host.start(variant), self._host.timeout_s)
         return self._host.note_built(variant, group.start(self._host.request(order), order.passes, draws=order.draws))
 
-    def _timer(self, build: Build) -> Timer:
-        return lambda seconds: _blaming(build.variant, partial(self._groups[build].time_block, seconds))
+    def _timers(self, build: Build) -> Timers:
+        group = self._groups[build]
+        return Timers(
+            block=lambda seconds: _blaming(build.variant, partial(group.time_block, seconds)),
+            on_device=lambda rest: _blaming(build.variant, partial(group.time_on_device, rest)),
+        )
 
     def _outcome(self, step: Step) -> Outcome:
         groups = self._groups
@@ -106,7 +112,8 @@ class Executor:
                 if step.need:
                     self._host.admit(step.need)
                 for order in step.orders:
-                    self._building[order.build] = self._host.in_background(partial(self._start, order))
+                    ahead = self._building.get(order.after) if order.after else None
+                    self._building[order.build] = self._host.in_background(partial(self._start, order, ahead))
             case steps.Await():
                 return {build: _blaming(build.variant, self._building.pop(build).result) for build in step.builds}
             case steps.BorrowReference():
@@ -117,7 +124,7 @@ class Executor:
                 return self._each([step.by], lambda build: groups[build].compare(step.request))[step.by]
             case steps.Time():
                 return self._host.time(
-                    {name: self._timer(build) for name, build in step.builds.items()}, step.tolerance
+                    {name: self._timers(build) for name, build in step.builds.items()}, step.tolerance
                 )
             case steps.Count():
                 return self._each(step.builds, lambda build: groups[build].count())

@@ -7,7 +7,7 @@ from typing import Literal, cast
 from compile_gate.engine.cases import steps
 from compile_gate.engine.cases.brief import Brief
 from compile_gate.engine.cases.steps import Build, Failed, Goal, Outcome, Step
-from compile_gate.engine.timing.sampling import Sample
+from compile_gate.engine.timing.samples import Sample
 from compile_gate.records import protocol
 from compile_gate.records.measurement import Measurement, Missing
 from compile_gate.records.record import Record
@@ -133,7 +133,9 @@ def _after_timing(known: Known, step: steps.Time, sample: Sample) -> Known:
 
 def _phase(known: Known, step: Step) -> str:
     if any(build.sample for build in known.live):
-        return SAMPLING
+        # The base's first build may compile from nothing, which says little of what further samples cost.
+        of_base = {build for build in (*known.live, *known.timed) if build.variant.revision is Revision.BASE}
+        return "the first pair" if of_base and of_base.issubset(known.live) else SAMPLING
     if known.live and known.live[0].variant in SECOND_OPINIONS:
         return known.live[0].variant.label
     return _PHASES[type(step)]

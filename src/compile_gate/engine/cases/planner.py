@@ -13,9 +13,9 @@ from compile_gate.judge import arbiter
 from compile_gate.judge.evidence import More
 from compile_gate.records import protocol
 from compile_gate.records.results import CaseResult
-from compile_gate.records.variants import ALIGNED, EAGER, REFERENCE, Variant
+from compile_gate.records.variants import ALIGNED, COMPILED, EAGER, REFERENCE, Variant
 
-# If a build takes no more than this share of the device, the aligned one compiles beside the subject, and not after.
+# If a build takes no more than this share of the device, second opinions are made beside the subject, and not after.
 _SMALL_SHARE = 0.125
 
 
@@ -58,8 +58,11 @@ def _start_first_builds(brief: Brief, known: Known) -> steps.Start | None:
     if _footprint(brief, known) is None or _takes_turns(brief, known, len(first)) or not may_grow:
         waiting = [] if known.live else waiting[:1]
     recorded = {variant: brief.recorded if variant in brief.builds else frozenset() for variant in waiting}
+    # Two compiles that run at once would each tune for themselves, and the pair would then differ by their luck.
+    after = {of_base(COMPILED): Build(variant=COMPILED)} if brief.is_tuned else {}
     orders = [
-        Order(build=Build(variant=each), recorded=recorded[each], readings=brief.readings(each)) for each in waiting
+        Order(build=Build(variant=each), recorded=recorded[each], readings=brief.readings(each), after=after.get(each))
+        for each in waiting
     ]
     return _start(brief, known, orders) if orders else None
 
@@ -81,9 +84,12 @@ def _order_opinion(brief: Brief, known: Known, variant: Variant) -> Order:
     )
 
 
+def _is_untried(known: Known, variant: Variant) -> bool:
+    return variant not in known.built | known.unavailable and Build(variant=variant) not in known.live
+
+
 def _wants_aligned(brief: Brief, known: Known) -> bool:
-    untried = ALIGNED not in known.built | known.unavailable and Build(variant=ALIGNED) not in known.live
-    return untried and _is_random(brief, known) and "randomness" in brief.recorded
+    return _is_untried(known, ALIGNED) and _is_random(brief, known) and "randomness" in brief.recorded
 
 
 def _wants_to_borrow(brief: Brief, known: Known) -> bool:
@@ -101,8 +107,11 @@ def _beside_the_builds(brief: Brief, known: Known) -> Step | None:
     """Work on values that need not wait for the builds that are still compiling."""
     settled = [build for build in known.live if build.sample == 0 and build not in known.pending]
     is_small = _SMALL_SHARE * brief.room.device_bytes >= (_footprint(brief, known) or 0)
-    if settled and is_small and not known.alone and _wants_aligned(brief, known):
-        return steps.Start(orders=(_order_opinion(brief, known, ALIGNED),), need=None, goal=known.goal)
+    opinions = [ALIGNED] if _wants_aligned(brief, known) else []
+    opinions += [REFERENCE] if _is_untried(known, REFERENCE) and _reference_draws(brief, known) else []
+    if settled and is_small and not known.alone and opinions:
+        orders = tuple(_order_opinion(brief, known, opinion) for opinion in opinions)
+        return steps.Start(orders=orders, need=None, goal=known.goal)
     if Build(variant=EAGER) in settled and _wants_to_borrow(brief, known):
         return steps.BorrowReference(by=Build(variant=EAGER))
     undrawn = tuple(build for build in settled if build.variant in brief.builds and build.variant not in known.drawn)
@@ -149,9 +158,7 @@ def _second_opinion(brief: Brief, known: Known) -> Variant | None:
     # A borrowed reference may have used caches that eager filled in its own precision, so it can only acquit.
     doubted = known.borrowed == "recorded" and arbiter.convicted_by_reference(known.comparison, brief.rules)
     skewed = _reference_draws(brief, known) and arbiter.differs_at_random(known.comparison, brief.rules)
-    if REFERENCE not in known.built | known.unavailable and (
-        doubted or skewed or arbiter.wants_reference(known.comparison, brief.rules)
-    ):
+    if _is_untried(known, REFERENCE) and (doubted or skewed or arbiter.wants_reference(known.comparison, brief.rules)):
         return REFERENCE
     return ALIGNED if _wants_aligned(brief, known) else None
 

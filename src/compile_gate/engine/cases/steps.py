@@ -1,6 +1,6 @@
 """The steps that the planner can ask for, and what an executor answers."""
 
-from compile_gate.engine.timing.sampling import Sample, TimedAs
+from compile_gate.engine.timing.samples import Sample, TimedAs
 from compile_gate.engine.workers.admission import Need
 from compile_gate.records import protocol
 from compile_gate.records.measurement import Measurement
@@ -26,6 +26,7 @@ class Order(Record):
     passes: int | None = None  # None: as many as it takes to settle
     half_precision: bool = False  # for the reference
     draws: bool = False  # the reference samples its random values too
+    after: Build | None = None  # it begins once this build has settled, whose tuning it then finds in the cache
 
 
 class Goal(Record):

@@ -9,15 +9,16 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from compile_gate.engine.cases.brief import Brief
+from compile_gate.engine.cache import share_tuning
+from compile_gate.engine.cases.brief import Brief, of_base
 from compile_gate.engine.cases.steps import Build, Order
 from compile_gate.engine.parallel import in_parallel
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.runner import Runner
-from compile_gate.engine.timing import sampling
 from compile_gate.engine.timing.case_turns import CaseTurns
-from compile_gate.engine.timing.control import Control
 from compile_gate.engine.timing.interference import Interference
+from compile_gate.engine.timing.samples import Sample, TimedAs
+from compile_gate.engine.timing.sampling import Timers, take_sample
 from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.device import cores
 from compile_gate.engine.workers.process import Worker
@@ -26,8 +27,6 @@ from compile_gate.records.inputs import Inputs
 from compile_gate.records.variants import COMPILED, EAGER, Revision, Variant
 from compile_gate.records.wording import listed
 
-# For each sample. It is longer when two revisions are compared, since that is where the verdict is made.
-_TIMING_S, _PAIRED_TIMING_S = 0.8, 2.0
 _MAX_COMPILE_THREADS = 8
 
 
@@ -49,7 +48,7 @@ class WorkerHost:
         self._turns = CaseTurns(runner.turns)
         self._workers: list[Worker] = []
         self._building: list[Future[protocol.Built]] = []
-        self._alone = self._compiled_before = self._stopping = False
+        self._alone = self._compiled_before = self._stopping = self._base_is_tuned = False
         self._footprint_bytes, self._waited_for_room_s = 0, 0.0
         self._waits_for_room = False
         self._cache_key = (brief.spec.id, runner.key, runner.environment.torch)
@@ -113,11 +112,17 @@ class WorkerHost:
             return 1
         return min(_MAX_COMPILE_THREADS, max(1, cores() // (1 if self._alone else self._runner.parallel)))
 
+    def _cold_cache(self, revision: Revision) -> Path:
+        return self._folder / f"cache-{revision.name}"
+
     def request(self, order: Order) -> protocol.Prepare:
         variant, cold = order.build.variant, self._workspace.options.cold
         if traced := order.build == self._traced:
             shutil.rmtree(self.trace_dir, ignore_errors=True)
             self.trace_dir.mkdir()
+        if cold and variant == of_base(COMPILED) and not self._base_is_tuned:
+            self._base_is_tuned = True
+            share_tuning(self._cold_cache(Revision.CHANGE), self._cold_cache(Revision.BASE))
         return protocol.Prepare(
             case_id=self._ids[variant.revision],
             variant=variant,
@@ -125,7 +130,7 @@ class WorkerHost:
             folder=str(self._folder),
             recorded=order.recorded,
             readings=order.readings,
-            cache_dir=str(self._folder / f"cache-{variant.revision.name}" if cold else self._workspace.cache.compiled),
+            cache_dir=str(self._cold_cache(variant.revision) if cold else self._workspace.cache.compiled),
             compile_threads=self._compile_threads(),
             cold=cold,
             gpu_lock=self._runner.turns.gpu_lock,
@@ -146,18 +151,10 @@ class WorkerHost:
                 self._workspace.cache.mark("compiled/seen", *self._cache_key)
         return built
 
-    def time(self, timers: Mapping[sampling.TimedAs, sampling.Timer], tolerance: float) -> sampling.Sample:
+    def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
         with self._turns.timing():
-            watch, control = Interference(self._runner.machine, self._workspace.launcher.pids()), Control()
-
-            def between() -> None:
-                watch.glance()
-                control.glance()
-
-            seconds = _PAIRED_TIMING_S if "base" in timers else _TIMING_S
-            # A fifth of the tolerance is precise enough: beyond that, the spread between processes is what matters.
-            sample = sampling.alternate(timers, tolerance / 5, seconds, between)
-            return dataclasses.replace(sample, disturbances=watch.conclude(), control_us=control.conclude())
+            watch = Interference(self._runner.machine, self._workspace.launcher.pids())
+            return take_sample(timers, tolerance, watch)
 
     def stop(self) -> None:
         if not all(future.done() for future in self._building):

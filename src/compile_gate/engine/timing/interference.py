@@ -12,7 +12,9 @@ from compile_gate.records.protocol import Machine
 
 # The power cap is left out: a busy model reaches it on every run, and it is part of that model's speed.
 _THROTTLES = {0x08: "a hardware slowdown", 0x20: "its temperature", 0x40: "its temperature", 0x80: "its power supply"}
+_POWER_CAP = 0x04
 _IDLE_PERCENT = 5
+_LEAST_TENANT_BYTES = 2**27  # a process's context takes more than this, and the driver's own share less
 _NVML_PERIOD_S = 1.2  # its utilization looks back by up to a second
 _LEAST_WINDOW_S = 0.2  # the kernel counts CPU time in ticks of 10 ms
 
@@ -35,51 +37,70 @@ def _cpu_seconds(pids: Sequence[int]) -> float:
     return float(busy)
 
 
-def _nvml_device(uuid: str) -> tuple[Any, Any] | None:
-    import pynvml
+class Gpu:
+    """What NVML says of one GPU, or of one MIG instance. A query that it does not answer gives None."""
 
-    try:
-        pynvml.nvmlInit()
-        return pynvml, pynvml.nvmlDeviceGetHandleByUUID(uuid)
-    except pynvml.NVMLError:
+    def __init__(self, uuid: str) -> None:
+        import pynvml
+
+        self._nvml = pynvml
+        self._ask("Init")
+        instance = f"MIG-{uuid.removeprefix('GPU-')}"  # torch gives both kinds of id without their prefix
+        self._handle = self._ask("DeviceGetHandleByUUID", uuid) or self._ask("DeviceGetHandleByUUID", instance)
+        self._card = self._of(self._handle, "DeviceHandleFromMigDeviceHandle") or self._handle
+
+    def _ask(self, query: str, *arguments: object) -> Any:
+        with suppress(self._nvml.NVMLError):
+            return getattr(self._nvml, f"nvml{query}")(*arguments)
         return None
+
+    def _of(self, handle: object, what: str, *arguments: object) -> Any:
+        return self._ask(f"DeviceGet{what}", handle, *arguments) if handle else None
+
+    def clock_events(self) -> int:
+        return self._of(self._card, "CurrentClocksEventReasons") or 0
+
+    def has_busy_tenant(self, pids: Sequence[int]) -> bool:
+        """In a container another tenant's process is not listed, but its memory is. An idle one does no harm."""
+        listed = self._of(self._handle, "ComputeRunningProcesses") or []
+        memory = self._of(self._handle, "MemoryInfo", self._nvml.nvmlMemory_v2)
+        ours = [process for process in listed if process.pid in pids]
+        if memory and memory.used - sum(process.usedGpuMemory or 0 for process in ours) < _LEAST_TENANT_BYTES:
+            return False
+        deadline = time.monotonic() + _NVML_PERIOD_S
+        while (rates := self._of(self._handle, "UtilizationRates")) and rates.gpu > _IDLE_PERCENT:
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(0.05)
+        if rates or not (memory and listed):
+            return False
+        # A MIG instance has no utilization, so memory or a process that cannot be the gate's must do.
+        unlisted_bytes = memory.used - sum(process.usedGpuMemory or 0 for process in listed)
+        return unlisted_bytes >= _LEAST_TENANT_BYTES or len(listed) > (len(ours) or len(pids))
 
 
 class Interference:
     """Watches one stretch of timing."""
 
     def __init__(self, machine: Machine, pids: Sequence[int]) -> None:
-        self._cuda, self._pids = bool(machine.uuid), pids
-        self._gpu = _nvml_device(machine.uuid) if machine.uuid else None
-        self._found: set[str] = set()
+        self.cuda, self._pids = bool(machine.uuid), pids
+        self._gpu = Gpu(machine.uuid) if machine.uuid else None
+        self._events = 0
         self._began, self._cpu_s = time.monotonic(), _cpu_seconds(pids)
 
     def glance(self) -> None:
-        if self._gpu:
-            nvml, handle = self._gpu
-            with suppress(nvml.NVMLError):
-                reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
-                self._found |= {f"The GPU was throttled by {why}." for bit, why in _THROTTLES.items() if reasons & bit}
+        self._events |= self._gpu.clock_events() if self._gpu else 0
 
-    def _has_busy_tenant(self) -> bool:
-        """In a container NVML's pids are not ours, so processes are counted; and an idle tenant does no harm."""
-        if self._gpu is None:
-            return False
-        nvml, handle = self._gpu
-        with suppress(nvml.NVMLError):
-            if len(nvml.nvmlDeviceGetComputeRunningProcesses(handle)) <= len(self._pids):
-                return False
-            deadline = time.monotonic() + _NVML_PERIOD_S
-            while nvml.nvmlDeviceGetUtilizationRates(handle).gpu > _IDLE_PERCENT:
-                if time.monotonic() > deadline:
-                    return True
-                time.sleep(0.05)
-        return False
+    def at_power_cap(self) -> bool:
+        return bool(self._gpu and self._gpu.clock_events() & _POWER_CAP)
 
-    def conclude(self) -> list[str]:
+    def on_the_host(self) -> list[str]:
         window_s = max(time.monotonic() - self._began, _LEAST_WINDOW_S)
-        if (_cpu_seconds(self._pids) - self._cpu_s) / window_s > busy_cores_allowed(self._cuda):
-            self._found.add("Other processes kept the CPU busy.")
-        if self._has_busy_tenant():
-            self._found.add("Another process was using the GPU.")
-        return sorted(self._found)
+        busy = (_cpu_seconds(self._pids) - self._cpu_s) / window_s > busy_cores_allowed(self.cuda)
+        return ["Other processes kept the CPU busy."] if busy else []
+
+    def on_the_device(self) -> list[str]:
+        found = {f"The GPU was throttled by {why}." for bit, why in _THROTTLES.items() if self._events & bit}
+        if self._gpu and self._gpu.has_busy_tenant(self._pids):
+            found.add("Another process was using the GPU.")
+        return sorted(found)

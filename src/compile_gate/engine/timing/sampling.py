@@ -1,61 +1,47 @@
-"""Timing live workers in alternating blocks, and summing up what each process gave."""
+"""Taking one sample: timing live builds in alternating blocks, and then their kernels."""
 
+import dataclasses
 import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
+from typing import Protocol
 
-from compile_gate.records.protocol import Block
-from compile_gate.records.quantities import significant
-from compile_gate.records.timing import QUANTILES, Series, Timing
+from compile_gate.engine.timing.control import Control
+from compile_gate.engine.timing.samples import Sample, TimedAs, typical
+from compile_gate.records.protocol import Block, DeviceTime
 
 # Long compared with the timer's resolution and a switch of process, and short compared with the changes in the speed
 # of a shared machine.
 BLOCK_S = 0.015
 _MIN_ROUNDS, _FEWEST_ROUNDS = 8, 3
 _WARM_UP_S, _STEADY = 0.5, 0.02
-Timer = Callable[[float], Block]
-TimedAs = Literal["subject", "eager", "base"]  # the series of `Timing`
-
-
-def _typical(calls_us: Sequence[Sequence[float]]) -> float:
-    return statistics.fmean(statistics.median(times) for times in calls_us)
+# For each sample. It is longer when two revisions are compared, since that is where the verdict is made.
+_TIMING_S, _PAIRED_TIMING_S = 0.8, 2.0
+# A Llama 1B drives an H100 to its power cap within 0.1 s, and the clocks take another 0.9 s to settle. Calls shorter
+# than `_HEAVY_US` wait for the host, or leave most of the GPU idle.
+_LONG_BLOCK_S, _SETTLING_S, _SUSTAINED_ROUNDS, _HEAVY_US = 0.2, 1.0, 4, 500
+Timer = Callable[[float], Block]  # it is given the seconds to fill
 
 
 @dataclass(frozen=True)
-class Sample:
-    """The blocks of one fresh build of each series. `interleaved`: the builds were alive at the same time."""
+class Timers:
+    """The two ways to time one live build. `on_device` is told whether to let the GPU rest between passes."""
 
-    blocks: dict[TimedAs, list[Block]] = field(default_factory=dict)
-    disturbances: list[str] = field(default_factory=list)
-    interleaved: bool = True
-    control_us: tuple[float, float] | None = None
+    block: Timer
+    on_device: Callable[[bool], DeviceTime]
 
-    def followed_by(self, later: "Sample") -> "Sample":
-        """This sample with the blocks of a build that ran after its own had ended."""
-        control_us = (later if "subject" in later.blocks else self).control_us
-        return Sample(self.blocks | later.blocks, self.disturbances + later.disturbances, False, control_us)
 
-    def calls_us(self, series: TimedAs) -> list[list[float]]:
-        per_call = zip(*(block.calls_us for block in self.blocks[series]), strict=True)
-        return [[time_us for times in each for time_us in times] for each in per_call]
+class Watch(Protocol):
+    """What is seen of the machine meanwhile."""
 
-    def logs(self) -> list[float]:
-        """Round by round, the log of the figure that will be judged: the ratio to the base, or the time itself."""
-        logs = [
-            math.log(_typical(block.calls_us))
-            for block in self.blocks["subject" if "subject" in self.blocks else next(iter(self.blocks))]
-        ]
-        if "base" not in self.blocks or "subject" not in self.blocks:
-            return logs
-        return [log - math.log(_typical(base.calls_us)) for log, base in zip(logs, self.blocks["base"], strict=True)]
+    cuda: bool
 
-    def base_ratio(self) -> float:
-        if self.interleaved:
-            return math.exp(statistics.median(self.logs()))
-        return _typical(self.calls_us("subject")) / _typical(self.calls_us("base"))
+    def glance(self) -> None: ...
+    def at_power_cap(self) -> bool: ...
+    def on_the_host(self) -> list[str]: ...
+    def on_the_device(self) -> list[str]: ...
 
 
 def _error_of_median(values: Sequence[float]) -> float:
@@ -66,9 +52,9 @@ def _error_of_median(values: Sequence[float]) -> float:
 
 def _warm_up(timer: Timer, clock: Callable[[], float]) -> None:
     """Until a block is no faster than the one before. The first also finds how many passes fill a block."""
-    deadline, last = clock() + _WARM_UP_S, _typical(timer(BLOCK_S).calls_us)
+    deadline, last = clock() + _WARM_UP_S, typical(timer(BLOCK_S).calls_us)
     while clock() < deadline:
-        before, last = last, _typical(timer(BLOCK_S).calls_us)
+        before, last = last, typical(timer(BLOCK_S).calls_us)
         if last > before * (1 - _STEADY):
             return
 
@@ -98,49 +84,51 @@ def alternate(
     return sample
 
 
-def _quantiles(times: list[float]) -> list[float]:
-    inner = statistics.quantiles(times, n=QUANTILES - 1, method="inclusive")
-    return [min(times), *inner, max(times)]
+def _sustained(timers: Mapping[TimedAs, Timer], between: Callable[[], None]) -> Sample:
+    """Long blocks with no pause. Eager goes first, since its lighter load would let the clocks rise again."""
+    sample = Sample({series: [] for series in timers}, sustained=True)
+    if "eager" in timers:
+        sample.blocks["eager"] += [timers["eager"](_LONG_BLOCK_S) for _ in range(_FEWEST_ROUNDS)]
+    order = [series for series in timers if series != "eager"]
+    for series in order:
+        timers[series](_SETTLING_S / len(order))
+    for _ in range(_SUSTAINED_ROUNDS):
+        for series in order:
+            sample.blocks[series].append(timers[series](_LONG_BLOCK_S))
+        between()
+        order.reverse()
+    return sample
 
 
-def _series(samples: Sequence[Sample], series: TimedAs) -> Series | None:
-    samples = [sample for sample in samples if series in sample.blocks]
-    if not samples:
-        return None
-    per_call = [sample.calls_us(series) for sample in samples]
-    singles = [[time_us for times in calls for time_us in times] for calls in per_call]
-    pooled = [time_us for times in singles for time_us in times]
-    blocks = [block for sample in samples for block in sample.blocks[series]]
-    stages = {
-        name: tuple(
-            significant(statistics.median(b.stages_us[name] for b in sample.blocks[series])) for sample in samples
-        )
-        for name in blocks[0].stages_us
-    }
-    stages = {name: times for name, times in stages.items() if min(times) > 0}
-    return Series(
-        typical_us=tuple(significant(_typical(calls), 5) for calls in per_call),
-        p95_us=tuple(significant(_quantiles(times)[-2]) for times in singles),
-        quantiles_us=tuple(map(significant, _quantiles(pooled))),
-        mean_us=significant(statistics.fmean(pooled)),
-        wall_us=significant(statistics.median(block.wall_us for block in blocks)),
-        stages_us=stages,
-        stage_runs={name: round(blocks[0].stage_runs[name], 3) for name in stages},
-    )
+def _reaches_the_power_cap(timer: Timer, watch: Watch) -> bool:
+    first = timer(BLOCK_S)  # a single pass, which is slower than those after it
+    if first.wall_us * len(first.calls_us) < _LONG_BLOCK_S * 1e6:
+        if typical(timer(BLOCK_S).calls_us) < _HEAVY_US:
+            return False
+        timer(_LONG_BLOCK_S)
+    return watch.at_power_cap()
 
 
-def summarize(samples: Sequence[Sample]) -> Timing | None:
-    if (subject := _series(samples, "subject")) is None:
-        return None
-    disturbed = [sample.disturbances for sample in samples if sample.disturbances]
-    return Timing(
-        subject=subject,
-        eager=_series(samples, "eager"),
-        base=_series(samples, "base"),
-        base_ratios=tuple(significant(sample.base_ratio(), 5) for sample in samples if "base" in sample.blocks),
-        control_us=tuple(sample.control_us for sample in samples if sample.control_us),
-        # A short disturbance already shows in the spread between processes, so only one that lasts is reported.
-        disturbances=tuple(sorted({why for each in disturbed for why in each}))
-        if 2 * len(disturbed) > len(samples)
-        else (),
+def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: Watch) -> Sample:
+    blocks, control = {series: each.block for series, each in timers.items()}, Control()
+    judged: dict[TimedAs, Timers] = {name: each for name, each in timers.items() if name != "eager" and watch.cuda}
+
+    def between() -> None:
+        watch.glance()
+        control.glance()
+
+    if judged and _reaches_the_power_cap(next(iter(judged.values())).block, watch):
+        sample = _sustained(blocks, between)
+    else:
+        # A fifth of the tolerance is precise enough: beyond that, the spread between processes is what matters.
+        sample = alternate(blocks, tolerance / 5, _PAIRED_TIMING_S if "base" in timers else _TIMING_S, between)
+    on_the_host = watch.on_the_host()
+    on_device = {series: each.on_device(sample.sustained) for series, each in judged.items()}
+    on_the_device = watch.on_the_device()
+    return dataclasses.replace(
+        sample,
+        on_device=on_device,
+        control_us=control.conclude(),
+        disturbances=on_the_host + on_the_device,
+        device_disturbed=bool(on_the_device),
     )

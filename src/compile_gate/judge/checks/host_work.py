@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from compile_gate.judge.amounts import Amount, diff
 from compile_gate.judge.evidence import Evidence, Headline, Outcomes
 from compile_gate.records.measurement import Event, Facts, HostWork
+from compile_gate.records.results import Figure
 
 _NAME = "host calls"
 _SPREADS = 3  # a count that does not repeat, as beside a thread that polls, gets this much more room
@@ -35,6 +36,12 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     count = Amount(check, _NAME, now.per_call, earlier, rule.tolerance, floor, most=rule.max, stands_in_for_time=True)
     where = {"at": _line_that_grew(now, before), "details": diff(before.functions, now.functions)} if before else {}
     yield from count.judge(evidence, **where)  # type: ignore[arg-type]
+
+
+def moved(evidence: Evidence) -> bool:
+    """Whether the host may have more to do than for the baseline. If that was not counted, it may."""
+    statuses = {each.status for each in judge(evidence, "host_work") if isinstance(each, Figure)}
+    return statuses.isdisjoint({"unchanged", "better"})
 
 
 def headlines(facts: Facts) -> Iterator[Headline]:

@@ -1,147 +1,155 @@
-"""`latency`: of the whole call and of its stages, against the baseline or the base revision, and against budgets."""
+"""`latency`: wall time, device time and the stages, against the baseline or the base revision, and against budgets."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from compile_gate.judge.amounts import over_budget
-from compile_gate.judge.evidence import Evidence, Gap, Headline, LookedAt, More, Outcomes
+from compile_gate.judge import programs
+from compile_gate.judge.amounts import diff, over_budget
+from compile_gate.judge.checks import host_work
+from compile_gate.judge.evidence import Evidence, Gap, Headline, LookedAt, More, Outcomes, StandIn
 from compile_gate.judge.timing import statistics
-from compile_gate.judge.timing.statistics import Estimate
-from compile_gate.judge.timing.verdicts import TimedCase, limit_of
+from compile_gate.judge.timing.verdicts import Change, TimedCase
 from compile_gate.records.measurement import Facts, differences
 from compile_gate.records.quantities import show, show_change
 from compile_gate.records.results import Figure
-from compile_gate.records.timing import Series
+from compile_gate.records.timing import DEVICE_TIME, WALL_TIME, Series
 from compile_gate.records.wording import capital, quote
 
+_OTHER_HOST_EXPLAINS = 2.5  # between two hosts of an H100, a training step's wall time moved by a factor of 2.1
 
-def _times(series: Series | None, stage: str | None) -> Sequence[float]:
+
+def _times(series: Series | None) -> dict[str, Sequence[float]]:
+    """Each figure's time in each process."""
     if series is None:
-        return ()
-    return series.typical_us if stage is None else series.stages_us.get(stage, ())
+        return {}
+    stages = {f"stage {quote(name)}": times for name, times in series.stages_us.items()}
+    return {WALL_TIME: series.typical_us, **({DEVICE_TIME: series.device_us} if series.device_us else {}), **stages}
 
 
-def _can_pair(evidence: Evidence, timed: TimedCase) -> bool:
+def _on_this_device(evidence: Evidence) -> Series | None:
+    """The baseline's times, whatever its host was."""
+    before = evidence.before
+    is_same = before and before.environment.device == evidence.now.environment.device
+    return before.timing.subject if before and before.timing and is_same else None
+
+
+def _stored(timed: TimedCase, name: str) -> Change | None:
+    now, before = _times(timed.timing.subject)[name], _times(_on_this_device(timed.evidence)).get(name)
+    if not before:
+        return None
+    limit = timed.limit(geometric_mean(before))
+    if name == DEVICE_TIME:
+        return timed.against_stored(statistics.against_stored(now, before, statistics.KERNELS), limit, on_device=True)
+    return timed.against_stored(timed.stored.estimate(now, before, limit), limit) if timed.stored else None
+
+
+def _paired(timed: TimedCase, name: str) -> Change | None:
+    if not (base := _times(timed.timing.base).get(name)):
+        return None
+    ours = _times(timed.timing.subject)[name][-len(base) :]
+    ratios = timed.timing.base_ratios if name == WALL_TIME else [a / b for a, b in zip(ours, base, strict=True)]
+    estimate = statistics.against_value(ratios, 1.0, statistics.KERNELS if name == DEVICE_TIME else timed.noise)
+    return Change("paired", estimate, timed.limit(geometric_mean(base)))
+
+
+def _pair(timed: TimedCase) -> Iterator[More]:
     """Both revisions share this environment, so a pair cannot acquit a package that is not the baseline's."""
-    if evidence.pairing != "base" or evidence.before is None:
-        return False
-    same_software = not differences(evidence.before.environment.software(), evidence.now.environment.software())
-    return same_software or timed.stored is None
+    evidence = timed.evidence
+    if evidence.pairing == "base" and evidence.before and not timed.timing.base and not evidence.final:
+        other_software = differences(evidence.before.environment.software(), evidence.now.environment.software())
+        yield from () if other_software and timed.stored else [More(processes=1, paired=True)]
 
 
-def _ratios(timed: TimedCase, stage: str | None) -> Sequence[float]:
-    if stage is None:
-        return timed.timing.base_ratios
-    base = _times(timed.timing.base, stage)
-    head = _times(timed.timing.subject, stage)[-len(base) :] if base else ()
-    return [ours / theirs for ours, theirs in zip(head, base, strict=True)]
-
-
-def _who_slowed(timed: TimedCase, limit: float) -> tuple[str, ...]:
-    if not timed.stored or (eager := timed.against_stored.eager_change) is None:
+def _details(timed: TimedCase, name: str, change: Change) -> tuple[str, ...]:
+    if name == DEVICE_TIME and (before := timed.timing.base or _on_this_device(timed.evidence)):
+        return diff(before.kernels_us, timed.timing.subject.kernels_us, "us")
+    if name != WALL_TIME or not timed.stored or timed.stored.eager_change is None:
         return ()
-    eager -= timed.against_stored.host_change or 0
-    change = math.expm1(eager)
-    if eager > limit:
-        return (f"Eager got slower too ({show_change(change)}): the code does more work, or the machine is slower.",)
-    return (f"Only the compiled build got slower; eager moved by {show_change(change)}.",)
+    eager = math.expm1(timed.stored.eager_change - (timed.stored.host_change or 0))
+    if eager > change.limit:
+        return (f"Eager got slower too ({show_change(eager)}): the code does more work, or the machine is slower.",)
+    return (f"Only the compiled build got slower; eager moved by {show_change(eager)}.",)
 
 
-def _method(timed: TimedCase, paired: bool) -> str:
-    if paired:
-        return ", timed beside the base revision"
-    host = timed.against_stored.host_change
-    if host is None or abs(host) < 0.005:
-        return ""
-    return f", allowing for a host that is {abs(math.expm1(host)):.0%} {'slower' if host > 0 else 'faster'} today"
+def _figure(timed: TimedCase, name: str, now_us: float, change: Change, allowed: str) -> Figure:
+    row = Figure(check="latency", name=name, unit="us", now=now_us, allowed=allowed, basis=change.basis)
+    return dataclasses.replace(row, detectable=timed.detectable(change), status=timed.status(change))
 
 
-def _verdict(timed: TimedCase, name: str, now_us: float, estimate: Estimate, paired: bool) -> Outcomes:
-    evidence, rule = timed.evidence, timed.evidence.rules.latency
-    before_us = now_us / math.exp(estimate.mean)
-    limit = limit_of(rule.tolerance, rule.floor, before_us)
-    status = timed.status(estimate, limit, paired=paired)
-    low, high = estimate.interval()
-    claim = (
-        f"{name} went from {show(before_us, 'us')} to {show(now_us, 'us')} ({show_change(math.expm1(estimate.mean))})"
-        f"{_method(timed, paired)}."
-    )
+def _verdict(timed: TimedCase, name: str, now_us: float, change: Change) -> Outcomes:
+    before_us, status = now_us / math.exp(change.estimate.mean), timed.status(change)
+    method = ", timed beside the base revision" if change.basis == "paired" else ""
+    host = math.expm1(timed.stored.host_change or 0) if timed.stored and name != DEVICE_TIME else 0
+    if not method and abs(host) >= 0.005:
+        method = f", allowing for a host that is {abs(host):.0%} {'slower' if host > 0 else 'faster'} today"
+    moved = f"from {show(before_us, 'us')} to {show(now_us, 'us')} ({show_change(now_us / before_us - 1)})"
+    claim = f"{name} went {moved}{method}."
     if status == "worse":
-        details = _who_slowed(timed, limit) if name == "latency" else ()
-        yield evidence.finding("latency", capital(claim), details=details, acceptable=True)
+        rise = timed.evidence.finding("latency", capital(claim), details=_details(timed, name, change), acceptable=True)
+        yield StandIn(rise=rise) if name == DEVICE_TIME else rise
     elif status == "inconclusive":
-        yield from timed.undecided("latency", claim, estimate, limit, paired=paired)
-    yield Figure(
-        check="latency",
-        name=name,
-        unit="us",
-        now=now_us,
-        baseline=before_us,
-        low=low,
-        high=high,
-        allowed=show_change(math.expm1(limit)),
-        detectable=estimate.detectable(limit, timed.alpha, timed.most),
-        status=status,
+        yield from timed.undecided("latency", claim, change)
+    low, high = change.estimate.interval()
+    figure = _figure(timed, name, now_us, change, show_change(math.expm1(change.limit)))
+    yield dataclasses.replace(figure, baseline=before_us, low=low, high=high)
+
+
+def _on_other_hardware(timed: TimedCase, now_us: float) -> Outcomes:
+    """Device time and the count of host calls stand in for wall time, unless that is far off."""
+    evidence, before = timed.evidence, _on_this_device(timed.evidence)
+    has_device_time = before and before.device_us and timed.timing.subject.device_us
+    is_covered = before and has_device_time and now_us < _OTHER_HOST_EXPLAINS * before.latency_us
+    if not is_covered or programs.compare(evidence.now, evidence.before) == "other graph" or host_work.moved(evidence):
+        yield from _pair(timed)
+    if is_covered:
+        message = "The host is not the baseline's, so device time was compared, and wall time was not."
+        yield evidence.finding("baseline", message, severity="info")
+        return
+    yield evidence.finding(
+        "latency",
+        "Wall time was not compared: the baseline comes from other hardware.",
+        severity="warn",
+        details=tuple(map(quote, timed.other_hardware)),
+        fix="Give each kind of machine its own `--runner`, or pass `--base REF` for a paired run.",
     )
 
 
-def _compare(timed: TimedCase, stage: str | None) -> Outcomes:
-    evidence, rule = timed.evidence, timed.evidence.rules.latency
-    name = "latency" if stage is None else f"stage {quote(stage)}"
-    now, before = _times(timed.timing.subject, stage), _times(timed.stored.subject if timed.stored else None, stage)
-    now_us = geometric_mean(now)
-    limit = limit_of(rule.tolerance, rule.floor, geometric_mean(before or now))
-    stored = timed.against_stored.estimate(now, before, limit) if before else None
-    suspected = stored is not None and stored.mean > limit
-    if ratios := _ratios(timed, stage):
-        paired = statistics.against_value(ratios, 1.0, timed.noise)
-        yield from _verdict(timed, name, now_us, paired, paired=True)
-        if stored and suspected and stage is None and paired.mean <= limit:
-            message = (
-                f"Drift on the base: latency is {show_change(math.expm1(stored.mean))} against the stored baseline, "
-                "but the base revision is as slow today. This change is not the cause."
-            )
-            proven = stored.mean > stored.needed(limit, timed.alpha)
-            yield evidence.finding("latency", message, severity="warn" if proven else "info", inherited=True)
-        return
-    if stage is None or suspected:
-        wanted = suspected or stored is None
-        if wanted and _can_pair(evidence, timed) and not timed.timing.base and not evidence.final:
-            yield More(processes=1, paired=True)
-    if stored:
-        yield from _verdict(timed, name, now_us, stored, paired=False)
-        return
-    yield Figure(check="latency", name=name, unit="us", now=now_us)
-    if stage is None and timed.other_hardware:
-        yield evidence.finding(
-            "latency",
-            "Times were not compared: the baseline comes from other hardware.",
-            severity="warn",
-            details=tuple(map(quote, timed.other_hardware)),
-            fix="Give each kind of machine its own `--runner`, or pass `--base REF` for a paired run.",
+def _compare(timed: TimedCase, name: str) -> Outcomes:
+    evidence, now_us = timed.evidence, geometric_mean(_times(timed.timing.subject)[name])
+    stored, paired = _stored(timed, name), _paired(timed, name)
+    suspicion = stored if stored and stored.estimate.mean > stored.limit else None
+    yield from _pair(timed) if suspicion else ()
+    if change := paired or stored:
+        yield from _verdict(timed, name, now_us, change)
+    else:
+        yield Figure(check="latency", name=name, unit="us", now=now_us)
+    if paired and suspicion and name in (WALL_TIME, DEVICE_TIME) and paired.estimate.mean <= paired.limit:
+        estimate = suspicion.estimate
+        message = (
+            f"Drift on the base: {name} is {show_change(math.expm1(estimate.mean))} against the stored baseline, "
+            "but the base revision is as slow today. This change is not the cause."
         )
-    elif stage is None or timed.stored:
+        proven = estimate.mean > estimate.needed(suspicion.limit, timed.alpha)
+        yield evidence.finding("latency", message, severity="warn" if proven else "info", inherited=True)
+    elif not change and name == DEVICE_TIME:
+        yield from evidence.newer_than_the_baseline(None) if _on_this_device(evidence) else ()
+    elif not change and name == WALL_TIME and timed.other_hardware:
+        yield from _on_other_hardware(timed, now_us)
+    elif not change and (name == WALL_TIME or timed.stored):
+        yield from _pair(timed) if name == WALL_TIME else ()
         yield from evidence.unrecorded("latency", None)
 
 
 def _budget(timed: TimedCase, name: str, times: Sequence[float], budget_us: float) -> Outcomes:
-    estimate = statistics.against_value(times, budget_us, timed.noise)
-    status, now_us = timed.status(estimate, 0.0), geometric_mean(times)
+    change, now_us = timed.against_budget(times, budget_us), geometric_mean(times)
     finding = over_budget(timed.evidence, "latency", name, now_us, budget_us, "us")
-    if status == "worse":
+    if (status := timed.status(change)) == "worse":
         yield finding
     elif status == "inconclusive":
-        yield from timed.undecided("latency", finding.message, estimate, 0.0)
-    yield Figure(
-        check="latency",
-        name=f"{name} budget",
-        unit="us",
-        now=now_us,
-        allowed=f"≤ {show(budget_us, 'us')}",
-        detectable=estimate.detectable(0.0, timed.alpha, timed.most),
-        status="unchanged" if status == "better" else status,
-    )
+        yield from timed.undecided("latency", finding.message, change)
+    yield _figure(timed, f"{name} budget", now_us, change, f"≤ {show(budget_us, 'us')}")
 
 
 def judge(evidence: Evidence, check: str) -> Outcomes:
@@ -160,8 +168,10 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     for name in rule.max_stage:
         if name in stored and name not in subject.stages_us:
             yield evidence.finding(check, f"Stage {quote(name)} has a budget, and is no longer timed.", acceptable=True)
-    for stage in (None, *subject.stages_us):
-        yield from _compare(timed, stage)
+    if problem := timed.timing.device_problem:
+        yield Gap(reason=f"there is no device time, since {problem}")
+    for name in _times(subject):
+        yield from _compare(timed, name)
     budgets = [("latency", subject.typical_us, rule.max), ("p95 latency", subject.p95_us, rule.max_p95)]
     budgets += [(f"stage {quote(name)}", times, rule.max_stage.get(name)) for name, times in subject.stages_us.items()]
     for name, times, budget_us in budgets:
@@ -175,5 +185,7 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
 def headlines(facts: Facts) -> Iterator[Headline]:
     if facts.timing:
         yield Headline(name="latency", value=facts.timing.subject.latency_us, unit="us")
+        if facts.timing.subject.device_us:
+            yield Headline(name=DEVICE_TIME, value=geometric_mean(facts.timing.subject.device_us), unit="us")
         for name, times in facts.timing.subject.stages_us.items():
             yield Headline(name=f"stage {name}", value=sum(times) / len(times), unit="us")

@@ -1,5 +1,6 @@
 """`speedup`: compiled against eager, timed in alternation."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from statistics import geometric_mean
@@ -7,7 +8,7 @@ from statistics import geometric_mean
 from compile_gate.judge.amounts import over_budget
 from compile_gate.judge.evidence import Evidence, Headline, LookedAt, Outcomes
 from compile_gate.judge.timing import statistics
-from compile_gate.judge.timing.verdicts import TimedCase, limit_of
+from compile_gate.judge.timing.verdicts import TimedCase
 from compile_gate.records.measurement import Facts
 from compile_gate.records.quantities import show, show_change
 from compile_gate.records.results import Figure, Status
@@ -32,11 +33,10 @@ def _advice(evidence: Evidence) -> str:
 def _compiled_slowed(timed: TimedCase) -> bool:
     """A speedup also falls when eager gets faster, or when the base has drifted. Neither is this change's fault."""
     assert timed.stored
-    rule, before_us = timed.evidence.rules.latency, timed.stored.subject.latency_us
+    rules, before_us = timed.evidence.rules, timed.stored.timings[1].subject.latency_us
     ratios = timed.timing.base_ratios or [timed.timing.subject.latency_us / before_us]
-    return math.log(geometric_mean(ratios)) > limit_of(
-        min(rule.tolerance, timed.evidence.rules.speedup.tolerance), rule.floor, before_us
-    )
+    tolerance = min(rules.latency.tolerance, rules.speedup.tolerance)
+    return geometric_mean(ratios) - 1 > max(tolerance, rules.latency.floor / before_us)
 
 
 def judge(evidence: Evidence, check: str) -> Outcomes:
@@ -48,26 +48,24 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     low, high = (1 + bound for bound in statistics.against_value(timing.speedups, 1.0, timed.noise).interval())
     status: Status = "new"
     before = detectable = None
-    if timed.stored and timed.stored.speedups:
-        before, limit = geometric_mean(timed.stored.speedups), -math.log1p(-min(rule.tolerance, 0.99))
-        estimate = statistics.against_stored(_inverse(timing.speedups), _inverse(timed.stored.speedups), timed.noise)
-        status, detectable = timed.status(estimate, limit), estimate.detectable(limit, timed.alpha, timed.most)
+    if timed.stored and (earlier := timed.stored.timings[1].speedups):
+        noise = dataclasses.replace(timed.noise, drift=timed.stored.drift(of_a_ratio=True))
+        estimate = statistics.against_stored(_inverse(timing.speedups), _inverse(earlier), noise)
+        change = timed.against_stored(estimate, -math.log1p(-min(rule.tolerance, 0.99)))
+        before, status, detectable = geometric_mean(earlier), timed.status(change), timed.detectable(change)
         claim = f"Speedup over eager fell from {show(before, 'x')} to {show(now, 'x')}."
         if status in ("worse", "inconclusive") and not _compiled_slowed(timed):
             status = "unchanged"
         elif status == "worse":
             yield evidence.finding("speedup", claim, acceptable=True)
         elif status == "inconclusive":
-            yield from timed.undecided("speedup", claim, estimate, limit)
+            yield from timed.undecided("speedup", claim, change)
     if rule.min:
-        estimate = statistics.against_value(_inverse(timing.speedups), 1 / rule.min, timed.noise)
-        finding, met = (
-            over_budget(evidence, "speedup", "speedup", now, rule.min, "x", "under"),
-            timed.status(estimate, 0.0),
-        )
-        if met in ("worse", "inconclusive"):
+        change = timed.against_budget(_inverse(timing.speedups), 1 / rule.min)
+        finding = over_budget(evidence, "speedup", "speedup", now, rule.min, "x", "under")
+        if (met := timed.status(change)) in ("worse", "inconclusive"):
             status = "worse" if "worse" in (met, status) else met
-            yield from [finding] if met == "worse" else timed.undecided("speedup", finding.message, estimate, 0.0)
+            yield from [finding] if met == "worse" else timed.undecided("speedup", finding.message, change)
     elif high < 1 and not evidence.now.fallbacks:
         message = f"Compiled is slower than eager: {show(now, 'x')} its speed."
         yield evidence.finding("speedup", message, severity="warn", fix=_advice(evidence))

@@ -29,6 +29,8 @@ class Noise:
 # processes timed in alternation spreads by 1 to 2.4%, and one process against a later one by 14% and more.
 GPU = Noise(least=0.002, assumed=0.023, drift=0.002)
 CPU = Noise(least=0.01, assumed=0.024, drift=0.10)
+# The summed durations of a case's kernels.
+KERNELS = Noise(least=0.002, assumed=0.005, drift=0.004)
 
 
 def quantile(probability: float, degrees: float) -> float:

@@ -1,4 +1,4 @@
-"""Stored times, where a GPU waits for its host. Such a case's time follows the host's speed, which varies."""
+"""Times against a baseline's. How far two runs of the same code lie apart depends on what sets the case's pace."""
 
 import dataclasses
 import math
@@ -13,24 +13,18 @@ from compile_gate.records.timing import Timing
 
 # On an H100, cases that kept the device busy for up to 88% of a call followed the host's speed in full.
 _DEVICE_BOUND = 0.9
-# Against the control, a run of a case on one thread lies off by 1%, and the loop itself by as much between processes.
-_LEAST_DRIFT = 0.02
-# A training step, which waits for autograd's thread, does not follow the control. Its runs lay this far apart.
-_MOST_DRIFT = 0.13
-_DOUBTED_SHARE = 0.25  # of a correction, since no case follows the control exactly
+# Runs lay this far apart at a GPU's power cap, and for a case on one thread once the host's speed is allowed for.
+_STEADY_DRIFT = 0.02
+# Runs of a training step lay this far apart. It waits for autograd's thread, whose speed the control does not show.
+_UNSTEADY_DRIFT = 0.13
 
 
 def noise_of(facts: Facts) -> statistics.Noise:
     return statistics.GPU if facts.environment.cuda else statistics.CPU
 
 
-def _controls(timing: Timing) -> list[float]:
-    """The control's time beside each process, on the fastest core, since no other virtual machine was using that."""
-    return [min(each) for each in timing.control_us] if len(timing.control_us) == timing.processes else []
-
-
 @dataclass(frozen=True)
-class StoredComparison:
+class StoredTimes:
     """This run and the baseline's, both timed on the same hardware."""
 
     now: Measurement
@@ -43,58 +37,48 @@ class StoredComparison:
 
     @property
     def _waits_for_host(self) -> bool:
-        busy_us = self.now.profile.device_us if self.now.profile else None
-        return bool(self.now.environment.cuda) and (busy_us or 0) < _DEVICE_BOUND * self.timings[0].subject.latency_us
+        busy_us, timing = self.now.profile.device_us if self.now.profile else None, self.timings[0]
+        waits = (busy_us or 0) < _DEVICE_BOUND * timing.subject.latency_us
+        return bool(self.now.environment.cuda) and waits and not timing.sustained
 
     @property
     def host_change(self) -> float | None:
-        """The log of how much longer the control takes now, if that bears on the case."""
-        now, before = map(_controls, self.timings)
+        """The log of how much longer the control takes now, if the case follows the control."""
         same_loop = self.now.environment.python == self.before.environment.python
-        if not (self._waits_for_host and same_loop and now and before):
-            return None
-        return math.log(geometric_mean(now) / geometric_mean(before))
+        on_one_thread = self.now.profile and not self.now.profile.threaded
+        now, before = (timing.host_us for timing in self.timings)
+        if self._waits_for_host and on_one_thread and same_loop and now and before:
+            return math.log(geometric_mean(now) / geometric_mean(before))
+        return None
 
     @property
     def eager_change(self) -> float | None:
         now, before = (timing.eager for timing in self.timings)
         return math.log(now.latency_us / before.latency_us) if now and before else None
 
-    @property
-    def _follows_control(self) -> bool:
-        return self.host_change is not None and self.now.profile is not None and not self.now.profile.threaded
-
-    def _drift(self, measured: Estimate, limit: float) -> float:
-        """What the host may have done to the case beyond the control's change."""
-        if self._follows_control:
-            return _LEAST_DRIFT
-        if (eager := self.eager_change) is None or abs(measured.mean) <= limit:
-            return _MOST_DRIFT
-        # Eager follows the host too, so the host has moved no further that way than eager has.
-        moved = (eager - (self.host_change or 0)) * math.copysign(1, measured.mean)
-        return min(max(moved, _LEAST_DRIFT), _MOST_DRIFT)
-
-    def _drifting(self, now: Sequence[float], before: Sequence[float], drift: float) -> Estimate:
-        return statistics.against_stored(now, before, dataclasses.replace(noise_of(self.now), drift=drift))
+    def drift(self, *, of_a_ratio: bool = False) -> float:
+        """Of a wall time; or of the ratio of two builds' times, which the host slows alike."""
+        now, before = self.timings
+        if now.sustained != before.sustained:
+            return _UNSTEADY_DRIFT
+        if self._waits_for_host and not of_a_ratio:
+            # No case follows the control exactly, so a quarter of the correction stays in doubt.
+            return _UNSTEADY_DRIFT if self.host_change is None else max(_STEADY_DRIFT, abs(self.host_change) / 4)
+        return _STEADY_DRIFT if now.sustained else noise_of(self.now).drift
 
     def estimate(self, now: Sequence[float], before: Sequence[float], limit: float) -> Estimate:
-        """The change in time, without the part that the host's speed explains."""
-        measured = statistics.against_stored(now, before, noise_of(self.now))
-        if not self._waits_for_host:
+        """The change in a wall time. The host's speed can explain one away, but never make one of its own."""
+        noise = dataclasses.replace(noise_of(self.now), drift=self.drift())
+        measured = statistics.against_stored(now, before, noise)
+        if abs(measured.mean) <= limit or not self._waits_for_host:
             return measured
-        drift = self._drift(measured, limit)
-        measured = self._drifting(now, before, drift)
-        if (host := self.host_change) is None:
-            return measured
+        if self.host_change is None:  # eager follows the host too, so the host has moved no further than eager has
+            moved = noise.drift if self.eager_change is None else self.eager_change * math.copysign(1, measured.mean)
+            drift = min(max(moved, _STEADY_DRIFT), noise.drift)
+            return statistics.against_stored(now, before, dataclasses.replace(noise, drift=drift))
         now, before = (
-            [time / control for time, control in zip(times, _controls(timing), strict=True)]
+            [time / control for time, control in zip(times, timing.host_us, strict=True)]
             for times, timing in zip((now, before), self.timings, strict=True)
         )
-        corrected = self._drifting(now, before, max(drift, _DOUBTED_SHARE * abs(host)))
-        if self._follows_control and measured.mean <= limit < corrected.mean - corrected.error():
-            # A faster host may hide a slowdown. That raises a suspicion, which only times as measured can confirm.
-            return dataclasses.replace(corrected, fresh_mean=measured.fresh_mean)
-        if abs(measured.mean) <= limit:
-            return measured
-        # Short of that, the host can explain a change away, but not turn it into its opposite.
+        corrected = statistics.against_stored(now, before, noise)
         return corrected if corrected.mean * measured.mean > 0 else dataclasses.replace(corrected, mean=0.0)

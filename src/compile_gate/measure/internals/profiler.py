@@ -1,6 +1,8 @@
 """One profiler session as plain spans. The raw events are read directly, which is far quicker than torch's tree."""
 
-from collections.abc import Callable
+import bisect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +47,24 @@ def _nest(spans: list[Span]) -> list[Span]:
     return roots
 
 
+def _is_device_work(event: Any) -> bool:
+    """Of the device's events, those that are not just a range of the host's, drawn over its kernels."""
+    return not event.is_user_annotation() and not event.name().startswith(("compile_gate::", "## "))
+
+
+def _is_api_call(name: str) -> bool:
+    return name.startswith("cu") and "::" not in name
+
+
+@contextmanager
+def _operators_unrecorded() -> Iterator[None]:
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
+
+
 def record(run: Callable[[], object], settle: Callable[[], None], cuda: bool, trace_file: str | None) -> Session:
     """Profile `run`. `settle` waits for the device, inside the session and outside the call."""
     with torch.autograd.profiler.profile(
@@ -66,13 +86,13 @@ def record(run: Callable[[], object], settle: Callable[[], None], cuda: bool, tr
     for event in events:
         span = Span(event.name(), event.start_ns(), event.end_ns())
         if event.device_type() != on_host:
-            if not event.is_user_annotation() and not span.name.startswith(("compile_gate::", "## ")):
+            if _is_device_work(event):
                 device.append(span)
         elif span.name == CALL_RANGE or not call.start_ns() <= span.start_ns <= call.end_ns():
             continue
         elif span.name == "[memory]":
             allocations.append(event.nbytes())
-        elif span.name.startswith("cu") and "::" not in span.name:
+        elif _is_api_call(span.name):
             api.append(span)
         else:
             threads.setdefault(event.start_thread_id(), []).append(span)
@@ -89,14 +109,45 @@ def record(run: Callable[[], object], settle: Callable[[], None], cuda: bool, tr
     )
 
 
+@dataclass(frozen=True)
+class Launched:
+    """The names of one call's CUDA API calls, and the device operations that they led to."""
+
+    api: list[str] = field(default_factory=list)
+    device: list[Span] = field(default_factory=list)
+
+
+@contextmanager
+def marking_a_call() -> Iterator[None]:
+    """For `launched_by_calls`, which has no use for the host's operators."""
+    with torch._C._profiler._RecordFunctionFast(CALL_RANGE), _operators_unrecorded():
+        yield
+
+
+def launched_by_calls(run: Callable[[], object]) -> list[Launched]:
+    """For each call that `run` marks, what any thread launched meanwhile, on any stream and whenever it then ran."""
+    with torch.autograd.profiler.profile(use_device="cuda", use_kineto=True) as session:
+        run()
+    results: Any = session.kineto_results
+    events, on_host = results.events(), torch._C._autograd.DeviceType.CPU
+    host = [event for event in events if event.device_type() == on_host]
+    calls = sorted((event.start_ns(), event.end_ns()) for event in host if event.name() == CALL_RANGE)
+    found, launched_in = [Launched() for _ in calls], {}
+    for event in host:
+        index = bisect.bisect(calls, event.start_ns(), key=lambda call: call[0]) - 1
+        if _is_api_call(event.name()) and index >= 0 and event.start_ns() <= calls[index][1]:
+            launched_in[event.correlation_id()] = found[index]
+            found[index].api.append(event.name())
+    for event in events:
+        if event.device_type() != on_host and event.correlation_id() in launched_in and _is_device_work(event):
+            launched_in[event.correlation_id()].device.append(Span(event.name(), event.start_ns(), event.end_ns()))
+    return found
+
+
 def host_bytes_kept(run: Callable[[], object]) -> int:
     """What `run` allocates for tensors on the host, less what it frees. Only blocks that a session saw count."""
-    with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as session:
-        torch._C._autograd._enable_record_function(False)  # only the allocations are wanted
-        try:
-            run()
-        finally:
-            torch._C._autograd._enable_record_function(True)
+    with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as session, _operators_unrecorded():
+        run()
     results: Any = session.kineto_results
     on_host = torch._C._autograd.DeviceType.CPU
     return sum(

@@ -21,9 +21,9 @@ from compile_gate.records.errors import GateError
 
 _ATTEMPTS = 3
 # The profiler drops device events whose time, on another clock, falls outside its session.
-_CLOCK_MARGIN_S = 0.002
+CLOCK_MARGIN_S = 0.002
 # Triton and cuBLAS launch through the driver (cu...), torch through the runtime (cuda...).
-_LAUNCH = re.compile(r"cu(?:da)?(?:Launch(?:Cooperative)?Kernel|GraphLaunch)")
+LAUNCH = re.compile(r"cu(?:da)?(?:Launch(?:Cooperative)?Kernel|GraphLaunch)")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class ProfiledPass:
 
     @cached_property
     def launches(self) -> int:
-        return sum(bool(_LAUNCH.match(span.name)) for span in self.api)
+        return sum(bool(LAUNCH.match(span.name)) for span in self.api)
 
     def per_call(self, total: float, digits: int = 3) -> float:
         return round(total / len(self.sessions), digits)
@@ -84,7 +84,7 @@ def _attempt(driver: Driver, observers: Observers, trace_file: str | None) -> Pr
     def settle() -> None:
         if cuda:
             driver.synchronize()
-            time.sleep(_CLOCK_MARGIN_S)
+            time.sleep(CLOCK_MARGIN_S)
 
     def run(index: int) -> object:
         with _locating_syncs(lines) if cuda else nullcontext():

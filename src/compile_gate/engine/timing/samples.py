@@ -1,0 +1,129 @@
+"""What timing one fresh build of each series gave, and the `Timing` that several such samples make."""
+
+import dataclasses
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from compile_gate.records.protocol import Block, DeviceTime
+from compile_gate.records.quantities import significant
+from compile_gate.records.timing import QUANTILES, Series, Timing
+
+_MAX_FAMILIES = 8
+TimedAs = Literal["subject", "eager", "base"]  # the series of `Timing`
+
+
+def typical(calls_us: Sequence[Sequence[float]]) -> float:
+    return statistics.fmean(statistics.median(times) for times in calls_us)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The blocks of one fresh build of each series. `interleaved`: the builds were alive at the same time."""
+
+    blocks: dict[TimedAs, list[Block]] = field(default_factory=dict)
+    disturbances: list[str] = field(default_factory=list)
+    interleaved: bool = True
+    control_us: tuple[float, float] | None = None
+    on_device: dict[TimedAs, DeviceTime] = field(default_factory=dict)
+    sustained: bool = False
+    device_disturbed: bool = False
+
+    def followed_by(self, later: "Sample") -> "Sample":
+        """This sample with the blocks of a build that ran after its own had ended."""
+        return dataclasses.replace(
+            later if "subject" in later.blocks else self,
+            blocks=self.blocks | later.blocks,
+            on_device=self.on_device | later.on_device,
+            disturbances=self.disturbances + later.disturbances,
+            device_disturbed=self.device_disturbed or later.device_disturbed,
+            interleaved=False,
+        )
+
+    def calls_us(self, series: TimedAs) -> list[list[float]]:
+        per_call = zip(*(block.calls_us for block in self.blocks[series]), strict=True)
+        return [[time_us for times in each for time_us in times] for each in per_call]
+
+    def logs(self) -> list[float]:
+        """Round by round, the log of the figure that will be judged: the ratio to the base, or the time itself."""
+        logs = [
+            math.log(typical(block.calls_us))
+            for block in self.blocks["subject" if "subject" in self.blocks else next(iter(self.blocks))]
+        ]
+        if "base" not in self.blocks or "subject" not in self.blocks:
+            return logs
+        return [log - math.log(typical(base.calls_us)) for log, base in zip(logs, self.blocks["base"], strict=True)]
+
+    def base_ratio(self) -> float:
+        if self.interleaved:
+            return math.exp(statistics.median(self.logs()))
+        return typical(self.calls_us("subject")) / typical(self.calls_us("base"))
+
+
+def _quantiles(times: list[float]) -> list[float]:
+    inner = statistics.quantiles(times, n=QUANTILES - 1, method="inclusive")
+    return [min(times), *inner, max(times)]
+
+
+def _device_times(samples: Sequence[Sample], series: TimedAs) -> list[DeviceTime]:
+    """One for each sample, or none."""
+    found = [sample.on_device.get(series, DeviceTime()) for sample in samples]
+    return found if all(each.total_us for each in found) else []
+
+
+def _heaviest_kernels(times: Sequence[DeviceTime]) -> dict[str, float]:
+    totals = sum((Counter(each.kernels_us) for each in times), Counter())
+    return {name: significant(total / len(times), 3) for name, total in totals.most_common(_MAX_FAMILIES)}
+
+
+def _series(samples: Sequence[Sample], series: TimedAs) -> Series | None:
+    samples = [sample for sample in samples if series in sample.blocks]
+    if not samples:
+        return None
+    per_call = [sample.calls_us(series) for sample in samples]
+    singles = [[time_us for times in calls for time_us in times] for calls in per_call]
+    pooled = [time_us for times in singles for time_us in times]
+    blocks = [block for sample in samples for block in sample.blocks[series]]
+    stages = {
+        name: tuple(
+            significant(statistics.median(b.stages_us[name] for b in sample.blocks[series])) for sample in samples
+        )
+        for name in blocks[0].stages_us
+    }
+    stages = {name: times for name, times in stages.items() if min(times) > 0}
+    on_device = _device_times(samples, series)
+    return Series(
+        typical_us=tuple(significant(typical(calls), 5) for calls in per_call),
+        p95_us=tuple(significant(_quantiles(times)[-2]) for times in singles),
+        quantiles_us=tuple(map(significant, _quantiles(pooled))),
+        mean_us=significant(statistics.fmean(pooled)),
+        wall_us=significant(statistics.median(block.wall_us for block in blocks)),
+        stages_us=stages,
+        stage_runs={name: round(blocks[0].stage_runs[name], 3) for name in stages},
+        device_us=tuple(significant(each.total_us, 5) for each in on_device),
+        kernels_us=_heaviest_kernels(on_device),
+    )
+
+
+def summarize(samples: Sequence[Sample]) -> Timing | None:
+    if (subject := _series(samples, "subject")) is None:
+        return None
+    disturbed = [sample.disturbances for sample in samples if sample.disturbances]
+    problems = (each.problem for sample in samples for each in sample.on_device.values())
+    return Timing(
+        subject=subject,
+        eager=_series(samples, "eager"),
+        base=_series(samples, "base"),
+        base_ratios=tuple(significant(sample.base_ratio(), 5) for sample in samples if "base" in sample.blocks),
+        control_us=tuple(sample.control_us for sample in samples if sample.control_us),
+        # A short disturbance already shows in the spread between processes, so only one that lasts is reported.
+        disturbances=tuple(sorted({why for each in disturbed for why in each}))
+        if 2 * len(disturbed) > len(samples)
+        else (),
+        device_disturbed=2 * sum(sample.device_disturbed for sample in samples) > len(samples),
+        sustained=2 * sum(sample.sustained for sample in samples) > len(samples),
+        device_problem=next(filter(None, problems), ""),
+    )

@@ -1,0 +1,162 @@
+"""Device time: what it convicts of and on which machines, and on a GPU that it is measured without the host."""
+
+import dataclasses
+
+import pytest
+from made import GPU, case, failed, judge, measurement, scaled, series, timing
+from support import Project
+
+from compile_gate.judge.accept import accepted
+from compile_gate.measure.internals.profiler import Launched, Span
+from compile_gate.measure.probes import device_time
+from compile_gate.records.measurement import CompileCost, HostWork
+from compile_gate.report import view
+
+OTHER_HOST = dataclasses.replace(GPU, cpu="other")
+
+
+def step(wall=1.0, device=1.0, host=GPU, graph="a", calls=500, **fields):
+    """A launch-bound step, which keeps the GPU busy for a third of its time."""
+    cost = CompileCost(graphs=1, ops=100, guards=200, time_s=10, graph_hash=graph, code_hash=graph)
+    times = timing(scaled(wall), 2000 * wall, device_us=scaled(device / 3) if device else (), **fields)
+    return measurement(timing=times, environment=host, compile_cost=cost, host_work=HostWork(per_call=calls))
+
+
+def figure(judgement, name):
+    return next(each for each in judgement.figures if each.name == name)
+
+
+def severities(judgement):
+    return {finding.severity for finding in judgement.findings} - {"info"}
+
+
+@pytest.mark.parametrize(("host", "wall"), [(GPU, 1.0), (OTHER_HOST, 0.6), (OTHER_HOST, 2.0)])
+def test_it_convicts_on_any_host_with_the_same_gpu(host, wall):
+    assert not severities(judge(step(wall, 1.03, host), step()))
+    slower = judge(step(wall, 1.1, host), step())
+    (finding,) = (each for each in slower.findings if each.severity == "fail")
+    assert finding.message == "Device time went from 333 µs to 367 µs (+10%)."
+    assert finding.details == ("`gemm`: 333 µs → 367 µs",) and figure(slower, "device time").basis == "stored"
+
+
+def test_another_gpu_is_not_compared():
+    judgement = judge(step(device=2, host=dataclasses.replace(GPU, device="small GPU")), step())
+    assert severities(judgement) == {"warn"} and figure(judgement, "device time").baseline is None
+
+
+def test_a_baseline_without_it_is_still_judged_and_a_refresh_records_it():
+    old = step(device=None)
+    assert not severities(judge(step(), old)) and "A `refresh` would record" in judge(step(), old).findings[0].message
+    assert "latency" in failed(judge(step(wall=3), old))
+    stored = accepted(case(now=old), None)
+    assert accepted(case(now=step(), before=stored), stored).timing.subject.device_us
+
+
+@pytest.mark.parametrize(("device", "kept"), [(1.002, True), (1.04, False)])
+def test_a_refresh_keeps_it_within_its_noise(device, kept):
+    stored = accepted(case(now=step()), None)
+    assert (accepted(case(now=step(device=device), before=stored), stored) == stored) == kept
+
+
+def test_only_a_disturbance_of_the_gpu_casts_doubt_on_it():
+    assert failed(judge(step(device=1.2, disturbances=("busy",)), step())) == {"latency"}
+    assert severities(judge(step(device=1.2, disturbances=("hot",), device_disturbed=True), step())) == {"warn"}
+
+
+def test_a_call_that_got_faster_pays_for_it():
+    faster = dataclasses.replace(step(), timing=timing(scaled(0.5), device_us=scaled(0.4)))
+    (finding,) = judge(faster, step()).findings
+    assert finding.severity == "warn" and "latency fell from 1 ms to 500 µs" in finding.details[0]
+
+
+def test_where_it_cannot_be_had_that_is_said():
+    (finding,) = judge(step(device=None, device_problem="the profiler is taken"), step()).findings
+    assert finding.severity == "warn" and "there is no device time, since the profiler is taken" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("now", "paired"),
+    [
+        pytest.param(step(1.8, host=OTHER_HOST), False, id="the same code and host work"),
+        pytest.param(step(host=OTHER_HOST, graph="b"), True, id="another graph"),
+        pytest.param(step(host=OTHER_HOST, calls=900), True, id="more host work"),
+        pytest.param(step(device=1.1, host=OTHER_HOST), True, id="more device time"),
+        pytest.param(step(4, host=OTHER_HOST), True, id="more wall time than a host explains"),
+    ],
+)
+def test_on_another_host_a_pair_is_made_only_where_it_is_needed(now, paired):
+    more = judge(now, step(), pairing="base", final=False).more
+    assert bool(more and more.paired) == paired
+
+
+def test_without_a_base_wall_time_that_no_host_explains_warns():
+    assert severities(judge(step(4, host=OTHER_HOST), step())) == {"warn"}
+
+
+@pytest.mark.parametrize(("base", "expected"), [(1.0, {"fail"}), (1.2, {"warn"})])
+def test_a_pair_tells_the_change_from_drift_on_the_base(base, expected):
+    now = step(device=1.2, base=series(scaled(1), scaled(base / 3)), base_ratios=(1.0,) * 5)
+    judgement = judge(now, step(), pairing="base")
+    assert severities(judgement) == expected and figure(judgement, "device time").basis == "paired"
+
+
+def test_times_from_short_blocks_do_not_convict_sustained_ones():
+    heavy = dataclasses.replace(step(), timing=timing(scaled(1.12), device_us=scaled(1 / 3), sustained=True))
+    assert not severities(judge(heavy, step())) and "latency" in failed(judge(heavy, step(sustained=True)))
+
+
+def test_the_summary_shows_it_where_wall_time_was_not_compared():
+    row = view.time_row(case(now=step(2, 1.02, OTHER_HOST), before=step()))
+    assert row.now == "2 ms" and row.change.startswith("+2") and row.change.endswith("on the device")
+
+
+def launched(*kernels_us, lost=0):
+    spans = [Span("triton_poi_add_0", 0, 1000 * us) for us in kernels_us]
+    return Launched(["cuLaunchKernel"] * (len(spans) + lost), [*spans, Span("Memcpy HtoD (Pageable)", 0, 10**6)])
+
+
+def test_each_call_counts_with_its_median_and_without_copies_from_the_host():
+    passes = [launched(90), launched(4, 6), launched(900), launched(5, 5), launched(90), launched(1, lost=9)]
+    found = device_time.summarize(passes, calls=2)
+    assert (found.total_us, found.kernels_us) == (50, {"triton_poi_add": 50})
+    assert "fewer kernels than launches" in device_time.summarize([launched(1, lost=9)], calls=1).problem
+
+
+SUITE = """
+import os, time
+MORE, PAUSE = float(os.environ.get("MORE", 1)), float(os.environ.get("PAUSE", 0))
+
+@case(eager_only=True, params={"kind": ["sync", "overflow", "stream", "backward"]})
+def f(ctx, kind):
+    side = torch.cuda.Stream()
+
+    def spin(*_):
+        torch.cuda._sleep(int(MORE * 4e6))
+
+    def call(x):
+        if kind == "sync":
+            x.sum().item()
+        time.sleep(PAUSE)
+        for _ in range(3000 if kind == "overflow" else 1):
+            x = x + 1
+        if kind == "backward":
+            x.register_hook(spin)
+        else:
+            with torch.cuda.stream(side if kind == "stream" else torch.cuda.current_stream()):
+                spin()
+        return x
+
+    grad = kind == "backward"
+    return Workload(call, [(torch.ones(8, device=ctx.device, requires_grad=grad),)], grad=grad)
+"""
+
+
+@pytest.mark.cuda
+def test_it_is_measured_through_syncs_full_queues_streams_and_threads(tmp_path):
+    project = Project(tmp_path / "project", "cuda")
+    project.write("compile-gate.toml", "[rules]\nlatency = { processes = 2 }")
+    project.suite(SUITE)
+    runs = [project.gate("refresh", "--only", "latency", **env) for env in ({}, {"PAUSE": "0.02"}, {"MORE": "10"})]
+    for kind in ("sync", "overflow", "stream", "backward"):
+        plain, paused, more = (run.measured(f"f[kind={kind}]")["timing"]["subject"]["device_us"][0] for run in runs)
+        assert paused == pytest.approx(plain, rel=0.25) and more > 2 * plain, kind
