@@ -105,6 +105,12 @@ def test_times_from_short_blocks_do_not_convict_sustained_ones():
     assert not severities(judge(heavy, step())) and "latency" in failed(judge(heavy, step(sustained=True)))
 
 
+@pytest.mark.parametrize(("calls", "wall", "more"), [(500, 1.07, False), (530, 1.07, True), (500, 1.3, True)])
+def test_the_same_work_gets_no_further_processes_for_what_the_host_explains(calls, wall, more):
+    now = dataclasses.replace(step(calls=calls), timing=timing([1000 * wall], device_us=[333.0]))
+    assert bool(judge(now, step(), final=False).more) == more
+
+
 def test_the_summary_shows_it_where_wall_time_was_not_compared():
     row = view.time_row(case(now=step(2, 1.02, OTHER_HOST), before=step()))
     assert row.now == "2 ms" and row.change.startswith("+2") and row.change.endswith("on the device")

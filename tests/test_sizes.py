@@ -43,6 +43,13 @@ def test_a_finding_in_a_sketch_names_the_block(sizes):
     assert "blocks of 4 elements" in finding["message"] and "begins at [1234, 2344]" in finding["message"]
 
 
+def test_a_wrong_factor_is_caught_where_the_size_of_the_error_would_pass(sizes):
+    name = "gradient_scaled_by_little_more_than_it_is_rounded"
+    found = sizes.measured(name)["values"]["differences"][0]["elements"]["reference"]
+    assert found["compiled"]["relative_rms"] < 3 * found["eager"]["relative_rms"]
+    assert "On the whole it is 1.1 times" in sizes.findings(name, "gradients")[0]["message"]
+
+
 def test_a_large_model_in_half_precision_is_arbitrated_in_float32_by_its_eager_build(sizes):
     case = sizes.case("rounding_against_a_float32_reference")
     assert case["measurement"]["values"]["reference_dtype"] == "float32"

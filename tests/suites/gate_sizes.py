@@ -74,6 +74,31 @@ def one_element_of_a_weight_too_large_to_copy(ctx):
     return one_element_of_a_large_weight(ctx)
 
 
+def with_coarse_gradient(ctx, factor):
+    """Half precision cancels most of the input, which leaves the gradient 4% off, as in a deep model."""
+    layer = wide_layer(ctx)
+
+    def loss(x):
+        weight = scaled_gradient(layer.weight, factor if torch.compiler.is_compiling() else 1)
+        with torch.autocast(ctx.device.type, torch.bfloat16):
+            coarse = nn.functional.linear(x + 20, torch.eye(WIDTH, device=x.device)) - 20
+            return nn.functional.linear(coarse, weight)
+
+    return Workload(loss, xs(ctx), grad=True, state=[layer])
+
+
+@quick()
+def gradient_scaled_by_little_more_than_it_is_rounded(ctx):
+    """gradients"""
+    return with_coarse_gradient(ctx, 1.1)
+
+
+@case
+def coarsely_rounded_gradient(ctx):
+    """none"""
+    return with_coarse_gradient(ctx, 1)
+
+
 def training(ctx, rate=1e-3, micro_batches=1):
     layer = wide_layer(ctx)
     optimizer = torch.optim.AdamW(layer.parameters(), lr=rate, fused=True)

@@ -53,6 +53,18 @@ def started_elsewhere(elements: WrongElements, comparison: Comparison) -> bool:
     return _far_apart(found.eager.rms, found.eager_rms, elements.dtype, comparison)
 
 
+def is_rescaled(elements: WrongElements, found: AgainstReference, comparison: Comparison) -> bool:
+    """Rounding errs in all directions. A wrong factor errs in one, so it stands out although its RMS does not.
+
+    The gradients of a Llama 1B in mixed precision lie 4% from the reference, and their scale 0.1%.
+    """
+    if found.elements < 1000 or elements.after_training or not found.reference_rms:
+        return False
+    eagers_error = found.eager.rms / found.reference_rms
+    rtol = max(rtol_of(elements.dtype), rtol_of(comparison.coarsest_dtype))
+    return abs(found.compiled.scale_error) > max(eagers_error, 3 * abs(found.eager.scale_error)) + rtol
+
+
 def excess_error(elements: WrongElements, found: AgainstReference, comparison: Comparison) -> float | None:
     """How many times eager's error the compiled build has against the reference, or None if that is acceptable.
 
@@ -67,6 +79,8 @@ def excess_error(elements: WrongElements, found: AgainstReference, comparison: C
     ours, theirs = found.compiled, found.eager
     if ours.relative_rms > factor * theirs.relative_rms + slack:
         return ours.relative_rms / (theirs.relative_rms or 1e-300)
+    if is_rescaled(elements, found, comparison):
+        return ours.rms / (theirs.rms or 1e-300)
     # One element is a smaller share of a block's size than of its own.
     largest = 2 * factor * theirs.relative_max + rtol / math.sqrt(elements.block)
     if not elements.after_training and ours.relative_max > largest:

@@ -42,3 +42,9 @@ def other_kernels(now: Facts, before: Facts) -> bool:
     """Whether the autotuner did choose otherwise. All processes of a run share its choice."""
     other_families = bool(now.kernels and before.kernels and now.kernels.families != before.kernels.families)
     return same_graph_autotuned(now, before) and (other_families or compare(now, before) == "same graph, other tuning")
+
+
+def same_work(now: Facts, before: Facts) -> bool:
+    """Whether the same generated code runs, and the host makes no more calls, give or take 1%."""
+    ours, theirs = now.host_work, before.host_work
+    return compare(now, before) == "same graph" and bool(ours and theirs and ours.per_call <= 1.01 * theirs.per_call)

@@ -67,6 +67,9 @@ def _arbitration(elements: WrongElements, comparison: Comparison) -> str:
         return ""
     if arbiter.computed_something_else(found):
         return f". In {dtype} the code gives something else again"
+    scale = found.compiled.scale_error
+    if arbiter.is_rescaled(elements, found, comparison) and abs(scale) * found.reference_rms > 0.9 * found.compiled.rms:
+        return f". On the whole it is {1 + scale:.3g} times what {dtype} gives"
     ratio = arbiter.excess_error(elements, found, comparison) or 0
     return f". Against {dtype} the error is {f'{ratio:,.0f}' if ratio < 1000 else 'over 1,000'} times eager's"
 

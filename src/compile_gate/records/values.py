@@ -32,6 +32,7 @@ class Distance(Record):
     rms: float
     relative_rms: float
     relative_max: float
+    scale_error: float = 0.0  # 0.1 if the value is, on the whole, 1.1 times the reference
 
 
 class AgainstReference(Record):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
+from compile_gate.judge import programs
 from compile_gate.judge.timing import statistics
 from compile_gate.judge.timing.statistics import Estimate
 from compile_gate.records.measurement import Facts, Measurement
@@ -13,7 +14,7 @@ from compile_gate.records.timing import Timing
 
 # On an H100, cases that kept the device busy for up to 88% of a call followed the host's speed in full.
 _DEVICE_BOUND = 0.9
-# Runs lay this far apart at a GPU's power cap, and for a case on one thread once the host's speed is allowed for.
+# Runs of a heavy model lay this far apart, and so did those of a case on one thread once the host was allowed for.
 _STEADY_DRIFT = 0.02
 # Runs of a training step lay this far apart. It waits for autograd's thread, whose speed the control does not show.
 _UNSTEADY_DRIFT = 0.13
@@ -64,13 +65,16 @@ class StoredTimes:
         if self._waits_for_host and not of_a_ratio:
             # No case follows the control exactly, so a quarter of the correction stays in doubt.
             return _UNSTEADY_DRIFT if self.host_change is None else max(_STEADY_DRIFT, abs(self.host_change) / 4)
-        return _STEADY_DRIFT if now.sustained else noise_of(self.now).drift
+        # A baseline without device time has only wall time to show a small slowdown of a busy GPU.
+        return _STEADY_DRIFT if before.subject.device_us else noise_of(self.now).drift
 
     def estimate(self, now: Sequence[float], before: Sequence[float], limit: float) -> Estimate:
         """The change in a wall time. The host's speed can explain one away, but never make one of its own."""
         noise = dataclasses.replace(noise_of(self.now), drift=self.drift())
         measured = statistics.against_stored(now, before, noise)
         if abs(measured.mean) <= limit or not self._waits_for_host:
+            return measured
+        if self.host_change is None and abs(measured.mean) < noise.drift and programs.same_work(self.now, self.before):
             return measured
         if self.host_change is None:  # eager follows the host too, so the host has moved no further than eager has
             moved = noise.drift if self.eager_change is None else self.eager_change * math.copysign(1, measured.mean)

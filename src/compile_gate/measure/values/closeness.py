@@ -80,6 +80,7 @@ class _Distance:
     squares: float = 0.0
     relative_squares: float = 0.0
     relative_max: float = 0.0
+    along_reference: float = 0.0
 
     def add(self, errors: torch.Tensor, sizes: torch.Tensor) -> None:
         relative = (errors / sizes).nan_to_num(0, _LARGEST)
@@ -87,10 +88,13 @@ class _Distance:
         self.relative_squares += _squares(relative)
         self.relative_max = max(self.relative_max, float(relative.max()))
 
-    def result(self, count: int, block: int) -> Distance:
+    def result(self, count: int, block: int, reference_squares: float) -> Distance:
         relative_rms = _rms(self.relative_squares, count)
         return Distance(
-            rms=_rms(self.squares, count * block), relative_rms=relative_rms, relative_max=self.relative_max
+            rms=_rms(self.squares, count * block),
+            relative_rms=relative_rms,
+            relative_max=self.relative_max,
+            scale_error=max(-_LARGEST, min(self.along_reference / (reference_squares or math.inf), _LARGEST)),
         )
 
 
@@ -103,6 +107,7 @@ class _AgainstReference:
     count: int = 0
     reference_squares: float = 0.0
     eager_squares: float = 0.0
+    truth_squares: float = 0.0  # for a sketch, of its sums and not of its norms
     compiled: _Distance = field(default_factory=_Distance)
     eager: _Distance = field(default_factory=_Distance)
 
@@ -112,17 +117,19 @@ class _AgainstReference:
         self.count += int(usable.count_nonzero())
         self.reference_squares += _squares(sizes * usable)
         self.eager_squares += _squares(eager.sizes * usable)
+        self.truth_squares += _squares(truth * usable)
         sizes = torch.where(usable, sizes + self.scale * math.sqrt(self.block), 1.0)
         for distance, values in ((self.compiled, ours), (self.eager, theirs)):
             distance.add(torch.where(usable, (values - truth).abs(), 0.0), sizes)
+            distance.along_reference += float(((values - truth) * truth.conj()).real.nan_to_num(0, 0, 0).sum())
 
     def result(self) -> AgainstReference:
         return AgainstReference(
             elements=self.count,
             reference_rms=_rms(self.reference_squares, self.count * self.block),
             eager_rms=_rms(self.eager_squares, self.count * self.block),
-            compiled=self.compiled.result(self.count, self.block),
-            eager=self.eager.result(self.count, self.block),
+            compiled=self.compiled.result(self.count, self.block, self.truth_squares),
+            eager=self.eager.result(self.count, self.block, self.truth_squares),
         )
 
 
