@@ -148,6 +148,20 @@ def convicted_by_reference(comparison: Comparison, rules: Rules) -> bool:
     return any(_is_open(each, comparison, rules) and _is_real(each, comparison, rules) for each in differences)
 
 
+def proves_a_fault(comparison: Comparison) -> bool:
+    """For one region of a graph. A difference that the reference cannot arbitrate counts only if it is gross."""
+
+    def is_proof(elements: WrongElements | None) -> bool:
+        if elements is None or elements.largest_error is None:
+            return True
+        found = usable_reference(elements, comparison)
+        if found and not computed_something_else(found):
+            return excess_error(elements, found, comparison) is not None
+        return _far_apart(elements.error_rms, elements.eager_rms, elements.dtype, comparison)
+
+    return any(is_proof(difference.elements) for difference in comparison.differences)
+
+
 def real_differences(comparison: Comparison, rules: Rules) -> Comparison:
     """The comparison without what is only rounding. Each value stands once, and only the first few of a kind."""
     kept: dict[object, Difference] = {}

@@ -16,6 +16,7 @@ from compile_gate.declare import Context, DeclarationError, Workload
 from compile_gate.measure import blame, builders, machine
 from compile_gate.measure.gpu_turns import GpuTurns
 from compile_gate.measure.internals import dynamo, inductor, precision
+from compile_gate.measure.locating.investigator import Investigator
 from compile_gate.measure.observers.attached import Observers
 from compile_gate.measure.probes import about, device_time, memory
 from compile_gate.measure.probes.replay import BlindError, Replay
@@ -43,6 +44,7 @@ class RunningBuild:
         self._observers = Observers(undo, self._device, lambda: self._turns.taking("none"), cold=request.cold)
         builders.enter(undo, self._variant)
         seed_new_generators(undo)
+        self._investigator = Investigator(undo, self._device, self._folder) if request.investigating else None
         self._fields: dict[str, Any] = {}
         self._missing: list[Missing] = []
         self._pass_s: list[float] = []
@@ -122,6 +124,11 @@ class RunningBuild:
                     return compare.compare(self._folder, request, self._device)
                 case protocol.Count():
                     return self._count()
+                case protocol.Follow() if self._investigator:
+                    return self._investigator.follow(self._driver, request, compiled=self._variant.compiled)
+                case protocol.TryRegion() if self._investigator:
+                    return self._investigator.try_region(request)
+        raise GateError(f"The build is not ready for {type(request).__name__}.")
 
     def _file(self, kind: str) -> Path:
         return file_of(self._folder, self._variant, kind)

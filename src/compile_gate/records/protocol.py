@@ -10,6 +10,8 @@ from compile_gate.records.cases import CaseSpec
 from compile_gate.records.inputs import Inputs
 from compile_gate.records.measurement import Environment
 from compile_gate.records.record import Location, Record
+from compile_gate.records.sources import Origin, Source
+from compile_gate.records.values import Comparison, Place
 from compile_gate.records.variants import Variant
 
 
@@ -94,6 +96,7 @@ class Prepare(Record):
     gpu_lock: str | None = None
     trace_dir: str | None = None  # for torch's compile trace and the profile of the first call
     half_precision: bool = False  # for the reference: what the eager build found
+    investigating: bool = False  # it answers `Follow` and `TryRegion`, and compiles no graph whole
 
 
 class RunPass(Record):
@@ -192,6 +195,38 @@ class Count(Record):
     """Run the probes that slow a process down for good, after all timing. The reply is the whole `Measurement`."""
 
 
+class Follow(Record):
+    """Make the calls up to a wrong value, and note every operator on the way."""
+
+    place: Place
+    coarsest_dtype: str
+
+
+class Followed(Record):
+    origin: Origin | None = None  # if tracing alone makes the value wrong
+    lines: tuple[int, ...] = ()  # of each run of a graph that was kept
+
+
+class TryRegion(Record):
+    """Compile the lines from `first` to before `end` alone and compare with eager; or write a `script` of them."""
+
+    execution: int
+    first: int
+    end: int
+    without_inductor: bool
+    backward: bool
+    coarsest_dtype: str
+    script: str = ""
+    seconds: float = 0.0  # for trying the script
+
+
+class RegionTried(Record):
+    comparison: Comparison | None = None
+    sources: tuple[Source, ...] = ()
+    backend: str = ""
+    script_shows_it: bool = False
+
+
 RefusalKind = Literal[
     "skip",  # the case skipped itself
     "declaration",  # the case or its workload is declared wrongly
@@ -212,5 +247,7 @@ class Refusal(Record):
     output_overwritten: bool = False  # the workload read an output of an earlier CUDA graph replay
 
 
-BuildRequest = RunPass | Finish | RecordReference | Draw | Compare | TimeBlock | TimeOnDevice | Count
+BuildRequest = (
+    RunPass | Finish | RecordReference | Draw | Compare | TimeBlock | TimeOnDevice | Count | Follow | TryRegion
+)
 Request = Fork | Reap | Serve | Inspect | Load | Prepare | BuildRequest

@@ -9,6 +9,7 @@ from compile_gate.records.checks import RIGHT
 from compile_gate.records.errors import UsageError
 from compile_gate.records.measurement import Facts, Measurement
 from compile_gate.records.record import Location, Record
+from compile_gate.records.sources import Origin
 from compile_gate.records.versions import SCHEMA_VERSION
 
 Severity = Literal["fail", "warn", "info"]
@@ -33,6 +34,7 @@ class Finding(Record):
     caused_by: str | None = None
     acceptable: bool = False
     inherited: bool = False  # the base revision has it too, so it only warns
+    origin: Origin | None = None  # of a wrong value
 
 
 class Figure(Record):

@@ -8,6 +8,7 @@ from pathlib import Path
 from compile_gate.engine.cases import base_notes, conclusion, planner
 from compile_gate.engine.cases.brief import Brief
 from compile_gate.engine.cases.executor import Executor
+from compile_gate.engine.cases.locate import located
 from compile_gate.engine.cases.worker_host import WorkerHost
 from compile_gate.engine.discovery import elsewhere, unmet
 from compile_gate.engine.revisions.base_revision import BaseRevision
@@ -78,6 +79,9 @@ def run_in_workers(
         result = planner.run_case(brief, Executor(host).execute)
         result = dataclasses.replace(result, seconds=result.seconds | {"waiting": round(host.waited_s, 2)})
         result = _keep_artifacts(host, result, artifacts) if artifacts else result
+        if artifacts and result.artifacts:
+            seconds = runner.workspace.project.config.locate_timeout / 1e6
+            result = located(host, brief, result, seconds, artifacts / result.artifacts)
     if base and brief.pairing:
         result = _tried_on_the_base(runner, brief, result, base)
     return result, combined(host.inputs.values()) if host.inputs else None

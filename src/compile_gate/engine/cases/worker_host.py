@@ -49,7 +49,7 @@ class WorkerHost:
         self._workers: list[Worker] = []
         self._building: list[Future[protocol.Built]] = []
         self._alone = self._compiled_before = self._stopping = self._base_is_tuned = False
-        self._footprint_bytes, self._waited_for_room_s = 0, 0.0
+        self.footprint_bytes, self._waited_for_room_s = 0, 0.0
         self._waits_for_room = False
         self._cache_key = (brief.spec.id, runner.key, runner.environment.torch)
         self.timeout_s = brief.spec.timeout_s or self._workspace.project.config.timeout / 1e6
@@ -144,7 +144,7 @@ class WorkerHost:
         if built.inputs:
             self.inputs.setdefault(variant, built.inputs)
         if variant in (EAGER, COMPILED):
-            self._footprint_bytes = max(self._footprint_bytes, built.footprint_bytes)
+            self.footprint_bytes = max(self.footprint_bytes, built.footprint_bytes)
         if variant == COMPILED:
             self._compiled_before = True
             if not self._workspace.options.cold:
@@ -174,8 +174,8 @@ class WorkerHost:
             self._runner.admission.leave(self._spec.id)
 
     def close(self) -> None:
-        if self._footprint_bytes:
-            self._runner.note_footprint(self._spec.id, self._footprint_bytes)
+        if self.footprint_bytes:
+            self._runner.note_footprint(self._spec.id, self.footprint_bytes)
         try:
             self.stop()
         finally:

@@ -95,7 +95,7 @@ def _symbols(output: Any, fixed_at: dict[Any, list[frames.Frame]]) -> Iterator[S
                 yield Symbol(f"{function}: {re.sub(_SCOPE, _SCOPED_NAME, name)}", stack)
 
 
-def _stop_caching_graphs(undo: ExitStack) -> None:
+def stop_caching_graphs(undo: ExitStack) -> None:
     """Through the slot of the variables such as TORCHINDUCTOR_FX_GRAPH_CACHE, since that wins over any assignment."""
     configs: list[tuple[Any, tuple[str, ...]]] = [
         (torch._functorch.config, ("enable_autograd_cache", "enable_remote_autograd_cache")),
@@ -139,7 +139,7 @@ class Watch:
                 self.traced_code.update(output.tracing_context.traced_code)
                 if any(_hides_user_code(node.target) for node in nodes):
                     # It stays off, because the backward compiles later. Kernels are still cached, by their source.
-                    _stop_caching_graphs(undo)
+                    stop_caching_graphs(undo)
                 autotuned = _is_on(compiler, "max_autotune", "max_autotune_gemm")
                 cpp_wrapper, digest = _is_on(compiler, "cpp_wrapper"), programs.of_graph(module)
                 described.append(Graph(len(nodes), len(output.guards), autotuned, cpp_wrapper, self.position, digest))

@@ -1,5 +1,6 @@
 """The tables inside an `nn.Module`."""
 
+from types import FrameType
 from typing import Any
 
 import torch
@@ -35,3 +36,9 @@ def plain_name(path: str) -> str:
 def entry_point(module: nn.Module) -> str:
     """The attribute that a call of the module goes through before it reaches any compiled code."""
     return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def called_in(frame: FrameType) -> nn.Module | None:
+    """The module that this frame of torch's is calling, if it is such a frame."""
+    module = frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
+    return getattr(module, "_orig_mod", module) if isinstance(module, nn.Module) else None

@@ -129,6 +129,11 @@ class Holdings:
         found = {id(tensor) for optimizer in optimizers for _, tensor in contents(optimizer, "")}
         return found | {id(leaf) for leaf in self.state_leaves().values() if isinstance(leaf, nn.Parameter)}
 
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        """Each with its path in the model that holds it, which compiling does not change."""
+        holders = (holder for holder in (*self.state.values(), *self._nearby.values()) if isinstance(holder, nn.Module))
+        found = (each for holder in holders for each in holder.named_modules())
+        return [(f"{path}.".replace("_orig_mod.", "").rstrip("."), module) for path, module in found]
+
     def modules(self) -> list[nn.Module]:
-        holders = (*self.state.values(), *self._nearby.values())
-        return [module for holder in holders if isinstance(holder, nn.Module) for module in holder.modules()]
+        return [module for _, module in self.named_modules()]

@@ -1,0 +1,118 @@
+"""Tracing a case's wrong value to its line and its stage, in two fresh workers and within a bounded time."""
+
+import dataclasses
+import functools
+import time
+from pathlib import Path
+from typing import Any
+
+from compile_gate.engine.cases.brief import Brief
+from compile_gate.engine.cases.steps import Build, Order
+from compile_gate.engine.cases.worker_host import WorkerHost
+from compile_gate.engine.workers.admission import Need
+from compile_gate.engine.workers.process import Worker, WorkerError
+from compile_gate.judge import arbiter, narrowing, origins
+from compile_gate.records import protocol
+from compile_gate.records.results import CaseResult
+from compile_gate.records.sources import Origin, Stage
+from compile_gate.records.values import Place
+from compile_gate.records.variants import COMPILED, EAGER, Variant
+
+SCRIPT = "wrong_value.py"
+_COPIES = 4  # of a build's memory: its own, a graph's inputs, and two runs of a region
+_STAGES: dict[str, Stage] = {"aot_eager": "AOTAutograd", "inductor": "Inductor"}
+
+
+class _Search:
+    """`origin` is always the best that has been confirmed, also when a request fails or the time runs out."""
+
+    def __init__(self, host: WorkerHost, place: Place, coarsest_dtype: str, seconds: float) -> None:
+        self._host, self._place, self._dtype, self._seconds = host, place, coarsest_dtype, seconds
+        self._began = time.monotonic() - host.waited_s
+        self._tried = functools.cache(self._try)
+        self.origin: Origin | None = None
+
+    @property
+    def seconds_left(self) -> float:
+        return self._seconds - (time.monotonic() - self._host.waited_s - self._began)
+
+    def _ask(self, worker: Worker, request: protocol.Request, reply: Any) -> Any:
+        with self._host.working():
+            return worker.ask(request, reply, max(self.seconds_left, 0.0), "tracing the wrong value")
+
+    def _follow(self, variant: Variant) -> protocol.Followed:
+        (self._worker,) = self._host.start(variant)
+        request = self._host.request(Order(build=Build(variant=variant, sample=1)))
+        self._ask(self._worker, dataclasses.replace(request, investigating=True), None)
+        follow = protocol.Follow(place=self._place, coarsest_dtype=self._dtype)
+        followed: protocol.Followed = self._ask(self._worker, follow, protocol.Followed)
+        return followed
+
+    def _request(self, execution: int, without_inductor: bool, span: narrowing.Span) -> protocol.TryRegion:
+        return protocol.TryRegion(
+            execution=execution,
+            first=span[0],
+            end=span[1],
+            without_inductor=without_inductor,
+            backward=self._place.check == "gradients",
+            coarsest_dtype=self._dtype,
+        )
+
+    def _try(self, request: protocol.TryRegion) -> protocol.RegionTried:
+        """A region that cannot stand alone shows nothing."""
+        try:
+            tried: protocol.RegionTried = self._ask(self._worker, request, protocol.RegionTried)
+        except WorkerError as error:
+            if error.kind not in ("raised", "gate"):
+                raise
+            return protocol.RegionTried()
+        return tried
+
+    def _narrow(self, execution: int, lines: int, without_inductor: bool, likely: bool) -> protocol.TryRegion | None:
+        request, last = functools.partial(self._request, execution, without_inductor), None
+
+        def shows(span: narrowing.Span) -> bool:
+            comparison = self._tried(request(span)).comparison
+            return comparison is not None and arbiter.proves_a_fault(comparison)
+
+        for span in narrowing.narrowed(lines, shows, from_the_end=self._place.check == "gradients", likely=likely):
+            tried = self._tried(last := request(span))
+            stage = _STAGES.get(tried.backend, "the backend")
+            self.origin = Origin(stage=stage, sources=tried.sources, backward=last.backward)
+        return last
+
+    def run(self, footprint_bytes: int | None, script: Path) -> None:
+        """The cheapest stage is tried first: tracing, then AOTAutograd, then the case's own backend."""
+        self._host.admit(Need(size_bytes=footprint_bytes and footprint_bytes * _COPIES))
+        self._follow(EAGER)
+        self._worker.close()
+        followed = self._follow(COMPILED)
+        if followed.origin:
+            self.origin = followed.origin
+            return
+        for without_inductor in (True, False):
+            for execution, lines in enumerate(followed.lines):
+                likely = not without_inductor and lines > sum(followed.lines) / 3
+                if (last := self._narrow(execution, lines, without_inductor, likely)) and self.origin:
+                    request = dataclasses.replace(last, script=str(script), seconds=self.seconds_left)
+                    if self._try(request).script_shows_it:
+                        self.origin = dataclasses.replace(self.origin, script=script.name)
+                    return
+
+
+def located(host: WorkerHost, brief: Brief, result: CaseResult, seconds: float, folder: Path) -> CaseResult:
+    """The result, with the origin of its wrong value if it has one. Nothing that happens here changes the verdict."""
+    if not seconds or brief.subject == EAGER or not (wrong := origins.to_trace(result)):
+        return result
+    assert result.measurement and result.measurement.values
+    finding, difference = wrong
+    search, problem = _Search(host, difference.place, result.measurement.values.coarsest_dtype, seconds), ""
+    try:
+        search.run(host.footprint_bytes, folder / SCRIPT)
+    except WorkerError as error:
+        problem = "`locate_timeout` ran out" if search.seconds_left <= 0 else f"the search failed ({error})"
+    finally:
+        host.stop()
+    is_narrow = search.origin and len(search.origin.sources) == 1
+    result = origins.with_origin(result, finding, search.origin, "" if is_narrow else problem)
+    return dataclasses.replace(result, seconds=result.seconds | {"locating": round(seconds - search.seconds_left, 2)})

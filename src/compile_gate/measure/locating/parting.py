@@ -1,0 +1,107 @@
+"""Where two trails part: eager's, and that of the traced graphs as eager code runs them.
+
+Code may differ between the two without harm, as where a library builds a mask only while compiling. So a step counts
+only if the wrong value descends from it, through values that all differ.
+"""
+
+import functools
+from collections import defaultdict, deque
+
+from compile_gate.measure.locating.trail import Step, Trail
+from compile_gate.records.sources import Origin, Source
+
+_JUMP = 10  # an error that grows this many times in one step is made there, and not just handed on
+
+
+def _twins(ours: Trail, theirs: Trail) -> dict[int, int]:
+    waiting: dict[object, deque[int]] = defaultdict(deque)
+    for index, step in enumerate(theirs.steps):
+        waiting[step.kind].append(index)
+    return {index: waiting[step.kind].popleft() for index, step in enumerate(ours.steps) if waiting[step.kind]}
+
+
+def _run_alone(steps: list[Step], last: int, shared: set[int]) -> tuple[Source, ...]:
+    """The lines that lead up to a step which only one build has, as far as they are in its file and its module."""
+    home, found, waiting = steps[last].source, set[int](), [last]
+    while waiting:
+        index = waiting.pop()
+        source = steps[index].source
+        if index not in shared | found and (source.module, source.file) == (home.module, home.file):
+            found.add(index)
+            waiting += [each for each in steps[index].inputs if each is not None]
+    return tuple(dict.fromkeys(steps[index].source for index in sorted(found)))
+
+
+class _Parting:
+    def __init__(self, ours: Trail, theirs: Trail, rtol: float) -> None:
+        self._ours, self._theirs, self._rtol = ours, theirs, rtol
+        self._twins = _twins(ours, theirs)
+        self._error = functools.cache(self._distance)
+
+    def _distance(self, ours: int | None, theirs: int | None) -> float:
+        if ours is None or theirs is None:
+            return 0.0 if ours == theirs else float("inf")
+        return self._ours.steps[ours].mark.distance(self._theirs.steps[theirs].mark)
+
+    def _suspects(self) -> list[int]:
+        """The steps that both builds make, that differ, and that the wrong value descends from."""
+        found, waiting = set(), [self._ours.end]
+        while waiting:
+            index = waiting.pop()
+            if index is None or index in found:
+                continue
+            if index not in self._twins or self._error(index, self._twins[index]) > self._rtol:
+                found.add(index)
+                waiting += self._ours.steps[index].inputs
+        return sorted(found & self._twins.keys())
+
+    def _own_detach(self) -> Origin:
+        lines = {(each.location, each.inside) for each in self._theirs.detaches}
+        own = {each for each in self._ours.detaches if (each.location, each.inside) not in lines}
+        is_one_line = len({(each.location, each.inside) for each in own}) == 1
+        last = next((each for each in reversed(self._ours.detaches) if each in own), None)
+        return Origin(stage="tracing", sources=(last,) if last and is_one_line else (), backward=True)
+
+    def _other_path(self, ours: int | None, theirs: int | None) -> Origin | None:
+        """For two values in the same place, which different steps gave."""
+        if ours is not None and ours not in self._twins:
+            lines = _run_alone(self._ours.steps, ours, set(self._twins))
+            return Origin(stage="tracing", sources=lines, backward=self._ours.steps[ours].backward)
+        if theirs is None or theirs in self._twins.values():
+            return None
+        step = self._theirs.steps[theirs]
+        if step.backward and any(each.line == step.line for each in self._ours.steps):
+            return self._own_detach()  # its forward ran, so the gradient was cut off somewhere after it
+        lines = _run_alone(self._theirs.steps, theirs, set(self._twins.values()))
+        return Origin(stage="tracing", sources=lines, backward=step.backward, skipped=True)
+
+    def _made_at(self, index: int) -> Origin | None:
+        step, twin = self._ours.steps[index], self._theirs.steps[self._twins[index]]
+        pairs = list(zip(step.inputs, twin.inputs, strict=False))
+        alike = [pair for pair in pairs if pair[0] is not None and self._twins.get(pair[0], -1) == pair[1]]
+        handed_on = max((self._error(*pair) for pair in alike), default=0.0)
+        if self._error(index, self._twins[index]) <= _JUMP * handed_on:
+            return None
+        others = [pair for pair in pairs if pair not in alike and self._error(*pair) > self._rtol]
+        if origin := next(filter(None, (self._other_path(*pair) for pair in others)), None):
+            return origin
+        # From inputs that are only nearly equal, cancellation alone can make a large error.
+        if others or step.constants != twin.constants or not any(self._error(*pair) for pair in pairs):
+            return Origin(stage="tracing", sources=(step.source,), backward=step.backward)
+        return None
+
+    def origin(self) -> Origin | None:
+        ours, theirs = self._ours, self._theirs
+        if ours.end_mark is None or theirs.end_mark is None:
+            return self._own_detach() if ours.end_mark is not theirs.end_mark else None
+        error = ours.end_mark.distance(theirs.end_mark)
+        written_by_one = error and (ours.end is None) != (theirs.end is None)
+        if error <= self._rtol and not written_by_one:
+            return None
+        found = next(filter(None, map(self._made_at, self._suspects())), None) or self._other_path(ours.end, theirs.end)
+        return found or (Origin(stage="tracing") if error > _JUMP * self._rtol else None)
+
+
+def origin(ours: Trail, theirs: Trail, rtol: float) -> Origin | None:
+    """None if tracing leaves the value as eager has it."""
+    return _Parting(ours, theirs, rtol).origin()
