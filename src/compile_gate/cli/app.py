@@ -156,6 +156,71 @@ def report(
     raise typer.Exit(outputs.report(results, files, comment, name))
 
 
+@app.command()
+def explain(
+    paths: Paths = None,
+    patterns: Patterns = None,
+    params: Params = None,
+    device: Device = "auto",
+    only: Only = None,
+    skip: Skip = None,
+    cold: Cold = False,
+    jobs: Jobs = None,
+    json: Json = None,
+    markdown: Annotated[Path | None, _option("--markdown", "FILE", "Write it as markdown.")] = None,
+    html: Html = None,
+) -> None:
+    """Say what to fix first. It needs no baseline."""
+    require_posix("explain")
+    from compile_gate.cli import commands, outputs
+    from compile_gate.engine.options import Options
+
+    files = outputs.Files(json, markdown, html)
+    files.remove_older()
+    options = Options.parse(
+        paths, patterns, params, only, [*(skip or []), "baseline"], None,
+        device=device, cold=cold, jobs=jobs, explaining=True,
+    )  # fmt: skip
+    raise typer.Exit(commands.explain(options, files))
+
+
+@app.command()
+def bisect(
+    good: Annotated[str, typer.Argument(help="A revision in which the case was fine.", show_default=False)],
+    bad: Annotated[str, typer.Argument(help="A later one in which it is worse.")] = "HEAD",
+    patterns: Patterns = None,
+    params: Params = None,
+    device: Device = "auto",
+    runner: Runner = None,
+    only: Only = None,
+    skip: Skip = None,
+) -> None:
+    """Find the first commit in which a case is worse than in GOOD."""
+    require_posix("bisect")
+    from compile_gate.cli import commands
+    from compile_gate.engine.options import Options
+
+    options = Options.parse(None, patterns, params, only, skip, None, device=device, runner=runner)
+    raise typer.Exit(commands.bisect(options, good, bad))
+
+
+@app.command()
+def history(
+    results: Annotated[list[Path] | None, typer.Argument(help="Results files to add.", show_default=False)] = None,
+    patterns: Patterns = None,
+    runner: Annotated[str | None, _option("--runner", "KEY", "Only this folder of baselines.")] = None,
+    baselines: Baselines = None,
+    html: Html = None,
+    csv: Annotated[Path | None, _option("--csv", "FILE", "Write every step as CSV.")] = None,
+) -> None:
+    """Show each figure over time, from the baselines in git."""
+    from compile_gate.cli import outputs
+    from compile_gate.engine.options import Options
+
+    options = Options(patterns=tuple(patterns or ()), runner=runner, baselines=baselines)
+    raise typer.Exit(outputs.history(options, results or [], outputs.Files(html=html, csv=csv)))
+
+
 @app.command("list")
 def list_cases(
     paths: Paths = None,

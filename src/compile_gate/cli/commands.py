@@ -4,17 +4,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from compile_gate.cli import accepting
-from compile_gate.cli.outputs import Files, show
-from compile_gate.engine import run, survey
+from compile_gate.cli.outputs import Files, show, write_file
+from compile_gate.engine import bisection, run, survey
 from compile_gate.engine.options import Options
 from compile_gate.records.checks import CHECKS, Rules
 from compile_gate.records.project import Project, find_project
 from compile_gate.records.results import Results
-from compile_gate.records.results_files import requiring_a_case
+from compile_gate.records.results_files import dump_results, requiring_a_case
 from compile_gate.records.rules import flatten
 from compile_gate.records.wording import plural
-from compile_gate.report import plain, terminal
+from compile_gate.report import explanation, plain, terminal
 from compile_gate.report.markdown import Setting
+from compile_gate.report.text import one_line
 
 
 def _measure(project: Project, options: Options) -> Results:
@@ -31,6 +32,28 @@ def check(options: Options, files: Files) -> int:
 def refresh(options: Options, files: Files, prune: bool) -> int:
     project = find_project(Path.cwd())
     return accepting.accept(project, _measure(project, options), options, files, prune=prune, measured=True)
+
+
+def explain(options: Options, files: Files) -> int:
+    results = requiring_a_case(_measure(find_project(Path.cwd()), options))
+    try:
+        write_file(files.json, lambda: dump_results(results))
+        write_file(files.markdown, lambda: explanation.render(results, "md"))
+        write_file(files.html, lambda: explanation.render(results, "html"))
+    finally:
+        terminal.write(explanation.lines(results))
+    if any(error.usage for error in results.errors):
+        return results.exit_code
+    is_lost = (case.errors or (case.verdict != "skip" and not case.measurement) for case in results.cases)
+    return 3 if results.errors or any(is_lost) else 0
+
+
+def bisect(options: Options, good: str, bad: str) -> int:
+    with terminal.TerminalProgress() as progress:
+        outcome = bisection.search(find_project(Path.cwd()), options, good, bad, progress)
+    shown = (line for case in outcome.evidence for line in (one_line(case.id), *plain.case_lines(case)))
+    terminal.write([*shown, *map(one_line, outcome.lines)])
+    return 0 if outcome.found else 3
 
 
 def _changed_rules(rules: Rules) -> Iterator[str]:

@@ -4,23 +4,32 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from compile_gate.engine.history import read_history
+from compile_gate.engine.options import Options
 from compile_gate.github import job
 from compile_gate.github.event import WorkflowEvent
 from compile_gate.records.baselines import portable
 from compile_gate.records.errors import UsageError
 from compile_gate.records.files import write_whole
+from compile_gate.records.project import find_project
 from compile_gate.records.results import Results
 from compile_gate.records.results_files import dump_results, merge, read_all, requiring_a_case
-from compile_gate.report import html, junit, markdown, plain, scorecard, terminal, text
+from compile_gate.report import html, junit, markdown, plain, scorecard, terminal, text, trends
 from compile_gate.report.markdown import Setting
 
 _ARTIFACT = re.compile(r"compile-gate[\w.~=+,\]-]{1,240}", re.ASCII)
 _MAX_NAMED = 32  # with more, the command fetches by pattern, and `refresh` picks each job's last attempt
+
+
+def write_file(path: Path | None, render: Callable[[], str]) -> None:
+    if path:
+        write_whole(path.resolve() if path.is_file() or not path.exists() else path, render())
 
 
 @dataclass(frozen=True)
@@ -57,8 +66,7 @@ class Files:
             (self.scorecard, scorecard.render_markdown),
             (self.csv, scorecard.render_csv),
         ):
-            if path:
-                write_whole(path.resolve() if path.is_file() or not path.exists() else path, render(results))
+            write_file(path, partial(render, results))
 
 
 def artifact_prefix(name: str) -> str:
@@ -111,6 +119,17 @@ def post_comment(body: str, event: WorkflowEvent | None, name: str, *, create: b
         terminal.write([f"warning: {message}"], sys.stderr)
         if os.environ.get("GITHUB_ACTIONS") == "true":
             print(job.annotation("warning", "compile-gate", message))
+
+
+def history(options: Options, paths: Sequence[Path], files: Files) -> int:
+    project = find_project(Path.cwd())
+    found = read_history(project.root, options, options.store(project), read_all(paths) if paths else [])
+    try:
+        write_file(files.html, lambda: trends.render_html(found))
+        write_file(files.csv, lambda: trends.render_csv(found))
+    finally:
+        terminal.write(trends.lines(found))
+    return 0
 
 
 def report(paths: Sequence[Path], files: Files, comment: bool, name: str) -> int:

@@ -52,6 +52,7 @@ class Options:
     jobs: int | None = None
     artifacts: Path | None = None
     refreshing: bool = False
+    explaining: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", self.device):

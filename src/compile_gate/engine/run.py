@@ -1,6 +1,7 @@
 """A whole run, from options to results."""
 
 import dataclasses
+import shlex
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,7 @@ from compile_gate.engine.runner import Runner
 from compile_gate.engine.workers import device
 from compile_gate.engine.workers.process import Cancelled, WorkerError
 from compile_gate.engine.workspace import Workspace, open_workspace
+from compile_gate.judge import advice
 from compile_gate.judge.evidence import Pairing
 from compile_gate.records.baselines import Baseline, facts_of, relative_path
 from compile_gate.records.cases import CaseSpec
@@ -33,8 +35,9 @@ from compile_gate.records.files import NewerSchemaError
 from compile_gate.records.measurement import Missing
 from compile_gate.records.project import Project, find_suites
 from compile_gate.records.protocol import Load
-from compile_gate.records.results import CaseResult, Failure, Loosened, Results, verdict_of
+from compile_gate.records.results import CaseResult, Failure, Finding, Loosened, Results, verdict_of
 from compile_gate.records.versions import VERSION
+from compile_gate.records.wording import quote
 
 
 class Progress(Protocol):
@@ -78,6 +81,8 @@ class _Run:
         self.results = dataclasses.replace(self.results, **grown)  # type: ignore[arg-type]
 
     def _stored(self, runner: str, case_id: str) -> Baseline | None:
+        if self._options.explaining:
+            return None
         try:
             return self._store.read(runner, case_id)
         except UsageError as error:
@@ -131,10 +136,26 @@ class _Run:
             former_id=former_id,
             stored_as=former_id if stored and stored.id != spec.id else None,
             cases=cases,
-            refreshing=self._options.refreshing,
+            refreshing=self._options.refreshing or self._options.explaining,
+            explaining=self._options.explaining,
             room=runner.room,
             footprint_bytes=runner.expected_footprint(spec.id, stored),
         )
+
+    def _with_bisect_commands(self, result: CaseResult) -> CaseResult:
+        """What the base has too came in since its baseline was written."""
+        if not self._base or not any(finding.inherited for finding in result.findings):
+            return result
+        base, file = self._base.revision, self._store.path(result.runner, result.id)
+        good = base.last_change_of(file)
+        ends = (good[:12] if good and good != base.commit else "GOOD", base.commit[:12])
+
+        def advised(finding: Finding) -> Finding:
+            command = shlex.join(["compile-gate", "bisect", *ends, "-k", result.id, "--only", finding.check])
+            return dataclasses.replace(finding, fix=f"Find the commit with {quote(command)}.")
+
+        findings = (advised(each) if each.inherited and not each.caused_by else each for each in result.findings)
+        return dataclasses.replace(result, findings=tuple(findings))
 
     def _one(self, runner: Runner, load: Load, brief: Brief) -> None:
         if self._workspace.stop.is_set():
@@ -148,8 +169,12 @@ class _Run:
         except Cancelled:
             pass
         else:
+            if brief.explaining:
+                result = advice.explained(result)
+            else:
+                result = self._with_bisect_commands(result)
+                self._ledger.keep(brief, result, inputs)
             self._done[brief.spec.id] = result
-            self._ledger.keep(brief, result, inputs)
             self._progress.finished(result)
 
     def _look_around(self, runner: Runner, catalogue: Catalogue) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from compile_gate.judge import growth
 from compile_gate.judge.case import headlines
 from compile_gate.judge.known import unmatched
 from compile_gate.judge.programs import same_graph_autotuned
@@ -103,8 +104,9 @@ def accepted(case: CaseResult, old: Facts | None, checks: frozenset[str] = froze
         old, new = _without_lost_sections(old, new, checks)
     timing = new.timing and dataclasses.replace(new.timing, base=None, base_ratios=())
     sections = {name: _stored(getattr(new, name)) for name in _SECTIONS}
+    shares = growth.to_store(new.shares, timed=bool(timing)) if new.shares else None
     if old is None:
-        return dataclasses.replace(new, timing=timing, **sections)
+        return dataclasses.replace(new, timing=timing, shares=shares, **sections)
     flagged = {finding.check for finding in case.findings if finding.acceptable and finding.severity != "info"}
     # These may not repeat exactly. If they passed against the old figures, those stay.
     noisy = {
@@ -140,7 +142,11 @@ def accepted(case: CaseResult, old: Facts | None, checks: frozenset[str] = froze
         sections |= {name: section for name in ("kernels", "memory") if (section := getattr(new, name))}
         if (cost := sections["compile_cost"]) and new.compile_cost:
             sections["compile_cost"] = dataclasses.replace(cost, code_hash=new.compile_cost.code_hash)
-    return dataclasses.replace(new, environment=environment, timing=timing, **sections)
+    # Shares never repeat exactly, so they are replaced only along with a figure that they divide.
+    moved = timing is not old.timing or (sections["kernels"], sections["memory"]) != (old.kernels, old.memory)
+    if not shares or (old.shares and not moved) or checks.isdisjoint({"latency", "kernels", "memory"}):
+        shares = old.shares
+    return dataclasses.replace(new, environment=environment, timing=timing, shares=shares, **sections)
 
 
 def what_moved(old: Facts, new: Facts) -> list[str]:

@@ -38,7 +38,7 @@ def is_library(file: str) -> bool:
 @functools.cache
 def is_model_code(file: str) -> bool:
     """The project's own, or a library's such as transformers; but not torch, the gate, Python or generated code."""
-    in_a_library = is_installed(file) and not file.startswith((_TORCH, GATE))
+    in_a_library = is_installed(file) and not file.startswith((_TORCH, GATE, "<"))
     return in_a_library or not is_library(file)
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import linecache
-import re
 from collections.abc import Sequence
 from types import FrameType
 
@@ -31,7 +30,7 @@ def running(frame: FrameType | None) -> tuple[tuple[frames.Frame, ...], nn.Modul
     while frame is not None:
         if frames.is_model_code(frame.f_code.co_filename):
             stack.append((frame.f_code.co_filename, frame.f_lineno or 0))
-        elif module is None:
+        if module is None:
             module = modules.called_in(frame)
         frame = frame.f_back
     return tuple(reversed(stack)), module
@@ -60,7 +59,6 @@ class Sources:
         """`stack` and `module` are what is running; `node` is the part of a graph that they have called."""
         label = "" if module is None else _label(self._paths.get(id(module), ""), type(module).__name__)
         if node and node.module_kind:
-            dynamos_path = re.sub(r"^[LG]\['\w+'\]\.?", "", node.module_path)
-            label = _label(self._paths.get(node.module_id, dynamos_path), node.module_kind)
+            label = _label(self._paths.get(node.module_id, ""), node.module_kind)
         traced = tuple(frame for frame in node.stack if frames.is_model_code(frame[0])) if node else ()
         return self._at(stack + traced, label)

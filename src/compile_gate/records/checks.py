@@ -152,6 +152,7 @@ _VALUES, _TIMES = Figures("values"), Figures("timing")
 _PROFILE = Figures("profile", "probes.profile:summary", optional=True)
 _EAGER_PROFILE = Figures("eager_profile", "probes.profile:summary", from_eager=True, optional=True)
 _GRAPH_SIZE = Figures("compile_cost", "observers.compile_cost:read", optional=True)
+_SHARES = Figures("shares", "probes.shares:read", optional=True)
 _DEVICE_LOAD = Figures("profile", "probes.profile:summary_on_cuda", optional=True)
 _WRONG, _WASTEFUL = Canary("wrong", quick=True), Canary("wasteful", quick=True)
 _WASTEFUL_LINE = Canary("wasteful", quick=True, located=True)
@@ -214,7 +215,8 @@ class Rules(Table):
         needs=(Trait.CUDA,), explains=("kernels", "host_work", *_TIMED),
     )] = Known()
     kernels: Annotated[Counted, Check(
-        Group.COST, "kernels", (Figures("kernels", "probes.kernels:read"), _PROFILE, _EAGER_PROFILE, _GRAPH_SIZE),
+        Group.COST, "kernels",
+        (Figures("kernels", "probes.kernels:read"), _PROFILE, _EAGER_PROFILE, _GRAPH_SIZE, _SHARES),
         (_WASTEFUL, Canary("unfused")), explains=("host_work", "memory", *_TIMED), one_story=True,
     )] = Counted()
     host_work: Annotated[HostWork, Check(
@@ -223,7 +225,7 @@ class Rules(Table):
     )] = HostWork()
     memory: Annotated[Memory, Check(
         Group.COST, "memory",
-        (Figures("memory", "probes.memory:read", last=True), _PROFILE, _EAGER_PROFILE, _GRAPH_SIZE),
+        (Figures("memory", "probes.memory:read", last=True), _PROFILE, _EAGER_PROFILE, _GRAPH_SIZE, _SHARES),
         (_WASTEFUL, Canary("leaky")), explains=_TIMED, one_story=True,
     )] = Memory()
     flops: Annotated[Flops, Check(
@@ -236,7 +238,8 @@ class Rules(Table):
         needs=(Trait.COMPILED,), explains=("kernels", "host_work", "memory", *_TIMED), one_story=True,
     )] = CompileCost()
     latency: Annotated[Latency, Check(
-        Group.COST, "latency", (_TIMES, _DEVICE_LOAD, _GRAPH_SIZE), (Canary("sleepy"),), explains=("speedup",),
+        Group.COST, "latency", (_TIMES, _DEVICE_LOAD, _GRAPH_SIZE, _SHARES), (Canary("sleepy"),),
+        explains=("speedup",),
     )] = Latency()
     speedup: Annotated[Speedup, Check(
         Group.COST, "speedup", (_TIMES, _DEVICE_LOAD, _GRAPH_SIZE), (Canary("sleepy"),), needs=(Trait.COMPILED,),

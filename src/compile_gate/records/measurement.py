@@ -4,6 +4,7 @@ from dataclasses import field
 from typing import Literal
 
 from compile_gate.records.record import Location, Record
+from compile_gate.records.sources import Share
 from compile_gate.records.timing import Timing
 from compile_gate.records.values import Comparison
 
@@ -185,6 +186,7 @@ class Facts(Record):
     shapes: Shapes | None = None
     outputs: Outputs | None = None
     host_work: HostWork | None = None
+    shares: tuple[Share, ...] | None = None
 
 
 MismatchKind = Literal[
@@ -262,6 +264,29 @@ class Missing(Record):
     fix: str = ""
 
 
+class BreakCost(Counts):
+    event: Event
+    eager_time: float  # the share of a call that runs eagerly because of it
+    page: str = ""  # torch's, on this kind of break
+
+
+class FrameCompile(Record):
+    """All compiles of one function, from its start or from one break, by phase."""
+
+    function: str
+    location: Location
+    seconds: dict[str, float]
+
+
+class Anatomy(Counts):
+    """What `explain` adds. Times are shares of a call under the profiler, which makes Python look slower than it is."""
+
+    compiled_time: float
+    shares: tuple[Share, ...]
+    breaks: tuple[BreakCost, ...]
+    compiles: tuple[FrameCompile, ...]
+
+
 class Measurement(Facts):
     """All that one run found out about a case."""
 
@@ -274,6 +299,7 @@ class Measurement(Facts):
     profile: Profile | None = None
     eager_profile: Profile | None = None
     about: About | None = None
+    anatomy: Anatomy | None = None
     missing: tuple[Missing, ...] = ()
 
     @property

@@ -9,7 +9,7 @@ from compile_gate.records.checks import RIGHT
 from compile_gate.records.errors import UsageError
 from compile_gate.records.measurement import Facts, Measurement
 from compile_gate.records.record import Location, Record
-from compile_gate.records.sources import Origin
+from compile_gate.records.sources import Growth, Origin
 from compile_gate.records.versions import SCHEMA_VERSION
 
 Severity = Literal["fail", "warn", "info"]
@@ -94,6 +94,7 @@ class CaseResult(Record):
     checks: tuple[Account, ...] = ()
     new: bool = False  # there was nothing to compare it with: neither a baseline nor a base revision
     program: Program | None = None  # beside what it was compared with
+    growth: tuple[Growth, ...] = ()  # where a figure that rose did so
     renamed_from: str | None = None  # the id under which its baseline is still stored
     reused: bool = False  # `--changed` took it from an earlier run, on the commit `measured_on`
     measured_on: str | None = None

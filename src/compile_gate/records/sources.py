@@ -1,11 +1,15 @@
 """Where in a model something happens: a wrong value, or a share of a call's cost."""
 
+import operator
+from collections.abc import Sequence
 from typing import Literal
 
 from compile_gate.records.record import Location, Record
 from compile_gate.records.wording import quote
 
 Stage = Literal["tracing", "AOTAutograd", "Inductor", "the backend"]
+ShareOf = Literal["time", "kernels", "memory"]
+SHARE_FIELDS: dict[ShareOf, str] = {"time": "time", "kernels": "kernels", "memory": "allocated_bytes"}
 
 
 class Source(Record):
@@ -51,3 +55,23 @@ class Share(Record):
     kernels: float = 0.0
     allocated_bytes: int = 0
     compiled: bool = False
+
+
+def largest(shares: Sequence[Share], count: int) -> tuple[Share, ...]:
+    """Those that are among the `count` largest in any figure, in an order that does not depend on the figures."""
+    ordered = sorted(shares, key=lambda share: (share.source.identity, share.compiled))
+    kept: set[Share] = set()
+    for name in SHARE_FIELDS.values():
+        nonzero = (share for share in ordered if getattr(share, name))
+        kept.update(sorted(nonzero, key=operator.attrgetter(name), reverse=True)[:count])
+    return tuple(share for share in ordered if share in kept)
+
+
+class Growth(Record):
+    """A source whose share of a figure grew. With `at_most`, it was too small for the baseline to hold."""
+
+    figure: ShareOf
+    source: Source
+    before: float
+    now: float
+    at_most: bool = False

@@ -52,6 +52,7 @@ def case_lines(case: CaseResult) -> Iterator[str]:
         yield from finding_lines(cause.finding)
         for cost in cause.costs:
             yield from finding_lines(cost, "      ")
+    yield from (f"  {one_line(sentence)}" for sentence in view.growth(case))
     if case.verdict == "fail" and (rows := view.moved_rows(case)):
         cells = [(row.name, row.baseline, row.now, row.change, row.allowed, row.detectable) for row in rows]
         yield from table([("", "baseline", "now", "change", "allowed", "detectable"), *cells], "  ")

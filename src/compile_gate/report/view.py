@@ -185,6 +185,17 @@ def time_row(case: CaseResult) -> Row:
     return dataclasses.replace(wall, change=f"{device.change} on the device", detectable=device.detectable)
 
 
+def growth(case: CaseResult) -> list[str]:
+    """A sentence for each source whose share grew."""
+    nouns = {"time": ("Share of the time", "%"), "kernels": ("Kernels", ""), "memory": ("Memory allocated", "B")}
+    sentences = []
+    for each in case.growth:
+        (noun, unit), code = nouns[each.figure], each.source.identity[1]
+        before = ("at most " if each.at_most else "") + show(each.before, unit)
+        sentences.append(f"{noun} in {each.source}: {before} → {show(each.now, unit)}." + (code and f" {quote(code)}"))
+    return sentences
+
+
 def break_even(case: CaseResult) -> int | None:
     """How many calls repay the compile time that was measured, if any number does."""
     now = case.measurement

@@ -41,6 +41,7 @@ class Brief(Record):
     stored_as: str | None = None  # the id under which its baseline is still stored, if that is its former one
     cases: int = 1  # in the whole run
     refreshing: bool = False
+    explaining: bool = False  # it has no baseline and will get none, and its anatomy is wanted
     blind: tuple[Missing, ...] = ()  # the checks whose probes failed the self-test
     room: Room = Room()
     footprint_bytes: int | None = None  # what one build is expected to take, from an earlier run or the baseline
@@ -103,6 +104,8 @@ class Brief(Record):
                     checks = needed_by.setdefault((figures.field, figures.source), [])
                     checks += [] if figures.optional else [check]
         readings = [Reading(field=field, source=source, checks=tuple(c)) for (field, source), c in needed_by.items()]
+        if self.explaining and is_subject:
+            readings.append(Reading(field="anatomy", source="probes.anatomy:read", checks=("fallback",)))
         return tuple(sorted(readings, key=lambda reading: reading.source in _LAST))
 
     @cached_property

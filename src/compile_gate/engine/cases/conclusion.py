@@ -9,7 +9,7 @@ from compile_gate.engine.cases.brief import Brief, of_base
 from compile_gate.engine.cases.knowledge import SAMPLING, Known
 from compile_gate.engine.cases.steps import Failed
 from compile_gate.engine.timing.samples import summarize
-from compile_gate.judge import accounts, arbiter, programs, same_work, wording
+from compile_gate.judge import accounts, arbiter, growth, programs, same_work, wording
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.checks import fallback
 from compile_gate.judge.evidence import Evidence, More, Pairing
@@ -183,6 +183,7 @@ def _judged(brief: Brief, known: Known, now: Measurement, pairing: Pairing) -> t
         reference=before,
         new=before is None,
         program=programs.compare(now, before),
+        growth=growth.where(now, before, judgement.figures, brief.rules.latency.tolerance),
     )
     return result, judgement.more
 

@@ -188,7 +188,7 @@ def _toward(brief: Brief, known: Known, goal: Goal) -> steps.Start | None:
 def _wanted_processes(brief: Brief, result: CaseResult, asked: More | None) -> More | None:
     """What the judge asks for; and for a case that may be accepted, all that a baseline needs."""
     timing = result.measurement.timing if result.measurement else None
-    if timing is None or result.wrong:
+    if timing is None or result.wrong or brief.explaining:
         return None
     may_be_accepted = (
         brief.refreshing

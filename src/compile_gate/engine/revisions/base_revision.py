@@ -26,9 +26,9 @@ T = TypeVar("T")
 class BaseRevision:
     """It is laid out when first needed. Whatever keeps it from running is raised as a `WorkerError`."""
 
-    def __init__(self, workspace: Workspace, revision: Commit, store: Store) -> None:
+    def __init__(self, workspace: Workspace, revision: Commit, store: Store, folder: str = "base") -> None:
         self._workspace, self.revision, self._store = workspace, revision, store
-        self._layout = Layout(workspace.scratch / "base")
+        self._layout = Layout(workspace.scratch / folder)
         self._root = self._layout.folder / workspace.project.root.relative_to(revision.top)
         self._lock = threading.RLock()
         self._outcomes: dict[str, Any] = {}

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -67,6 +67,15 @@ class Repository:
     def entries(self, *words: str) -> list[str]:
         """The output of a command that was given `-z`."""
         return [os.fsdecode(entry) for entry in self.git(*words).split(b"\0") if entry]
+
+    def contents(self, blobs: Sequence[str]) -> Iterator[bytes | None]:
+        """None stands for a blob that this clone lacks."""
+        output, at = self.git("cat-file", "--batch", "--buffer", feed="\n".join(blobs).encode()), 0
+        for _ in blobs:
+            start = output.index(b"\n", at) + 1
+            size = output[at:start].split()[-1]
+            at = start if size == b"missing" else start + int(size) + 1
+            yield None if size == b"missing" else output[start : at - 1]
 
     def setting(self, name: str, default: str) -> str:
         return self.text("config", "--default", default, "--get", name)
@@ -152,13 +161,18 @@ class Commit:
             return {}
         tree = self._tree(path.resolve().relative_to(self.top).as_posix())
         blobs = {name: blob for name, mode, blob in tree if mode != _SUBMODULE_MODE}
-        output, at, found = self.repository.git("cat-file", "--batch", feed="\n".join(blobs.values()).encode()), 0, {}
-        for file in blobs:
-            start = output.index(b"\n", at) + 1
-            if (size := output[at:start].split()[-1]) == b"missing":
+        found = {}
+        for file, data in zip(blobs, self.repository.contents(list(blobs.values())), strict=True):
+            if data is None:
                 raise GateError(f"This clone lacks {file} of commit {self.commit[:12]}.")
-            found[self.top / file], at = output[start : start + int(size)], start + int(size) + 1
+            found[self.top / file] = data
         return found
+
+    def last_change_of(self, path: Path) -> str:
+        """The latest commit up to this one that changed a file of the working tree, if there is one."""
+        if not path.resolve().is_relative_to(self.top):
+            return ""
+        return self.repository.text("--literal-pathspecs", "rev-list", "-1", self.commit, "--", str(path.resolve()))
 
     def _kept_aside(self, name: str) -> Path | None:
         """Where git still has a submodule that has since been moved or removed."""

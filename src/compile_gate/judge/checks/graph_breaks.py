@@ -49,7 +49,9 @@ def _met_more_often(evidence: Evidence, now: Sequence[Event], before: Sequence[E
         stored = {(event.file, event.code): event.per_call or 0 for event in before}
         same = (event for event in now if (event.kind, event.operation, event.internal) == key)
         event = max(same, key=lambda each: (each.per_call or 0) - stored.get((each.file, each.code), 0))
-        message = f"A known graph break is met {ours[key]:g} times in a call, up from {theirs[key]:g}: {_name(event)}."
+        message = (
+            f"A known graph break is met {ours[key]:g} times in a call, up from {theirs[key]:g}: {name_of(event)}."
+        )
         fields = {"severity": "warn"} if evidence.torch_changed else {}
         fix = "Move it out of the code that repeats, so that a call meets it once."
         yield evidence.finding(
@@ -62,21 +64,25 @@ def _met_more_often(evidence: Evidence, now: Sequence[Event], before: Sequence[E
     )
 
 
-def _name(event: Event) -> str:
+def name_of(event: Event) -> str:
     return quote(event.kind) + (f" ({quote(event.operation)})" if event.operation not in event.kind else "")
+
+
+def fix_for(event: Event) -> str:
+    text = f"{event.kind} {event.operation}".lower()
+    return next((fix for signs, fix in _FIXES if any(sign in text for sign in signs)), "")
 
 
 def judge(evidence: Evidence, check: str) -> Outcomes:
     def describe(event: Event) -> Finding:
-        text = f"{event.kind} {event.operation}".lower()
         # A new torch may break inside itself where the old one did not, and the user can do nothing about it.
         milder = {"severity": "warn"} if event.internal and evidence.torch_changed else {}
         return evidence.finding(
             "graph_breaks",
-            f"Graph break{' inside torch' if event.internal else ''}: {_name(event)}.",
+            f"Graph break{' inside torch' if event.internal else ''}: {name_of(event)}.",
             event,
             details=event.details,
-            fix=next((fix for signs, fix in _FIXES if any(sign in text for sign in signs)), ""),
+            fix=fix_for(event),
             **milder,
         )
 

@@ -34,6 +34,8 @@ class Listening(TorchDispatchMode):
         declared = schema.arguments if schema else ()
         given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
         written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+        if "batch_norm" in func.__name__ and "backward" not in func.__name__ and given.get("training"):
+            written += [given.get("running_mean"), given.get("running_var")]  # its schema does not say so
         self._hear(func.__name__, tree_leaves((args, kwargs)), tree_leaves(result), tree_leaves(written))
         return result
 

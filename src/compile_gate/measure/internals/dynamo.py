@@ -15,7 +15,7 @@ from torch._dynamo import convert_frame, guards, output_graph, symbolic_convert,
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compile_gate.measure import frames
-from compile_gate.measure.internals import programs
+from compile_gate.measure.internals import graphs, programs
 from compile_gate.measure.internals.patches import replace, tap
 
 GRAPH_RANGE = "compile_gate::graph"
@@ -119,6 +119,7 @@ class Watch:
         self.symbols: list[Symbol] = []
         self._fixed_at: dict[Any, list[frames.Frame]] = {}
         self._frame: CompiledFrame | None = None
+        self.nodes: dict[tuple[str, str], graphs.NodeSource] = {}
         self.traced_code: set[CodeType] = set()
         self.runs = 0
         self.runs_in_calls = 0
@@ -136,6 +137,7 @@ class Watch:
             described = []
             with self._listening("graphs"):
                 nodes, compiler = _nodes(module), output.compiler_fn
+                self.nodes |= {source.key: source for source in map(graphs.source_of, nodes)}
                 self.traced_code.update(output.tracing_context.traced_code)
                 if any(_hides_user_code(node.target) for node in nodes):
                     # It stays off, because the backward compiles later. Kernels are still cached, by their source.

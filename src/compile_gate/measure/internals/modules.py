@@ -39,6 +39,7 @@ def entry_point(module: nn.Module) -> str:
 
 
 def called_in(frame: FrameType) -> nn.Module | None:
-    """The module that this frame of torch's is calling, if it is such a frame."""
-    module = frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
-    return getattr(module, "_orig_mod", module) if isinstance(module, nn.Module) else None
+    """The module that this frame is calling, if it is such a frame. A compiler's graph is no part of the model."""
+    module = frame.f_locals.get("self") if frame.f_code.co_name in ("_call_impl", "forward") else None
+    is_models = isinstance(module, nn.Module) and not isinstance(module, torch.fx.GraphModule)
+    return getattr(module, "_orig_mod", module) if is_models else None

@@ -36,7 +36,7 @@ class Session:
     threaded: bool
 
 
-def _nest(spans: list[Span]) -> list[Span]:
+def nest(spans: list[Span]) -> list[Span]:
     roots: list[Span] = []
     open_spans: list[Span] = []
     for span in sorted(spans, key=lambda each: (each.start_ns, -each.end_ns)):
@@ -47,12 +47,12 @@ def _nest(spans: list[Span]) -> list[Span]:
     return roots
 
 
-def _is_device_work(event: Any) -> bool:
+def is_device_work(event: Any) -> bool:
     """Of the device's events, those that are not just a range of the host's, drawn over its kernels."""
     return not event.is_user_annotation() and not event.name().startswith(("compile_gate::", "## "))
 
 
-def _is_api_call(name: str) -> bool:
+def is_api_call(name: str) -> bool:
     return name.startswith("cu") and "::" not in name
 
 
@@ -86,13 +86,13 @@ def record(run: Callable[[], object], settle: Callable[[], None], cuda: bool, tr
     for event in events:
         span = Span(event.name(), event.start_ns(), event.end_ns())
         if event.device_type() != on_host:
-            if _is_device_work(event):
+            if is_device_work(event):
                 device.append(span)
         elif span.name == CALL_RANGE or not call.start_ns() <= span.start_ns <= call.end_ns():
             continue
         elif span.name == "[memory]":
             allocations.append(event.nbytes())
-        elif _is_api_call(span.name):
+        elif is_api_call(span.name):
             api.append(span)
         else:
             threads.setdefault(event.start_thread_id(), []).append(span)
@@ -100,7 +100,7 @@ def record(run: Callable[[], object], settle: Callable[[], None], cuda: bool, tr
     elsewhere = [span for thread, spans in threads.items() if thread != call.start_thread_id() for span in spans]
     return Session(
         wall_us=(end_ns - call.start_ns()) / 1e3,
-        host=[root for spans in threads.values() for root in _nest(spans)],
+        host=[root for spans in threads.values() for root in nest(spans)],
         api=api,
         device=device,
         allocations=allocations,
@@ -135,11 +135,11 @@ def launched_by_calls(run: Callable[[], object]) -> list[Launched]:
     found, launched_in = [Launched() for _ in calls], {}
     for event in host:
         index = bisect.bisect(calls, event.start_ns(), key=lambda call: call[0]) - 1
-        if _is_api_call(event.name()) and index >= 0 and event.start_ns() <= calls[index][1]:
+        if is_api_call(event.name()) and index >= 0 and event.start_ns() <= calls[index][1]:
             launched_in[event.correlation_id()] = found[index]
             found[index].api.append(event.name())
     for event in events:
-        if event.device_type() != on_host and event.correlation_id() in launched_in and _is_device_work(event):
+        if event.device_type() != on_host and event.correlation_id() in launched_in and is_device_work(event):
             launched_in[event.correlation_id()].device.append(Span(event.name(), event.start_ns(), event.end_ns()))
     return found
 

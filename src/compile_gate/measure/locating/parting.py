@@ -85,6 +85,8 @@ class _Parting:
         others = [pair for pair in pairs if pair not in alike and self._error(*pair) > self._rtol]
         if origin := next(filter(None, (self._other_path(*pair) for pair in others)), None):
             return origin
+        if others and step.backward:  # another gradient arrived here, and this line did not make it
+            return self._own_detach()
         # From inputs that are only nearly equal, cancellation alone can make a large error.
         if others or step.constants != twin.constants or not any(self._error(*pair) for pair in pairs):
             return Origin(stage="tracing", sources=(step.source,), backward=step.backward)

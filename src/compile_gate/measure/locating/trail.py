@@ -58,7 +58,7 @@ class Step:
     @property
     def kind(self) -> tuple[object, ...]:
         """Steps of one kind correspond to each other, in their order, between two builds."""
-        return self.backward, self.line, self.operator, self.mark.shape
+        return self.backward, self.source.module, self.line, self.operator, self.mark.shape
 
 
 @dataclass
@@ -117,7 +117,7 @@ class TrailRecorder:
         constants = repr([each for each in arguments if isinstance(each, (int, float, str, torch.dtype))])
         read = {dispatch.storage_of(each) for each in given}
         with tensors.unobserved():
-            for number, tensor in enumerate(_plain(written or results)):
+            for number, tensor in enumerate({id(each): each for each in _plain(results + written)}.values()):
                 index, storage = len(self.trail.steps), dispatch.storage_of(tensor)
                 self._made_by[tensor] = index
                 if written or storage not in read:

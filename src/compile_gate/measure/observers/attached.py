@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 
-from compile_gate.measure.internals import caches, dynamo, inductor
+from compile_gate.measure.internals import caches, dynamo, inductor, kernel_sources
 from compile_gate.measure.observers import library_warnings
 from compile_gate.measure.observers.captures import Captures
 
@@ -24,6 +24,7 @@ class Observers:
         self.dynamo = dynamo.Watch(undo, while_compiling)
         self.graph_notes = inductor.watch_cudagraphs(undo)
         self.code_hashes = inductor.watch_code(undo)
+        self.buffer_sources = kernel_sources.watch(undo)
         self.cache_bypasses = caches.watch_bypasses(undo)
         self.captures = Captures(undo, device)
         self.warnings = library_warnings.listen(undo)

@@ -1,0 +1,55 @@
+"""Where a case got slower, or gained kernels or memory: the sources whose share grew most."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from compile_gate.records.measurement import Facts
+from compile_gate.records.results import Figure
+from compile_gate.records.sources import SHARE_FIELDS, Growth, Share, ShareOf, largest
+
+STORED = 6  # sources for each figure. A baseline stays short, and any other source was smaller than these.
+_SHOWN = 3
+_LEAST_TIME = 0.02  # shares of time move by about this much from run to run
+
+
+def to_store(shares: Sequence[Share], *, timed: bool) -> tuple[Share, ...]:
+    """Without line numbers, and with no more digits than mean something."""
+
+    def stored(share: Share) -> Share:
+        source = dataclasses.replace(share.source, line=None, inside=share.source.inside.rpartition(":")[0])
+        return dataclasses.replace(share, source=source, time=round(share.time, 2) * timed)
+
+    return largest(list(map(stored, shares)), STORED)
+
+
+def _totals(shares: Sequence[Share], of: ShareOf) -> Counter[tuple[str, str]]:
+    totals: Counter[tuple[str, str]] = Counter()
+    for share in shares:
+        totals[share.source.identity] += getattr(share, SHARE_FIELDS[of])
+    return totals
+
+
+def _grown(now: Sequence[Share], before: Sequence[Share], of: ShareOf) -> Iterator[Growth]:
+    ours, theirs = _totals(now, of), _totals(before, of)
+    if not any(theirs.values()):
+        return
+    ranked = sorted((getattr(share, SHARE_FIELDS[of]) for share in before), reverse=True)
+    at_most = ranked[STORED - 1] if len(ranked) >= STORED else 0
+    rises = {key: value - theirs.get(key, at_most) for key, value in ours.items() if any(key)}
+    least = max(max(rises.values(), default=0) / 4, _LEAST_TIME if of == "time" else 0)
+    sources = {share.source.identity: share.source for share in now}
+    for key in sorted((key for key, rise in rises.items() if rise > least), key=lambda key: -rises[key])[:_SHOWN]:
+        is_bound = key not in theirs and bool(at_most)
+        yield Growth(figure=of, source=sources[key], now=ours[key], before=theirs.get(key, at_most), at_most=is_bound)
+
+
+def where(now: Facts, before: Facts | None, figures: Sequence[Figure], tolerance: float) -> tuple[Growth, ...]:
+    """`tolerance` is that of `latency`. A time beyond it is placed even if it is not proven, beside another failure."""
+    if not (now.shares and before and before.shares):
+        return ()
+    worse = {figure.check for figure in figures if figure.status == "worse"}
+    times = (figure for figure in figures if figure.check == "latency" and figure.baseline)
+    is_slower = bool(worse) and any(each.now > (1 + tolerance) * (each.baseline or 0) for each in times)
+    wanted: dict[ShareOf, bool] = {"time": is_slower, "kernels": "kernels" in worse, "memory": "memory" in worse}
+    return tuple(each for of, rose in wanted.items() if rose for each in _grown(now.shares, before.shares, of))

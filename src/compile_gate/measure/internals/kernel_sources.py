@@ -1,0 +1,60 @@
+"""Which nodes of the model each line of Inductor's generated Python runs."""
+
+import functools
+import linecache
+import re
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from torch._inductor import ir, output_code
+
+from compile_gate.measure.internals import graphs
+from compile_gate.measure.internals.patches import replace
+
+Keys = tuple[tuple[str, str], ...]  # of `NodeSource`s, one for each node that a kernel holds
+_BUFFER = re.compile(r"\bbuf\d+\b")
+_MAKES_ROOM = re.compile(r"empty_strided|alloc_from_pool|# reuse|# alias")
+_ONLY_MENTIONS = ("#", "del ", "assert", "return")
+
+
+def _keys_of(buffer: Any) -> Keys:
+    """A library's kernel is one node. The views on the way to it, and those in a fused kernel, cost nothing."""
+    nodes = [buffer.origin_node] if isinstance(buffer, ir.ExternKernel) and buffer.origin_node else buffer.origins
+    working = [node for node in nodes if node.op == "call_function" and not getattr(node.target, "is_view", False)]
+    return tuple(graphs.source_of(node).key for node in working or nodes)
+
+
+def watch(undo: ExitStack) -> dict[str, dict[str, Keys]]:
+    """For each generated module, by its name, the nodes behind each buffer. They are cached with the graph."""
+    found: dict[str, dict[str, Keys]] = {}
+    graph_type: Any = output_code.CompiledFxGraph
+    create, post_compile = graph_type.__init__, graph_type.post_compile
+
+    @functools.wraps(create)
+    def remember(graph: Any, function: Any, lowered: Any, *args: Any, **kwargs: Any) -> None:
+        create(graph, function, lowered, *args, **kwargs)
+        with suppress(Exception):  # the graph's time then has no lines, and the user's compile goes on
+            graph.gate_buffers = {buffer.get_name(): _keys_of(buffer) for buffer in lowered.buffers}
+
+    @functools.wraps(post_compile)
+    def recall(graph: Any, *args: Any, **kwargs: Any) -> None:
+        post_compile(graph, *args, **kwargs)
+        found[graph.cache_key] = getattr(graph, "gate_buffers", {})
+
+    replace(undo, graph_type, "__init__", remember)
+    replace(undo, graph_type, "post_compile", recall)
+    return found
+
+
+def by_line(file: str, buffers: dict[str, Keys]) -> dict[int, Keys]:
+    """A kernel is known by the buffers that it is the first to be given, which are those that it writes."""
+    found, written = {}, set[str]()
+    for number, line in enumerate(linecache.getlines(file), 1):
+        if (names := _BUFFER.findall(line)) and not line.lstrip().startswith(_ONLY_MENTIONS):
+            if _MAKES_ROOM.search(line):
+                own = names[:1]
+            else:
+                own = [name for name in dict.fromkeys(names) if name not in written] or names[:1]
+                written.update(names)
+            found[number] = tuple(key for name in own for key in buffers.get(name, ()))
+    return found

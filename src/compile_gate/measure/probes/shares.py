@@ -1,0 +1,129 @@
+"""Each module's and line's share of a call: of its time, its kernels and the memory that it allocates."""
+
+import dataclasses
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+from compile_gate.measure import frames, sources
+from compile_gate.measure.internals import inductor, kernel_sources, stretches
+from compile_gate.measure.probes import kernels
+from compile_gate.measure.probes.profiled_pass import CLOCK_MARGIN_S
+from compile_gate.measure.probes.replay import Replay
+from compile_gate.measure.workload.driver import SEED
+from compile_gate.records.sources import Share, Source, largest
+
+_MAX_PASSES, _ENOUGH_S = 5, 0.15
+_KEPT = 20  # for each of the three figures
+
+
+@dataclass(frozen=True)
+class Running:
+    """A fused kernel has several `sources`, one for each of its nodes, and they share it evenly."""
+
+    sources: tuple[Source, ...]
+    stack: tuple[frames.Frame, ...]
+    in_a_graph: bool
+    under_dynamo: bool
+    in_backward: bool
+
+
+@dataclass
+class Cost:
+    host_us: float = 0.0
+    device_us: float = 0.0
+    kernels: float = 0.0
+    allocated_bytes: float = 0.0
+
+
+class _Labeller:
+    def __init__(self, replay: Replay) -> None:
+        self._named, self._nodes = sources.Sources(replay.driver.holdings), replay.observers.dynamo.nodes
+        buffers = replay.observers.buffer_sources
+        self._lines = functools.cache(
+            lambda file: kernel_sources.by_line(file, buffers[stem]) if (stem := Path(file).stem) in buffers else {}
+        )
+
+    def __call__(self, frame: FrameType) -> Running:
+        callers = list(_and_its_callers(frame))
+        stack, module = sources.running(frame)
+        keys = next(filter(None, (self._lines(at.f_code.co_filename).get(at.f_lineno) for at in callers)), ())
+        nodes = [self._nodes[key] for key in keys if key in self._nodes]
+        return Running(
+            sources=tuple(self._named.of(stack, module, node) for node in nodes) or (self._named.of(stack, module),),
+            stack=stack,
+            in_a_graph=any(map(stretches.runs_a_graph, callers)),
+            in_backward=any(map(stretches.runs_a_backward, callers)),
+            under_dynamo=any(map(stretches.enters_dynamo, callers)),
+        )
+
+
+def _and_its_callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _of_a_pass(replay: Replay, cutter: stretches.Cutter[Running]) -> dict[Running, Cost]:
+    driver, cuda = replay.driver, replay.driver.device.type == "cuda"
+
+    def run() -> None:
+        time.sleep(CLOCK_MARGIN_S * cuda)
+        for index in driver.one_pass(SEED):
+            with cutter.cutting():
+                driver.invoke(index)
+        driver.synchronize()
+        time.sleep(CLOCK_MARGIN_S * cuda)
+
+    costs: dict[Running, Cost] = defaultdict(Cost)
+    for stretch in cutter.record(run, cuda):
+        cost = costs[stretch.label]
+        cost.host_us += stretch.host_us
+        cost.device_us += sum(span.us for span in stretch.device)
+        cost.kernels += len(stretch.device if cuda else list(kernels.host_kernels(stretch.host)))
+        cost.allocated_bytes += stretch.allocated_bytes
+    return costs
+
+
+def costs(replay: Replay) -> dict[Running, Cost]:
+    """Of one pass. Each time is the least of several passes, since other work may run on the machine meanwhile."""
+    cutter, deadline = (
+        stretches.Cutter(_Labeller(replay), replay.observers.buffer_sources),
+        time.monotonic() + _ENOUGH_S,
+    )
+    with inductor.cpp_kernels_visible():
+        found = _of_a_pass(replay, cutter)
+        for _ in range(_MAX_PASSES - 1):
+            again = _of_a_pass(replay, cutter) if time.monotonic() < deadline else {}
+            for label in again.keys() & found.keys():
+                found[label].host_us = min(found[label].host_us, again[label].host_us)
+                found[label].device_us = min(found[label].device_us, again[label].device_us)
+    return found
+
+
+def by_source(found: dict[Running, Cost], calls: int, on_device: bool) -> list[Share]:
+    sums: dict[tuple[Source, bool], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+    for label, cost in found.items():
+        figures = (cost.device_us if on_device else cost.host_us, cost.kernels, cost.allocated_bytes)
+        for source in label.sources:
+            total = sums[source, label.in_a_graph]
+            total[:] = [old + new / len(label.sources) for old, new in zip(total, figures, strict=True)]
+    whole_us = sum(total[0] for total in sums.values()) or 1
+    return [
+        dataclasses.replace(
+            Share(source=source, compiled=compiled),
+            time=round(time_us / whole_us, 4),
+            kernels=round(count / calls, 2),
+            allocated_bytes=round(size / calls),
+        )
+        for (source, compiled), (time_us, count, size) in sums.items()
+    ]
+
+
+def read(replay: Replay) -> tuple[Share, ...]:
+    driver = replay.driver
+    return largest(by_source(costs(replay), len(driver.calls), driver.device.type == "cuda"), _KEPT)
