@@ -44,8 +44,8 @@ def _where(origin: Origin) -> tuple[str, ...]:
     what = "Its backward is" if origin.backward else "It is"
     if origin.skipped:
         opening = f"Eager runs {first}, and the compiled build does not."
-    elif others and origin.stage != "tracing":
-        opening = f"{what} wrong within {plural(len(origin.sources), 'line')}, and in no fewer. They begin in {first}."
+    elif others and (origin.stage != "tracing" or _line(origin) is None):
+        opening = f"{what} wrong within {plural(len(origin.sources), 'line')}, which begin in {first}."
     else:
         opening = f"{what} first wrong in {first}."
     code = (f"That line is {quote(first.inside_code)}.",) if first.inside_code else ()
@@ -55,9 +55,10 @@ def _where(origin: Origin) -> tuple[str, ...]:
 
 
 def _line(origin: Origin) -> Source | None:
-    """A region has a line only if all of it lies under one. Code that only one build runs is wrong from its start."""
-    is_one = len({source.location for source in origin.sources}) == 1
-    return origin.sources[0] if origin.sources and (is_one or origin.stage == "tracing") else None
+    """A region has a line only if all of it lies under one. A module's branch for one build is wrong from its start."""
+    if origin.stage == "tracing":
+        return origin.sources[0] if len({source.module for source in origin.sources}) == 1 else None
+    return origin.sources[0] if len({source.location for source in origin.sources}) == 1 else None
 
 
 def with_origin(result: CaseResult, finding: Finding, origin: Origin | None, problem: str = "") -> CaseResult:

@@ -11,6 +11,7 @@ from compile_gate.measure.locating.trail import Step, Trail
 from compile_gate.records.sources import Origin, Source
 
 _JUMP = 10  # an error that grows this many times in one step is made there, and not just handed on
+_LONGEST_RUN = 200
 
 
 def _twins(ours: Trail, theirs: Trail) -> dict[int, int]:
@@ -20,13 +21,13 @@ def _twins(ours: Trail, theirs: Trail) -> dict[int, int]:
     return {index: waiting[step.kind].popleft() for index, step in enumerate(ours.steps) if waiting[step.kind]}
 
 
-def _run_alone(steps: list[Step], last: int, shared: set[int]) -> tuple[Source, ...]:
-    """The lines that lead up to a step which only one build has, as far as they are in its file and its module."""
-    home, found, waiting = steps[last].source, set[int](), [last]
-    while waiting:
-        index = waiting.pop()
-        source = steps[index].source
-        if index not in shared | found and (source.module, source.file) == (home.module, home.file):
+def _run_alone(steps: list[Step], last: int, shared: set[int], others: list[Step], rtol: float) -> tuple[Source, ...]:
+    """The lines that lead up to a step which only one build has, from values that the other build has too."""
+    found, waiting = set[int](), [last]
+    while waiting and len(found) < _LONGEST_RUN:
+        if (index := waiting.pop()) in shared or index in found:
+            continue
+        if index == last or not any(steps[index].mark.distance(other.mark) <= rtol for other in others):
             found.add(index)
             waiting += [each for each in steps[index].inputs if each is not None]
     return tuple(dict.fromkeys(steps[index].source for index in sorted(found)))
@@ -64,16 +65,18 @@ class _Parting:
 
     def _other_path(self, ours: int | None, theirs: int | None) -> Origin | None:
         """For two values in the same place, which different steps gave."""
+        steps, others, in_both = self._ours.steps, self._theirs.steps, set(self._twins.values())
+        skipped = None if theirs is None or theirs in in_both else others[theirs]
+        cut_off = skipped and skipped.backward and any(each.source == skipped.source for each in steps)
+        if cut_off and (detach := self._own_detach()).sources:  # its forward ran, and its gradient never came
+            return detach
         if ours is not None and ours not in self._twins:
-            lines = _run_alone(self._ours.steps, ours, set(self._twins))
-            return Origin(stage="tracing", sources=lines, backward=self._ours.steps[ours].backward)
-        if theirs is None or theirs in self._twins.values():
+            lines = _run_alone(steps, ours, set(self._twins), others, self._rtol)
+            return Origin(stage="tracing", sources=() if cut_off else lines, backward=steps[ours].backward)
+        if theirs is None or skipped is None:
             return None
-        step = self._theirs.steps[theirs]
-        if step.backward and any(each.line == step.line for each in self._ours.steps):
-            return self._own_detach()  # its forward ran, so the gradient was cut off somewhere after it
-        lines = _run_alone(self._theirs.steps, theirs, set(self._twins.values()))
-        return Origin(stage="tracing", sources=lines, backward=step.backward, skipped=True)
+        lines = () if cut_off else _run_alone(others, theirs, in_both, steps, self._rtol)
+        return Origin(stage="tracing", sources=lines, backward=skipped.backward, skipped=True)
 
     def _made_at(self, index: int) -> Origin | None:
         step, twin = self._ours.steps[index], self._theirs.steps[self._twins[index]]
