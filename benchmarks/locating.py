@@ -48,7 +48,7 @@ def wrong(folder: Path, device: str) -> None:
 def slow(folder: Path, device: str) -> None:
     from gate_slow import FAULTS
 
-    checks, named = "--only=latency,kernels,memory", 0
+    checks, named = "--only=latency,kernels,memory,flops", 0
     gate(folder, device, "refresh", "slow", checks)
     for name, case in gate(folder, device, "check", "slow", checks, SLOWER="1").items():
         first = next((each.source.module for each in case.growth if each.figure == "time"), "")

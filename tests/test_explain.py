@@ -27,7 +27,7 @@ def layers(*times, first_line=1):
 def grown(now, before, factor):
     stored = accepted(case(now=measurement(shares=before)), None)
     now = measurement(shares=now, timing=timing(scaled(factor)))
-    return growth.where(now, stored, judge(now, stored).figures, 0.05)
+    return growth.where(now, stored, judge(now, stored).figures)
 
 
 def test_the_module_whose_share_grew_is_named_although_the_baseline_did_not_hold_it():

@@ -40,6 +40,9 @@ FLAGS = {
     "list": SELECTING,
     "doctor": "--device --jobs",
     "init": "",
+    "explain": "-k --param --device --only --skip --cold --jobs --json --markdown --html",
+    "bisect": "-k --param --device --runner --only --skip",
+    "history": "-k --runner --baselines --html --csv",
 }
 INPUTS = (
     "command paths select device runner shard against args python working-directory token comment name upload changed"

@@ -29,7 +29,7 @@ class Products(Around):
 class Sorting(Around):
     def forward(self, x: Tensor) -> Tensor:
         y = self.inner(x)
-        return y + 0 * y.sort(-1).values if IS_SLOWER else y
+        return y + 1e-9 * y.sort(-1).values if IS_SLOWER else y
 
 
 class Pointwise(Around):

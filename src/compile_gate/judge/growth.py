@@ -10,7 +10,7 @@ from compile_gate.records.sources import SHARE_FIELDS, Growth, Share, ShareOf, l
 
 STORED = 6  # sources for each figure. A baseline stays short, and any other source was smaller than these.
 _SHOWN = 3
-_LEAST_TIME = 0.02  # shares of time move by about this much from run to run
+_LEAST_TIME = 0.04  # on a shared CPU, shares of time move by nearly this much from run to run
 
 
 def to_store(shares: Sequence[Share], *, timed: bool) -> tuple[Share, ...]:
@@ -44,12 +44,11 @@ def _grown(now: Sequence[Share], before: Sequence[Share], of: ShareOf) -> Iterat
         yield Growth(figure=of, source=sources[key], now=ours[key], before=theirs.get(key, at_most), at_most=is_bound)
 
 
-def where(now: Facts, before: Facts | None, figures: Sequence[Figure], tolerance: float) -> tuple[Growth, ...]:
-    """`tolerance` is that of `latency`. A time beyond it is placed even if it is not proven, beside another failure."""
+def where(now: Facts, before: Facts | None, figures: Sequence[Figure]) -> tuple[Growth, ...]:
+    """Shares do not depend on the machine's speed, so time is placed also where only another figure proves the cost."""
     if not (now.shares and before and before.shares):
         return ()
     worse = {figure.check for figure in figures if figure.status == "worse"}
-    times = (figure for figure in figures if figure.check == "latency" and figure.baseline)
-    is_slower = bool(worse) and any(each.now > (1 + tolerance) * (each.baseline or 0) for each in times)
+    is_slower = not worse.isdisjoint({"latency", "kernels", "flops"}) and bool(now.timing)
     wanted: dict[ShareOf, bool] = {"time": is_slower, "kernels": "kernels" in worse, "memory": "memory" in worse}
     return tuple(each for of, rose in wanted.items() if rose for each in _grown(now.shares, before.shares, of))

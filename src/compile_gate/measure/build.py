@@ -46,6 +46,7 @@ class RunningBuild:
         seed_new_generators(undo)
         self._investigator = Investigator(undo, self._device, self._folder) if request.investigating else None
         self._fields: dict[str, Any] = {}
+        self._unread = [reading for reading in request.readings if not reading.observed]
         self._missing: list[Missing] = []
         self._pass_s: list[float] = []
         self._graph_runs: list[int] = []  # of the first pass, and of each pass since the build settled
@@ -103,10 +104,15 @@ class RunningBuild:
         return self._observers.dynamo.traced_code
 
     def answer(self, request: protocol.BuildRequest) -> object:
-        if isinstance(request, protocol.TimeBlock):  # the engine holds the device for these two
+        if isinstance(request, protocol.TimeBlock):  # the engine holds the device for these three
             return self._time_block(request)
         if isinstance(request, protocol.TimeOnDevice):
             return device_time.measure(self._driver, request)
+        if isinstance(request, protocol.ReadQuietly):
+            for reading in (each for each in self._unread if each.quiet):
+                self._read(reading, Replay(self._driver, self._observers, self._notes.outputs))
+            self._unread = [each for each in self._unread if not each.quiet]
+            return None
         with self._turns.taking("shared"):
             match request:
                 case protocol.RunPass():
@@ -244,9 +250,8 @@ class RunningBuild:
         replay = Replay(driver, observers, self._notes.outputs, trace_dir and f"{trace_dir}/profile.json")
         if self._sketcher:
             replay.sketched = partial(self._sketcher.result, self._recorder.coarsest_dtype, self._recorder.drew_random)
-        for reading in self._request.readings:
-            if not reading.observed:
-                self._read(reading, replay)
+        for reading in self._unread:
+            self._read(reading, replay)
         graph_runs = GraphRuns(
             first=self._graph_runs[0],
             later=tuple(sorted({*self._graph_runs[1:], *replay.graph_runs})),

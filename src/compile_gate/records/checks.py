@@ -124,6 +124,7 @@ class Figures:
     source: str | None = None  # "module:function" under `measure/`; None if the engine compares or times for it
     from_eager: bool = False  # it is read in the eager build, and not in the subject
     optional: bool = False  # the check can be judged without it
+    quiet: bool = False  # it holds times, so a case that is timed reads it while it has the device to itself
     last: bool = False  # its probe may leave the workload unusable
 
 
@@ -152,7 +153,7 @@ _VALUES, _TIMES = Figures("values"), Figures("timing")
 _PROFILE = Figures("profile", "probes.profile:summary", optional=True)
 _EAGER_PROFILE = Figures("eager_profile", "probes.profile:summary", from_eager=True, optional=True)
 _GRAPH_SIZE = Figures("compile_cost", "observers.compile_cost:read", optional=True)
-_SHARES = Figures("shares", "probes.shares:read", optional=True)
+_SHARES = Figures("shares", "probes.shares:read", optional=True, quiet=True)
 _DEVICE_LOAD = Figures("profile", "probes.profile:summary_on_cuda", optional=True)
 _WRONG, _WASTEFUL = Canary("wrong", quick=True), Canary("wasteful", quick=True)
 _WASTEFUL_LINE = Canary("wasteful", quick=True, located=True)

@@ -74,6 +74,7 @@ class Reading(Record):
     field: str
     source: str  # "module:function" under `measure/`
     checks: tuple[str, ...]
+    quiet: bool = False  # `ReadQuietly` takes it, if that comes
 
     @property
     def observed(self) -> bool:
@@ -191,6 +192,10 @@ class DeviceTime(Record):
     problem: str = ""
 
 
+class ReadQuietly(Record):
+    """Take the readings that hold times, while no other work runs. It comes after the last `TimeBlock` too."""
+
+
 class Count(Record):
     """Run the probes that slow a process down for good, after all timing. The reply is the whole `Measurement`."""
 
@@ -248,6 +253,16 @@ class Refusal(Record):
 
 
 BuildRequest = (
-    RunPass | Finish | RecordReference | Draw | Compare | TimeBlock | TimeOnDevice | Count | Follow | TryRegion
+    RunPass
+    | Finish
+    | RecordReference
+    | Draw
+    | Compare
+    | TimeBlock
+    | TimeOnDevice
+    | ReadQuietly
+    | Count
+    | Follow
+    | TryRegion
 )
 Request = Fork | Reap | Serve | Inspect | Load | Prepare | BuildRequest

@@ -16,6 +16,7 @@ from compile_gate.report.text import for_spreadsheet, one_line
 
 _ROWS = 30
 WIDTH, HEIGHT = 300, 70
+_LEAST_RANGE = 0.2  # of a plot's values, so that a tiny step looks tiny
 _MARKED = 40  # in a plot with more steps, only the largest get a mark with their commit
 
 
@@ -102,7 +103,7 @@ def _plot(trend: Trend, revisions: int) -> Plot:
     low, high = min(each.value for each in points), max(each.value for each in points)
 
     def at(point: Point) -> tuple[float, float]:
-        height = (point.value - low) / (high - low) if high > low else 0.5
+        height = (point.value - low) / (max(high - low, _LEAST_RANGE * abs(high)) or 1)
         return round(WIDTH * point.revision.place / max(1, revisions - 1)), round(HEIGHT * (1 - height))
 
     corners = dict(at(point) for point in points if not point.measured)  # the last of each column of pixels

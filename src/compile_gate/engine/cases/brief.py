@@ -13,6 +13,7 @@ from compile_gate.records.record import Record
 from compile_gate.records.variants import COMPILED, EAGER, Revision, Trait, Variant
 
 _LAST = {figures.source for check in CHECKS.values() for figures in check.figures if figures.last}
+_QUIET = {figures.source for check in CHECKS.values() for figures in check.figures if figures.quiet}
 
 
 def of_base(variant: Variant) -> Variant:
@@ -103,9 +104,12 @@ class Brief(Record):
                 if figures.source and (from_here if figures.from_eager else is_subject):
                     checks = needed_by.setdefault((figures.field, figures.source), [])
                     checks += [] if figures.optional else [check]
-        readings = [Reading(field=field, source=source, checks=tuple(c)) for (field, source), c in needed_by.items()]
+        readings = [
+            Reading(field=field, source=source, checks=tuple(c), quiet=source in _QUIET)
+            for (field, source), c in needed_by.items()
+        ]
         if self.explaining and is_subject:
-            readings.append(Reading(field="anatomy", source="probes.anatomy:read", checks=("fallback",)))
+            readings.append(Reading(field="anatomy", source="probes.anatomy:read", checks=("fallback",), quiet=True))
         return tuple(sorted(readings, key=lambda reading: reading.source in _LAST))
 
     @cached_property

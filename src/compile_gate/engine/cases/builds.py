@@ -94,6 +94,9 @@ class BuildGroup:
         times: list[protocol.DeviceTime] = self._ask(request, protocol.DeviceTime, "timing its kernels")
         return max(times, key=lambda each: (bool(each.problem), each.total_us))
 
+    def read_quietly(self) -> None:
+        self._ask(protocol.ReadQuietly(), None, "dividing its time among its lines")
+
     def count(self) -> Measurement:
         found: Measurement = self._ask(protocol.Count(), Measurement)[0]
         return found

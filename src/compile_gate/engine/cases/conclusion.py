@@ -183,7 +183,7 @@ def _judged(brief: Brief, known: Known, now: Measurement, pairing: Pairing) -> t
         reference=before,
         new=before is None,
         program=programs.compare(now, before),
-        growth=growth.where(now, before, judgement.figures, brief.rules.latency.tolerance),
+        growth=growth.where(now, before, judgement.figures),
     )
     return result, judgement.more
 

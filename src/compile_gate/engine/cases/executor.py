@@ -101,6 +101,7 @@ class Executor:
         return Timers(
             block=lambda seconds: _blaming(build.variant, partial(group.time_block, seconds)),
             on_device=lambda rest: _blaming(build.variant, partial(group.time_on_device, rest)),
+            by_source=lambda: _blaming(build.variant, group.read_quietly),
         )
 
     def _outcome(self, step: Step) -> Outcome:

@@ -27,10 +27,11 @@ Timer = Callable[[float], Block]  # it is given the seconds to fill
 
 @dataclass(frozen=True)
 class Timers:
-    """The two ways to time one live build. `on_device` is told whether to let the GPU rest between passes."""
+    """The ways to time one live build. `on_device` is told whether to let the GPU rest between passes."""
 
     block: Timer
     on_device: Callable[[bool], DeviceTime]
+    by_source: Callable[[], None] = lambda: None  # the build keeps what this finds, until it is counted
 
 
 class Watch(Protocol):
@@ -125,6 +126,8 @@ def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: Watch
     on_the_host = watch.on_the_host()
     on_device = {series: each.on_device(sample.sustained) for series, each in judged.items()}
     on_the_device = watch.on_the_device()
+    for each in timers.values():
+        each.by_source()
     return dataclasses.replace(
         sample,
         on_device=on_device,

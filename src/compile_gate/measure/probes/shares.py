@@ -17,7 +17,7 @@ from compile_gate.measure.probes.replay import Replay
 from compile_gate.measure.workload.driver import SEED
 from compile_gate.records.sources import Share, Source, largest
 
-_MAX_PASSES, _ENOUGH_S = 5, 0.15
+_MAX_REPEATS, _REPEATING_S, _LONG_PASS_S = 4, 0.08, 0.5
 _KEPT = 20  # for each of the three figures
 
 
@@ -90,14 +90,12 @@ def _of_a_pass(replay: Replay, cutter: stretches.Cutter[Running]) -> dict[Runnin
 
 
 def costs(replay: Replay) -> dict[Running, Cost]:
-    """Of one pass. Each time is the least of several passes, since other work may run on the machine meanwhile."""
-    cutter, deadline = (
-        stretches.Cutter(_Labeller(replay), replay.observers.buffer_sources),
-        time.monotonic() + _ENOUGH_S,
-    )
+    """Of one pass. Each time is the least of several, unless a pass is long."""
+    cutter, began = stretches.Cutter(_Labeller(replay), replay.observers.buffer_sources), time.monotonic()
     with inductor.cpp_kernels_visible():
         found = _of_a_pass(replay, cutter)
-        for _ in range(_MAX_PASSES - 1):
+        deadline = min(time.monotonic() + _REPEATING_S, began + _LONG_PASS_S)
+        for _ in range(_MAX_REPEATS):
             again = _of_a_pass(replay, cutter) if time.monotonic() < deadline else {}
             for label in again.keys() & found.keys():
                 found[label].host_us = min(found[label].host_us, again[label].host_us)
@@ -116,7 +114,7 @@ def by_source(found: dict[Running, Cost], calls: int, on_device: bool) -> list[S
     return [
         dataclasses.replace(
             Share(source=source, compiled=compiled),
-            time=round(time_us / whole_us, 4),
+            time=round(time_us / whole_us, 5),
             kernels=round(count / calls, 2),
             allocated_bytes=round(size / calls),
         )
