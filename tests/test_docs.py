@@ -26,7 +26,14 @@ def snippets(language):
 
 
 def test_no_snippet_is_of_a_kind_that_nothing_runs():
-    assert {kind for kind, _ in SNIPPETS} == {"sh", "python", "toml", "yaml", "mermaid"}  # the last is a picture
+    assert {kind for kind, _ in SNIPPETS} == {
+        "sh",
+        "python",
+        "toml",
+        "yaml",
+        "mermaid",
+        "text",
+    }  # a picture, and output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,6 +9,8 @@ from html.parser import HTMLParser
 import pytest
 from made import GPU, case, measurement, results, scaled, timing
 
+from compile_gate.engine import history
+from compile_gate.engine.options import Options
 from compile_gate.judge.accept import accepted
 from compile_gate.records.baselines import Baseline, Store
 from compile_gate.records.results_files import dump_results
@@ -91,6 +93,15 @@ def test_names_and_subjects_stay_text(project):
     parser.feed((project.root / "h.html").read_text())
     assert "svg" in tags and "script" not in tags and rows[1]["subject"].startswith("'=")
     assert not any(line.lstrip().startswith("::") for line in run.output.splitlines())
+
+
+def test_several_processes_read_what_one_does(project, monkeypatch):
+    for number in range(6):
+        record(project, "step", f"s/case{number % 3}", 1 + number)
+    arguments = project.root, Options(), Store(project.root / "baselines"), []
+    alone = history.read_history(*arguments)
+    monkeypatch.setattr(history, "_BLOBS_FOR_A_PROCESS", 1)
+    assert history.read_history(*arguments) == alone and len(alone.trends[0].points) == 1
 
 
 def test_it_needs_no_torch(project):

@@ -27,6 +27,13 @@ QUICK = [
     *("queue_more_steps", "grad_double_backward", "ok_jagged_refactor", "cache_bypass_autocast"),
 ]
 BUGS_OF_TORCH_2_13 = ("state_window_shift", "alias_returned_state", "grad_budget_dropout", "side_counter_lost")
+WRONG_AT = {
+    "num_compile_only_branch": ("tracing", "probs = probs.nan_to_num(0.0)"),
+    "grad_compile_only_round": ("tracing", "return h.round()"),
+    "state_window_shift": ("Inductor", "window[1:] = window[:-1].clone()"),
+    "grad_budget_dropout": ("AOTAutograd", "1 (Dropout)"),
+    "rand_merged_draws": ("AOTAutograd", "return x + noise(x.detach()), x + noise(x.detach())"),
+}
 GROUPS = {
     "quick": QUICK,
     "slow": sorted(name for name in EXPECTED if name not in QUICK and not name.startswith(("cuda_", "lat_"))),
@@ -73,6 +80,10 @@ def test_pair(measured, group, name):
         assert not after.measured(case)["environment"]["torch"].startswith("2.13.")
         pytest.xfail("this version of torch does not have the bug")
     assert after.failed(case) & CHECKS.get(kind, {kind}), after.output
+    if name in WRONG_AT:
+        (finding,) = [each for each in after.findings(case) if each["origin"]]
+        (source,) = finding["origin"]["sources"]
+        assert (finding["origin"]["stage"], source["code"] or source["module"]) == WRONG_AT[name], after.output
     if name in ("cuda_cpu_table", "cuda_input_mutation"):
         reasons = [finding["message"] for finding in after.findings(case, "cudagraphs")]
         assert re.search("New partition of a CUDA graph: `.+`|New skip of a CUDA graph: `mutated", " ".join(reasons)), (

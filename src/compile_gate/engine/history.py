@@ -1,7 +1,10 @@
 """`history`: the baselines of every commit that changed one, and any results files, as trends. It needs no torch."""
 
-import gc
+import itertools
+import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,12 +23,13 @@ from compile_gate.records.results import Results
 from compile_gate.records.wording import plural, suggest
 
 _LOG = ("log", "--first-parent", "--reverse", "--no-show-signature", "-z")
-_BLOBS_AT_ONCE = 5000
+_BLOBS_AT_ONCE, _BLOBS_FOR_A_PROCESS = 5000, 10_000
 
 
 class _Trends:
     def __init__(self) -> None:
         self.by_case: dict[tuple[str, str], dict[str, Trend]] = {}
+        self.unreadable = 0
 
     def add(self, runner: str, case: str, facts: Facts, revision: Revision, measured: bool = False) -> None:
         trends, torch = self.by_case.setdefault((runner, case), {}), facts.environment.torch
@@ -42,32 +46,48 @@ def _revisions(repository: Repository) -> dict[str, Revision]:
     return {commit: Revision(place, commit, date, subject) for place, (commit, date, subject) in enumerate(entries)}
 
 
-def _changes(repository: Repository, folder: Path) -> Iterator[tuple[str, str]]:
-    """The commit and the blob of each baseline that was written. A merge counts with all that it brought in."""
+def _changes(repository: Repository, folder: Path) -> Iterator[tuple[str, str, str]]:
+    """The commit, the file and the blob of each baseline written. A merge counts with all that it brought in."""
     flags = ("--format=%H", "--raw", "--no-abbrev", "--no-renames", "-m", "--root", "--diff-filter=AM")
     entries = iter(repository.entries("--literal-pathspecs", *_LOG, *flags, "--", str(folder)))
     commit = ""
     for entry in (each.lstrip("\n") for each in entries):
         if not entry.startswith(":"):
             commit = entry
-        elif next(entries).endswith(".json"):
-            yield commit, entry.split()[3]
+        elif (file := next(entries)).endswith(".json"):
+            yield commit, file, entry.split()[3]
 
 
-def _add_baselines(trends: _Trends, repository: Repository, folder: Path, revisions: dict[str, Revision]) -> int:
-    """Returns how many could not be read."""
-    changes, unreadable, parse = list(_changes(repository, folder)), 0, adapter(Baseline).validate_json
+def _read_part(repository: Repository, changes: list[tuple[Revision, str]]) -> _Trends:
+    trends, parse = _Trends(), adapter(Baseline).validate_json
     for start in range(0, len(changes), _BLOBS_AT_ONCE):
-        commits, blobs = zip(*changes[start : start + _BLOBS_AT_ONCE], strict=True)
-        for commit, data in zip(commits, repository.contents(blobs), strict=True):
+        revisions, blobs = zip(*changes[start : start + _BLOBS_AT_ONCE], strict=True)
+        for revision, data in zip(revisions, repository.contents(blobs), strict=True):
             try:
                 baseline = parse(data or b"")
             except ValidationError:
-                unreadable += 1
+                trends.unreadable += 1
             else:
-                trends.add(baseline.runner, baseline.id, baseline, revisions[commit])
-        gc.freeze()  # or the collector would walk all the points again and again
-    return unreadable
+                trends.add(baseline.runner, baseline.id, baseline, revision)
+    return trends
+
+
+def _read_baselines(repository: Repository, folder: Path, revisions: dict[str, Revision]) -> _Trends:
+    """A long history is dealt out to several processes, file by file."""
+    by_file: dict[str, list[tuple[Revision, str]]] = defaultdict(list)
+    for commit, file, blob in _changes(repository, folder):
+        by_file[file].append((revisions[commit], blob))
+    files = list(by_file.values())
+    count = min(os.cpu_count() or 1, 1 + sum(map(len, files)) // _BLOBS_FOR_A_PROCESS)
+    parts = [list(itertools.chain(*files[number::count])) for number in range(count)]
+    if count == 1:
+        return _read_part(repository, parts[0])
+    trends = _Trends()
+    with ProcessPoolExecutor(count) as pool:
+        for part in pool.map(_read_part, [repository] * count, parts):
+            trends.by_case |= part.by_case
+            trends.unreadable += part.unreadable
+    return trends
 
 
 def read_history(root: Path, options: Options, store: Store, runs: Sequence[Results]) -> History:
@@ -75,7 +95,8 @@ def read_history(root: Path, options: Options, store: Store, runs: Sequence[Resu
     with suppress(GateError):  # without a repository or a commit, there are still the results
         revisions = _revisions(repository := Repository.around(root))
     if revisions and store.folder.resolve().is_relative_to(repository.top):
-        if unreadable := _add_baselines(trends, repository, store.folder.resolve(), revisions):
+        trends = _read_baselines(repository, store.folder.resolve(), revisions)
+        if unreadable := trends.unreadable:
             notes.append(f"Left out, since damaged or from a later release: {plural(unreadable, 'baseline')}.")
         if repository.is_shallow():
             notes.append("This clone is shallow. `git fetch --unshallow` brings the rest of the history.")
