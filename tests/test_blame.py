@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 from made import measurement, outputs
@@ -121,6 +122,11 @@ def test_what_the_base_has_too_warns_and_invites_no_refresh(blamed, name, check)
 @pytest.mark.parametrize("name", ["new_break", "further_rise", "creep", "other_torch", "raises_in_the_base"])
 def test_what_the_base_does_not_explain_fails(blamed, name):
     assert blamed.case(name)["verdict"] == "fail" and not inherited(blamed, name), blamed.output
+
+
+def test_an_inherited_failure_gives_the_command_that_finds_its_commit(blamed):
+    command = r"`compile-gate bisect (\w{12}) (?!\1)\w{12} -k s/one_of_each --only graph_breaks`"
+    assert re.search(command, inherited(blamed, "one_of_each")[0]["fix"]), blamed.output
 
 
 def test_a_new_break_fails_beside_an_inherited_one(blamed):
