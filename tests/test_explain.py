@@ -9,6 +9,7 @@ from support import UNTIMED, Project
 
 from compile_gate.judge import growth
 from compile_gate.judge.accept import accepted
+from compile_gate.measure.internals import kernel_sources
 from compile_gate.records.baselines import Baseline, dump_baseline
 from compile_gate.records.sources import Share, Source
 from compile_gate.report import explanation
@@ -50,6 +51,14 @@ def test_the_picture_adds_each_module_to_those_around_it():
     whole = explanation.picture([compiled, Share(source=Source(module="h.1 (Block)"), time=0.5)])
     assert (whole.compiled, whole.eager) == (0.5, 0.5)
     assert {name: part.compiled for name, part in whole.parts["h"].parts.items()} == {"0.mlp": 0.5, "1": 0}
+
+
+def test_a_kernel_has_the_nodes_of_a_buffer_that_it_overwrites_in_place(tmp_path):
+    lines = ["buf0 = empty_strided_cpu()", "mm(x, out=buf0)", "buf1 = buf0; del buf0  # reuse"]
+    lines += ["buf2 = buf1; del buf1  # reuse", "fused(buf2)"]
+    (tmp_path / "code.py").write_text("\n".join(lines))
+    found = kernel_sources.by_line(str(tmp_path / "code.py"), {"buf0": ("mm",), "buf1": ("sin",), "buf2": ("gelu",)})
+    assert (found[2], found[5]) == (("mm",), ("gelu", "sin"))
 
 
 GROWING = """

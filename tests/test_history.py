@@ -72,6 +72,9 @@ def test_a_damaged_baseline_is_said_and_the_rest_is_shown(project):
     project.write("baselines/cuda-gpu/s/f.json", "<<<<<<< HEAD")
     project.commit()
     record(project, "mended", factor=2)
+    file = project.root / "baselines/cuda-gpu/s/f.json"
+    file.write_text(file.read_text(), encoding="utf-16")
+    project.commit()
     run, rows = steps(project)
     assert len(rows) == 2 and "Left out, since damaged or from a later release: 1 baseline." in run.output
 

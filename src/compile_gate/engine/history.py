@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from compile_gate.engine.options import Options
 from compile_gate.engine.revisions.git import Repository
 from compile_gate.judge.case import headlines
-from compile_gate.records.baselines import Baseline, Store
+from compile_gate.records.baselines import Baseline, Store, readable_baseline
 from compile_gate.records.cases import pick
 from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.files import adapter
@@ -64,11 +64,13 @@ def _read_part(repository: Repository, changes: list[tuple[Revision, str]]) -> _
         revisions, blobs = zip(*changes[start : start + _BLOBS_AT_ONCE], strict=True)
         for revision, data in zip(revisions, repository.contents(blobs), strict=True):
             try:
-                baseline = parse(data or b"")
-            except ValidationError:
-                trends.unreadable += 1
-            else:
+                baseline: Baseline | None = parse(data or b"")
+            except ValidationError:  # the usual reader is slower, and takes all that `check` does, such as UTF-16
+                baseline = readable_baseline(data)
+            if baseline:
                 trends.add(baseline.runner, baseline.id, baseline, revision)
+            else:
+                trends.unreadable += 1
     return trends
 
 
@@ -107,7 +109,8 @@ def read_history(root: Path, options: Options, store: Store, runs: Sequence[Resu
                 trends.add(case.runner, case.id, case.measurement, revision, measured=True)
     ids = sorted({case for _, case in trends.by_case})
     if not ids:
-        raise UsageError(f"No baseline in {store.folder} has been committed, and no results were given.")
+        problem = f"No baseline in {store.folder} has been committed that can be read, and no results were given."
+        raise UsageError(" ".join([problem, *notes]))
     wanted = {each for pattern in options.patterns or ("*",) for each in pick(pattern, ids)}
     chosen = sorted(key for key in trends.by_case if key[1] in wanted and options.runner in (None, key[0]))
     if not chosen:

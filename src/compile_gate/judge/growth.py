@@ -49,7 +49,7 @@ def where(now: Facts, before: Facts | None, figures: Sequence[Figure]) -> tuple[
     if not (now.shares and before and before.shares):
         return ()
     worse = {figure.check for figure in figures if figure.status == "worse"}
-    is_slower = not worse.isdisjoint({"latency", "kernels", "flops"}) and bool(now.timing)
+    is_slower = not worse.isdisjoint({"latency", "kernels", "flops", "memory"}) and bool(now.timing)
     is_slower |= any(figure.check == "latency" and figure.status == "inconclusive" for figure in figures)
     wanted: dict[ShareOf, bool] = {"time": is_slower, "kernels": "kernels" in worse, "memory": "memory" in worse}
     return tuple(each for of, rose in wanted.items() if rose for each in _grown(now.shares, before.shares, of))

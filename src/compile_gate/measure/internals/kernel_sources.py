@@ -48,11 +48,14 @@ def watch(undo: ExitStack) -> dict[str, dict[str, Keys]]:
 
 def by_line(file: str, buffers: dict[str, Keys]) -> dict[int, Keys]:
     """A kernel is known by the buffers that it is the first to be given, which are those that it writes."""
-    found, written = {}, set[str]()
+    found, written, buffers = {}, set[str](), dict(buffers)
     for number, line in enumerate(linecache.getlines(file), 1):
         if (names := _BUFFER.findall(line)) and not line.lstrip().startswith(_ONLY_MENTIONS):
             if _MAKES_ROOM.search(line):
                 own = names[:1]
+                # A kernel that computes one buffer and then another in its place is given only the second.
+                if names[1:] and names[1] not in written:
+                    buffers[names[0]] = buffers.get(names[0], ()) + buffers.get(names[1], ())
             else:
                 own = [name for name in dict.fromkeys(names) if name not in written] or names[:1]
                 written.update(names)

@@ -56,8 +56,9 @@ class Cutter(Generic[T]):
     def __init__(self, label: Callable[[FrameType], T], generated: Collection[str]) -> None:
         self._label, self._labels = label, list[T | None]()
         self._cut = torch.compiler.disable(self._make_cut)
-        self._has_lines = torch.compiler.disable(
-            functools.cache(lambda file: frames.is_model_code(file) or Path(file).stem in generated)
+        # The cache is outermost, since this is asked at every call of any function, within a stretch.
+        self._has_lines = functools.cache(
+            torch.compiler.disable(lambda file: frames.is_model_code(file) or Path(file).stem in generated)
         )
         for hook in (Cutter._on_call, Cutter._on_line, runs_a_graph, runs_a_backward):
             dynamo.never_compile(hook)
