@@ -8,6 +8,7 @@ import pytest
 from made import measurement, outputs
 from support import UNTIMED, Project
 
+from compile_gate.engine.revisions.git import Commit
 from compile_gate.judge import renames
 
 pytestmark = pytest.mark.slow
@@ -125,8 +126,14 @@ def test_what_the_base_does_not_explain_fails(blamed, name):
 
 
 def test_an_inherited_failure_gives_the_command_that_finds_its_commit(blamed):
-    command = r"`compile-gate bisect (\w{12}) (?!\1)\w{12} -k s/one_of_each --only graph_breaks`"
+    command = r"`compile-gate bisect GOOD \w{12} -k s/one_of_each --only graph_breaks`"
     assert re.search(command, inherited(blamed, "one_of_each")[0]["fix"]), blamed.output
+
+
+def test_that_search_begins_where_the_baseline_was_last_written(project):
+    baseline = project.write("baselines/cpu/s/f.json", "{}")
+    written, later = project.commit(), project.commit()
+    assert Commit.find(project.root, later).last_change_of(baseline) == written
 
 
 def test_a_new_break_fails_beside_an_inherited_one(blamed):

@@ -99,7 +99,8 @@ def settings_of(backend: Backend) -> dict[str, Any]:
 
 def changed_configs() -> str:
     """Code that sets each of torch's compiler settings that is not at its default."""
-    return "\n".join(config.codegen_config() for config in (torch._inductor.config, torch._functorch.config))
+    configs: tuple[Any, ...] = (torch._inductor.config, torch._functorch.config)
+    return "\n".join([*(f"import {each.__name__}" for each in configs), *(each.codegen_config() for each in configs)])
 
 
 def watch_nodes(undo: ExitStack) -> list[fx.Node]:

@@ -18,12 +18,9 @@ from math import inf, nan
 from pathlib import Path
 
 import torch
-import torch._functorch.config
-import torch._inductor.config
 from torch import device
 
 {configs}
-torch._inductor.config.fallback_random = True  # so that both draw the same random numbers
 torch.set_float32_matmul_precision({precision!r})
 
 
