@@ -79,7 +79,7 @@ class RunningBuild:
         # What is entered here lasts until the recorded passes are over.
         self._while_recording = undo.enter_context(ExitStack())
         if self._variant.precision is Precision.WIDE:
-            dtype = reference.dtype_for(driver, self._request.half_precision)
+            dtype = reference.dtype_for(reference.weight_elements(driver), self._request.half_precision)
             self._while_recording.enter_context(reference.widened(driver, dtype, own_build=True))
             driver.remember_start()
             self._while_recording.callback(driver.rewind)
@@ -207,7 +207,7 @@ class RunningBuild:
     def _record_reference(self) -> None:
         """This spares a process, a second copy of the weights, and the time to make both."""
         self._announce("recording the reference")
-        dtype = reference.dtype_for(self._driver, self._recorder.half_precision)
+        dtype = reference.dtype_for(reference.weight_elements(self._driver), self._recorder.half_precision)
         try:
             with reference.widened(self._driver, dtype, own_build=False):
                 recorder = self._new_recorder(REFERENCE, frozenset({"numerics"}), dtype)

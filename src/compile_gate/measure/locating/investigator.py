@@ -50,11 +50,12 @@ class Investigator:
         return run
 
     def _call(self, driver: Driver, index: int, place: Place, recorder: TrailRecorder) -> None:
-        is_last, leaf = index == place.call, calls.leaves_of(driver, index).get(place.path.removesuffix(".grad"))
+        is_last, leaves = index == place.call, calls.leaves_of(driver, index)
+        leaf = leaves.get(place.path.removesuffix(".grad"))
         with ExitStack() as hooks, dispatch.Listening(recorder.hear):
             if is_last and place.check == "gradients" and leaf is not None:
                 hooks.callback(leaf.register_hook(torch.compiler.disable(recorder.end_at)).remove)
-            call = calls.WatchedCall(driver, index, calls.leaves_of(driver, index), lambda gradient: {})
+            call = calls.WatchedCall(driver, index, leaves, lambda gradient: {})
             output = call.forward()
             if is_last and place.check == "numerics":
                 recorder.end_at(dict(trees.leaves(calls.picked(driver.workload, output), "output")).get(place.path))

@@ -11,7 +11,7 @@ import torch
 
 from compile_gate.measure.frames import Frame
 from compile_gate.measure.internals import graphs, precision, tensors
-from compile_gate.measure.values import closeness
+from compile_gate.measure.values import closeness, reference
 from compile_gate.measure.values.keys import Key
 from compile_gate.measure.values.recording import Leaf, dtype_name, to_leaves
 from compile_gate.measure.values.store import ValueFile
@@ -19,8 +19,6 @@ from compile_gate.records.protocol import Tolerance
 from compile_gate.records.values import Comparison, Difference, rtol_of
 
 _NUMBERS_PER_VALUE = 2**20
-_LARGE_ELEMENTS = 2**26
-_SHARE_OF_GRADIENTS = 0.01  # a gradient that is zero in exact arithmetic holds noise in proportion to the others
 
 
 def copied(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -110,14 +108,11 @@ class Trial:
 
     def compare(self, backend: graphs.Backend, coarsest: str, folder: Path) -> Comparison:
         device = torch.device(self.execution.ambient.device)
-        is_large = sum(each.numel() for each in self.given) > _LARGE_ELEMENTS
-        wide = torch.float32 if is_large and rtol_of(coarsest) > rtol_of("float32") else torch.float64
+        wide = reference.dtype_for(sum(each.numel() for each in self.given), rtol_of(coarsest) > rtol_of("float32"))
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             file = ValueFile(Path(scratch))
             theirs, ours = self._kept(file, None), self._kept(file, backend)
-            noise = (
-                self.backward * _SHARE_OF_GRADIENTS * max((each.traits.scale for each in theirs.values()), default=0)
-            )
+            noise = closeness.noise_among(theirs.values()) if self.backward else 0.0
 
             def differences(exact: dict[Key, Leaf]) -> Iterator[Difference]:
                 for key in (key for key in theirs if key in ours and ours[key].digest != theirs[key].digest):

@@ -19,7 +19,7 @@ from compile_gate.records.protocol import DeviceTime, TimeOnDevice
 
 # How long a copy to or from the host takes depends on the host's memory and on its link to the GPU.
 _HOST_COPIES = ("Memcpy HtoD", "Memcpy DtoH", "Memcpy HtoH")
-_RECOVERY_S = 0.3  # an H100 that was at its power cap is back at its top clock after this
+_RECOVERY_S = 0.3  # after this pause, a Llama 1B's kernels on an H100 read the same whether or not they rest
 
 
 def _make_passes(driver: Driver, request: TimeOnDevice) -> None:

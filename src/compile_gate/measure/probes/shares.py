@@ -1,6 +1,5 @@
 """Each module's and line's share of a call: of its time, its kernels and the memory that it allocates."""
 
-import dataclasses
 import functools
 import time
 from collections import defaultdict
@@ -112,8 +111,9 @@ def by_source(found: dict[Running, Cost], calls: int, on_device: bool) -> list[S
             total[:] = [old + new / len(label.sources) for old, new in zip(total, figures, strict=True)]
     whole_us = sum(total[0] for total in sums.values()) or 1
     return [
-        dataclasses.replace(
-            Share(source=source, compiled=compiled),
+        Share(
+            source=source,
+            compiled=compiled,
             time=round(time_us / whole_us, 5),
             kernels=round(count / calls, 2),
             allocated_bytes=round(size / calls),

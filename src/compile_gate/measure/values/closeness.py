@@ -1,7 +1,7 @@
 """How far one compiled value lies from the eager one, and both from the reference, in one walk through their chunks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,6 +22,12 @@ _LARGEST = 1e300  # records hold no infinities
 _BLOCK_BOUND, _RMS_BOUND = 7.0, 1.2
 # Adam gives a gradient that is only rounding noise a step of full size. One that differs by this share is such noise.
 _NOISY_GRADIENT = 0.1
+_SHARE_OF_GRADIENTS = 0.01
+
+
+def noise_among(gradients: Iterable[Leaf]) -> float:
+    """A gradient that is zero in exact arithmetic holds noise in proportion to the others: this much, times `rtol`."""
+    return max((leaf.traits.scale for leaf in gradients), default=0.0) * _SHARE_OF_GRADIENTS
 
 
 def _squares(values: torch.Tensor) -> float:

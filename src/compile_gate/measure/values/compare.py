@@ -25,8 +25,6 @@ from compile_gate.records.values import (
 )
 from compile_gate.records.variants import Variant
 
-# A gradient that is zero in exact arithmetic holds noise in proportion to the other gradients.
-_SHARE_OF_GRADIENTS = 0.01
 _FORM_LENGTH = 80
 _PASSES_TO_VARY = 3  # the first pass alone may differ from the others, as when it fills a cache
 
@@ -159,8 +157,8 @@ class _Comparer:
 
     def _noise_in_gradients(self, pass_index: int) -> dict[Key, float]:
         eager = {key: leaf for key, leaf in self._eager.passes[pass_index].items() if key.check == "gradients"}
-        largest = max((leaf.traits.scale for leaf in eager.values()), default=0.0)
-        return {key: largest * _SHARE_OF_GRADIENTS * rtol_of(leaf.label) for key, leaf in eager.items()}
+        noise = closeness.noise_among(eager.values())
+        return {key: noise * rtol_of(leaf.label) for key, leaf in eager.items()}
 
     def _pass(self, pass_index: int) -> Iterator[Difference]:
         noise = self._noise_in_gradients(pass_index)

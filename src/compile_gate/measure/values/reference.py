@@ -13,12 +13,12 @@ _LARGE_ELEMENTS = 2**26
 _IN_PLACE_BYTES = 8 * 2**30
 
 
-def _is_large(driver: Driver) -> bool:
-    return sum(weight.numel() for weight in driver.holdings.weights().values()) > _LARGE_ELEMENTS
+def weight_elements(driver: Driver) -> int:
+    return sum(weight.numel() for weight in driver.holdings.weights().values())
 
 
-def dtype_for(driver: Driver, half_precision: bool) -> torch.dtype:
-    return torch.float32 if half_precision and _is_large(driver) else torch.float64
+def dtype_for(elements: int, half_precision: bool) -> torch.dtype:
+    return torch.float32 if half_precision and elements > _LARGE_ELEMENTS else torch.float64
 
 
 def widened(driver: Driver, dtype: torch.dtype, *, own_build: bool) -> AbstractContextManager[None]:
@@ -27,9 +27,9 @@ def widened(driver: Driver, dtype: torch.dtype, *, own_build: bool) -> AbstractC
     Some code refuses a narrow weight before any operator sees it. So small parameters such as biases are always
     widened in place, and a build of its own widens all that it can afford to. So does one that needs gradients.
     """
-    weights = sum(weight.numel() for weight in driver.holdings.weights().values())
+    weights = weight_elements(driver)
     affordable = own_build and weights * dtype.itemsize <= _IN_PLACE_BYTES
-    as_used = _is_large(driver) and not affordable and not driver.workload.grad
+    as_used = weights > _LARGE_ELEMENTS and not affordable and not driver.workload.grad
 
     def stays(tensor: torch.Tensor) -> bool:
         return as_used and isinstance(tensor, torch.nn.Parameter) and tensor.dim() > 1 and tensor.numel() > chunks.SMALL
