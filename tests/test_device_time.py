@@ -89,6 +89,12 @@ def test_on_another_host_a_pair_is_made_only_where_it_is_needed(now, paired):
     assert bool(more and more.paired) == paired
 
 
+def test_a_pair_cannot_acquit_an_upgrade_on_another_host():
+    now = step(device=1.2, host=dataclasses.replace(OTHER_HOST, torch="2.12.0"))
+    judgement = judge(now, step(), pairing="base", final=False)
+    assert not (judgement.more and judgement.more.paired) and failed(judgement) == {"latency"}
+
+
 def test_without_a_base_wall_time_that_no_host_explains_warns():
     assert severities(judge(step(4, host=OTHER_HOST), step())) == {"warn"}
 

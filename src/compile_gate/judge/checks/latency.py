@@ -59,7 +59,9 @@ def _pair(timed: TimedCase) -> Iterator[More]:
     evidence = timed.evidence
     if evidence.pairing == "base" and evidence.before and not timed.timing.base and not evidence.final:
         other_software = differences(evidence.before.environment.software(), evidence.now.environment.software())
-        yield from () if other_software and timed.stored else [More(processes=1, paired=True)]
+        before = _on_this_device(evidence)
+        has_stored_times = timed.stored or (before and before.device_us)
+        yield from () if other_software and has_stored_times else [More(processes=1, paired=True)]
 
 
 def _details(timed: TimedCase, name: str, change: Change) -> tuple[str, ...]:
