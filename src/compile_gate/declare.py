@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     import torch
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+COMPILERS = ("compile", "aoti")
 MAX_GRID = 10_000
+MAX_RANKS, MAX_SIMULATED_RANKS = 64, 65_536
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 
@@ -89,6 +91,8 @@ class Context:
     device: torch.device
     compiled: bool
     compile_kwargs: dict[str, Any]
+    rank: int = 0
+    world_size: int = 1
 
     def skip(self, reason: str) -> NoReturn:
         raise Skipped(str(reason))
@@ -112,6 +116,7 @@ class Workload:
         stages: Parts to time, by name: a module, a bound method, `(owner, "attribute")` or `Reported(...)`.
         metrics: Figures of your own to gate, by name: a number or a `Metric`.
         info: Facts to show on the scorecard.
+        dynamic_shapes: For `compiler="aoti"`, as for `torch.export.export`.
     """
 
     fn: Callable[..., Any]
@@ -128,6 +133,7 @@ class Workload:
     stages: Mapping[str, Any] = field(default_factory=dict)
     metrics: Mapping[str, Metric | float] = field(default_factory=dict)
     info: Mapping[str, object] = field(default_factory=dict)
+    dynamic_shapes: Any = None
 
     def __post_init__(self) -> None:
         _require(callable(self.fn), f"Workload: fn must be callable, not {type(self.fn).__name__}")
@@ -205,6 +211,8 @@ class Declaration:
     timeout_s: float | None
     eager_only: bool
     exclusive: bool
+    ranks: int | None
+    simulate: bool
 
 
 def grid(axes: Mapping[str, Mapping[str, Any]]) -> Iterable[dict[str, str]]:
@@ -235,6 +243,15 @@ def _seconds(timeout: float | str | None) -> float | None:
     return seconds
 
 
+def _check_ranks(ranks: int | None, simulate: bool) -> None:
+    _require(ranks is not None or not simulate, "case: simulate=True needs ranks=N, the size of the job")
+    most = MAX_SIMULATED_RANKS if simulate else MAX_RANKS
+    _require(
+        ranks is None or (type(ranks) is int and 1 <= ranks <= most),
+        f"case: ranks is a whole number from 1 to {most:,}, not {ranks!r}",
+    )
+
+
 def _check_signature(factory: Callable[..., Any], params: Iterable[str]) -> None:
     _require(inspect.isfunction(factory), "case decorates a function; give its options by keyword")
     try:
@@ -260,6 +277,9 @@ def case(
     timeout: float | str | None = ...,
     eager_only: bool = ...,
     exclusive: bool = ...,
+    ranks: int | None = ...,
+    simulate: bool = ...,
+    compiler: str | Sequence[str] = ...,
 ) -> Callable[[Factory], Factory]: ...
 def case(
     factory: Factory | None = None,
@@ -276,6 +296,9 @@ def case(
     timeout: float | str | None = None,
     eager_only: bool = False,
     exclusive: bool = False,
+    ranks: int | None = None,
+    simulate: bool = False,
+    compiler: str | Sequence[str] = "compile",
 ) -> Factory | Callable[[Factory], Factory]:
     """Declare a factory `(ctx, **params) -> Workload` as a case, or as a grid of cases.
 
@@ -291,6 +314,9 @@ def case(
         timeout: Seconds, or a duration such as "5min", for each step of a worker.
         eager_only: There is no compiled build. Cost, NaN and `verify` are still gated.
         exclusive: The case fits on the device only once, so its builds take turns and no other case runs beside it.
+        ranks: Each build is this many processes, whose default process group is ready when the factory runs.
+        simulate: One process plays rank 0 of `ranks`. Values and times are not judged.
+        compiler: "compile" for `torch.compile`, or "aoti" for `torch.export` and AOTInductor. A list is an axis.
     """
     _require(params is None or isinstance(params, Mapping), 'case: params is a dict, such as {"batch": [1, 8]}')
     axes = {name: _axis(name, values) for name, values in (params or {}).items()}
@@ -298,12 +324,21 @@ def case(
     settings = {name: value for name, value in settings.items() if value is not None}
     if fullgraph:
         settings["fullgraph"] = True
-    compile_axes = tuple(name for name in ("backend", "mode") if isinstance(settings.get(name), (list, tuple)))
+    if compiler != "compile":
+        settings["compiler"] = compiler
+    compile_axes = tuple(
+        name for name in ("compiler", "backend", "mode") if isinstance(settings.get(name), (list, tuple))
+    )
     for name in compile_axes:
         _require(name not in axes, f"case: {name} is an axis twice, in params and as {name}=")
         axes[name] = _axis(name, settings.pop(name))
     for name in () if mode is None else _strings("mode", mode):
         _require(name in MODES, f"case: unknown mode {name!r}.{suggest(name, MODES)}")
+    for name in _strings("compiler", compiler):
+        _require(name in COMPILERS, f"case: unknown compiler {name!r}.{suggest(name, COMPILERS)}")
+        _require(name != "aoti" or not eager_only, 'case: eager_only has no compiler, so drop compiler="aoti"')
+        _require(name != "aoti" or backend in (None, "inductor"), 'case: compiler="aoti" takes no other backend')
+    _check_ranks(ranks, simulate)
     _require(mode is None or options is None, "case: torch.compile takes mode or options, not both")
     _require(options is None or isinstance(options, Mapping), "case: options is a dict")
     _require(dynamic is None or isinstance(dynamic, bool), "case: dynamic is True, False or None")
@@ -314,9 +349,8 @@ def case(
 
     def register(function: Factory) -> Factory:
         _check_signature(function, list(params or {}))
-        declared.append(
-            Declaration(function, axes, compile_axes, settings, places, needs, timeout_s, eager_only, exclusive)
-        )
+        running = (places, needs, timeout_s, eager_only, exclusive, ranks, bool(simulate))
+        declared.append(Declaration(function, axes, compile_axes, settings, *running))
         return function
 
     return register if factory is None else register(factory)

@@ -39,6 +39,7 @@ def _identity(runner: Runner, spec: CaseSpec, load: Load) -> Facts | None:
         rules=Rules(),
         checks=frozenset({"outputs"}),
         room=runner.room,
+        gpus=len(runner.machine.gpus),
     )
     with suppress(UsageError):  # the case's own run reports that
         return run_in_workers(runner, brief, load)[0].measurement

@@ -139,6 +139,7 @@ class _Run:
             refreshing=self._options.refreshing or self._options.explaining,
             explaining=self._options.explaining,
             room=runner.room,
+            gpus=len(runner.machine.gpus),
             footprint_bytes=runner.expected_footprint(spec.id, stored),
         )
 

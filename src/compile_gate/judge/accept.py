@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from compile_gate.judge import growth
+from compile_gate.judge.accounts import lost_checks
 from compile_gate.judge.case import headlines
 from compile_gate.judge.known import unmatched
 from compile_gate.judge.programs import same_graph_autotuned
@@ -11,10 +12,19 @@ from compile_gate.judge.timing import statistics
 from compile_gate.judge.timing.stored import StoredTimes, noise_of
 from compile_gate.records.baselines import facts_of
 from compile_gate.records.checks import CHECKS, needed_fields
-from compile_gate.records.measurement import Event, Facts, Flops, HostWork, Measurement, Shapes, differences
+from compile_gate.records.measurement import (
+    Event,
+    Facts,
+    Flops,
+    HostWork,
+    Measurement,
+    Shapes,
+    by_rank,
+    differences,
+    of_ranks,
+)
 from compile_gate.records.quantities import show
 from compile_gate.records.results import CaseResult
-from compile_gate.records.variants import Builder, Trait
 
 # Each section of a baseline, and the check whose figures it holds. `speedup` reads the times of `latency`.
 _OWNERS = {
@@ -52,6 +62,8 @@ def _same(name: str, old: Any, new: Any) -> bool:
         return unmatched(new, old) == ([], []) and rates[0] == rates[1]
     if name == "cudagraphs":
         return old.replays_per_call == new.replays_per_call and _same("", old.events, new.events)
+    if name == "collectives":
+        return old.size_bytes == new.size_bytes and _same("", old.events, new.events)
     if name == "compile_cost":
         time_moved = new.cold and not (old.cold and 2 / 3 < (new.time_s + 1) / (old.time_s + 1) < 3 / 2)
         return (
@@ -85,18 +97,16 @@ def _only_checks(measurement: Measurement, checks: frozenset[str]) -> Measuremen
 
 
 def _without_lost_sections(old: Facts, new: Facts, refreshed: frozenset[str]) -> tuple[Facts, Facts]:
-    """Once a case is eager-only, the figures of its compiled build go. Its definition follows when all have gone."""
-    if Builder.of(new.definition) is not Builder.EAGER or Builder.of(old.definition) is Builder.EAGER:
-        return old, new
-    lost = {name: check for name, check in _OWNERS.items() if Trait.COMPILED in CHECKS[check].needs}
+    """The figures of checks that no longer apply go. The case's definition follows when all have gone."""
+    checks = lost_checks(new, old)
+    lost = {name: check for name, check in _OWNERS.items() if check in checks}
     if not refreshed.issuperset(lost.values()):
         return old, dataclasses.replace(new, definition=old.definition)
     gone: dict[str, Any] = dict.fromkeys(lost)
     return dataclasses.replace(old, **gone), new
 
 
-def accepted(case: CaseResult, old: Facts | None, checks: frozenset[str] = frozenset(CHECKS)) -> Facts:
-    """The old baseline with what moved in the figures of `checks` replaced. What was not measured is kept."""
+def _of_one_rank(case: CaseResult, old: Facts | None, checks: frozenset[str]) -> Facts:
     assert case.measurement
     checks -= {account.check for account in case.checks if account.left_out_by == "flag"}
     new = facts_of(_only_checks(case.measurement, checks))
@@ -147,6 +157,18 @@ def accepted(case: CaseResult, old: Facts | None, checks: frozenset[str] = froze
     if not shares or (old.shares and not moved) or checks.isdisjoint({"latency", "kernels", "memory"}):
         shares = old.shares
     return dataclasses.replace(new, environment=environment, timing=timing, shares=shares, **sections)
+
+
+def accepted(case: CaseResult, old: Facts | None, checks: frozenset[str] = frozenset(CHECKS)) -> Facts:
+    """The old baseline with what moved in the figures of `checks` replaced. What was not measured is kept."""
+    assert case.measurement
+    stored, compared = (dict(enumerate(by_rank(each) if each else ())) for each in (old, case.reference))
+    ranks = []
+    for rank, now in enumerate(by_rank(case.measurement)):
+        now = dataclasses.replace(now, shares=None) if rank else now
+        own = dataclasses.replace(case, measurement=now, reference=compared.get(rank))
+        ranks.append(_of_one_rank(own, stored.get(rank), checks))
+    return of_ranks(ranks)
 
 
 def what_moved(old: Facts, new: Facts) -> list[str]:

@@ -4,18 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from compile_gate.judge.evidence import Evidence, Gap, LookedAt, NotApplicable, Outcome
-from compile_gate.records.checks import CHECKS, Group, Rules, needed_fields
+from compile_gate.records.checks import CHECKS, TIMED, Group, Rules, lacking_trait, needed_fields
 from compile_gate.records.measurement import Facts
 from compile_gate.records.results import Account, Failure, Finding
-from compile_gate.records.variants import Builder, Trait
+from compile_gate.records.variants import Trait
 from compile_gate.records.wording import listed, quote
 
-
-def _lacking_trait(check: str, facts: Facts) -> Trait | None:
-    traits = set(Builder.of(facts.definition).traits)
-    traits |= {Trait.CUDA} if facts.environment.cuda else set()
-    traits |= {Trait.GRADIENTS} if "grad" in facts.definition else set()
-    return next((trait for trait in CHECKS[check].needs if trait not in traits), None)
+# A change to a case's declaration can take these away. The others come and go with the machine, or are in plain sight.
+_DECLARED = (Trait.COMPILED, Trait.DYNAMO, Trait.RANKS, Trait.REAL_RANKS, Trait.VALUES)
 
 
 def left_out(check: str, rules: Rules, checks: frozenset[str]) -> Account | None:
@@ -30,7 +26,7 @@ def unjudged(check: str, evidence: Evidence) -> Account | None:
     """The account of a check whose judge need not run."""
     if account := left_out(check, evidence.rules, evidence.checks):
         return account
-    if trait := _lacking_trait(check, evidence.now):
+    if trait := lacking_trait(check, evidence.now.traits):
         return Account(check=check, status="not_applicable", reason=trait.value)
     return None
 
@@ -94,19 +90,30 @@ def reports_of(
         yield evidence.finding(checks[0], message, severity="warn", fix=gap.fix)
 
 
-def no_longer_compiled(evidence: Evidence) -> Iterator[Finding]:
+def lost_checks(now: Facts, before: Facts) -> dict[str, Trait]:
+    """Those that applied to the case as it was declared before, each with the reason why it no longer does."""
+    lacking = {check: lacking_trait(check, now.traits) for check in CHECKS if not lacking_trait(check, before.traits)}
+    return {check: trait for check, trait in lacking.items() if trait and trait in _DECLARED}
+
+
+def no_longer_judged(evidence: Evidence) -> Iterator[Finding]:
     """Checks that stop applying take their figures with them, so that must be accepted like any other loss."""
-    before = evidence.before
-    if before is None:
-        return
-    lost = [
-        check
-        for check in CHECKS
-        if check in evidence.checks
-        and _lacking_trait(check, evidence.now) is Trait.COMPILED
-        and _lacking_trait(check, before) is None
-        and CHECKS[check].group is not Group.RIGHT
-    ]
-    if lost:
-        details = (f"No longer judged: {listed([quote(check) for check in lost])}.",)
-        yield evidence.finding(lost[0], "The case is now eager-only.", details=details, acceptable=True)
+    lost = lost_checks(evidence.now, evidence.before) if evidence.before else {}
+    checks = [check for check in lost if check in evidence.checks and CHECKS[check].group is not Group.RIGHT]
+    if checks:
+        trait = lost[checks[0]]
+        message = "The case is now eager-only." if trait is Trait.COMPILED else f"The case has changed: {trait.value}."
+        details = (f"No longer judged: {listed([quote(check) for check in checks])}.",)
+        severity = "fail" if trait is not Trait.COMPILED else evidence.rules.of(checks[0]).severity
+        yield evidence.finding(checks[0], message, details=details, acceptable=True, severity=severity)
+
+
+def limits_of_the_group(evidence: Evidence) -> Iterator[Finding]:
+    """What a pass does not cover, since a reader would assume that it does."""
+    traits, ranks = evidence.now.traits, evidence.now.definition.get("ranks")
+    if Trait.REAL_RANKS not in traits:
+        message = f"One process played rank 0 of {ranks}, so values and times are not judged."
+        yield Finding(check="baseline", severity="info", message=message)
+    elif Trait.OWN_DEVICE not in traits and evidence.checks & TIMED:
+        message = f"The {ranks} ranks shared one device, over gloo, so times are not judged."
+        yield Finding(check="baseline", severity="info", message=message)

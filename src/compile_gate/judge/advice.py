@@ -31,7 +31,8 @@ def _at(event: Event, check: str, message: str, fix: str, *more: str) -> Finding
 
 def _breaks(anatomy: Anatomy) -> Iterator[Finding]:
     for cost in sorted(anatomy.breaks, key=lambda each: (-each.eager_time, -(each.event.per_call or 0))):
-        event = cost.event
+        if (event := cost.event).by_design:
+            continue
         message = (
             f"A graph break leaves {show(cost.eager_time, '%')} of the time eager, and is met "
             f"{plural(event.per_call or 0, 'time')} in a call: {graph_breaks.name_of(event)}."

@@ -4,11 +4,11 @@ import importlib
 from collections.abc import Iterator
 from typing import Protocol, cast
 
-from compile_gate.judge import accounts, causes, trades
+from compile_gate.judge import accounts, causes, ranks, trades
 from compile_gate.judge.checks.fallback import lost_a_graph
 from compile_gate.judge.evidence import Evidence, Gap, Headline, More, Outcome, Outcomes
 from compile_gate.records.checks import CHECKS
-from compile_gate.records.measurement import Facts
+from compile_gate.records.measurement import Facts, by_rank
 from compile_gate.records.record import Record
 from compile_gate.records.results import Account, Failure, Figure, Finding
 
@@ -37,8 +37,8 @@ class Judgement(Record):
     more: More | None
 
 
-def judge_case(evidence: Evidence) -> Judgement:
-    outcomes: list[Outcome | Failure] = [*accounts.no_longer_compiled(evidence)]
+def _judge_rank(evidence: Evidence) -> Judgement:
+    outcomes: list[Outcome | Failure] = [*accounts.no_longer_judged(evidence), *accounts.limits_of_the_group(evidence)]
     ended: list[Account] = []
     gaps: dict[str, list[Gap]] = {}
     for check in CHECKS:
@@ -62,6 +62,22 @@ def judge_case(evidence: Evidence) -> Judgement:
     )
 
 
+def judge_case(evidence: Evidence) -> Judgement:
+    if not evidence.now.other_ranks:
+        return _judge_rank(evidence)
+    judged = [_judge_rank(each) for each in ranks.evidence_by_rank(evidence)]
+    return Judgement(
+        findings=ranks.merged_findings([each.findings for each in judged]),
+        figures=ranks.worst_figures([each.figures for each in judged]),
+        errors=ranks.merged_errors([each.errors for each in judged]),
+        accounts=ranks.weakest_accounts([each.accounts for each in judged]),
+        more=judged[0].more,
+    )
+
+
 def headlines(facts: Facts) -> list[Headline]:
-    """A baseline's gated figures."""
-    return [headline for judge in dict.fromkeys(JUDGES.values()) for headline in judge.headlines(facts)]
+    """A baseline's gated figures, each from the rank on which it is worst."""
+    judges = dict.fromkeys(JUDGES.values())
+    return ranks.worst_headlines(
+        [each for rank in by_rank(facts) for judge in judges for each in judge.headlines(rank)]
+    )

@@ -3,6 +3,7 @@
 import dataclasses
 
 from compile_gate.records.checks import RIGHT
+from compile_gate.records.measurement import by_rank
 from compile_gate.records.results import CaseResult, Finding
 from compile_gate.records.sources import Origin, Source
 from compile_gate.records.values import Difference
@@ -24,18 +25,19 @@ def _check_of(difference: Difference) -> str:
     return "randomness" if difference.kind in _DRAWN else difference.place.check
 
 
-def to_trace(result: CaseResult) -> tuple[Finding, Difference] | None:
-    """The earliest wrong value of the failure that causes the others."""
-    values = result.measurement.values if result.measurement else None
-    if values is None or values.other_start:  # the builds differed before any line ran
-        return None
+def to_trace(result: CaseResult) -> tuple[Finding, int, Difference] | None:
+    """The failure that causes the others, the first rank that has it, and its earliest wrong value."""
     for finding in result.findings:
+        rank = min(finding.ranks, default=0)
+        values = by_rank(result.measurement)[rank].values if result.measurement else None
+        if values is None or values.other_start:  # the builds differed before any line ran
+            return None
         if finding.check in RIGHT and finding.severity == "fail" and not finding.caused_by:
             found = [
                 each for each in values.differences if each.kind in _TRACEABLE and _check_of(each) == finding.check
             ]
             if found:
-                return finding, min(found, key=lambda each: _ORDER.index(each.place.check))
+                return finding, rank, min(found, key=lambda each: _ORDER.index(each.place.check))
     return None
 
 

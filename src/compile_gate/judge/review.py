@@ -45,6 +45,9 @@ def baselines(old: Baseline, new: Baseline | None) -> Iterator[Loosened]:
     ):
         for event in unmatched(ours or (), theirs or ())[0]:
             yield Loosened(subject=subject, what=what, old="none", new=f"{event.kind} {event.operation}".strip())
+    if len(new.other_ranks) < len(old.other_ranks):
+        ranks = [str(1 + len(each.other_ranks)) for each in (old, new)]
+        yield Loosened(subject=subject, what="ranks", old=ranks[0], new=ranks[1])
     if old.outputs and old.outputs != new.outputs:
         yield Loosened(subject=subject, what="outputs", old="recorded", new="changed" if new.outputs else "deleted")
     if old.timing and new.timing and _spread(new) > max(3 * _spread(old), 0.05):

@@ -13,11 +13,13 @@ from typing import Any
 import torch
 
 from compile_gate.declare import Context, DeclarationError, Workload
-from compile_gate.measure import blame, builders, machine
+from compile_gate.measure import blame, builders, machine, ranks
 from compile_gate.measure.gpu_turns import GpuTurns
 from compile_gate.measure.internals import dynamo, inductor, precision
 from compile_gate.measure.locating.investigator import Investigator
+from compile_gate.measure.observers import outlines
 from compile_gate.measure.observers.attached import Observers
+from compile_gate.measure.observers.collectives import Journal
 from compile_gate.measure.probes import about, device_time, memory
 from compile_gate.measure.probes.replay import BlindError, Replay
 from compile_gate.measure.probes.timing import Stopwatch
@@ -50,13 +52,16 @@ class RunningBuild:
         self._missing: list[Missing] = []
         self._pass_s: list[float] = []
         self._graph_runs: list[int] = []  # of the first pass, and of each pass since the build settled
-        with self._turns.taking("shared"):
+        self._membership = request.membership
+        self._journal = Journal(self._observers, request.membership)
+        with self._turns.taking("shared"), self._journal.writing():
             self._prepare(undo)
 
     def _call_factory(self) -> Workload:
         self._announce("factory")
         seed_everything(SEED)
-        context = Context(self._device, self._variant.compiled, dict(self._case.compile_kwargs))
+        place = (self._membership.rank, self._membership.world_size) if self._membership else ()
+        context = Context(self._device, self._variant.compiled, dict(self._case.compile_kwargs), *place)
         try:
             workload = self._case.factory(context, **self._case.params)
         except Exception as error:
@@ -72,7 +77,7 @@ class RunningBuild:
         self._stopwatch = Stopwatch(undo, workload, self._device)
         function = builders.build(self._variant, workload, self._case.compile_kwargs)
         self._driver = driver = Driver(workload, function, self._device, self._folder)
-        self._definition = about.definition(self._case, driver)
+        self._definition = about.definition(self._case, driver, self._membership.backend if self._membership else None)
         self._notes = about.OutputNotes(workload)
         self._start = state.start_digests(driver)
         self._sketcher = OutputSketcher(driver) if any(r.field == "outputs" for r in self._request.readings) else None
@@ -154,7 +159,7 @@ class RunningBuild:
         building, waited_s, graph_runs = observers.building, self._turns.waited_s, observers.count_graph_runs()
         self._notes = about.OutputNotes(self._driver.workload)
         sketching = self._sketcher.watching() if self._sketcher else nullcontext()
-        with sketching:
+        with sketching, self._journal.writing():
             in_calls_s = self._recorder.run(request.index, self._before_call, self._on_output, keep=request.record)
         found_queue = self._driver.restorer.learn()
         # If only the compiled build changes them, that is a finding of `state`.
@@ -193,12 +198,13 @@ class RunningBuild:
             half_precision=self._recorder.half_precision,
             repeats=self._recorder.recording.repeats,
             stateless=not self._driver.workload.grad and not self._driver.restorer.changes_tensors,
+            outline=outlines.read(observers) if ranks.several() else (),
         )
 
     def _draw(self, passes: int) -> None:
         self._announce("sampling its randomness")
         draws.draw(self._recorder, passes, self._file("draws"))
-        if self._variant.precision is Precision.WIDE:
+        if self._variant.precision is Precision.WIDE or ranks.several():  # a rank's gradients are of all their losses
             return
         self._announce("holding its gradients against its forward")
         self._recorder.measure_slopes(compiled=self._variant.compiled)

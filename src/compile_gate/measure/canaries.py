@@ -167,6 +167,17 @@ def mutating(ctx: Context, planted: bool) -> Workload:
     return Workload(lambda x: (x.mul_(0.5) if planted else x * 0.5).softmax(-1), random_calls(ctx, 4))
 
 
+@canary(backend="aot_eager", ranks=2)
+def chatty(ctx: Context, planted: bool) -> Workload:
+    def step(x: Tensor) -> Tensor:
+        y = x.sin()
+        if planted:
+            torch.distributed.all_reduce(y)
+        return y
+
+    return Workload(step, random_calls(ctx, 4))
+
+
 for module in pkgutil.iter_modules(probes.__path__):
     importlib.import_module(f"{probes.__name__}.{module.name}")
 for factory, arguments in CANARIES:

@@ -1,6 +1,7 @@
 """What the device and the toolchain are, and whether they are there."""
 
 import importlib.metadata
+import itertools
 import os
 import platform
 import re
@@ -65,6 +66,11 @@ def _toolchain(device: torch.device) -> list[str]:
     return problems
 
 
+def _like_gpus() -> tuple[str, ...]:
+    found = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    return tuple(f"GPU-{each.uuid}" for each in itertools.takewhile(lambda each: each.name == found[0].name, found))
+
+
 def inspect(request: Inspect) -> Machine:
     name = request.device if request.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
     device, uuid, memory = torch.device(name), "", 0
@@ -82,6 +88,7 @@ def inspect(request: Inspect) -> Machine:
         device=str(device),
         environment=environment(device),
         uuid=uuid,
+        gpus=_like_gpus() if device == torch.device("cuda", 0) else (),
         memory_bytes=memory,
         problems=tuple(_toolchain(device)) if request.toolchain else (),
     )

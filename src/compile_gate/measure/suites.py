@@ -109,6 +109,7 @@ class Suite:
         for labels in declare.grid(axes):
             values = {name: axes[name][label] for name, label in labels.items()}
             settings = declaration.compile_kwargs | {name: values.pop(name) for name in declaration.compile_axes}
+            compiler = settings.pop("compiler", "compile")
             _check_settings(factory.__name__, settings)
             point = ",".join(f"{name}={label}" for name, label in labels.items())
             spec = CaseSpec(
@@ -121,6 +122,9 @@ class Suite:
                 timeout_s=declaration.timeout_s,
                 eager_only=bool(declaration.eager_only),
                 exclusive=bool(declaration.exclusive),
+                ranks=declaration.ranks,
+                simulate=declaration.simulate,
+                compiler=compiler,
             )
             yield Case(spec, factory, values | {k: _value(text, {}) for k, text in given.items()}, settings, given)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from compile_gate.measure import blame, imports, machine
+from compile_gate.measure import blame, imports, machine, ranks
 from compile_gate.measure.build import RunningBuild
 from compile_gate.measure.channel import Channel
 from compile_gate.measure.internals import dynamo, inductor
@@ -39,6 +39,8 @@ def _prepare(suite: Suite, request: protocol.Prepare, announce: Callable[[str], 
         torch.cuda.set_device(request.device)
     os.environ |= {"TORCHINDUCTOR_CACHE_DIR": request.cache_dir, "TRITON_CACHE_DIR": f"{request.cache_dir}/triton"}
     inductor.configure(request.compile_threads)
+    if request.membership:
+        ranks.join(request.membership, torch.device(request.device))
     if request.trace_dir:
         dynamo.trace_to(f"{request.trace_dir}/compile-trace")
     return RunningBuild(_held.changes, suite.cases[request.case_id], request, announce)
@@ -67,6 +69,8 @@ def _watching_inputs(request: protocol.Request) -> Iterator[None]:
 def _answer(request: protocol.Request, announce: Callable[[str], None]) -> object:
     if isinstance(request, protocol.Inspect):
         return machine.inspect(request)
+    if isinstance(request, protocol.OpenStore):
+        return ranks.open_store()
     if isinstance(request, protocol.Load):
         _held.inputs = InputWatch() if request.watch_inputs else None
         with _watching_inputs(request):

@@ -33,7 +33,8 @@ class Baseline(Facts):
 
 
 def facts_of(source: Facts) -> Facts:
-    return Facts(**{field.name: getattr(source, field.name) for field in dataclasses.fields(Facts)})
+    fields = {field.name: getattr(source, field.name) for field in dataclasses.fields(Facts)}
+    return dataclasses.replace(Facts(**fields), other_ranks=tuple(map(facts_of, source.other_ranks)))
 
 
 def portable(name: str) -> str:

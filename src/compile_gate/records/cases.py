@@ -1,6 +1,8 @@
 """Cases as the gate knows them without running any user code, and how they are picked."""
 
+import shlex
 from collections.abc import Iterable, Sequence
+from dataclasses import field
 
 from compile_gate.records.errors import UsageError
 from compile_gate.records.record import Location, Record
@@ -8,7 +10,14 @@ from compile_gate.records.record import Location, Record
 MAX_CASES = 100_000
 
 
+class CommandSpec(Record):
+    run: tuple[str, ...]
+    values: dict[str, str] = field(default_factory=dict)  # patterns, by name
+
+
 class CaseSpec(Record):
+    """A command's `suite_file` is the config that declares it."""
+
     id: str
     suite_file: str
     location: Location
@@ -18,6 +27,27 @@ class CaseSpec(Record):
     timeout_s: float | None = None
     eager_only: bool = False
     exclusive: bool = False
+    ranks: int | None = None
+    simulate: bool = False
+    compiler: str = "compile"
+    command: CommandSpec | None = None
+
+    @property
+    def processes(self) -> int:
+        """For each build."""
+        return 1 if self.simulate else self.ranks or 1
+
+    def definition(self, process_group: str | None) -> dict[str, str]:
+        """The part of its definition that is known before it is built."""
+        known = {
+            "eager_only": self.eager_only or None,
+            "ranks": self.ranks,
+            "process_group": process_group,
+            "compiler": None if self.compiler == "compile" else self.compiler,
+            "command": self.command and shlex.join(self.command.run),
+            "values": (self.command and ", ".join(self.command.values)) or None,
+        }
+        return {name: str(value) for name, value in known.items() if value is not None}
 
 
 def suite_name(file_name: str) -> str:

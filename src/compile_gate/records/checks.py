@@ -38,6 +38,13 @@ class HostWork(Counted):
     floor: Amount = 100
 
 
+class Collectives(Known):
+    # Bytes repeat exactly. The floor lets a few more numbers, such as metrics, ride along in a known collective.
+    tolerance: Percent = 0.05
+    floor: Bytes = 2**10
+    allow_different_graphs: Annotated[bool, Field(strict=True)] = False  # as the stages of a pipeline have
+
+
 class Memory(Rule):
     # Peaks repeat to the byte; the floor covers a few small temporaries that a reordering keeps alive.
     tolerance: Percent = 0.05
@@ -158,6 +165,9 @@ _DEVICE_LOAD = Figures("profile", "probes.profile:summary_on_cuda", optional=Tru
 _WRONG, _WASTEFUL = Canary("wrong", quick=True), Canary("wasteful", quick=True)
 _WASTEFUL_LINE = Canary("wasteful", quick=True, located=True)
 _TIMED = ("latency", "speedup")
+# What a check needs in order to compare a workload's values, to replay its calls, and to time them.
+_RECORDED, _REPLAYED = (Trait.WORKLOAD, Trait.REAL_RANKS), (Trait.WORKLOAD,)
+_CLOCKED, _TRACED = (*_RECORDED, Trait.OWN_DEVICE), (Trait.COMPILED, Trait.DYNAMO)
 _COSTS = ("kernels", "host_work", "memory", "compile_cost", *_TIMED)
 
 
@@ -165,26 +175,27 @@ class Rules(Table):
     # The table of checks. A field's name is the check's name, its type is the check's rule, and `Check` is the rest.
     # fmt: off
     numerics: Annotated[Closeness, Check(
-        Group.RIGHT, "values", (_VALUES,), (_WRONG,),
+        Group.RIGHT, "values", (_VALUES,), (_WRONG,), needs=(Trait.VALUES, Trait.REAL_RANKS),
         explains=("gradients", "state", "randomness", "recompiles"),
     )] = Closeness()
     gradients: Annotated[Closeness, Check(
-        Group.RIGHT, "values", (_VALUES,), (_WRONG, Canary("redrawn")), needs=(Trait.GRADIENTS,), explains=("state",),
+        Group.RIGHT, "values", (_VALUES,), (_WRONG, Canary("redrawn")), needs=(*_RECORDED, Trait.GRADIENTS),
+        explains=("state",),
     )] = Closeness()
     state: Annotated[Closeness, Check(
-        Group.RIGHT, "values", (_VALUES,), (_WRONG, Canary("forgetful")),
+        Group.RIGHT, "values", (_VALUES,), (_WRONG, Canary("forgetful")), needs=_RECORDED,
     )] = Closeness()
     randomness: Annotated[Rule, Check(
-        Group.RIGHT, "values", (_VALUES,), (Canary("frozen"), Canary("frozen_private")), needs=(Trait.COMPILED,),
-        explains=("gradients", "state"),
+        Group.RIGHT, "values", (_VALUES,), (Canary("frozen"), Canary("frozen_private")),
+        needs=(Trait.COMPILED, *_RECORDED), explains=("gradients", "state"),
     )] = Rule()
     layout: Annotated[Rule, Check(
         Group.RIGHT, "values", (_VALUES,), (Canary("aliased"), Canary("transposed", warns=True)),
-        needs=(Trait.COMPILED,),
+        needs=(Trait.COMPILED, *_RECORDED),
     )] = Rule()
     outputs: Annotated[Outputs, Check(
         Group.RESULTS, "outputs", (Figures("outputs", "probes.outputs:read", from_eager=True),),
-        (Canary("rescaled", warns=True),),
+        (Canary("rescaled", warns=True),), needs=(Trait.VALUES, Trait.REAL_RANKS),
     )] = Outputs()
     fallback: Annotated[Fallback, Check(
         Group.COMPILED, "fallback",
@@ -198,31 +209,36 @@ class Rules(Table):
         (Figures("graph_breaks", "observers.breaks:read"),
          Figures("graph_breaks", "probes.break_rates:read", optional=True)),
         (_WASTEFUL_LINE, Canary("hot_break", located=True)),
-        needs=(Trait.COMPILED,), explains=("fallback", "recompiles", "cudagraphs", "host_syncs", *_COSTS),
+        needs=_TRACED, explains=("fallback", "recompiles", "cudagraphs", "host_syncs", *_COSTS),
     )] = Known()
     recompiles: Annotated[Known, Check(
         Group.COMPILED, "recompiles",
         (Figures("recompiles", "observers.recompiles:read"),
          Figures("unsettled", "observers.recompiles:unsettled", optional=True),
          Figures("shapes", "observers.shapes:read")),
-        (_WASTEFUL_LINE, Canary("specialised", located=True)), needs=(Trait.COMPILED,), explains=_COSTS,
+        (_WASTEFUL_LINE, Canary("specialised", located=True)), needs=_TRACED, explains=_COSTS,
     )] = Known()
     cudagraphs: Annotated[Known, Check(
         Group.COMPILED, "cudagraphs", (Figures("cudagraphs", "probes.profile:cuda_graphs"), _PROFILE),
-        (Canary("mutating"),), needs=(Trait.COMPILED, Trait.CUDA), explains=("host_syncs", *_COSTS), one_story=True,
+        (Canary("mutating"),), needs=(*_TRACED, Trait.CUDA), explains=("host_syncs", *_COSTS), one_story=True,
     )] = Known()
     host_syncs: Annotated[Known, Check(
         Group.COMPILED, "host_syncs", (Figures("host_syncs", "probes.syncs:read"), _PROFILE), (_WASTEFUL_LINE,),
-        needs=(Trait.CUDA,), explains=("kernels", "host_work", *_TIMED),
+        needs=(Trait.CUDA, *_REPLAYED), explains=("kernels", "host_work", *_TIMED),
     )] = Known()
+    collectives: Annotated[Collectives, Check(
+        Group.COMPILED, "collectives", (Figures("collectives", "probes.collectives:read"),),
+        (Canary("chatty", located=True),),
+        needs=(*_REPLAYED, Trait.RANKS), explains=("fallback", "host_syncs", *_COSTS), one_story=True,
+    )] = Collectives()
     kernels: Annotated[Counted, Check(
         Group.COST, "kernels",
         (Figures("kernels", "probes.kernels:read"), _PROFILE, _EAGER_PROFILE, _GRAPH_SIZE, _SHARES),
-        (_WASTEFUL, Canary("unfused")), explains=("host_work", "memory", *_TIMED), one_story=True,
+        (_WASTEFUL, Canary("unfused")), needs=_REPLAYED, explains=("host_work", "memory", *_TIMED), one_story=True,
     )] = Counted()
     host_work: Annotated[HostWork, Check(
         Group.COST, "host_work", (Figures("host_work", "probes.host_work:read"),),
-        (Canary("busy", quick=True, located=True),), explains=_TIMED,
+        (Canary("busy", quick=True, located=True),), needs=_REPLAYED, explains=_TIMED,
     )] = HostWork()
     memory: Annotated[Memory, Check(
         Group.COST, "memory",
@@ -231,7 +247,7 @@ class Rules(Table):
     )] = Memory()
     flops: Annotated[Flops, Check(
         Group.COST, "flops", (Figures("flops", "probes.flops:read", from_eager=True),),
-        (_WASTEFUL, Canary("widened", located=True)), explains=("fallback", *_COSTS),
+        (_WASTEFUL, Canary("widened", located=True)), needs=_REPLAYED, explains=("fallback", *_COSTS),
     )] = Flops()
     compile_cost: Annotated[CompileCost, Check(
         Group.COST, "compile_cost", (Figures("compile_cost", "observers.compile_cost:read"),),
@@ -240,13 +256,14 @@ class Rules(Table):
     )] = CompileCost()
     latency: Annotated[Latency, Check(
         Group.COST, "latency", (_TIMES, _DEVICE_LOAD, _GRAPH_SIZE, _SHARES), (Canary("sleepy"),),
-        explains=("speedup",),
+        needs=_CLOCKED, explains=("speedup",),
     )] = Latency()
     speedup: Annotated[Speedup, Check(
-        Group.COST, "speedup", (_TIMES, _DEVICE_LOAD, _GRAPH_SIZE), (Canary("sleepy"),), needs=(Trait.COMPILED,),
+        Group.COST, "speedup", (_TIMES, _DEVICE_LOAD, _GRAPH_SIZE), (Canary("sleepy"),),
+        needs=(Trait.COMPILED, *_CLOCKED),
     )] = Speedup()
     custom: Annotated[Custom, Check(
-        Group.COST, "custom", (Figures("custom", "probes.about:metrics"),), (_WRONG,),
+        Group.COST, "custom", (Figures("custom", "probes.about:metrics"),), (_WRONG,), needs=_REPLAYED,
     )] = Custom()
     baseline: Annotated[Rule, Check(
         Group.UPKEEP, "baseline", (), (),
@@ -264,6 +281,11 @@ class Rules(Table):
 CHECKS: dict[str, Check] = {name: field.metadata[0] for name, field in Rules.model_fields.items()}
 RIGHT = frozenset(name for name, check in CHECKS.items() if check.group is Group.RIGHT)
 TIMED = frozenset(name for name, check in CHECKS.items() if _TIMES in check.figures)
+
+
+def lacking_trait(check: str, traits: frozenset[Trait]) -> Trait | None:
+    """Why the check does not apply to a case with these traits, if it does not."""
+    return next((trait for trait in CHECKS[check].needs if trait not in traits), None)
 
 
 def needed_fields(check: str) -> list[str]:

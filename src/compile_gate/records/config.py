@@ -29,6 +29,7 @@ class Config(Table):
     timeout: Annotated[Microseconds, Field(gt=0)] = 900e6
     import_timeout: Annotated[Microseconds, Field(gt=0)] = 120e6
     locate_timeout: Microseconds = 300e6  # for tracing one case's wrong value; zero switches that off
+    hang_timeout: Annotated[Microseconds, Field(gt=0)] = 30e6  # for ranks of which none moves
     build_base: tuple[str, ...] = ()  # a program and its arguments
     cache_size: Bytes = 10 * 2**30
     rules: Rules = Field(default_factory=Rules)

@@ -1,12 +1,15 @@
 """What is measured of one case. `None` means not measured, never zero; `Measurement.missing` says why."""
 
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from compile_gate.records.record import Location, Record
 from compile_gate.records.sources import Share
 from compile_gate.records.timing import Timing
 from compile_gate.records.values import Comparison
+from compile_gate.records.variants import Trait, traits_of
 
 # These move data into and out of a CUDA graph. They are no part of the workload that was left uncompiled.
 _FEEDING_A_GRAPH = ("aten::_foreach_copy_", "aten::copy_", "aten::clone", "aten::fill_")
@@ -57,7 +60,7 @@ class When(Counts):
 
 
 class Event(Counts):
-    """A graph break, recompile, CUDA graph skip, host sync or fallback. Kind and operation are its identity."""
+    """A graph break, recompile, CUDA graph skip, sync, collective or fallback. Kind and operation are its identity."""
 
     kind: str
     operation: str = ""
@@ -70,6 +73,7 @@ class Event(Counts):
     when: When | None = None  # for a recompile; None if it happened while calls were timed
     on_break_result: bool = False  # for a recompile: the value that changed is the result of a graph break
     per_call: float | None = None  # for a graph break: how often a call meets it; None in older baselines
+    by_design: bool = False  # for a graph break: FSDP2 or DDP keeps its own hooks out of the graphs
     output_overwritten: bool = False  # for an exception: the code read an output of an earlier CUDA graph replay
 
     @property
@@ -88,6 +92,20 @@ class Coverage(Counts):
 class CudaGraphs(Counts):
     replays_per_call: float
     events: tuple[Event, ...] = ()
+
+
+class Collectives(Record):
+    """Per call: an event for each kind and line, and the bytes of each kind."""
+
+    events: tuple[Event, ...] = ()
+    size_bytes: dict[str, float] = field(default_factory=dict)
+
+
+class Parting(Record):
+    """What two ranks do at the first point where they differ. None is a rank that does nothing more."""
+
+    ranks: tuple[int, int]
+    steps: tuple[Event | None, Event | None]
 
 
 class Kernels(Counts):
@@ -168,7 +186,7 @@ class CustomMetric(Record):
 
 
 class Facts(Record):
-    """The part of a measurement that a baseline keeps."""
+    """The part of a measurement that a baseline keeps. It is rank 0's, but for times, which are the slowest's."""
 
     environment: Environment
     definition: dict[str, str] = field(default_factory=dict)
@@ -187,6 +205,12 @@ class Facts(Record):
     outputs: Outputs | None = None
     host_work: HostWork | None = None
     shares: tuple[Share, ...] | None = None
+    collectives: Collectives | None = None
+    other_ranks: tuple["Facts", ...] = ()
+
+    @property
+    def traits(self) -> frozenset[Trait]:
+        return traits_of(self.definition, cuda=bool(self.environment.cuda))
 
 
 MismatchKind = Literal[
@@ -301,6 +325,8 @@ class Measurement(Facts):
     about: About | None = None
     anatomy: Anatomy | None = None
     missing: tuple[Missing, ...] = ()
+    other_graphs: Parting | None = None  # where the graphs of two ranks part
+    other_ranks: tuple["Measurement", ...] = ()
 
     @property
     def compiled_share(self) -> float | None:
@@ -311,3 +337,15 @@ class Measurement(Facts):
         feeding = sum(self.coverage.outside.get(name, 0) for name in _FEEDING_A_GRAPH) if replayed else 0
         inside = 1 - (self.coverage.outside_ops - feeding) / self.eager_profile.operators
         return max(0.0, inside) if self.coverage.graph_runs else 0.0
+
+
+Ranked = TypeVar("Ranked", Facts, Measurement, Comparison)
+
+
+def by_rank(record: Ranked) -> list[Ranked]:
+    return [dataclasses.replace(record, other_ranks=()), *record.other_ranks]
+
+
+def of_ranks(ranks: Sequence[Ranked]) -> Ranked:
+    """The one record that holds those of all ranks."""
+    return dataclasses.replace(ranks[0], other_ranks=tuple(ranks[1:]))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from compile_gate.records.cases import CaseSpec
 from compile_gate.records.inputs import Inputs
-from compile_gate.records.measurement import Environment
+from compile_gate.records.measurement import Environment, Event, Parting
 from compile_gate.records.record import Location, Record
 from compile_gate.records.sources import Origin, Source
 from compile_gate.records.values import Comparison, Place
@@ -42,6 +42,7 @@ class Machine(Record):
     device: str
     environment: Environment | None = None
     uuid: str = ""
+    gpus: tuple[str, ...] = ()  # for the device cuda:0, its uuid and those of the like GPUs that follow it
     memory_bytes: int = 0
     problems: tuple[str, ...] = ()
 
@@ -82,6 +83,33 @@ class Reading(Record):
         return self.source.startswith("observers.")
 
 
+class OpenStore(Record):
+    """To rank 0: open the store at which the ranks meet. The reply is its port."""
+
+
+Backend = Literal["gloo", "nccl", "fake"]
+
+
+class Membership(Record):
+    """A worker's place in a process group. It notes its collectives in `journal`, and on request its `stack`."""
+
+    backend: Backend
+    world_size: int
+    rank: int = 0
+    port: int = 0
+    journal: str = ""
+    stack: str = ""
+
+
+class Issued(Record):
+    """A line of a journal: one collective, among these ranks. `size_bytes` is None if it may differ between them."""
+
+    group: str
+    ranks: tuple[int, ...]
+    size_bytes: int | None
+    event: Event
+
+
 class Prepare(Record):
     """Call the case's factory, and make the variant of it. The values of the `recorded` checks go into `folder`."""
 
@@ -98,6 +126,7 @@ class Prepare(Record):
     trace_dir: str | None = None  # for torch's compile trace and the profile of the first call
     half_precision: bool = False  # for the reference: what the eager build found
     investigating: bool = False  # it answers `Follow` and `TryRegion`, and compiles no graph whole
+    membership: Membership | None = None
 
 
 class RunPass(Record):
@@ -126,6 +155,7 @@ class Built(Record):
     stateless: bool = False  # it has no gradients, and its calls change no tensor
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
     inputs: Inputs | None = None
+    outline: tuple[Event, ...] = ()  # for a rank: the operators of its graphs, each at its line
     doubt: str = ""  # why a build of the base revision may not be the base's own work
 
 
@@ -238,6 +268,7 @@ RefusalKind = Literal[
     "raised",  # the workload raised an exception
     "resources",  # out of memory
     "gate",  # the gate's own code raised an exception
+    "parted",  # two ranks issued different collectives
     "error",  # anything else, such as a crash or a missing compiler
 ]
 
@@ -250,6 +281,8 @@ class Refusal(Record):
     location: Location | None = None
     code: str = ""
     output_overwritten: bool = False  # the workload read an output of an earlier CUDA graph replay
+    ranks: tuple[int, ...] = ()  # that failed so, if the case has several
+    parting: Parting | None = None
 
 
 BuildRequest = (
@@ -265,4 +298,4 @@ BuildRequest = (
     | Follow
     | TryRegion
 )
-Request = Fork | Reap | Serve | Inspect | Load | Prepare | BuildRequest
+Request = Fork | Reap | Serve | Inspect | Load | OpenStore | Prepare | BuildRequest

@@ -35,6 +35,7 @@ class Finding(Record):
     acceptable: bool = False
     inherited: bool = False  # the base revision has it too, so it only warns
     origin: Origin | None = None  # of a wrong value
+    ranks: tuple[int, ...] = ()  # that have it, if the case has several
 
 
 class Figure(Record):

@@ -171,3 +171,4 @@ class Comparison(Record):
     unlisted_state: tuple[str, ...] = ()  # tensors that the calls change, and that are not part of the state
     gradients_out_of_sight: bool = False  # the factory set them, or they arise inside a hand-captured CUDA graph
     gradients_named_apart: bool = False  # the builds have no gradient of the same name
+    other_ranks: tuple["Comparison", ...] = ()

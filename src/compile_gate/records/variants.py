@@ -12,6 +12,12 @@ class Trait(enum.Enum):
     COMPILED = "the case is eager-only"
     CUDA = "the case does not run on CUDA"
     GRADIENTS = "the workload does not set `grad=True`"
+    DYNAMO = "an exported model is one graph, which is compiled ahead of time"
+    RANKS = "the case does not set `ranks`"
+    REAL_RANKS = "the other ranks are simulated"
+    OWN_DEVICE = "its ranks share a device"
+    WORKLOAD = "a command has no calls that the gate could replay"
+    VALUES = "the command has no `values`"
 
 
 class Builder(enum.Enum):
@@ -20,18 +26,37 @@ class Builder(enum.Enum):
     EAGER = enum.auto()  # nothing, and libraries that compile on their own are kept from it
     COMPILE = enum.auto()  # the gate calls `torch.compile`
     OWN = enum.auto()  # the factory compiled or captured by itself
+    EXPORT = enum.auto()  # the gate exports it, compiles that with AOTInductor, and loads the package
 
     @property
     def traits(self) -> frozenset[Trait]:
         """These decide which checks apply to its builds."""
-        return frozenset() if self is Builder.EAGER else frozenset({Trait.COMPILED})
+        if self is Builder.EAGER:
+            return frozenset()
+        return frozenset({Trait.COMPILED} if self is Builder.EXPORT else {Trait.COMPILED, Trait.DYNAMO})
 
     @classmethod
     def of(cls, definition: Mapping[str, str]) -> "Builder":
         """The builder of a case's subject, from the definition that a measurement or a baseline holds."""
         if "eager_only" in definition:
             return cls.EAGER
+        if definition.get("compiler") == "aoti":
+            return cls.EXPORT
         return cls.OWN if "self_compiled" in definition else cls.COMPILE
+
+
+def traits_of(definition: Mapping[str, str], *, cuda: bool) -> frozenset[Trait]:
+    group = definition.get("process_group")
+    has = {
+        Trait.CUDA: cuda,
+        Trait.GRADIENTS: "grad" in definition,
+        Trait.RANKS: group is not None,
+        Trait.REAL_RANKS: group != "fake",
+        Trait.OWN_DEVICE: group != "gloo" or definition.get("ranks") == "1",
+        Trait.WORKLOAD: "command" not in definition,
+        Trait.VALUES: "command" not in definition or "values" in definition,
+    }
+    return Builder.of(definition).traits | {trait for trait, holds in has.items() if holds}
 
 
 class Revision(enum.Enum):
@@ -50,7 +75,7 @@ class RandomNumbers(enum.Enum):
 
 
 class Variant(Record):
-    """One way to build a case. `COMPILE` gives way to `OWN` if the workload turns out to be `self_compiled`."""
+    """One way to build a case. `COMPILE` gives way to `OWN` or `EXPORT` if the case or its workload says so."""
 
     builder: Builder
     revision: Revision = Revision.CHANGE

@@ -30,3 +30,10 @@ def capital(text: str) -> str:
 def listed(words: Sequence[str]) -> str:
     """Such as "a, b and c"."""
     return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+
+
+def name_ranks(ranks: Sequence[int], world_size: int) -> str:
+    """Such as "rank 1", "ranks 1 and 3" or "all ranks"."""
+    if len(ranks) == world_size:
+        return "all ranks"
+    return f"rank{'s' if len(ranks) > 1 else ''} {listed([str(rank) for rank in ranks])}"

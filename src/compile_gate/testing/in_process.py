@@ -1,7 +1,7 @@
 """Executing a case's plan in the caller's own process: each build in turn, from the same start."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
@@ -12,6 +12,7 @@ import torch
 from compile_gate.declare import Workload
 from compile_gate.engine.cases import planner
 from compile_gate.engine.cases.brief import Brief
+from compile_gate.engine.cases.builds import BuildGroup
 from compile_gate.engine.cases.executor import Executor
 from compile_gate.engine.cases.knowledge import SECOND_OPINIONS
 from compile_gate.engine.cases.steps import Order
@@ -56,7 +57,7 @@ class _LocalWorker:
 class _LocalHost:
     """The `Host` of the assertions. There is no base revision, no other case to wait for, and nothing is timed."""
 
-    timeout_s = waited_s = 0.0
+    waited_s = 0.0
 
     def __init__(self, case: Case, device: torch.device, folder: str) -> None:
         self._case, self._device, self._folder = case, device, folder
@@ -80,12 +81,12 @@ class _LocalHost:
     def working(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def start(self, variant: Variant) -> Sequence[_LocalWorker]:
+    def start(self, variant: Variant) -> BuildGroup:
         if variant.compiled:
             dynamo.forget_compiled_code()  # or an earlier compile would hide this one's breaks
         if variant in SECOND_OPINIONS and variant.compiled:
             self._undo.callback(dynamo.forget_compiled_code)  # the caller must not run its aligned code later
-        return [_LocalWorker(self._undo, self._case, variant)]
+        return BuildGroup([_LocalWorker(self._undo, self._case, variant)], timeout_s=0.0)
 
     def request(self, order: Order) -> protocol.Prepare:
         return protocol.Prepare(

@@ -8,9 +8,9 @@ from compile_gate.judge.evidence import Pairing
 from compile_gate.records.cases import CaseSpec
 from compile_gate.records.checks import CHECKS, RIGHT, TIMED, Closeness, Rules
 from compile_gate.records.measurement import Environment, Facts, Missing
-from compile_gate.records.protocol import Reading, Tolerance
+from compile_gate.records.protocol import Backend, Reading, Tolerance
 from compile_gate.records.record import Record
-from compile_gate.records.variants import COMPILED, EAGER, Revision, Trait, Variant
+from compile_gate.records.variants import COMPILED, EAGER, Revision, Trait, Variant, traits_of
 
 _LAST = {figures.source for check in CHECKS.values() for figures in check.figures if figures.last}
 _QUIET = {figures.source for check in CHECKS.values() for figures in check.figures if figures.quiet}
@@ -46,6 +46,7 @@ class Brief(Record):
     blind: tuple[Missing, ...] = ()  # the checks whose probes failed the self-test
     room: Room = Room()
     footprint_bytes: int | None = None  # what one build is expected to take, from an earlier run or the baseline
+    gpus: int = 0  # of one kind, for ranks
     with_eager: bool = True  # False spares the eager build, for a caller whose checks do not need it
 
     @property
@@ -63,6 +64,12 @@ class Brief(Record):
         """Whether Inductor picks some of its kernels by timing them, as it does in every mode on a GPU."""
         return bool(self.environment.cuda) or self.spec.mode.startswith("max-autotune")
 
+    @property
+    def process_group(self) -> Backend | None:
+        if self.spec.ranks is None:
+            return None
+        return "fake" if self.spec.simulate else "nccl" if self.gpus >= self.spec.ranks else "gloo"
+
     @cached_property
     def builds(self) -> tuple[Variant, ...]:
         """Eager comes first, so that its failure is the one reported if both fail."""
@@ -71,7 +78,8 @@ class Brief(Record):
     @cached_property
     def measured(self) -> tuple[str, ...]:
         """The checks to gather figures for. Only a worker finds out whether the workload has gradients."""
-        traits = {*self.subject.builder.traits, Trait.GRADIENTS, *([Trait.CUDA] if self.environment.cuda else [])}
+        definition = self.spec.definition(self.process_group)
+        traits = traits_of(definition, cuda=bool(self.environment.cuda)) | {Trait.GRADIENTS}
         wanted = self.checks - {missing.check for missing in self.blind}
         return tuple(name for name, check in CHECKS.items() if name in wanted and traits.issuperset(check.needs))
 

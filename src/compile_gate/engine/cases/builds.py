@@ -6,9 +6,10 @@ import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from compile_gate.engine.parallel import in_parallel
+from compile_gate.judge import partings
 from compile_gate.records import protocol
-from compile_gate.records.measurement import Measurement
+from compile_gate.records.inputs import combined
+from compile_gate.records.measurement import Measurement, Parting, of_ranks
 from compile_gate.records.values import Comparison
 
 # CUDA graphs warm up, record and replay, and a pass may be a single call.
@@ -30,51 +31,59 @@ class Member(Protocol):
 
 
 class BuildGroup:
-    """Where one reply must stand for the group, it is the slowest worker's for times, and otherwise the first's."""
+    """Times are the slowest worker's. Figures and comparisons are kept for each."""
 
     def __init__(self, members: Sequence[Member], timeout_s: float) -> None:
-        self.members, self._timeout_s = members, timeout_s
+        self.members, self.timeout_s = members, timeout_s
         self._recorded_pass_s = 0.0
         self._last_block: protocol.Block | None = None
+        self._other_graphs: Parting | None = None
 
-    def _ask(self, request: protocol.Request, reply: Any, phase: str = "") -> list[Any]:
-        def ask(member: Member) -> Any:
-            return member.ask(request, reply, self._timeout_s, phase)
-
-        return in_parallel(ask, self.members, len(self.members))
+    def ask(self, request: protocol.Request, reply: Any, phase: str = "") -> list[Any]:
+        """Each worker's reply."""
+        return [member.ask(request, reply, self.timeout_s, phase) for member in self.members]
 
     def start(self, request: protocol.Prepare, passes: int | None = None, *, draws: bool = False) -> protocol.Built:
         """Build, and make that many passes; or else the recorded ones, and more until one changes no worker."""
         marks = [time.monotonic()]
-        self._ask(request, None)
+        self.ask(request, None)
         marks.append(time.monotonic())
         for index in range(passes or MAX_PASSES):
-            reports = self._ask(protocol.RunPass(index=index, record=index < RECORDED_PASSES), protocol.PassReport)
+            reports = self.ask(protocol.RunPass(index=index, record=index < RECORDED_PASSES), protocol.PassReport)
             self._recorded_pass_s = max(report.seconds for report in reports)
             marks += [time.monotonic()] if index == 0 else []
             if index + 1 >= RECORDED_PASSES and all(report.settled for report in reports):
                 break
         if draws:
             self.draw()
-        replies: list[protocol.Built] = self._ask(protocol.Finish(), protocol.Built)
+        replies: list[protocol.Built] = self.ask(protocol.Finish(), protocol.Built)
+        self._other_graphs = partings.of_graphs([each.outline for each in replies])
         spans = itertools.pairwise((*marks, time.monotonic()))
         return dataclasses.replace(
             replies[0],
             random=any(each.random for each in replies),
-            footprint_bytes=sum(each.footprint_bytes for each in replies),
+            footprint_bytes=self._footprint([each.footprint_bytes for each in replies]),
+            recording_problem=next(filter(None, (each.recording_problem for each in replies)), None),
+            half_precision=any(each.half_precision for each in replies),
+            repeats=all(each.repeats for each in replies),
+            stateless=all(each.stateless for each in replies),
+            inputs=combined(read) if (read := [each.inputs for each in replies if each.inputs]) else None,
             seconds={phase: round(end - began, 2) for phase, (began, end) in zip(_PHASES, spans, strict=True)},
         )
 
+    def _footprint(self, of_each: Sequence[int]) -> int:
+        return sum(of_each)
+
     def record_reference(self) -> None:
-        self._ask(protocol.RecordReference(), None)
+        self.ask(protocol.RecordReference(), None)
 
     def draw(self) -> None:
         affordable = int(_DRAWING_S / max(self._recorded_pass_s, 1e-6))
-        self._ask(protocol.Draw(passes=min(max(affordable, _MIN_DRAWS), _MAX_DRAWS)), None)
+        self.ask(protocol.Draw(passes=min(max(affordable, _MIN_DRAWS), _MAX_DRAWS)), None)
 
     def compare(self, request: protocol.Compare) -> Comparison:
-        found: Comparison = self._ask(request, Comparison)[0]
-        return found
+        found: list[Comparison] = self.ask(request, Comparison)
+        return of_ranks(found)
 
     def time_block(self, seconds: float) -> protocol.Block:
         """As many whole passes as fill that time. The first block is one pass, which shows how long one takes."""
@@ -82,7 +91,7 @@ class BuildGroup:
         if last := self._last_block:
             calls = len(last.calls_us)
             passes = max(1, min(round(seconds * 1e6 / (last.wall_us * calls)), _MAX_CALLS_IN_A_BLOCK // calls))
-        blocks: list[protocol.Block] = self._ask(protocol.TimeBlock(passes=passes), protocol.Block, "timing")
+        blocks: list[protocol.Block] = self.ask(protocol.TimeBlock(passes=passes), protocol.Block, "timing")
         self._last_block = max(blocks, key=lambda block: block.wall_us)
         return self._last_block
 
@@ -91,12 +100,12 @@ class BuildGroup:
         pass_s = self._last_block.wall_us * len(self._last_block.calls_us) / 1e6
         passes = min(max(round(_DEVICE_TIMING_S / pass_s), _MIN_DEVICE_PASSES), _MAX_DEVICE_PASSES)
         request = protocol.TimeOnDevice(passes=1 if pass_s > _LONG_PASS_S else passes, rest=rest)
-        times: list[protocol.DeviceTime] = self._ask(request, protocol.DeviceTime, "timing its kernels")
+        times: list[protocol.DeviceTime] = self.ask(request, protocol.DeviceTime, "timing its kernels")
         return max(times, key=lambda each: (bool(each.problem), each.total_us))
 
     def read_quietly(self) -> None:
-        self._ask(protocol.ReadQuietly(), None, "dividing its time among its lines")
+        self.ask(protocol.ReadQuietly(), None, "dividing its time among its lines")
 
     def count(self) -> Measurement:
-        found: Measurement = self._ask(protocol.Count(), Measurement)[0]
-        return found
+        found: list[Measurement] = self.ask(protocol.Count(), Measurement)
+        return dataclasses.replace(of_ranks(found), other_graphs=self._other_graphs)

@@ -11,12 +11,12 @@ from compile_gate.engine.cases.steps import Failed
 from compile_gate.engine.timing.samples import summarize
 from compile_gate.judge import accounts, arbiter, growth, programs, same_work, wording
 from compile_gate.judge.case import judge_case
-from compile_gate.judge.checks import fallback
+from compile_gate.judge.checks import collectives, fallback
 from compile_gate.judge.evidence import Evidence, More, Pairing
 from compile_gate.records.baselines import facts_of
 from compile_gate.records.checks import CHECKS, TIMED
 from compile_gate.records.errors import UsageError
-from compile_gate.records.measurement import Event, Facts, Measurement, Missing
+from compile_gate.records.measurement import Event, Facts, Measurement, Missing, by_rank, of_ranks
 from compile_gate.records.results import Account, CaseResult, Failure, Finding, verdict_of
 from compile_gate.records.variants import ALIGNED, EAGER, REFERENCE, Variant
 from compile_gate.records.wording import capital, quote
@@ -78,8 +78,27 @@ def skipped(brief: Brief, reason: str) -> CaseResult:
     return _result(brief, errors=(error,), skip_reason=reason, checks=_none_measured(brief, "the case was skipped"))
 
 
+def _fault_behind(brief: Brief, failed: Failed) -> Finding | None:
+    """A failure is a finding if ranks parted, or if only the compiled build raised."""
+    refusal, place = failed.refusal, failed.refusal.location
+    evidence = Evidence(Measurement(environment=brief.environment), None, brief.rules, brief.checks)
+    if refusal.parting:
+        return collectives.describe_parting(evidence, refusal.parting, "issue different collectives")
+    if refusal.kind != "raised" or not failed.variant.compiled:
+        return None
+    raised = Event(
+        kind="raised",
+        file=place.file if place else None,
+        line=place.line if place else None,
+        code=refusal.code,
+        details=(f"In the {failed.failure.phase}: {refusal.message}",),
+        output_overwritten=refusal.output_overwritten,
+    )
+    return dataclasses.replace(fallback.describe_fault(evidence, raised), ranks=refusal.ranks)
+
+
 def unmeasured(brief: Brief, known: Known, failed: Failed) -> CaseResult:
-    """The result of a case whose build failed. If only the compiled one raised, that is a finding of `fallback`."""
+    """The result of a case whose build failed."""
     refusal, error = failed.refusal, failed.failure
     if refusal.kind == "skip":
         return skipped(brief, refusal.message)
@@ -90,28 +109,21 @@ def unmeasured(brief: Brief, known: Known, failed: Failed) -> CaseResult:
     ended = _none_measured(brief, f"the {failed.variant.label} failed")
     notes = tuple(_notes(brief, known, failed=False))
     new = brief.stored is None and known.base != "present"
-    if refusal.kind != "raised" or not failed.variant.compiled or "fallback" not in brief.checks:
+    finding = _fault_behind(brief, failed)
+    if finding is None or finding.check not in brief.checks:
         return _result(brief, notes, (error,), checks=ended, new=new)
-    place = refusal.location
-    raised = Event(
-        kind="raised",
-        file=place.file if place else None,
-        line=place.line if place else None,
-        code=refusal.code,
-        details=(f"In the {error.phase}: {refusal.message}",),
-        output_overwritten=refusal.output_overwritten,
-    )
-    evidence = Evidence(Measurement(environment=brief.environment), None, brief.rules, brief.checks)
-    finding = fallback.describe_fault(evidence, raised)
-    judged_one = Account(check="fallback", status="judged", looked_at=1, unit="call")
-    ended = tuple(judged_one if account.check == "fallback" else account for account in ended)
+    judged_one = Account(check=finding.check, status="judged", looked_at=1, unit="call")
+    ended = tuple(judged_one if account.check == finding.check else account for account in ended)
     # If the rule only warns, there is still nothing that was measured.
     return _result(brief, (finding, *notes), () if finding.severity == "fail" else (error,), checks=ended, new=new)
 
 
-def _joined(known: Known, subject: Variant, eager: Variant) -> Measurement:
+def _joined(known: Known, subject: Variant, eager: Variant, rank: int) -> Measurement:
     """What one revision's subject counted, with what only its eager build can count."""
-    found, from_eager = known.counted[subject], known.counted.get(eager)
+    found, from_eager = (
+        by_rank(known.counted[each])[rank] if each in known.counted else None for each in (subject, eager)
+    )
+    assert found
     # The compiled build adds torch's own late imports, so the eager build shows best what the case imports.
     packages = known.built.get(eager, known.built[subject]).packages
     found = dataclasses.replace(found, environment=dataclasses.replace(found.environment, packages=packages))
@@ -121,12 +133,12 @@ def _joined(known: Known, subject: Variant, eager: Variant) -> Measurement:
     return dataclasses.replace(found, missing=(*found.missing, *from_eager.missing), **fields)
 
 
-def _with_values(brief: Brief, known: Known, now: Measurement) -> Measurement:
+def _with_values(brief: Brief, known: Known, now: Measurement, rank: int) -> Measurement:
     if known.comparison is None or known.is_broken(brief.recorded):
         return now
+    values = by_rank(known.comparison)[rank]
     values = dataclasses.replace(
-        known.comparison,
-        reference_problem="" if known.comparison.reference_dtype else known.unavailable.get(REFERENCE, ""),
+        values, reference_problem="" if values.reference_dtype else known.unavailable.get(REFERENCE, "")
     )
     if now.outputs and "numerics" in brief.recorded and brief.subject != EAGER:
         now = dataclasses.replace(now, outputs=arbiter.with_rounding(now.outputs, values, brief.rules))
@@ -145,7 +157,7 @@ def _with_times(brief: Brief, known: Known, now: Measurement) -> Measurement:
     samples = list(known.samples.values())
     blocks = [block for sample in samples for block in sample.blocks["subject"]]
     runs, unsettled = now.graph_runs, now.unsettled
-    if runs:
+    if runs and brief.spec.processes == 1:  # a block is of whichever rank was the slowest
         timed = {block.graph_runs for block in blocks if block.graph_runs is not None}
         runs = dataclasses.replace(runs, later=tuple(sorted(timed.union(runs.later))))
     if not unsettled and "recompiles" in brief.checks and any(block.compiled_meanwhile for block in blocks):
@@ -153,21 +165,24 @@ def _with_times(brief: Brief, known: Known, now: Measurement) -> Measurement:
     return dataclasses.replace(now, timing=summarize(samples), graph_runs=runs, unsettled=unsettled)
 
 
-def _measurement(brief: Brief, known: Known) -> Measurement:
-    now = _with_times(brief, known, _with_values(brief, known, _joined(known, brief.subject, EAGER)))
+def _measurement(brief: Brief, known: Known, rank: int) -> Measurement:
+    now = _with_values(brief, known, _joined(known, brief.subject, EAGER, rank), rank)
+    now = now if rank else _with_times(brief, known, now)
     now = dataclasses.replace(now, missing=(*now.missing, *known.broken, *brief.blind))
     return same_work.without_other_work(now, brief.measured)
 
 
-def _base_facts(brief: Brief, known: Known, now: Measurement) -> Facts:
-    base = same_work.without_other_work(_joined(known, of_base(brief.subject), of_base(EAGER)), brief.measured)
+def _base_facts(brief: Brief, known: Known, now: Measurement, rank: int) -> Facts:
+    base = same_work.without_other_work(_joined(known, of_base(brief.subject), of_base(EAGER), rank), brief.measured)
     if base.compile_cost and base.compile_cost.autotuned:  # it took over the change's tuning, so it was not cold
         base = dataclasses.replace(base, compile_cost=dataclasses.replace(base.compile_cost, cold=False))
     return facts_of(dataclasses.replace(base, environment=now.environment))  # one environment runs both revisions
 
 
 def _judged(brief: Brief, known: Known, now: Measurement, pairing: Pairing) -> tuple[CaseResult, More | None]:
-    before = _base_facts(brief, known, now) if pairing == "against" else brief.stored
+    before = brief.stored
+    if pairing == "against":
+        before = of_ranks([_base_facts(brief, known, each, rank) for rank, each in enumerate(by_rank(now))])
     final = time_is_spent(brief, known)
     judgement = judge_case(
         Evidence(now, before, brief.rules, brief.checks, brief.cases, pairing, final, brief.refreshing)
@@ -190,7 +205,7 @@ def _judged(brief: Brief, known: Known, now: Measurement, pairing: Pairing) -> t
 
 def judged(brief: Brief, known: Known) -> tuple[CaseResult, More | None]:
     """The result if the case ends now, and the further times that the judge would like."""
-    now = _measurement(brief, known)
+    now = of_ranks([_measurement(brief, known, rank) for rank in range(brief.spec.processes)])
     result, more = _judged(brief, known, now, None if known.base == "absent" else brief.pairing)
     failed = {each.check for each in result.findings if each.severity == "fail" and each.acceptable}
     convicts = bool(failed if brief.pairing == "against" else failed & TIMED)

@@ -1,14 +1,14 @@
 """Doing the planner's steps. The host decides where the builds run: in workers, or in the caller's own process."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Protocol, TypeVar
 
 from compile_gate.engine.cases import steps
-from compile_gate.engine.cases.builds import BuildGroup, Member
+from compile_gate.engine.cases.builds import BuildGroup
 from compile_gate.engine.cases.steps import Build, Failed, Order, Outcome, Step
 from compile_gate.engine.parallel import in_parallel
 from compile_gate.engine.timing.samples import Sample, TimedAs
@@ -23,8 +23,6 @@ T = TypeVar("T")
 
 class Host(Protocol):
     """Where the builds of one case run."""
-
-    timeout_s: float
 
     @property
     def waited_s(self) -> float:
@@ -42,7 +40,7 @@ class Host(Protocol):
     def working(self) -> AbstractContextManager[None]:
         """Held for all work that must not run beside anyone's timing."""
 
-    def start(self, variant: Variant) -> Sequence[Member]:
+    def start(self, variant: Variant) -> BuildGroup:
         """Fresh workers for one build."""
 
     def request(self, order: Order) -> protocol.Prepare: ...
@@ -93,7 +91,7 @@ class Executor:
     def _start(self, order: Order, ahead: Future[protocol.Built] | None) -> protocol.Built:
         wait([ahead] if ahead else [])
         variant = order.build.variant
-        group = self._groups[order.build] = BuildGroup(self._host.start(variant), self._host.timeout_s)
+        group = self._groups[order.build] = self._host.start(variant)
         return self._host.note_built(variant, group.start(self._host.request(order), order.passes, draws=order.draws))
 
     def _timers(self, build: Build) -> Timers:

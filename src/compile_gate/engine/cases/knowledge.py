@@ -94,7 +94,9 @@ def _after_failure(brief: Brief, known: Known, step: Step, failed: Failed) -> Kn
     kind, variant = failed.refusal.kind, failed.variant
     if isinstance(step, steps.BorrowReference):
         return dataclasses.replace(known, borrowed="failed")
-    if kind == "gate" and isinstance(step, (steps.Draw, steps.Compare, steps.Time)):
+    # Ranks are out of step once one of them has left its passes, so they can go on only after a comparison.
+    survived = (steps.Compare,) if brief.spec.processes > 1 else (steps.Draw, steps.Compare, steps.Time)
+    if kind == "gate" and isinstance(step, survived):
         return _broken(known, brief.timed if isinstance(step, steps.Time) else brief.recorded, failed.refusal.message)
     if variant in SECOND_OPINIONS:
         return _after_failed_opinion(known, failed)
@@ -103,7 +105,7 @@ def _after_failure(brief: Brief, known: Known, step: Step, failed: Failed) -> Kn
         return _start_over(dataclasses.replace(known, alone=True))
     if isinstance(step, steps.FindBase):
         return dataclasses.replace(known, base="absent", base_problem=failed.refusal.message)
-    if variant.revision is Revision.BASE and kind in ("raised", "skip", "declaration"):
+    if variant.revision is Revision.BASE and kind in ("raised", "skip", "declaration", "parted"):
         return _start_over(dataclasses.replace(known, base="absent", base_problem=failed.refusal.message))
     return dataclasses.replace(known, fatal=failed)
 

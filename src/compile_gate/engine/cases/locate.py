@@ -10,7 +10,7 @@ from compile_gate.engine.cases.brief import Brief
 from compile_gate.engine.cases.steps import Build, Order
 from compile_gate.engine.cases.worker_host import WorkerHost
 from compile_gate.engine.workers.admission import Need
-from compile_gate.engine.workers.process import Worker, WorkerError
+from compile_gate.engine.workers.process import WorkerError
 from compile_gate.judge import arbiter, narrowing, origins
 from compile_gate.records import protocol
 from compile_gate.records.results import CaseResult
@@ -26,7 +26,8 @@ _STAGES: dict[str, Stage] = {"aot_eager": "AOTAutograd", "inductor": "Inductor"}
 class _Search:
     """`origin` is always the best that has been confirmed, also when a request fails or the time runs out."""
 
-    def __init__(self, host: WorkerHost, place: Place, coarsest_dtype: str, seconds: float) -> None:
+    def __init__(self, host: WorkerHost, rank: int, place: Place, coarsest_dtype: str, seconds: float) -> None:
+        self._rank = rank
         self._host, self._place, self._dtype, self._seconds = host, place, coarsest_dtype, seconds
         self._began = time.monotonic() - host.waited_s
         self._tried = functools.cache(self._try)
@@ -36,16 +37,18 @@ class _Search:
     def seconds_left(self) -> float:
         return self._seconds - (time.monotonic() - self._host.waited_s - self._began)
 
-    def _ask(self, worker: Worker, request: protocol.Request, reply: Any) -> Any:
+    def _ask(self, request: protocol.Request, reply: Any) -> Any:
+        """Every rank does the same, so that its collectives meet those of the rank that is traced."""
         with self._host.working():
-            return worker.ask(request, reply, max(self.seconds_left, 0.0), "tracing the wrong value")
+            self._group.timeout_s = max(self.seconds_left, 0.0)
+            return self._group.ask(request, reply, "tracing the wrong value")[self._rank]
 
     def _follow(self, variant: Variant) -> protocol.Followed:
-        (self._worker,) = self._host.start(variant)
+        self._group = self._host.start(variant)
         request = self._host.request(Order(build=Build(variant=variant, sample=1)))
-        self._ask(self._worker, dataclasses.replace(request, investigating=True), None)
+        self._ask(dataclasses.replace(request, investigating=True), None)
         follow = protocol.Follow(place=self._place, coarsest_dtype=self._dtype)
-        followed: protocol.Followed = self._ask(self._worker, follow, protocol.Followed)
+        followed: protocol.Followed = self._ask(follow, protocol.Followed)
         return followed
 
     def _request(self, execution: int, without_inductor: bool, span: narrowing.Span) -> protocol.TryRegion:
@@ -61,7 +64,7 @@ class _Search:
     def _try(self, request: protocol.TryRegion) -> protocol.RegionTried:
         """A region that cannot stand alone shows nothing."""
         try:
-            tried: protocol.RegionTried = self._ask(self._worker, request, protocol.RegionTried)
+            tried: protocol.RegionTried = self._ask(request, protocol.RegionTried)
         except WorkerError as error:
             if error.kind not in ("raised", "gate"):
                 raise
@@ -83,9 +86,11 @@ class _Search:
 
     def run(self, footprint_bytes: int | None, script: Path) -> None:
         """The cheapest stage is tried first: tracing, then AOTAutograd, then the case's own backend."""
-        self._host.admit(Need(size_bytes=footprint_bytes and footprint_bytes * _COPIES))
+        need = Need(size_bytes=footprint_bytes and footprint_bytes * _COPIES)
+        self._host.admit(need)
         self._follow(EAGER)
-        self._worker.close()
+        self._host.stop()
+        self._host.admit(need)
         followed = self._follow(COMPILED)
         if followed.origin:
             self.origin = followed.origin
@@ -95,18 +100,23 @@ class _Search:
                 likely = not without_inductor and lines > sum(followed.lines) / 3
                 if (last := self._narrow(execution, lines, without_inductor, likely)) and self.origin:
                     request = dataclasses.replace(last, script=str(script), seconds=self.seconds_left)
-                    if self._try(request).script_shows_it:
+                    if len(self._group.members) == 1 and self._try(request).script_shows_it:
                         self.origin = dataclasses.replace(self.origin, script=script.name)
                     return
 
 
 def located(host: WorkerHost, brief: Brief, result: CaseResult, seconds: float, folder: Path) -> CaseResult:
     """The result, with the origin of its wrong value if it has one. Nothing that happens here changes the verdict."""
-    if not seconds or brief.subject == EAGER or not (wrong := origins.to_trace(result)):
+    if (
+        not seconds
+        or brief.subject == EAGER
+        or brief.spec.compiler != "compile"
+        or not (wrong := origins.to_trace(result))
+    ):
         return result
     assert result.measurement and result.measurement.values
-    finding, difference = wrong
-    search, problem = _Search(host, difference.place, result.measurement.values.coarsest_dtype, seconds), ""
+    finding, rank, difference = wrong
+    search, problem = _Search(host, rank, difference.place, result.measurement.values.coarsest_dtype, seconds), ""
     try:
         search.run(host.footprint_bytes, folder / SCRIPT)
     except WorkerError as error:

@@ -12,7 +12,10 @@ from compile_gate.engine.workers.admission import Need
 from compile_gate.judge import arbiter
 from compile_gate.judge.evidence import More
 from compile_gate.records import protocol
+from compile_gate.records.checks import Rules
+from compile_gate.records.measurement import by_rank
 from compile_gate.records.results import CaseResult
+from compile_gate.records.values import Comparison
 from compile_gate.records.variants import ALIGNED, COMPILED, EAGER, REFERENCE, Variant
 
 # If a build takes no more than this share of the device, second opinions are made beside the subject, and not after.
@@ -21,6 +24,10 @@ _SMALL_SHARE = 0.125
 
 def _compares_values(brief: Brief, known: Known) -> bool:
     return bool(brief.recorded) and not known.is_broken(brief.recorded)
+
+
+def _on_any_rank(holds: Callable[[Comparison, Rules], bool], brief: Brief, comparison: Comparison) -> bool:
+    return any(holds(each, brief.rules) for each in by_rank(comparison))
 
 
 def _is_random(brief: Brief, known: Known) -> bool:
@@ -97,8 +104,10 @@ def _wants_to_borrow(brief: Brief, known: Known) -> bool:
     eager = known.built.get(EAGER)
     if not eager or not eager.repeats or not eager.stateless or known.borrowed != "untried" or brief.subject == EAGER:
         return False
+    if brief.spec.processes > 1:  # a rank that cannot record it would take the eager build down
+        return False
     if known.comparison:
-        return arbiter.wants_reference(known.comparison, brief.rules)
+        return _on_any_rank(arbiter.wants_reference, brief, known.comparison)
     tolerance = brief.tolerances.get("numerics")
     return eager.half_precision and not eager.random and tolerance is not None and not tolerance.stated
 
@@ -156,9 +165,10 @@ def _second_opinion(brief: Brief, known: Known) -> Variant | None:
     if known.comparison is None or not _compares_values(brief, known):
         return None
     # A borrowed reference may have used caches that eager filled in its own precision, so it can only acquit.
-    doubted = known.borrowed == "recorded" and arbiter.convicted_by_reference(known.comparison, brief.rules)
-    skewed = _reference_draws(brief, known) and arbiter.differs_at_random(known.comparison, brief.rules)
-    if _is_untried(known, REFERENCE) and (doubted or skewed or arbiter.wants_reference(known.comparison, brief.rules)):
+    doubted = known.borrowed == "recorded" and _on_any_rank(arbiter.convicted_by_reference, brief, known.comparison)
+    skewed = _reference_draws(brief, known) and _on_any_rank(arbiter.differs_at_random, brief, known.comparison)
+    wanted = _on_any_rank(arbiter.wants_reference, brief, known.comparison)
+    if _is_untried(known, REFERENCE) and (doubted or skewed or wanted):
         return REFERENCE
     return ALIGNED if _wants_aligned(brief, known) else None
 

@@ -33,7 +33,7 @@ def _keep_artifacts(host: WorkerHost, result: CaseResult, artifacts: Path) -> Ca
     try:
         folder.mkdir(parents=True)
         for label, text in host.logs.items():
-            (folder / f"{label.replace(' ', '-')}.log").write_text(text, encoding="utf-8")
+            (folder / f"{label.replace(',', '').replace(' ', '-')}.log").write_text(text, encoding="utf-8")
         if failed and host.trace_dir.is_dir():
             shutil.copytree(host.trace_dir, folder, dirs_exist_ok=True)
     except OSError:

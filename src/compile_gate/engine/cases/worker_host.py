@@ -4,15 +4,17 @@ import dataclasses
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from compile_gate.engine.cache import share_tuning
 from compile_gate.engine.cases.brief import Brief, of_base
+from compile_gate.engine.cases.builds import BuildGroup
 from compile_gate.engine.cases.steps import Build, Order
 from compile_gate.engine.parallel import in_parallel
+from compile_gate.engine.ranks.group import RankGroup
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.timing.case_turns import CaseTurns
@@ -23,11 +25,16 @@ from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.device import cores
 from compile_gate.engine.workers.process import Worker
 from compile_gate.records import protocol
+from compile_gate.records.cases import CaseSpec
 from compile_gate.records.inputs import Inputs
 from compile_gate.records.variants import COMPILED, EAGER, Revision, Variant
 from compile_gate.records.wording import listed
 
 _MAX_COMPILE_THREADS = 8
+
+
+def _built_alike(ours: CaseSpec, theirs: CaseSpec) -> bool:
+    return (ours.eager_only, ours.ranks, ours.simulate) == (theirs.eager_only, theirs.ranks, theirs.simulate)
 
 
 class WorkerHost:
@@ -44,8 +51,9 @@ class WorkerHost:
         self._loads = {Revision.CHANGE: load}
         self._ids = {Revision.CHANGE: brief.spec.id}
         self._ids_in_base = brief.ids_in_base
+        self._process_group = brief.process_group
         self._folder = Path(tempfile.mkdtemp(dir=self._workspace.scratch))
-        self._turns = CaseTurns(runner.turns)
+        self._turns = CaseTurns(runner.turns, brief.spec.processes if brief.process_group == "nccl" else 1)
         self._workers: list[Worker] = []
         self._building: list[Future[protocol.Built]] = []
         self._alone = self._compiled_before = self._stopping = self._base_is_tuned = False
@@ -73,11 +81,17 @@ class WorkerHost:
 
     def has_base(self) -> bool:
         found = self._base.find(self._ids_in_base, self._spec.suite_file) if self._base else None
-        if found and found[1].eager_only == self._spec.eager_only:
+        if found and _built_alike(found[1], self._spec):
             self._loads[Revision.BASE], self._ids[Revision.BASE] = found[0], found[1].id
         return Revision.BASE in self._loads
 
+    @property
+    def _has_ranks_on_gpus(self) -> bool:
+        """They cannot take turns with autotuners, for one might wait for a collective that another is kept from."""
+        return self._spec.processes > 1 and self._runner.machine.device != "cpu"
+
     def admit(self, need: Need) -> None:
+        need = dataclasses.replace(need, alone=need.alone or self._has_ranks_on_gpus)
         began, self._alone, self._waits_for_room = time.monotonic(), need.alone, True
         self._runner.admission.enter(self._spec.id, need)
         self._waited_for_room_s, self._waits_for_room = self._waited_for_room_s + time.monotonic() - began, False
@@ -98,25 +112,34 @@ class WorkerHost:
         thread.shutdown(wait=False)
         return self._building[-1]
 
-    def start(self, variant: Variant) -> Sequence[Worker]:
-        worker = self._workspace.launcher.start(self._loads[variant.revision], variant.label)
+    def _worker(self, variant: Variant, name: str) -> Worker:
+        worker = self._workspace.launcher.start(self._loads[variant.revision], name)
         self._workers.append(worker)
         if self._stopping:
             worker.kill()
-        return [worker]
+        return worker
+
+    def start(self, variant: Variant) -> BuildGroup:
+        if (count := self._spec.processes) == 1:
+            return BuildGroup([self._worker(variant, variant.label)], self.timeout_s)
+        workers = in_parallel(lambda rank: self._worker(variant, f"{variant.label}, rank {rank}"), range(count), count)
+        root, hang_s = Path(self._loads[variant.revision].tree.root), self._workspace.project.config.hang_timeout / 1e6
+        return RankGroup(workers, self.timeout_s, hang_s, root)
 
     def _compile_threads(self) -> int:
         # On CUDA a pool of compile processes takes seconds to start, which only an empty cache repays.
         warm = not self._workspace.options.cold and self._workspace.cache.has("compiled/seen", *self._cache_key)
         if self._runner.machine.device != "cpu" and (warm or self._compiled_before):
             return 1
-        return min(_MAX_COMPILE_THREADS, max(1, cores() // (1 if self._alone else self._runner.parallel)))
+        compiling = self._spec.processes * (1 if self._alone else self._runner.parallel)
+        return min(_MAX_COMPILE_THREADS, max(1, cores() // compiling))
 
     def _cold_cache(self, revision: Revision) -> Path:
         return self._folder / f"cache-{revision.name}"
 
     def request(self, order: Order) -> protocol.Prepare:
         variant, cold = order.build.variant, self._workspace.options.cold
+        backend, ranks = self._process_group, self._spec.ranks
         if traced := order.build == self._traced:
             shutil.rmtree(self.trace_dir, ignore_errors=True)
             self.trace_dir.mkdir()
@@ -133,9 +156,10 @@ class WorkerHost:
             cache_dir=str(self._cold_cache(variant.revision) if cold else self._workspace.cache.compiled),
             compile_threads=self._compile_threads(),
             cold=cold,
-            gpu_lock=self._runner.turns.gpu_lock,
+            gpu_lock=None if self._has_ranks_on_gpus else self._runner.turns.gpu_lock,
             trace_dir=str(self.trace_dir) if traced else None,
             half_precision=order.half_precision,
+            membership=protocol.Membership(backend=backend, world_size=ranks) if backend and ranks else None,
         )
 
     def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:

@@ -14,8 +14,8 @@ class CaseTurns:
     Taking it a second time could wait for another run's timing, which in turn waits for the first to be given back.
     """
 
-    def __init__(self, turns: Turns) -> None:
-        self._turns, self._lock = turns, threading.Lock()
+    def __init__(self, turns: Turns, gpus: int = 1) -> None:
+        self._turns, self._gpus, self._lock = turns, gpus, threading.Lock()
         self._held, self._users = ExitStack(), 0
         self.waited_s = 0.0
         self.waiting = False
@@ -28,12 +28,12 @@ class CaseTurns:
             yield
 
     def timing(self) -> AbstractContextManager[None]:
-        return self.waiting_for(self._turns.timing())
+        return self.waiting_for(self._turns.timing(self._gpus))
 
     def begin_work(self) -> None:
         with self._lock:
             if not self._users:
-                self._held.enter_context(self.waiting_for(self._turns.working()))
+                self._held.enter_context(self.waiting_for(self._turns.working(self._gpus)))
             self._users += 1
 
     def end_work(self) -> None:

@@ -5,7 +5,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -43,6 +43,7 @@ class Turns:
             folder.mkdir(parents=True)
             folder.chmod(0o1777)
         self._path = str(folder / (machine.uuid or "cpu"))
+        self._gpu_paths = [str(folder / uuid) for uuid in machine.gpus]
         self.gpu_lock = f"{self._path}.autotune" if machine.uuid else None
         self._stop = stop
         self._changed, self._one_timer = threading.Condition(), threading.Lock()
@@ -74,11 +75,19 @@ class Turns:
                 self._left_at = time.monotonic()
 
     @contextmanager
-    def working(self) -> Iterator[None]:
-        with self._during("work"), locks.held(self._path, exclusive=False, while_waiting=self._check):
+    def _locked(self, gpus: int, *, exclusive: bool) -> Iterator[None]:
+        """Every run takes several locks in the same order, so that none waits for another in a circle."""
+        with ExitStack() as stack:
+            for path in sorted({self._path, *self._gpu_paths[:gpus]}):
+                stack.enter_context(locks.held(path, exclusive=exclusive, while_waiting=self._check))
             yield
 
     @contextmanager
-    def timing(self) -> Iterator[None]:
-        with self._during("timing"), self._one_timer, locks.held(self._path, exclusive=True, while_waiting=self._check):
+    def working(self, gpus: int = 1) -> Iterator[None]:
+        with self._during("work"), self._locked(gpus, exclusive=False):
+            yield
+
+    @contextmanager
+    def timing(self, gpus: int = 1) -> Iterator[None]:
+        with self._during("timing"), self._one_timer, self._locked(gpus, exclusive=True):
             yield

@@ -7,7 +7,8 @@ from compile_gate.judge.evidence import Evidence, Gap, Headline, Outcomes
 from compile_gate.judge.known import judge_events, total, unmatched
 from compile_gate.records.measurement import Event, Facts
 from compile_gate.records.results import Figure, Finding, Status
-from compile_gate.records.wording import quote
+from compile_gate.records.variants import Trait
+from compile_gate.records.wording import plural, quote
 
 _EPSILON = 0.005  # counts per call are rounded
 _FIXES = (
@@ -64,6 +65,13 @@ def _met_more_often(evidence: Evidence, now: Sequence[Event], before: Sequence[E
     )
 
 
+def of_the_users(facts: Facts | None) -> list[Event] | None:
+    """The breaks that someone could fix."""
+    if facts is None or facts.graph_breaks is None:
+        return None
+    return [event for event in facts.graph_breaks if not event.by_design]
+
+
 def name_of(event: Event) -> str:
     return quote(event.kind) + (f" ({quote(event.operation)})" if event.operation not in event.kind else "")
 
@@ -86,14 +94,18 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
             **milder,
         )
 
-    before = evidence.before.graph_breaks if evidence.before else None
-    yield from judge_events(evidence, "graph_breaks", "graph break", evidence.now.graph_breaks, before, describe)
-    if evidence.now.graph_breaks is not None:
-        yield from _met_more_often(evidence, evidence.now.graph_breaks, before)
+    now, before = of_the_users(evidence.now), of_the_users(evidence.before)
+    yield from judge_events(evidence, "graph_breaks", "graph break", now, before, describe)
+    if now is not None and Trait.WORKLOAD in evidence.now.traits:
+        yield from _met_more_often(evidence, now, before)
+    if by_design := [event for event in evidence.now.graph_breaks or () if event.by_design]:
+        message = f"Not counted: {plural(total(by_design), 'graph break')} that FSDP2 or DDP makes by design."
+        details = dict.fromkeys(f"{name_of(event)} at {quote(event.location or 'its entry')}" for event in by_design)
+        yield evidence.finding("graph_breaks", message, severity="info", details=tuple(details))
 
 
 def headlines(facts: Facts) -> Iterator[Headline]:
-    if facts.graph_breaks is not None:
-        yield Headline(name="graph breaks", value=total(facts.graph_breaks))
-        if (rates := _rates(facts.graph_breaks)) is not None:
+    if (events := of_the_users(facts)) is not None:
+        yield Headline(name="graph breaks", value=total(events))
+        if (rates := _rates(events)) is not None:
             yield Headline(name="breaks met", value=sum(rates.values()))

@@ -59,6 +59,7 @@ class Graph:
     cpp_wrapper: bool
     position: Position
     hash: str
+    operators: tuple[tuple[str, graphs.NodeSource], ...]  # those that give tensors, by name
 
 
 def _nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
@@ -124,6 +125,8 @@ class Watch:
         self.runs = 0
         self.runs_in_calls = 0
         self.optimized_runs = 0
+        self.running: Graph | None = None
+        self.ops_run = 0
         self.profiling = False
         self._faults: dict[Topic, Exception] = {}
         tap(undo, symbolic_convert.graph_break_log, self._on_break)
@@ -144,14 +147,18 @@ class Watch:
                     stop_caching_graphs(undo)
                 autotuned = _is_on(compiler, "max_autotune", "max_autotune_gemm")
                 cpp_wrapper, digest = _is_on(compiler, "cpp_wrapper"), programs.of_graph(module)
-                described.append(Graph(len(nodes), len(output.guards), autotuned, cpp_wrapper, self.position, digest))
+                operators = graphs.tensor_operators(nodes)
+                described.append(
+                    Graph(len(nodes), len(output.guards), autotuned, cpp_wrapper, self.position, digest, operators)
+                )
             with while_compiling():
                 compiled = compile_graph(output, module, *args, **kwargs)
             self.graphs += described
             with self._listening("shapes"):
                 self.symbols += _symbols(output, self._fixed_at)
             # Control flow such as torch.cond traces itself with the backend "eager", also in eager mode.
-            return self._counted(compiled, optimized=getattr(compiled, "__self__", compiled) is not module)
+            optimized = getattr(compiled, "__self__", compiled) is not module
+            return self._counted(compiled, next(iter(described), None), optimized)
 
         replace(undo, output_graph.OutputGraph, "call_user_compiler", call_user_compiler)
         self._watch_frames(undo)
@@ -204,17 +211,22 @@ class Watch:
         """Rises whenever Dynamo compiles."""
         return len(self.graphs) + len(self.recompiles)
 
-    def _counted(self, compiled: Callable[..., Any], optimized: bool) -> Callable[..., Any]:
+    def _counted(self, compiled: Callable[..., Any], graph: Graph | None, optimized: bool) -> Callable[..., Any]:
         @functools.wraps(compiled, updated=())
         def run(*args: Any, **kwargs: Any) -> Any:
             self.runs += 1
             if self.position:
                 self.runs_in_calls += 1
                 self.optimized_runs += optimized
-            if not self.profiling:
-                return compiled(*args, **kwargs)
-            with torch._C._profiler._RecordFunctionFast(GRAPH_RANGE):
-                return compiled(*args, **kwargs)
+            self.running = graph
+            self.ops_run += graph.ops if graph else 0
+            try:
+                if not self.profiling:
+                    return compiled(*args, **kwargs)
+                with torch._C._profiler._RecordFunctionFast(GRAPH_RANGE):
+                    return compiled(*args, **kwargs)
+            finally:
+                self.running = None
 
         return run
 

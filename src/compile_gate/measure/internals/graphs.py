@@ -60,6 +60,12 @@ def source_of(node: fx.Node) -> NodeSource:
     return NodeSource(stack, int(number) if number.isdigit() else 0, path, kind)
 
 
+def tensor_operators(nodes: Sequence[fx.Node]) -> tuple[tuple[str, NodeSource], ...]:
+    """Without arithmetic on sizes, which a graph has only where its shapes are dynamic."""
+    named = ((getattr(node.target, "__name__", str(node.target)), node) for node in nodes if _is_tensor(node))
+    return tuple((name.removesuffix(".default"), source_of(node)) for name, node in named)
+
+
 def all_graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
     """With the bodies of its checkpoints, conditions and autograd functions."""
     return [part for part in module.modules() if isinstance(part, fx.GraphModule)]

@@ -1,6 +1,9 @@
 """Graph breaks, once per site, each with an identity that survives moved lines and new names."""
 
+import dataclasses
+import itertools
 import re
+from collections.abc import Iterator
 
 from compile_gate.measure import frames
 from compile_gate.measure.internals.dynamo import CompiledFrame
@@ -19,6 +22,12 @@ _OPERATIONS = (
     re.compile(r"<built-in (?:function|method) (\w+)"),
 )
 _NOT_BREAKS = ("recompile limit exceeded", "recompile_limit reached")
+_BREAK_BY_DESIGN = ("/torch/distributed/fsdp/", "/torch/nn/parallel/distributed.py")
+
+
+def _inside_libraries(stack: list[frames.Frame]) -> Iterator[frames.Frame]:
+    """The frames below the last one of model code."""
+    return itertools.takewhile(lambda frame: not frames.is_model_code(frame[0]), reversed(stack))
 
 
 def kind_of(text: str) -> str:
@@ -48,6 +57,8 @@ def sites(observers: Observers) -> list[tuple[Event, list[CompiledFrame]]]:
         event = frames.event(
             message.stack, kind, operation=operation, internal=frames.in_torch(innermost[0]), details=details
         )
+        if any(sign in file for file, _ in _inside_libraries(message.stack) for sign in _BREAK_BY_DESIGN):
+            event = dataclasses.replace(event, by_design=True)
         found.setdefault((own, innermost, kind, operation), (event, []))[1].extend(filter(None, [message.frame]))
     return list(found.values())
 

@@ -43,13 +43,14 @@ def _input_signature(holdings: Holdings) -> str:
     return signature if len(signature) <= 100 else f"{signature[:80]}... #{zlib.crc32(signature.encode()):08x}"
 
 
-def definition(case: Case, driver: Driver) -> dict[str, str]:
+def definition(case: Case, driver: Driver, process_group: str | None) -> dict[str, str]:
     workload = driver.workload
-    flags = {"grad": workload.grad, "self_compiled": workload.self_compiled, "eager_only": case.spec.eager_only}
+    flags = {"grad": workload.grad, "self_compiled": workload.self_compiled}
     return {
         **{name: _setting(value) for name, value in case.compile_kwargs.items()},
         **{f"--param {name}": PurePath(text).name for name, text in case.given.items()},
         **{name: "True" for name, on in flags.items() if on},
+        **case.spec.definition(process_group),
         "calls": str(len(driver.calls)),
         "inputs": _input_signature(driver.holdings),
         "matmul_precision": machine.matmul_precision(),

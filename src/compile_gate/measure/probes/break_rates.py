@@ -4,6 +4,7 @@ import cProfile
 import dataclasses
 from collections import Counter
 
+from compile_gate.measure import ranks
 from compile_gate.measure.observers import breaks
 from compile_gate.measure.probes.replay import Replay
 from compile_gate.measure.workload.driver import SEED
@@ -11,7 +12,7 @@ from compile_gate.records.measurement import Event
 
 
 def read(replay: Replay) -> tuple[Event, ...] | None:
-    if not (sites := breaks.sites(replay.observers)):
+    if not ranks.on_any(bool(sites := breaks.sites(replay.observers))):
         return None
     driver, profiler = replay.driver, cProfile.Profile(subcalls=False, builtins=False)
     for index in driver.one_pass(SEED):

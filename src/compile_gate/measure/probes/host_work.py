@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from compile_gate.measure import frames
+from compile_gate.measure import frames, ranks
 from compile_gate.measure.internals import dynamo, threads
 from compile_gate.measure.probes.replay import Replay
 from compile_gate.measure.workload.driver import SEED, Driver
@@ -62,7 +62,7 @@ def _passes(driver: Driver) -> list[dict[Line, int]]:
         if not threads.REACHES_RUNNING_THREADS and threading.active_count() > 1:
             driver.plain_pass()
         deadline = time.monotonic() + _ENOUGH_S
-        while not passes or (len(passes) < _MAX_PASSES and time.monotonic() < deadline):
+        while not passes or (len(passes) < _MAX_PASSES and ranks.on_any(time.monotonic() < deadline)):
             passes.append(counter.of_a_pass(driver))
     return passes
 

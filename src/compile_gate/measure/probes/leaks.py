@@ -13,7 +13,7 @@ from contextlib import nullcontext
 import torch
 
 from compile_gate.declare import Context, Workload
-from compile_gate.measure import blame
+from compile_gate.measure import blame, ranks
 from compile_gate.measure.internals import profiler
 from compile_gate.measure.observers.captures import requested_bytes
 from compile_gate.measure.planted import canary, random_calls
@@ -46,7 +46,7 @@ def _kept_by(driver: Driver, passes: int, *, restored: bool) -> int:
 
 def bytes_per_call(replay: Replay) -> float:
     driver, calls = replay.driver, len(replay.driver.calls)
-    if (rate := _kept_by(driver, 1, restored=True) / calls) <= 0:
+    if not ranks.on_any((rate := _kept_by(driver, 1, restored=True) / calls) > 0):
         return 0.0
     operators = sum(session.events for session in replay.profiled().sessions) / calls
     calls_left, bytes_left = (
@@ -58,13 +58,14 @@ def bytes_per_call(replay: Replay) -> float:
     # A container that grows makes Dynamo compile again and again.
     with torch.compiler.set_stance("eager_on_recompile") if replay.observers.dynamo.graphs else nullcontext():
         passes = 1
-        while rate > 0 and calls_left > 0 and bytes_left > 0:
+        while ranks.on_any(rate > 0 and calls_left > 0 and bytes_left > 0):
             try:
                 kept = _kept_by(driver, passes, restored=False)
             except WorkloadError as error:  # unless memory ran out, it has reached a capacity of its own
                 return round(rate, 1) if blame.refusal_for(error).kind == "resources" else 0.0
             rate, calls_left, bytes_left = kept / (passes * calls), calls_left - passes * calls, bytes_left - kept
             passes = max(1, min(math.ceil(_CALLS_IN_A_ROUND / calls), int(bytes_left / max(rate * calls, 1))))
+            passes = ranks.least(passes)
     return max(0.0, round(rate, 1))
 
 

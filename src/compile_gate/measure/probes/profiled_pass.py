@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from compile_gate.measure import frames
+from compile_gate.measure import frames, ranks
 from compile_gate.measure.internals import inductor, profiler
 from compile_gate.measure.observers.attached import Observers
 from compile_gate.measure.observers.captures import requested_bytes
@@ -108,7 +108,7 @@ def record(driver: Driver, observers: Observers, trace_file: str | None) -> Prof
         with inductor.cpp_kernels_visible():
             for _ in range(_ATTEMPTS):
                 seen = _attempt(driver, observers, trace_file)
-                if len(seen.device) >= seen.launches and (seen.launches or not seen.replays):
+                if not ranks.on_any(len(seen.device) < seen.launches or (seen.replays > 0 and not seen.launches)):
                     return seen
     finally:
         observers.dynamo.profiling = False

@@ -1,14 +1,12 @@
 """Each module's and line's share of a call: of its time, its kernels and the memory that it allocates."""
 
-import functools
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from types import FrameType
 
-from compile_gate.measure import frames, sources
+from compile_gate.measure import frames, ranks, sources
 from compile_gate.measure.internals import inductor, kernel_sources, stretches
 from compile_gate.measure.probes import kernels
 from compile_gate.measure.probes.profiled_pass import CLOCK_MARGIN_S
@@ -42,15 +40,12 @@ class Cost:
 class _Labeller:
     def __init__(self, replay: Replay) -> None:
         self._named, self._nodes = sources.Sources(replay.driver.holdings), replay.observers.dynamo.nodes
-        buffers = replay.observers.buffer_sources
-        self._lines = functools.cache(
-            lambda file: kernel_sources.by_line(file, buffers[stem]) if (stem := Path(file).stem) in buffers else {}
-        )
+        self._lines = kernel_sources.Lines(replay.observers.buffer_sources)
 
     def __call__(self, frame: FrameType) -> Running:
         callers = list(_and_its_callers(frame))
         stack, module = sources.running(frame)
-        keys = next(filter(None, (self._lines(at.f_code.co_filename).get(at.f_lineno) for at in callers)), ())
+        keys = self._lines.running((at.f_code.co_filename, at.f_lineno) for at in callers)
         nodes = [self._nodes[key] for key in keys if key in self._nodes]
         return Running(
             sources=tuple(self._named.of(stack, module, node) for node in nodes) or (self._named.of(stack, module),),
@@ -95,7 +90,7 @@ def costs(replay: Replay) -> dict[Running, Cost]:
         found = _of_a_pass(replay, cutter)
         deadline = min(time.monotonic() + _REPEATING_S, began + _LONG_PASS_S)
         for _ in range(_MAX_REPEATS):
-            again = _of_a_pass(replay, cutter) if time.monotonic() < deadline else {}
+            again = _of_a_pass(replay, cutter) if ranks.on_any(time.monotonic() < deadline) else {}
             for label in again.keys() & found.keys():
                 found[label].host_us = min(found[label].host_us, again[label].host_us)
                 found[label].device_us = min(found[label].device_us, again[label].device_us)

@@ -1,0 +1,62 @@
+"""Looking at a rank from outside: the collectives that it has issued, and where it stands."""
+
+import json
+import os
+import re
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from compile_gate.engine.workers.process import Worker
+from compile_gate.records.files import adapter
+from compile_gate.records.inputs import is_installed
+from compile_gate.records.protocol import Issued
+from compile_gate.records.record import Location
+
+_FRAME = re.compile(r'File "(.+)", line (\d+) in ')
+# While one of these runs, a rank is compiling or loading what it compiled, and may stand still for long.
+_COMPILERS = ("convert_frame.py", "compile_fx.py", "async_compile.py", "codecache.py", "/triton/", "/torch/export/")
+
+
+class RankWatch:
+    def __init__(self, worker: Worker, folder: Path, root: Path) -> None:
+        self.worker, self._root = worker, root
+        self.journal_file, self.stack_file = folder / f"{worker.pid}.journal", folder / f"{worker.pid}.stack"
+        self.journal_file.touch()
+        self.journal: list[Issued] = []
+        self._read_bytes = 0
+
+    def read_journal(self) -> None:
+        with self.journal_file.open("rb") as file:
+            file.seek(self._read_bytes)
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._read_bytes += len(line)
+                    self.journal.append(adapter(Issued).validate_python(json.loads(line)))
+
+    def ask_for_stack(self) -> None:
+        """It writes that at once, whatever it is waiting for."""
+        with suppress(OSError):
+            os.truncate(self.stack_file, 0)  # until the rank has made this file, the signal would kill it
+            os.kill(self.worker.pid, signal.SIGUSR2)
+
+    def stack(self) -> list[tuple[str, str]]:
+        """The innermost frame first."""
+        return _FRAME.findall(self.stack_file.read_text(encoding="ascii")) if self.stack_file.exists() else []
+
+    def is_compiling(self) -> bool:
+        return any(sign in file for file, _ in self.stack() for sign in _COMPILERS)
+
+    def line(self) -> Location | None:
+        """The innermost one of the project's."""
+        for file, line in self.stack():
+            if Path(file).is_relative_to(self._root) and not is_installed(file) and "/compile_gate/" not in file:
+                return Location(file=str(Path(file).relative_to(self._root)), line=int(line))
+        return None
+
+    def cpu_seconds(self) -> float:
+        with suppress(psutil.Error):
+            return float(sum(psutil.Process(self.worker.pid).cpu_times()[:2]))
+        return 0.0

@@ -1,0 +1,31 @@
+"""The collectives of a steady pass: how many of each kind at each line, and their bytes."""
+
+from collections import Counter
+
+from compile_gate.measure import frames
+from compile_gate.measure.internals import process_groups
+from compile_gate.measure.observers.collectives import Places
+from compile_gate.measure.probes.replay import Replay
+from compile_gate.measure.workload.driver import SEED
+from compile_gate.records.measurement import Collectives
+
+
+def read(replay: Replay) -> Collectives:
+    driver, places, calls = replay.driver, Places(replay.observers), len(replay.driver.calls)
+    counts: Counter[tuple[str, frames.Frame | None]] = Counter()
+    sizes: Counter[str] = Counter()
+
+    def count(collective: process_groups.Collective) -> None:
+        counts[collective.kind, places.of(collective.kind)] += 1
+        sizes[collective.kind] += collective.size_bytes
+
+    for index in driver.one_pass(SEED):
+        with process_groups.listening(count):
+            driver.invoke(index)
+    return Collectives(
+        events=tuple(
+            frames.event([line] if line else [], kind, count=round(times / calls, 3))
+            for (kind, line), times in counts.items()
+        ),
+        size_bytes={kind: round(size / calls, 1) for kind, size in sorted(sizes.items())},
+    )
