@@ -16,8 +16,14 @@ AFTER = os.environ.get("SIDE") == "after"
 RANKS = int(os.environ.get("RANKS", "2"))
 
 
-def block():
-    return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(32, 64), nn.Linear(64, 32)
+
+    def forward(self, x):
+        hidden = nn.functional.gelu(self.up(x))
+        return x + self.down(hidden)
 
 
 def batches(ctx, count=2):
@@ -43,7 +49,7 @@ def training(ctx, model):
 
 
 def sharded(ctx, **settings):
-    model = nn.Sequential(block(), block()).to(ctx.device)
+    model = nn.Sequential(Block(), Block()).to(ctx.device)
     for layer in model:
         layer.compile()
         fully_shard(layer, mesh=mesh(ctx), **settings)
@@ -52,7 +58,7 @@ def sharded(ctx, **settings):
 
 @case(ranks=RANKS)
 def ddp(ctx):
-    return training(ctx, torch.compile(nn.parallel.DistributedDataParallel(block().to(ctx.device))))
+    return training(ctx, torch.compile(nn.parallel.DistributedDataParallel(Block().to(ctx.device))))
 
 
 @case(ranks=RANKS)
@@ -67,15 +73,38 @@ def fsdp_bfloat16(ctx):
 
 @case(ranks=RANKS)
 def fsdp_compiled_whole(ctx):
-    model = nn.Sequential(block(), block()).to(ctx.device)
+    model = nn.Sequential(Block(), Block()).to(ctx.device)
     for part in (*model, model):
         fully_shard(part, mesh=mesh(ctx))
-    return Workload(model, batches(ctx), grad=True)
+    return Workload(lambda x: model(x).sum(), batches(ctx), grad=True)
+
+
+@case(ranks=RANKS)
+def fsdp_inference(ctx):
+    return Workload(sharded(ctx), batches(ctx), self_compiled=True)
+
+
+@case(ranks=RANKS, params={"kind": ["ddp", "fsdp", "tensor_parallel"]})
+def wrong_gradient_in_bfloat16(ctx, kind):
+    class Scaled(Block):
+        def forward(self, x):
+            y = super().forward(x).sin().cos()
+            return y * 1.25 - y.detach() * 0.25 if AFTER and torch.compiler.is_compiling() else y
+
+    model = Scaled().to(ctx.device, torch.bfloat16)
+    model.compile()
+    if kind == "ddp":
+        model = nn.parallel.DistributedDataParallel(model)
+    elif kind == "fsdp":
+        fully_shard(model, mesh=mesh(ctx))
+    else:
+        parallelize_module(model, mesh(ctx), {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    return Workload(model, [Call(torch.randn(8, 32).to(ctx.device, torch.bfloat16))], self_compiled=True, grad=True)
 
 
 @case(ranks=RANKS)
 def tensor_parallel(ctx):
-    model = parallelize_module(block().to(ctx.device), mesh(ctx), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    model = parallelize_module(Block().to(ctx.device), mesh(ctx), {"up": ColwiseParallel(), "down": RowwiseParallel()})
     return Workload(model, [Call(torch.randn(8, 32, device=ctx.device))], grad=True)
 
 

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -91,6 +92,16 @@ def join(membership: Membership, device: torch.device) -> None:
         timeout=_NEVER,
         device_id=device if membership.backend == "nccl" else None,
     )
+
+
+def in_a_group() -> bool:
+    return _place.membership is not None
+
+
+def in_step() -> AbstractContextManager[None]:
+    """For counting memory on the host. The profiler would miss each tensor that gloo's own threads happen to free."""
+    is_gloo = _place.membership and _place.membership.backend == "gloo"
+    return process_groups.one_at_a_time() if is_gloo else nullcontext()
 
 
 def several() -> bool:

@@ -245,7 +245,7 @@ class Profile(Counts):
     reserved_bytes: int | None = None
     threaded: bool = False
     operators: float | None = None  # the outermost ones that compute or copy
-    optimizer_operators: float = 0  # those of them that an optimizer runs outside compiled graphs
+    optimizer_operators: float = 0  # those of them that an optimizer or FSDP2 runs outside compiled graphs
 
 
 class OutputSummary(Record):

@@ -6,18 +6,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from compile_gate.measure.internals import parallelism
+
 # The attributes that every module has: its mode, and its tables of tensors, submodules and hooks.
 BUILT_IN_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters, buffers (persistent or not) and plain tensor attributes, without those of submodules."""
-    tables = attribute_tables(module)
-    return {name: value for table in tables for name, value in table.items() if isinstance(value, torch.Tensor)}
+    tables = [*attribute_tables(module), *([module._parameters] if parallelism.shards_of(module) else [])]
+    found = {name: value for table in tables for name, value in table.items() if isinstance(value, torch.Tensor)}
+    return found | parallelism.shards_of(module)
 
 
 def attribute_tables(module: nn.Module) -> list[dict[str, Any]]:
-    return [vars(module), *(vars(module).get(name, {}) for name in ("_parameters", "_buffers") if _plain(module))]
+    """Without a table of parameters that FSDP2 keeps changing."""
+    names = ("_buffers",) if parallelism.shards_of(module) else ("_parameters", "_buffers")
+    return [vars(module), *(vars(module).get(name, {}) for name in names if _plain(module))]
 
 
 def _plain(module: nn.Module) -> bool:

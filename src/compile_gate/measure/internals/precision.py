@@ -77,6 +77,8 @@ class _Widening(TorchDispatchMode):
         kwargs = kwargs or {}
         if operators.holds_subclass(func, types):
             return NotImplemented
+        if func.namespace == "c10d":  # they write to their arguments, although their schemas do not say so
+            return func(*args, **kwargs)
         if func._schema.is_mutable and func._schema.name.startswith(_NEED_FLOAT32_COUNTERS):
             return _with_float32_counters(func, args, kwargs)
         if func.is_view and func.overloadpacket is not torch.ops.aten.to:

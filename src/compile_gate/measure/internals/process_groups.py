@@ -1,7 +1,8 @@
 """Hearing each collective that a process issues, and torch's fake process group."""
 
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ _OPERATORS = {
     "send": ("send",),
     "recv": ("recv_", "recv_any_source_"),
 }
+BETWEEN_TWO = ("send", "recv")
+_LETTING_GO_S = 0.002
 
 
 @dataclass(frozen=True)
@@ -49,15 +52,18 @@ def _described(kind: str, args: tuple[Any, ...]) -> Collective | None:
 
 
 @contextmanager
-def listening(hear: Callable[[Collective], None]) -> Iterator[None]:
-    """`hear` is called before the collective begins. Unlike under a dispatch mode, code still compiles meanwhile."""
+def _around_each(before: Callable[[Collective], None], after: Callable[[Collective, Any], None]) -> Iterator[None]:
+    """Unlike under a dispatch mode, code still compiles meanwhile."""
     key = torch._C.DispatchKey.BackendSelect
 
     def kernel(kind: str, operator: Any) -> Callable[..., Any]:
         def heard(keys: Any, *args: Any, **kwargs: Any) -> Any:
             if collective := _described(kind, args):
-                hear(collective)
-            return operator.redispatch(keys.remove(key), *args, **kwargs)
+                before(collective)
+            result = operator.redispatch(keys.remove(key), *args, **kwargs)
+            if collective:
+                after(collective, result)
+            return result
 
         untraced: Callable[..., Any] = torch.compiler.disable(heard)
         return untraced
@@ -70,3 +76,20 @@ def listening(hear: Callable[[Collective], None]) -> Iterator[None]:
         yield
     finally:
         library._destroy()
+
+
+def listening(hear: Callable[[Collective], None]) -> AbstractContextManager[None]:
+    """`hear` is called before the collective begins."""
+    return _around_each(hear, lambda collective, result: None)
+
+
+def one_at_a_time() -> AbstractContextManager[None]:
+    """Each collective ends, and the thread that ran it lets go of its tensors, before the caller goes on."""
+
+    def wait(collective: Collective, result: Any) -> None:
+        works = (each for each in tree_leaves(result) if isinstance(each, torch.ScriptObject))
+        for work in () if collective.kind in BETWEEN_TWO else works:
+            dist.Work.unbox(work).wait()
+            time.sleep(_LETTING_GO_S)
+
+    return _around_each(lambda collective: None, wait)

@@ -29,6 +29,8 @@ def is_sparse(tensor: torch.Tensor) -> bool:
 def stored_parts(tensor: torch.Tensor, path: str = "") -> dict[str, torch.Tensor]:
     """The tensors that hold its data, by the path to each. Writing to them changes the tensor."""
     inner: dict[str, Any]
+    if wait := getattr(type(tensor), "trigger_wait", None):  # eager's result of a collective that may still be running
+        return stored_parts(wait(tensor), path)
     if tensor.layout == torch.jagged:
         jagged: Any = tensor
         inner = {".values": jagged._values, ".offsets": jagged._offsets, ".lengths": jagged._lengths}

@@ -13,7 +13,6 @@ from compile_gate.measure.internals import kernel_sources, process_groups
 from compile_gate.measure.observers.attached import Observers
 from compile_gate.records.protocol import Issued, Membership
 
-_BETWEEN_TWO = ("send", "recv")
 _OF_ANY_SIZE = ("all_to_all", "gather", "scatter")
 
 
@@ -53,7 +52,7 @@ class Journal:
         with Path(self._file).open("a", encoding="utf-8", buffering=1) as file:
 
             def note(collective: process_groups.Collective) -> None:
-                if (kind := collective.kind) not in _BETWEEN_TWO:
+                if (kind := collective.kind) not in process_groups.BETWEEN_TWO:
                     line = self._places.of(kind)
                     issued = Issued(
                         group=collective.group.group_name,

@@ -40,7 +40,8 @@ def _kept_by(driver: Driver, passes: int, *, restored: bool) -> int:
 
     gc.collect()
     before = requested_bytes("current") if cuda else 0
-    on_host = profiler.host_bytes_kept(run)
+    with ranks.in_step():
+        on_host = profiler.host_bytes_kept(run)
     return on_host + (requested_bytes("current") - before if cuda else 0)
 
 
@@ -63,7 +64,8 @@ def bytes_per_call(replay: Replay) -> float:
                 kept = _kept_by(driver, passes, restored=False)
             except WorkloadError as error:  # unless memory ran out, it has reached a capacity of its own
                 return round(rate, 1) if blame.refusal_for(error).kind == "resources" else 0.0
-            rate, calls_left, bytes_left = kept / (passes * calls), calls_left - passes * calls, bytes_left - kept
+            rate = kept / (passes * calls) if rate > 0 else 0.0  # it may go on only for another rank's sake
+            calls_left, bytes_left = calls_left - passes * calls, bytes_left - kept
             passes = max(1, min(math.ceil(_CALLS_IN_A_ROUND / calls), int(bytes_left / max(rate * calls, 1))))
             passes = ranks.least(passes)
     return max(0.0, round(rate, 1))

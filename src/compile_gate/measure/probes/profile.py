@@ -14,7 +14,7 @@ from compile_gate.records.measurement import Coverage, CudaGraphs, Profile
 
 def _in_optimizers(spans: Sequence[Span]) -> Iterator[Span]:
     for span in spans:
-        yield from [span] if span.name.startswith("Optimizer.") else _in_optimizers(span.children)
+        yield from [span] if span.name.startswith(("Optimizer.", "FSDP::", "gloo:")) else _in_optimizers(span.children)
 
 
 def summary(replay: Replay) -> Profile:

@@ -105,7 +105,7 @@ def _attempt(driver: Driver, observers: Observers, trace_file: str | None) -> Pr
 def record(driver: Driver, observers: Observers, trace_file: str | None) -> ProfiledPass:
     observers.dynamo.profiling = True
     try:
-        with inductor.cpp_kernels_visible():
+        with inductor.cpp_kernels_visible(), ranks.in_step() if driver.device.type == "cpu" else nullcontext():
             for _ in range(_ATTEMPTS):
                 seen = _attempt(driver, observers, trace_file)
                 if not ranks.on_any(len(seen.device) < seen.launches or (seen.replays > 0 and not seen.launches)):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from compile_gate.declare import Workload
-from compile_gate.measure.internals import tensors
+from compile_gate.measure.internals import parallelism, tensors
 from compile_gate.measure.values.recording import Condensed
 from compile_gate.measure.workload import trees
 from compile_gate.measure.workload.driver import Driver, WorkloadError
@@ -58,6 +58,7 @@ class WatchedCall:
 
     def __post_init__(self) -> None:
         self.arrived: dict[int, dict[str, Condensed]] = {}
+        self._shards = parallelism.shard_ids()
 
     def _on_gradient(self, key: int, grad: torch.Tensor | None) -> None:
         if grad is not None and not (grad.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -68,10 +69,16 @@ class WatchedCall:
                     step: earlier[step] + part if step in earlier else part for step, part in parts.items()
                 }
 
+    def _on_backward(self, leaf: torch.Tensor) -> None:
+        self.driver.ran_own_backward(self.index)
+        if id(leaf) in self._shards:  # FSDP2 sets their gradients itself, so no other hook sees those
+            self.arrived.pop(id(leaf), None)
+            self._on_gradient(id(leaf), leaf.grad)
+
     def forward(self) -> Any:
         # `torch.autograd.grad` fires the first hook too, but only a real backward accumulates into `.grad`.
         on_any = torch.compiler.disable(self._on_gradient)
-        on_backward = torch.compiler.disable(lambda _: self.driver.ran_own_backward(self.index))
+        on_backward = torch.compiler.disable(self._on_backward)
         with ExitStack() as hooks:
             for leaf in self.leaves.values():
                 hooks.callback(leaf.register_hook(functools.partial(on_any, id(leaf))).remove)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from compile_gate.measure import blame, machine
-from compile_gate.measure.internals import tensors
+from compile_gate.measure.internals import parallelism, tensors
 from compile_gate.measure.values import calls, recording, sketch, slopes, verify
 from compile_gate.measure.values.effects import EffectWatch
 from compile_gate.measure.values.keys import END, Key
@@ -207,7 +207,8 @@ class Recorder:
         """All that the workload computes in, whatever it returns."""
         device = self._driver.device.type
         left_on = {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
-        return {tensor.dtype for tensor in self._driver.holdings.all_tensors()} | self.autocasts | left_on
+        held = {tensor.dtype for tensor in self._driver.holdings.all_tensors()}
+        return held | self.autocasts | left_on | parallelism.compute_dtypes(self._driver.holdings.modules())
 
     @property
     def half_precision(self) -> bool:

@@ -4,7 +4,8 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from compile_gate.measure.internals import precision
+from compile_gate.measure import ranks
+from compile_gate.measure.internals import parallelism, precision
 from compile_gate.measure.workload import chunks
 from compile_gate.measure.workload.driver import Driver
 
@@ -34,4 +35,6 @@ def widened(driver: Driver, dtype: torch.dtype, *, own_build: bool) -> AbstractC
     def stays(tensor: torch.Tensor) -> bool:
         return as_used and isinstance(tensor, torch.nn.Parameter) and tensor.dim() > 1 and tensor.numel() > chunks.SMALL
 
+    if own_build and ranks.in_a_group():
+        parallelism.widen(driver.holdings.modules(), dtype)
     return precision.widened(dtype, [tensor for tensor in driver.holdings.all_tensors() if not stays(tensor)])

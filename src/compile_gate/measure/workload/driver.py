@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from compile_gate.declare import Do, Workload
-from compile_gate.measure.internals import tensors
+from compile_gate.measure.internals import parallelism, tensors
 from compile_gate.measure.internals.patches import replace
 from compile_gate.measure.workload import chunks, trees
 from compile_gate.measure.workload.holdings import Holdings
@@ -192,7 +192,7 @@ class Driver:
             return None
         outputs = [tensor for _, tensor in roots]
         if explore:
-            found = _unnamed_leaves(outputs, {id(leaf) for leaf in self._leaves})
+            found = _unnamed_leaves(outputs, {id(leaf) for leaf in self._leaves} | parallelism.gathered_ids())
             self.unnamed |= found
             self._leaves += found.values()
         aside = [(leaf, leaf.grad) for leaf in self._leaves]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from compile_gate.declare import Call, DeclarationError, Do, Workload
-from compile_gate.measure.internals import modules
+from compile_gate.measure.internals import modules, parallelism
 from compile_gate.measure.workload import trees
 
 _SEARCH_DEPTH = 3
@@ -88,6 +88,7 @@ class Holdings:
         ]
         self.roots = self.state | {"fn": workload.fn}
         self._nearby = dict(_reachable(function)) if not isinstance(function, nn.Module) else {}
+        parallelism.note_shards(self.modules())
 
     def state_leaves(self) -> dict[str, Any]:
         """Each leaf of the state once, under its first name."""
