@@ -167,6 +167,18 @@ def wrong_on_rank_1(ctx):
 
 
 @case(ranks=RANKS, backend="aot_eager")
+def wrong_from_rank_1(ctx):
+    factor = 1.1 if AFTER and ctx.rank == 1 else 1.0
+
+    def step(x):
+        share = x.sin() * (factor if torch.compiler.is_compiling() else 1.0)
+        dist.all_reduce(share)
+        return share.cos()
+
+    return Workload(step, batches(ctx))
+
+
+@case(ranks=RANKS, backend="aot_eager")
 def recompile_on_rank_1(ctx):
     def step(x):
         total = x.sum(0)

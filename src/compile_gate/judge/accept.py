@@ -1,6 +1,7 @@
 """The baseline that a measurement makes. What has not moved beyond its noise stays as it is, byte for byte."""
 
 import dataclasses
+import math
 from typing import Any
 
 from compile_gate.judge import growth
@@ -66,10 +67,10 @@ def _same(name: str, old: Any, new: Any) -> bool:
         return old.size_bytes == new.size_bytes and _same("", old.events, new.events)
     if name == "compile_cost":
         time_moved = new.cold and not (old.cold and 2 / 3 < (new.time_s + 1) / (old.time_s + 1) < 3 / 2)
-        return (
-            not time_moved
-            and dataclasses.replace(new, time_s=old.time_s, cold=old.cold, code_hash=old.code_hash) == old
-        )
+        load_moved = not 2 / 3 < ((new.load_s or 0) + 0.1) / ((old.load_s or 0) + 0.1) < 3 / 2
+        size_moved = not math.isclose(new.package_bytes or 0, old.package_bytes or 0, rel_tol=0.005)  # it holds paths
+        kept = {name: getattr(old, name) for name in ("time_s", "cold", "code_hash", "load_s", "package_bytes")}
+        return not (time_moved or load_moved or size_moved) and dataclasses.replace(new, **kept) == old
     return bool(old == new)
 
 

@@ -9,7 +9,8 @@ def compare(now: Facts, before: Facts | None) -> Program | None:
     ours, theirs = now.compile_cost, before.compile_cost if before else None
     if not (ours and theirs and ours.graph_hash and theirs.graph_hash):
         return None
-    if ours.graph_hash != theirs.graph_hash:
+    others = zip(now.other_ranks, before.other_ranks if before else (), strict=False)
+    if ours.graph_hash != theirs.graph_hash or any(compare(*pair) == "other graph" for pair in others):
         return "other graph"
     return "same graph" if ours.code_hash == theirs.code_hash else "same graph, other tuning"
 

@@ -14,7 +14,7 @@ from compile_gate.records.wording import capital, name_ranks
 _OF_THE_WHOLE_CASE = frozenset({*TIMED, "baseline"})
 _SEVERITIES = ("fail", "warn", "info")
 _STATUSES = ("better", "new", "unchanged", "inconclusive", "worse")
-_NUMBER = re.compile(r"(?<![\w.\[])[-+]?\d[\d.,]*(?:e[-+]?\d+)?")
+_NUMBER = re.compile(r"(`[^`]*`)|[-+]?\d[\d.,]*(?:e[-+]?\d+)?")  # but those in names
 
 
 def evidence_by_rank(evidence: Evidence) -> Iterator[Evidence]:
@@ -25,7 +25,8 @@ def evidence_by_rank(evidence: Evidence) -> Iterator[Evidence]:
         if earlier:
             own = earlier[rank] if rank < len(earlier) else dataclasses.replace(earlier[0], outputs=None)
             before = dataclasses.replace(own, timing=earlier[0].timing)
-        yield dataclasses.replace(evidence, now=dataclasses.replace(now, timing=evidence.now.timing), before=before)
+        now = dataclasses.replace(now, timing=evidence.now.timing, other_graphs=evidence.now.other_graphs)
+        yield dataclasses.replace(evidence, now=now, before=before)
 
 
 def merged_findings(by_ranks: Sequence[Sequence[Finding]]) -> tuple[Finding, ...]:
@@ -34,7 +35,7 @@ def merged_findings(by_ranks: Sequence[Sequence[Finding]]) -> tuple[Finding, ...
     for rank, findings in enumerate(by_ranks):
         for each in findings:
             if rank == 0 or each.check not in _OF_THE_WHOLE_CASE:
-                key = (each.check, each.severity, each.location, each.caused_by, _NUMBER.sub("", each.message))
+                key = (each.check, each.severity, each.location, each.caused_by, _NUMBER.sub(r"\1", each.message))
                 alike[each if rank in alike.get(key, ()) else key].setdefault(rank, each)
     merged = []
     for found in alike.values():

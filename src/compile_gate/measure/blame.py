@@ -4,7 +4,7 @@ import traceback
 
 from compile_gate.declare import DeclarationError, Skipped
 from compile_gate.measure import frames
-from compile_gate.measure.workload.driver import WorkloadError
+from compile_gate.measure.workload.driver import ExportError, WorkloadError
 from compile_gate.records.errors import GateError
 from compile_gate.records.protocol import Refusal, RefusalKind
 
@@ -65,4 +65,5 @@ def refusal_for(error: BaseException) -> Refusal:
         location=place.location,
         code=place.code,
         output_overwritten="overwritten by a subsequent run" in text,
+        exporting=isinstance(error, ExportError),
     )

@@ -72,10 +72,13 @@ class RunningBuild:
 
     def _prepare(self, undo: ExitStack) -> None:
         workload = self._call_factory()
-        self._announce("preparing its passes")
-        self._compiled_in_factory_s = dynamo.seconds_compiling()
+        self._announce(
+            "exporting" if self._variant.compiled and self._case.spec.compiler == "aoti" else "preparing its passes"
+        )
+        compiled_in_factory_s, began = dynamo.seconds_compiling(), time.perf_counter() - self._turns.waited_s
         self._stopwatch = Stopwatch(undo, workload, self._device)
-        function = builders.build(self._variant, workload, self._case.compile_kwargs)
+        function = builders.build(self._case, self._request, workload, self._observers)
+        self._compiled_ahead_s = compiled_in_factory_s + time.perf_counter() - self._turns.waited_s - began
         self._driver = driver = Driver(workload, function, self._device, self._folder)
         self._definition = about.definition(self._case, driver, self._membership.backend if self._membership else None)
         self._notes = about.OutputNotes(workload)
@@ -187,7 +190,7 @@ class RunningBuild:
                 "Compile and capture only if `ctx.compiled`."
             )
         beyond_steady_s = sum(self._pass_s) - len(self._pass_s) * min(self._pass_s)
-        observers.compile_s = self._compiled_in_factory_s + max(0.0, beyond_steady_s)
+        observers.compile_s = self._compiled_ahead_s + max(0.0, beyond_steady_s)
         for reading in self._request.readings:
             if reading.observed and self._variant.compiled:
                 self._read(reading, observers)

@@ -2,13 +2,19 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from compile_gate.declare import Workload
+from compile_gate.measure import exporting
 from compile_gate.measure.internals import inductor
-from compile_gate.records.variants import Builder, RandomNumbers, Variant
+from compile_gate.measure.observers.attached import Observers
+from compile_gate.measure.suites import Case
+from compile_gate.measure.values.recording import file_of
+from compile_gate.records.protocol import Prepare
+from compile_gate.records.variants import RandomNumbers, Variant
 
 
 def enter(undo: ExitStack, variant: Variant) -> None:
@@ -19,18 +25,12 @@ def enter(undo: ExitStack, variant: Variant) -> None:
         inductor.align_random_numbers(undo)
 
 
-def _as_declared(workload: Workload, compile_kwargs: dict[str, Any]) -> Callable[..., Any]:
-    return workload.fn
-
-
-def _compile(workload: Workload, compile_kwargs: dict[str, Any]) -> Callable[..., Any]:
-    compiled: Callable[..., Any] = torch.compile(workload.fn, **compile_kwargs)
+def build(case: Case, request: Prepare, workload: Workload, observers: Observers) -> Callable[..., Any]:
+    if not request.variant.compiled or workload.self_compiled:
+        return workload.fn
+    if case.spec.compiler == "aoti":
+        file = file_of(Path(request.folder), request.variant).with_suffix(".pt2")
+        only_timed = not request.readings and not request.recorded
+        return exporting.build(workload, case.compile_kwargs, observers, file, reuse=only_timed)
+    compiled: Callable[..., Any] = torch.compile(workload.fn, **case.compile_kwargs)
     return compiled
-
-
-_BUILD = {Builder.EAGER: _as_declared, Builder.COMPILE: _compile, Builder.OWN: _as_declared}
-
-
-def build(variant: Variant, workload: Workload, compile_kwargs: dict[str, Any]) -> Callable[..., Any]:
-    builder = Builder.OWN if variant.compiled and workload.self_compiled else variant.builder
-    return _BUILD[builder](workload, compile_kwargs)

@@ -79,6 +79,13 @@ class CompileCost(Counted):
     time_floor: Microseconds = 5e6
     time_severity: Level = "warn"
     max_time: Microseconds | None = None
+    # A package is mostly its weights. The floor is room for the code of a few more kernels.
+    package_tolerance: Percent = 0.05
+    package_floor: Bytes = 256 * 2**10
+    max_package: Bytes | None = None
+    # Loading is timed like compiling, and shares its tolerance and severity.
+    load_floor: Microseconds = 0.1e6
+    max_load_time: Microseconds | None = None
 
 
 class Latency(Rule):

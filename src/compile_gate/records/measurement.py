@@ -177,6 +177,8 @@ class CompileCost(Counts):
     uncached: tuple[str, ...] | None = None  # torch's reasons not to cache graphs; None in older baselines
     graph_hash: str = ""  # of all that Dynamo captured; empty in older baselines
     code_hash: str = ""  # of all that Inductor generated
+    package_bytes: int | None = None  # of AOTInductor's packages
+    load_s: float | None = None
 
 
 class CustomMetric(Record):

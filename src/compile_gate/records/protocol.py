@@ -281,6 +281,7 @@ class Refusal(Record):
     location: Location | None = None
     code: str = ""
     output_overwritten: bool = False  # the workload read an output of an earlier CUDA graph replay
+    exporting: bool = False  # `torch.export` raised, or a call does not fit what it made
     ranks: tuple[int, ...] = ()  # that failed so, if the case has several
     parting: Parting | None = None
 

@@ -87,7 +87,7 @@ def _fault_behind(brief: Brief, failed: Failed) -> Finding | None:
     if refusal.kind != "raised" or not failed.variant.compiled:
         return None
     raised = Event(
-        kind="raised",
+        kind="unexported" if refusal.exporting else "raised",
         file=place.file if place else None,
         line=place.line if place else None,
         code=refusal.code,

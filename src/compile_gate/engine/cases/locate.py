@@ -37,19 +37,21 @@ class _Search:
     def seconds_left(self) -> float:
         return self._seconds - (time.monotonic() - self._host.waited_s - self._began)
 
-    def _ask(self, request: protocol.Request, reply: Any) -> Any:
+    def _ask(self, request: protocol.Request, reply: Any) -> list[Any]:
         """Every rank does the same, so that its collectives meet those of the rank that is traced."""
         with self._host.working():
             self._group.timeout_s = max(self.seconds_left, 0.0)
-            return self._group.ask(request, reply, "tracing the wrong value")[self._rank]
+            return self._group.ask(request, reply, "tracing the wrong value")
 
     def _follow(self, variant: Variant) -> protocol.Followed:
         self._group = self._host.start(variant)
         request = self._host.request(Order(build=Build(variant=variant, sample=1)))
         self._ask(dataclasses.replace(request, investigating=True), None)
         follow = protocol.Follow(place=self._place, coarsest_dtype=self._dtype)
-        followed: protocol.Followed = self._ask(follow, protocol.Followed)
-        return followed
+        followed: list[protocol.Followed] = self._ask(follow, protocol.Followed)
+        ours = followed[self._rank]
+        came_from_elsewhere = ours.origin and not ours.origin.sources
+        return next((each for each in followed if came_from_elsewhere and each.origin and each.origin.sources), ours)
 
     def _request(self, execution: int, without_inductor: bool, span: narrowing.Span) -> protocol.TryRegion:
         return protocol.TryRegion(
@@ -64,7 +66,7 @@ class _Search:
     def _try(self, request: protocol.TryRegion) -> protocol.RegionTried:
         """A region that cannot stand alone shows nothing."""
         try:
-            tried: protocol.RegionTried = self._ask(request, protocol.RegionTried)
+            tried: protocol.RegionTried = self._ask(request, protocol.RegionTried)[self._rank]
         except WorkerError as error:
             if error.kind not in ("raised", "gate"):
                 raise

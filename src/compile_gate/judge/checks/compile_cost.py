@@ -30,12 +30,33 @@ def _no_longer_cached(evidence: Evidence, now: CompileCost, before: CompileCost)
         )
 
 
+def _package(evidence: Evidence, now: CompileCost, before: CompileCost | None) -> Outcomes:
+    rule = evidence.rules.compile_cost
+    if now.package_bytes is None or now.load_s is None:
+        return
+    size = before.package_bytes if before else None
+    limits = (rule.package_tolerance, rule.package_floor, "B")
+    yield from Amount("compile_cost", "package size", now.package_bytes, size, *limits, most=rule.max_package).judge(
+        evidence, fix="Look for weights in a wider dtype, and for tensors that became constants."
+    )
+    if rule.time_severity != "off":
+        earlier = before.load_s * 1e6 if before and before.load_s is not None and _same_machine(evidence) else None
+        limits = (rule.time_tolerance, rule.load_floor, "us")
+        load = Amount("compile_cost", "load time", now.load_s * 1e6, earlier, *limits, most=rule.max_load_time)
+        yield from load.judge(evidence, severity=rule.time_severity)
+
+
+def _same_machine(evidence: Evidence) -> bool:
+    return bool(evidence.before and evidence.before.environment.hardware() == evidence.now.environment.hardware())
+
+
 def judge(evidence: Evidence, check: str) -> Outcomes:
     now, rule = evidence.now.compile_cost, evidence.rules.compile_cost
     before = evidence.before.compile_cost if evidence.before else None
     if now is None:
         return
-    yield LookedAt(count=now.graphs, unit="graph") if now.graphs else NotApplicable(reason="Dynamo made no graph")
+    graphs = now.graphs or int(now.package_bytes is not None)
+    yield LookedAt(count=graphs, unit="graph") if graphs else NotApplicable(reason="Dynamo made no graph")
     yield from evidence.unrecorded("compile_cost", before)
     excused = _captures_more(evidence)
     ops, guards = (before.ops, before.guards) if before else (None, None)
@@ -45,6 +66,7 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     yield from Amount(
         "compile_cost", "guards", now.guards, guards, rule.tolerance, rule.guards_floor, stands_in_for_time=True
     ).judge(evidence, excused=excused, **({"severity": "warn"} if evidence.torch_changed else {}))
+    yield from _package(evidence, now, before)
     if before:
         yield from _no_longer_cached(evidence, now, before)
     if not now.cold and rule.max_time is not None and rule.time_severity != "off":
@@ -53,8 +75,7 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
         name = f"compile time ({'cold' if now.cold else 'caches on'})"
         yield Figure(check="compile_cost", name=name, unit="us", now=now.time_s * 1e6)
         return
-    same_machine = evidence.before and evidence.before.environment.hardware() == evidence.now.environment.hardware()
-    earlier = before.time_s * 1e6 if before and before.cold and same_machine else None
+    earlier = before.time_s * 1e6 if before and before.cold and _same_machine(evidence) else None
     time = Amount(
         "compile_cost",
         "compile time (cold)",
@@ -72,3 +93,5 @@ def headlines(facts: Facts) -> Iterator[Headline]:
     if facts.compile_cost:
         yield Headline(name="captured operators", value=facts.compile_cost.ops)
         yield Headline(name="guards", value=facts.compile_cost.guards)
+        if facts.compile_cost.package_bytes is not None:
+            yield Headline(name="package size", value=facts.compile_cost.package_bytes, unit="B")

@@ -12,6 +12,10 @@ from compile_gate.records.wording import quote
 
 _FAULTS = {
     "raised": ("The compiled build raises where the eager one runs.", ""),
+    "unexported": (
+        "The model cannot be exported for these calls.",
+        "A branch on a tensor's value needs `torch.cond` or `torch.where`, and a size that varies `dynamic_shapes=`.",
+    ),
     "limit": (
         "Dynamo hit its recompile limit, and runs the function eagerly from there on.",
         "Keep what changes between calls in a tensor, or make it change less often.",

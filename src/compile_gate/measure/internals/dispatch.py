@@ -8,9 +8,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from compile_gate.measure.internals import dynamo, operators
+from compile_gate.measure.internals import dynamo, operators, process_groups
 
 Listener = Callable[[str, list[Any], list[Any], list[Any]], None]  # name, arguments, results, arguments written
+COLLECTIVE = "collective"  # the name of each, since eager code and graphs issue them through other operators
 
 
 class Listening(TorchDispatchMode):
@@ -36,7 +37,10 @@ class Listening(TorchDispatchMode):
         written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
         if "batch_norm" in func.__name__ and "backward" not in func.__name__ and given.get("training"):
             written += [given.get("running_mean"), given.get("running_var")]  # its schema does not say so
-        self._hear(func.__name__, tree_leaves((args, kwargs)), tree_leaves(result), tree_leaves(written))
+        name = func.__name__
+        if (gathered := process_groups.results_of(func, args, result)) is not None:
+            name, written = COLLECTIVE, gathered
+        self._hear(name, tree_leaves((args, kwargs)), tree_leaves(result), tree_leaves(written))
         return result
 
 

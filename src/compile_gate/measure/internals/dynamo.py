@@ -158,11 +158,15 @@ class Watch:
                 self.symbols += _symbols(output, self._fixed_at)
             # Control flow such as torch.cond traces itself with the backend "eager", also in eager mode.
             optimized = getattr(compiled, "__self__", compiled) is not module
-            return self._counted(compiled, next(iter(described), None), optimized)
+            return self.counted(compiled, next(iter(described), None), optimized=optimized)
 
         replace(undo, output_graph.OutputGraph, "call_user_compiler", call_user_compiler)
         self._watch_frames(undo)
         self._watch_specialising(undo)
+
+    def note_exported(self, module: torch.fx.GraphModule, settings: dict[str, Any]) -> None:
+        autotuned = any(settings.get(option) for option in ("max_autotune", "max_autotune_gemm"))
+        self.graphs.append(Graph(len(_nodes(module)), 0, autotuned, False, None, programs.of_graph(module), ()))
 
     def _watch_frames(self, undo: ExitStack) -> None:
         compile_frame = convert_frame._compile
@@ -211,7 +215,7 @@ class Watch:
         """Rises whenever Dynamo compiles."""
         return len(self.graphs) + len(self.recompiles)
 
-    def _counted(self, compiled: Callable[..., Any], graph: Graph | None, optimized: bool) -> Callable[..., Any]:
+    def counted(self, compiled: Callable[..., Any], graph: Graph | None, *, optimized: bool) -> Callable[..., Any]:
         @functools.wraps(compiled, updated=())
         def run(*args: Any, **kwargs: Any) -> Any:
             self.runs += 1

@@ -42,7 +42,9 @@ class NodeSource:
     @property
     def key(self) -> tuple[str, str]:
         """It holds in any process, also after lines have moved."""
-        return self.module_path, linecache.getline(*self.stack[-1]).strip() if self.stack else ""
+        # All collectives of a kind end on the same line of torch's.
+        lines = (linecache.getline(*frame) for frame in reversed(self.stack) if "/torch/distributed/" not in frame[0])
+        return self.module_path, next(lines, "").strip()
 
 
 @functools.cache

@@ -32,7 +32,7 @@ def _collectives(lowered: Any) -> dict[str, Keys]:
     """Most work in place, so their lines name no buffer of their own. They are known by their order."""
     scheduled = (each.node for each in lowered.scheduler.nodes)
     issuing = (each for each in scheduled if _COLLECTIVE.search(str(getattr(each, "python_kernel_name", ""))))
-    return {f"collective{number}": _keys_of(each) for number, each in enumerate(issuing)}
+    return {f"collective{number}": (graphs.source_of(each.fx_node).key,) for number, each in enumerate(issuing)}
 
 
 def watch(undo: ExitStack) -> dict[str, dict[str, Keys]]:

@@ -87,9 +87,24 @@ def one_at_a_time() -> AbstractContextManager[None]:
     """Each collective ends, and the thread that ran it lets go of its tensors, before the caller goes on."""
 
     def wait(collective: Collective, result: Any) -> None:
-        works = (each for each in tree_leaves(result) if isinstance(each, torch.ScriptObject))
-        for work in () if collective.kind in BETWEEN_TWO else works:
-            dist.Work.unbox(work).wait()
+        if collective.kind not in BETWEEN_TWO:
+            _wait_for(result)
             time.sleep(_LETTING_GO_S)
 
     return _around_each(lambda collective: None, wait)
+
+
+def _wait_for(result: Any) -> None:
+    for work in (each for each in tree_leaves(result) if isinstance(each, torch.ScriptObject)):
+        dist.Work.unbox(work).wait()
+
+
+def results_of(operator: Any, args: Any, result: Any) -> list[Any] | None:
+    """If this operator began a collective, wait for that and return the tensors that it wrote."""
+    namespace, name = getattr(operator, "namespace", ""), operator.__name__
+    if namespace == "c10d" and not name.startswith("send"):
+        _wait_for(result)
+        return tree_leaves(args[0])
+    if namespace == "_c10d_functional" and not name.startswith(("wait_tensor", "_wrap")):
+        return [torch.ops._c10d_functional.wait_tensor(each) for each in tree_leaves(result)]
+    return None

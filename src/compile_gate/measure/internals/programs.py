@@ -29,7 +29,7 @@ def _lines(module: torch.fx.GraphModule) -> Iterator[str]:
     places = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
     for node in module.graph.nodes:
         if node.op == "placeholder":
-            yield _form(node.meta.get("example_value"))
+            yield _form(node.meta.get("example_value", node.meta.get("val")))
         elif node.op in ("get_attr", "call_module"):
             part = module
             for name in str(node.target).split("."):

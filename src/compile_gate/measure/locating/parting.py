@@ -7,6 +7,7 @@ only if the wrong value descends from it, through values that all differ.
 import functools
 from collections import defaultdict, deque
 
+from compile_gate.measure.internals.dispatch import COLLECTIVE
 from compile_gate.measure.locating.trail import Step, Trail
 from compile_gate.records.sources import Origin, Source
 
@@ -80,6 +81,8 @@ class _Parting:
 
     def _made_at(self, index: int) -> Origin | None:
         step, twin = self._ours.steps[index], self._theirs.steps[self._twins[index]]
+        if step.operator.startswith(COLLECTIVE):  # this rank gave it nothing wrong, so another did
+            return Origin(stage="tracing")
         pairs = list(zip(step.inputs, twin.inputs, strict=False))
         alike = [pair for pair in pairs if pair[0] is not None and self._twins.get(pair[0], -1) == pair[1]]
         handed_on = max((self._error(*pair) for pair in alike), default=0.0)

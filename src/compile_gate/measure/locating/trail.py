@@ -106,7 +106,7 @@ class TrailRecorder:
     def hear(self, name: str, arguments: list[Any], results: list[Any], written: list[Any]) -> None:
         backward, given = dispatch.running_autograd_node(), _plain(arguments)
         source, inputs = self._source(backward), [self._step_of(each) for each in given]
-        if name.startswith(("detach", "alias")):  # autograd makes these by itself, so they are looked through
+        if name.startswith(("detach", "alias", "wait_tensor")):  # torch makes these itself, so they are looked through
             for result in _plain(results) if given and inputs[0] is not None else ():
                 self._made_by[result] = inputs[0]
             if name.startswith("detach") and backward is None and given and given[0].requires_grad:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 
-from compile_gate.measure.internals import caches, dynamo, inductor, kernel_sources
+from compile_gate.measure.internals import caches, dynamo, inductor, kernel_sources, packages
 from compile_gate.measure.observers import library_warnings
 from compile_gate.measure.observers.captures import Captures
 
@@ -22,6 +22,7 @@ class Observers:
         cold: bool = False,
     ) -> None:
         self.dynamo = dynamo.Watch(undo, while_compiling)
+        self.packages = packages.watch(undo, self.dynamo)
         self.graph_notes = inductor.watch_cudagraphs(undo)
         self.code_hashes = inductor.watch_code(undo)
         self.buffer_sources = kernel_sources.watch(undo)

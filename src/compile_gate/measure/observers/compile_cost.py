@@ -7,7 +7,7 @@ from compile_gate.records.measurement import CompileCost
 
 def read(observers: Observers) -> CompileCost:
     observers.dynamo.require("graphs")
-    graphs = observers.dynamo.graphs
+    graphs, packages = observers.dynamo.graphs, observers.packages.values()
     return CompileCost(
         graphs=len(graphs),
         ops=sum(graph.ops for graph in graphs),
@@ -17,5 +17,7 @@ def read(observers: Observers) -> CompileCost:
         autotuned=any(graph.autotuned for graph in graphs),
         uncached=tuple(sorted(observers.cache_bypasses)),
         graph_hash=programs.of_all(graph.hash for graph in graphs),
-        code_hash=programs.of_all(observers.code_hashes),
+        code_hash=programs.of_all([*observers.code_hashes, *(each.code_hash for each in packages)]),
+        package_bytes=sum(each.size_bytes for each in packages) if packages else None,
+        load_s=round(sum(each.seconds for each in packages), 3) if packages else None,
     )
