@@ -15,7 +15,7 @@ ROWS = {"x": {0: torch.export.Dim("rows")}}
 class Counting(nn.Module):
     def __init__(self, width=32):
         super().__init__()
-        self.linear, self.seen = nn.Linear(32, width), nn.Buffer(torch.zeros(()))
+        self.linear, self.seen = nn.Linear(32, width), nn.Buffer(torch.zeros(width))
 
     def forward(self, x):
         self.seen.add_(1)

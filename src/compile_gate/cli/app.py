@@ -2,9 +2,10 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from compile_gate.records.errors import GateError
 from compile_gate.records.systems import require_posix
@@ -156,8 +157,19 @@ def report(
     raise typer.Exit(outputs.report(results, files, comment, name))
 
 
-@app.command()
+class _TakingACommand(TyperCommand):
+    """What follows `--` is a command, unless it names only suites and folders."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = args[args.index("--") + 1 :] if "--" in args else []
+        if not all(Path(word).is_dir() or Path(word).match("gate_*.py") for word in words if word):
+            ctx.meta["command"], args = tuple(words), args[: args.index("--")]
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_TakingACommand)
 def explain(
+    context: typer.Context,
     paths: Paths = None,
     patterns: Patterns = None,
     params: Params = None,
@@ -170,7 +182,7 @@ def explain(
     markdown: Annotated[Path | None, _option("--markdown", "FILE", "Write it as markdown.")] = None,
     html: Html = None,
 ) -> None:
-    """Say what to fix first. It needs no baseline."""
+    """Say what to fix first. It needs no baseline, and with `-- python train.py` no suite either."""
     require_posix("explain")
     from compile_gate.cli import commands, outputs
     from compile_gate.engine.options import Options
@@ -179,7 +191,7 @@ def explain(
     files.remove_older()
     options = Options.parse(
         paths, patterns, params, only, [*(skip or []), "baseline"], None,
-        device=device, cold=cold, jobs=jobs, explaining=True,
+        device=device, cold=cold, jobs=jobs, explaining=True, command=context.meta.get("command", ()),
     )  # fmt: skip
     raise typer.Exit(commands.explain(options, files))
 

@@ -35,7 +35,9 @@ def refresh(options: Options, files: Files, prune: bool) -> int:
 
 
 def explain(options: Options, files: Files) -> int:
-    results = requiring_a_case(_measure(find_project(Path.cwd()), options))
+    project = find_project(Path.cwd())
+    project = project.with_only(options.command, Path.cwd()) if options.command else project
+    results = requiring_a_case(_measure(project, options))
     try:
         write_file(files.json, lambda: dump_results(results))
         write_file(files.markdown, lambda: explanation.render(results, "md"))

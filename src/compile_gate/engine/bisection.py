@@ -88,6 +88,7 @@ class _Bisection:
                 against=True,
                 cases=len(self._cases),
                 room=runner.room,
+                gpus=len(runner.machine.gpus),
                 footprint_bytes=runner.expected_footprint(case.id, None),
             )
             result, inputs = run_in_workers(runner, brief, found[0], self._revision(self._good))

@@ -12,9 +12,10 @@ from compile_gate.engine.workers.process import WorkerError
 from compile_gate.engine.workspace import Workspace
 from compile_gate.records.cases import MAX_CASES, CaseSpec, pick
 from compile_gate.records.errors import UsageError
-from compile_gate.records.project import find_suites
-from compile_gate.records.protocol import Load, Loaded, Machine, Tree
+from compile_gate.records.project import find_case_files
+from compile_gate.records.protocol import Load, Loaded, Machine
 from compile_gate.records.results import Failure, Finding
+from compile_gate.records.trees import Tree
 from compile_gate.records.wording import suggest
 
 
@@ -76,7 +77,10 @@ def discover(workspace: Workspace, suites: Sequence[str], ledger: Ledger | None 
     project, options = workspace.project, workspace.options
     tree = Tree(root=str(project.root), pythonpath=project.config.pythonpath)
     load, watched = (ledger.suite, ledger.is_kept) if ledger else (workspace.launcher.load, False)
-    requests = [Load(tree=tree, suite_file=file, params=options.params, watch_inputs=watched) for file in suites]
+    requests = [
+        Load(tree=tree, suite_file=file, params=options.params, watch_inputs=watched, commands=project.commands(file))
+        for file in suites
+    ]
     outcomes = in_parallel(lambda request: _load(load, request), requests, workspace.jobs)
     errors = tuple(each for each in outcomes if isinstance(each, Failure))
     loaded = [each for each in outcomes if isinstance(each, Loaded)]
@@ -91,7 +95,12 @@ def discover(workspace: Workspace, suites: Sequence[str], ledger: Ledger | None 
         raise UsageError(f"There are more than the limit of {MAX_CASES:,} cases. Make the grids smaller.")
     ids = list(cases)
     picked = {pattern: pick(pattern, ids) for pattern in options.patterns}
-    whole = not errors and not options.params and (not options.paths or set(find_suites(project, ())) <= set(suites))
+    whole = (
+        not errors
+        and not options.command
+        and not options.params
+        and (not options.paths or set(find_case_files(project, ())) <= set(suites))
+    )
     if not errors:
         if not cases:
             raise UsageError(f"No case is declared in {', '.join(suites)}. Decorate a factory with @case.")

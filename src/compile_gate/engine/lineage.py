@@ -32,6 +32,8 @@ class Lineage:
 
 def _identity(runner: Runner, spec: CaseSpec, load: Load) -> Facts | None:
     """The calls and the numbers of a case, from its eager build alone."""
+    if spec.command:
+        return Facts(environment=runner.environment, definition=spec.definition(None))
     brief = Brief(
         spec=dataclasses.replace(spec, eager_only=True),
         runner=runner.key,

@@ -53,12 +53,15 @@ class Options:
     artifacts: Path | None = None
     refreshing: bool = False
     explaining: bool = False
+    command: tuple[str, ...] = ()  # to explain, in place of the project's cases
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", self.device):
             raise UsageError(f"--device takes auto, cpu, cuda or cuda:N, not {self.device!r}.")
         if self.runner is not None and not re.fullmatch(r"\w[\w.+-]*", self.runner):
             raise UsageError(f"--runner takes letters, digits, '.', '_' and '-', not {self.runner!r}.")
+        if self.command and self.paths:
+            raise UsageError("Give either suites, or a command after `--`.")
         if self.against and self.base:
             raise UsageError("--against and --base both name the other revision. Give one of them.")
 

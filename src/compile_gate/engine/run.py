@@ -33,7 +33,7 @@ from compile_gate.records.checks import Rules
 from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.files import NewerSchemaError
 from compile_gate.records.measurement import Missing
-from compile_gate.records.project import Project, find_suites
+from compile_gate.records.project import Project, find_case_files
 from compile_gate.records.protocol import Load
 from compile_gate.records.results import CaseResult, Failure, Finding, Loosened, Results, verdict_of
 from compile_gate.records.versions import VERSION
@@ -49,9 +49,13 @@ class Progress(Protocol):
 
 
 def suites_of(project: Project, options: Options) -> list[str]:
-    if not (suites := find_suites(project, options.paths)):
+    if options.command:
+        return [project.commands_file]
+    if not (suites := find_case_files(project, options.paths)):
         places = ", ".join(map(str, options.paths)) or str(project.root)
-        raise UsageError(f"There is no suite, a file named gate_*.py, in {places}. `compile-gate init` writes one.")
+        raise UsageError(
+            f"There is no suite, a file named gate_*.py, in {places}, and no `[[commands]]`. Run `compile-gate init`."
+        )
     return suites
 
 

@@ -15,8 +15,9 @@ from compile_gate.judge.case import judge_case
 from compile_gate.judge.evidence import Evidence
 from compile_gate.records.checks import CHECKS, TIMED, Canary, Latency, Rules
 from compile_gate.records.measurement import Measurement
-from compile_gate.records.protocol import Load, Tree
+from compile_gate.records.protocol import Load
 from compile_gate.records.results import CaseResult, Finding
+from compile_gate.records.trees import Tree
 from compile_gate.records.variants import Trait
 from compile_gate.records.versions import VERSION
 

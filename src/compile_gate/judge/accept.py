@@ -124,7 +124,7 @@ def _of_one_rank(case: CaseResult, old: Facts | None, checks: frozenset[str]) ->
         "custom",
         "outputs",
         "host_work",
-        *(("kernels", "memory") if same_graph_autotuned(new, old) else ()),
+        *(("kernels", "memory") if same_graph_autotuned(new, old) or "command" in new.definition else ()),
     } - flagged
     noisy -= {figure.check for figure in case.figures if figure.status != "unchanged"}
     noisy = {name for name in noisy if case.reference and getattr(case.reference, name) == getattr(old, name)}

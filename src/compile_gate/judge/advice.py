@@ -30,13 +30,16 @@ def _at(event: Event, check: str, message: str, fix: str, *more: str) -> Finding
 
 
 def _breaks(anatomy: Anatomy) -> Iterator[Finding]:
-    for cost in sorted(anatomy.breaks, key=lambda each: (-each.eager_time, -(each.event.per_call or 0))):
+    for cost in sorted(anatomy.breaks, key=lambda each: (-each.eager_time, -(each.event.per_call or each.met))):
         if (event := cost.event).by_design:
             continue
         message = (
             f"A graph break leaves {show(cost.eager_time, '%')} of the time eager, and is met "
             f"{plural(event.per_call or 0, 'time')} in a call: {graph_breaks.name_of(event)}."
         )
+        if anatomy.compiled_time is None:
+            met = f", met {plural(cost.met, 'time')}" if cost.met else ""
+            message = f"A graph break{met}: {graph_breaks.name_of(event)}."
         page = [f"torch's page on this kind: {cost.page}"] if cost.page else []
         yield _at(event, "graph_breaks", message, graph_breaks.fix_for(event), *page)
 
@@ -55,6 +58,8 @@ def _events(now: Measurement) -> Iterator[Finding]:
 
 def _uncompiled(anatomy: Anatomy) -> Iterator[Finding]:
     """Eager time that no break accounts for."""
+    if anatomy.compiled_time is None:
+        return
     rest = 1 - anatomy.compiled_time - sum(each.eager_time for each in anatomy.breaks)
     top = next((share for share in anatomy.shares if not share.compiled and any(share.source.identity)), None)
     if rest > _WORTH_SAYING and top and top.time > _WORTH_SAYING / 2:

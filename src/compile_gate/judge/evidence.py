@@ -71,8 +71,12 @@ class Evidence:
     refreshing: bool = False  # the measurement is about to become the baseline
 
     @property
+    def of_a_command(self) -> bool:
+        return "command" in self.now.definition
+
+    @property
     def calls(self) -> LookedAt:
-        return LookedAt(count=self.now.calls, unit="call")
+        return LookedAt(count=self.now.calls, unit="run" if self.of_a_command else "call")
 
     def finding(self, check: str, message: str, at: Event | None = None, **fields: Any) -> Finding:
         """A finding at the rule's severity, or at a milder one given in `fields`."""

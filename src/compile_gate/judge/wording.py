@@ -40,6 +40,8 @@ def describe_when(when: When | None) -> str:
 
 
 def describe_place(place: Place) -> str:
+    if place.printed and place.call is not None:
+        return f"{quote(place.path)} in step {place.call + 1}"
     when = "after the last call"
     if place.call is not None:
         when = f"{'after' if place.check == 'state' else 'of'} call {place.call + 1}"

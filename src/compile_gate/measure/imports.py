@@ -7,53 +7,22 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from urllib.parse import unquote, urlparse
 
-from compile_gate.measure import distributions, frames
+from compile_gate.measure import distributions, frames, redirect
+from compile_gate.records.commands import Modules
 from compile_gate.records.errors import GateError
 from compile_gate.records.inputs import is_installed
-from compile_gate.records.protocol import Tree
+from compile_gate.records.trees import Tree
 from compile_gate.records.wording import quote
 
-_AT_START = frozenset(sys.modules)
+_at_start = set(sys.modules)
 _IMPORT = re.compile(r"\s*(?:import|from) (\w+)")
 _NEEDS_TORCH = re.compile(r"torch(?![\w-])(?!.*extra)")
-
-
-def _moved(path: str, tree: Tree) -> str | None:
-    """Where a path in the working tree lies in the other revision's checkout."""
-    if not tree.instead_of or not tree.top or is_installed(path):
-        return None
-    real = Path(path).resolve()
-    if Path(path).is_relative_to(tree.top) or not real.is_relative_to(tree.instead_of):
-        return None
-    if real.is_relative_to(Path(sys.prefix).resolve()) and Path(sys.prefix).resolve().is_relative_to(tree.instead_of):
-        return None
-    return str(Path(tree.top, real.relative_to(tree.instead_of)))
-
-
-class _Redirect:
-    """Finds in the other revision what an editable install's own finder would find in the working tree."""
-
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next((found for finder in others if (found := finder.find_spec(name, path, target))), None)
-        if not spec or not spec.origin or not spec.has_location or not (moved := _moved(spec.origin, self._tree)):
-            return spec
-        folder = Path(moved).parents[1 if spec.submodule_search_locations is not None else 0]
-        if there := importlib.machinery.PathFinder.find_spec(name, [str(folder)]):
-            return there
-        raise ModuleNotFoundError(f"No module named {name!r} in the base revision", name=name)
 
 
 def _cache_only_installed_code() -> None:
@@ -79,18 +48,20 @@ def enter(tree: Tree, suite: Path) -> str:
         parts.insert(0, folder.name)
         folder = folder.parent
     first = [str(path) for path in (folder, *(root / each for each in tree.pythonpath)) if path.is_dir()]
-    sys.path[:] = dict.fromkeys([*first, *(_moved(entry, tree) or entry for entry in sys.path)])
-    if tree.instead_of:
-        sys.meta_path.insert(0, _Redirect(tree))
-        # torch keeps an extension that it builds on import by its name alone, so the revisions would share it.
-        os.environ["TORCH_EXTENSIONS_DIR"] = f"{tree.top}-extensions"
+    redirect.enter(tree)
+    sys.path[:] = dict.fromkeys([*first, *sys.path])
     return ".".join(parts)
+
+
+def count_from(at_start: Collection[str]) -> None:
+    """For a process that imported the user's code before the gate's."""
+    _at_start.intersection_update(at_start)
 
 
 def _new_files() -> Iterator[tuple[str, str]]:
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and name not in _AT_START and not name.startswith("compile_gate"):
+        if isinstance(file, str) and name not in _at_start and not name.startswith("compile_gate"):
             yield name, file
 
 
@@ -116,14 +87,18 @@ def _named_by_the_user() -> set[str]:
     return {name for name, file in files.items() if file and frames.is_library(file)}
 
 
-def packages() -> dict[str, str]:
+def modules() -> Modules:
+    return Modules(imported=tuple(_new_libraries()), named=tuple(_named_by_the_user()))
+
+
+def packages(used: Modules) -> dict[str, str]:
     """The packages that the project imports, and those that came with them and build on torch, with versions.
 
     The rest (HTTP clients, certificates) change every week and would rewrite every baseline.
     """
-    on_torch = (each for each in _installed(_new_libraries()) if any(map(_NEEDS_TORCH.match, each.requires or ())))
-    used = {each.name.lower(): each.version for each in (*_installed(_named_by_the_user()), *on_torch)}
-    return {name: version for name, version in sorted(used.items()) if name not in ("torch", "triton", "compile-gate")}
+    on_torch = (each for each in _installed(used.imported) if any(map(_NEEDS_TORCH.match, each.requires or ())))
+    found = {each.name.lower(): each.version for each in (*_installed(used.named), *on_torch)}
+    return {name: version for name, version in sorted(found.items()) if name not in ("torch", "triton", "compile-gate")}
 
 
 def prove_revision(tree: Tree) -> None:
@@ -131,7 +106,7 @@ def prove_revision(tree: Tree) -> None:
     if not tree.instead_of:
         return
     for name, file in _new_files():
-        if Path(file).is_absolute() and _moved(file, tree):
+        if Path(file).is_absolute() and redirect.moved(file, tree):
             raise GateError(f"The base revision imported {quote(name)} from the working tree, not from its own.")
     for distribution in _installed(_new_libraries()):
         url = json.loads(distribution.read_text("direct_url.json") or "{}").get("url", "")

@@ -13,10 +13,12 @@ import torch
 from compile_gate.measure import blame, imports, machine, ranks
 from compile_gate.measure.build import RunningBuild
 from compile_gate.measure.channel import Channel
+from compile_gate.measure.commands import launch
 from compile_gate.measure.internals import dynamo, inductor
 from compile_gate.measure.observers.inputs import InputWatch
 from compile_gate.measure.suites import Suite
 from compile_gate.records import protocol
+from compile_gate.records.commands import RunCommand
 from compile_gate.records.errors import GateError
 
 
@@ -51,7 +53,7 @@ def _after_building(suite: Suite, built: protocol.Built) -> protocol.Built:
     inductor.stop_compile_pool()
     gc.freeze()
     inputs = _held.inputs.read(_held.build.traced_code) if _held.inputs and _held.build else None
-    return dataclasses.replace(built, packages=imports.packages(), inputs=inputs)
+    return dataclasses.replace(built, packages=imports.packages(imports.modules()), inputs=inputs)
 
 
 @contextmanager
@@ -69,6 +71,8 @@ def _watching_inputs(request: protocol.Request) -> Iterator[None]:
 def _answer(request: protocol.Request, announce: Callable[[str], None]) -> object:
     if isinstance(request, protocol.Inspect):
         return machine.inspect(request)
+    if isinstance(request, RunCommand):
+        return launch.run(request)
     if isinstance(request, protocol.OpenStore):
         return ranks.open_store()
     if isinstance(request, protocol.Load):

@@ -1,9 +1,10 @@
 """The config of a project, and the rules that it gives each case."""
 
+import re
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from compile_gate.records.cases import matches, pick
 from compile_gate.records.checks import Rules
@@ -22,6 +23,38 @@ class Override(Rules):
         return {each for pattern in self.cases for each in pick(pattern, ids)}
 
 
+def _words(value: object) -> object:
+    if isinstance(value, str):
+        raise ValueError('is a list of words, which no shell reads, such as ["python", "train.py"]')
+    if isinstance(value, list) and (not value or any("\0" in str(word) for word in value)):
+        raise ValueError("needs a program, and no word with a null character")
+    return value
+
+
+def _pattern(text: str) -> str:
+    try:
+        groups = re.compile(text).groups
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"is no regular expression: {error}") from None
+    if groups != 1:
+        raise ValueError("needs one group, around the number, such as 'loss=(\\S+)'")
+    return text
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[\w.+-]+", text):
+        raise ValueError("takes letters, digits, '.', '_', '+' and '-'")
+    return text
+
+
+class Command(Table):
+    name: Annotated[str, AfterValidator(_name)]
+    run: Annotated[tuple[str, ...], BeforeValidator(_words)]
+    values: dict[str, Annotated[str, AfterValidator(_pattern)]] = Field(default_factory=dict)
+    timeout: Annotated[Microseconds, Field(gt=0)] | None = None
+    devices: Annotated[tuple[Literal["cpu", "cuda"], ...], Field(min_length=1)] = ("cpu", "cuda")
+
+
 class Config(Table):
     paths: Patterns = (".",)
     pythonpath: Patterns = (".", "src")
@@ -34,6 +67,7 @@ class Config(Table):
     cache_size: Bytes = 10 * 2**30
     rules: Rules = Field(default_factory=Rules)
     overrides: tuple[Override, ...] = ()
+    commands: tuple[Command, ...] = ()
 
     def rules_for(self, ids: Sequence[str], runner: str) -> dict[str, Rules]:
         """Each case's rules: the defaults, then every override that names it, in order."""

@@ -82,10 +82,14 @@ class Event(Counts):
 
 
 class Coverage(Counts):
-    """Per call: how often compiled graphs ran, and how many operators ran outside them."""
+    """Per call: how often compiled graphs ran, and how many operators ran outside them.
+
+    A command is one call. What it runs outside graphs is not seen, so what it runs inside them is counted.
+    """
 
     graph_runs: float
-    outside_ops: float
+    outside_ops: float | None
+    inside_ops: float | None = None
     outside: dict[str, float] = field(default_factory=dict)
 
 
@@ -155,6 +159,7 @@ class OutputSketch(Counts):
     rms: float = 0.0
     sums: tuple[float, ...] = ()  # with seeded signs, and scaled so that each moves by about the RMS of a change
     rounding: float | None = None  # how far a correct compiled build lay from eager, as a share of the RMS
+    resolution: float = 0.0  # for a number that a command prints: what its last digit is worth
 
 
 class Outputs(Record):
@@ -294,6 +299,7 @@ class BreakCost(Counts):
     event: Event
     eager_time: float  # the share of a call that runs eagerly because of it
     page: str = ""  # torch's, on this kind of break
+    met: int = 0  # for a command, whose time is not divided: how often the graph before it ran
 
 
 class FrameCompile(Record):
@@ -307,7 +313,7 @@ class FrameCompile(Record):
 class Anatomy(Counts):
     """What `explain` adds. Times are shares of a call under the profiler, which makes Python look slower than it is."""
 
-    compiled_time: float
+    compiled_time: float | None  # None for a command
     shares: tuple[Share, ...]
     breaks: tuple[BreakCost, ...]
     compiles: tuple[FrameCompile, ...]
@@ -333,7 +339,9 @@ class Measurement(Facts):
     @property
     def compiled_share(self) -> float | None:
         """The share of the eager build's operators that the compiled build runs inside graphs."""
-        if self.coverage is None or self.eager_profile is None or not self.eager_profile.operators:
+        if self.coverage is None or self.coverage.outside_ops is None:
+            return None
+        if self.eager_profile is None or not self.eager_profile.operators:
             return None
         replayed = self.cudagraphs is not None and self.cudagraphs.replays_per_call > 0
         feeding = sum(self.coverage.outside.get(name, 0) for name in _FEEDING_A_GRAPH) if replayed else 0

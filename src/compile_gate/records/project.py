@@ -1,5 +1,6 @@
 """Finding the project's root, its config and its suite files."""
 
+import itertools
 import os
 import re
 import sys
@@ -7,9 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from compile_gate.records.config import Config
+from compile_gate.records.cases import CaseSpec, CommandSpec
+from compile_gate.records.config import Command, Config
 from compile_gate.records.errors import UsageError
 from compile_gate.records.files import MAX_SMALL_BYTES, decode, read_bytes, validate
+from compile_gate.records.record import Location
 from compile_gate.records.wording import suggest
 
 if sys.version_info >= (3, 11):
@@ -18,6 +21,7 @@ else:
     import tomli as tomllib
 
 CONFIG_FILES = ("compile-gate.toml", "pyproject.toml")
+_COMMAND_HEADER = re.compile(r"\s*\[\[(.*gate.*\.)?\s*commands\s*\]\]")
 _NOT_SEARCHED = {"node_modules", "site-packages", "__pycache__", "build", "dist"}
 
 
@@ -26,6 +30,36 @@ class Project:
     root: Path
     config: Config
     config_file: Path | None = None
+
+    @property
+    def commands_file(self) -> str:
+        """What stands for the commands in a list of suite files."""
+        return self.config_file.name if self.config_file else CONFIG_FILES[0]
+
+    def commands(self, file: str) -> tuple[CaseSpec, ...]:
+        """The cases of `[[commands]]`, if that is the file."""
+        if file != self.commands_file or not self.config.commands:
+            return ()
+        has_text = self.config_file and self.config_file.is_file()
+        lines = decode(self.config_file.read_bytes(), file, "").split("\n") if self.config_file and has_text else []
+        headers = [number for number, line in enumerate(lines, 1) if _COMMAND_HEADER.match(line)]
+        return tuple(
+            CaseSpec(
+                id=f"commands/{command.name}",
+                suite_file=file,
+                location=Location(file=file, line=line),
+                devices=command.devices,
+                timeout_s=command.timeout and command.timeout / 1e6,
+                command=CommandSpec(run=command.run, values=command.values),
+            )
+            for command, line in zip(self.config.commands, itertools.chain(headers, itertools.repeat(1)), strict=False)
+        )
+
+    def with_only(self, run: Sequence[str], folder: Path) -> "Project":
+        """For a command that is given on the command line, in this folder. The rules and the timeouts still hold."""
+        script = next((word for word in run if word.endswith(".py")), run[0])
+        command = Command(name=re.sub(r"[^\w.+-]", "_", Path(script).stem) or "command", run=tuple(run))
+        return Project(folder.resolve(), self.config.model_copy(update={"commands": (command,)}))
 
 
 def _remedy(text: str, error: str) -> str:
@@ -79,7 +113,8 @@ def find_project(start: Path) -> Project:
     return Project(start, Config())
 
 
-def _walk(top: Path) -> list[Path]:
+def python_files(top: Path) -> list[Path]:
+    """But for those of environments, of builds and of other projects."""
     found = []
     for folder, folders, files in os.walk(top):
         folders[:] = [
@@ -89,7 +124,7 @@ def _walk(top: Path) -> list[Path]:
             and name not in _NOT_SEARCHED
             and not any(Path(folder, name, sign).exists() for sign in ("pyvenv.cfg", "conda-meta", CONFIG_FILES[0]))
         ]
-        found += [Path(folder, name) for name in files if name.startswith("gate_") and name.endswith(".py")]
+        found += [Path(folder, name) for name in files if name.endswith(".py")]
     return found
 
 
@@ -98,7 +133,7 @@ def find_suites(project: Project, paths: Sequence[Path]) -> list[str]:
     found: set[Path] = set()
     for path in paths or [project.root / each for each in project.config.paths]:
         if path.is_dir():
-            found.update(_walk(path.resolve()))
+            found.update(file for file in python_files(path.resolve()) if file.name.startswith("gate_"))
         elif not path.exists():
             raise UsageError(f"{path}: no such file or folder.")
         elif path.name.startswith("gate_") and path.suffix == ".py":
@@ -106,3 +141,12 @@ def find_suites(project: Project, paths: Sequence[Path]) -> list[str]:
         else:
             raise UsageError(f"{path}: a suite is a file named gate_*.py. Rename it.")
     return sorted(os.path.relpath(path, project.root) for path in found)
+
+
+def find_case_files(project: Project, paths: Sequence[Path]) -> list[str]:
+    """The suite files, and the config if it has commands and no path is given that leaves it out."""
+    config = project.root / project.commands_file
+    others = [path for path in paths if path.resolve() != config]
+    suites = find_suites(project, others) if others or not paths else []
+    is_meant = not paths or any(config.is_relative_to(path.resolve()) for path in paths)
+    return [*suites, *([project.commands_file] if project.config.commands and is_meant else [])]

@@ -7,10 +7,12 @@ from dataclasses import field
 from typing import Literal
 
 from compile_gate.records.cases import CaseSpec
+from compile_gate.records.commands import RunCommand
 from compile_gate.records.inputs import Inputs
 from compile_gate.records.measurement import Environment, Event, Parting
 from compile_gate.records.record import Location, Record
 from compile_gate.records.sources import Origin, Source
+from compile_gate.records.trees import Tree
 from compile_gate.records.values import Comparison, Place
 from compile_gate.records.variants import Variant
 
@@ -47,20 +49,12 @@ class Machine(Record):
     problems: tuple[str, ...] = ()
 
 
-class Tree(Record):
-    """A revision's files. `instead_of` is the working tree, where `top` is a checkout of another revision."""
-
-    root: str
-    pythonpath: tuple[str, ...] = ()
-    top: str | None = None
-    instead_of: str | None = None
-
-
 class Load(Record):
     tree: Tree
     suite_file: str
     params: dict[str, tuple[str, ...]] = field(default_factory=dict)
     watch_inputs: bool = False  # of the suite, and of the builds that its workers make
+    commands: tuple[CaseSpec, ...] = ()  # if the file is the config, whose cases need no import
 
 
 class Loaded(Record):
@@ -299,4 +293,4 @@ BuildRequest = (
     | Follow
     | TryRegion
 )
-Request = Fork | Reap | Serve | Inspect | Load | OpenStore | Prepare | BuildRequest
+Request = Fork | Reap | Serve | Inspect | Load | RunCommand | OpenStore | Prepare | BuildRequest

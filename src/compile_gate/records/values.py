@@ -24,6 +24,7 @@ class Place(Record):
     path: str
     call: int | None
     pass_index: int = 0
+    printed: bool = False  # by a command; `call` then counts the numbers of that name
 
 
 class Distance(Record):

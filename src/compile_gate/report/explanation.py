@@ -71,6 +71,10 @@ def picture_lines(shares: Sequence[Share]) -> list[str]:
 
 
 def summary(case: CaseResult, anatomy: Anatomy) -> str:
+    if anatomy.compiled_time is None:
+        cost = case.measurement.compile_cost if case.measurement else None
+        compiled = f"{plural(cost.graphs, 'graph')} in {show(cost.time_s * 1e6, 'us')}" if cost else "its graphs"
+        return f"It compiled {compiled}, and has {plural(len(anatomy.breaks), 'graph break')}."
     facts = [f"{show(anatomy.compiled_time, '%')} of its time runs compiled"]
     facts += [f"and {share} of its operators"] if (share := view.compiled(case)) else []
     latency, speedup = view.figure_row(case, "latency").now, view.figure_row(case, "speedup").now.partition(" ")[0]
@@ -108,8 +112,10 @@ def _case_lines(case: CaseResult) -> Iterator[str]:
     yield from ("", one_line(case.id + (f": skipped, since {case.skip_reason}" if case.skip_reason else "")))
     yield from (line for error in case.errors for line in plain.error_lines(error))
     if anatomy:
-        yield from (f"  {summary(case, anatomy)}", "", "  Time by module (█ compiled, ░ eager)")
-        yield from (f"    {line}" for line in picture_lines(anatomy.shares))
+        yield f"  {summary(case, anatomy)}"
+        if anatomy.shares:
+            yield from ("", "  Time by module (█ compiled, ░ eager)")
+            yield from (f"    {line}" for line in picture_lines(anatomy.shares))
         for title, rows in (("Time by line", line_rows(anatomy)), (compile_title(case), compile_rows(anatomy))):
             yield from ("", f"  {title}", *plain.table(rows, "    ")) if rows[1:] else ()
     yield from ("", "  What to fix, in order") if case.findings else ()

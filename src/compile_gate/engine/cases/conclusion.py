@@ -118,6 +118,10 @@ def unmeasured(brief: Brief, known: Known, failed: Failed) -> CaseResult:
     return _result(brief, (finding, *notes), () if finding.severity == "fail" else (error,), checks=ended, new=new)
 
 
+def _ranks(known: Known, variant: Variant) -> range:
+    return range(1 + len(known.counted[variant].other_ranks))
+
+
 def _joined(known: Known, subject: Variant, eager: Variant, rank: int) -> Measurement:
     """What one revision's subject counted, with what only its eager build can count."""
     found, from_eager = (
@@ -182,7 +186,7 @@ def _base_facts(brief: Brief, known: Known, now: Measurement, rank: int) -> Fact
 def _judged(brief: Brief, known: Known, now: Measurement, pairing: Pairing) -> tuple[CaseResult, More | None]:
     before = brief.stored
     if pairing == "against":
-        before = of_ranks([_base_facts(brief, known, each, rank) for rank, each in enumerate(by_rank(now))])
+        before = of_ranks([_base_facts(brief, known, now, rank) for rank in _ranks(known, of_base(brief.subject))])
     final = time_is_spent(brief, known)
     judgement = judge_case(
         Evidence(now, before, brief.rules, brief.checks, brief.cases, pairing, final, brief.refreshing)
@@ -205,7 +209,7 @@ def _judged(brief: Brief, known: Known, now: Measurement, pairing: Pairing) -> t
 
 def judged(brief: Brief, known: Known) -> tuple[CaseResult, More | None]:
     """The result if the case ends now, and the further times that the judge would like."""
-    now = of_ranks([_measurement(brief, known, rank) for rank in range(brief.spec.processes)])
+    now = of_ranks([_measurement(brief, known, rank) for rank in _ranks(known, brief.subject)])
     result, more = _judged(brief, known, now, None if known.base == "absent" else brief.pairing)
     failed = {each.check for each in result.findings if each.severity == "fail" and each.acceptable}
     convicts = bool(failed if brief.pairing == "against" else failed & TIMED)

@@ -1,44 +1,25 @@
-"""One case of a command: its plan, executed in workers, and the logs and traces that it leaves if it fails."""
+"""One case of a run: executed in workers, and tried on the base revision if it fails."""
 
 import dataclasses
-import shutil
 from contextlib import closing
 from pathlib import Path
 
 from compile_gate.engine.cases import base_notes, conclusion, planner
+from compile_gate.engine.cases.artifacts import keep_artifacts
 from compile_gate.engine.cases.brief import Brief
 from compile_gate.engine.cases.executor import Executor
 from compile_gate.engine.cases.locate import located
 from compile_gate.engine.cases.worker_host import WorkerHost
+from compile_gate.engine.commands.run_command import run_command
 from compile_gate.engine.discovery import elsewhere, unmet
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.judge import inheritance
-from compile_gate.records.baselines import relative_path
 from compile_gate.records.errors import UsageError
 from compile_gate.records.inputs import Inputs, combined
 from compile_gate.records.protocol import Load
 from compile_gate.records.results import CaseResult
-
-
-def _keep_artifacts(host: WorkerHost, result: CaseResult, artifacts: Path) -> CaseResult:
-    name = relative_path(result.runner, result.id).with_suffix("")
-    folder = artifacts / name
-    shutil.rmtree(folder, ignore_errors=True)
-    failed = any(finding.severity == "fail" and finding.check != "baseline" for finding in result.findings)
-    blind = result.measurement is not None and any(missing.blind for missing in result.measurement.missing)
-    if not failed and not blind and not result.errors:
-        return result
-    try:
-        folder.mkdir(parents=True)
-        for label, text in host.logs.items():
-            (folder / f"{label.replace(',', '').replace(' ', '-')}.log").write_text(text, encoding="utf-8")
-        if failed and host.trace_dir.is_dir():
-            shutil.copytree(host.trace_dir, folder, dirs_exist_ok=True)
-    except OSError:
-        return result
-    return dataclasses.replace(result, artifacts=name.as_posix())
 
 
 def _tried_on_the_base(runner: Runner, brief: Brief, result: CaseResult, base: BaseRevision) -> CaseResult:
@@ -66,6 +47,20 @@ def _tried_on_the_base(runner: Runner, brief: Brief, result: CaseResult, base: B
     return base_notes.added(result, base_notes.cannot_acquit(doubt)) if doubt else result
 
 
+def _run_workload(
+    runner: Runner, brief: Brief, load: Load, base: BaseRevision | None, artifacts: Path | None
+) -> tuple[CaseResult, Inputs | None]:
+    host = WorkerHost(runner, brief, load, base, traced=artifacts is not None)
+    with runner.workspace.heartbeat.watched(host.activity), closing(host):
+        result = planner.run_case(brief, Executor(host).execute)
+        result = dataclasses.replace(result, seconds=result.seconds | {"waiting": round(host.waited_s, 2)})
+        result = keep_artifacts(result, artifacts, host.logs, host.trace_dir) if artifacts else result
+        if artifacts and result.artifacts:
+            seconds = runner.workspace.project.config.locate_timeout / 1e6
+            result = located(host, brief, result, seconds, artifacts / result.artifacts)
+    return result, combined(host.inputs.values()) if host.inputs else None
+
+
 def run_in_workers(
     runner: Runner, brief: Brief, load: Load, base: BaseRevision | None = None, artifacts: Path | None = None
 ) -> tuple[CaseResult, Inputs | None]:
@@ -74,14 +69,7 @@ def run_in_workers(
         return conclusion.not_for_this_device(brief, reason), None
     if reason := unmet(brief.spec):
         return conclusion.skipped(brief, reason), None
-    host = WorkerHost(runner, brief, load, base, traced=artifacts is not None)
-    with runner.workspace.heartbeat.watched(host.activity), closing(host):
-        result = planner.run_case(brief, Executor(host).execute)
-        result = dataclasses.replace(result, seconds=result.seconds | {"waiting": round(host.waited_s, 2)})
-        result = _keep_artifacts(host, result, artifacts) if artifacts else result
-        if artifacts and result.artifacts:
-            seconds = runner.workspace.project.config.locate_timeout / 1e6
-            result = located(host, brief, result, seconds, artifacts / result.artifacts)
+    result, inputs = (run_command if brief.spec.command else _run_workload)(runner, brief, load, base, artifacts)
     if base and brief.pairing:
         result = _tried_on_the_base(runner, brief, result, base)
-    return result, combined(host.inputs.values()) if host.inputs else None
+    return result, inputs

@@ -18,7 +18,8 @@ from compile_gate.records.config import Config
 from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.inputs import Inputs
 from compile_gate.records.project import CONFIG_FILES, Project, find_suites, parse_config
-from compile_gate.records.protocol import Load, Refusal, Tree
+from compile_gate.records.protocol import Load, Refusal
+from compile_gate.records.trees import Tree
 
 T = TypeVar("T")
 
@@ -39,16 +40,20 @@ class BaseRevision:
     def baseline(self, runner: str, case_id: str) -> Baseline | None:
         return readable_baseline(self.baseline_files.get(self._store.path(runner, case_id).resolve()))
 
-    @cached_property
+    @property
     def config(self) -> Config:
+        return self._project.config
+
+    @cached_property
+    def _project(self) -> Project:
         for path in (self._workspace.project.root / name for name in CONFIG_FILES):
             try:
                 data = self.revision.files(path).get(path)
                 if data is not None and (config := parse_config(data, path.name)):
-                    return config
+                    return Project(self._root, config, self._root / path.name)
             except UsageError:
                 continue
-        return Config()
+        return Project(self._root, Config())
 
     @cached_property
     def changed_files(self) -> dict[Path, str]:
@@ -84,13 +89,15 @@ class BaseRevision:
     def _request(self, suite_file: str) -> Load:
         pythonpath, top = self._workspace.project.config.pythonpath, str(self._layout.folder)
         tree = Tree(root=str(self._root), pythonpath=pythonpath, top=top, instead_of=str(self.revision.top))
-        return Load(tree=tree, suite_file=suite_file, params=self._workspace.options.params, watch_inputs=True)
+        params, commands = self._workspace.options.params, self._project.commands(suite_file)
+        return Load(tree=tree, suite_file=suite_file, params=params, watch_inputs=True, commands=commands)
 
     def suites(self) -> list[str]:
-        """The suite files that its own config names."""
+        """The suite files that its own config names, and that config if it has commands."""
         self._once("", self._lay_out)
         paths = [path for each in self.config.paths if (path := self._root / each).exists()]
-        return find_suites(Project(self._root, self.config), paths) if paths else []
+        commands = [self._project.commands_file] if self.config.commands else []
+        return [*(find_suites(self._project, paths) if paths else []), *commands]
 
     def cases_in(self, suite_file: str) -> dict[str, CaseSpec]:
         self._once("", self._lay_out)
@@ -99,6 +106,8 @@ class BaseRevision:
 
     def _file_of(self, case_id: str, beside: str) -> str | None:
         """The suite that would have the case: in the same folder as the file `beside`, or wherever it was before."""
+        if any(spec.id == case_id for spec in self._project.commands(self._project.commands_file)):
+            return self._project.commands_file
         name = f"gate_{case_id.partition('/')[0]}.py"
         places = itertools.chain([(self._root / beside).with_name(name)], self._root.rglob("gate_*.py"))
         return next(

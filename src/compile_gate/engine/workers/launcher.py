@@ -135,6 +135,8 @@ class Launcher:
 
     def load(self, request: Load) -> Loaded:
         """Import a suite, and keep the process as the server of its workers if it is safe to fork."""
+        if request.commands:
+            return Loaded(cases=request.commands)
         worker, loaded = self._loaded(request, "")
         serves = self._ready() and worker.ask(Serve(), bool, self._import_timeout_s)
         if not serves:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from compile_gate.judge.amounts import Amount, diff
 from compile_gate.judge.evidence import Evidence, Headline, Outcomes
 from compile_gate.judge.wording import describe_when
-from compile_gate.records.measurement import Event, Facts, Measurement
+from compile_gate.records.measurement import Coverage, Event, Facts, Measurement
 from compile_gate.records.quantities import show
 from compile_gate.records.results import Finding
 from compile_gate.records.wording import quote
@@ -37,7 +37,7 @@ _FEW_OPERATORS = 20
 
 def describe_fault(evidence: Evidence, event: Event) -> Finding:
     now, (message, fix), details = evidence.now, _FAULTS[event.kind], event.details
-    if event.kind == "limit":
+    if event.kind == "limit" and not evidence.of_a_command:
         details = (f"On {describe_when(event.when)}: {'; '.join(details)}.",)
     elif event.kind == "nothing" and (details or now.graph_breaks or len(now.fallbacks or ()) > 1):
         fix = ""
@@ -60,6 +60,7 @@ def mostly_eager(now: Measurement) -> Finding | None:
     """
     if now.fallbacks or not now.coverage or not now.eager_profile or not now.eager_profile.operators:
         return None
+    assert now.coverage.outside_ops is not None
     outside = now.coverage.outside_ops - (now.profile.optimizer_operators if now.profile else 0)
     if outside < _FEW_OPERATORS or 2 * outside <= now.eager_profile.operators - now.eager_profile.optimizer_operators:
         return None
@@ -75,6 +76,14 @@ def mostly_eager(now: Measurement) -> Finding | None:
     )
 
 
+def _inside_graphs(evidence: Evidence, now: Coverage, before: Coverage | None) -> Outcomes:
+    """For a command. A smaller model lowers this too, so it only warns."""
+    rule, earlier = evidence.rules.fallback, before.inside_ops if before else None
+    name, fix = "operators run in graphs", "If the command does as much as before, a part is no longer compiled."
+    amount = Amount("fallback", name, now.inside_ops or 0, earlier, rule.tolerance, rule.floor, higher_is_better=True)
+    yield from amount.judge(evidence, excused=bool(evidence.now.fallbacks), severity="warn", fix=fix)
+
+
 def judge(evidence: Evidence, check: str) -> Outcomes:
     now, rule = evidence.now, evidence.rules.fallback
     for event in now.fallbacks or ():
@@ -84,6 +93,9 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     yield evidence.calls
     before = evidence.before.coverage if evidence.before else None
     yield from evidence.unrecorded("fallback", before)
+    if now.coverage.outside_ops is None:
+        yield from _inside_graphs(evidence, now.coverage, before)
+        return
     if (evidence.refreshing or before is None) and (warning := mostly_eager(now)):
         yield warning
     fewer_graphs = lost_a_graph(evidence)
@@ -104,5 +116,7 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
 
 
 def headlines(facts: Facts) -> Iterator[Headline]:
-    if facts.coverage:
+    if facts.coverage and facts.coverage.inside_ops is not None:
+        yield Headline(name="operators run in graphs", value=facts.coverage.inside_ops, higher_is_better=True)
+    if facts.coverage and facts.coverage.outside_ops is not None:
         yield Headline(name="operators outside graphs", value=facts.coverage.outside_ops)

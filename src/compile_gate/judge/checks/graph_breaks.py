@@ -7,7 +7,6 @@ from compile_gate.judge.evidence import Evidence, Gap, Headline, Outcomes
 from compile_gate.judge.known import judge_events, total, unmatched
 from compile_gate.records.measurement import Event, Facts
 from compile_gate.records.results import Figure, Finding, Status
-from compile_gate.records.variants import Trait
 from compile_gate.records.wording import plural, quote
 
 _EPSILON = 0.005  # counts per call are rounded
@@ -96,7 +95,7 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
 
     now, before = of_the_users(evidence.now), of_the_users(evidence.before)
     yield from judge_events(evidence, "graph_breaks", "graph break", now, before, describe)
-    if now is not None and Trait.WORKLOAD in evidence.now.traits:
+    if now is not None and not evidence.of_a_command:
         yield from _met_more_often(evidence, now, before)
     if by_design := [event for event in evidence.now.graph_breaks or () if event.by_design]:
         message = f"Not counted: {plural(total(by_design), 'graph break')} that FSDP2 or DDP makes by design."

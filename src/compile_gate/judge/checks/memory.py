@@ -8,6 +8,9 @@ from compile_gate.judge.evidence import Evidence, Headline, Outcomes
 from compile_gate.records.measurement import Facts
 from compile_gate.records.quantities import show
 
+# A whole process's peak holds the compiler's own memory, and on a GPU the buffer with which Inductor times kernels.
+_FLOOR_OF_A_COMMAND = 256 * 2**20
+
 
 def _leak(evidence: Evidence, now: float, before: float | None) -> Outcomes:
     rule = evidence.rules.memory
@@ -30,6 +33,11 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     yield evidence.calls
     yield from evidence.unrecorded("memory", before)
     was_working, was_peak = (before.working_bytes, before.peak_bytes) if before else (None, None)
+    if evidence.of_a_command:
+        floor = rule.floor if "floor" in rule.model_fields_set else _FLOOR_OF_A_COMMAND
+        peak = Amount("memory", "peak memory", now.peak_bytes, was_peak, rule.tolerance, floor, "B", most=rule.max)
+        yield from peak.judge(evidence)
+        return
     working = Amount("memory", "memory per call", now.working_bytes, was_working, rule.tolerance, rule.floor, "B")
     peak = Amount("memory", "peak memory", now.peak_bytes, was_peak, rule.tolerance, rule.floor, "B", most=rule.max)
     # A change of dtype leaves the graph's size alone too, but moves memory by more than other kernels would.
@@ -42,7 +50,8 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
 
 def headlines(facts: Facts) -> Iterator[Headline]:
     if facts.memory:
-        yield Headline(name="memory per call", value=facts.memory.working_bytes, unit="B")
+        if "command" not in facts.definition:
+            yield Headline(name="memory per call", value=facts.memory.working_bytes, unit="B")
         yield Headline(name="peak memory", value=facts.memory.peak_bytes, unit="B")
         if facts.memory.leaked_bytes is not None:
             yield Headline(name="memory that each call leaks", value=facts.memory.leaked_bytes, unit="B")

@@ -48,7 +48,7 @@ def _moved(evidence: Evidence, now: OutputSketch, before: OutputSketch) -> str |
         return f"has {now.elements:,} elements in a pass, where it had {before.elements:,}"
     tolerance = _tolerance(evidence, now, before)
     for index, (ours, theirs) in enumerate(zip(now.steps, before.steps, strict=True)):
-        if abs(ours - theirs) > tolerance * (abs(theirs) + 0.1 * _rms(before.steps)) + _ATOL:
+        if abs(ours - theirs) > tolerance * (abs(theirs) + 0.1 * _rms(before.steps)) + _ATOL + 1.01 * now.resolution:
             step = round(index * (now.elements - 1) / max(len(now.steps) - 1, 1)) + 1
             return f"went from {theirs:.6g} to {ours:.6g}" + (f" in step {step}" if now.elements > 1 else "")
     change = max(_rms([a - b for a, b in zip(now.sums, before.sums, strict=True)]), abs(now.rms - before.rms))

@@ -48,10 +48,11 @@ def _specialised(evidence: Evidence, now: Shapes, before: Shapes) -> Outcomes:
 def judge(evidence: Evidence, check: str) -> Outcomes:
     def describe(event: Event, opening: str = "Recompile") -> Finding:
         why, *others = (*event.details, "")
+        when = "" if evidence.of_a_command else f" on {describe_when(event.when)}"
         times = f", {event.count:g} times" if event.count > 1 else ""
         return evidence.finding(
             "recompiles",
-            f"{opening} on {describe_when(event.when)}{times}: {why}.",
+            f"{opening}{when}{times}: {why}.",
             event,
             details=tuple(f"Also: {other}." for other in others if other),
             fix=_FIXES.get(event.kind, ""),

@@ -31,6 +31,7 @@ class CompiledFrame:
 
     original: CodeType
     running: CodeType
+    runs: int = 0  # of its graph
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Graph:
     position: Position
     hash: str
     operators: tuple[tuple[str, graphs.NodeSource], ...]  # those that give tensors, by name
+    dtypes: frozenset[str] = frozenset()  # of those tensors
+    frame: CompiledFrame | None = None
 
 
 def _nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
@@ -147,9 +150,9 @@ class Watch:
                     stop_caching_graphs(undo)
                 autotuned = _is_on(compiler, "max_autotune", "max_autotune_gemm")
                 cpp_wrapper, digest = _is_on(compiler, "cpp_wrapper"), programs.of_graph(module)
-                operators = graphs.tensor_operators(nodes)
+                contents = (graphs.tensor_operators(nodes), graphs.dtypes(nodes), self._frame)
                 described.append(
-                    Graph(len(nodes), len(output.guards), autotuned, cpp_wrapper, self.position, digest, operators)
+                    Graph(len(nodes), len(output.guards), autotuned, cpp_wrapper, self.position, digest, *contents)
                 )
             with while_compiling():
                 compiled = compile_graph(output, module, *args, **kwargs)
@@ -223,7 +226,9 @@ class Watch:
                 self.runs_in_calls += 1
                 self.optimized_runs += optimized
             self.running = graph
-            self.ops_run += graph.ops if graph else 0
+            if graph and graph.frame:
+                self.ops_run += graph.ops
+                graph.frame.runs += 1
             try:
                 if not self.profiling:
                     return compiled(*args, **kwargs)

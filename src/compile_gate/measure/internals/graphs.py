@@ -68,6 +68,10 @@ def tensor_operators(nodes: Sequence[fx.Node]) -> tuple[tuple[str, NodeSource], 
     return tuple((name.removesuffix(".default"), source_of(node)) for name, node in named)
 
 
+def dtypes(nodes: Sequence[fx.Node]) -> frozenset[str]:
+    return frozenset(str(node.meta["example_value"].dtype).removeprefix("torch.") for node in nodes if _is_tensor(node))
+
+
 def all_graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
     """With the bodies of its checkpoints, conditions and autograd functions."""
     return [part for part in module.modules() if isinstance(part, fx.GraphModule)]

@@ -23,7 +23,11 @@ KERNEL_RANGE = "compile_gate::kernel::"
 def configure(compile_threads: int) -> None:
     if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
         config.compile_threads = compile_threads
-    # Remembered shapes would make the second run recompile less than the first.
+    forget_shapes_between_runs()
+
+
+def forget_shapes_between_runs() -> None:
+    """Remembered shapes would make the second run recompile less than the first."""
     torch._dynamo.config.automatic_dynamic_local_pgo = False
 
 

@@ -81,7 +81,7 @@ def check_fit(program: ExportedProgram, example: Call, call: Call) -> None:
     for (path, value), (_, model) in zip(ours, theirs, strict=True):
         if isinstance(value, torch.Tensor) and isinstance(model, torch.Tensor) and value.dtype != model.dtype:
             raise ValueError(f"{pytree.keystr(path)} is {value.dtype}, and not {model.dtype}")
-    program._check_input_constraints(ours)  # type: ignore[no-untyped-call]
+    program._check_input_constraints(ours)
 
 
 def settings_for(compile_kwargs: Mapping[str, Any]) -> dict[str, Any]:

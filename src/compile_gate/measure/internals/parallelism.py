@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 # While a module computes, FSDP2 swaps gathered parameters in for its shards. These are its records of them, by name.
-_sharded: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_sharded: Any = WeakIdKeyDictionary()
 
 
 def _groups(module: Any) -> Iterator[Any]:

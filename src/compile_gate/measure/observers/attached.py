@@ -11,7 +11,10 @@ from compile_gate.measure.observers.captures import Captures
 
 
 class Observers:
-    """They listen from now until `undo` closes. The `read` functions beside this file turn their notes into records."""
+    """They listen from now until `undo` closes. The `read` functions beside this file turn their notes into records.
+
+    If `passive`, they leave torch's count of peak memory alone, which the process may print.
+    """
 
     def __init__(
         self,
@@ -20,6 +23,7 @@ class Observers:
         while_compiling: Callable[[], AbstractContextManager[None]] = nullcontext,
         *,
         cold: bool = False,
+        passive: bool = False,
     ) -> None:
         self.dynamo = dynamo.Watch(undo, while_compiling)
         self.packages = packages.watch(undo, self.dynamo)
@@ -27,7 +31,7 @@ class Observers:
         self.code_hashes = inductor.watch_code(undo)
         self.buffer_sources = kernel_sources.watch(undo)
         self.cache_bypasses = caches.watch_bypasses(undo)
-        self.captures = Captures(undo, device)
+        self.captures = Captures(undo, device, sizing_pools=not passive)
         self.warnings = library_warnings.listen(undo)
         self.cold = cold
         self.compile_s: float | None = None  # whoever times the calls may know this better than Dynamo does

@@ -21,7 +21,8 @@ class Captures:
     really needs is allocated while it is captured, so it is measured then.
     """
 
-    def __init__(self, undo: ExitStack, device: torch.device) -> None:
+    def __init__(self, undo: ExitStack, device: torch.device, *, sizing_pools: bool = True) -> None:
+        self._sizing_pools = sizing_pools
         self.replays = 0
         self.captures = 0
         self._start: dict[object, int] = {}
@@ -37,7 +38,8 @@ class Captures:
         def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
             self.captures += 1
             self._allocated_at_begin = requested_bytes("current")
-            torch.cuda.reset_peak_memory_stats()
+            if self._sizing_pools:
+                torch.cuda.reset_peak_memory_stats()
             begin(graph, *args, **kwargs)
 
         @functools.wraps(end)

@@ -40,6 +40,13 @@ def _native_libraries() -> set[str]:
     return set()
 
 
+def loaded() -> Inputs:
+    """The code that the process has loaded, which needs no watch."""
+    modules = {file for file in frames.loaded_files() if file.startswith(os.sep)}
+    sources = {file for file in modules if file.endswith(".py") and not frames.is_library(file)}
+    return Inputs(files=tuple((modules | _native_libraries()) - sources), sources=tuple(sources))
+
+
 class InputWatch:
     """Python's audit events give the files. A hook for them cannot be removed, so there is one watch for a process."""
 
@@ -104,9 +111,9 @@ class InputWatch:
 
     def read(self, traced: Iterable[CodeType] = ()) -> Inputs:
         """All that the process has read so far. `traced` is the code that Dynamo read without running it."""
-        modules = set(frames.loaded_files())
-        sources = {file for file in modules if file.endswith(".py") and not frames.is_library(file)}
-        files = (modules | _native_libraries() | self._probed) - sources
+        code_files = loaded()
+        sources = set(code_files.sources)
+        files = {*code_files.files, *self._probed} - sources
         called = (entry.code for entry in self._profiler.getstats() if isinstance(entry.code, CodeType))
         functions = (code for code in (*called, *traced) if code.co_flags & inspect.CO_OPTIMIZED)
         folders, unseen = set(), set()
@@ -126,7 +133,7 @@ class InputWatch:
                     files.add(path)
         return Inputs(
             files=tuple(file for file in files if file.startswith(os.sep) and "__pycache__" not in file),
-            sources=tuple(file for file in sources if file.startswith(os.sep)),
+            sources=code_files.sources,
             ran=tuple({(code.co_filename, code.co_firstlineno) for code in functions if code.co_filename in sources}),
             folders=tuple(folders),
             module_folders=tuple(searched),

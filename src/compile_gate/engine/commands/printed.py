@@ -1,0 +1,86 @@
+"""What a command printed: the numbers that its `values` name, and the end of its log."""
+
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+
+from compile_gate.judge.steps import Number, Series
+from compile_gate.records.errors import GateError
+from compile_gate.records.inputs import is_installed
+from compile_gate.records.record import Location
+from compile_gate.records.wording import quote
+
+_LOG_BYTES = 256 * 2**10
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_EXCEPTION = re.compile(
+    r"^(?:\[rank\d+\]: )?((?!.*ChildFailedError)[\w.]*(?:Error|Exception|Unsupported)\b.*)", re.MULTILINE
+)
+
+
+def _decimal(name: str, text: str) -> Decimal:
+    try:
+        float(word := text.strip("'\"()[]{},;:%").removesuffix("."))
+        return Decimal(word)
+    except (InvalidOperation, ValueError):
+        raise GateError(f"the pattern of {quote(name)} matched {quote(text[:60])}, which is not a number") from None
+
+
+def _series(name: str, texts: list[str]) -> Series:
+    """Zeros at a number's end may be left out, so its last digit is told from the longest of the series."""
+    numbers = [_decimal(name, text) for text in texts]
+    finite = [each.as_tuple() for each in numbers if each.is_finite()]
+    places, digits = min((int(e.exponent) for e in finite), default=0), max((len(e.digits) for e in finite), default=0)
+
+    def resolution(number: Decimal) -> float:
+        is_exact = not places or not math.isfinite(number)  # whole numbers are counts
+        return 0.0 if is_exact else float(Decimal(1).scaleb(max(places, number.adjusted() - digits + 1, -300)))
+
+    return [Number(value=float(each), resolution=resolution(each)) for each in numbers]
+
+
+class Printed:
+    """Each rank that a launcher started has its own two files. What the launcher printed counts as the first rank's."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.ranks = sorted(int(file.suffix[1:]) for file in folder.glob("stdout.*"))
+
+    def _files(self, stream: str, rank: int) -> list[Path]:
+        names = [stream] * (rank == min(self.ranks, default=0)) + [f"{stream}.{rank}"]
+        return [file for name in names if (file := self._folder / name).exists()]
+
+    def _matches(self, pattern: str, stream: str, rank: int) -> list[str]:
+        found = []
+        for file in self._files(stream, rank):
+            with file.open(encoding="utf-8", errors="replace") as lines:
+                found += [text for line in lines for text in re.findall(pattern, line)]
+        return found
+
+    def values(self, patterns: Mapping[str, str], rank: int) -> dict[str, Series]:
+        """From standard output; and from standard error only if there is none, since progress bars repeat them."""
+        texts = {
+            name: self._matches(pattern, "stdout", rank) or self._matches(pattern, "stderr", rank)
+            for name, pattern in patterns.items()
+        }
+        return {name: _series(name, found) for name, found in texts.items() if found}
+
+    def log(self) -> str:
+        """The ranks' errors come last, after the launcher's report of them."""
+        parts = []
+        for file in sorted(self._folder.glob("std*"), key=lambda file: ("err" in file.name, file.suffix)):
+            with file.open("rb") as data:
+                data.seek(max(0, file.stat().st_size - _LOG_BYTES))
+                parts.append(data.read().decode(errors="replace"))
+        return "".join(parts)
+
+    def exception(self) -> str:
+        return next(reversed(_EXCEPTION.findall(self.log())), "")[:300]
+
+    def last_line(self, root: Path) -> Location | None:
+        """The project's innermost line in the last traceback."""
+        for file, line in reversed(_FRAME.findall(self.log())):
+            if Path(file).is_relative_to(root) and not is_installed(file):
+                return Location(file=str(Path(file).relative_to(root)), line=int(line))
+        return None

@@ -1,0 +1,112 @@
+"""Running a command once, as one variant, and gathering what it left."""
+
+import json
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from compile_gate.engine.cases.brief import Brief
+from compile_gate.engine.commands.printed import Printed
+from compile_gate.engine.runner import Runner
+from compile_gate.engine.workers.admission import Need
+from compile_gate.engine.workers.process import WorkerError
+from compile_gate.records.cases import CommandSpec
+from compile_gate.records.commands import CommandEnded, ProcessReport, RunCommand
+from compile_gate.records.files import adapter
+from compile_gate.records.protocol import Refusal, RefusalKind
+from compile_gate.records.trees import Tree
+from compile_gate.records.variants import Variant
+from compile_gate.records.wording import quote
+
+_MACHINE_FAULTS = ("OutOfMemory", "out of memory", "No space left", "InvalidCxxCompiler", "TritonMissing")
+
+
+@dataclass(frozen=True)
+class Run:
+    command: CommandSpec
+    reports: list[ProcessReport]
+    printed: Printed
+    packages: dict[str, str]
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({*self.printed.ranks, *(report.rank for report in self.reports)}) or [0]
+
+
+class Runs:
+    """The runs of one case. `logs` keeps the end of what each variant printed, and `seconds` how long it took."""
+
+    def __init__(self, runner: Runner, brief: Brief, folder: Path) -> None:
+        self._runner, self._workspace, self._brief, self._folder = runner, runner.workspace, brief, folder
+        self._doing = "waiting for the device, which it takes alone"
+        self.logs: dict[str, str] = {}
+        self.seconds: dict[str, float] = {}
+
+    def activity(self) -> str:
+        return f"{self._brief.spec.id}: {self._doing}"
+
+    def _request(self, command: CommandSpec, tree: Tree, variant: Variant) -> RunCommand:
+        machine, cold = self._runner.machine, self._workspace.options.cold
+        cache = self._folder / f"cache-{variant.revision.name}" if cold else self._workspace.cache.compiled
+        variables = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
+        if machine.device not in ("cpu", "cuda:0"):
+            variables["CUDA_VISIBLE_DEVICES"] = machine.uuid
+        return RunCommand(
+            run=command.run,
+            tree=tree,
+            variant=variant,
+            folder=tempfile.mkdtemp(dir=self._folder),
+            device=machine.device.partition(":")[0],
+            variables=variables,
+            seeded=bool(command.values),
+            cold=cold,
+            explaining=self._brief.explaining,
+        )
+
+    def _ask(self, request: RunCommand) -> CommandEnded:
+        """Commands run one at a time, since two may want the same port, the same files or all of a GPU."""
+        runner, spec, label = self._runner, self._brief.spec, request.variant.label
+        runner.admission.enter(spec.id, Need(size_bytes=None, alone=True))
+        try:
+            with runner.turns.working(len(runner.machine.gpus)):
+                worker, began = self._workspace.launcher.bare(label), time.monotonic()
+                self._doing = f"{label}, running"
+                try:
+                    timeout_s = spec.timeout_s or self._workspace.project.config.timeout / 1e6
+                    ended: CommandEnded = worker.ask(request, CommandEnded, timeout_s)
+                    return ended
+                finally:
+                    worker.close()
+                    self.seconds[label] = round(self.seconds.get(label, 0) + time.monotonic() - began, 2)
+        finally:
+            runner.admission.leave(spec.id)
+
+    def run(self, command: CommandSpec, tree: Tree, variant: Variant) -> Run:
+        """Raises `WorkerError` unless it ended well and every process that compiled has reported."""
+        request = self._request(command, tree, variant)
+        folder, refusal = Path(request.folder), None
+        try:
+            ended = self._ask(request)
+        except WorkerError as error:
+            refusal = error.refusal
+        printed = Printed(folder)
+        self.logs[variant.label] = log = printed.log()
+        if refusal := refusal or _refusal(ended, folder, printed, Path(tree.root)):
+            raise WorkerError(refusal, variant.label, log)
+        texts = (file.read_bytes() for file in sorted(folder.glob("*.report")))
+        reports = [adapter(ProcessReport).validate_python(json.loads(text)) for text in texts]
+        return Run(command, reports, printed, ended.packages)
+
+
+def _refusal(ended: CommandEnded, folder: Path, printed: Printed, root: Path) -> Refusal | None:
+    if ended.code:
+        how = f"exited with code {ended.code}" if ended.code > 0 else f"was killed by signal {-ended.code}"
+        why = f": {quote(text)}" if (text := printed.exception()) else "."
+        is_the_machines = ended.code < 0 or any(sign in text for sign in _MACHINE_FAULTS)
+        kind: RefusalKind = "error" if is_the_machines else "raised"
+        return Refusal(kind=kind, message=f"The command {how}{why}", location=printed.last_line(root))
+    for file in folder.glob("*.unfinished"):
+        why = file.read_text(encoding="utf-8") or "it was killed, or still ran when the command ended."
+        return Refusal(kind="error", message=f"A process of the command compiled, and could not be observed: {why}")
+    return None

@@ -1,0 +1,51 @@
+"""Running a command as a child of this worker, so that it ends when the worker is ended."""
+
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from compile_gate.measure import imports
+from compile_gate.records.commands import CommandEnded, Modules, RunCommand
+from compile_gate.records.errors import GateError
+from compile_gate.records.variants import RandomNumbers
+from compile_gate.records.wording import quote
+
+
+def _environment(request: RunCommand) -> dict[str, str]:
+    def before(name: str, folder: object) -> dict[str, str]:
+        return {name: os.pathsep.join(filter(None, (str(folder), os.environ.get(name))))}
+
+    return {
+        **os.environ,
+        **before("PYTHONPATH", request.folder),
+        **before("PATH", Path(sys.executable).parent),  # so `python` and `torchrun` are those beside the gate
+        **request.variables,
+    }
+
+
+def run(request: RunCommand) -> CommandEnded:
+    """What it prints, and the report of each process that compiled, are left in the request's folder."""
+    folder, here = Path(request.folder), Path(__file__).parent
+    settings = {
+        "package": str(here.parents[1]),
+        "tree": dataclasses.asdict(request.tree),
+        "eager": not request.variant.compiled,
+        "aligned": request.variant.random_numbers is RandomNumbers.ALIGNED,
+        **{name: getattr(request, name) for name in ("device", "seeded", "cold", "explaining")},
+    }
+    (folder / "settings.json").write_text(json.dumps(settings), encoding="utf-8")
+    shutil.copy(here / "sitecustomize.py", folder)
+    with (folder / "stdout").open("ab") as stdout, (folder / "stderr").open("ab") as stderr:
+        try:
+            code = subprocess.call(
+                request.run, cwd=request.tree.root, env=_environment(request), stdout=stdout, stderr=stderr
+            )
+        except OSError as error:
+            raise GateError(f"{quote(request.run[0])} cannot be run: {error.strerror}.") from None
+    # Looking up the packages' versions would take each process half a second, and this one has done it already.
+    used = [Modules(**json.loads(file.read_bytes())["modules"]) for file in folder.glob("*.report")]
+    return CommandEnded(code=code, packages={name: v for each in used for name, v in imports.packages(each).items()})

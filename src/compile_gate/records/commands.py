@@ -1,0 +1,41 @@
+"""What the engine asks of the worker that runs a command, and what the command's processes report."""
+
+from compile_gate.records.inputs import Inputs
+from compile_gate.records.measurement import Measurement
+from compile_gate.records.record import Record
+from compile_gate.records.trees import Tree
+from compile_gate.records.variants import Variant
+
+
+class RunCommand(Record):
+    """With `seeded`, its processes start from the same random numbers in every run."""
+
+    run: tuple[str, ...]
+    tree: Tree
+    variant: Variant
+    folder: str
+    device: str
+    variables: dict[str, str]
+    seeded: bool
+    cold: bool
+    explaining: bool
+
+
+class CommandEnded(Record):
+    code: int
+    packages: dict[str, str]
+
+
+class Modules(Record):
+    """The installed top-level modules that a process imported, and those that the project's own files name."""
+
+    imported: tuple[str, ...]
+    named: tuple[str, ...]
+
+
+class ProcessReport(Record):
+    rank: int
+    measurement: Measurement
+    coarsest_dtype: str
+    modules: Modules
+    inputs: Inputs | None

@@ -1,0 +1,12 @@
+"""Where a revision's files lie."""
+
+from compile_gate.records.record import Record
+
+
+class Tree(Record):
+    """`instead_of` is the working tree, where `top` is a checkout of another revision."""
+
+    root: str
+    pythonpath: tuple[str, ...] = ()
+    top: str | None = None
+    instead_of: str | None = None
