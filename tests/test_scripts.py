@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 
 import psutil
 import pytest
@@ -15,7 +14,7 @@ from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.project import find_project, parse_config
 
 VALUES = "values = { loss = 'loss=(\\S+)' }"
-TORCHRUN = ["torchrun", "--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", "29617", "train.py"]
+TORCHRUN = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py"]
 
 
 def command(name, run=("python", "train.py"), more=""):
@@ -137,7 +136,8 @@ def test_explain_needs_no_file_and_leaves_none(tmp_path):
     run = project.gate("explain", "--device", "cpu", *pages, "--", "python", "train.py", "--json", FAULT="break")
     place = "train.py:{line}".format(**project.line_of("train.py", 'print("largest"'))
     assert run.code == 0 and f"1. {place}: A graph break, met 6 times" in run.output, run.output
-    assert all(place in page.read_text() for page in pages[1::2]) and os.listdir(project.root) == ["train.py"]
+    assert all(place in page.read_text() for page in pages[1::2])
+    assert [file.name for file in project.root.iterdir()] == ["train.py"]
     assert project.gate("explain", "--device", "cpu", "--", "python", "train.py", FAULT="exits").code == 3
 
 

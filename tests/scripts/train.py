@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import sys
-import time
 
 import torch
 import torch.distributed as dist
@@ -46,11 +45,10 @@ def train():
         optimizer.step()
         noise = int.from_bytes(os.urandom(2), "big") if FAULT == "unseeded" else 0
         print(f"step {step}: {'cost' if FAULT == 'renamed' else 'loss'}={loss.item() + noise:.4f}, fine")
-    if FAULT == "hangs":
-        time.sleep(3600)
     if FAULT == "exits":
         raise SystemExit(4)
     if dist.is_initialized():
+        dist.barrier()  # else gloo's thread may still wait for the GIL when DDP's destructor joins it
         dist.destroy_process_group()
 
 

@@ -52,10 +52,11 @@ def _compiles(node: ast.AST) -> bool:
 def _calls(file: str, tree: ast.Module) -> Iterator[CompileCall]:
     applied = {id(node.func): node for node in ast.walk(tree) if isinstance(node, ast.Call)}
     for node in filter(_compiles, ast.walk(tree)):
-        call, settings = applied.get(id(node)), {}
+        call, settings = applied.get(id(node)), dict[str, object]()
         for keyword in call.keywords if call else ():
-            with suppress(ValueError, TypeError):  # it is not a constant
-                settings |= {keyword.arg: ast.literal_eval(keyword.value)} if keyword.arg in _SETTINGS else {}
+            if keyword.arg in _SETTINGS:
+                with suppress(ValueError, TypeError):  # it is not a constant
+                    settings[keyword.arg] = ast.literal_eval(keyword.value)
         code = " ".join(ast.unparse(call or node).split())[:100]
         yield CompileCall(file, getattr(node, "lineno", 1), code, settings)
 
@@ -96,9 +97,8 @@ def look_through(root: Path) -> Sites:
     imports = {file: _imported(tree) for file, tree in trees.items()}
     by_name: dict[str, list[str]] = {}
     for file in trees:
-        by_name.setdefault(Path(file).parent.name if Path(file).stem == "__init__" else Path(file).stem, []).append(
-            file
-        )
+        name = Path(file).parent.name if Path(file).stem == "__init__" else Path(file).stem
+        by_name.setdefault(name, []).append(file)
 
     def reached(file: str) -> set[str]:
         found, waiting = {file}, [file]
@@ -108,10 +108,10 @@ def look_through(root: Path) -> Sites:
         return found & calls.keys()
 
     runs = {file: run for file, tree in trees.items() if calls and (run := _how_to_run(file, tree))}
-    scripts, covered = [], set[str]()
+    scripts, covered = list[Script](), set[str]()
     # Scripts come before tests, and each is taken only if it leads to a compile that no earlier one does.
     for file in sorted(runs, key=lambda file: ("pytest" in runs[file], "train" not in file, file not in calls)):
-        if len(scripts) < MAX_SITES and not covered.issuperset(found := reached(file)):
+        if len(scripts) < MAX_SITES and not covered.issuperset(sites := reached(file)):
             scripts.append(Script(file, runs[file]))
-            covered |= found
+            covered |= sites
     return Sites(scripts, [call for file in calls if file not in covered for call in calls[file]][:MAX_SITES])
