@@ -9,7 +9,7 @@ import sys
 import jsonschema
 import pytest
 import yaml
-from support import REPOSITORY, UNTIMED
+from support import REPOSITORY, TESTS, UNTIMED
 
 from compile_gate.records.checks import CHECKS, Rules
 from compile_gate.records.config import Config
@@ -69,19 +69,30 @@ def test_python(project):
     for number, text in enumerate(snippets("python")):
         project.write(f"{'test' if 'def test_' in text else 'gate'}_{number}.py", text)
     run = project.gate("refresh", *UNTIMED)
-    assert run.code == 0 and len(run.results["cases"]) == 4, run.output
+    assert run.code == 0 and len(run.results["cases"]) == 5, run.output
     assert subprocess.run([sys.executable, "-m", "pytest"], cwd=project.root).returncode == 0
 
 
-@pytest.mark.slow
-def test_commands(project):
+def follow(project, *texts):
     project.device = None
-    project.write("compile-gate.toml", '[rules]\nlatency = { severity = "off" }\nspeedup = { severity = "off" }')
-    for line in (line for text in snippets("sh") for line in text.splitlines() if not line.startswith(RUN_ELSEWHERE)):
+    for line in (line for text in texts for line in text.splitlines() if not line.startswith(RUN_ELSEWHERE)):
         program, *words = shlex.split(line, comments=True)
         run = project.gate(*words)
         assert (program, run.code) == ("compile-gate", 0), f"{line}\n{run.output}"
         project.commit()
+
+
+@pytest.mark.slow
+def test_the_readmes_first_steps_gate_a_script(project):
+    project.copy(TESTS / "scripts/train.py")
+    follow(project, snippets("sh")[0])
+    assert [path.partition("/commands/")[2] for path in project.baselines()] == ["train.json"]
+
+
+@pytest.mark.slow
+def test_commands(project):
+    project.write("compile-gate.toml", '[rules]\nlatency = { severity = "off" }\nspeedup = { severity = "off" }')
+    follow(project, "compile-gate init", *snippets("sh")[1:])
 
 
 @pytest.mark.slow

@@ -20,11 +20,12 @@ from compile_gate.records.results_files import dump_results, read_results
 
 V1 = TESTS / "samples/v1"
 PYTHON = {
-    "case": "factory params backend mode dynamic fullgraph options devices requires timeout eager_only exclusive",
-    "Workload": "fn calls self_compiled grad state reset context compare verify items stages metrics info",
+    "case": "factory params backend mode dynamic fullgraph options devices requires timeout eager_only exclusive "
+    "ranks simulate compiler",
+    "Workload": "fn calls self_compiled grad state reset context compare verify items stages metrics info dynamic_shapes",
     "Call": "args kwargs",
     "Do": "action",
-    "Context": "device compiled compile_kwargs",
+    "Context": "device compiled compile_kwargs rank world_size",
     "Metric": "value unit better",
     "Reported": "read unit",
     "assert_no_graph_breaks": "fn calls compile_kwargs",
