@@ -38,7 +38,11 @@ def observed(folder: Path, run: list[str]) -> tuple[float, float]:
     gate = [sys.executable, "-m", "compile_gate", "refresh", "--json=results.json"]
     began = time.monotonic()
     subprocess.run(
-        gate, cwd=folder, env=os.environ | {"COMPILE_GATE_CACHE": str(folder / "cache")}, check=True, capture_output=True
+        gate,
+        cwd=folder,
+        env=os.environ | {"COMPILE_GATE_CACHE": str(folder / "cache")},
+        check=True,
+        capture_output=True,
     )
     whole_s = time.monotonic() - began
     (case,) = json.loads((folder / "results.json").read_text())["cases"]
@@ -59,7 +63,9 @@ def main() -> None:
         rounds = [(alone(folder, run), *observed(folder, run)) for _ in range(arguments.rounds)]
         plain, ours, whole = map(statistics.median, zip(*rounds, strict=True))
         changes = ", ".join(f"{each[1] / each[0] - 1:+.1%}" for each in rounds)
-        print(f"{command.name}: {plain:.1f} s alone, {ours:.1f} s observed ({changes}), {whole:.1f} s in all", flush=True)
+        print(
+            f"{command.name}: {plain:.1f} s alone, {ours:.1f} s observed ({changes}), {whole:.1f} s in all", flush=True
+        )
 
 
 if __name__ == "__main__":
