@@ -18,9 +18,11 @@ from compile_gate.records.baselines import Baseline, facts_of
 from compile_gate.records.checks import CHECKS, Group, needed_fields
 from compile_gate.records.measurement import (
     About,
+    Collectives,
     CompileCost,
     Coverage,
     CustomMetric,
+    Event,
     GraphRuns,
     Kernels,
     Measurement,
@@ -32,7 +34,12 @@ from compile_gate.records.results import verdict_of
 from compile_gate.records.values import Tally
 
 MEASURED = [name for name, check in CHECKS.items() if check.group is not Group.UPKEEP]
-WHOLE = measurement(values=comparison(draws=16), custom={"loss": CustomMetric(value=1)})
+WHOLE = measurement(
+    definition={"grad": "True", "ranks": "2", "process_group": "nccl"},
+    values=comparison(draws=16),
+    custom={"loss": CustomMetric(value=1)},
+    collectives=Collectives(events=(Event(kind="all_reduce"),), size_bytes={"all_reduce": 64}),
+)
 
 
 def account(judgement, check):

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from compile_gate.measure import imports
+from compile_gate.measure.internals import entry_points
 from compile_gate.records.commands import CommandEnded, Modules, RunCommand
 from compile_gate.records.errors import GateError
 from compile_gate.records.variants import RandomNumbers
@@ -33,6 +34,8 @@ def run(request: RunCommand) -> CommandEnded:
     settings = {
         "package": str(here.parents[1]),
         "tree": dataclasses.asdict(request.tree),
+        "compiled_code": entry_points.COMPILED_CODE,
+        "stance": entry_points.STANCE,
         "eager": not request.variant.compiled,
         "aligned": request.variant.random_numbers is RandomNumbers.ALIGNED,
         **{name: getattr(request, name) for name in ("device", "seeded", "cold", "explaining")},

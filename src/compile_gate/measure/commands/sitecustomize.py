@@ -135,11 +135,11 @@ def _set_up() -> None:
     if _SETTINGS["tree"]["instead_of"]:
         _import_from_the_base_revision()
     actions: dict[str, Callable[[Any], object]] = {
-        "torch._dynamo.convert_frame": lambda module: _attach_at_first_call(module, "_compile"),
-        "torch._inductor.package": lambda module: _attach_at_first_call(module, "load_package"),
+        module: functools.partial(_attach_at_first_call, name=function)
+        for module, function in _SETTINGS["compiled_code"].items()
     }
     if _SETTINGS["eager"]:
-        actions = {"torch._dynamo": lambda module: module.set_stance("force_eager")}
+        actions = {_SETTINGS["stance"]: lambda module: module.set_stance("force_eager")}
     if _SETTINGS["seeded"]:
         random.seed(seed := _RANK or 0)
         actions |= {"torch": lambda module: module.manual_seed(seed), "numpy.random": lambda module: module.seed(seed)}
