@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import types
 
 import numpy as np
 import torch
@@ -524,3 +525,11 @@ def private_generator_with_another_seed(ctx):
     """none"""
     generator = torch.Generator().manual_seed(int(AFTER))
     return with_noise(ctx, lambda: torch.randn(8, generator=generator), False)
+
+
+@quick()
+def method_without_a_name(ctx):
+    """none"""
+    model = nn.Linear(8, 8).to(ctx.device)
+    model.extra_repr = types.MethodType(functools.partial(lambda _, text: text, text="int8"), model)  # as torchao does
+    return Workload(model, xs(ctx))

@@ -99,7 +99,8 @@ def _look_into(value: Any, to_read: bool) -> tuple[Attributes | Variables | None
     if isinstance(value, functools.partial):
         return None, [("", value.func), (".args", value.args), (".keywords", value.keywords)]
     if inspect.ismethod(value):
-        return None, [("", value.__self__), (f".{value.__name__}", value.__func__)]
+        name = getattr(value, "__name__", "__func__")  # a method may be bound to a partial, which has no name
+        return None, [("", value.__self__), (f".{name}", value.__func__)]
     if inspect.isfunction(value):
         own = not frames.is_library(value.__code__.co_filename)
         return Variables(value) if own else None, [("", getattr(value, "__wrapped__", None))]
