@@ -13,7 +13,7 @@ FAULTS = {
     "aoti/encoder": ("fallback", "../zoo/embedder.py", "weights.sum(1).clamp(min=1)", "weights.sum(1) if weights.min() > 0 else weights.sum(1).clamp(min=1)  # planted"),
     "actions/select_action": ("numerics", "../zoo/robot.py", "        return actions\n", f"        return actions + 0.1 * {COMPILING}\n"),
     "diffusion/pipeline": ("fallback", "gate_diffusion.py", "    pipe.transformer.compile_repeated_blocks(**ctx.compile_kwargs)\n", ""),
-    "quantized/int8": ("outputs", "gate_quantized.py", "    quantize_(model, Int8WeightOnlyConfig())", "    quantize_(model, Int8WeightOnlyConfig())\n    model.forward = lambda *inputs, forward=model.forward: forward(*inputs) * 1.1"),
+    "quantized/int8": ("numerics", "gate_quantized.py", "    quantize_(model, Int8WeightOnlyConfig())", f"    quantize_(model, Int8WeightOnlyConfig())\n    model.forward = lambda *inputs, forward=model.forward: forward(*inputs) * (1 + 0.1 * {COMPILING})"),
     "commands/ddp": ("graph_breaks", "train_ddp.py", "    return torch.nn", '    print(end="")  # planted\n    return torch.nn'),
     "commands/lora": ("graph_breaks", "train_lora.py", "data = [", 'model.get_decoder().norm.register_forward_hook(lambda *_: print(end=""))  # planted\ndata = ['),
 }  # fmt: skip

@@ -1,4 +1,4 @@
-"""What later releases must keep. Add to these lists; never take from them, and never edit the version 1 samples."""
+"""What later releases must keep. Add to these lists; never take from them, and never edit the stored samples."""
 
 import importlib.util
 import inspect
@@ -18,7 +18,9 @@ from compile_gate.records.baselines import dump_baseline, parse_baseline
 from compile_gate.records.project import parse_config, tomllib
 from compile_gate.records.results_files import dump_results, read_results
 
-V1 = TESTS / "samples/v1"
+SAMPLES = TESTS / "samples"
+V1 = SAMPLES / "v1"
+RELEASES = pytest.mark.parametrize("release", ["v1", "v1.1"])
 PYTHON = {
     "case": "factory params backend mode dynamic fullgraph options devices requires timeout eager_only exclusive "
     "ranks simulate compiler",
@@ -90,7 +92,9 @@ def test_the_published_schemas_are_current():
 
 
 @pytest.mark.parametrize(
-    "path", [*sorted(V1.glob("baseline*.json")), *sorted(REPOSITORY.glob("baselines/*/*/*.json"))], ids=lambda p: p.stem
+    "path",
+    [*sorted(SAMPLES.glob("*/baseline*.json")), *sorted(REPOSITORY.glob("baselines/*/*/*.json"))],
+    ids=lambda path: path.stem,
 )
 def test_baselines_open_whole(path):
     stored = json.loads(path.read_text())
@@ -98,12 +102,14 @@ def test_baselines_open_whole(path):
     assert within(stored, json.loads(dump_baseline(parse_baseline(path.read_bytes(), path.name))))
 
 
-def test_version_1_results_open_whole_and_can_be_reported_and_accepted(project):
-    stored = json.loads((V1 / "results.json").read_text())
+@RELEASES
+def test_stored_results_open_whole_and_can_be_reported_and_accepted(project, release):
+    path = SAMPLES / release / "results.json"
+    stored = json.loads(path.read_text())
     jsonschema.validate(stored, schema("results"))
-    assert within(stored, json.loads(dump_results(read_results(V1 / "results.json"))))
-    assert project.gate("report", V1 / "results.json", "--html=a", "--markdown=b", "--csv=c", "--junit=d").code == 1
-    assert "created" in project.gate("refresh", "--from", V1 / "results.json").output
+    assert within(stored, json.loads(dump_results(read_results(path))))
+    assert project.gate("report", path, "--html=a", "--markdown=b", "--csv=c", "--junit=d").code == 1
+    assert "created" in project.gate("refresh", "--from", path).output
 
 
 def test_a_version_1_config_with_every_key_opens():
@@ -111,6 +117,13 @@ def test_a_version_1_config_with_every_key_opens():
     assert parse_config((V1 / "config.toml").read_bytes(), "compile-gate.toml").rules.latency.max_stage == {
         "prefix": 5000
     }
+
+
+def test_a_config_with_the_keys_of_release_1_1_opens():
+    path = SAMPLES / "v1.1/config.toml"
+    jsonschema.validate(tomllib.loads(path.read_text()), schema("config"))
+    config = parse_config(path.read_bytes(), "compile-gate.toml")
+    assert config.commands[0].run == ["python", "train.py"] and config.rules.collectives.max == 100
 
 
 def test_results_with_only_the_contracts_fields_are_reported(project):

@@ -94,7 +94,8 @@ def test_dropout_under_inductor_is_compared_with_aligned_random_numbers(tmp_path
 @pytest.mark.slow
 def test_children_and_pytest_are_observed_and_the_users_sitecustomize_still_runs(tmp_path):
     config = "".join(command(way, ["python", "train.py", "--child", way]) for way in ("fork", "spawn"))
-    project = with_script(tmp_path, config + command("tests", ["python", "-m", "pytest", "-W", "error::UserWarning"]))
+    config += command("tests", ["python", "-m", "pytest", "-W", "error::pytest.PytestWarning"])
+    project = with_script(tmp_path, config)
     project.write("site/sitecustomize.py", "import os\nos.environ['FAULT'] = 'break'")
     project.write("test_it.py", "import train\ndef test_it():\n    train.train()")
     run = project.gate("refresh", PYTHONPATH=str(project.root / "site"))

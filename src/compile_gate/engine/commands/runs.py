@@ -20,6 +20,7 @@ from compile_gate.records.variants import Variant
 from compile_gate.records.wording import quote
 
 _MACHINE_FAULTS = ("OutOfMemory", "out of memory", "No space left", "InvalidCxxCompiler", "TritonMissing")
+_WAITING = "waiting for the device, which it takes alone"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Runs:
 
     def __init__(self, runner: Runner, brief: Brief, folder: Path) -> None:
         self._runner, self._workspace, self._brief, self._folder = runner, runner.workspace, brief, folder
-        self._doing = "waiting for the device, which it takes alone"
+        self._doing = _WAITING
         self.logs: dict[str, str] = {}
         self.seconds: dict[str, float] = {}
 
@@ -78,6 +79,7 @@ class Runs:
                     return ended
                 finally:
                     worker.close()
+                    self._doing = _WAITING
                     self.seconds[label] = round(self.seconds.get(label, 0) + time.monotonic() - began, 2)
         finally:
             runner.admission.leave(spec.id)
