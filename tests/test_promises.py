@@ -123,7 +123,7 @@ def test_a_config_with_the_keys_of_release_1_1_opens():
     path = SAMPLES / "v1.1/config.toml"
     jsonschema.validate(tomllib.loads(path.read_text()), schema("config"))
     config = parse_config(path.read_bytes(), "compile-gate.toml")
-    assert config.commands[0].run == ["python", "train.py"] and config.rules.collectives.max == 100
+    assert config.commands[0].run == ("python", "train.py") and config.rules.collectives.max == 100
 
 
 def test_results_with_only_the_contracts_fields_are_reported(project):
