@@ -1,6 +1,6 @@
 """What it costs a script to be observed: each command of examples/integrations, by itself and under the gate.
 
-python benchmarks/observing.py --folder DIR [--rounds 3] [-- ARGUMENT...]
+python benchmarks/observing.py --folder DIR [--rounds 3] [--only NAME] [-- ARGUMENT...]
 
 The arguments are added to each command. Both sides use one warm compile cache in DIR, and take turns.
 """
@@ -53,12 +53,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", metavar="NAME", help="one of the commands")
     parser.add_argument("more", nargs="*", metavar="ARGUMENT")
     arguments = parser.parse_args()
     (folder := arguments.folder.absolute()).mkdir(parents=True, exist_ok=True)
     for script in EXAMPLES.glob("train_*.py"):
         shutil.copy(script, folder)
     for command in find_project(EXAMPLES).config.commands:
+        if arguments.only not in (None, command.name):
+            continue
         observed(folder, run := [*command.run, *arguments.more])  # fills the cache
         rounds = [(alone(folder, run), *observed(folder, run)) for _ in range(arguments.rounds)]
         plain, ours, whole = map(statistics.median, zip(*rounds, strict=True))
