@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+import subprocess
+import sys
+import time
 
 import psutil
 import pytest
@@ -11,6 +14,7 @@ from support import TESTS, Project
 from compile_gate import case
 from compile_gate.declare import DeclarationError
 from compile_gate.engine.cases.brief import Brief
+from compile_gate.engine.ranks.watch import RankWatch
 from compile_gate.judge import partings
 from compile_gate.records.cases import CaseSpec
 from compile_gate.records.checks import Rules
@@ -127,6 +131,29 @@ def test_ranks_are_compared_with_the_base_revision(tmp_path):
     project.edit(SUITE, 'os.environ.get("SIDE") == "after"', "True")
     run = project.gate("check", "--against", "HEAD", "-k", "recompile_on_rank_1", "-k", "moved_all_reduce")
     assert only(run, "recompile_on_rank_1")["ranks"] == [1] and run.case("moved_all_reduce")["verdict"] == "pass"
+
+
+COMPILES_AND_WAITS = """import sys, torch
+from compile_gate.measure import stack_answers
+stack_answers.start(input(), input())
+for _ in range(int(sys.argv[1])):
+    torch.compiler.reset()
+    torch.compile(lambda x: x.sin() + 1, backend="aot_eager")(torch.ones(2))
+input()
+"""
+
+
+def test_a_rank_can_be_asked_for_its_stack_at_any_moment(tmp_path):
+    (script := tmp_path / "größe.py").write_text(COMPILES_AND_WAITS)
+    with subprocess.Popen([sys.executable, script, "15"], stdin=subprocess.PIPE, text=True) as rank:
+        watch, seen_compiling = RankWatch(rank, tmp_path, tmp_path), False
+        print(watch.stack_pipe, watch.stack_file, sep="\n", file=rank.stdin, flush=True)
+        while rank.poll() is None and watch.line() != Location(file="größe.py", line=7):
+            seen_compiling |= watch.is_compiling()
+            watch.ask_for_stack()
+            time.sleep(0.001)
+        rank.communicate("\n")
+    assert rank.returncode == 0 and seen_compiling
 
 
 @pytest.mark.parametrize(

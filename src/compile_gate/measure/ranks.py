@@ -1,9 +1,7 @@
 """This worker as one rank of a process group."""
 
-import faulthandler
 import itertools
 import os
-import signal
 import socket
 import sys
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +11,7 @@ from typing import Any
 
 import torch
 
+from compile_gate.measure import stack_answers
 from compile_gate.measure.internals import process_groups
 from compile_gate.records.errors import GateError
 from compile_gate.records.protocol import Membership
@@ -75,9 +74,7 @@ def join(membership: Membership, device: torch.device) -> None:
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
     if membership.stack:
-        signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # the engine may send it as soon as the file is there
-        descriptor = os.open(membership.stack, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        faulthandler.register(signal.SIGUSR2, descriptor, all_threads=False)
+        stack_answers.start(membership.stack_pipe, membership.stack)
     _place.membership = membership
     if membership.backend == "fake":
         process_groups.simulate(size)

@@ -93,6 +93,7 @@ class Membership(Record):
     port: int = 0
     journal: str = ""
     stack: str = ""
+    stack_pipe: str = ""  # where it is asked for that
 
 
 class Issued(Record):

@@ -46,7 +46,12 @@ class RankGroup(BuildGroup):
         for rank, watch in enumerate(self._watches):
             (folder := Path(request.folder, f"rank-{rank}")).mkdir(exist_ok=True)
             membership = dataclasses.replace(
-                request.membership, rank=rank, port=port, journal=str(watch.journal_file), stack=str(watch.stack_file)
+                request.membership,
+                rank=rank,
+                port=port,
+                journal=str(watch.journal_file),
+                stack=str(watch.stack_file),
+                stack_pipe=str(watch.stack_pipe),
             )
             own = dataclasses.replace(
                 request,

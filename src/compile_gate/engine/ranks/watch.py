@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from compile_gate.records.inputs import is_installed
 from compile_gate.records.protocol import Issued
 from compile_gate.records.record import Location
 
-_FRAME = re.compile(r'File "(.+)", line (\d+) in ')
+_FRAME = re.compile(r"(\d+) ([^\0]*)\0")
 # While one of these runs, a rank is compiling or loading what it compiled, and may stand still for long.
 _COMPILERS = ("convert_frame.py", "compile_fx.py", "async_compile.py", "codecache.py", "/triton/", "/torch/export/")
 
@@ -24,6 +23,7 @@ class RankWatch:
     def __init__(self, worker: Worker, folder: Path, root: Path) -> None:
         self.worker, self._root = worker, root
         self.journal_file, self.stack_file = folder / f"{worker.pid}.journal", folder / f"{worker.pid}.stack"
+        self.stack_pipe = folder / f"{worker.pid}.pipe"
         self.journal_file.touch()
         self.journal: list[Issued] = []
         self._read_bytes = 0
@@ -37,14 +37,16 @@ class RankWatch:
                     self.journal.append(adapter(Issued).validate_python(json.loads(line)))
 
     def ask_for_stack(self) -> None:
-        """It writes that at once, whatever it is waiting for."""
-        with suppress(OSError):
-            os.truncate(self.stack_file, 0)  # until the rank has made this file, the signal would kill it
-            os.kill(self.worker.pid, signal.SIGUSR2)
+        """It writes that at once, unless native code holds its GIL."""
+        with suppress(OSError):  # it has not begun to listen, or has ended
+            os.truncate(self.stack_file, 0)
+            with os.fdopen(os.open(self.stack_pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as pipe:
+                pipe.write(b"?")
 
     def stack(self) -> list[tuple[str, str]]:
-        """The innermost frame first."""
-        return _FRAME.findall(self.stack_file.read_text(encoding="ascii")) if self.stack_file.exists() else []
+        """The file and line of each frame, the innermost first."""
+        text = self.stack_file.read_text("utf-8", "surrogateescape") if self.stack_file.exists() else ""
+        return [(file, line) for line, file in _FRAME.findall(text)]
 
     def is_compiling(self) -> bool:
         return any(sign in file for file, _ in self.stack() for sign in _COMPILERS)
