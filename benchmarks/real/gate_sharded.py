@@ -1,4 +1,7 @@
-"""One rank's part of a Llama 8B training step under FSDP2 on 64 ranks. `--param layers=1` fits a CPU."""
+"""One rank's part of a Llama 8B training step under FSDP2 on 64 ranks.
+
+A CPU can run it, slowly, with `--param layers=1 --param length=32`.
+"""
 
 import models
 import torch
