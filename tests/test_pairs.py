@@ -70,7 +70,7 @@ def test_pair(measured, group, name):
         assert after.case(case)["verdict"] in ("pass", "warn"), after.output
         return
     if kind == "cache_bypass":
-        if not after.findings(case) and after.measured(case)["environment"]["torch"].startswith("2.14."):
+        if not after.findings(case) and not after.measured(case)["environment"]["torch"].startswith("2.13."):
             pytest.xfail("this version of torch caches a graph with autocast")
         (finding,) = after.findings(case, "compile_cost", "warn")
         assert "autocast" in finding["details"][0], after.output
