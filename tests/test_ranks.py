@@ -133,10 +133,10 @@ def test_ranks_are_compared_with_the_base_revision(tmp_path):
     assert only(run, "recompile_on_rank_1")["ranks"] == [1] and run.case("moved_all_reduce")["verdict"] == "pass"
 
 
-COMPILES_AND_WAITS = """import sys, torch
+COMPILES_AND_WAITS = """import torch
 from compile_gate.measure import stack_answers
 stack_answers.start(input(), input())
-for _ in range(int(sys.argv[1])):
+for _ in range(15):
     torch.compiler.reset()
     torch.compile(lambda x: x.sin() + 1, backend="aot_eager")(torch.ones(2))
 input()
@@ -145,15 +145,16 @@ input()
 
 def test_a_rank_can_be_asked_for_its_stack_at_any_moment(tmp_path):
     (script := tmp_path / "größe.py").write_text(COMPILES_AND_WAITS)
-    with subprocess.Popen([sys.executable, script, "15"], stdin=subprocess.PIPE, text=True) as rank:
+    with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, text=True) as rank:
         watch, seen_compiling = RankWatch(rank, tmp_path, tmp_path), False
         print(watch.stack_pipe, watch.stack_file, sep="\n", file=rank.stdin, flush=True)
-        while rank.poll() is None and watch.line() != Location(file="größe.py", line=7):
+        waiting, give_up_at = Location(file="größe.py", line=7), time.monotonic() + 600
+        while (line := watch.line()) != waiting and rank.poll() is None and time.monotonic() < give_up_at:
             seen_compiling |= watch.is_compiling()
             watch.ask_for_stack()
             time.sleep(0.001)
         rank.communicate("\n")
-    assert rank.returncode == 0 and seen_compiling
+    assert rank.returncode == 0 and seen_compiling and line == waiting
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ class Membership(Record):
     port: int = 0
     journal: str = ""
     stack: str = ""
-    stack_pipe: str = ""  # where it is asked for that
+    stack_pipe: str = ""  # a named pipe, through which the engine asks for the stack
 
 
 class Issued(Record):

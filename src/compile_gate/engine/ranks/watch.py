@@ -14,7 +14,7 @@ from compile_gate.records.inputs import is_installed
 from compile_gate.records.protocol import Issued
 from compile_gate.records.record import Location
 
-_FRAME = re.compile(r"(\d+) ([^\0]*)\0")
+_FRAME = re.compile(r"(\d+) ([^\0]*)\0")  # a line's number and its file, as `stack_answers` writes them
 # While one of these runs, a rank is compiling or loading what it compiled, and may stand still for long.
 _COMPILERS = ("convert_frame.py", "compile_fx.py", "async_compile.py", "codecache.py", "/triton/", "/torch/export/")
 
