@@ -71,6 +71,14 @@ def moved_into_modules(ctx):
 def traced_away(ctx):
     return Workload(lambda x: prepare(50) or x.sin(), [(torch.ones(4, device=ctx.device),)])
 
+@case(backend=lambda graph, _: torch.fx.Interpreter(graph).run)
+def longer_interpreted_graph(ctx):
+    def waves(x):
+        for _ in range(40 if AFTER else 1):
+            x = x.sin()
+        return x
+    return Workload(waves, [(torch.ones(4, device=ctx.device),)])
+
 class First(nn.Module):
     def __init__(self):
         super().__init__()
@@ -132,6 +140,11 @@ def test_added_python_fails_at_its_line_on_any_thread(changed, name):
 def test_work_in_a_library_is_put_down_to_the_line_that_asks_for_it(changed):
     project, run = changed
     assert run.findings("in_a_library", "host_work")[0]["location"] == project.line_of("gate_s.py", "the added copy")
+
+
+def test_interpreting_a_graph_is_not_counted(changed):
+    assert "host_work" not in changed[1].failed("longer_interpreted_graph"), changed[1].output
+    assert changed[1].measured("longer_interpreted_graph")["host_work"]["per_call"] > 0
 
 
 @pytest.mark.parametrize("name", ["moved_into_modules", "traced_away", "renamed_variables"])

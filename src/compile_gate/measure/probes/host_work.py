@@ -28,9 +28,11 @@ class _Counter:
 
     def __init__(self) -> None:
         self._users = {file for file in frames.loaded_files() if not frames.is_library(file)}
-        # How Inductor launches its kernels depends on its tuning and its caches, and is for `kernels` to judge.
+        # What it takes to run a graph is for `kernels` to judge. Inductor's launches depend on its tuning and its
+        # caches, and a backend that interprets the graph makes dozens of calls for each operator.
         inductor = f"{Path(torch.__file__).parent / '_inductor'}{os.sep}"
-        self._launching = (inductor, os.environ.get("TORCHINDUCTOR_CACHE_DIR", inductor))
+        generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR", inductor)
+        self._launching = (inductor, generated, torch.fx.interpreter.__file__)
         self.counts: defaultdict[Line, int] | None = None
 
     def hear(self, frame: FrameType, event: str, _: Any) -> None:
