@@ -29,7 +29,9 @@ class Products(Around):
 class Sorting(Around):
     def forward(self, x: Tensor) -> Tensor:
         y = self.inner(x)
-        return y + 1e-9 * y.sort(-1).values if IS_SLOWER else y
+        for _ in range(4 * IS_SLOWER):
+            y = y + 1e-9 * y.sort(-1).values
+        return y
 
 
 class Pointwise(Around):
