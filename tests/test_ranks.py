@@ -124,6 +124,27 @@ def test_four_ranks_pass(tmp_path):
 
 
 @pytest.mark.slow
+def test_accelerate_joins_the_process_group_of_the_gate(project):
+    project.suite(
+        """
+        class Model(nn.Linear):
+            def forward(self, x):
+                return super().forward(x).relu()
+
+        @case(ranks=2, backend="aot_eager")
+        def prepared(ctx):
+            from accelerate import Accelerator
+            accelerator = Accelerator(cpu=True)
+            assert (accelerator.process_index, accelerator.num_processes) == (ctx.rank, 2)
+            return Workload(accelerator.prepare(Model(16, 4)), [(torch.randn(8, 16) + ctx.rank,)], grad=True)
+        """
+    )
+    run = project.gate("refresh")
+    assert run.code == 0, run.output
+    assert run.measured("prepared")["collectives"]
+
+
+@pytest.mark.slow
 def test_ranks_are_compared_with_the_base_revision(tmp_path):
     project = Project(tmp_path / "project")
     project.copy(TESTS / "suites" / SUITE)

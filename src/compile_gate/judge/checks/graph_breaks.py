@@ -99,7 +99,9 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
         yield from _met_more_often(evidence, now, before)
     if by_design := [event for event in evidence.now.graph_breaks or () if event.by_design]:
         message = f"Not counted: {plural(total(by_design), 'graph break')} that FSDP2 or DDP makes by design."
-        details = dict.fromkeys(f"{name_of(event)} at {quote(event.location or 'its entry')}" for event in by_design)
+        details = dict.fromkeys(
+            name_of(event) + (f" at {quote(event.location)}" if event.location else "") for event in by_design
+        )
         yield evidence.finding("graph_breaks", message, severity="info", details=tuple(details))
 
 
