@@ -47,9 +47,6 @@ def train():
         print(f"step {step}: {'cost' if FAULT == 'renamed' else 'loss'}={loss.item() + noise:.4f}, fine")
     if FAULT == "exits":
         raise SystemExit(4)
-    if dist.is_initialized():
-        dist.barrier()  # else gloo's thread may still wait for the GIL when DDP's destructor joins it
-        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
@@ -58,3 +55,6 @@ if __name__ == "__main__":
         child.join()
     else:
         train()
+    # Only once DDP is freed: as the group's last owner it would hold the GIL, and join a thread that waits for it.
+    if dist.is_initialized():
+        dist.destroy_process_group()
