@@ -1,4 +1,7 @@
-"""Three small faults in a Llama 1B, in the compiled build alone. Each must fail the check that it is named after."""
+"""Faults in a Llama 1B, in the compiled build alone.
+
+The first three are small, and each must fail the check that it is named after. The last must be traced to its line.
+"""
 
 from typing import Any
 
@@ -41,3 +44,20 @@ def gradients(ctx: Context) -> Workload:
     if ctx.compiled:
         model.model.layers[7].mlp.up_proj.weight.register_hook(lambda gradient: gradient * 1.1)
     return Workload(step, [Call(**inputs)], self_compiled=True, grad=True, state=[model, optimizer])
+
+
+def scale_one_norm(graph: torch.fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.rsqrt.default):
+        if any(path.endswith(".7.post_attention_layernorm") for path, _ in node.meta["nn_module_stack"].values()):
+            with graph.inserting_before(node):
+                smaller = graph.call_function(torch.ops.aten.mul.Tensor, (node.args[0], 0.5))
+            smaller.meta.update(node.meta)
+            node.update_arg(0, smaller)
+
+
+@case
+def compiler_pass(ctx: Context) -> Workload:
+    """A pass of Inductor's halves the variance in one of 33 norms."""
+    torch._inductor.config.post_grad_custom_pre_pass = scale_one_norm
+    model, inputs = models.on_device("llama_1b", ctx.device, torch.bfloat16)
+    return Workload(model.eval(), [Call(**inputs)])
