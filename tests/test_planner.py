@@ -13,8 +13,9 @@ from compile_gate.records import protocol
 from compile_gate.records.baselines import facts_of
 from compile_gate.records.checks import CHECKS, RIGHT, TIMED
 from compile_gate.records.errors import UsageError
-from compile_gate.records.measurement import Missing
+from compile_gate.records.measurement import Kernels, Missing
 from compile_gate.records.results import Failure
+from compile_gate.records.sources import Share, Source
 from compile_gate.records.values import AgainstReference, Difference, Distance, Place, WrongElements
 from compile_gate.records.variants import ALIGNED, COMPILED, EAGER, REFERENCE
 
@@ -23,6 +24,7 @@ ROUNDED = WrongElements(
 )
 NEAR = Distance(rms=1e-3, relative_rms=1e-3, relative_max=2e-3)
 FAR = Distance(rms=0.1, relative_rms=0.1, relative_max=0.2)
+SHARES = (Share(source=Source(module="h.0 (Block)"), time=1.0),)
 
 
 def failure(variant, kind):
@@ -78,6 +80,8 @@ class Script:
                 return Process(self.subject_us, 2 * self.subject_us, self.base_ratio).sample(step)
             case steps.Count():
                 return dict.fromkeys(step.builds, measurement(timing=None, values=None))
+            case steps.Divide():
+                return SHARES
 
     def execute(self, step):
         assert len(self.steps) < 500, "the plan does not end"
@@ -143,6 +147,32 @@ def test_each_build_reads_only_its_own_figures():
     script.run(checks=frozenset({"flops", "graph_breaks"}))
     eager, compiled = ({reading.field for reading in order.readings} for order in script.steps[0].orders)
     assert (eager, compiled) == ({"flops"}, {"graph_breaks"})
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_the_cost_is_divided_among_lines_once_a_figure_has_moved(timed):
+    script, checks = Script(), frozenset({"kernels", *(TIMED if timed else ())})
+    result = script.run(checks=checks, stored=facts_of(measurement(kernels=Kernels(per_call=5, families={"gemm": 5}))))
+    assert [step.quietly for step in script.steps if isinstance(step, steps.Divide)] == [timed]
+    assert result.measurement.shares == SHARES
+
+
+@pytest.mark.parametrize(
+    ("fields", "at_once"),
+    [({}, False), ({"refreshing": True}, True), ({"stored": None}, True), ({"pairing": "against"}, True)],
+)
+def test_shares_are_read_with_the_other_figures_only_where_they_are_sure_to_be_needed(fields, at_once):
+    script = Script()
+    script.run(**fields)
+    first = next(step for step in script.steps if isinstance(step, steps.Start))
+    assert any(each.field == "shares" for order in first.orders for each in order.readings) == at_once
+    assert "Divide" not in script.names
+
+
+def test_a_slowdown_fails_also_if_its_cost_cannot_be_divided():
+    script = Script(lambda step, need: isinstance(step, steps.Divide) and failure(COMPILED, "raised"), subject_us=2000)
+    result = script.run()
+    assert script.names.count("Divide") == 1 and result.verdict == "fail" and not result.errors
 
 
 def test_an_eager_only_case_has_one_build():

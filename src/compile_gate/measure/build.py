@@ -20,7 +20,7 @@ from compile_gate.measure.locating.investigator import Investigator
 from compile_gate.measure.observers import outlines
 from compile_gate.measure.observers.attached import Observers
 from compile_gate.measure.observers.collectives import Journal
-from compile_gate.measure.probes import about, device_time, memory
+from compile_gate.measure.probes import about, device_time, memory, shares
 from compile_gate.measure.probes.replay import BlindError, Replay
 from compile_gate.measure.probes.timing import Stopwatch
 from compile_gate.measure.suites import Case
@@ -138,6 +138,8 @@ class RunningBuild:
                     return compare.compare(self._folder, request, self._device)
                 case protocol.Count():
                     return self._count()
+                case protocol.Divide():
+                    return shares.read(Replay(self._driver, self._observers, self._notes.outputs))
                 case protocol.Follow() if self._investigator:
                     return self._investigator.follow(self._driver, request, compiled=self._variant.compiled)
                 case protocol.TryRegion() if self._investigator:

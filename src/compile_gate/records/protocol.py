@@ -225,6 +225,10 @@ class Count(Record):
     """Run the probes that slow a process down for good, after all timing. The reply is the whole `Measurement`."""
 
 
+class Divide(Record):
+    """Divide a call's cost among its lines, after `Count`. The reply is the shares."""
+
+
 class Follow(Record):
     """Make the calls up to a wrong value, and note every operator on the way."""
 
@@ -291,6 +295,7 @@ BuildRequest = (
     | TimeOnDevice
     | ReadQuietly
     | Count
+    | Divide
     | Follow
     | TryRegion
 )

@@ -81,6 +81,8 @@ class _LocalHost:
     def working(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    quiet = working
+
     def start(self, variant: Variant) -> BuildGroup:
         if variant.compiled:
             dynamo.forget_compiled_code()  # or an earlier compile would hide this one's breaks

@@ -101,6 +101,12 @@ class Brief(Record):
             if isinstance(rule, Closeness)
         }
 
+    @cached_property
+    def defers_shares(self) -> bool:
+        """Against a stored baseline, the shares of a call's cost are read only once something is seen to have moved."""
+        is_plain_check = self.stored is not None and not self.refreshing and self.pairing != "against"
+        return is_plain_check and any(each.field == "shares" for c in self.measured for each in CHECKS[c].figures)
+
     def readings(self, variant: Variant) -> tuple[Reading, ...]:
         """What the first build of a variant is to read, in either revision."""
         is_subject = variant.builder is self.subject.builder
@@ -115,6 +121,7 @@ class Brief(Record):
         readings = [
             Reading(field=field, source=source, checks=tuple(c), quiet=source in _QUIET)
             for (field, source), c in needed_by.items()
+            if not (field == "shares" and self.defers_shares)
         ]
         if self.explaining and is_subject:
             readings.append(Reading(field="anatomy", source="probes.anatomy:read", checks=("fallback",), quiet=True))

@@ -10,6 +10,7 @@ from compile_gate.judge import partings
 from compile_gate.records import protocol
 from compile_gate.records.inputs import combined
 from compile_gate.records.measurement import Measurement, Parting, of_ranks
+from compile_gate.records.sources import Share
 from compile_gate.records.values import Comparison
 
 # CUDA graphs warm up, record and replay, and a pass may be a single call.
@@ -109,3 +110,10 @@ class BuildGroup:
     def count(self) -> Measurement:
         found: list[Measurement] = self.ask(protocol.Count(), Measurement)
         return dataclasses.replace(of_ranks(found), other_graphs=self._other_graphs)
+
+    def divide(self) -> tuple[Share, ...]:
+        """The first rank's, since a baseline keeps no others."""
+        found: list[tuple[Share, ...]] = self.ask(
+            protocol.Divide(), tuple[Share, ...], "dividing its cost among its lines"
+        )
+        return found[0]

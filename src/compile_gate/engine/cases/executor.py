@@ -40,6 +40,9 @@ class Host(Protocol):
     def working(self) -> AbstractContextManager[None]:
         """Held for all work that must not run beside anyone's timing."""
 
+    def quiet(self) -> AbstractContextManager[None]:
+        """While it is held, no other work runs on the device."""
+
     def start(self, variant: Variant) -> BuildGroup:
         """Fresh workers for one build."""
 
@@ -127,6 +130,9 @@ class Executor:
                 )
             case steps.Count():
                 return self._each(step.builds, lambda build: groups[build].count())
+            case steps.Divide():
+                with self._host.quiet() if step.quietly else self._host.working():
+                    return _blaming(step.by.variant, groups[step.by].divide)
             case steps.Stop():
                 self._host.stop()
                 groups.clear()

@@ -11,6 +11,7 @@ from compile_gate.engine.timing.samples import Sample
 from compile_gate.records import protocol
 from compile_gate.records.measurement import Measurement, Missing
 from compile_gate.records.record import Record
+from compile_gate.records.sources import Share
 from compile_gate.records.values import Comparison
 from compile_gate.records.variants import ALIGNED, REFERENCE, Revision, Variant
 
@@ -26,6 +27,7 @@ _PHASES = {
     steps.Compare: "comparing",
     steps.Time: "timing",
     steps.Count: "counting",
+    steps.Divide: "dividing",
     steps.Stop: "stopping",
 }
 
@@ -45,6 +47,7 @@ class Known(Record):
     compared: protocol.Compare | None = None  # the request that gave `comparison`
     comparison: Comparison | None = None
     counted: dict[Variant, Measurement] = field(default_factory=dict)
+    divided: bool = False  # `Divide` was tried
     unavailable: dict[Variant, str] = field(default_factory=dict)  # second opinions that failed, and why
     timed: frozenset[Build] = frozenset()
     samples: dict[int, Sample] = field(default_factory=dict)
@@ -94,6 +97,8 @@ def _after_failure(brief: Brief, known: Known, step: Step, failed: Failed) -> Kn
     kind, variant = failed.refusal.kind, failed.variant
     if isinstance(step, steps.BorrowReference):
         return dataclasses.replace(known, borrowed="failed")
+    if isinstance(step, steps.Divide):  # no verdict needs the shares
+        return dataclasses.replace(known, divided=True)
     # Ranks are out of step once one of them has left its passes, so they can go on only after a comparison.
     survived = (steps.Compare,) if brief.spec.processes > 1 else (steps.Draw, steps.Compare, steps.Time)
     if kind == "gate" and isinstance(step, survived):
@@ -170,5 +175,8 @@ def learn(brief: Brief, known: Known, step: Step, outcome: Outcome, seconds: flo
         case steps.Count():
             counted = {build.variant: found for build, found in cast(dict[Build, Measurement], outcome).items()}
             return dataclasses.replace(known, counted=known.counted | counted)
+        case steps.Divide():
+            found = dataclasses.replace(known.counted[step.by.variant], shares=cast(tuple[Share, ...], outcome))
+            return dataclasses.replace(known, counted=known.counted | {step.by.variant: found}, divided=True)
         case steps.Stop():
             return dataclasses.replace(known, live=(), pending=(), abandoned=False)

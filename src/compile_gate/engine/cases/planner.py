@@ -147,8 +147,19 @@ def _on_times(brief: Brief, known: Known) -> Step | None:
     return steps.Time(builds=together, tolerance=brief.rules.latency.tolerance) if together else None
 
 
+def _divide(brief: Brief, known: Known) -> steps.Divide | None:
+    """The shares say where a cost grew, and go into a new baseline. A case in which nothing moved needs neither."""
+    subject = Build(variant=brief.subject)
+    if not brief.defers_shares or known.divided or subject not in known.live:
+        return None
+    result, asked = conclusion.judged(brief, known)
+    moved = any(figure.status not in ("unchanged", "new") for figure in result.figures)
+    is_needed = moved or asked or any(finding.acceptable for finding in result.findings)
+    return steps.Divide(by=subject, quietly=bool(known.samples)) if is_needed else None
+
+
 def _with_live_builds(brief: Brief, known: Known) -> Step:
-    """Wait, compare, time, count and stop, in that order, as far as each is still needed."""
+    """Wait, compare, time, count, divide and stop, in that order, as far as each is still needed."""
     compares = _compares_values(brief, known)
     if compares and (step := _beside_the_builds(brief, known)):
         return step
@@ -158,7 +169,7 @@ def _with_live_builds(brief: Brief, known: Known) -> Step:
         return step
     first = (build for build in known.live if build.sample == 0 and build.variant not in SECOND_OPINIONS)
     uncounted = tuple(build for build in first if build.variant not in known.counted)
-    return steps.Count(builds=uncounted) if uncounted else steps.Stop()
+    return steps.Count(builds=uncounted) if uncounted else _divide(brief, known) or steps.Stop()
 
 
 def _second_opinion(brief: Brief, known: Known) -> Variant | None:

@@ -6,6 +6,7 @@ from compile_gate.records import protocol
 from compile_gate.records.measurement import Measurement
 from compile_gate.records.record import Record
 from compile_gate.records.results import CaseResult, Failure
+from compile_gate.records.sources import Share
 from compile_gate.records.values import Comparison
 from compile_gate.records.variants import Variant
 
@@ -84,6 +85,13 @@ class Count(Record):
     builds: tuple[Build, ...]
 
 
+class Divide(Record):
+    """Divide a call's cost among its lines. `quietly`: with the device to itself, since the shares of time count."""
+
+    by: Build
+    quietly: bool
+
+
 class Stop(Record):
     """End all builds that are alive."""
 
@@ -92,7 +100,7 @@ class Done(Record):
     result: CaseResult
 
 
-Step = FindBase | Start | Await | BorrowReference | Draw | Compare | Time | Count | Stop
+Step = FindBase | Start | Await | BorrowReference | Draw | Compare | Time | Count | Divide | Stop
 
 
 class Failed(Record):
@@ -103,6 +111,7 @@ class Failed(Record):
     failure: Failure
 
 
-# `FindBase` gives a bool, `Await` each build's reply, `Compare` a comparison, `Time` a sample, and `Count` each build's
-# measurement. The other steps give None.
-Outcome = bool | dict[Build, protocol.Built] | Comparison | Sample | dict[Build, Measurement] | Failed | None
+# `FindBase` gives a bool, `Await` each build's reply, `Compare` a comparison, `Time` a sample, `Count` each build's
+# measurement, and `Divide` the shares. The other steps give None.
+Measured = Comparison | Sample | dict[Build, Measurement] | tuple[Share, ...]
+Outcome = bool | dict[Build, protocol.Built] | Measured | Failed | None

@@ -175,8 +175,11 @@ class WorkerHost:
                 self._workspace.cache.mark("compiled/seen", *self._cache_key)
         return built
 
+    def quiet(self) -> AbstractContextManager[None]:
+        return self._turns.timing()
+
     def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
-        with self._turns.timing():
+        with self.quiet():
             watch = Interference(self._runner.machine, self._workspace.launcher.pids())
             return take_sample(timers, tolerance, watch)
 
