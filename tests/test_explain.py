@@ -4,7 +4,7 @@ import json
 from html.parser import HTMLParser
 
 import pytest
-from made import case, judge, measurement, scaled, timing
+from made import CPU, GPU, case, judge, measurement, scaled, timing
 from support import UNTIMED, Project
 
 from compile_gate.judge import growth
@@ -25,15 +25,22 @@ def layers(*times, first_line=1):
     )
 
 
-def grown(now, before, factor):
-    stored = accepted(case(now=measurement(shares=before)), None)
-    now = measurement(shares=now, timing=timing(scaled(factor)))
+def grown(now, before, factor, environment=GPU):
+    stored = accepted(case(now=measurement(environment=environment, shares=before)), None)
+    now = measurement(environment=environment, shares=now, timing=timing(scaled(factor)))
     return growth.where(now, stored, judge(now, stored).figures)
 
 
 def test_the_module_whose_share_grew_is_named_although_the_baseline_did_not_hold_it():
     (found,) = grown(layers(*[9] * 8, 30, first_line=50), layers(*[9] * 8, 1), 1.4)
     assert (found.source.module, found.source.line, found.at_most) == ("h.8 (Block)", 58, True)
+
+
+@pytest.mark.parametrize(
+    ("environment", "share", "named"), [(GPU, 13, True), (GPU, 11, False), (CPU, 13, False), (CPU, 15, True)]
+)
+def test_a_share_of_time_must_grow_by_more_than_it_varies_on_that_device(environment, share, named):
+    assert bool(grown(layers(share, 100 - share), layers(10, 90), 3, environment)) == named
 
 
 def test_nothing_is_named_if_all_slowed_alike_or_nothing_did():

@@ -157,6 +157,35 @@ def test_the_autotuners_other_choice_is_not_the_codes_slowdown(now, expected):
     assert "latency" in failed(judge(now, tuned(), 'latency = { max = "1.1ms" }'))
 
 
+def padded(factor=1.0, copy="triton_poi_fused_mm_t_view", code="a", graph="g", others=19, torch=GPU.torch):
+    cost = CompileCost(graphs=1, ops=100, guards=200, time_s=5.0, graph_hash=graph, code_hash=code)
+    families = {"gemm": others} | ({copy: 1} if copy else {})
+    return measurement(
+        environment=dataclasses.replace(GPU, torch=torch),
+        timing=timing(device_us=scaled(factor / 2)),
+        kernels=Kernels(per_call=sum(families.values()), families=families),
+        compile_cost=cost,
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        pytest.param({"copy": "triton_poi_fused_mm_view"}, "inconclusive", id="another product is padded"),
+        pytest.param({"copy": None}, "inconclusive", id="none is padded"),
+        pytest.param({}, "worse", id="the same padding"),
+        pytest.param({"copy": None, "others": 21}, "worse", id="further kernels"),
+        pytest.param({"copy": None, "graph": "h"}, "worse", id="another graph"),
+        pytest.param({"copy": None, "graph": ""}, "worse", id="no hash"),
+        pytest.param({"copy": None, "torch": "2.12.0"}, "worse", id="another torch"),
+    ],
+)
+def test_a_compile_that_pads_other_products_is_not_the_codes_slowdown(changes, expected):
+    """Two compiles of a GPT-2 training step on an H100 did, and lay 7% apart."""
+    figures = judge(padded(1.1, code="b", **changes), padded()).figures
+    assert [each.status for each in figures if each.name == "device time"] == [expected]
+
+
 def test_refresh_keeps_autotuned_kernels_and_their_times_together():
     old = accepted(case(now=tuned()), None)
     same, slower = (accepted(case(now=tuned(f, "template"), before=old, reference=old), old) for f in (1.0, 1.22))

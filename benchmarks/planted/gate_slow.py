@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from compile_gate import Call, Context, Workload, case
 
 IS_SLOWER = bool(os.environ.get("SLOWER"))
+BATCHES_ON_A_GPU = 256  # with one, its kernels are too short for most of these faults to slow them
 
 
 class Around(nn.Module):
@@ -66,4 +67,6 @@ FAULTS = {
 def slow(ctx: Context, fault: str) -> Workload:
     model, inputs = small_models.build(FAULTS[fault].model, width=128, length=64)
     small_models.wrap(model, FAULTS[fault].part, FAULTS[fault].wrapper)
-    return Workload(model.eval().to(ctx.device), [Call(**{name: each.to(ctx.device) for name, each in inputs.items()})])
+    batches = BATCHES_ON_A_GPU if ctx.device.type == "cuda" else 1
+    call = Call(**{name: torch.cat([each] * batches).to(ctx.device) for name, each in inputs.items()})
+    return Workload(model.eval().to(ctx.device), [call])

@@ -17,7 +17,7 @@ else:
         torch.manual_seed(0)
         step, inputs, _ = models.training(name, device, compile)
         sides.append(lambda step=step, inputs=inputs: step(**inputs))
-a, b = (getattr(out, "logits", out) for out in (side() for side in sides))
+a, b = (out if isinstance(out, torch.Tensor) else out[0] for out in (side() for side in sides))
 print(
     name,
     "largest difference",

@@ -10,7 +10,8 @@ from compile_gate.records.sources import SHARE_FIELDS, Growth, Share, ShareOf, l
 
 STORED = 6  # sources for each figure. A baseline stays short, and any other source was smaller than these.
 _SHOWN = 3
-_LEAST_TIME = 0.04  # on a shared CPU, shares of time move by nearly this much from run to run
+# From run to run, shares of time move by nearly this much: on a shared CPU, and on a GPU with a baseline's rounding.
+_CPU_NOISE, _GPU_NOISE = 0.04, 0.015
 
 
 def to_store(shares: Sequence[Share], *, timed: bool) -> tuple[Share, ...]:
@@ -30,14 +31,14 @@ def _totals(shares: Sequence[Share], of: ShareOf) -> Counter[tuple[str, str]]:
     return totals
 
 
-def _grown(now: Sequence[Share], before: Sequence[Share], of: ShareOf) -> Iterator[Growth]:
+def _grown(now: Sequence[Share], before: Sequence[Share], of: ShareOf, time_noise: float) -> Iterator[Growth]:
     ours, theirs = _totals(now, of), _totals(before, of)
     if not any(theirs.values()):
         return
     ranked = sorted((getattr(share, SHARE_FIELDS[of]) for share in before), reverse=True)
     at_most = ranked[STORED - 1] if len(ranked) >= STORED else 0
     rises = {key: value - theirs.get(key, at_most) for key, value in ours.items() if any(key)}
-    least = max(max(rises.values(), default=0) / 4, _LEAST_TIME if of == "time" else 0)
+    least = max(max(rises.values(), default=0) / 4, time_noise if of == "time" else 0)
     sources = {share.source.identity: share.source for share in now}
     for key in sorted((key for key, rise in rises.items() if rise > least), key=lambda key: -rises[key])[:_SHOWN]:
         is_bound = key not in theirs and bool(at_most)
@@ -52,4 +53,5 @@ def where(now: Facts, before: Facts | None, figures: Sequence[Figure]) -> tuple[
     is_slower = not worse.isdisjoint({"latency", "kernels", "flops", "memory"}) and bool(now.timing)
     is_slower |= any(figure.check == "latency" and figure.status == "inconclusive" for figure in figures)
     wanted: dict[ShareOf, bool] = {"time": is_slower, "kernels": "kernels" in worse, "memory": "memory" in worse}
-    return tuple(each for of, rose in wanted.items() if rose for each in _grown(now.shares, before.shares, of))
+    noise = _GPU_NOISE if now.environment.cuda else _CPU_NOISE
+    return tuple(each for of, rose in wanted.items() if rose for each in _grown(now.shares, before.shares, of, noise))

@@ -1,6 +1,6 @@
 """Whether two measurements are of the same program, and what Inductor's autotuner can then explain."""
 
-from compile_gate.records.measurement import Facts, Kernels
+from compile_gate.records.measurement import Facts
 from compile_gate.records.results import Program
 
 
@@ -20,11 +20,18 @@ def _may_pad(family: str) -> bool:
     return family.startswith("triton_poi_") and not {"mm", "addmm", "bmm"}.isdisjoint(family.split("_"))
 
 
-def _only_padding_grew(now: Kernels | None, before: Kernels | None) -> bool:
-    if now is None or before is None:
+def _padded_otherwise(now: Facts, before: Facts) -> bool:
+    """Whether other products are padded, and no further kernel runs but for that.
+
+    Padding that went away or moved says little by itself, so it counts only for an identical graph and torch.
+    """
+    if now.kernels is None or before.kernels is None:
         return False
-    ours, theirs = (sum(n for name, n in each.families.items() if _may_pad(name)) for each in (now, before))
-    return ours > theirs and round(now.per_call - before.per_call - (ours - theirs), 2) <= 0
+    ours, theirs = ({k: n for k, n in each.families.items() if _may_pad(k)} for each in (now.kernels, before.kernels))
+    added = max(0.0, sum(ours.values()) - sum(theirs.values()))
+    is_identical = compare(now, before) is not None and now.environment.torch == before.environment.torch
+    differs = added > 0 or (is_identical and ours != theirs)
+    return differs and round(now.kernels.per_call - before.kernels.per_call - added, 2) <= 0
 
 
 def same_graph_autotuned(now: Facts, before: Facts) -> bool:
@@ -36,7 +43,7 @@ def same_graph_autotuned(now: Facts, before: Facts) -> bool:
     a, b = now.compile_cost, before.compile_cost
     if not (a and b and (a.ops, a.graphs) == (b.ops, b.graphs)) or compare(now, before) == "other graph":
         return False
-    return (a.autotuned and b.autotuned) or _only_padding_grew(now.kernels, before.kernels)
+    return (a.autotuned and b.autotuned) or _padded_otherwise(now, before)
 
 
 def other_kernels(now: Facts, before: Facts) -> bool:
