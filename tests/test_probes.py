@@ -282,3 +282,24 @@ def test_another_tenant_on_the_gpu_is_noticed(tmp_path):
         finally:
             tenant.kill()
     assert "Another process was using the GPU." in run.measured("f")["timing"]["disturbances"]
+
+
+@pytest.mark.cuda
+def test_memory_that_another_stream_has_used_is_counted_and_is_no_leak(tmp_path):
+    project = Project(tmp_path / "project", "cuda")
+    project.suite(
+        """
+        @case(eager_only=True)
+        def f(ctx):
+            other = torch.cuda.Stream()
+
+            def call(x):
+                wide = x.repeat(2**10)
+                wide.record_stream(other)
+                return wide[:8].clone()
+
+            return Workload(call, [(torch.ones(2**10, device=ctx.device),)])
+        """
+    )
+    memory = project.gate("refresh", "--only", "memory").measured("f")["memory"]
+    assert memory["working_bytes"] >= 2**22 and memory["leaked_bytes"] == 0

@@ -14,6 +14,13 @@ def requested_bytes(which: str) -> int:
     return int(torch.cuda.memory_stats_as_nested_dict().get("requested_bytes", {}).get("all", {}).get(which, 0))
 
 
+def live_bytes(device: torch.device) -> int:
+    """A freed tensor that another stream has used, as a collective's does, counts until the next allocation."""
+    torch.cuda.synchronize(device)
+    torch.empty(1, device=device)
+    return requested_bytes("current")
+
+
 class Captures:
     """Counts replays of CUDA graphs, torch's own or captured by hand, and sizes their pools.
 

@@ -15,7 +15,7 @@ import torch
 from compile_gate.declare import Context, Workload
 from compile_gate.measure import blame, ranks
 from compile_gate.measure.internals import profiler
-from compile_gate.measure.observers.captures import requested_bytes
+from compile_gate.measure.observers.captures import live_bytes
 from compile_gate.measure.planted import canary, random_calls
 from compile_gate.measure.probes.replay import Replay
 from compile_gate.measure.workload.driver import SEED, Driver, WorkloadError
@@ -39,10 +39,10 @@ def _kept_by(driver: Driver, passes: int, *, restored: bool) -> int:
         gc.collect()
 
     gc.collect()
-    before = requested_bytes("current") if cuda else 0
+    before = live_bytes(driver.device) if cuda else 0
     with ranks.in_step():
         on_host = profiler.host_bytes_kept(run)
-    return on_host + (requested_bytes("current") - before if cuda else 0)
+    return on_host + (live_bytes(driver.device) - before if cuda else 0)
 
 
 def bytes_per_call(replay: Replay) -> float:

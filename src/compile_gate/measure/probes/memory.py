@@ -17,9 +17,9 @@ from compile_gate.records.wording import quote
 
 def _allocator_counts(device: torch.device) -> bool:
     """The allocator `cudaMallocAsync`, for one, keeps no count of the bytes that were asked for."""
-    before = requested_bytes("current")
+    before = requested_bytes("allocated")  # a running total, which frees do not lower
     sample = torch.empty(1024, device=device)
-    return requested_bytes("current") - before >= sample.nbytes
+    return requested_bytes("allocated") - before >= sample.nbytes
 
 
 def peaks(replay: Replay) -> Memory:

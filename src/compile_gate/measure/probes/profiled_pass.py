@@ -15,7 +15,7 @@ import torch
 from compile_gate.measure import frames, ranks
 from compile_gate.measure.internals import inductor, profiler
 from compile_gate.measure.observers.attached import Observers
-from compile_gate.measure.observers.captures import requested_bytes
+from compile_gate.measure.observers.captures import live_bytes, requested_bytes
 from compile_gate.measure.workload.driver import SEED, Driver
 from compile_gate.records.errors import GateError
 
@@ -92,9 +92,9 @@ def _attempt(driver: Driver, observers: Observers, trace_file: str | None) -> Pr
 
     for index in driver.one_pass(SEED):
         driver.synchronize()
+        before = live_bytes(driver.device) if cuda else 0
         if cuda:
             torch.cuda.reset_peak_memory_stats()
-        before = requested_bytes("current") if cuda else 0
         session = profiler.record(partial(run, index), settle, cuda, trace_file if index == 0 else None)
         peak = requested_bytes("peak") - before if cuda else max(itertools.accumulate(session.allocations, initial=0))
         working = max(working, peak)
