@@ -1,5 +1,6 @@
 """Where a call's cost lies: what grew in a `check`, and what `explain` says to fix first."""
 
+import dataclasses
 import json
 from html.parser import HTMLParser
 
@@ -43,13 +44,26 @@ def test_a_share_of_time_must_grow_by_more_than_it_varies_on_that_device(environ
     assert bool(grown(layers(share, 100 - share), layers(10, 90), 3, environment)) == named
 
 
+@pytest.mark.parametrize(("code", "named"), [("y = y.sort().values", [("h.8 (Block)", 0, False)]), ("y = f(x)", [])])
+def test_a_small_share_is_named_only_if_its_line_is_new(code, named):
+    """A line that the baseline knows may have had as much before, in a module that was too small to be kept."""
+    before = layers(*[9] * 8)
+    stored = accepted(case(now=measurement(shares=before, share_lines=growth.lines_of(before))), None)
+    *others, last = layers(*[9] * 8, 6)
+    shares = (*others, dataclasses.replace(last, source=dataclasses.replace(last.source, code=code)))
+    now = measurement(shares=shares, timing=timing(scaled(1.4)))
+    found = growth.where(now, stored, judge(now, stored).figures)
+    assert [(each.source.module, each.before, each.at_most) for each in found] == named
+
+
 def test_nothing_is_named_if_all_slowed_alike_or_nothing_did():
     assert not grown(layers(1, 2, 3), layers(1, 2, 3), 2) and not grown(layers(5, 2, 3), layers(1, 2, 3), 1)
 
 
 def test_shares_do_not_make_a_baseline_change_and_hold_no_line_numbers():
-    stored = accepted(case(now=measurement(shares=layers(1, 2, 3))), None)
-    assert accepted(case(now=measurement(shares=layers(2, 2, 3, first_line=9)), before=stored), stored) == stored
+    stored = accepted(case(now=measurement(shares=layers(1, 2, 3), share_lines="0a0a")), None)
+    moved = measurement(shares=layers(2, 2, 3, first_line=9), share_lines="0b0b")
+    assert accepted(case(now=moved, before=stored), stored) == stored
     assert '"line"' not in dump_baseline(Baseline(**vars(stored), id="s/f", runner="r"))
 
 
@@ -101,6 +115,7 @@ def test_a_rise_in_kernels_and_memory_is_placed_in_generated_code_also_from_a_wa
             places = {figure: (source["module"], source["line"]) for figure, source in first.items()}
             expected = ("1 (Block)", project.line_of("gate_s.py", "# extra")["line"])
             assert places == {"kernels": expected, "memory": expected}, run.output
+    assert all(json.loads(data)["share_lines"] for data in project.baselines().values())
     assert "Memory allocated in `1 (Block)` at `gate_s.py:" in run.output
 
 

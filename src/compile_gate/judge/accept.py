@@ -156,7 +156,7 @@ def _of_one_rank(case: CaseResult, old: Facts | None, checks: frozenset[str]) ->
     # Shares never repeat exactly, so they are replaced only along with a figure that they divide.
     moved = timing is not old.timing or (sections["kernels"], sections["memory"]) != (old.kernels, old.memory)
     if not shares or (old.shares and not moved) or checks.isdisjoint({"latency", "kernels", "memory"}):
-        shares = old.shares
+        shares, new = old.shares, dataclasses.replace(new, share_lines=old.share_lines)
     return dataclasses.replace(new, environment=environment, timing=timing, shares=shares, **sections)
 
 
@@ -166,7 +166,7 @@ def accepted(case: CaseResult, old: Facts | None, checks: frozenset[str] = froze
     stored, compared = (dict(enumerate(by_rank(each) if each else ())) for each in (old, case.reference))
     ranks = []
     for rank, now in enumerate(by_rank(case.measurement)):
-        now = dataclasses.replace(now, shares=None) if rank else now
+        now = dataclasses.replace(now, shares=None, share_lines="") if rank else now
         own = dataclasses.replace(case, measurement=now, reference=compared.get(rank))
         ranks.append(_of_one_rank(own, stored.get(rank), checks))
     return of_ranks(ranks)

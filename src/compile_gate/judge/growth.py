@@ -1,6 +1,8 @@
 """Where a case got slower, or gained kernels or memory: the sources whose share grew most."""
 
 import dataclasses
+import itertools
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -24,6 +26,14 @@ def to_store(shares: Sequence[Share], *, timed: bool) -> tuple[Share, ...]:
     return largest(list(map(stored, shares)), STORED)
 
 
+def _hash(code: str) -> str:
+    return f"{zlib.crc32(code.encode(errors='replace')) & 0xFFFF:04x}"
+
+
+def lines_of(shares: Sequence[Share] | None) -> str:
+    return " ".join(sorted({_hash(share.source.identity[1]) for share in shares or ()}))
+
+
 def _totals(shares: Sequence[Share], of: ShareOf) -> Counter[tuple[str, str]]:
     totals: Counter[tuple[str, str]] = Counter()
     for share in shares:
@@ -31,10 +41,14 @@ def _totals(shares: Sequence[Share], of: ShareOf) -> Counter[tuple[str, str]]:
     return totals
 
 
-def _grown(now: Sequence[Share], before: Sequence[Share], of: ShareOf, time_noise: float) -> Iterator[Growth]:
+def _grown(
+    now: Sequence[Share], before: Sequence[Share], lines: str, of: ShareOf, time_noise: float
+) -> Iterator[Growth]:
+    """`lines` are all that had a share before, if that is known."""
     ours, theirs = _totals(now, of), _totals(before, of)
     if not any(theirs.values()):
         return
+    theirs.update({key: 0 for key in ours if lines and _hash(key[1]) not in lines})
     ranked = sorted((getattr(share, SHARE_FIELDS[of]) for share in before), reverse=True)
     at_most = ranked[STORED - 1] if len(ranked) >= STORED else 0
     rises = {key: value - theirs.get(key, at_most) for key, value in ours.items() if any(key)}
@@ -54,4 +68,5 @@ def where(now: Facts, before: Facts | None, figures: Sequence[Figure]) -> tuple[
     is_slower |= any(figure.check == "latency" and figure.status == "inconclusive" for figure in figures)
     wanted: dict[ShareOf, bool] = {"time": is_slower, "kernels": "kernels" in worse, "memory": "memory" in worse}
     noise = _GPU_NOISE if now.environment.cuda else _CPU_NOISE
-    return tuple(each for of, rose in wanted.items() if rose for each in _grown(now.shares, before.shares, of, noise))
+    grown = (_grown(now.shares, before.shares, before.share_lines, of, noise) for of, rose in wanted.items() if rose)
+    return tuple(itertools.chain.from_iterable(grown))

@@ -212,6 +212,7 @@ class Facts(Record):
     outputs: Outputs | None = None
     host_work: HostWork | None = None
     shares: tuple[Share, ...] | None = None
+    share_lines: str = ""  # a short hash for each line that has any share, in whichever module
     collectives: Collectives | None = None
     other_ranks: tuple["Facts", ...] = ()
 

@@ -118,5 +118,8 @@ def by_source(found: dict[Running, Cost], calls: int, on_device: bool) -> list[S
 
 
 def read(replay: Replay) -> tuple[Share, ...]:
+    """The largest shares, and the largest of each line, so that a later run can tell which of its lines are new."""
     driver = replay.driver
-    return largest(by_source(costs(replay), len(driver.calls), driver.device.type == "cuda"), _KEPT)
+    found = by_source(costs(replay), len(driver.calls), driver.device.type == "cuda")
+    of_each_line = {share.source.identity[1]: share for share in sorted(found, key=lambda share: share.time)}
+    return tuple(dict.fromkeys((*largest(found, _KEPT), *of_each_line.values())))
