@@ -48,7 +48,7 @@ def test_a_share_of_time_must_grow_by_more_than_it_varies_on_that_device(environ
 def test_a_small_share_is_named_only_if_its_line_is_new(code, named):
     """A line that the baseline knows may have had as much before, in a module that was too small to be kept."""
     before = layers(*[9] * 8)
-    stored = accepted(case(now=measurement(shares=before, share_lines=growth.lines_of(before))), None)
+    stored = accepted(case(now=measurement(shares=before, share_lines=growth.line_hashes(before))), None)
     *others, last = layers(*[9] * 8, 6)
     shares = (*others, dataclasses.replace(last, source=dataclasses.replace(last.source, code=code)))
     now = measurement(shares=shares, timing=timing(scaled(1.4)))

@@ -30,7 +30,8 @@ def _hash(code: str) -> str:
     return f"{zlib.crc32(code.encode(errors='replace')) & 0xFFFF:04x}"
 
 
-def lines_of(shares: Sequence[Share] | None) -> str:
+def line_hashes(shares: Sequence[Share] | None) -> str:
+    """By these, a later run tells a new line from one whose share was too small to be stored."""
     return " ".join(sorted({_hash(share.source.identity[1]) for share in shares or ()}))
 
 
@@ -44,7 +45,7 @@ def _totals(shares: Sequence[Share], of: ShareOf) -> Counter[tuple[str, str]]:
 def _grown(
     now: Sequence[Share], before: Sequence[Share], lines: str, of: ShareOf, time_noise: float
 ) -> Iterator[Growth]:
-    """`lines` are all that had a share before, if that is known."""
+    """`lines` holds the `line_hashes` from before, and is empty if those are not known."""
     ours, theirs = _totals(now, of), _totals(before, of)
     if not any(theirs.values()):
         return

@@ -29,7 +29,8 @@ def _padded_otherwise(now: Facts, before: Facts) -> bool:
         return False
     ours, theirs = ({k: n for k, n in each.families.items() if _may_pad(k)} for each in (now.kernels, before.kernels))
     added = max(0.0, sum(ours.values()) - sum(theirs.values()))
-    is_identical = compare(now, before) is not None and now.environment.torch == before.environment.torch
+    same_graph = compare(now, before) not in (None, "other graph")
+    is_identical = same_graph and now.environment.torch == before.environment.torch
     differs = added > 0 or (is_identical and ours != theirs)
     return differs and round(now.kernels.per_call - before.kernels.per_call - added, 2) <= 0
 

@@ -131,7 +131,7 @@ def _joined(known: Known, subject: Variant, eager: Variant, rank: int) -> Measur
     # The compiled build adds torch's own late imports, so the eager build shows best what the case imports.
     packages = known.built.get(eager, known.built[subject]).packages
     environment = dataclasses.replace(found.environment, packages=packages)
-    found = dataclasses.replace(found, environment=environment, share_lines=growth.lines_of(found.shares))
+    found = dataclasses.replace(found, environment=environment, share_lines=growth.line_hashes(found.shares))
     if from_eager is None or eager == subject:
         return found
     fields = {field: getattr(from_eager, field) for field in _FROM_EAGER}

@@ -113,5 +113,13 @@ class Failed(Record):
 
 # `FindBase` gives a bool, `Await` each build's reply, `Compare` a comparison, `Time` a sample, `Count` each build's
 # measurement, and `Divide` the shares. The other steps give None.
-Measured = Comparison | Sample | dict[Build, Measurement] | tuple[Share, ...]
-Outcome = bool | dict[Build, protocol.Built] | Measured | Failed | None
+Outcome = (
+    bool
+    | dict[Build, protocol.Built]
+    | Comparison
+    | Sample
+    | dict[Build, Measurement]
+    | tuple[Share, ...]
+    | Failed
+    | None
+)

@@ -15,7 +15,10 @@ def requested_bytes(which: str) -> int:
 
 
 def live_bytes(device: torch.device) -> int:
-    """A freed tensor that another stream has used, as a collective's does, counts until the next allocation."""
+    """What tensors hold now.
+
+    The allocator counts a freed tensor that another stream has used until its next allocation, so this makes one.
+    """
     torch.cuda.synchronize(device)
     torch.empty(1, device=device)
     return requested_bytes("current")
