@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from compile_gate import Call, Context, Workload, case
 
 IS_SLOWER = bool(os.environ.get("SLOWER"))
-BATCHES_ON_A_GPU = 256  # with one, its kernels are too short for most of these faults to slow them
+BATCHES_ON_A_GPU = 256  # with one, its kernels are too short for half of these faults to slow them
 
 
 class Around(nn.Module):
