@@ -167,6 +167,14 @@ def test_a_full_disk_leaves_the_old_baselines(project):
     assert project.baselines() == stored
 
 
+def test_a_refresh_whose_reader_has_gone_still_writes_its_baselines(project):
+    project.suite(GOOD)
+    gate = subprocess.Popen(project.arguments("refresh", *UNTIMED), cwd=project.root, stdout=subprocess.PIPE)
+    gate.stdout.close()
+    gate.wait()
+    assert any(name.endswith("good.json") for name in project.baselines())
+
+
 def test_two_refreshes_at_once_leave_one_generation(project):
     two_generations(project)
     commands = [project.arguments("refresh", "--from", f"{name}.json") for name in ("new", "old")]

@@ -27,14 +27,20 @@ def _about_sources(project: Project, results: Results) -> Iterator[str]:
     yield from (line for error in results.errors for line in plain.error_lines(error, ""))
 
 
+def _report(results: Results, files: Files, *, measured: bool) -> None:
+    try:
+        files.write(baselines.as_accepted(results), Setting())
+    finally:
+        if measured:
+            terminal.write(plain.report_lines(baselines.as_accepted(results, budgets_too=True), ""))
+
+
 def accept(project: Project, results: Results, options: Options, files: Files, *, prune: bool, measured: bool) -> int:
     """`measured`: by this command, and not elsewhere."""
     results = requiring_a_case(results)
     try:
-        files.write(baselines.as_accepted(results), Setting())
-    finally:  # an hour of measuring is not lost to a report that cannot be written
-        if measured:
-            terminal.write(plain.report_lines(baselines.as_accepted(results, budgets_too=True), ""))
+        _report(results, files, measured=measured)
+    finally:  # an hour of measuring is not lost to a report that cannot be written or printed
         store = options.store(project)
         changes = baselines.write_baselines(store, results, options.checks, prune)
     lines = [f"\nBaselines in {store.folder}:"]
