@@ -91,6 +91,7 @@ class TestOnTwoRanks:
             ("lone_all_reduce", "collectives", [1, 0], "dist.all_reduce(y.clone())"),
             ("raises", "fallback", [1], "y[99]"),
             ("simulated", "collectives", [], "loss.backward()"),
+            ("backward_on_another_thread", "collectives", [], "loss.backward()"),
             *((f"wrong_gradient_in_bfloat16[kind={kind}]", "gradients", [0, 1], None) for kind in PARALLEL),
         ],
     )

@@ -2,6 +2,7 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -111,6 +112,16 @@ def tensor_parallel(ctx):
 @case(ranks=64, simulate=True)
 def simulated(ctx):
     return training(ctx, sharded(ctx, reshard_after_forward=AFTER))
+
+
+@case(ranks=2, simulate=True, backend="aot_eager")
+def backward_on_another_thread(ctx):
+    """On a GPU, a backward runs on a thread of autograd's, whose stack has none of the user's lines."""
+    model, pool = Block().to(ctx.device), ThreadPoolExecutor(1)
+    model.compile(**ctx.compile_kwargs)
+    if AFTER:
+        model.up.weight.register_hook(lambda gradient: pool.submit(dist.all_reduce, gradient).result())
+    return training(ctx, model)
 
 
 @case(ranks=RANKS, backend=["inductor", "aot_eager"])

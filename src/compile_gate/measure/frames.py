@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from compile_gate.measure.internals import autograd
 from compile_gate.records.inputs import is_installed
 from compile_gate.records.measurement import Event
 from compile_gate.records.wording import quote
@@ -47,7 +48,9 @@ def in_torch(file: str) -> bool:
 
 
 def live() -> list[Frame]:
-    return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())][::-1]
+    """The stack, outermost frame first. A GPU's backward has a thread of its own, so its caller's is put before."""
+    stack = [*traceback.walk_stack(sys._getframe()), *autograd.waiting_stack()]
+    return [(frame.f_code.co_filename, line) for frame, line in reversed(stack)]
 
 
 def in_text(text: str) -> list[Frame]:

@@ -1,13 +1,31 @@
-"""Seeing what a backward starts from, whoever runs it."""
+"""Seeing where a backward is called and what it starts from, whoever runs it."""
 
+import itertools
+import sys
+import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
 
 from compile_gate.measure.internals import tensors
 from compile_gate.measure.internals.patches import replace
+
+
+def runs_a_backward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+def waiting_stack() -> list[tuple[FrameType, int]]:
+    """On another thread: the main thread's frames from the backward that it is in, outward. Else nothing."""
+    main = threading.main_thread().ident
+    if main is None or main == threading.get_ident():
+        return []
+    stack = traceback.walk_stack(sys._current_frames()[main])
+    return list(itertools.dropwhile(lambda step: not runs_a_backward(step[0]), stack))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ import torch
 
 from compile_gate.measure import frames
 from compile_gate.measure.internals import dynamo, profiler
+from compile_gate.measure.internals.autograd import runs_a_backward
 from compile_gate.measure.internals.patches import replace
 from compile_gate.measure.internals.profiler import Span
 
@@ -40,10 +41,6 @@ def runs_a_graph(frame: FrameType) -> bool:
     code = frame.f_code
     is_backward = code.co_name == "backward" and code.co_filename.endswith(_AOT_RUNTIME)
     return is_backward or (code.co_name == "run" and code.co_filename == dynamo.__file__)
-
-
-def runs_a_backward(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "_engine_run_backward"
 
 
 def enters_dynamo(frame: FrameType) -> bool:

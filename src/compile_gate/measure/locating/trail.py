@@ -10,7 +10,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_gate.measure import frames, sources
-from compile_gate.measure.internals import dispatch, graphs, tensors
+from compile_gate.measure.internals import autograd, dispatch, graphs, tensors
 from compile_gate.measure.values import sketch
 from compile_gate.records.sources import Source
 
@@ -76,7 +76,7 @@ def _plain(values: list[Any]) -> list[torch.Tensor]:
 
 def _in_own_backward_code(frame: FrameType | None) -> bool:
     """Whether a hook or an autograd function is running, and not one of torch's own formulas."""
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+    while frame is not None and not autograd.runs_a_backward(frame):
         if frames.is_model_code(frame.f_code.co_filename):
             return True
         frame = frame.f_back

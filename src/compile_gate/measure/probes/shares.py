@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import FrameType
 
 from compile_gate.measure import frames, ranks, sources
-from compile_gate.measure.internals import inductor, kernel_sources, stretches
+from compile_gate.measure.internals import autograd, inductor, kernel_sources, stretches
 from compile_gate.measure.probes import kernels
 from compile_gate.measure.probes.profiled_pass import CLOCK_MARGIN_S
 from compile_gate.measure.probes.replay import Replay
@@ -51,7 +51,7 @@ class _Labeller:
             sources=tuple(self._named.of(stack, module, node) for node in nodes) or (self._named.of(stack, module),),
             stack=stack,
             in_a_graph=any(map(stretches.runs_a_graph, callers)),
-            in_backward=any(map(stretches.runs_a_backward, callers)),
+            in_backward=any(map(autograd.runs_a_backward, callers)),
             under_dynamo=any(map(stretches.enters_dynamo, callers)),
         )
 
