@@ -1,9 +1,11 @@
 """Whether baselines from one GPU machine hold on another, and what is caught from them.
 
-    python benchmarks/fleet.py --folder DIR record      # on the first machine; then copy DIR to the second
+    python benchmarks/fleet.py --folder DIR record save      # on the first machine; then copy DIR to the second
     python benchmarks/fleet.py --folder DIR unchanged planted rival sustained table
 
-The compile cache is not kept in DIR, so the second machine tunes its own kernels. `--suites` picks among the suites.
+`record` makes the gate's baselines, and `save` those of pytest-benchmark, the `rival`. If DIR has no baselines for a
+suite, its committed ones are used. The compile cache is not kept in DIR, so the second machine tunes its own kernels.
+`--suites` picks among the suites.
 """
 
 import argparse
@@ -27,6 +29,7 @@ SUITES = {
     "zoo": (HERE / "real", ["gate_zoo.py", "-k", "zoo/infer[*", "-k", "zoo/large[name=llama_1b]"]),
     "step": (HERE / "step", []),
 }
+STAGES = ("record", "save", "unchanged", "planted", "rival", "sustained", "table")
 RUNS = 2  # of each kind
 MORE_DEVICE_TIME, MORE_HOST_TIME, TOLERANCE = 0.10, 0.15, 0.05
 
@@ -43,6 +46,10 @@ def _times(case: CaseResult) -> Series:
     return case.measurement.timing.subject
 
 
+def _hosts(case: CaseResult) -> str:
+    return " → ".join(each.environment.cpu if each else "none" for each in (case.reference, case.measurement))
+
+
 def _has_a_verdict(case: CaseResult) -> bool:
     statuses = {figure.status for figure in case.figures if figure.name in (WALL_TIME, DEVICE_TIME) and figure.basis}
     return bool(statuses - {"inconclusive"})
@@ -55,7 +62,9 @@ class Fleet:
 
     def _gate(self, name: str, command: str, suite: str, **variables: str) -> None:
         root, words = SUITES[suite]
-        flags = ["--device=cuda", f"--baselines={self.folder / suite}", f"--json={self.folder / name}.json"]
+        flags = ["--device=cuda", f"--json={self.folder / name}.json"]
+        if command == "refresh" or (self.folder / suite).exists():
+            flags.append(f"--baselines={self.folder / suite}")
         print(name, _python(root, "-m", "compile_gate", command, *words, *flags, **variables).splitlines()[-1:])
 
     def _pytest(self, name: str, **variables: str) -> None:
@@ -89,8 +98,9 @@ class Fleet:
     def record(self) -> None:
         for suite in self.suites:
             self._gate(f"record-{suite}", "refresh", suite)
-        if "step" in self.suites:
-            self._pytest("saved")
+
+    def save(self) -> None:
+        self._pytest("saved")
 
     def unchanged(self) -> None:
         for suite in self.suites:
@@ -113,16 +123,15 @@ class Fleet:
     def _rival_fails(self, name: str) -> str:
         """As `--benchmark-compare-fail=median:5%` would."""
         saved, medians = self._medians("saved") * RUNS, self._medians(f"{name}-*")
-        return f"{sum(now > (1 + TOLERANCE) * old for now, old in zip(medians, saved, strict=False))} of {len(medians)}"
+        verdicts = [now > (1 + TOLERANCE) * old for now, old in zip(medians, saved, strict=False)]
+        return f"{sum(verdicts)} of {len(verdicts)}"
 
     def _rows(self) -> Iterator[str]:
-        for stage in ("record", "unchanged"):
-            hosts = {case.measurement.environment.cpu for case in self._cases(f"{stage}-*") if case.measurement}
-            yield f"hosts, {stage}: {', '.join(hosts)}"
         for suite in self.suites:
             cases = self._cases(f"unchanged-{suite}-*")
             failed = [case.id for case in cases if case.verdict in ("fail", "error")]
             judged = sum(map(_has_a_verdict, cases))
+            yield from sorted({f"hosts, {suite}: {_hosts(case)}" for case in cases})
             yield f"unchanged, {suite}: of {len(cases)}, {judged} get a verdict on time, {len(failed)} fail {failed}"
         yield f"unchanged, step: pytest-benchmark fails {self._rival_fails('unchanged')}"
         for fault in ("device", "host"):
@@ -143,7 +152,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--suites", default=",".join(SUITES), help="all by default: %(default)s")
-    parser.add_argument("stages", nargs="+", choices=["record", "unchanged", "planted", "rival", "sustained", "table"])
+    parser.add_argument("stages", nargs="+", choices=STAGES)
     arguments = parser.parse_args()
     fleet = Fleet(arguments.folder.absolute(), arguments.suites.split(","))
     fleet.folder.mkdir(parents=True, exist_ok=True)
