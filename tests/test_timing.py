@@ -67,16 +67,52 @@ def test_a_disturbed_machine_does_not_convict():
     assert "Another process" in messages(judge(measurement(timing=slow)))
 
 
+def on_a_slower_cpu(compiled, eager, control, processes=5, **fields):
+    before = measurement(environment=CPU, timing=timing(control_us=((200, 200),) * 5))
+    control_us = ((200, 200 * control),) * processes
+    slower = timing(scaled(compiled, STEADY[:processes]), eager=2000 * eager, control_us=control_us)
+    return judge(measurement(environment=CPU, timing=slower), before, final=False, **fields)
+
+
 @pytest.mark.parametrize(
     ("compiled", "eager", "control", "expected"),
-    [(1.8, 1.7, 1.9, "inconclusive"), (1.8, 1.7, 1.0, "worse"), (1.8, 1.0, 1.9, "worse"), (3.0, 3.0, 1.9, "worse")],
+    [
+        pytest.param(1.8, 1.7, 1.9, "inconclusive", id="the machine"),
+        pytest.param(1.8, 1.3, 1.9, "inconclusive", id="the machine, which slows eager less"),
+        pytest.param(1.8, 1.7, 1.0, "worse", id="the control is as before"),
+        pytest.param(1.8, 1.0, 1.9, "worse", id="eager is as before"),
+        pytest.param(3.0, 3.0, 1.9, "worse", id="more than the machine explains"),
+        pytest.param(1.4, 1.4, 1.08, "worse", id="a control within the usual drift"),
+    ],
 )
 def test_a_slower_control_excuses_only_as_much_and_only_if_eager_slowed_too(compiled, eager, control, expected):
-    before = measurement(environment=CPU, timing=timing(control_us=((200, 200),) * 5))
-    slower = timing(scaled(compiled), eager=2000 * eager, control_us=((200, 200 * control),) * 5)
-    judgement = judge(measurement(environment=CPU, timing=slower), before, final=False)
+    judgement = on_a_slower_cpu(compiled, eager, control)
     assert status(judgement) == expected and judgement.more is None
-    assert ("a fixed loop takes up to 90% longer" in messages(judgement)) == (expected == "inconclusive")
+    assert ("The machine is slower than for the baseline" in messages(judgement)) == (expected == "inconclusive")
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [(1.9, 1.9, 1.58), (1.83, 1.55, 1.62), (1.81, 1.56, 1.38), (1.83, 1.42, 1.43), (1.61, 1.34, 1.51), (1.86, 1.66, 1.4)],
+)  # fmt: skip
+def test_a_host_that_slows_a_model_more_than_the_control_fails_nothing(factors):
+    """Compiled, eager and the control, as unchanged code read on two shared Xeon cores."""
+    compiled, eager, control = factors
+    judgement = on_a_slower_cpu(*factors)
+    assert not failed(judgement) and f"by up to {control - 1:.0%}" in messages(judgement)
+    assert "latency" in failed(on_a_slower_cpu(1.5 * compiled, 1.5 * eager, control))
+
+
+def test_on_a_slower_cpu_only_a_slowdown_that_could_fail_is_sampled_further():
+    assert on_a_slower_cpu(1.8, 1.8, 1.6, processes=1).more is None
+    assert on_a_slower_cpu(3.0, 3.0, 1.6, processes=1).more.processes == 5
+
+
+def test_a_slower_cpu_raises_what_is_shown_as_detectable():
+    figures = [figure for factor in (1, 1.5) for figure in on_a_slower_cpu(factor, factor, factor).figures]
+    usual, shown = (figure.detectable for figure in figures if figure.name == "latency")
+    assert 1 + shown == pytest.approx(1.5 * (1 + usual))
+    assert "latency" in failed(on_a_slower_cpu(1 + shown, 1 + shown, 1.5))
 
 
 def busy(device_us, threaded=False):

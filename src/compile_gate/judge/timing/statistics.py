@@ -41,7 +41,10 @@ def quantile(probability: float, degrees: float) -> float:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean over `processes`, less a baseline's mean over `others` (infinite for a budget or a paired ratio)."""
+    """A mean over `processes`, less a baseline's mean over `others` (infinite for a budget or a paired ratio).
+
+    A slower machine may account for `excused` of the mean, so only the rest is evidence.
+    """
 
     mean: float
     fresh_mean: float | None
@@ -50,6 +53,7 @@ class Estimate:
     processes: int
     others: float = math.inf
     drift: float = 0.0
+    excused: float = 0.0
 
     def error(self, processes: int | None = None) -> float:
         share = 1 / (processes or self.processes) + 1 / self.others
@@ -71,13 +75,13 @@ class Estimate:
     def needed(self, limit: float, alpha: float, processes: int | None = None) -> float:
         """The least mean that fails: above zero at the run's strict level, and above the limit with 95%."""
         error, degrees = self.error(processes), self._degrees(processes)
-        return max(quantile(1 - alpha, degrees) * error, limit + quantile(0.95, degrees) * error)
+        return self.excused + max(quantile(1 - alpha, degrees) * error, limit + quantile(0.95, degrees) * error)
 
     def answer(self, limit: float, alpha: float) -> Answer:
         if self.mean <= limit:
             return "within"
         # The first process raised the suspicion, so it is biased. The later ones must show the slowdown by themselves.
-        holds = self.fresh_mean is not None and self.fresh_mean > limit
+        holds = self.fresh_mean is not None and self.fresh_mean > limit + self.excused
         return "beyond" if holds and self.mean > self.needed(limit, alpha) else "open"
 
     def detectable(self, limit: float, alpha: float, most: int) -> float:

@@ -57,6 +57,18 @@ class StoredTimes:
         now, before = (timing.eager for timing in self.timings)
         return math.log(now.latency_us / before.latency_us) if now and before else None
 
+    @property
+    def slower_cpu(self) -> float:
+        """The log of the most that the machine may have slowed a CPU case, or 0 if the usual drift covers that."""
+        now, before = self.timings
+        if self.now.environment.cuda or not (now.control_us and before.host_us):
+            return 0.0
+        # Which core the case depends on is not known, so the slowest counts.
+        most = math.log(geometric_mean(map(max, now.control_us)) / geometric_mean(before.host_us))
+        if self.eager_change is not None:  # a slower machine slows eager too, by at least half as much
+            most = min(most, 2 * self.eager_change)
+        return most if most > statistics.CPU.drift else 0.0
+
     def drift(self, *, of_a_ratio: bool = False) -> float:
         """Of a wall time; or of the ratio of two builds' times, which the host slows alike."""
         now, before = self.timings

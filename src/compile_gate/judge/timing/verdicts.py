@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import geometric_mean
+from dataclasses import dataclass, replace
 
 from compile_gate.judge import programs
 from compile_gate.judge.evidence import Evidence, More, Outcomes
@@ -67,25 +66,12 @@ class TimedCase:
         rule = self.evidence.rules.latency
         return math.log1p(max(rule.tolerance, rule.floor / before_us))
 
-    def _slower_cpu(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
-        """Says so if the control slowed enough to explain the change, and eager slowed too."""
-        if self.evidence.now.environment.cuda or not self.stored:
-            return ()
-        (now, before), eager = self.stored.timings, self.stored.eager_change
-        if not (now.control_us and before.host_us) or (eager is not None and eager < estimate.mean / 2):
-            return ()
-        # Which core the case depends on is not known, so this is the most that the machine can explain.
-        ratio = geometric_mean(map(max, now.control_us)) / geometric_mean(before.host_us)
-        reason = f"The machine is slower than for the baseline: a fixed loop takes up to {ratio - 1:.0%} longer."
-        return (reason,) if estimate.mean <= limit + math.log(ratio) else ()
-
     def against_stored(self, estimate: Estimate, limit: float, *, on_device: bool = False) -> Change:
         assert self.evidence.before
         doubts = self.timing.disturbances if self.timing.device_disturbed or not on_device else ()
-        doubts += self._slower_cpu(estimate, limit)
         if estimate.mean <= _AUTOTUNER_EXPLAINS and programs.other_kernels(self.evidence.now, self.evidence.before):
             doubts += ("The graph is the same, but the autotuner chose other kernels than for the baseline.",)
-        return Change("stored", estimate, limit, doubts)
+        return Change("stored", replace(estimate, excused=self.stored.slower_cpu if self.stored else 0), limit, doubts)
 
     def against_budget(self, times: Sequence[float], budget: float) -> Change:
         return Change("budget", statistics.against_value(times, budget, self.noise), 0.0, self.timing.disturbances)
@@ -106,7 +92,7 @@ class TimedCase:
 
     def _more_could_settle(self, change: Change) -> bool:
         estimate = change.estimate
-        if change.doubts:  # a disturbance may pass, so it gets one more look
+        if change.doubts or estimate.mean <= change.limit + estimate.excused:  # only a disturbance may pass
             return bool(self.timing.disturbances) and estimate.processes < self.evidence.rules.latency.processes
         out_of_reach = estimate.mean + estimate.error() < estimate.needed(change.limit, self.alpha, self._most)
         return estimate.processes < self._most and not (out_of_reach and estimate.drift > estimate.spread / 2)
@@ -118,10 +104,12 @@ class TimedCase:
         if rule.inconclusive == "off":
             return
         advice = "Raise `processes` or `time_budget` in the `latency` rule, or use a quieter runner."
+        excused = math.expm1(change.estimate.excused)
+        slower = f"The machine is slower than for the baseline, by up to {excused:.0%} as a fixed loop and eager show."
         yield self.evidence.finding(
             check,
             f"Inconclusive after {plural(processes, 'process')}: {claim}",
             severity="warn" if self.evidence.rules.of(check).severity == "warn" else rule.inconclusive,
-            details=change.doubts,
+            details=(*change.doubts, slower) if excused else change.doubts,
             fix="Pass `--base REF`, so that a paired run settles it." if change.basis == "stored" else advice,
         )
