@@ -67,18 +67,17 @@ def test_a_disturbed_machine_does_not_convict():
     assert "Another process" in messages(judge(measurement(timing=slow)))
 
 
-def on_a_slower_cpu(compiled, eager, control, processes=5, **fields):
-    before = measurement(environment=CPU, timing=timing(control_us=((200, 200),) * 5))
-    control_us = ((200, 200 * control),) * processes
+def on_a_slower_cpu(compiled, eager, control, processes=5, cores_before=(200, 200), fastest=1.0):
+    before = measurement(environment=CPU, timing=timing(control_us=(cores_before,) * 5))
+    control_us = ((200 * fastest, 200 * control),) * processes
     slower = timing(scaled(compiled, STEADY[:processes]), eager=2000 * eager, control_us=control_us)
-    return judge(measurement(environment=CPU, timing=slower), before, final=False, **fields)
+    return judge(measurement(environment=CPU, timing=slower), before, final=False)
 
 
 @pytest.mark.parametrize(
     ("compiled", "eager", "control", "expected"),
     [
         pytest.param(1.8, 1.7, 1.9, "inconclusive", id="the machine"),
-        pytest.param(1.8, 1.3, 1.9, "inconclusive", id="the machine, which slows eager less"),
         pytest.param(1.8, 1.7, 1.0, "worse", id="the control is as before"),
         pytest.param(1.8, 1.0, 1.9, "worse", id="eager is as before"),
         pytest.param(3.0, 3.0, 1.9, "worse", id="more than the machine explains"),
@@ -99,8 +98,15 @@ def test_a_host_that_slows_a_model_more_than_the_control_fails_nothing(factors):
     """Compiled, eager and the control, as unchanged code read on two shared Xeon cores."""
     compiled, eager, control = factors
     judgement = on_a_slower_cpu(*factors)
-    assert not failed(judgement) and f"by up to {control - 1:.0%}" in messages(judgement)
+    assert not failed(judgement) and "The machine is slower than for the baseline" in messages(judgement)
     assert "latency" in failed(on_a_slower_cpu(1.5 * compiled, 1.5 * eager, control))
+
+
+def test_a_core_that_was_as_slow_for_the_baseline_excuses_no_more_than_itself():
+    uneven = {"control": 1.6, "cores_before": (200, 320)}
+    assert "a fixed loop takes up to 60% longer" in messages(on_a_slower_cpu(1.6, 1.6, **uneven))
+    assert "latency" in failed(on_a_slower_cpu(1.9, 1.9, **uneven))
+    assert "by 60%, and the rest is within the noise" in messages(on_a_slower_cpu(1.9, 1.9, **uneven, fastest=1.6))
 
 
 def test_on_a_slower_cpu_only_a_slowdown_that_could_fail_is_sampled_further():

@@ -41,10 +41,7 @@ def quantile(probability: float, degrees: float) -> float:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean over `processes`, less a baseline's mean over `others` (infinite for a budget or a paired ratio).
-
-    A slower machine may account for `excused` of the mean, so only the rest is evidence.
-    """
+    """A mean over `processes`, less a baseline's mean over `others` (infinite for a budget or a paired ratio)."""
 
     mean: float
     fresh_mean: float | None
@@ -53,7 +50,7 @@ class Estimate:
     processes: int
     others: float = math.inf
     drift: float = 0.0
-    excused: float = 0.0
+    excused: float = 0.0  # the part of the mean that a slower machine accounts for; only the rest is evidence
 
     def error(self, processes: int | None = None) -> float:
         share = 1 / (processes or self.processes) + 1 / self.others

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
@@ -18,6 +18,7 @@ _DEVICE_BOUND = 0.9
 _STEADY_DRIFT = 0.02
 # Runs of a training step lay this far apart. It waits for autograd's thread, whose speed the control does not show.
 _UNSTEADY_DRIFT = 0.13
+Core = Callable[[tuple[float, float]], float]  # `min` picks the fastest, and `max` the slowest
 
 
 def noise_of(facts: Facts) -> statistics.Noise:
@@ -57,17 +58,19 @@ class StoredTimes:
         now, before = (timing.eager for timing in self.timings)
         return math.log(now.latency_us / before.latency_us) if now and before else None
 
+    def cpu_change(self, core_now: Core, core_before: Core) -> float:
+        """For a CPU case, the log of how much longer the control takes on one core than it took on another."""
+        now, before = (timing.control_us for timing in self.timings)
+        if self.now.environment.cuda or not (now and before):
+            return 0.0
+        return math.log(geometric_mean(map(core_now, now)) / geometric_mean(map(core_before, before)))
+
     @property
     def slower_cpu(self) -> float:
-        """The log of the most that the machine may have slowed a CPU case, or 0 if the usual drift covers that."""
-        now, before = self.timings
-        if self.now.environment.cuda or not (now.control_us and before.host_us):
-            return 0.0
-        # Which core the case depends on is not known, so the slowest counts.
-        most = math.log(geometric_mean(map(max, now.control_us)) / geometric_mean(before.host_us))
-        if self.eager_change is not None:  # a slower machine slows eager too, by at least half as much
-            most = min(most, 2 * self.eager_change)
-        return most if most > statistics.CPU.drift else 0.0
+        """How far the machine as a whole has slowed, and eager with it; or 0 if the usual drift covers that."""
+        eager = math.inf if self.eager_change is None else self.eager_change
+        change = min(max(self.cpu_change(min, min), self.cpu_change(max, max)), eager)
+        return change if change > statistics.CPU.drift else 0.0
 
     def drift(self, *, of_a_ratio: bool = False) -> float:
         """Of a wall time; or of the ratio of two builds' times, which the host slows alike."""

@@ -16,6 +16,7 @@ from compile_gate.records.wording import plural
 
 _ALWAYS_DOUBT = math.log(1.2)  # a reading this much slower is inconclusive, however wide its error is
 _AUTOTUNER_EXPLAINS = math.log(1.5)  # two compiles of one graph lay 22% apart on an H100
+_SLOWER_MACHINE = "The machine is slower than for the baseline"
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,18 @@ class TimedCase:
         rule = self.evidence.rules.latency
         return math.log1p(max(rule.tolerance, rule.floor / before_us))
 
+    def _slow_core(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
+        """Says so if a move from the baseline's fastest core to today's slowest explains it, and eager slowed too."""
+        if not self.stored or ((eager := self.stored.eager_change) is not None and eager < estimate.mean / 2):
+            return ()
+        most = self.stored.cpu_change(max, min)
+        reason = f"{_SLOWER_MACHINE}: a fixed loop takes up to {math.expm1(most):.0%} longer."
+        return (reason,) if limit < estimate.mean <= limit + most else ()
+
     def against_stored(self, estimate: Estimate, limit: float, *, on_device: bool = False) -> Change:
         assert self.evidence.before
         doubts = self.timing.disturbances if self.timing.device_disturbed or not on_device else ()
+        doubts += self._slow_core(estimate, limit)
         if estimate.mean <= _AUTOTUNER_EXPLAINS and programs.other_kernels(self.evidence.now, self.evidence.before):
             doubts += ("The graph is the same, but the autotuner chose other kernels than for the baseline.",)
         return Change("stored", replace(estimate, excused=self.stored.slower_cpu if self.stored else 0), limit, doubts)
@@ -92,7 +102,7 @@ class TimedCase:
 
     def _more_could_settle(self, change: Change) -> bool:
         estimate = change.estimate
-        if change.doubts or estimate.mean <= change.limit + estimate.excused:  # only a disturbance may pass
+        if change.doubts:  # a disturbance may pass, so it gets one more look
             return bool(self.timing.disturbances) and estimate.processes < self.evidence.rules.latency.processes
         out_of_reach = estimate.mean + estimate.error() < estimate.needed(change.limit, self.alpha, self._most)
         return estimate.processes < self._most and not (out_of_reach and estimate.drift > estimate.spread / 2)
@@ -105,11 +115,11 @@ class TimedCase:
             return
         advice = "Raise `processes` or `time_budget` in the `latency` rule, or use a quieter runner."
         excused = math.expm1(change.estimate.excused)
-        slower = f"The machine is slower than for the baseline, by up to {excused:.0%} as a fixed loop and eager show."
+        slower = (f"{_SLOWER_MACHINE} by {excused:.0%}, and the rest is within the noise.",) if excused else ()
         yield self.evidence.finding(
             check,
             f"Inconclusive after {plural(processes, 'process')}: {claim}",
             severity="warn" if self.evidence.rules.of(check).severity == "warn" else rule.inconclusive,
-            details=(*change.doubts, slower) if excused else change.doubts,
+            details=change.doubts or slower,
             fix="Pass `--base REF`, so that a paired run settles it." if change.basis == "stored" else advice,
         )
