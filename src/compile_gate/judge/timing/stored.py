@@ -67,7 +67,7 @@ class StoredTimes:
 
     @property
     def slower_cpu(self) -> float:
-        """How far the machine as a whole has slowed, and eager with it; or 0 if the usual drift covers that."""
+        """The log of how much the whole machine has slowed, and eager with it; or 0 if the usual drift covers that."""
         eager = math.inf if self.eager_change is None else self.eager_change
         change = min(max(self.cpu_change(min, min), self.cpu_change(max, max)), eager)
         return change if change > statistics.CPU.drift else 0.0
