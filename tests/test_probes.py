@@ -285,6 +285,27 @@ def test_another_tenant_on_the_gpu_is_noticed(tmp_path):
 
 
 @pytest.mark.cuda
+def test_a_sync_inside_a_backward_is_named_at_the_line_that_called_it(tmp_path):
+    project = Project(tmp_path / "project", "cuda")
+    project.suite(
+        """
+        @case(eager_only=True)
+        def f(ctx):
+            weight = torch.ones(8, device=ctx.device, requires_grad=True)
+
+            def step(x):
+                loss = weight[x > 0].sum()
+                loss.backward()
+                return loss.detach()
+
+            return Workload(step, [(torch.randn(8, device=ctx.device),)], grad=True, state=[weight])
+        """
+    )
+    syncs = project.gate("refresh", "--only", "host_syncs").measured("f")["host_syncs"]
+    assert {sync["code"] for sync in syncs} == {"loss = weight[x > 0].sum()", "loss.backward()"}
+
+
+@pytest.mark.cuda
 def test_memory_that_another_stream_has_used_is_counted_and_is_no_leak(tmp_path):
     project = Project(tmp_path / "project", "cuda")
     project.suite(
