@@ -291,6 +291,12 @@ def test_budgets_need_evidence_too(strict, lenient):
     assert not failed(judge(once, now, strict))
 
 
+@pytest.mark.parametrize(("processes", "speedup", "warns"), [(5, 0.92, True), (1, 0.92, False), (1, 0.6, True)])
+def test_compiled_is_called_slower_than_eager_only_on_evidence(processes, speedup, warns):
+    now = measurement(timing=timing([1000.0] * processes, eager=1000 * speedup))
+    assert any("slower than eager" in each.message for each in judge(now, now).findings) == warns
+
+
 def test_speedup_falls_with_compiled_and_not_when_eager_improves():
     assert "speedup" in failed(judge(measurement(timing=timing(scaled(1.5)))))
     assert not failed(judge(measurement(timing=timing(eager=1200.0))))

@@ -66,7 +66,8 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
         if (met := timed.status(change)) in ("worse", "inconclusive"):
             status = "worse" if "worse" in (met, status) else met
             yield from [finding] if met == "worse" else timed.undecided("speedup", finding.message, change)
-    elif high < 1 and not evidence.now.fallbacks:
+    # A single process cannot show how much the ratio varies, so it must be clear of the tolerance too.
+    elif high < (1 if timing.processes > 1 else 1 - rule.tolerance) and not evidence.now.fallbacks:
         message = f"Compiled is slower than eager: {show(now, 'x')} its speed."
         yield evidence.finding("speedup", message, severity="warn", fix=_advice(evidence))
     yield Figure(
