@@ -65,9 +65,9 @@ class Card(Machine):
 
     cuda = True
 
-    def __init__(self, has_a_cap):
+    def __init__(self, has_a_cap, reported_at=0.1):
         super().__init__()
-        self.has_a_cap = has_a_cap
+        self.has_a_cap, self.reported_at = has_a_cap, reported_at
 
     def timers(self, name, call_us):
         def on_device(rest):
@@ -79,15 +79,18 @@ class Card(Machine):
     def at_power_cap(self):
         return self.has_a_cap and self.now > 0.1
 
+    def saw_power_cap(self):
+        return self.has_a_cap and self.now > self.reported_at
+
     def glance(self):
         pass
 
     on_the_host = on_the_device = staticmethod(list)
 
 
-@pytest.mark.parametrize("heavy", [False, True])
-def test_only_a_case_that_reaches_the_power_cap_is_timed_at_length_and_kernels_come_last(heavy):
-    card = Card(has_a_cap=heavy)
+@pytest.mark.parametrize(("heavy", "reported_at"), [(False, 0.1), (True, 0.1), (True, 0.3)])
+def test_only_a_case_that_reaches_the_power_cap_is_timed_at_length_and_kernels_come_last(heavy, reported_at):
+    card = Card(heavy, reported_at)
     timers = {"eager": card.timers("E", 8000), "subject": card.timers("A", 5000), "base": card.timers("B", 5000)}
     timing = samples.summarize([sampling.take_sample(timers, 0.05, card)])
     assert timing.sustained == heavy == (card.now > 1.5)
@@ -137,7 +140,16 @@ def test_another_tenant_is_seen_by_its_memory_and_its_load(monkeypatch, listed, 
     watch = interference.Interference(Device(device="cuda:0", uuid="GPU-1"), [7])
     watch.glance()
     tenant = ["Another process was using the GPU."] * seen
-    assert watch.at_power_cap() and watch.on_the_device() == [*tenant, "The GPU was throttled by its temperature."]
+    assert watch.saw_power_cap() and watch.on_the_device() == [*tenant, "The GPU was throttled by its temperature."]
+
+
+def test_a_power_cap_that_was_reported_for_a_moment_is_remembered(monkeypatch):
+    reasons = iter([0, 0x04, 0])
+    monkeypatch.setattr(interference, "Gpu", lambda uuid: SimpleNamespace(clock_events=lambda: next(reasons)))
+    watch = interference.Interference(Device(device="cuda:0", uuid="GPU-1"), [])
+    assert not watch.saw_power_cap()
+    watch.glance()
+    assert watch.saw_power_cap()
 
 
 def test_a_cold_base_gets_the_changes_tuning_and_none_of_its_code(tmp_path):

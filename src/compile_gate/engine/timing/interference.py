@@ -91,8 +91,10 @@ class Interference:
     def glance(self) -> None:
         self._events |= self._gpu.clock_events() if self._gpu else 0
 
-    def at_power_cap(self) -> bool:
-        return bool(self._gpu and self._gpu.clock_events() & _POWER_CAP)
+    def saw_power_cap(self) -> bool:
+        """Now, or at an earlier glance."""
+        self.glance()
+        return bool(self._events & _POWER_CAP)
 
     def on_the_host(self) -> list[str]:
         window_s = max(time.monotonic() - self._began, _LEAST_WINDOW_S)

@@ -21,7 +21,9 @@ _WARM_UP_S, _STEADY = 0.5, 0.02
 _TIMING_S, _PAIRED_TIMING_S = 0.8, 2.0
 # A Llama 1B drives an H100 to its power cap within 0.1 s, and the clocks take another 0.9 s to settle. Calls shorter
 # than `_HEAVY_US` wait for the host, or leave most of the GPU idle.
-_LONG_BLOCK_S, _SETTLING_S, _SUSTAINED_ROUNDS, _HEAVY_US = 0.2, 1.0, 4, 500
+_LONG_BLOCK_S, _SETTLING_S, _HEAVY_US = 0.2, 1.0, 500
+# Each pause between blocks saves power, which the GPU then spends on a higher clock. So the blocks are few and long.
+_SUSTAINED_BLOCK_S, _SUSTAINED_ROUNDS = 0.5, 2
 Timer = Callable[[float], Block]  # it is given the seconds to fill
 
 
@@ -40,7 +42,7 @@ class Watch(Protocol):
     cuda: bool
 
     def glance(self) -> None: ...
-    def at_power_cap(self) -> bool: ...
+    def saw_power_cap(self) -> bool: ...
     def on_the_host(self) -> list[str]: ...
     def on_the_device(self) -> list[str]: ...
 
@@ -95,19 +97,20 @@ def _sustained(timers: Mapping[TimedAs, Timer], between: Callable[[], None]) -> 
         timers[series](_SETTLING_S / len(order))
     for _ in range(_SUSTAINED_ROUNDS):
         for series in order:
-            sample.blocks[series].append(timers[series](_LONG_BLOCK_S))
+            sample.blocks[series].append(timers[series](_SUSTAINED_BLOCK_S))
         between()
         order.reverse()
     return sample
 
 
-def _reaches_the_power_cap(timer: Timer, watch: Watch) -> bool:
+def _load_if_heavy(timer: Timer) -> bool:
+    """Run heavy calls for long enough to reach the power cap, if they can. Returns whether they are heavy."""
     first = timer(BLOCK_S)  # a single pass, which is slower than those after it
     if first.wall_us * len(first.calls_us) < _LONG_BLOCK_S * 1e6:
         if typical(timer(BLOCK_S).calls_us) < _HEAVY_US:
             return False
         timer(_LONG_BLOCK_S)
-    return watch.at_power_cap()
+    return True
 
 
 def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: Watch) -> Sample:
@@ -118,11 +121,12 @@ def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: Watch
         watch.glance()
         control.glance()
 
-    if judged and _reaches_the_power_cap(next(iter(judged.values())).block, watch):
-        sample = _sustained(blocks, between)
-    else:
+    heavy, sample = bool(judged) and _load_if_heavy(next(iter(judged.values())).block), None
+    if not (heavy and watch.saw_power_cap()):
         # A fifth of the tolerance is precise enough: beyond that, the spread between processes is what matters.
         sample = alternate(blocks, tolerance / 5, _PAIRED_TIMING_S if "base" in timers else _TIMING_S, between)
+    if sample is None or (heavy and watch.saw_power_cap()):  # NVML may report the cap only after the load has ended
+        sample = _sustained(blocks, between)
     on_the_host = watch.on_the_host()
     on_device = {series: each.on_device(sample.sustained) for series, each in judged.items()}
     on_the_device = watch.on_the_device()
