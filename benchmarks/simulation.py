@@ -9,7 +9,7 @@ from compile_gate.engine.timing.samples import Sample
 from compile_gate.records.cases import CaseSpec
 from compile_gate.records.checks import TIMED, Rules
 from compile_gate.records.measurement import Facts, Measurement
-from compile_gate.records.protocol import Block, Built
+from compile_gate.records.protocol import Block, Built, DeviceTime
 from compile_gate.records.record import Location
 from compile_gate.records.results import CaseResult
 
@@ -19,18 +19,22 @@ CASES_IN_A_RUN = 20
 
 @dataclass(frozen=True)
 class Process:
-    """The times of one sample. `base_ratio` is the subject's time over that of the base revision."""
+    """The times of one sample. `base_ratio` is the subject's wall time over that of the base revision."""
 
     subject_us: float
     eager_us: float
     base_ratio: float | None = None
     control_us: tuple[float, float] | None = None
     disturbed: bool = False
+    device_us: float | None = None
+    base_device_us: float | None = None
 
     def sample(self, step: steps.Time) -> Sample:
         times = {"subject": self.subject_us, "eager": self.eager_us, "base": self.subject_us / (self.base_ratio or 1)}
         blocks = {name: [Block(calls_us=((times[name],) * 2,), wall_us=times[name])] for name in step.builds}
-        return Sample(blocks, ["busy"] if self.disturbed else [], control_us=self.control_us)
+        kernels_us = {"subject": self.device_us, "base": self.base_device_us}
+        on_device = {name: DeviceTime(total_us=us) for name in step.builds if (us := kernels_us.get(name))}
+        return Sample(blocks, ["busy"] if self.disturbed else [], control_us=self.control_us, on_device=on_device)
 
 
 def run_case(

@@ -4,6 +4,7 @@ import dataclasses
 import random
 import statistics
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 import simulation
@@ -33,20 +34,23 @@ def _timing(case: CaseResult) -> Timing:
 
 
 def _latency(case: CaseResult) -> Any:
-    return next(figure for figure in case.figures if figure.name == "latency")
+    """Of wall time and device time, the one that failed; or else the one that can show the smaller slowdown."""
+    figures = (figure for figure in case.figures if figure.check == "latency" and figure.basis)
+    return min(figures, key=lambda figure: (figure.status != "worse", figure.detectable or 0))
 
 
 def _processes(cases: list[CaseResult]) -> list[Process]:
     return [
-        Process(*times, disturbed=bool(timing.disturbances))
+        Process(*times, bool(timing.disturbances), device_us, base_device_us)
         for timing in map(_timing, cases)
         if timing.eager
-        for times in zip(
+        for *times, device_us, base_device_us in zip_longest(
             timing.subject.typical_us,
             timing.eager.typical_us,
-            timing.base_ratios or [None] * timing.processes,
-            timing.control_us or [None] * timing.processes,
-            strict=False,
+            timing.base_ratios,
+            timing.control_us,
+            timing.subject.device_us,
+            timing.base.device_us if timing.base else (),
         )
     ]
 
@@ -95,13 +99,13 @@ def _rival(records: list[dict[str, Any]], stage: str, kind: str, cuda: bool) -> 
 def rows(records: list[dict[str, Any]], cuda: bool) -> Iterator[str]:
     stages = {each["stage"] for each in records}
     for stage in (each for each in ("stored", "against") if each in stages):
-        for busy in (False, True):
-            if cases := _cases([each for each in records if each.get("busy") == busy], stage):
+        for busy, kind in [(False, kind) for kind in KINDS] if cuda else [(False, ""), (True, "")]:
+            if cases := _cases([each for each in records if each.get("busy") == busy], stage, kind):
                 failed = sum(case.verdict in ("fail", "error") for case in cases)
                 unsure = sum(any(figure.status == "inconclusive" for figure in case.figures) for case in cases)
                 detectable = statistics.median(_latency(case).detectable for case in cases)
                 yield (
-                    f"unchanged, {stage}, {'busy' if busy else 'quiet'}: {failed} of {len(cases)} fail, "
+                    f"unchanged, {stage}, {kind or ('busy' if busy else 'quiet')}: {failed} of {len(cases)} fail, "
                     f"{unsure} inconclusive, median detectable {detectable:.1%}"
                 )
         yield f"simulated 20-case runs that fail, {stage}: {_simulate(records, stage, cuda):.2%} of {SIMULATED_RUNS}"
