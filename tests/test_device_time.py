@@ -9,10 +9,11 @@ from support import Project
 from compile_gate.judge.accept import accepted
 from compile_gate.measure.internals.profiler import Launched, Span
 from compile_gate.measure.probes import device_time
-from compile_gate.records.measurement import CompileCost, HostWork
+from compile_gate.records.measurement import CompileCost, HostWork, Kernels
 from compile_gate.report import view
 
 OTHER_HOST = dataclasses.replace(GPU, cpu="other")
+NEXT_TORCH = dataclasses.replace(GPU, torch="2.12.0")
 
 
 def step(wall=1.0, device=1.0, host=GPU, graph="a", calls=500, **fields):
@@ -37,6 +38,36 @@ def test_it_convicts_on_any_host_with_the_same_gpu(host, wall):
     (finding,) = (each for each in slower.findings if each.severity == "fail")
     assert finding.message == "Device time went from 333 µs to 367 µs (+10%)."
     assert finding.details == ("`gemm`: 333 µs → 367 µs",) and figure(slower, "device time").basis == "stored"
+
+
+def with_kernels(gemm_us, relu_us, relus=33, listed=True, **fields):
+    """A step whose device time is that of a library's kernel, and of two that Inductor generated."""
+    times = {"gemm": gemm_us, "triton_poi_fused_relu": relu_us, "triton_red_fused_sum": 100}
+    launches = {"gemm": 34, "triton_poi_fused_relu": relus, "triton_red_fused_sum": 1}
+    made = step(device=3 * sum(times.values()) / 1000, **fields)
+    heaviest = {name: us for name, us in times.items() if listed or us >= 100}
+    subject = dataclasses.replace(made.timing.subject, kernels_us=heaviest)
+    kernels = Kernels(per_call=68, families=launches)
+    return dataclasses.replace(made, timing=dataclasses.replace(made.timing, subject=subject), kernels=kernels)
+
+
+@pytest.mark.parametrize(
+    ("now", "listed", "expected"),
+    [
+        pytest.param(with_kernels(810, 200), True, "inconclusive", id="the same generated kernel takes longer"),
+        pytest.param(with_kernels(810, 200), False, "inconclusive", id="it was too light to be listed before"),
+        pytest.param(with_kernels(900, 90), True, "worse", id="a library's kernel takes longer"),
+        pytest.param(with_kernels(880, 130), True, "worse", id="both take longer"),
+        pytest.param(with_kernels(810, 200, relus=66), True, "worse", id="it is launched more often"),
+        pytest.param(with_kernels(810, 200, graph="b"), True, "worse", id="another graph"),
+        pytest.param(with_kernels(810, 200, host=NEXT_TORCH), True, "worse", id="another torch"),
+        pytest.param(with_kernels(810, 700), True, "worse", id="more than tuning has ever explained"),
+    ],
+)
+def test_block_sizes_that_a_cold_compile_tuned_otherwise_do_not_convict(now, listed, expected):
+    judgement = judge(now, with_kernels(810, 90, listed=listed))
+    assert figure(judgement, "device time").status == expected
+    assert ("latency" in failed(judgement)) == (expected == "worse")
 
 
 def test_another_gpu_is_not_compared():

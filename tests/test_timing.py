@@ -195,7 +195,7 @@ def tuned(factor=1.0, kernel="gemm", ops=100, autotuned=True):
 def test_the_autotuners_other_choice_is_not_the_codes_slowdown(now, expected):
     judgement = judge(now, tuned())
     assert status(judgement) == status(judgement, "speedup") == expected
-    assert ("the autotuner chose other kernels" in messages(judgement)) == (expected == "inconclusive")
+    assert ("the autotuner's choice" in messages(judgement)) == (expected == "inconclusive")
     assert "latency" in failed(judge(now, tuned(), 'latency = { max = "1.1ms" }'))
 
 

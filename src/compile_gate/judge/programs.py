@@ -1,7 +1,13 @@
 """Whether two measurements are of the same program, and what Inductor's autotuner can then explain."""
 
+import math
+from statistics import geometric_mean
+
 from compile_gate.records.measurement import Facts
 from compile_gate.records.results import Program
+
+_MOST_EXPLAINED = math.log(1.5)  # two compiles of one graph lay 22% apart on an H100
+_TUNED_AT_FIRST_RUN = ("triton_poi_", "triton_per_", "triton_red_")
 
 
 def compare(now: Facts, before: Facts | None) -> Program | None:
@@ -47,10 +53,36 @@ def same_graph_autotuned(now: Facts, before: Facts) -> bool:
     return (a.autotuned and b.autotuned) or _padded_otherwise(now, before)
 
 
-def other_kernels(now: Facts, before: Facts) -> bool:
+def _other_kernels(now: Facts, before: Facts) -> bool:
     """Whether the autotuner did choose otherwise. All processes of a run share its choice."""
     other_families = bool(now.kernels and before.kernels and now.kernels.families != before.kernels.families)
     return same_graph_autotuned(now, before) and (other_families or compare(now, before) == "same graph, other tuning")
+
+
+def _other_block_sizes(now: Facts, before: Facts) -> float:
+    """The log of the rise in device time that lies in generated kernels whose code and launches are the baseline's.
+
+    In every mode, Inductor picks their block sizes by timing them when they first run, so no hash shows its choice.
+    """
+    if not (now.timing and before.timing and now.kernels and before.kernels):
+        return 0.0
+    ours, theirs = now.timing.subject.kernels_us, before.timing.subject.kernels_us
+    same_code = compare(now, before) == "same graph" and now.environment.torch == before.environment.torch
+    if not (same_code and theirs and before.timing.subject.device_us):
+        return 0.0
+    # Only the heaviest families have a time. Any other took no longer than the lightest of those.
+    rise_us = sum(
+        ours[family] - theirs.get(family, min(theirs.values()))
+        for family, launches in now.kernels.families.items()
+        if family in ours and family.startswith(_TUNED_AT_FIRST_RUN) and launches == before.kernels.families.get(family)
+    )
+    return math.log1p(max(rise_us, 0) / geometric_mean(before.timing.subject.device_us))
+
+
+def tuning_explains(now: Facts, before: Facts, slowdown: float, limit: float) -> bool:
+    """Whether the autotuner's choices can account for all of a slowdown that is over the limit. Both are logarithms."""
+    is_explained = _other_kernels(now, before) or slowdown <= limit + _other_block_sizes(now, before)
+    return is_explained and slowdown <= _MOST_EXPLAINED
 
 
 def same_work(now: Facts, before: Facts) -> bool:

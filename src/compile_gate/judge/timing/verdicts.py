@@ -15,7 +15,6 @@ from compile_gate.records.timing import Timing
 from compile_gate.records.wording import plural
 
 _ALWAYS_DOUBT = math.log(1.2)  # a reading this much slower is inconclusive, however wide its error is
-_AUTOTUNER_EXPLAINS = math.log(1.5)  # two compiles of one graph lay 22% apart on an H100
 _SLOWER_MACHINE = "The machine is slower than for the baseline"
 
 
@@ -79,8 +78,8 @@ class TimedCase:
         assert self.evidence.before
         doubts = self.timing.disturbances if self.timing.device_disturbed or not on_device else ()
         doubts += self._slow_core(estimate, limit)
-        if estimate.mean <= _AUTOTUNER_EXPLAINS and programs.other_kernels(self.evidence.now, self.evidence.before):
-            doubts += ("The graph is the same, but the autotuner chose other kernels than for the baseline.",)
+        if programs.tuning_explains(self.evidence.now, self.evidence.before, estimate.mean, limit):
+            doubts += ("The graph is the same, and the autotuner's choice of kernels or block sizes can explain it.",)
         return Change("stored", replace(estimate, excused=self.stored.slower_cpu if self.stored else 0), limit, doubts)
 
     def against_budget(self, times: Sequence[float], budget: float) -> Change:
