@@ -192,6 +192,12 @@ def rows_padded_for_alignment(ctx):
 
 
 @quick()
+def short_rows_padded_for_alignment(ctx):
+    """none (layout)"""
+    return Workload(lambda x: F.pad(x.sin(), (0, 2))[..., :-2] if planted() else x.sin(), xs(ctx, 2, 3, 10))
+
+
+@quick()
 def tf32_only_when_compiled(ctx):
     """numerics"""
     if AFTER and ctx.compiled:

@@ -16,6 +16,7 @@ from compile_gate.measure.workload.restore import stored_arrays
 from compile_gate.records.values import Difference
 
 _PADDING_SHARE, _PADDING_ELEMENTS = 0.1, 64
+_PRODUCT_ALIGNMENT_BYTES = 16  # for which a short row may grow by far more than that share
 _OVERLAP_WORK = 10_000  # deciding whether strided arrays overlap is hard in general, so numpy's search is bounded
 
 
@@ -23,6 +24,7 @@ _OVERLAP_WORK = 10_000  # deciding whether strided arrays overlap is hard in gen
 class Layout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    itemsize: int
     requires_grad: bool
     shares: tuple[Key, ...]
 
@@ -86,7 +88,7 @@ class LayoutWatch:
             shares = tuple(name for name, other in (*others, *earlier) if name != key and extent.overlaps(other))
             strides = tuple(stride // part.itemsize for stride in extent.strides)
             requires_grad = getattr(leaves.get(key.path), "requires_grad", False)
-            self.layouts[key] = Layout(tuple(part.shape), strides, requires_grad, shares)
+            self.layouts[key] = Layout(tuple(part.shape), strides, part.itemsize, requires_grad, shares)
 
 
 def _new_partner(key: Key, ours: Layout, theirs: Layout, eager: dict[Key, Layout]) -> Key | None:
@@ -108,7 +110,8 @@ def _same_but_for_padding(ours: Layout, theirs: Layout) -> bool:
     if (first := next(((b, a) for b, a in pairs if a != b), None)) is None:
         return True
     row, padded = first
-    small = 0 < padded - row <= min(_PADDING_ELEMENTS, _PADDING_SHARE * row)
+    aligned = padded == row + -row % max(1, _PRODUCT_ALIGNMENT_BYTES // ours.itemsize)
+    small = aligned or 0 < padded - row <= min(_PADDING_ELEMENTS, _PADDING_SHARE * row)
     return small and all(a * row == b * padded for b, a in pairs if b >= row)
 
 
