@@ -70,6 +70,46 @@ def test_block_sizes_that_a_cold_compile_tuned_otherwise_do_not_convict(now, lis
     assert ("latency" in failed(judgement)) == (expected == "worse")
 
 
+def padded_otherwise(slower, by_us):
+    """A training step on an H100, and the same step from a cold compile that padded a product."""
+    times = {"sm80_xmma_gemm_f32f32_f32f32_f32_nt_n": 102, "multi_tensor_apply_kernel": 62.7, "Kernel2": 85.7}
+    times["fmha_cutlassF_f32_aligned"] = 7.65
+    launches = dict.fromkeys(("spin_kernel", *times), 1)
+
+    def made(times, launches, code):
+        facts = step(device=3 * sum(times.values()) / 1000)
+        subject = dataclasses.replace(facts.timing.subject, kernels_us=times)
+        return dataclasses.replace(
+            facts,
+            timing=dataclasses.replace(facts.timing, subject=subject),
+            kernels=Kernels(per_call=60 + len(launches), families=launches),
+            compile_cost=dataclasses.replace(facts.compile_cost, code_hash=code),
+        )
+
+    now = made(times | {slower: times.get(slower, 0) + by_us}, launches | {"triton_poi_fused_mm_t": 1}, "padded")
+    return now, made(times, launches, "plain")
+
+
+@pytest.mark.parametrize(
+    ("slower", "expected"),
+    [
+        ("spin_kernel", "worse"),
+        ("multi_tensor_apply_kernel", "worse"),
+        ("sm80_xmma_gemm_f32f32_f32f32_f32_nt_n", "inconclusive"),
+        ("Kernel2", "inconclusive"),
+        ("triton_poi_fused_mm_t", "inconclusive"),
+    ],
+)
+def test_other_padding_explains_only_the_kernels_that_it_can_change(slower, expected):
+    assert figure(judge(*padded_otherwise(slower, 26)), "device time").status == expected
+    assert figure(judge(*padded_otherwise(slower, 5)), "device time").status == "unchanged"
+
+
+def test_a_kernel_that_is_no_longer_among_the_heaviest_is_not_shown_as_gone():
+    (finding,) = judge(with_kernels(900, 90, listed=False), with_kernels(720, 90)).findings
+    assert finding.details == ("`gemm`: 720 µs → 900 µs",)
+
+
 def test_another_gpu_is_not_compared():
     judgement = judge(step(device=2, host=dataclasses.replace(GPU, device="small GPU")), step())
     assert severities(judgement) == {"warn"} and figure(judgement, "device time").baseline is None

@@ -1,13 +1,20 @@
 """Whether two measurements are of the same program, and what Inductor's autotuner can then explain."""
 
 import math
+import re
+from collections.abc import Callable
 from statistics import geometric_mean
 
 from compile_gate.records.measurement import Facts
 from compile_gate.records.results import Program
 
 _MOST_EXPLAINED = math.log(1.5)  # two compiles of one graph lay 22% apart on an H100
-_TUNED_AT_FIRST_RUN = ("triton_poi_", "triton_per_", "triton_red_")
+_HAS_BLOCK_SIZES = re.compile(r"triton_(poi|per|red)_")
+# The kernels that another choice can replace or resize: Inductor's, and the libraries' for products and convolutions.
+# CUTLASS calls its own `Kernel`, `Kernel2` or `device_kernel`.
+_MAY_BE_CHOSEN = re.compile(
+    r"(?i)^triton_|^(device_)?kernel\d*$|gemm|gemv|nvjet|xmma|cutlass|cublas|splitk|conv|cudnn|[dw]grad|nhwc|nchw"
+)
 
 
 def compare(now: Facts, before: Facts | None) -> Program | None:
@@ -59,30 +66,31 @@ def _other_kernels(now: Facts, before: Facts) -> bool:
     return same_graph_autotuned(now, before) and (other_families or compare(now, before) == "same graph, other tuning")
 
 
-def _other_block_sizes(now: Facts, before: Facts) -> float:
-    """The log of the rise in device time that lies in generated kernels whose code and launches are the baseline's.
-
-    In every mode, Inductor picks their block sizes by timing them when they first run, so no hash shows its choice.
-    """
+def _rise(now: Facts, before: Facts, selects: Callable[[str], object]) -> float:
+    """The log of how much the selected families of kernels add to device time, if they are launched as often."""
     if not (now.timing and before.timing and now.kernels and before.kernels):
         return 0.0
     ours, theirs = now.timing.subject.kernels_us, before.timing.subject.kernels_us
-    same_code = compare(now, before) == "same graph" and now.environment.torch == before.environment.torch
-    if not (same_code and theirs and before.timing.subject.device_us):
+    if not (theirs and before.timing.subject.device_us):
         return 0.0
     # Only the heaviest families have a time. Any other took no longer than the lightest of those.
     rise_us = sum(
-        ours[family] - theirs.get(family, min(theirs.values()))
+        ours[family] - theirs.get(family, min(ours[family], *theirs.values()))
         for family, launches in now.kernels.families.items()
-        if family in ours and family.startswith(_TUNED_AT_FIRST_RUN) and launches == before.kernels.families.get(family)
+        if family in ours and selects(family) and launches == before.kernels.families.get(family)
     )
     return math.log1p(max(rise_us, 0) / geometric_mean(before.timing.subject.device_us))
 
 
 def tuning_explains(now: Facts, before: Facts, slowdown: float, limit: float) -> bool:
     """Whether the autotuner's choices can account for all of a slowdown that is over the limit. Both are logarithms."""
-    is_explained = _other_kernels(now, before) or slowdown <= limit + _other_block_sizes(now, before)
-    return is_explained and slowdown <= _MOST_EXPLAINED
+    if slowdown > _MOST_EXPLAINED:
+        return False
+    if _other_kernels(now, before):
+        return _rise(now, before, lambda family: not _MAY_BE_CHOSEN.search(family)) <= limit
+    # In every mode, Inductor picks its kernels' block sizes by timing them when they first run. No hash shows that.
+    same_code = compare(now, before) == "same graph" and now.environment.torch == before.environment.torch
+    return same_code and slowdown <= limit + _rise(now, before, _HAS_BLOCK_SIZES.match)
 
 
 def same_work(now: Facts, before: Facts) -> bool:

@@ -17,7 +17,7 @@ from compile_gate.records.results import Figure
 from compile_gate.records.timing import DEVICE_TIME, WALL_TIME, Series
 from compile_gate.records.wording import capital, quote
 
-_OTHER_HOST_EXPLAINS = 2.5  # between two hosts of an H100, a training step's wall time moved by a factor of 2.1
+_OTHER_HOST_EXPLAINS = 3.5  # between two hosts of an H100, a training step's wall time moved by a factor of 3
 
 
 def _times(series: Series | None) -> dict[str, Sequence[float]]:
@@ -66,7 +66,9 @@ def _pair(timed: TimedCase) -> Iterator[More]:
 
 def _details(timed: TimedCase, name: str, change: Change) -> tuple[str, ...]:
     if name == DEVICE_TIME and (before := timed.timing.base or _on_this_device(timed.evidence)):
-        return diff(before.kernels_us, timed.timing.subject.kernels_us, "us")
+        ours, kernels = timed.timing.subject.kernels_us, timed.evidence.now.kernels
+        too_light = kernels.families.keys() - ours.keys() if kernels else ()  # these still run, but have no time
+        return diff({family: us for family, us in before.kernels_us.items() if family not in too_light}, ours, "us")
     if name != WALL_TIME or not timed.stored or timed.stored.eager_change is None:
         return ()
     eager = math.expm1(timed.stored.eager_change - (timed.stored.host_change or 0))
