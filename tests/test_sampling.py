@@ -1,5 +1,6 @@
 """Taking one sample, against given clocks and a stand-in for NVML."""
 
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -22,7 +23,8 @@ class Machine:
         def block(seconds):
             self.now += seconds
             self.order.append(name)
-            return Block(calls_us=((time_us(self.now),) * 3,), wall_us=time_us(self.now))
+            call_us = time_us(self.now)
+            return Block(calls_us=((call_us,) * 3,), wall_us=call_us)
 
         return block
 
@@ -97,6 +99,18 @@ def test_only_a_case_that_reaches_the_power_cap_is_timed_at_length_and_kernels_c
     assert timing.subject.typical_us == (5500 if heavy else 5000,) and timing.base_ratios == (1,)
     assert card.order[-2:] == [f"kernels of {name}" + " at rest" * heavy for name in "AB"]
     assert (timing.subject.device_us, timing.base.device_us, timing.eager.device_us) == ((2500,), (2500,), ())
+
+
+@pytest.mark.parametrize(
+    ("cuda", "series", "brief"),
+    [(False, ["subject"], True), (False, ["subject", "base"], False), (True, ["subject"], False)],
+)
+def test_a_cpu_that_is_timed_alone_is_not_timed_more_finely_than_its_drift_can_use(cuda, series, brief):
+    card, times = Card(has_a_cap=False), itertools.cycle([100, 104, 100, 96])
+    card.cuda = cuda
+    speeds = {"subject": lambda now: next(times), "base": lambda now: 100}
+    timers = {name: sampling.Timers(card.worker(name, speeds[name]), lambda rest: DeviceTime()) for name in series}
+    assert (len(sampling.take_sample(timers, 0.05, card).blocks["subject"]) == 8) == brief
 
 
 MIB = 2**20

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from compile_gate.engine.timing.control import Control
 from compile_gate.engine.timing.samples import Sample, TimedAs, typical
+from compile_gate.judge.timing.statistics import CPU
 from compile_gate.records.protocol import Block, DeviceTime
 
 # Long compared with the timer's resolution and a switch of process, and short compared with the changes in the speed
@@ -113,6 +114,11 @@ def _load_if_heavy(timer: Timer) -> bool:
     return True
 
 
+def _precision(tolerance: float, *, cuda: bool, paired: bool) -> float:
+    """A fifth of the tolerance, or of the drift if that is more. Beyond that, the spread between processes matters."""
+    return max(tolerance, 0 if cuda or paired else CPU.drift) / 5
+
+
 def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: Watch) -> Sample:
     blocks, control = {series: each.block for series, each in timers.items()}, Control()
     judged: dict[TimedAs, Timers] = {name: each for name, each in timers.items() if name != "eager" and watch.cuda}
@@ -123,8 +129,9 @@ def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: Watch
 
     heavy, sample = bool(judged) and _load_if_heavy(next(iter(judged.values())).block), None
     if not (heavy and watch.saw_power_cap()):
-        # A fifth of the tolerance is precise enough: beyond that, the spread between processes is what matters.
-        sample = alternate(blocks, tolerance / 5, _PAIRED_TIMING_S if "base" in timers else _TIMING_S, between)
+        paired = "base" in timers
+        precision = _precision(tolerance, cuda=watch.cuda, paired=paired)
+        sample = alternate(blocks, precision, _PAIRED_TIMING_S if paired else _TIMING_S, between)
     if sample is None or (heavy and watch.saw_power_cap()):  # NVML may report the cap only after the load has ended
         sample = _sustained(blocks, between)
     on_the_host = watch.on_the_host()
