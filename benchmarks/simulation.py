@@ -32,8 +32,8 @@ class Process:
     def sample(self, step: steps.Time) -> Sample:
         times = {"subject": self.subject_us, "eager": self.eager_us, "base": self.subject_us / (self.base_ratio or 1)}
         blocks = {name: [Block(calls_us=((times[name],) * 2,), wall_us=times[name])] for name in step.builds}
-        kernels_us = {"subject": self.device_us, "base": self.base_device_us}
-        on_device = {name: DeviceTime(total_us=us) for name in step.builds if (us := kernels_us.get(name))}
+        device_us = {"subject": self.device_us, "base": self.base_device_us}
+        on_device = {name: DeviceTime(total_us=us) for name in step.builds if (us := device_us.get(name))}
         return Sample(blocks, ["busy"] if self.disturbed else [], control_us=self.control_us, on_device=on_device)
 
 

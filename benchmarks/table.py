@@ -98,14 +98,15 @@ def _rival(records: list[dict[str, Any]], stage: str, kind: str, cuda: bool) -> 
 
 def rows(records: list[dict[str, Any]], cuda: bool) -> Iterator[str]:
     stages = {each["stage"] for each in records}
+    groups = [(kind, False, kind) for kind in KINDS] if cuda else [("quiet", False, ""), ("busy", True, "")]
     for stage in (each for each in ("stored", "against") if each in stages):
-        for busy, kind in [(False, kind) for kind in KINDS] if cuda else [(False, ""), (True, "")]:
+        for label, busy, kind in groups:
             if cases := _cases([each for each in records if each.get("busy") == busy], stage, kind):
                 failed = sum(case.verdict in ("fail", "error") for case in cases)
                 unsure = sum(any(figure.status == "inconclusive" for figure in case.figures) for case in cases)
                 detectable = statistics.median(_latency(case).detectable for case in cases)
                 yield (
-                    f"unchanged, {stage}, {kind or ('busy' if busy else 'quiet')}: {failed} of {len(cases)} fail, "
+                    f"unchanged, {stage}, {label}: {failed} of {len(cases)} fail, "
                     f"{unsure} inconclusive, median detectable {detectable:.1%}"
                 )
         yield f"simulated 20-case runs that fail, {stage}: {_simulate(records, stage, cuda):.2%} of {SIMULATED_RUNS}"

@@ -40,15 +40,24 @@ def test_it_convicts_on_any_host_with_the_same_gpu(host, wall):
     assert finding.details == ("`gemm`: 333 µs → 367 µs",) and figure(slower, "device time").basis == "stored"
 
 
+def step_of_kernels(times, launches, per_call, unlisted=(), code=None, **fields):
+    """A step whose kernels take these times. The `unlisted` ones count towards its device time alone."""
+    facts = step(device=3 * sum(times.values()) / 1000, **fields)
+    heaviest = {name: us for name, us in times.items() if name not in unlisted}
+    subject = dataclasses.replace(facts.timing.subject, kernels_us=heaviest)
+    return dataclasses.replace(
+        facts,
+        timing=dataclasses.replace(facts.timing, subject=subject),
+        kernels=Kernels(per_call=per_call, families=launches),
+        compile_cost=dataclasses.replace(facts.compile_cost, code_hash=code or facts.compile_cost.code_hash),
+    )
+
+
 def with_kernels(gemm_us, relu_us, relus=33, listed=True, **fields):
     """A step whose device time is that of a library's kernel, and of two that Inductor generated."""
     times = {"gemm": gemm_us, "triton_poi_fused_relu": relu_us, "triton_red_fused_sum": 100}
     launches = {"gemm": 34, "triton_poi_fused_relu": relus, "triton_red_fused_sum": 1}
-    made = step(device=3 * sum(times.values()) / 1000, **fields)
-    heaviest = {name: us for name, us in times.items() if listed or us >= 100}
-    subject = dataclasses.replace(made.timing.subject, kernels_us=heaviest)
-    kernels = Kernels(per_call=68, families=launches)
-    return dataclasses.replace(made, timing=dataclasses.replace(made.timing, subject=subject), kernels=kernels)
+    return step_of_kernels(times, launches, 68, [] if listed else ["triton_poi_fused_relu"], **fields)
 
 
 @pytest.mark.parametrize(
@@ -75,19 +84,9 @@ def padded_otherwise(slower, by_us):
     times = {"sm80_xmma_gemm_f32f32_f32f32_f32_nt_n": 102, "multi_tensor_apply_kernel": 62.7, "Kernel2": 85.7}
     times["fmha_cutlassF_f32_aligned"] = 7.65
     launches = dict.fromkeys(("spin_kernel", *times), 1)
-
-    def made(times, launches, code):
-        facts = step(device=3 * sum(times.values()) / 1000)
-        subject = dataclasses.replace(facts.timing.subject, kernels_us=times)
-        return dataclasses.replace(
-            facts,
-            timing=dataclasses.replace(facts.timing, subject=subject),
-            kernels=Kernels(per_call=60 + len(launches), families=launches),
-            compile_cost=dataclasses.replace(facts.compile_cost, code_hash=code),
-        )
-
-    now = made(times | {slower: times.get(slower, 0) + by_us}, launches | {"triton_poi_fused_mm_t": 1}, "padded")
-    return now, made(times, launches, "plain")
+    slowed = times | {slower: times.get(slower, 0) + by_us}
+    now = step_of_kernels(slowed, launches | {"triton_poi_fused_mm_t": 1}, 66, code="padded")
+    return now, step_of_kernels(times, launches, 65, code="plain")
 
 
 @pytest.mark.parametrize(

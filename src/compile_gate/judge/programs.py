@@ -66,8 +66,8 @@ def _other_kernels(now: Facts, before: Facts) -> bool:
     return same_graph_autotuned(now, before) and (other_families or compare(now, before) == "same graph, other tuning")
 
 
-def _rise(now: Facts, before: Facts, selects: Callable[[str], object]) -> float:
-    """The log of how much the selected families of kernels add to device time, if they are launched as often."""
+def _slowdown_in(now: Facts, before: Facts, selects: Callable[[str], object]) -> float:
+    """The log of the rise in device time that the selected families make. Those launched as often as before count."""
     if not (now.timing and before.timing and now.kernels and before.kernels):
         return 0.0
     ours, theirs = now.timing.subject.kernels_us, before.timing.subject.kernels_us
@@ -87,10 +87,10 @@ def tuning_explains(now: Facts, before: Facts, slowdown: float, limit: float) ->
     if slowdown > _MOST_EXPLAINED:
         return False
     if _other_kernels(now, before):
-        return _rise(now, before, lambda family: not _MAY_BE_CHOSEN.search(family)) <= limit
+        return _slowdown_in(now, before, lambda family: not _MAY_BE_CHOSEN.search(family)) <= limit
     # In every mode, Inductor picks its kernels' block sizes by timing them when they first run. No hash shows that.
     same_code = compare(now, before) == "same graph" and now.environment.torch == before.environment.torch
-    return same_code and slowdown <= limit + _rise(now, before, _HAS_BLOCK_SIZES.match)
+    return same_code and slowdown <= limit + _slowdown_in(now, before, _HAS_BLOCK_SIZES.match)
 
 
 def same_work(now: Facts, before: Facts) -> bool:

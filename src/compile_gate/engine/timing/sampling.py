@@ -114,9 +114,18 @@ def _load_if_heavy(timer: Timer) -> bool:
     return True
 
 
-def _precision(tolerance: float, *, cuda: bool, paired: bool) -> float:
-    """A fifth of the tolerance, or of the drift if that is more. Beyond that, the spread between processes matters."""
-    return max(tolerance, 0 if cuda or paired else CPU.drift) / 5
+def _wall_times(timers: Mapping[TimedAs, Timer], tolerance: float, watch: Watch, between: Callable[[], None]) -> Sample:
+    """In short blocks; or sustained, if the calls drive the GPU to its power cap."""
+    judged = [timer for series, timer in timers.items() if series != "eager"]
+    heavy = watch.cuda and bool(judged) and _load_if_heavy(judged[0])
+    if heavy and watch.saw_power_cap():
+        return _sustained(timers, between)
+    paired = "base" in timers
+    # A fifth of the tolerance, or of a CPU's drift, will do: beyond that, the spread between processes matters.
+    precision = max(tolerance, 0 if watch.cuda or paired else CPU.drift) / 5
+    sample = alternate(timers, precision, _PAIRED_TIMING_S if paired else _TIMING_S, between)
+    # NVML may report the cap only after the load has ended.
+    return _sustained(timers, between) if heavy and watch.saw_power_cap() else sample
 
 
 def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: Watch) -> Sample:
@@ -127,13 +136,7 @@ def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: Watch
         watch.glance()
         control.glance()
 
-    heavy, sample = bool(judged) and _load_if_heavy(next(iter(judged.values())).block), None
-    if not (heavy and watch.saw_power_cap()):
-        paired = "base" in timers
-        precision = _precision(tolerance, cuda=watch.cuda, paired=paired)
-        sample = alternate(blocks, precision, _PAIRED_TIMING_S if paired else _TIMING_S, between)
-    if sample is None or (heavy and watch.saw_power_cap()):  # NVML may report the cap only after the load has ended
-        sample = _sustained(blocks, between)
+    sample = _wall_times(blocks, tolerance, watch, between)
     on_the_host = watch.on_the_host()
     on_device = {series: each.on_device(sample.sustained) for series, each in judged.items()}
     on_the_device = watch.on_the_device()

@@ -1,5 +1,6 @@
 """Where outputs lie: their strides, whether they require grad, and what they share memory with."""
 
+import math
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from compile_gate.measure.workload.restore import stored_arrays
 from compile_gate.records.values import Difference
 
 _PADDING_SHARE, _PADDING_ELEMENTS = 0.1, 64
-_PRODUCT_ALIGNMENT_BYTES = 16  # for which a short row may grow by far more than that share
+_PRODUCT_ALIGNMENT_BYTES = 16  # Inductor may pad the rows of a matrix product to this, however short they are
 _OVERLAP_WORK = 10_000  # deciding whether strided arrays overlap is hard in general, so numpy's search is bounded
 
 
@@ -110,7 +111,8 @@ def _same_but_for_padding(ours: Layout, theirs: Layout) -> bool:
     if (first := next(((b, a) for b, a in pairs if a != b), None)) is None:
         return True
     row, padded = first
-    aligned = padded == row + -row % max(1, _PRODUCT_ALIGNMENT_BYTES // ours.itemsize)
+    alignment = max(1, _PRODUCT_ALIGNMENT_BYTES // ours.itemsize)
+    aligned = padded == math.ceil(row / alignment) * alignment
     small = aligned or 0 < padded - row <= min(_PADDING_ELEMENTS, _PADDING_SHARE * row)
     return small and all(a * row == b * padded for b, a in pairs if b >= row)
 
