@@ -104,6 +104,37 @@ def test_other_padding_explains_only_the_kernels_that_it_can_change(slower, expe
     assert figure(judge(*padded_otherwise(slower, 5)), "device time").status == "unchanged"
 
 
+def with_less_time(slower, by_us, **fields):
+    """`padded_otherwise` in reverse: the baseline is the slower step, which padded a product."""
+    before, now = padded_otherwise(slower, by_us)
+    return dataclasses.replace(now, **fields), before
+
+
+@pytest.mark.parametrize(
+    ("now", "before", "expected"),
+    [
+        pytest.param(*with_less_time("Kernel2", 26), "unchanged", id="other padding"),
+        pytest.param(with_kernels(810, 90), with_kernels(810, 200), "unchanged", id="other block sizes"),
+        pytest.param(*with_less_time("multi_tensor_apply_kernel", 26), "improved", id="a kernel that nothing tunes"),
+        pytest.param(*with_less_time("Kernel2", 200), "improved", id="more than tuning has ever explained"),
+        pytest.param(*with_less_time("Kernel2", 26, host_work=HostWork(per_call=480)), "improved", id="fewer calls"),
+        pytest.param(*with_less_time("Kernel2", 26, definition={"mode": "other"}), "improved", id="another mode"),
+        pytest.param(with_kernels(810, 90, graph="b"), with_kernels(810, 200), "improved", id="another graph"),
+    ],
+)
+def test_luckier_tuning_than_the_baselines_is_no_improvement(now, before, expected):
+    assert view.standing(case(now=now, before=before)) == expected
+
+
+@pytest.mark.parametrize(("graph", "expected"), [("a", "unchanged"), ("b", "better")])
+def test_fewer_kernels_by_the_autotuners_choice_are_no_improvement(graph, expected):
+    def tuned(kernels, graph):
+        facts = step_of_kernels({"gemm": 300}, {"gemm": kernels}, kernels, graph=graph)
+        return dataclasses.replace(facts, compile_cost=dataclasses.replace(facts.compile_cost, autotuned=True))
+
+    assert figure(judge(tuned(50, graph), tuned(60, "a")), "kernels").status == expected
+
+
 def test_a_kernel_that_is_no_longer_among_the_heaviest_is_not_shown_as_gone():
     (finding,) = judge(with_kernels(900, 90, listed=False), with_kernels(720, 90)).findings
     assert finding.details == ("`gemm`: 720 µs → 900 µs",)

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Iterator
 from typing import Protocol, cast
 
-from compile_gate.judge import accounts, causes, ranks, trades
+from compile_gate.judge import accounts, causes, luck, ranks, trades
 from compile_gate.judge.checks.fallback import lost_a_graph
 from compile_gate.judge.evidence import Evidence, Gap, Headline, More, Outcome, Outcomes
 from compile_gate.records.checks import CHECKS
@@ -55,7 +55,7 @@ def _judge_rank(evidence: Evidence) -> Judgement:
     requests = [outcome for outcome in outcomes if isinstance(outcome, More)]
     return Judgement(
         findings=tuple(causes.with_causes(findings, evidence.now, lost_a_graph(evidence))),
-        figures=tuple(outcome for outcome in outcomes if isinstance(outcome, Figure)),
+        figures=tuple(luck.discounted(outcome, evidence) for outcome in outcomes if isinstance(outcome, Figure)),
         errors=tuple(outcome for outcome in outcomes if isinstance(outcome, Failure)),
         accounts=tuple(ended),
         more=max(requests, key=lambda more: (more.paired, more.processes), default=None),

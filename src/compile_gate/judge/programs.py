@@ -8,7 +8,7 @@ from statistics import geometric_mean
 from compile_gate.records.measurement import Facts
 from compile_gate.records.results import Program
 
-_MOST_EXPLAINED = math.log(1.5)  # two compiles of one graph lay 22% apart on an H100
+_MOST_EXPLAINED = math.log(1.5)  # two compiles of one graph lay 24% apart on an H100
 _HAS_BLOCK_SIZES = re.compile(r"triton_(poi|per|red)_")
 # The kernels that another choice can replace or resize: Inductor's, and the libraries' for products and convolutions.
 # CUTLASS calls its own `Kernel`, `Kernel2` or `device_kernel`.
@@ -60,7 +60,7 @@ def same_graph_autotuned(now: Facts, before: Facts) -> bool:
     return (a.autotuned and b.autotuned) or _padded_otherwise(now, before)
 
 
-def _other_kernels(now: Facts, before: Facts) -> bool:
+def chose_other_kernels(now: Facts, before: Facts) -> bool:
     """Whether the autotuner did choose otherwise. All processes of a run share its choice."""
     other_families = bool(now.kernels and before.kernels and now.kernels.families != before.kernels.families)
     return same_graph_autotuned(now, before) and (other_families or compare(now, before) == "same graph, other tuning")
@@ -86,7 +86,7 @@ def tuning_explains(now: Facts, before: Facts, slowdown: float, limit: float) ->
     """Whether the autotuner's choices can account for all of a slowdown that is over the limit. Both are logarithms."""
     if slowdown > _MOST_EXPLAINED:
         return False
-    if _other_kernels(now, before):
+    if chose_other_kernels(now, before):
         return _slowdown_in(now, before, lambda family: not _MAY_BE_CHOSEN.search(family)) <= limit
     # In every mode, Inductor picks its kernels' block sizes by timing them when they first run. No hash shows that.
     same_code = compare(now, before) == "same graph" and now.environment.torch == before.environment.torch
