@@ -1,6 +1,5 @@
 """A worker's end of its private channel to the engine. Nothing that user code prints can reach it."""
 
-import dataclasses
 import json
 import os
 import socket
@@ -30,7 +29,7 @@ class Channel:
     def send(self, kind: str, body: object) -> None:
         if os.getpid() != self._owner:  # user code forked, and its child ran on into the gate
             os._exit(0)
-        self._connection.send_bytes(json.dumps([kind, body], default=dataclasses.asdict).encode())
+        self._connection.send_bytes(json.dumps([kind, body], default=vars).encode())
 
     def close(self) -> None:
         self._connection.close()
