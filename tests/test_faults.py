@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -221,6 +222,18 @@ def test_a_missing_compiler_is_named_and_is_no_regression(project):
 def test_where_forking_is_unsafe_workers_start_afresh(project, header, variables):
     project.suite(header + GOOD.replace("torch.ones(2)", "torch.ones(2**20)"))
     assert project.gate("refresh", *UNTIMED, **variables).code == 0
+
+
+@pytest.mark.parametrize(("has_gpu", "survives"), [(True, False), (False, True)], ids=["a GPU", "no driver"])
+def test_a_fork_that_is_spoiled_for_cuda_is_refused_only_where_there_is_a_gpu(has_gpu, survives):
+    trial = f"""
+import torch
+from compile_gate.measure.internals import startup
+torch.cuda._is_in_bad_fork, torch.cuda.is_available = lambda: True, lambda: {has_gpu}
+startup._HANG_S = 0  # no alarm
+print(startup.survived_fork())
+"""
+    assert subprocess.check_output([sys.executable, "-c", trial], text=True).strip() == str(survives)
 
 
 def test_timing_waits_for_work_and_later_work_waits_for_timing(tmp_path):

@@ -23,8 +23,11 @@ _LATE_IMPORTS = (
     "torch._inductor.runtime.triton_heuristics",
     "torch._inductor.fx_passes.post_grad",
     "torch._dynamo.backends.debugging",
+    "torch.distributed.tensor.experimental",  # Dynamo imports it while it traces its first model
     "torch.utils.flop_counter",
 )
+# Dynamo tokenizes each file whose functions it traces, just to name them. Most models use these of torch's.
+_COMMON_LAYERS = ("activation", "container", "conv", "dropout", "linear", "normalization", "sparse")
 
 
 def _warm(x: torch.Tensor) -> torch.Tensor:
@@ -41,6 +44,8 @@ def warm_up() -> None:
     with suppress(Exception):
         torch._inductor.codecache.torch_key()
         torch._dynamo.trace_rules.get_torch_obj_rule_map()
+        for name in _COMMON_LAYERS:
+            torch._dynamo.funcname_cache.get_funcname(getattr(torch.nn.modules, name).__file__, 1)
     if torch.cuda.is_available():
         with suppress(Exception):  # a hash of all of Triton's files, for the cache keys
             importlib.import_module("torch._inductor.runtime.triton_compat").triton_key()
@@ -58,7 +63,8 @@ def warm_up() -> None:
 
 def survived_fork() -> bool:
     """For a trial child, in which this may raise, and which it kills if it hangs."""
-    if torch.cuda._is_in_bad_fork():
+    # Without a driver, merely asking a CUDA build for a GPU marks the fork as bad, though it has nothing to lose.
+    if torch.cuda._is_in_bad_fork() and torch.cuda.is_available():
         return False
     if torch.cuda.is_available() and torch.version.cuda:
         # Another library may have started the driver without torch knowing. In a child it then refuses to start.
