@@ -69,6 +69,7 @@ class Fleet:
 
     def _pytest(self, name: str, **variables: str) -> None:
         flags = ["-q", "--benchmark-max-time=0.25", f"--benchmark-json={self.folder}/rival-{name}.json"]
+        flags.append("--override-ini=addopts=")  # the project's own tests turn the plugin off
         _python(HERE / "step", "-m", "pytest", "bench_pytest.py", *flags, **variables)
 
     def _cases(self, pattern: str) -> list[CaseResult]:
