@@ -9,7 +9,7 @@ from support import Project
 from compile_gate.judge.accept import accepted
 from compile_gate.measure.internals.profiler import Launched, Span
 from compile_gate.measure.probes import device_time
-from compile_gate.records.measurement import CompileCost, HostWork, Kernels
+from compile_gate.records.measurement import CompileCost, HostWork, Kernels, Profile
 from compile_gate.report import view
 
 OTHER_HOST = dataclasses.replace(GPU, cpu="other")
@@ -205,6 +205,43 @@ def test_a_pair_tells_the_change_from_drift_on_the_base(base, expected):
     now = step(device=1.2, base=series(scaled(1), scaled(base / 3)), base_ratios=(1.0,) * 5)
     judgement = judge(now, step(), pairing="base")
     assert severities(judgement) == expected and figure(judgement, "device time").basis == "paired"
+
+
+def on_a_busy_gpu(wall=1.0, busy=1.0, streams=1, **fields):
+    """A call of 1 ms, in which each stream is busy for all but 4 µs. Its processes agree closely."""
+    times = [1000, 1001, 999, 1000, 1000]
+    wall_us, busy_us = scaled(wall, times), scaled(0.996 * busy * streams, times)
+    profile = Profile(wall_us=wall_us[0], host_self_us=100, events=10, device_us=busy_us[0])
+    return measurement(timing=timing(wall_us, 2000 * wall, device_us=busy_us, **fields), profile=profile)
+
+
+@pytest.mark.parametrize(
+    ("wall", "busy", "fields", "fails"),
+    [
+        pytest.param(1.003, 1.003, {}, False, id="another GPU of the same model"),
+        pytest.param(1.015, 1.015, {}, True, id="a small slowdown of the kernels"),
+        pytest.param(1.015, 1.0, {"sustained": True}, False, id="another clock at the power cap"),
+        pytest.param(1.03, 1.0, {"streams": 2}, False, id="kernels that overlap"),
+        pytest.param(1.2, 1.0, {"streams": 2}, True, id="they overlap much less"),
+        pytest.param(1.05, 1.0, {}, False, id="a slower host makes the GPU wait"),
+        pytest.param(1.1, 1.0, {}, False, id="it waits for almost a tenth of the call"),
+    ],
+)
+def test_the_wall_time_of_a_busy_gpu_is_in_doubt_as_far_as_it_waits(wall, busy, fields, fails):
+    now, before = on_a_busy_gpu(wall, busy, **fields), on_a_busy_gpu(**fields)
+    assert bool(failed(judge(now, before, 'latency = { tolerance = "1%" }'))) == fails
+
+
+@pytest.mark.parametrize(("wall", "busy", "fails"), [(1.1, 1.0, False), (1.07, 1.07, True)])
+def test_a_busy_gpu_is_judged_alike_from_a_baseline_without_device_time(wall, busy, fails):
+    assert bool(failed(judge(on_a_busy_gpu(wall, busy), step(device=None)))) == fails
+
+
+@pytest.mark.parametrize(("host", "fails"), [(1.15, False), (1.0, True)])
+def test_one_inflated_profile_does_not_make_a_waiting_gpu_count_as_busy(host, fails):
+    profile = Profile(wall_us=3500, host_self_us=500, events=10, device_us=2000)
+    now = dataclasses.replace(step(1.15, control_us=((200 * host,) * 2,) * 5), profile=profile)
+    assert bool(failed(judge(now, step(control_us=((200, 200),) * 5)))) == fails
 
 
 def test_times_from_short_blocks_do_not_convict_sustained_ones():

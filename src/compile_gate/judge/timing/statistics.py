@@ -91,9 +91,7 @@ def _logs(values: Sequence[float]) -> list[float]:
     return [math.log(value) for value in values]
 
 
-def _estimate(
-    now: list[float], reference: float, noise: Noise, before: Sequence[float] = (), drifts: bool = True
-) -> Estimate:
+def _estimate(now: list[float], reference: float, noise: Noise, before: Sequence[float] = ()) -> Estimate:
     groups = [group for group in (now, before) if group]
     degrees = sum(len(group) - 1 for group in groups)
     squares = sum(statistics.pvariance(group) * len(group) for group in groups)
@@ -105,7 +103,7 @@ def _estimate(
         degrees=degrees,
         processes=len(now),
         others=len(before) or math.inf,
-        drift=max(noise.drift, spread / 2) if drifts else 0.0,
+        drift=max(noise.drift, spread / 2) if before else 0.0,
     )
 
 
@@ -115,4 +113,4 @@ def against_stored(now: Sequence[float], before: Sequence[float], noise: Noise) 
 
 def against_value(now: Sequence[float], value: float, noise: Noise) -> Estimate:
     """For budgets and for ratios of two live processes. Neither involves another run, so there is no drift."""
-    return _estimate(_logs(now), math.log(max(value, 1e-9)), noise, drifts=False)
+    return _estimate(_logs(now), math.log(max(value, 1e-9)), noise)

@@ -1,9 +1,8 @@
 """Times against a baseline's. How far two runs of the same code lie apart depends on what sets the case's pace."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 from compile_gate.judge import programs
@@ -12,8 +11,8 @@ from compile_gate.judge.timing.statistics import Estimate
 from compile_gate.records.measurement import Facts, Measurement
 from compile_gate.records.timing import Timing
 
-# On an H100, cases that kept the device busy for up to 88% of a call followed the host's speed in full.
-_DEVICE_BOUND = 0.9
+# On an H100, cases that left the device idle for 12% of a call or more followed the host's speed in full.
+_HOST_BOUND = 0.1
 # Runs of a heavy model lay this far apart, and so did those of a case on one thread once the host was allowed for.
 _STEADY_DRIFT = 0.02
 # Runs of a training step lay this far apart. It waits for autograd's thread, whose speed the control does not show.
@@ -38,10 +37,11 @@ class StoredTimes:
         return self.now.timing, self.before.timing
 
     @property
-    def _waits_for_host(self) -> bool:
-        busy_us, timing = self.now.profile.device_us if self.now.profile else None, self.timings[0]
-        waits = (busy_us or 0) < _DEVICE_BOUND * timing.subject.latency_us
-        return bool(self.now.environment.cuda) and waits and not timing.sustained
+    def _idle(self) -> float:
+        """The share of a call for which a GPU waits for its host. At its power cap, it counts as busy throughout."""
+        now, profiled_us = self.timings[0], self.now.profile.device_us if self.now.profile else None
+        busy_us = geometric_mean(now.subject.device_us) if now.subject.device_us else profiled_us or 0
+        return 1 - busy_us / now.subject.latency_us if self.now.environment.cuda and not now.sustained else 0.0
 
     @property
     def host_change(self) -> float | None:
@@ -49,7 +49,7 @@ class StoredTimes:
         same_loop = self.now.environment.python == self.before.environment.python
         on_one_thread = self.now.profile and not self.now.profile.threaded
         now, before = (timing.host_us for timing in self.timings)
-        if self._waits_for_host and on_one_thread and same_loop and now and before:
+        if self._idle > _HOST_BOUND and on_one_thread and same_loop and now and before:
             return math.log(geometric_mean(now) / geometric_mean(before))
         return None
 
@@ -77,27 +77,28 @@ class StoredTimes:
         now, before = self.timings
         if now.sustained != before.sustained:
             return _UNSTEADY_DRIFT
-        if self._waits_for_host and not of_a_ratio:
+        if self._idle > _HOST_BOUND and not of_a_ratio:
             # No case follows the control exactly, so a quarter of the correction stays in doubt.
             return _UNSTEADY_DRIFT if self.host_change is None else max(_STEADY_DRIFT, abs(self.host_change) / 4)
-        # A baseline without device time has only wall time to show a small slowdown of a busy GPU.
-        return _STEADY_DRIFT if before.subject.device_us else noise_of(self.now).drift
+        # A slower host can explain as much as a busy GPU is idle, but kernels that overlap hide how much that is.
+        follows_idle = not (now.sustained or of_a_ratio) and self._idle > -_STEADY_DRIFT
+        return max(noise_of(self.now).drift, self._idle / 2 if follows_idle else _STEADY_DRIFT)
 
     def estimate(self, now: Sequence[float], before: Sequence[float], limit: float) -> Estimate:
         """The change in a wall time. The host's speed can explain one away, but never make one of its own."""
-        noise = dataclasses.replace(noise_of(self.now), drift=self.drift())
+        noise = replace(noise_of(self.now), drift=self.drift())
         measured = statistics.against_stored(now, before, noise)
-        if abs(measured.mean) <= limit or not self._waits_for_host:
+        if abs(measured.mean) <= limit or self._idle <= _HOST_BOUND:
             return measured
         if self.host_change is None and abs(measured.mean) < noise.drift and programs.same_work(self.now, self.before):
             return measured
         if self.host_change is None:  # eager follows the host too, so the host has moved no further than eager has
             moved = noise.drift if self.eager_change is None else self.eager_change * math.copysign(1, measured.mean)
             drift = min(max(moved, _STEADY_DRIFT), noise.drift)
-            return statistics.against_stored(now, before, dataclasses.replace(noise, drift=drift))
+            return statistics.against_stored(now, before, replace(noise, drift=drift))
         now, before = (
             [time / control for time, control in zip(times, timing.host_us, strict=True)]
             for times, timing in zip((now, before), self.timings, strict=True)
         )
         corrected = statistics.against_stored(now, before, noise)
-        return corrected if corrected.mean * measured.mean > 0 else dataclasses.replace(corrected, mean=0.0)
+        return corrected if corrected.mean * measured.mean > 0 else replace(corrected, mean=0.0)
