@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from statistics import geometric_mean
 
 from compile_gate.judge.checks import graph_breaks
 from compile_gate.records.checks import RIGHT
@@ -78,14 +77,14 @@ def _mode(now: Measurement) -> str:
     if not now.timing or not now.compile_cost:
         return ""
     times = now.timing.subject
-    if not times.device_us:
+    if not times.busy_us:
         return "On a CPU, `reduce-overhead` does nothing, and `max-autotune` helps only with frozen weights."
-    busy = geometric_mean(times.device_us) / times.latency_us
+    busy = times.busy_us / times.latency_us
     products = sum(us for name, us in times.kernels_us.items() if any(sign in name.lower() for sign in _PRODUCTS))
     if busy < _LAUNCH_BOUND and not (now.cudagraphs and now.cudagraphs.replays_per_call):
         first = ", once the breaks and syncs are gone" if now.graph_breaks or now.host_syncs else ""
         return f'The GPU is busy for {show(busy, "%")} of a call. Try `mode="reduce-overhead"`{first}.'
-    if (share := products / geometric_mean(times.device_us)) > 0.5 and not now.compile_cost.autotuned:
+    if (share := products / times.busy_us) > 0.5 and not now.compile_cost.autotuned:
         return f'Products and convolutions take {show(share, "%")} of the GPU\'s time. Try `mode="max-autotune"`.'
     return "Another mode is not likely to help."
 

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable
-from statistics import geometric_mean
 
 from compile_gate.records.measurement import Facts
 from compile_gate.records.results import Program
@@ -71,7 +70,7 @@ def _slowdown_in(now: Facts, before: Facts, selects: Callable[[str], object]) ->
     if not (now.timing and before.timing and now.kernels and before.kernels):
         return 0.0
     ours, theirs = now.timing.subject.kernels_us, before.timing.subject.kernels_us
-    if not (theirs and before.timing.subject.device_us):
+    if not (theirs and before.timing.subject.busy_us):
         return 0.0
     # Only the heaviest families have a time. Any other took no longer than the lightest of those.
     rise_us = sum(
@@ -79,7 +78,7 @@ def _slowdown_in(now: Facts, before: Facts, selects: Callable[[str], object]) ->
         for family, launches in now.kernels.families.items()
         if family in ours and selects(family) and launches == before.kernels.families.get(family)
     )
-    return math.log1p(max(rise_us, 0) / geometric_mean(before.timing.subject.device_us))
+    return math.log1p(max(rise_us, 0) / before.timing.subject.busy_us)
 
 
 def tuning_explains(now: Facts, before: Facts, slowdown: float, limit: float) -> bool:

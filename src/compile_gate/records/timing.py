@@ -47,6 +47,11 @@ class Series(Record):
     def latency_us(self) -> float:
         return statistics.geometric_mean(self.typical_us)
 
+    @property
+    def busy_us(self) -> float | None:
+        """The device time of a call over all processes, or None if it was not measured."""
+        return statistics.geometric_mean(self.device_us) if self.device_us else None
+
     def percentile(self, percent: int) -> float:
         return self.quantiles_us[percent // 5]
 

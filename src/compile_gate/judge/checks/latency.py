@@ -189,7 +189,7 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
 def headlines(facts: Facts) -> Iterator[Headline]:
     if facts.timing:
         yield Headline(name="latency", value=facts.timing.subject.latency_us, unit="us")
-        if facts.timing.subject.device_us:
-            yield Headline(name=DEVICE_TIME, value=geometric_mean(facts.timing.subject.device_us), unit="us")
+        if facts.timing.subject.busy_us:
+            yield Headline(name=DEVICE_TIME, value=facts.timing.subject.busy_us, unit="us")
         for name, times in facts.timing.subject.stages_us.items():
             yield Headline(name=f"stage {name}", value=sum(times) / len(times), unit="us")

@@ -13,6 +13,7 @@ from compile_gate.records.timing import Timing
 
 # On an H100, cases that left the device idle for 12% of a call or more followed the host's speed in full.
 _HOST_BOUND = 0.1
+_OVERLAPPING = -0.02  # an idle share below this means that kernels ran side by side: their times sum to over a call
 # Runs of a heavy model lay this far apart, and so did those of a case on one thread once the host was allowed for.
 _STEADY_DRIFT = 0.02
 # Runs of a training step lay this far apart. It waits for autograd's thread, whose speed the control does not show.
@@ -40,7 +41,7 @@ class StoredTimes:
     def _idle(self) -> float:
         """The share of a call for which a GPU waits for its host. At its power cap, it counts as busy throughout."""
         now, profiled_us = self.timings[0], self.now.profile.device_us if self.now.profile else None
-        busy_us = geometric_mean(now.subject.device_us) if now.subject.device_us else profiled_us or 0
+        busy_us = now.subject.busy_us or profiled_us or 0
         return 1 - busy_us / now.subject.latency_us if self.now.environment.cuda and not now.sustained else 0.0
 
     @property
@@ -81,7 +82,7 @@ class StoredTimes:
             # No case follows the control exactly, so a quarter of the correction stays in doubt.
             return _UNSTEADY_DRIFT if self.host_change is None else max(_STEADY_DRIFT, abs(self.host_change) / 4)
         # A slower host can explain as much as a busy GPU is idle, but kernels that overlap hide how much that is.
-        follows_idle = not (now.sustained or of_a_ratio) and self._idle > -_STEADY_DRIFT
+        follows_idle = not (now.sustained or of_a_ratio) and self._idle > _OVERLAPPING
         return max(noise_of(self.now).drift, self._idle / 2 if follows_idle else _STEADY_DRIFT)
 
     def estimate(self, now: Sequence[float], before: Sequence[float], limit: float) -> Estimate:
