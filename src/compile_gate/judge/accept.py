@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from compile_gate.judge import growth
+from compile_gate.judge import distances, growth
 from compile_gate.judge.accounts import lost_checks
 from compile_gate.judge.case import headlines
 from compile_gate.judge.known import unmatched
@@ -111,6 +111,7 @@ def _of_one_rank(case: CaseResult, old: Facts | None, checks: frozenset[str]) ->
     assert case.measurement
     checks -= {account.check for account in case.checks if account.left_out_by == "flag"}
     new = facts_of(_only_checks(case.measurement, checks))
+    new = dataclasses.replace(new, distances=distances.to_store(new.distances, old.distances if old else {}, checks))
     if old:
         old, new = _without_lost_sections(old, new, checks)
     timing = new.timing and dataclasses.replace(new.timing, base=None, base_ratios=())

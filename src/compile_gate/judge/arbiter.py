@@ -5,7 +5,7 @@ import math
 from collections import Counter
 
 from compile_gate.records.checks import Closeness, Rules
-from compile_gate.records.measurement import OTHER_OUTPUTS, Outputs
+from compile_gate.records.measurement import OTHER_OUTPUTS, WITHOUT_FILLS, Outputs
 from compile_gate.records.quantities import significant
 from compile_gate.records.values import (
     AgainstReference,
@@ -24,11 +24,24 @@ _SHARE_OF_UPDATE, _ROUNDINGS = 0.01, 3
 _MAX_PER_KIND = 20
 _SLOPE_TOLERANCES = 3
 _FLOAT32_ROUNDING = 1e-6
+# A distance of this many times the dtype's `rtol` is far beyond rounding: 16% in bfloat16. The logits of a Llama 1B
+# lie 3.3% from eager's, and those of a Llama 8B about twice as far.
+_FAR_ROUNDINGS = 10
+# In a well-conditioned result, perturbed rounding moves eager's value by up to twice eager's own error.
+_UNLUCKY_ROUNDING = 3
+# An ill-conditioned value may lie this many times as far from eager's as perturbed rounding moves it: in RMS and in
+# its worst element.
+_PERTURBATIONS_RMS, _PERTURBATIONS_MAX = 2, 4
+
+
+def far_share(dtype: str, comparison: Comparison) -> float:
+    """The share of a value's RMS beyond which a distance is far more than rounding."""
+    return _FAR_ROUNDINGS * max(rtol_of(dtype), rtol_of(comparison.coarsest_dtype))
 
 
 def _far_apart(error_rms: float, rms: float, dtype: str, comparison: Comparison) -> bool:
     """Whether two values differ by more than rounding can explain, where no reference can say."""
-    return error_rms > 10 * max(rtol_of(dtype), rtol_of(comparison.coarsest_dtype)) * rms + 1e-6
+    return error_rms > far_share(dtype, comparison) * rms + 1e-6
 
 
 def computed_something_else(found: AgainstReference) -> bool:
@@ -51,6 +64,14 @@ def started_elsewhere(elements: WrongElements, comparison: Comparison) -> bool:
     if found is None or not comparison.reference_other_start:
         return False
     return _far_apart(found.eager.rms, found.eager_rms, elements.dtype, comparison)
+
+
+def deciding_reference(elements: WrongElements, comparison: Comparison) -> AgainstReference | None:
+    """The reference, if it is wide enough for this value and computed the same thing as the builds."""
+    found = usable_reference(elements, comparison)
+    if found is None or started_elsewhere(elements, comparison) or computed_something_else(found):
+        return None
+    return found
 
 
 def is_rescaled(elements: WrongElements, found: AgainstReference, comparison: Comparison) -> bool:
@@ -86,6 +107,49 @@ def excess_error(elements: WrongElements, found: AgainstReference, comparison: C
     if not elements.after_training and ours.relative_max > largest:
         return ours.relative_max / (theirs.relative_max or 1e-300)
     return None
+
+
+def _is_of_the_size_of_rounding(elements: WrongElements, comparison: Comparison) -> bool:
+    """Judge a value that has no reference: on the whole within `rtol`, and no element far beyond that."""
+    if not elements.wrong_at_coarsest_dtype:
+        return True
+    deviation, far = elements.compiled_deviation, far_share(elements.dtype, comparison)
+    if deviation is None or not rtol_of(elements.dtype):
+        return False
+    largest = far / math.sqrt(elements.block)  # one element is a smaller share of a block's size than of its own
+    return deviation.relative_rms <= far / _FAR_ROUNDINGS and deviation.relative_max <= largest
+
+
+def is_cleared_by_reference(elements: WrongElements, comparison: Comparison) -> bool:
+    found = deciding_reference(elements, comparison)
+    if found is None:
+        return _is_of_the_size_of_rounding(elements, comparison)
+    return excess_error(elements, found, comparison) is None
+
+
+def is_within_perturbation(elements: WrongElements, comparison: Comparison) -> bool:
+    """Whether other rounding moves eager's own value about as far as the compiled value lies from it."""
+    compiled, perturbed = elements.compiled_deviation, elements.perturbed_deviation
+    if compiled is None or perturbed is None:
+        return False
+    rounding = max(rtol_of(elements.dtype), rtol_of(comparison.coarsest_dtype)) * elements.eager_rms
+    keeps_its_size = compiled.size_change <= _PERTURBATIONS_MAX * perturbed.size_change + rounding
+    return (
+        keeps_its_size
+        and compiled.relative_rms <= _PERTURBATIONS_RMS * perturbed.relative_rms
+        and compiled.relative_max <= _PERTURBATIONS_MAX * perturbed.relative_max
+    )
+
+
+def _is_cleared_by_perturbation(elements: WrongElements, comparison: Comparison) -> bool:
+    """The reference has the last word, unless eager was lucky to lie so near to it."""
+    found, perturbed = deciding_reference(elements, comparison), elements.perturbed_deviation
+    if found and perturbed:
+        is_typical_rms = perturbed.relative_rms <= _UNLUCKY_ROUNDING * found.eager.relative_rms
+        is_typical_max = perturbed.relative_max <= _UNLUCKY_ROUNDING * found.eager.relative_max
+        if is_typical_rms and is_typical_max:
+            return False
+    return is_within_perturbation(elements, comparison)
 
 
 def is_final(difference: Difference, rules: Rules) -> bool:
@@ -130,11 +194,16 @@ def _is_real(difference: Difference, comparison: Comparison, rules: Rules) -> bo
         return _far_apart(elements.error_rms, elements.eager_rms, elements.dtype, comparison)
     if not _is_open(difference, comparison, rules):
         return is_final(difference, rules)
-    if (found := usable_reference(elements, comparison)) is None:
-        return elements.wrong_at_coarsest_dtype > 0
-    if started_elsewhere(elements, comparison) or computed_something_else(found):
-        return True
-    return excess_error(elements, found, comparison) is not None
+    return not is_cleared_by_reference(elements, comparison) and not _is_cleared_by_perturbation(elements, comparison)
+
+
+def put_down_to_rounding(comparison: Comparison, rules: Rules) -> list[Difference]:
+    """The differences that are beyond the tolerance, and that pass all the same."""
+    return [
+        difference
+        for difference in comparison.differences
+        if _is_open(difference, comparison, rules) and not _is_real(difference, comparison, rules)
+    ]
 
 
 def differs_at_random(comparison: Comparison, rules: Rules) -> bool:
@@ -194,5 +263,8 @@ def with_rounding(outputs: Outputs, comparison: Comparison, rules: Rules) -> Out
             rounding[path] = max(rounding.get(path, 0.0), significant(elements.error_rms / elements.eager_rms, 2))
     # Random values are not compared, so nothing is known of them.
     least = None if comparison.draws else 0.0
-    sketches = (dataclasses.replace(each, rounding=rounding.get(each.path, least)) for each in outputs.sketches)
+    sketches = (
+        dataclasses.replace(sketch, rounding=rounding.get(sketch.path.removesuffix(WITHOUT_FILLS), least))
+        for sketch in outputs.sketches
+    )
     return dataclasses.replace(outputs, sketches=tuple(sketches))

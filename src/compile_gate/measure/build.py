@@ -15,7 +15,7 @@ import torch
 from compile_gate.declare import Context, DeclarationError, Workload
 from compile_gate.measure import blame, builders, machine, ranks
 from compile_gate.measure.gpu_turns import GpuTurns
-from compile_gate.measure.internals import dynamo, inductor, precision
+from compile_gate.measure.internals import dynamo, higher_order, inductor, perturbation, precision
 from compile_gate.measure.locating.investigator import Investigator
 from compile_gate.measure.observers import outlines
 from compile_gate.measure.observers.attached import Observers
@@ -45,7 +45,10 @@ class RunningBuild:
         inductor.around_autotuning(undo, lambda: self._turns.taking("alone"))
         self._observers = Observers(undo, self._device, lambda: self._turns.taking("none"), cold=request.cold)
         builders.enter(undo, self._variant)
+        if not self._variant.compiled:
+            higher_order.allow_tracing(undo)
         seed_new_generators(undo)
+        self._perturbation = perturbation.PerturbedRounding()
         self._investigator = Investigator(undo, self._device, self._folder) if request.investigating else None
         self._fields: dict[str, Any] = {}
         self._unread = [reading for reading in request.readings if not reading.observed]
@@ -95,6 +98,8 @@ class RunningBuild:
         else:
             undo.callback(driver.rewind)
             self._recorder = self._new_recorder(self._variant, self._request.recorded)
+        if self._variant.precision is Precision.PERTURBED:
+            self._while_recording.enter_context(self._perturbation)
         if self._variant == EAGER:
             self._while_recording.enter_context(precision.noting_autocasts(self._recorder.autocasts))
 
@@ -163,6 +168,7 @@ class RunningBuild:
         observers, began = self._observers, time.perf_counter()
         building, waited_s, graph_runs = observers.building, self._turns.waited_s, observers.count_graph_runs()
         self._notes = about.OutputNotes(self._driver.workload)
+        self._perturbation.seed = request.index
         sketching = self._sketcher.watching() if self._sketcher else nullcontext()
         with sketching, self._journal.writing():
             in_calls_s = self._recorder.run(request.index, self._before_call, self._on_output, keep=request.record)

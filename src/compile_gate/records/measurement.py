@@ -16,6 +16,7 @@ _FEEDING_A_GRAPH = ("aten::_foreach_copy_", "aten::copy_", "aten::clone", "aten:
 
 
 OTHER_OUTPUTS = "(the other outputs)"  # the path of the sketch that stands for all but the first few
+WITHOUT_FILLS = " (without its mask)"  # ends the path of a further sketch, which leaves out an output's fill values
 
 
 class Counts(Record):
@@ -172,6 +173,22 @@ class Outputs(Record):
     draws: str = ""  # differs if a pass uses up other random numbers
 
 
+class EagerDistance(Counts):
+    """How far a compiled value lies from eager's, where the difference was put down to rounding.
+
+    `share` is the RMS of the difference over the RMS of eager's value. For integers it is the share that differ.
+    """
+
+    path: str
+    share: float
+    limit: float  # beyond this share, the distance is far more than the dtype's rounding
+    ill_conditioned: bool = False  # eager's own value moves as far when its rounding changes
+
+    @property
+    def is_far(self) -> bool:
+        return self.share > self.limit
+
+
 class CompileCost(Counts):
     graphs: int
     ops: int
@@ -214,6 +231,7 @@ class Facts(Record):
     shares: tuple[Share, ...] | None = None
     share_lines: str = ""  # a short hash for each line that has any share, in whichever module
     collectives: Collectives | None = None
+    distances: dict[str, tuple[EagerDistance, ...]] = field(default_factory=dict)  # by check, the largest first
     other_ranks: tuple["Facts", ...] = ()
 
     @property

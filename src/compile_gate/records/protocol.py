@@ -182,6 +182,7 @@ class Compare(Record):
     tolerances: dict[str, Tolerance]
     reference: Variant | None = None
     aligned: Variant | None = None
+    perturbed: Variant | None = None
 
 
 class TimeBlock(Record):

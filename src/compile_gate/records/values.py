@@ -46,6 +46,14 @@ class AgainstReference(Record):
     eager: Distance
 
 
+class Deviation(Record):
+    """How far a value lies from eager's. Relative errors are taken element by element."""
+
+    relative_rms: float
+    relative_max: float
+    size_change: float  # how far its RMS lies from the RMS of eager's value
+
+
 class WrongElements(Record):
     """The elements of a value that are beyond the tolerance. The worst one is kept as printed, since it may be NaN.
 
@@ -66,7 +74,10 @@ class WrongElements(Record):
     error_rms: float = 0.0
     update_rms: float | None = None  # for a trained weight: how far eager's training moved it
     after_training: bool = False  # the value comes from weights that each build has trained for itself
+    of_an_optimizer: bool = False  # the value is a parameter or an optimizer's state
     reference: AgainstReference | None = None
+    compiled_deviation: Deviation | None = None
+    perturbed_deviation: Deviation | None = None  # the largest among eager's passes with perturbed rounding
 
 
 class Statistic(Record):

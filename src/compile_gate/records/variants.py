@@ -67,6 +67,7 @@ class Revision(enum.Enum):
 class Precision(enum.Enum):
     DECLARED = enum.auto()  # the dtypes that the workload's code names
     WIDE = enum.auto()  # wider dtypes, to tell rounding from faults
+    PERTURBED = enum.auto()  # the declared dtypes with other rounding, to find results that are ill-conditioned
 
 
 class RandomNumbers(enum.Enum):
@@ -92,6 +93,8 @@ class Variant(Record):
         name = "compiled" if self.compiled else "eager"
         if self.precision is Precision.WIDE:
             name = "reference"
+        elif self.precision is Precision.PERTURBED:
+            name = "perturbed"
         elif self.random_numbers is RandomNumbers.ALIGNED:
             name = "aligned"
         return f"{name} build" + (" of the base revision" if self.revision is Revision.BASE else "")
@@ -100,4 +103,5 @@ class Variant(Record):
 EAGER = Variant(builder=Builder.EAGER)
 COMPILED = Variant(builder=Builder.COMPILE)
 REFERENCE = Variant(builder=Builder.EAGER, precision=Precision.WIDE)
+PERTURBED = Variant(builder=Builder.EAGER, precision=Precision.PERTURBED)
 ALIGNED = Variant(builder=Builder.COMPILE, random_numbers=RandomNumbers.ALIGNED)

@@ -112,7 +112,10 @@ class _LocalHost:
 
 
 def run_here(workload: Workload, compile_kwargs: dict[str, Any], rules: Rules, checks: frozenset[str]) -> CaseResult:
-    """Judge a workload against a baseline without breaks or recompiles. It is left as it was found."""
+    """Judge a workload against a baseline without breaks, recompiles or distance from eager.
+
+    The workload is left as it was found.
+    """
     frames.set_root(Path.cwd())
     device = next((each.device for each in Holdings(workload).all_tensors() if each.is_cuda), torch.device("cpu"))
     file, line = frames.own(frames.live()) or (".", 0)
@@ -125,7 +128,7 @@ def run_here(workload: Workload, compile_kwargs: dict[str, Any], rules: Rules, c
         environment=environment,
         rules=rules,
         checks=checks,
-        stored=Facts(environment=environment, graph_breaks=(), recompiles=()),
+        stored=Facts(environment=environment, graph_breaks=(), recompiles=(), distances=dict.fromkeys(checks, ())),
         with_eager=bool(checks & RIGHT),
     )
     with tempfile.TemporaryDirectory() as folder, seeds_kept():

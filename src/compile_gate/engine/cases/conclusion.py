@@ -9,7 +9,7 @@ from compile_gate.engine.cases.brief import Brief, of_base
 from compile_gate.engine.cases.knowledge import SAMPLING, Known
 from compile_gate.engine.cases.steps import Failed
 from compile_gate.engine.timing.samples import summarize
-from compile_gate.judge import accounts, arbiter, growth, programs, same_work, wording
+from compile_gate.judge import accounts, arbiter, distances, growth, programs, same_work, wording
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.checks import collectives, fallback
 from compile_gate.judge.evidence import Evidence, More, Pairing
@@ -147,6 +147,8 @@ def _with_values(brief: Brief, known: Known, now: Measurement, rank: int) -> Mea
     )
     if now.outputs and "numerics" in brief.recorded and brief.subject != EAGER:
         now = dataclasses.replace(now, outputs=arbiter.with_rounding(now.outputs, values, brief.rules))
+    if brief.subject != EAGER and not brief.spec.command:
+        now = dataclasses.replace(now, distances=distances.measure(values, brief.rules, brief.recorded))
     values = arbiter.real_differences(values, brief.rules)
     missing = now.missing
     if problem := known.unavailable.get(ALIGNED):
@@ -181,6 +183,9 @@ def _base_facts(brief: Brief, known: Known, now: Measurement, rank: int) -> Fact
     base = same_work.without_other_work(_joined(known, of_base(brief.subject), of_base(EAGER), rank), brief.measured)
     if base.compile_cost and base.compile_cost.autotuned:  # it took over the change's tuning, so it was not cold
         base = dataclasses.replace(base, compile_cost=dataclasses.replace(base.compile_cost, cold=False))
+    if known.base_comparison:
+        in_base = distances.measure_in_base(by_rank(known.base_comparison)[rank], brief.recorded)
+        base = dataclasses.replace(base, distances=in_base)
     return facts_of(dataclasses.replace(base, environment=now.environment))  # one environment runs both revisions
 
 

@@ -13,10 +13,10 @@ from compile_gate.records.measurement import Measurement, Missing
 from compile_gate.records.record import Record
 from compile_gate.records.sources import Share
 from compile_gate.records.values import Comparison
-from compile_gate.records.variants import ALIGNED, REFERENCE, Revision, Variant
+from compile_gate.records.variants import ALIGNED, PERTURBED, REFERENCE, Revision, Variant
 
 # Builds that are made only where they can tell something. A case does not end because one of them fails.
-SECOND_OPINIONS = (REFERENCE, ALIGNED)
+SECOND_OPINIONS = (REFERENCE, ALIGNED, PERTURBED)
 SAMPLING = "further samples"  # the phase that the rule's `time_budget` bounds
 _PHASES = {
     steps.FindBase: "finding the base",
@@ -46,6 +46,8 @@ class Known(Record):
     drawn: frozenset[Variant] = frozenset()
     compared: protocol.Compare | None = None  # the request that gave `comparison`
     comparison: Comparison | None = None
+    base_recorded: frozenset[Variant] = frozenset()  # the base revision's builds that were asked to record values
+    base_comparison: Comparison | None = None  # its compiled values beside its eager ones
     counted: dict[Variant, Measurement] = field(default_factory=dict)
     divided: bool = False  # `Divide` was tried
     unavailable: dict[Variant, str] = field(default_factory=dict)  # second opinions that failed, and why
@@ -153,6 +155,9 @@ def learn(brief: Brief, known: Known, step: Step, outcome: Outcome, seconds: flo
     if isinstance(step, steps.Start):
         builds = tuple(order.build for order in step.orders)
         known = dataclasses.replace(known, live=known.live + builds, pending=known.pending + builds, goal=step.goal)
+        recording = {order.build.variant for order in step.orders if order.recorded}
+        of_the_base = {variant for variant in recording if variant.revision is Revision.BASE}
+        known = dataclasses.replace(known, base_recorded=known.base_recorded | of_the_base)
     phase = _phase(known, step)
     known = dataclasses.replace(known, seconds=known.seconds | {phase: known.seconds.get(phase, 0.0) + seconds})
     if isinstance(outcome, Failed):
@@ -168,6 +173,8 @@ def learn(brief: Brief, known: Known, step: Step, outcome: Outcome, seconds: flo
             return dataclasses.replace(known, borrowed="recorded")
         case steps.Draw():
             return dataclasses.replace(known, drawn=known.drawn.union(build.variant for build in step.builds))
+        case steps.Compare() if step.request.subject.revision is Revision.BASE:
+            return dataclasses.replace(known, base_comparison=cast(Comparison, outcome))
         case steps.Compare():
             return dataclasses.replace(known, compared=step.request, comparison=cast(Comparison, outcome))
         case steps.Time():

@@ -9,17 +9,19 @@ from compile_gate.engine.cases.builds import RECORDED_PASSES
 from compile_gate.engine.cases.knowledge import SECOND_OPINIONS, Known, learn
 from compile_gate.engine.cases.steps import Build, Done, Goal, Order, Outcome, Step
 from compile_gate.engine.workers.admission import Need
-from compile_gate.judge import arbiter
+from compile_gate.judge import arbiter, distances
 from compile_gate.judge.evidence import More
 from compile_gate.records import protocol
 from compile_gate.records.checks import Rules
 from compile_gate.records.measurement import by_rank
 from compile_gate.records.results import CaseResult
 from compile_gate.records.values import Comparison
-from compile_gate.records.variants import ALIGNED, COMPILED, EAGER, REFERENCE, Variant
+from compile_gate.records.variants import ALIGNED, COMPILED, EAGER, PERTURBED, REFERENCE, Variant
 
 # If a build takes no more than this share of the device, second opinions are made beside the subject, and not after.
 _SMALL_SHARE = 0.125
+# A near tie falls the other way in only some of the passes with perturbed rounding.
+_PERTURBED_PASSES = 6
 
 
 def _compares_values(brief: Brief, known: Known) -> bool:
@@ -82,6 +84,8 @@ def _reference_draws(brief: Brief, known: Known) -> bool:
 def _order_opinion(brief: Brief, known: Known, variant: Variant) -> Order:
     eager = known.built[EAGER]
     passes = 1 if variant == ALIGNED or eager.repeats else RECORDED_PASSES
+    if variant == PERTURBED:
+        passes = _PERTURBED_PASSES
     return Order(
         build=Build(variant=variant),
         recorded=brief.recorded,
@@ -134,9 +138,30 @@ def _compare(brief: Brief, known: Known) -> steps.Compare | None:
         tolerances=brief.tolerances,
         reference=REFERENCE if REFERENCE in known.built or known.borrowed == "recorded" else None,
         aligned=ALIGNED if ALIGNED in known.built else None,
+        perturbed=PERTURBED if PERTURBED in known.built else None,
     )
     is_due = brief.subject in known.built and request != known.compared and known.live[0].sample == 0
     return steps.Compare(by=known.live[0], request=request) if is_due else None
+
+
+def _record_in_base(brief: Brief, known: Known) -> steps.Start | None:
+    """Under `--against`, only the base's own values show whether a far distance from eager is new."""
+    if brief.pairing != "against" or known.base != "present" or known.comparison is None:
+        return None
+    if not _compares_values(brief, known) or not _on_any_rank(distances.could_fail, brief, known.comparison):
+        return None
+    for variant in map(of_base, brief.builds):  # one after the other, so that they fit wherever one does
+        if variant not in known.base_recorded:
+            return _start(brief, known, [Order(build=Build(variant=variant), recorded=brief.recorded)])
+    return None
+
+
+def _compare_in_base(brief: Brief, known: Known) -> steps.Compare | None:
+    subject = of_base(brief.subject)
+    if subject not in known.base_recorded or known.base_comparison:
+        return None
+    request = protocol.Compare(subject=subject, eager=of_base(EAGER), tolerances=brief.tolerances)
+    return steps.Compare(by=known.live[0], request=request)
 
 
 def _on_times(brief: Brief, known: Known) -> Step | None:
@@ -165,7 +190,9 @@ def _with_live_builds(brief: Brief, known: Known) -> Step:
         return step
     if known.pending:  # the first builds one by one, since each that settles may make other work possible
         return steps.Await(builds=known.pending if known.pending[0].sample else known.pending[:1])
-    if step := (_compare(brief, known) if compares else None) or _on_times(brief, known):
+    if compares and (step := _compare(brief, known) or _compare_in_base(brief, known)):
+        return step
+    if step := _on_times(brief, known):
         return step
     first = (build for build in known.live if build.sample == 0 and build.variant not in SECOND_OPINIONS)
     uncounted = tuple(build for build in first if build.variant not in known.counted)
@@ -181,6 +208,8 @@ def _second_opinion(brief: Brief, known: Known) -> Variant | None:
     wanted = _on_any_rank(arbiter.wants_reference, brief, known.comparison)
     if _is_untried(known, REFERENCE) and (doubted or skewed or wanted):
         return REFERENCE
+    if _is_untried(known, PERTURBED) and _on_any_rank(distances.wants_perturbation, brief, known.comparison):
+        return PERTURBED
     return ALIGNED if _wants_aligned(brief, known) else None
 
 
@@ -248,6 +277,8 @@ def next_step(brief: Brief, known: Known) -> Step | Done:
         return _with_live_builds(brief, known)
     if opinion := _second_opinion(brief, known):
         return _start(brief, known, [_order_opinion(brief, known, opinion)])
+    if start := _record_in_base(brief, known):
+        return start
     # Times are judged only when a goal is reached, because each look at them is a chance for a false alarm.
     return _toward(brief, known, known.goal) or _after_judging(brief, known)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from compile_gate.judge import wording
+from compile_gate.judge import distances, wording
 from compile_gate.judge.evidence import Evidence, Gap, Headline, LookedAt, NotApplicable, Outcomes
 from compile_gate.records.measurement import Facts, Mismatch
 from compile_gate.records.values import Comparison, Tally
@@ -91,6 +91,7 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
         return
     eager_only = Builder.of(evidence.now.definition) is Builder.EAGER
     yield from _basis(evidence, check, comparison, eager_only)
+    yield from distances.judge(evidence, check)
     groups: dict[str, list[Mismatch]] = {}
     for mismatch in wording.mismatches(comparison, evidence.rules, eager_only):
         if mismatch.check == check:
@@ -115,4 +116,7 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
 
 
 def headlines(facts: Facts) -> Iterator[Headline]:
-    yield from ()  # a baseline holds nothing of these checks
+    if facts.distances:
+        found = (distance for of_a_check in facts.distances.values() for distance in of_a_check)
+        far = [distance.share for distance in found if distance.is_far and not distance.ill_conditioned]
+        yield Headline(name="distance from eager beyond rounding", value=max(far, default=0.0), unit="%")

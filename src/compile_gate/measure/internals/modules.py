@@ -12,10 +12,14 @@ from compile_gate.measure.internals import parallelism
 BUILT_IN_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
+def _is_a_tensor(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor)  # `isinstance` would ask a proxy for its class, which may raise
+
+
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters, buffers (persistent or not) and plain tensor attributes, without those of submodules."""
     tables = [*attribute_tables(module), *([module._parameters] if parallelism.shards_of(module) else [])]
-    found = {name: value for table in tables for name, value in table.items() if isinstance(value, torch.Tensor)}
+    found = {name: value for table in tables for name, value in table.items() if _is_a_tensor(value)}
     return found | parallelism.shards_of(module)
 
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
+
+from compile_gate.measure.internals.higher_order import HigherOrderMode
 
 _ALLOCATING = ("empty", "new_empty", "resize_", "resize_as_", "set_", "record_stream")
 _RELABELLING = {
@@ -33,13 +35,11 @@ def holds_subclass(func: Any, types: Any) -> bool:
     return isinstance(func, torch._ops.OpOverload) and any(map(is_traceable_wrapper_subclass_type, types))
 
 
-class EachOperator(TorchDispatchMode):
+class EachOperator(HigherOrderMode):
     """Calls `seen(operator, args, kwargs, result)`, after taking apart the composite operators not in `whole`."""
 
-    supports_higher_order_operators = True
-
     def __init__(self, seen: Callable[..., None], whole: set[Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._seen, self._whole = seen, whole
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

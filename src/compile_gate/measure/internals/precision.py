@@ -5,10 +5,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map, tree_map_only
 
-from compile_gate.measure.internals import operators, tensors
+from compile_gate.measure.internals import higher_order, operators, tensors
 from compile_gate.measure.internals.patches import replace
 
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
@@ -65,16 +65,19 @@ def _scaled_product(dtype: torch.dtype, func: Any, args: Any, kwargs: dict[str, 
     return product if given.get("bias") is None else product + given["bias"]
 
 
-class _Widening(TorchDispatchMode):
+class _Widening(higher_order.HigherOrderMode):
     """Widens each tensor on its way into an operator, and each dtype that the code names."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._dtype = dtype
         self.narrower = [each for each in _NARROW if each.itemsize < dtype.itemsize]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if higher_order.is_higher_order(func):
+            wide_args = tree_map(lambda leaf: _converted(leaf, self.narrower, self._dtype), args)
+            return self.call_higher_order(func, wide_args, kwargs)
         if operators.holds_subclass(func, types):
             return NotImplemented
         if func.namespace == "c10d":  # they write to their arguments, although their schemas do not say so
@@ -122,6 +125,21 @@ def _without_tf32(undo: ExitStack) -> None:
             replace(undo, newer, "fp32_precision", "ieee")
 
 
+def _widen_while_tracing(undo: ExitStack, narrower: Collection[torch.dtype], dtype: torch.dtype) -> None:
+    """Widen the dtypes that are named in the functions which a higher-order operator traces.
+
+    The widening mode is off during that trace. `cond` and the loops would refuse a body that returns another dtype.
+    """
+    dispatch = FakeTensorMode.dispatch
+
+    def dispatch_widened(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs and kwargs.get("dtype") in narrower:
+            kwargs = {**kwargs, "dtype": dtype}
+        return dispatch(mode, func, types, args, kwargs or {})
+
+    replace(undo, FakeTensorMode, "dispatch", dispatch_widened)
+
+
 @contextmanager
 def widened(dtype: torch.dtype, in_place: Iterable[torch.Tensor]) -> Iterator[None]:
     """Widen these tensors in place, and every other for as long as an operator uses it."""
@@ -136,6 +154,7 @@ def widened(dtype: torch.dtype, in_place: Iterable[torch.Tensor]) -> Iterator[No
                 grad = tensor.grad if tensor.is_leaf else None
                 undo.callback(_set_data, tensor, tensor.data, grad)
                 _set_data(tensor, tensor.data.to(dtype), None if grad is None else grad.to(dtype))
+        _widen_while_tracing(undo, mode.narrower, dtype)
         undo.enter_context(mode)
         yield
 

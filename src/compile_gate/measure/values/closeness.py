@@ -12,7 +12,7 @@ from compile_gate.measure.values.recording import Leaf
 from compile_gate.measure.values.sketch import wide
 from compile_gate.measure.values.store import Piece
 from compile_gate.records.protocol import Tolerance
-from compile_gate.records.values import AgainstReference, Distance, WrongElements, rtol_of
+from compile_gate.records.values import AgainstReference, Deviation, Distance, WrongElements, rtol_of
 
 # What cancellation leaves of values near 1 in float32.
 _ATOL, _ATOL_FLOAT64 = 1e-6, 1e-12
@@ -117,9 +117,9 @@ class _AgainstReference:
     compiled: _Distance = field(default_factory=_Distance)
     eager: _Distance = field(default_factory=_Distance)
 
-    def add(self, ours: torch.Tensor, theirs: torch.Tensor, eager: Piece, exact: Piece) -> None:
-        truth, sizes = wide(exact.values), exact.sizes
-        usable = truth.isfinite() & theirs.isfinite()
+    def add(self, ours: torch.Tensor, theirs: torch.Tensor, eager: Piece, exact: Piece, counts: torch.Tensor) -> None:
+        usable = wide(exact.values).isfinite() & theirs.isfinite() & counts
+        truth, sizes = torch.where(usable, wide(exact.values), 0.0), exact.sizes
         self.count += int(usable.count_nonzero())
         self.reference_squares += _squares(sizes * usable)
         self.eager_squares += _squares(eager.sizes * usable)
@@ -137,6 +137,41 @@ class _AgainstReference:
             compiled=self.compiled.result(self.count, self.block, self.truth_squares),
             eager=self.eager.result(self.count, self.block, self.truth_squares),
         )
+
+
+@dataclass
+class _Deviation:
+    """Adds up how far a value lies from eager's."""
+
+    least_size: float  # an error is taken relative to its element's size plus this
+    count: int = 0
+    squares: float = 0.0
+    eager_squares: float = 0.0
+    distance: _Distance = field(default_factory=_Distance)
+
+    def add(self, errors: torch.Tensor, got: Piece, eager: Piece, counts: torch.Tensor) -> None:
+        self.count += int(counts.count_nonzero())
+        self.squares += _squares(got.sizes * counts)
+        self.eager_squares += _squares(eager.sizes * counts)
+        self.distance.add(errors * counts, eager.sizes + self.least_size)
+
+    def result(self, elements: int) -> Deviation:
+        return Deviation(
+            relative_rms=_rms(self.distance.relative_squares, self.count),
+            relative_max=self.distance.relative_max,
+            size_change=abs(_rms(self.squares, elements) - _rms(self.eager_squares, elements)),
+        )
+
+
+def _new_deviation(want: Leaf, block: int) -> _Deviation:
+    return _Deviation((want.traits.scale or 1.0) * math.sqrt(block))
+
+
+def _not_matching_fills(errors: torch.Tensor, eager: Piece, has_fills: bool, rtol: float) -> torch.Tensor:
+    """Which entries count. A fill value that both builds have says nothing, and would swamp every statistic."""
+    if not has_fills:
+        return torch.ones_like(errors, dtype=torch.bool)
+    return ~eager.is_large | (errors > rtol * eager.sizes)
 
 
 def _errors(got: Piece, want: Piece, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
@@ -178,20 +213,24 @@ def wrong_elements(
         gradients = ()  # a sketch does not say which elements were noise
     strict, coarse = (_excess(want, tolerance, block, rtol, least_atol) for rtol in (0.0, coarsest_rtol))
     reference = _AgainstReference(max(exact.traits.scale, want.traits.scale) or 1.0, block) if exact else None
-    worst, error_squares, eager_squares = (-1.0, 0, "", ""), 0.0, 0.0
-    for first, pieces in store.side_by_side([*compared, *gradients], device):
-        theirs, sizes = wide(pieces[1].values), pieces[1].sizes
+    worst, deviation, has_fills = (-1.0, 0, "", ""), _new_deviation(want, block), want.traits.has_fills
+    for first, pieces in store.side_by_side([*compared, *gradients], device, fills_apart=has_fills):
+        theirs = wide(pieces[1].values)
         ours = _without_noise_steps(wide(pieces[0].values), theirs, pieces[len(compared) :])
         errors = _errors(pieces[0], pieces[1], ours, theirs)
+        counts = _not_matching_fills(errors, pieces[1], has_fills, strict.rtol / math.sqrt(block))
+        errors, sizes = errors * counts, pieces[1].sizes * counts
         coarse.add(errors, sizes)
         at = int(torch.where(strict.add(errors, sizes), errors, -1.0).argmax())
         if strict.beyond_an_element and float(errors[at]) > worst[0]:
-            worst = (float(errors[at]), first + at * block, f"{ours[at].item():.6g}", f"{theirs[at].item():.6g}")
-        error_squares, eager_squares = error_squares + _squares(errors), eager_squares + _squares(sizes)
+            blocks = len(errors) // 2 if has_fills and block > 1 else len(errors)
+            index = first + at % blocks * block
+            worst = (float(errors[at]), index, f"{ours[at].item():.6g}", f"{theirs[at].item():.6g}")
+        deviation.add(errors, pieces[0], pieces[1], counts)
         if reference:
-            reference.add(ours, theirs, pieces[1], pieces[2])
-    counts = [(leaf.traits.nans, leaf.traits.infinities, leaf.traits.negative_infinities) for leaf in (got, want)]
-    broken = worst[0] == math.inf or counts[0] != counts[1]
+            reference.add(ours, theirs, pieces[1], pieces[2], counts)
+    nonfinite = [(leaf.traits.nans, leaf.traits.infinities, leaf.traits.negative_infinities) for leaf in (got, want)]
+    broken = worst[0] == math.inf or nonfinite[0] != nonfinite[1]
     # Without a stated tolerance this only screens for the reference, so it can be as strict as for one element.
     wrong = strict.proven if tolerance.stated else strict.beyond_an_element
     if not wrong and not broken:
@@ -206,9 +245,30 @@ def wrong_elements(
         worst_compiled=worst[2],
         worst_eager=worst[3],
         wrong_at_coarsest_dtype=coarse.proven,
-        eager_rms=_rms(eager_squares, want.size),
-        error_rms=_rms(error_squares, want.size),
+        eager_rms=_rms(deviation.eager_squares, want.size),
+        error_rms=_rms(deviation.distance.squares, want.size),
         reference=reference.result() if reference else None,
+        compiled_deviation=deviation.result(want.size),
+    )
+
+
+def largest_deviation(pairs: Sequence[tuple[Leaf, Leaf]], device: torch.device) -> Deviation | None:
+    """The most, in each figure, that the first value of a pair lies from the second, which is eager's."""
+    found = []
+    for got, want in pairs:
+        block, has_fills = store.common_block([got, want]), want.traits.has_fills
+        deviation = _new_deviation(want, block)
+        for _, (ours, theirs) in store.side_by_side([got, want], device, fills_apart=has_fills):
+            errors = _errors(ours, theirs, wide(ours.values), wide(theirs.values)).nan_to_num(0, 0)
+            counts = _not_matching_fills(errors, theirs, has_fills, rtol_of(want.label) / math.sqrt(block))
+            deviation.add(errors, ours, theirs, counts)
+        found.append(deviation.result(want.size))
+    if not found:
+        return None
+    return Deviation(
+        relative_rms=max(deviation.relative_rms for deviation in found),
+        relative_max=max(deviation.relative_max for deviation in found),
+        size_change=max(deviation.size_change for deviation in found),
     )
 
 

@@ -55,6 +55,7 @@ class _Comparer:
         self._eager: Recording = load(file_of(folder, request.eager))
         self._subject: Recording = self._eager if self._eager_only else load(file_of(folder, request.subject))
         self._reference, self._aligned = recording(request.reference), recording(request.aligned)
+        self._perturbed = recording(request.perturbed)
         self._draws = None if self._eager_only else randomness.Draws.load(folder, request.eager, request.subject)
         self._coarsest_rtol = rtol_of(self._eager.coarsest_dtype)
         self._measured: set[object] = set()
@@ -80,6 +81,20 @@ class _Comparer:
         distinct = {(a.digest, b.digest): (a, b) for a, b in pairs if a.shape == b.shape == weight.shape}
         return [leaf for pair in distinct.values() for leaf in pair]
 
+    def _perturbed_pairs(self, key: Key) -> list[tuple[Leaf, Leaf]]:
+        """The value in each pass with perturbed rounding, beside eager's value in the same pass."""
+        if self._perturbed is None or self._other_start(self._perturbed):
+            return []
+        in_eager = [self._value(self._eager, index, key) for index in range(len(self._eager.passes))]
+        if same(in_eager[-1], in_eager[-2]):  # eager has settled, so its last pass stands for any later one
+            in_eager += in_eager[-1:] * len(self._perturbed.passes)
+        pairs = []
+        for values, want in zip(self._perturbed.passes, in_eager, strict=False):
+            got = values.get(key)
+            if got and want and got.stored and want.stored and got.form == want.form:
+                pairs.append((got, want))
+        return pairs
+
     def _elements(self, pass_index: int, key: Key, got: Leaf, want: Leaf, least_atol: float) -> WrongElements | None:
         tolerance = self._tolerances[key.check]
         is_weight = (got.trained or want.trained) and key.check == "state"
@@ -102,7 +117,13 @@ class _Comparer:
         if found is None:
             return None
         update_rms = closeness.distance_rms(want, self._eager.initial.get(key), self._device) if is_weight else None
-        return dataclasses.replace(found, update_rms=update_rms, after_training=after_training)
+        return dataclasses.replace(
+            found,
+            update_rms=update_rms,
+            after_training=after_training,
+            of_an_optimizer=key in self._eager.weights,
+            perturbed_deviation=closeness.largest_deviation(self._perturbed_pairs(key), self._device),
+        )
 
     def _beyond_rounding(
         self, got: Leaf, want: Leaf, tolerance: Tolerance, least_atol: float = 0.0

@@ -6,17 +6,20 @@ cache, so `_is_a_cache` goes by how a variable changes, by what it holds, and by
 
 import enum
 import re
+import types
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from compile_gate.measure.values.keys import END, Key
-from compile_gate.measure.workload import reach
+from compile_gate.measure.workload import objects, reach
 from compile_gate.measure.workload.containers import Snapshot
 from compile_gate.records.values import Difference
+from compile_gate.records.wording import plural
 
 _NAMES_A_CACHE = re.compile(r"cache|memo(?!ry)|(?<![a-z])(?:lru|hits|miss(?:es)?|warned)(?![a-z])", re.IGNORECASE)
 _PLAIN = (bool, int, float, str, np.generic, enum.Enum, type(None))
@@ -62,11 +65,12 @@ class Effects:
 def _entries(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Entry]]:
     if value is reach.ABSENT:
         return
-    if isinstance(value, _PLAIN):
-        yield path, Entry(repr(value)[:200], value if type(value) is int else None)
-    elif isinstance(value, reach.CONTAINERS):
-        yield path, Entry(f"{len(value)} item{'' if len(value) == 1 else 's'}", len(value))
-        if depth < _MAX_DEPTH and len(value) <= _MAX_ENTRIES and not isinstance(value, set):
+    if issubclass(type(value), _PLAIN):
+        yield path, Entry(objects.safe_repr(value)[:200], value if type(value) is int else None)
+    elif reach.is_container(value):
+        length = objects.length(value)
+        yield path, Entry(plural(length, "item"), length)
+        if depth < _MAX_DEPTH and length <= _MAX_ENTRIES and not isinstance(value, set):
             for key, child in reach.children(value):
                 if isinstance(key, (str, int)):
                     yield from _entries(f"{path}[{key!r}]", child, depth + 1)
@@ -76,11 +80,12 @@ def _entries(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Entry
 
 def _stored(value: Any, depth: int = 0) -> int:
     """How many things of the kinds that caches hold are in it: objects, and entries whose keys are not names."""
-    if value is reach.ABSENT or isinstance(value, _PLAIN) or depth > _MAX_DEPTH:
+    if value is reach.ABSENT or issubclass(type(value), _PLAIN) or depth > _MAX_DEPTH:
         return 0
-    if not isinstance(value, reach.CONTAINERS):
+    if not reach.is_container(value):
         return 1
-    keyed = sum(not (isinstance(key, str) and key.isidentifier()) for key in value) if isinstance(value, dict) else 0
+    keys = [key for key, _ in objects.items(value)] if isinstance(value, dict) else []
+    keyed = sum(not (type(key) is str and key.isidentifier()) for key in keys)
     return keyed + sum(_stored(child, depth + 1) for _, child in reach.children(value))
 
 
@@ -91,22 +96,38 @@ class _Seen:
         self.snapshot, self.entries, self.stored = Snapshot(value), dict(_entries(path, value)), _stored(value)
 
 
+def _is_a_librarys(variables: reach.Attributes | reach.Variables) -> bool:
+    owner = variables.owner
+    is_a_definition = issubclass(type(owner), (type, types.ModuleType, types.FunctionType))
+    return not reach.is_the_users(owner if is_a_definition else type(owner))
+
+
 class EffectWatch:
     """Call `begin` before the first call of a pass, and `end` after the last."""
 
     def __init__(self, roots: Mapping[str, Any], effects: Effects) -> None:
         self._effects, self._owners = effects, dict(reversed(list(reach.owners(roots, to_read=True))))
-        # What a library keeps under private names is its own business, and often depends on whether it is compiled.
-        self._public_only = {
-            path
-            for path, variables in self._owners.items()
-            if not reach.is_the_users(variables.owner) and not reach.is_the_users(type(variables.owner))
-        }
+        self._roots = {id(root) for root in roots.values()}
+        self._of_libraries = {path for path, variables in self._owners.items() if _is_a_librarys(variables)}
+        functions = (variables for variables in self._owners.values() if isinstance(variables, reach.Variables))
+        self._named_by_the_user = {name for function in functions for name in function.names_in_code()}
         self._seen: dict[tuple[str, str], _Seen] = {}
         self._restored: set[tuple[str, str]] = set()
         self._look()
         effects.owners = set(self._owners)
         effects.start = {path: entry for seen in self._seen.values() for path, entry in seen.entries.items()}
+
+    def _is_internal(self, path: str, name: str) -> bool:
+        """Whether a variable is a library's own business, which often depends on whether the code is compiled.
+
+        Of a library's object, only public attributes count: those of a module or of declared state, and those that the
+        user's code names.
+        """
+        if path not in self._of_libraries:
+            return False
+        owner = self._owners[path].owner
+        is_state = isinstance(owner, (nn.Module, *reach.STANDARD_OWNERS)) or id(owner) in self._roots
+        return name.startswith("_") or not (is_state or name in self._named_by_the_user)
 
     def _look(self) -> dict[tuple[str, str], _Seen]:
         """Bring `_seen` up to date, and return the earlier state of the variables that changed."""
@@ -114,8 +135,7 @@ class EffectWatch:
         for owner, variables in self._owners.items():
             for name, value in variables.read().items():
                 seen = self._seen.get((owner, name))
-                hidden = name[:1] == "_" and owner in self._public_only
-                if not hidden and (seen is None or seen.snapshot.differs_from(value)):
+                if not self._is_internal(owner, name) and (seen is None or seen.snapshot.differs_from(value)):
                     earlier[owner, name] = seen or _Seen("", reach.ABSENT)
                     self._seen[owner, name] = _Seen(f"{owner}.{name}", value)
         return earlier

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from compile_gate.measure.internals import tensors
+from compile_gate.measure.values import sketch
 from compile_gate.measure.values.effects import Effects
 from compile_gate.measure.values.keys import Key
 from compile_gate.measure.values.layout import Layout
@@ -31,6 +32,7 @@ class Stored:
     dtype: torch.dtype
     count: int
     block: int
+    columns: int  # how many numbers stand for each block
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,9 +70,7 @@ class Condensed:
     traits: Traits = field(default_factory=Traits)
 
     def __add__(self, other: "Condensed") -> "Condensed":
-        numbers = self.numbers + other.numbers
-        if self.block > 1:  # the norms only set the scale of errors, so an estimate will do
-            numbers[:, 1] = torch.hypot(self.numbers[:, 1], other.numbers[:, 1])
+        numbers = sketch.added(self.numbers, other.numbers) if self.block > 1 else self.numbers + other.numbers
         return dataclasses.replace(self, numbers=numbers, traits=self.traits + other.traits)
 
 

@@ -18,10 +18,11 @@ import torch
 
 from compile_gate.measure.internals import autograd, tensors
 from compile_gate.measure.values import calls
+from compile_gate.measure.values import sketch as block_sketch
 from compile_gate.measure.values.recording import dtype_name
 from compile_gate.measure.workload import chunks, trees
 from compile_gate.measure.workload.driver import Driver, seeds_kept
-from compile_gate.records.measurement import OTHER_OUTPUTS, Outputs, OutputSketch
+from compile_gate.records.measurement import OTHER_OUTPUTS, WITHOUT_FILLS, Outputs, OutputSketch
 from compile_gate.records.quantities import significant
 from compile_gate.records.values import rtol_of
 
@@ -46,9 +47,10 @@ def _numbers(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 class _Sums:
-    """Of the tensors that one output holds in the calls of a pass."""
+    """Of the tensors that one output holds in the calls of a pass. Elements as large as `largest` count as zero."""
 
-    def __init__(self) -> None:
+    def __init__(self, largest: float = math.inf) -> None:
+        self._largest = largest
         self.elements = self.tensors = self._rows = 0
         self._totals = torch.zeros(_SUMS + 1, dtype=torch.float64, device="cpu")
         self.steps: list[float] = []
@@ -65,7 +67,7 @@ class _Sums:
         totals = torch.zeros_like(self._totals, device=tensor.device)
         for chunk in chunks.flat_chunks(torch.view_as_real(tensor) if tensor.is_complex() else tensor):
             values = chunk.to(torch.float64).nan_to_num(0, 0, 0).clamp_(max=1e100)
-            values.masked_fill_(values < _MASK_FILL, 0)
+            values.masked_fill_((values < _MASK_FILL) | (values.abs() >= self._largest), 0)
             if tensor.numel() == 1:
                 self.steps.append(float(values[0]))
             padding = -len(values) % _WIDTH
@@ -84,6 +86,24 @@ class _Sums:
         squares, *sums = self._totals.tolist()
         root = math.sqrt(self.elements)
         return dataclasses.replace(found, rms=math.sqrt(squares) / root, sums=tuple(each / root for each in sums))
+
+
+class _UnmaskedSums:
+    """The sums of one output without its large elements, for an output in which a mask's fill values swamp the rest."""
+
+    def __init__(self) -> None:
+        self.sums = _Sums(largest=block_sketch.LARGE)
+        self._counts = torch.zeros(3, dtype=torch.int64, device="cpu")
+
+    def add(self, tensor: torch.Tensor) -> None:
+        self.sums.add(tensor)
+        for chunk in chunks.flat_chunks(tensor):
+            values = chunk.float()
+            self._counts += block_sketch.magnitude_counts(values.masked_fill(values < _MASK_FILL, 0)).cpu()
+
+    @property
+    def has_fills(self) -> bool:
+        return block_sketch.shows_fills(*self._counts.tolist())
 
 
 def _merged(sketches: list[OutputSketch]) -> OutputSketch:
@@ -135,6 +155,7 @@ class OutputSketcher:
     def __init__(self, driver: Driver) -> None:
         self._driver, holdings = driver, driver.holdings
         self._sums: dict[str, _Sums] = {}
+        self._unmasked: dict[str, _UnmaskedSums] = {}
         self._losses: list[tuple[float, float]] = []
         self._done, self._draws = False, ""
         self._error: Exception | None = None
@@ -175,6 +196,8 @@ class OutputSketcher:
                 found.append(("loss", torch.tensor(self._losses[-1][0], dtype=torch.float32, device="cpu")))
             for path, part in found:
                 self._sums.setdefault(path, _Sums()).add(part)
+                if part.is_floating_point() and part.numel() > 1:
+                    self._unmasked.setdefault(path, _UnmaskedSums()).add(part)
 
     def result(self, coarsest_dtype: str, drew_random: bool) -> Outputs:
         if self._error:
@@ -182,6 +205,8 @@ class OutputSketcher:
         sketches = sorted((sums.sketch(path) for path, sums in self._sums.items()), key=lambda each: not each.steps)
         if len(sketches) > _MAX_NAMED + 1:
             sketches[_MAX_NAMED:] = [_merged(sketches[_MAX_NAMED:])]
+        masked = [(path, unmasked.sums) for path, unmasked in self._unmasked.items() if unmasked.has_fills]
+        sketches += [sums.sketch(path + WITHOUT_FILLS) for path, sums in masked[:_MAX_NAMED]]
         return Outputs(
             sketches=tuple(map(_rounded, sketches)),
             dtype=coarsest_dtype,

@@ -23,7 +23,8 @@ class ValueFile:
 
     def _append(self, numbers: torch.Tensor, block: int) -> Stored:
         with Path(self._path).open("ab") as file:
-            stored = Stored(self._path, file.tell(), numbers.dtype, numbers.numel(), block)
+            columns = numbers.shape[1] if block > 1 else 1
+            stored = Stored(self._path, file.tell(), numbers.dtype, numbers.numel(), block, columns)
             for chunk in chunks.flat_chunks(numbers):
                 file.write(chunks.bytes_of(chunk).cpu().numpy().data)
         return stored
@@ -31,7 +32,8 @@ class ValueFile:
     def condense(self, tensor: torch.Tensor, limit: int) -> Condensed:
         if (block := sketch.block_for(tensor.numel(), limit)) == 1:
             return Condensed(tensor.clone(), tensor.dtype, tuple(tensor.shape))
-        numbers, traits = sketch.sketch_of(tensor, block), sketch.traits_of(tensor)
+        traits = sketch.traits_of(tensor)
+        numbers = sketch.sketch_of(tensor, block, large_apart=traits.has_large)
         return Condensed(numbers, tensor.dtype, tuple(tensor.shape), block, traits)
 
     def keep(self, value: torch.Tensor | Condensed, limit: int) -> Leaf:
@@ -62,7 +64,11 @@ def _read(stored: Stored, first: int, count: int) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Piece:
-    """A stretch of one value: its elements as they were kept; or, for each block, its weighted sum and its norm."""
+    """A stretch of one value: its elements as they were kept; or, for each block, its weighted sum and its norm.
+
+    If a sketch is read with its fill values apart, the blocks of ordinary elements come first, and then the same blocks
+    of large elements.
+    """
 
     values: torch.Tensor
     norms: torch.Tensor | None = None
@@ -71,17 +77,28 @@ class Piece:
     def sizes(self) -> torch.Tensor:
         return sketch.wide(self.values).abs() if self.norms is None else self.norms
 
+    @property
+    def is_large(self) -> torch.Tensor:
+        """Which entries may be fill values, if the piece was read with those apart."""
+        if self.norms is None:
+            return self.sizes >= sketch.LARGE
+        return torch.arange(len(self.norms), device=self.norms.device) >= len(self.norms) // 2
 
-def _piece(stored: Stored, first: int, length: int, block: int, device: torch.device) -> Piece:
+
+def _piece(stored: Stored, first: int, length: int, block: int, device: torch.device, fills_apart: bool) -> Piece:
     """`first` and `length` count the tensor's elements."""
     if stored.block == 1:
         values = _read(stored, first, length).to(device)
         if block == 1:
             return Piece(values)
-        pairs = sketch.pairs_of(values, block)
+        kept, factor = sketch.pairs_of(values, block, large_apart=fills_apart), 1
     else:
-        kept = _read(stored, 2 * first // stored.block, 2 * length // stored.block).to(device)
-        pairs = sketch.folded(kept.view(-1, 2), block // stored.block)
+        numbers = _read(stored, stored.columns * first // stored.block, stored.columns * length // stored.block)
+        kept, factor = numbers.to(device).view(-1, stored.columns), block // stored.block
+    if fills_apart:
+        pairs = torch.cat([sketch.folded(half, factor) for half in sketch.with_both_pairs(kept).split(2, 1)])
+    else:  # the two pairs of a block are neighbours, so folding joins them too
+        pairs = sketch.folded(kept.view(-1, 2), factor * kept.shape[1] // 2)
     return Piece(pairs[:, 0], pairs[:, 1])
 
 
@@ -90,11 +107,13 @@ def common_block(leaves: Sequence[Leaf]) -> int:
     return max(leaf.stored.block for leaf in leaves if leaf.stored)
 
 
-def side_by_side(leaves: Sequence[Leaf], device: torch.device) -> Iterator[tuple[int, list[Piece]]]:
+def side_by_side(
+    leaves: Sequence[Leaf], device: torch.device, *, fills_apart: bool = False
+) -> Iterator[tuple[int, list[Piece]]]:
     """The same stretch of each of these values, chunk by chunk, with the index of its first element."""
     stored = [leaf.stored for leaf in leaves if leaf.stored]
     if max(each.count for each in stored) <= chunks.SMALL:
         device = torch.device("cpu")
     length, block = chunks.chunk_length(device) * min(each.block for each in stored), common_block(leaves)
     for first in range(0, leaves[0].size, length):
-        yield first, [_piece(each, first, length, block, device) for each in stored]
+        yield first, [_piece(each, first, length, block, device, fills_apart) for each in stored]

@@ -11,21 +11,25 @@ from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from compile_gate.measure.workload import objects
 from compile_gate.measure.workload.reach import (
     ABSENT,
-    CONTAINERS,
     DATA,
     MAX_DEPTH,
     MUTABLE,
     Attributes,
     Variables,
     children,
+    is_container,
     owners,
 )
 
 
 def _items(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+    """For a dict, its keys and then its values."""
+    pairs = list(objects.items(container))
+    keys = [key for key, _ in pairs] if isinstance(container, dict) else []
+    return keys + [value for _, value in pairs]
 
 
 class Contents:
@@ -55,7 +59,7 @@ class Contents:
 
 
 def _nested(value: Any, seen: set[int], depth: int = 0) -> Iterator[Contents]:
-    if isinstance(value, CONTAINERS) and id(value) not in seen and depth <= MAX_DEPTH:
+    if is_container(value) and id(value) not in seen and depth <= MAX_DEPTH:
         seen.add(id(value))
         if isinstance(value, MUTABLE):
             yield Contents(value)
@@ -95,14 +99,15 @@ class _Owner:
             return
         self._changes.update(changed)
         for name in changed:
-            repeatedly = self._changes[name] > 1 and isinstance(now[name], CONTAINERS)
-            consumed = isinstance(now[name], deque) or any(each.is_consumed() for each in self._start[name].contents)
+            repeatedly = self._changes[name] > 1 and is_container(now[name])
+            is_a_deque = issubclass(type(now[name]), deque)
+            consumed = is_a_deque or any(each.is_consumed() for each in self._start[name].contents)
             self._keeps_a_queue |= repeatedly or consumed
             if consumed:
                 self.restored.add(name)
         if self._keeps_a_queue:
             # An owner that has also built something, such as a CUDA graph, keeps all that it set only once.
-            only_data = all(isinstance(now.get(name), DATA) for name in self._changes)
+            only_data = all(issubclass(type(now.get(name)), DATA) for name in self._changes)
             self.restored |= {name for name, passes in self._changes.items() if only_data or passes > 1}
         self._last = self._snapshots()
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from compile_gate.declare import Call, DeclarationError, Do, Workload
 from compile_gate.measure.internals import modules, parallelism
-from compile_gate.measure.workload import trees
+from compile_gate.measure.workload import objects, trees
 
 _SEARCH_DEPTH = 3
 
@@ -53,16 +53,16 @@ def _referred_to(function: Any) -> dict[str, Any]:
         with suppress(ValueError):  # an empty closure cell
             found = inspect.getclosurevars(function)
             return {**found.globals, **found.nonlocals}
-    if isinstance(function, (list, tuple)):
-        return {f"[{index}]": item for index, item in enumerate(function)}
-    if isinstance(function, dict):
-        return {f"[{key!r}]": item for key, item in function.items()}
+    if issubclass(type(function), (list, tuple, dict)):
+        return {f"[{objects.safe_repr(key)}]": item for key, item in objects.items(function)}
     return {} if isinstance(function, (*trees.CODE, *trees.WORDS)) else trees.attributes(function)
 
 
 def _reachable(function: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Modules and tensors that a function closes over. They are not state, but have gradients and take memory."""
     for name, value in _referred_to(function).items():
+        if not objects.is_readable(value):
+            continue
         if isinstance(value, (nn.Module, torch.Tensor)):
             yield path + name, value
         elif depth < _SEARCH_DEPTH:

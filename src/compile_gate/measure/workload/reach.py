@@ -19,7 +19,7 @@ from torch import nn
 
 from compile_gate.measure import frames
 from compile_gate.measure.internals import modules
-from compile_gate.measure.workload import trees
+from compile_gate.measure.workload import objects, trees
 
 MUTABLE = (dict, list, deque, set)
 CONTAINERS = (*MUTABLE, tuple)
@@ -27,18 +27,28 @@ DATA = (*CONTAINERS, torch.Tensor, np.ndarray, *trees.NUMBERS, *trees.WORDS)
 ABSENT = object()
 # These bound the search, which may come upon a data set or a vocabulary.
 MAX_DEPTH, _MAX_CHILDREN, _MAX_OBJECTS = 8, 1000, 200_000
-_STANDARD_OWNERS = (types.SimpleNamespace, collections.UserList, collections.UserDict, queue.Queue)
+STANDARD_OWNERS = (types.SimpleNamespace, collections.UserList, collections.UserDict, queue.Queue)
 _SHARED_BETWEEN_THREADS = (threading.Thread, threading.Condition, type(threading.Lock()), type(threading.RLock()))
+
+
+def is_container(value: Any) -> bool:
+    """A proxy that only claims to be one is not."""
+    return issubclass(type(value), CONTAINERS)
 
 
 def children(container: Any) -> Iterable[tuple[Any, Any]]:
     """The first items, each with its key or its index."""
-    return itertools.islice(container.items() if isinstance(container, dict) else enumerate(container), _MAX_CHILDREN)
+    return itertools.islice(objects.items(container), _MAX_CHILDREN)
+
+
+def _home_of(definition: Any) -> str:
+    """The name of the Python module in which a class or a function was defined."""
+    return str(getattr(definition, "__module__", ""))
 
 
 def is_the_users(value: Any) -> bool:
-    """Whether a Python module or a class is the project's own."""
-    home = value if inspect.ismodule(value) else sys.modules.get(getattr(value, "__module__", ""))
+    """Whether a Python module, a class or a function is the project's own."""
+    home = value if inspect.ismodule(value) else sys.modules.get(_home_of(value))
     return not frames.is_library(getattr(home, "__dict__", {}).get("__file__") or "<")
 
 
@@ -51,7 +61,8 @@ class Attributes:
 
     def read(self) -> dict[str, Any]:
         table = self._table or trees.attributes(self.owner)
-        return {name: value for name, value in table.items() if name not in self._hidden and name[:2] != "__"}
+        names = (name for name in table if isinstance(name, str) and name not in self._hidden)
+        return {name: table[name] for name in names if not name.startswith("__")}
 
     def write(self, name: str, value: Any) -> None:
         if value is ABSENT:
@@ -76,6 +87,16 @@ class Variables:
                 found[name] = cell.cell_contents
         return found
 
+    def names_in_code(self) -> set[str]:
+        """The names of all attributes and globals that the function's code mentions."""
+        found: set[str] = set()
+        codes = [self.owner.__code__]
+        while codes:
+            code = codes.pop()
+            found.update(code.co_names)
+            codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+        return found
+
     def write(self, name: str, value: Any) -> None:
         if value is not ABSENT and name in self._cells:
             self._cells[name].cell_contents = value
@@ -84,17 +105,18 @@ class Variables:
 
 
 def _has_variables(value: Any) -> bool:
-    package = type(value).__module__.partition(".")[0]
+    package = _home_of(type(value)).partition(".")[0]
     if not isinstance(getattr(value, "__dict__", None), dict) or isinstance(value, (torch.optim.Optimizer, *DATA)):
         return False
-    if threading.active_count() > 1 and any(isinstance(each, _SHARED_BETWEEN_THREADS) for each in vars(value).values()):
+    held_types = map(type, vars(value).values())
+    if threading.active_count() > 1 and any(issubclass(kind, _SHARED_BETWEEN_THREADS) for kind in held_types):
         return False
-    return isinstance(value, (nn.Module, *_STANDARD_OWNERS)) or package not in (*sys.stdlib_module_names, "torch")
+    return isinstance(value, (nn.Module, *STANDARD_OWNERS)) or package not in (*sys.stdlib_module_names, "torch")
 
 
 def _look_into(value: Any, to_read: bool) -> tuple[Attributes | Variables | None, list[tuple[str, Any]]]:
     """The variables that a value has, if any, and the other values that it leads to, each with a step of a path."""
-    if isinstance(value, CONTAINERS):
+    if is_container(value):
         return None, [(f"[{key!r}]" if isinstance(key, (str, int)) else "[]", each) for key, each in children(value)]
     if isinstance(value, functools.partial):
         return None, [("", value.func), (".args", value.args), (".keywords", value.keywords)]
@@ -118,6 +140,11 @@ def _look_into(value: Any, to_read: bool) -> tuple[Attributes | Variables | None
     return Attributes(value), others + ([(".__class__", type(value))] if to_read else [])
 
 
+def _may_lead_on(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, type) or not issubclass(kind, (*trees.NUMBERS, *trees.WORDS))
+
+
 def owners(roots: Mapping[str, Any], *, to_read: bool = False) -> Iterator[tuple[str, Attributes | Variables]]:
     """`to_read` adds those whose variables are never put back: classes, Python modules, hooks, slots."""
     waiting = deque(roots.items())
@@ -127,11 +154,12 @@ def owners(roots: Mapping[str, Any], *, to_read: bool = False) -> Iterator[tuple
         if id(value) in seen:
             continue
         seen[id(value)] = value  # kept alive, so that no other value gets its id
-        variables, others = _look_into(value, to_read)
+        try:
+            variables, others = _look_into(value, to_read)
+            if variables:
+                others += [(f".{name}", child) for name, child in variables.read().items()]
+        except Exception:  # the object's own code raised, so it is left alone
+            continue
         if variables:
             yield modules.plain_name(path), variables
-            others += [(f".{name}", each) for name, each in variables.read().items()]
-        atoms = (*trees.NUMBERS, *trees.WORDS)
-        waiting += (
-            (path + step, each) for step, each in others if isinstance(each, type) or not isinstance(each, atoms)
-        )
+        waiting += ((path + step, child) for step, child in others if _may_lead_on(child))

@@ -1,7 +1,6 @@
 """Putting back, in place, what a pass mutates, so that every pass does the same work at the same addresses."""
 
 import copy
-from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,11 @@ import torch
 from torch import nn
 
 from compile_gate.measure.internals import modules, tensors
-from compile_gate.measure.workload import trees
+from compile_gate.measure.workload import objects, trees
 from compile_gate.measure.workload.containers import Contents, Queues
 from compile_gate.measure.workload.copies import Keep, Start
 from compile_gate.measure.workload.holdings import Holdings
-from compile_gate.measure.workload.reach import MUTABLE
+from compile_gate.measure.workload.reach import MUTABLE, is_container
 
 # Past this, the parameters of a workload without gradients are not copied, since a copy may not fit anywhere.
 _COPY_LIMIT_BYTES = 4 * 2**30
@@ -92,12 +91,12 @@ class _Groups:
 
 def _containers(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
     atoms = (torch.Tensor, np.ndarray, nn.Module, torch.optim.Optimizer, *trees.NUMBERS, *trees.WORDS, *trees.CODE)
-    if id(value) in seen or depth > _MAX_DEPTH or isinstance(value, atoms):
+    if id(value) in seen or depth > _MAX_DEPTH or not objects.is_readable(value) or isinstance(value, atoms):
         return
     seen.add(id(value))
-    if isinstance(value, MUTABLE):
+    if issubclass(type(value), MUTABLE):
         yield value
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple, deque)) else ()
+    children = [child for _, child in objects.items(value)] if is_container(value) else []
     for child in (*children, *([vars(value)] if hasattr(value, "__dict__") else ())):
         yield from _containers(child, seen, depth + 1)
 

@@ -5,11 +5,14 @@ import enum
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
+
+from compile_gate.measure.workload import objects
 
 NUMBERS = (bool, int, float, complex, np.generic)
 WORDS = (str, bytes, type(None), enum.Enum, range, slice, PurePath, torch.dtype, torch.device, type)
@@ -27,7 +30,12 @@ class Opaque:
 
 def attributes(value: object) -> dict[str, Any]:
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
-    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+    found = {}
+    for name in slots:
+        with suppress(AttributeError):  # the slot is empty
+            found[name] = object.__getattribute__(value, name)
+    table = getattr(value, "__dict__", {})
+    return found | {name: child for name, child in table.items() if isinstance(name, str)}
 
 
 def _tensors_in_attributes(value: Any, items: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -41,19 +49,19 @@ def _tensors_in_attributes(value: Any, items: list[tuple[str, Any]]) -> list[tup
 
 
 def _holds_tensors(value: Any) -> bool:
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
-    return any(isinstance(child, (torch.Tensor, np.ndarray)) for child in children)
+    children = [child for _, child in objects.items(value)] if issubclass(type(value), (dict, list, tuple)) else [value]
+    return any(issubclass(type(child), (torch.Tensor, np.ndarray)) for child in children)
 
 
 def _items(value: Any) -> list[tuple[str, Any]] | None:
     if isinstance(value, Mapping):
-        return [(f"[{key!r}]", child) for key, child in value.items()]
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return [(f".{name}", child) for name, child in zip(value._fields, value, strict=True)]
+        return [(f"[{objects.safe_repr(key)}]", child) for key, child in value.items()]
+    if isinstance(value, tuple) and hasattr(type(value), "_fields"):
+        return [(f".{name}", child) for name, child in zip(value._fields, tuple.__iter__(value), strict=True)]
     if isinstance(value, (set, frozenset)):
-        value = sorted(value, key=repr)
+        value = sorted(value, key=objects.safe_repr)
     if isinstance(value, (list, tuple, deque)):
-        return [(f"[{index}]", child) for index, child in enumerate(value)]
+        return [(f"[{index}]", child) for index, child in objects.items(value)]
     return None
 
 
@@ -69,12 +77,23 @@ def _children(value: Any) -> list[tuple[str, Any]] | None:
     return [
         (f".{name}", child)
         for name, child in attributes(value).items()
-        if not callable(child) and (public or not name.startswith("_") or not isinstance(child, (bool, *WORDS)))
+        if not callable(child) and (public or not name.startswith("_") or not issubclass(type(child), (bool, *WORDS)))
     ] or None
+
+
+def _children_or_none(value: Any) -> list[tuple[str, Any]] | None:
+    """Listing them runs the object's own code, as for a mapping that loads its items. If that raises, it is opaque."""
+    try:
+        return _children(value)
+    except Exception:
+        return None
 
 
 def leaves(value: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Tensors, arrays, numbers, words and `Opaque`s. An empty container is the word `EMPTY`."""
+    if not objects.is_readable(value):
+        yield path, Opaque(type(value).__name__)
+        return
     if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
         value = value.tolist()
     if isinstance(value, (torch.Tensor, np.ndarray, *NUMBERS, *WORDS)):
@@ -84,7 +103,7 @@ def leaves(value: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[
                 yield from leaves(child, path + step, (*above, id(value)))
     elif id(value) in above:
         return
-    elif len(above) > _MAX_DEPTH or (children := _children(value)) is None:
+    elif len(above) > _MAX_DEPTH or (children := _children_or_none(value)) is None:
         yield path, Opaque(type(value).__name__)
     elif not children:
         yield path, EMPTY

@@ -1,0 +1,43 @@
+"""Looks at the user's objects without relying on their own methods, which may raise or have side effects."""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from types import MappingProxyType
+from typing import Any
+
+_DICTS = (OrderedDict, dict)  # an `OrderedDict` keeps an order of its own
+_SEQUENCES = (list, tuple, deque, set, frozenset)
+
+
+def is_readable(value: Any) -> bool:
+    """Whether its class and its attributes can be asked for. A dead proxy or a lazy object may raise for either."""
+    try:
+        return isinstance(value.__class__, type) and isinstance(
+            getattr(value, "__dict__", {}), (dict, MappingProxyType)
+        )
+    except Exception:
+        return False
+
+
+def _built_in_type(container: Any) -> Any:
+    return next(kind for kind in (*_DICTS, *_SEQUENCES) if issubclass(type(container), kind))
+
+
+def length(container: Any) -> int:
+    """How many items a container stores, whatever its own `__len__` says."""
+    return int(_built_in_type(container).__len__(container))
+
+
+def items(container: Any) -> Iterator[tuple[Any, Any]]:
+    """What a container stores, each item with its key or its index, whatever its own `__iter__` does."""
+    kind = _built_in_type(container)
+    if kind in _DICTS:
+        return iter(kind.items(container))
+    return enumerate(kind.__iter__(container))
+
+
+def safe_repr(value: Any) -> str:
+    try:
+        return repr(value)
+    except Exception:
+        return type(value).__name__
