@@ -8,6 +8,7 @@ import torch
 from compile_gate.measure.internals import caches, dynamo, inductor, kernel_sources, packages
 from compile_gate.measure.observers import library_warnings
 from compile_gate.measure.observers.captures import Captures
+from compile_gate.measure.observers.collective_watch import CollectiveWatch, Places
 
 
 class Observers:
@@ -32,6 +33,7 @@ class Observers:
         self.buffer_sources = kernel_sources.watch(undo)
         self.cache_bypasses = caches.watch_bypasses(undo)
         self.captures = Captures(undo, device, sizing_pools=not passive)
+        self.collectives = CollectiveWatch(undo, device, Places(self.dynamo, kernel_sources.Lines(self.buffer_sources)))
         self.warnings = library_warnings.listen(undo)
         self.cold = cold
         self.compile_s: float | None = None  # whoever times the calls may know this better than Dynamo does

@@ -4,23 +4,22 @@ from collections import Counter
 
 from compile_gate.measure import frames
 from compile_gate.measure.internals import process_groups
-from compile_gate.measure.observers.collectives import Places
 from compile_gate.measure.probes.replay import Replay
 from compile_gate.measure.workload.driver import SEED
 from compile_gate.records.measurement import Collectives
 
 
 def read(replay: Replay) -> Collectives:
-    driver, places, calls = replay.driver, Places(replay.observers), len(replay.driver.calls)
+    driver, calls = replay.driver, len(replay.driver.calls)
     counts: Counter[tuple[str, frames.Frame | None]] = Counter()
     sizes: Counter[str] = Counter()
 
-    def count(collective: process_groups.Collective) -> None:
-        counts[collective.kind, places.of(collective.kind)] += 1
+    def count(collective: process_groups.Collective, line: frames.Frame | None) -> None:
+        counts[collective.kind, line] += 1
         sizes[collective.kind] += collective.size_bytes
 
     for index in driver.one_pass(SEED):
-        with process_groups.listening(count):
+        with replay.observers.collectives.listening(count):
             driver.invoke(index)
     return Collectives(
         events=tuple(
