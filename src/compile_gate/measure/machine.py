@@ -67,6 +67,10 @@ def _toolchain(device: torch.device) -> list[str]:
 
 
 def _like_gpus() -> tuple[str, ...]:
+    """The GPUs that NCCL can give to ranks: the first, and those of its model that follow it."""
+    # NCCL does not support MIG instances: it takes two of one card for the same GPU, and they have no peer access.
+    if "MIG" in torch.cuda.get_device_properties(0).name.split():  # as in "NVIDIA H100 80GB HBM3 MIG 1g.10gb"
+        return ()
     found = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     return tuple(f"GPU-{each.uuid}" for each in itertools.takewhile(lambda each: each.name == found[0].name, found))
 

@@ -1,7 +1,8 @@
 """One profiler session as plain spans. The raw events are read directly, which is far quicker than torch's tree."""
 
 import bisect
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,15 @@ from typing import Any
 import torch
 
 CALL_RANGE = "compile_gate::call"
+# Kernels that spin until the other ranks arrive: NCCL's, NVSHMEM's, and those of symmetric memory in torch 2.14.
+# Only the start of a name counts, since Inductor names its own kernels after the collectives beside them.
+_WAITS_FOR_PEERS = re.compile(
+    r"""(void\ )? (\(anonymous\ namespace\)::)?
+    ( nccl[A-Z] | nvshmem | (barrier|sync|alltoall|broadcast)_on_stream_kernel
+    | c10d::(symmetric_memory|nccl_extension|nvshmem_extension)::
+    | (one|two)_shot_all_reduce_kernel | multimem_\w+_kernel )""",
+    re.VERBOSE,
+)
 
 
 @dataclass
@@ -50,6 +60,11 @@ def nest(spans: list[Span]) -> list[Span]:
 def is_device_work(event: Any) -> bool:
     """Of the device's events, those that are not just a range of the host's, drawn over its kernels."""
     return not event.is_user_annotation() and not event.name().startswith(("compile_gate::", "## "))
+
+
+def without_waiting(device: Iterable[Span]) -> list[Span]:
+    """Leave out the kernels that wait for other ranks. How long they run says how late those were."""
+    return [span for span in device if not _WAITS_FOR_PEERS.match(span.name)]
 
 
 def is_api_call(name: str) -> bool:

@@ -1,7 +1,8 @@
 """Device time: how long the GPU's kernels run in a call, with the host taken out.
 
 It is the sum of the durations that the GPU itself reports. So it does not matter whether the call synchronises, fills
-the launch queue or uses other streams, nor how long the GPU waits between two kernels.
+the launch queue or uses other streams, nor how long the GPU waits between two kernels. Kernels that wait for other
+ranks are left out.
 """
 
 import statistics
@@ -37,7 +38,7 @@ def _make_passes(driver: Driver, request: TimeOnDevice) -> None:
 
 
 def _own_work(call: Launched) -> list[Span]:
-    return [span for span in call.device if not span.name.startswith(_HOST_COPIES)]
+    return [span for span in profiler.without_waiting(call.device) if not span.name.startswith(_HOST_COPIES)]
 
 
 def summarize(launched: list[Launched], calls: int) -> DeviceTime:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import torch
 
-from compile_gate.measure.internals.profiler import Span
+from compile_gate.measure.internals.profiler import Span, without_waiting
 from compile_gate.measure.observers import cudagraphs
 from compile_gate.measure.probes import kernels, memory
 from compile_gate.measure.probes.replay import BlindError, Replay
@@ -27,7 +27,7 @@ def summary(replay: Replay) -> Profile:
         wall_us=seen.per_call(sum(session.wall_us for session in seen.sessions), 1),
         host_self_us=seen.per_call(sum(span.us for span in seen.host), 1),
         events=seen.per_call(sum(session.events for session in seen.sessions), 1),
-        device_us=seen.per_call(sum(span.us for span in seen.device), 1) if cuda else None,
+        device_us=seen.per_call(sum(span.us for span in without_waiting(seen.device)), 1) if cuda else None,
         launches=seen.per_call(seen.launches) if cuda else None,
         peak_bytes=peak_bytes,
         reserved_bytes=torch.cuda.max_memory_reserved() if cuda else None,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import FrameType
 
 from compile_gate.measure import frames, ranks, sources
-from compile_gate.measure.internals import autograd, inductor, kernel_sources, stretches
+from compile_gate.measure.internals import autograd, inductor, kernel_sources, profiler, stretches
 from compile_gate.measure.probes import kernels
 from compile_gate.measure.probes.profiled_pass import CLOCK_MARGIN_S
 from compile_gate.measure.probes.replay import Replay
@@ -77,7 +77,7 @@ def _of_a_pass(replay: Replay, cutter: stretches.Cutter[Running]) -> dict[Runnin
     for stretch in cutter.record(run, cuda):
         cost = costs[stretch.label]
         cost.host_us += stretch.host_us
-        cost.device_us += sum(span.us for span in stretch.device)
+        cost.device_us += sum(span.us for span in profiler.without_waiting(stretch.device))
         cost.kernels += len(stretch.device if cuda else list(kernels.host_kernels(stretch.host)))
         cost.allocated_bytes += stretch.allocated_bytes
     return costs
