@@ -157,6 +157,19 @@ def test_another_tenant_is_seen_by_its_memory_and_its_load(monkeypatch, listed, 
     assert watch.saw_power_cap() and watch.on_the_device() == [*tenant, "The GPU was throttled by its temperature."]
 
 
+@pytest.mark.parametrize(("troubled", "disturbances"), [("GPU-0", 2), ("GPU-1", 2), ("GPU-2", 0)])
+def test_the_gpu_of_each_rank_is_watched_and_no_other(monkeypatch, troubled, disturbances):
+    def gpu(uuid):
+        is_troubled = uuid == troubled
+        return SimpleNamespace(clock_events=lambda: 0x20 * is_troubled, has_busy_tenant=lambda pids: is_troubled)
+
+    monkeypatch.setattr(interference, "Gpu", gpu)
+    machine = Device(device="cuda:0", uuid="GPU-0", gpus=("GPU-0", "GPU-1", "GPU-2"))
+    watch = interference.Interference(machine, [], gpus=2)
+    watch.glance()
+    assert len(watch.on_the_device()) == disturbances
+
+
 def test_a_power_cap_that_was_reported_for_a_moment_is_remembered(monkeypatch):
     reasons = iter([0, 0x04, 0])
     monkeypatch.setattr(interference, "Gpu", lambda uuid: SimpleNamespace(clock_events=lambda: next(reasons)))

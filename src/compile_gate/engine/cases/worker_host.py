@@ -53,7 +53,8 @@ class WorkerHost:
         self._ids_in_base = brief.ids_in_base
         self._process_group = brief.process_group
         self._folder = Path(tempfile.mkdtemp(dir=self._workspace.scratch))
-        self._turns = CaseTurns(runner.turns, brief.spec.processes if brief.process_group == "nccl" else 1)
+        self._gpus = brief.spec.processes if brief.process_group == "nccl" else 1
+        self._turns = CaseTurns(runner.turns, self._gpus)
         self._workers: list[Worker] = []
         self._building: list[Future[protocol.Built]] = []
         self._alone = self._compiled_before = self._stopping = self._base_is_tuned = False
@@ -180,7 +181,7 @@ class WorkerHost:
 
     def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
         with self.quiet():
-            watch = Interference(self._runner.machine, self._workspace.launcher.pids())
+            watch = Interference(self._runner.machine, self._workspace.launcher.pids(), self._gpus)
             return take_sample(timers, tolerance, watch)
 
     def stop(self) -> None:

@@ -31,16 +31,16 @@ class RankGroup(BuildGroup):
         super().__init__(workers, timeout_s)
         self._workers, self._hang_s, self._root = workers, hang_s, root
         self._watches: list[RankWatch] = []
-        self._share_a_device = True
+        self._over_nccl = False  # each rank then has a GPU of its own
 
     def _footprint(self, of_each: Sequence[int]) -> int:
-        return sum(of_each) if self._share_a_device else max(of_each)
+        return max(of_each) if self._over_nccl else sum(of_each)
 
     def _for_each_rank(self, request: protocol.Prepare) -> list[protocol.Prepare]:
         assert request.membership
         notes = Path(tempfile.mkdtemp(dir=request.folder))
         self._watches = [RankWatch(worker, notes, self._root) for worker in self._workers]
-        self._share_a_device = request.membership.backend != "nccl"
+        self._over_nccl = request.membership.backend == "nccl"
         port: int = self._workers[0].ask(protocol.OpenStore(), int, self.timeout_s)
         requests = []
         for rank, watch in enumerate(self._watches):
@@ -57,7 +57,7 @@ class RankGroup(BuildGroup):
                 request,
                 membership=membership,
                 folder=str(folder),
-                device=request.device if self._share_a_device else f"cuda:{rank}",
+                device=f"cuda:{rank}" if self._over_nccl else request.device,
                 trace_dir=None if rank else request.trace_dir,
             )
             requests.append(own)
@@ -89,7 +89,7 @@ class RankGroup(BuildGroup):
 
     def _supervise(self, futures: Sequence[Future[Any]], request: protocol.Request) -> None:
         """Returns once every rank has replied."""
-        standstill = Standstill(self._watches, self._hang_s)
+        standstill = Standstill(self._watches, self._hang_s, waiting_spins=self._over_nccl)
         while True:
             is_open = wait(futures, _POLL_S, FIRST_EXCEPTION).not_done
             if has_failed := any(future.done() and future.exception() for future in futures):

@@ -80,16 +80,18 @@ class Gpu:
 
 
 class Interference:
-    """Watches one stretch of timing."""
+    """Watches one stretch of timing, on as many `gpus` as the case's ranks use."""
 
-    def __init__(self, machine: Machine, pids: Sequence[int]) -> None:
+    def __init__(self, machine: Machine, pids: Sequence[int], gpus: int = 1) -> None:
         self.cuda, self._pids = bool(machine.uuid), pids
-        self._gpu = Gpu(machine.uuid) if machine.uuid else None
+        uuids = machine.gpus[:gpus] or (machine.uuid,)
+        self._gpus = [Gpu(uuid) for uuid in uuids if uuid]
         self._events = 0
         self._began, self._cpu_s = time.monotonic(), _cpu_seconds(pids)
 
     def glance(self) -> None:
-        self._events |= self._gpu.clock_events() if self._gpu else 0
+        for gpu in self._gpus:
+            self._events |= gpu.clock_events()
 
     def saw_power_cap(self) -> bool:
         """Now, or at an earlier glance."""
@@ -103,6 +105,6 @@ class Interference:
 
     def on_the_device(self) -> list[str]:
         found = {f"The GPU was throttled by {why}." for bit, why in _THROTTLES.items() if self._events & bit}
-        if self._gpu and self._gpu.has_busy_tenant(self._pids):
+        if any(gpu.has_busy_tenant(self._pids) for gpu in self._gpus):
             found.add("Another process was using the GPU.")
         return sorted(found)
