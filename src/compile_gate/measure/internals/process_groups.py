@@ -96,7 +96,7 @@ def _group(given: dict[str, Any]) -> Any:
     if "process_group" in given:
         return dist.ProcessGroup.unbox(given["process_group"])
     try:
-        return dist.distributed_c10d._resolve_process_group(given["group_name"])
+        return torch._C._distributed_c10d._resolve_process_group(given["group_name"])
     except (KeyError, RuntimeError):  # it names a peer, or a group that only symmetric memory knows
         return None
 
