@@ -17,7 +17,7 @@ from compile_gate.records.measurement import Kernels, Missing
 from compile_gate.records.results import Failure
 from compile_gate.records.sources import Share, Source
 from compile_gate.records.values import AgainstReference, Difference, Distance, Place, WrongElements
-from compile_gate.records.variants import ALIGNED, COMPILED, EAGER, REFERENCE
+from compile_gate.records.variants import ALIGNED, COMPILED, EAGER, PERTURBED, REFERENCE
 
 ROUNDED = WrongElements(
     dtype="float32", total=4096, wrong=9, largest_error=1e-3, worst_index=(3,), worst_compiled="1", worst_eager="1.001"
@@ -185,7 +185,7 @@ def test_an_eager_only_case_has_one_build():
 def test_a_mismatch_goes_to_the_reference(error, verdict):
     script = Script(compiled_error=error)
     assert script.run().verdict == verdict
-    assert script.starts == [[EAGER, COMPILED], [REFERENCE]]
+    assert script.starts == [[EAGER, COMPILED], [REFERENCE], *([[PERTURBED]] if verdict == "fail" else [])]
 
 
 def test_a_tolerance_that_the_user_set_needs_no_reference():
@@ -238,7 +238,7 @@ def test_a_stateless_eager_build_records_the_reference_itself(half_precision, na
 
 def test_a_borrowed_reference_never_convicts_by_itself():
     script = Script(compiled_error=FAR, stateless=True)
-    assert script.run().verdict == "fail" and script.starts == [[EAGER, COMPILED], [REFERENCE]]
+    assert script.run().verdict == "fail" and script.starts == [[EAGER, COMPILED], [REFERENCE], [PERTURBED]]
 
 
 def test_a_reference_that_cannot_be_borrowed_is_built():

@@ -1,5 +1,8 @@
-"""CUDA only. After facebookresearch/fairseq2#1210 (reversed) and meta-pytorch/attention-gym#109. The block mask was built
-once; now each of four layers builds its own in every call. Values stay the same; the mask's kernels and sorts are new."""
+"""The block mask was built once; now each of four layers builds its own in every call.
+
+The values stay the same, and the kernels of the mask are new. After facebookresearch/fairseq2#1210 (reversed) and
+meta-pytorch/attention-gym#109.
+"""
 
 import torch
 from torch import nn

@@ -165,7 +165,7 @@ def flex_attention_in_half_precision(ctx):
     mask = create_block_mask(lambda b, h, q, k: document[q] == document[k], None, None, 128, 128, device=ctx.device)
     grad = ctx.device.type == "cuda"  # it has no backward on a CPU
     calls = [tuple(torch.randn(1, 2, 128, 64, device=ctx.device, dtype=HALF, requires_grad=grad) for _ in range(3))]
-    return Workload(lambda q, k, v: phases(flex_attention(q, k, v, block_mask=mask), 20), calls, grad=grad)
+    return Workload(lambda q, k, v: flex_attention(q, k, v, block_mask=mask), calls, grad=grad)
 
 
 # No reference

@@ -1,6 +1,6 @@
 """Each file in pairs/ as a case of its name. The variable SIDE says whether it is built before or after its change."""
 
-import importlib
+import importlib.util
 import os
 from pathlib import Path
 
@@ -26,4 +26,5 @@ def declare(name):
 
 
 for path in sorted((Path(__file__).parent / "pairs").glob("*.py")):
-    declare(path.stem)
+    if "triton" not in path.stem or importlib.util.find_spec("triton"):  # a CPU build of torch comes without it
+        declare(path.stem)

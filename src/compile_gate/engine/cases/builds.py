@@ -45,15 +45,16 @@ class BuildGroup:
         return [member.ask(request, reply, self.timeout_s, phase) for member in self.members]
 
     def start(self, request: protocol.Prepare, passes: int | None = None, *, draws: bool = False) -> protocol.Built:
-        """Build, and make that many passes; or else the recorded ones, and more until one changes no worker."""
+        """Build, and record that many passes; or else the recorded ones, and more until one changes no worker."""
         marks = [time.monotonic()]
         self.ask(request, None)
         marks.append(time.monotonic())
         for index in range(passes or MAX_PASSES):
-            reports = self.ask(protocol.RunPass(index=index, record=index < RECORDED_PASSES), protocol.PassReport)
+            record = index < (passes or RECORDED_PASSES)
+            reports = self.ask(protocol.RunPass(index=index, record=record), protocol.PassReport)
             self._recorded_pass_s = max(report.seconds for report in reports)
             marks += [time.monotonic()] if index == 0 else []
-            if index + 1 >= RECORDED_PASSES and all(report.settled for report in reports):
+            if not passes and index + 1 >= RECORDED_PASSES and all(report.settled for report in reports):
                 break
         if draws:
             self.draw()

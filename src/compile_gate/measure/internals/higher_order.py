@@ -27,10 +27,8 @@ def allow_tracing(undo: ExitStack) -> None:
     callback_from_stance = eval_frame._callback_from_stance
 
     def choose_callback(callback: Any) -> Any:
-        caller = sys._getframe(2)  # it called the wrapper that `torch.compile` returned
-        is_theirs = (
-            caller.f_code.co_filename.startswith(_THEIR_SOURCES) and caller.f_code.co_name != "create_block_mask"
-        )
+        caller = sys._getframe(2).f_code  # it called the wrapper that `torch.compile` returned
+        is_theirs = caller.co_filename.startswith(_THEIR_SOURCES) and caller.co_name != "create_block_mask"
         if is_theirs and torch.is_grad_enabled():
             return callback
         return callback_from_stance(callback)

@@ -12,9 +12,8 @@ _SEQUENCES = (list, tuple, deque, set, frozenset)
 def is_readable(value: Any) -> bool:
     """Whether its class and its attributes can be asked for. A dead proxy or a lazy object may raise for either."""
     try:
-        return isinstance(value.__class__, type) and isinstance(
-            getattr(value, "__dict__", {}), (dict, MappingProxyType)
-        )
+        attributes = getattr(value, "__dict__", {})
+        return isinstance(value.__class__, type) and isinstance(attributes, (dict, MappingProxyType))
     except Exception:
         return False
 
