@@ -52,6 +52,13 @@ def test_the_cases_without_a_reference_have_none(ordinary):
     assert ordinary[1].measured("rounding_without_a_reference")["values"]["reference_problem"]
 
 
+def test_it_takes_the_reference_to_clear_a_random_value_that_eager_rounds_away(ordinary):
+    case = ordinary[2].case("eager_rounds_a_random_value_away")
+    assert "reference build" in case["build_seconds"] and [finding["check"] for finding in case["findings"]] == [
+        "numerics"
+    ]
+
+
 def test_a_refresh_accepts_a_new_distance_which_then_warns(ordinary, tmp_path):
     name, project = "buffer_moves_far_from_eager", Project(tmp_path / "project", ordinary[0].device)
     project.copy(*(ordinary[0].root / file for file in ("baselines", "gate_ordinary.py", "compile-gate.toml")))

@@ -89,11 +89,6 @@ def test_correct_random_gradients_are_judged_and_wrong_ones_get_no_baseline(subt
     assert list(copy.rglob("history_of*")) and not list(copy.rglob("new_mask_in*"))
 
 
-def test_it_takes_the_reference_to_clear_a_random_value_that_eager_rounds_away(subtle):
-    case = subtle[2].case("eager_rounds_a_random_value_away")
-    assert "reference build" in case["build_seconds"] and not case["findings"]
-
-
 def test_a_precision_that_only_the_compiled_build_has_is_named(subtle):
     (finding,) = subtle[2].findings("tf32_only_when_compiled", "numerics")
     assert "Only the compiled build has TF32" in finding["fix"]

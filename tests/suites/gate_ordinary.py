@@ -107,6 +107,48 @@ def masked_output_moves_far_from_eager(ctx):
     return Workload(masked, xs(ctx, 64, 64, dtype=HALF))
 
 
+def small_steps(ctx, step):
+    """Eager rounds each sum to bfloat16 and so loses every step. Fused, they add up."""
+
+    def walk(x):
+        total = 1 + x.abs() / 8  # a constant would be folded, with eager's rounding
+        for _ in range(100):
+            total = total + step()
+        return total + 0.05 * nn.functional.dropout(x)
+
+    return Workload(walk, xs(ctx, 4, 8, dtype=HALF))
+
+
+@case
+def eager_rounds_a_random_value_away(ctx):
+    """warns numerics"""
+    return small_steps(ctx, lambda: 0.003)
+
+
+@case
+def random_value_beyond_eagers_rounding(ctx):
+    """randomness"""
+    return small_steps(ctx, lambda: 0.03 if planted() else 0.003)
+
+
+@quick()
+def wrong_weights_where_gradients_are_noise(ctx):
+    """state"""
+    layer = nn.Linear(32, 32).to(ctx.device)
+    optimizer = torch.optim.Adam(layer.parameters())
+    # The softmax over the batch cancels the bias, so the bias's gradient is only rounding noise.
+    loss = torch.compile(lambda x: rounded_otherwise(layer(x)).softmax(0).square().sum(), **ctx.compile_kwargs)
+
+    def step(x):
+        optimizer.zero_grad()
+        loss(x).backward()
+        optimizer.step()
+        if AFTER and ctx.compiled:
+            layer.bias.detach().add_(0.5)
+
+    return Workload(step, xs(ctx, 64, 32), self_compiled=True, grad=True, state=[layer, optimizer])
+
+
 # Masks
 
 

@@ -98,30 +98,6 @@ def dropout_in_half_precision(ctx):
     return Workload(model, xs(ctx, 16, 32, dtype=torch.bfloat16), grad=True)
 
 
-def small_steps(ctx, step):
-    """Eager rounds each sum to bfloat16 and so loses every step. Fused, they add up."""
-
-    def walk(x):
-        total = 1 + x.abs() / 8  # a constant would be folded, with eager's rounding
-        for _ in range(100):
-            total = total + step()
-        return total + 0.05 * F.dropout(x)
-
-    return Workload(walk, xs(ctx, count=1, dtype=torch.bfloat16))
-
-
-@case
-def eager_rounds_a_random_value_away(ctx):
-    """none (randomness)"""
-    return small_steps(ctx, lambda: 0.003)
-
-
-@case
-def random_value_beyond_eagers_rounding(ctx):
-    """randomness"""
-    return small_steps(ctx, lambda: 0.03 if planted() else 0.003)
-
-
 @case
 def gradient_stopped_on_purpose(ctx):
     """none (gradients)"""

@@ -191,7 +191,8 @@ def _is_real(difference: Difference, comparison: Comparison, rules: Rules) -> bo
     if (elements := difference.elements) is None:
         return True
     if difference.kind == "aligned":
-        return _far_apart(elements.error_rms, elements.eager_rms, elements.dtype, comparison)
+        is_far = _far_apart(elements.error_rms, elements.eager_rms, elements.dtype, comparison)
+        return is_far and not elements.is_eagers_bias
     if not _is_open(difference, comparison, rules):
         return is_final(difference, rules)
     return not is_cleared_by_reference(elements, comparison) and not _is_cleared_by_perturbation(elements, comparison)
@@ -199,11 +200,12 @@ def _is_real(difference: Difference, comparison: Comparison, rules: Rules) -> bo
 
 def put_down_to_rounding(comparison: Comparison, rules: Rules) -> list[Difference]:
     """The differences that are beyond the tolerance, and that pass all the same."""
-    return [
-        difference
-        for difference in comparison.differences
-        if _is_open(difference, comparison, rules) and not _is_real(difference, comparison, rules)
-    ]
+    found = []
+    for difference in comparison.differences:
+        is_biased = difference.elements is not None and difference.elements.is_eagers_bias
+        if is_biased or (_is_open(difference, comparison, rules) and not _is_real(difference, comparison, rules)):
+            found.append(difference)
+    return found
 
 
 def differs_at_random(comparison: Comparison, rules: Rules) -> bool:

@@ -33,6 +33,8 @@ _FIXES = {
 
 def _only_eager_is_off(elements: WrongElements, comparison: Comparison) -> bool:
     """Whether the compiled value agrees with the reference, and eager's half precision took its value elsewhere."""
+    if elements.is_eagers_bias:
+        return True
     found = arbiter.deciding_reference(elements, comparison)
     if found is None or rtol_of(comparison.coarsest_dtype) <= rtol_of("float32") or not rtol_of(elements.dtype):
         return False
@@ -44,8 +46,8 @@ def _is_meaningful(difference: Difference, comparison: Comparison) -> bool:
     """Whether the distance of this value says anything. Training turns noise in gradients into whole steps."""
     elements = difference.elements
     assert elements
-    if not arbiter.is_cleared_by_reference(elements, comparison):  # only its ill-conditioning lets it pass
-        return True
+    if not elements.is_eagers_bias and not arbiter.is_cleared_by_reference(elements, comparison):
+        return True  # only its ill-conditioning lets it pass
     if difference.place.check == "gradients":
         return False
     is_trained = elements.after_training or elements.of_an_optimizer

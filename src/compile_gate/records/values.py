@@ -75,6 +75,7 @@ class WrongElements(Record):
     update_rms: float | None = None  # for a trained weight: how far eager's training moved it
     after_training: bool = False  # the value comes from weights that each build has trained for itself
     of_an_optimizer: bool = False  # the value is a parameter or an optimizer's state
+    is_eagers_bias: bool = False  # for a random value: on average, eager lies this far from the reference
     reference: AgainstReference | None = None
     compiled_deviation: Deviation | None = None
     perturbed_deviation: Deviation | None = None  # the largest among eager's passes with perturbed rounding

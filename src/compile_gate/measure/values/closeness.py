@@ -182,14 +182,17 @@ def _errors(got: Piece, want: Piece, ours: torch.Tensor, theirs: torch.Tensor) -
     return errors.masked_fill_((ours == theirs) | (ours.isnan() & theirs.isnan()), 0.0)
 
 
-def _without_noise_steps(ours: torch.Tensor, theirs: torch.Tensor, gradients: Sequence[Piece]) -> torch.Tensor:
+def _without_noise_steps(
+    ours: torch.Tensor, theirs: torch.Tensor, gradients: Sequence[Piece], largest_step: float
+) -> torch.Tensor:
     """The compiled weights, with eager's wherever the builds' gradients differed by much of their own size.
 
     Whether such gradients differ by more than rounding is for `gradients` to say.
     """
+    could_be_a_step = (ours - theirs).abs() <= largest_step
     for compiled, eager in zip(gradients[::2], gradients[1::2], strict=True):
         noisy = (wide(compiled.values) - wide(eager.values)).abs() > _NOISY_GRADIENT * eager.sizes
-        ours = torch.where(noisy & ours.isfinite() & theirs.isfinite(), theirs, ours)
+        ours = torch.where(noisy & could_be_a_step & ours.isfinite() & theirs.isfinite(), theirs, ours)
     return ours
 
 
@@ -203,8 +206,12 @@ def wrong_elements(
     least_atol: float = 0.0,
     exact: Leaf | None = None,
     gradients: Sequence[Leaf] = (),
+    largest_step: float = math.inf,
 ) -> WrongElements | None:
-    """For values of the same form. `gradients` are a weight's own, compiled and eager by turns."""
+    """For values of the same form. `gradients` are a weight's own, compiled and eager by turns.
+
+    Noise in those gradients excuses a difference of up to `largest_step` in an element of the weight.
+    """
     if got.stored is None or want.stored is None or want.shape is None:
         return None
     compared = [got, want, *([exact] if exact else [])]
@@ -216,7 +223,7 @@ def wrong_elements(
     worst, deviation, has_fills = (-1.0, 0, "", ""), _new_deviation(want, block), want.traits.has_fills
     for first, pieces in store.side_by_side([*compared, *gradients], device, fills_apart=has_fills):
         theirs = wide(pieces[1].values)
-        ours = _without_noise_steps(wide(pieces[0].values), theirs, pieces[len(compared) :])
+        ours = _without_noise_steps(wide(pieces[0].values), theirs, pieces[len(compared) :], largest_step)
         errors = _errors(pieces[0], pieces[1], ours, theirs)
         counts = _not_matching_fills(errors, pieces[1], has_fills, strict.rtol / math.sqrt(block))
         errors, sizes = errors * counts, pieces[1].sizes * counts

@@ -1,7 +1,9 @@
 """Measuring how the recordings of the builds differ, pass by pass. What is rounding is for the judge to say."""
 
 import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,6 +29,8 @@ from compile_gate.records.variants import Variant
 
 _FORM_LENGTH = 80
 _PASSES_TO_VARY = 3  # the first pass alone may differ from the others, as when it fills a cache
+# Noise in a gradient can turn a step around, but cannot make it many times longer than those of all other weights.
+_NOISE_STEPS = 10
 
 
 def _may_be_one_sided(key: Key) -> bool:
@@ -81,6 +85,13 @@ class _Comparer:
         distinct = {(a.digest, b.digest): (a, b) for a, b in pairs if a.shape == b.shape == weight.shape}
         return [leaf for pair in distinct.values() for leaf in pair]
 
+    @functools.cached_property
+    def _largest_step(self) -> float:
+        """The most that noise in its gradient can move an element of a weight."""
+        weights = [(key, leaf) for values in self._eager.passes for key, leaf in values.items() if leaf.trained]
+        moves = (closeness.distance_rms(leaf, self._eager.initial.get(key), self._device) for key, leaf in weights)
+        return _NOISE_STEPS * max(filter(None, moves), default=math.inf)
+
     def _perturbed_pairs(self, key: Key) -> list[tuple[Leaf, Leaf]]:
         """The value in each pass with perturbed rounding, beside eager's value in the same pass."""
         if self._perturbed is None or self._other_start(self._perturbed):
@@ -113,6 +124,7 @@ class _Comparer:
             least_atol=least_atol,
             exact=exact if exact and exact.stored and exact.shape == want.shape else None,
             gradients=self._gradients_of(key, want) if is_weight and not tolerance.stated else (),
+            largest_step=self._largest_step if is_weight else math.inf,
         )
         if found is None:
             return None
@@ -229,7 +241,11 @@ class _Comparer:
                 continue
             elements = self._beyond_rounding(got, want, Tolerance(), noise.get(key, 0.0))
             room = self._draws.room_for_rounding(key) if self._draws else 0.0
-            if elements and not (elements.largest_error is not None and elements.error_rms < room):
+            if elements:
+                is_bias = elements.largest_error is not None and elements.error_rms < room
+                elements = dataclasses.replace(
+                    elements, is_eagers_bias=is_bias, of_an_optimizer=key in self._eager.weights
+                )
                 yield Difference(place=key.place(), kind="aligned", elements=elements)
 
     def _slopes(self) -> Iterator[Difference]:
