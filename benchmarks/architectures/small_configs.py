@@ -135,7 +135,7 @@ TIMM = {
     "nfnet": ("test_nfnet", {}),
     "convnext": ("test_convnext", {}),
     "mambaout": ("test_mambaout", {}),
-    "focalnet": ("focalnet_tiny_srf", {"depths": (1, 1, 1, 1), "embed_dim": 32}),
+    "pvt_v2": ("pvt_v2_b0", {"depths": (1, 1, 1, 1)}),
     "deit": ("deit_tiny_distilled_patch16_224", {"img_size": 64, "depth": 2, "drop_path_rate": 0.1}),
     "eva02": ("eva02_tiny_patch14_224", {"img_size": 64, "patch_size": 8, "depth": 2}),
     "swin": ("swin_tiny_patch4_window7_224", {"img_size": 64, "window_size": 4, "depths": (2,), "num_heads": (3,)}),

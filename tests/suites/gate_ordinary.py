@@ -282,6 +282,27 @@ def count_lost_on_a_librarys_object(ctx):
     return around(ctx, count)
 
 
+class Capturing(nn.Module):
+    """Like a model of transformers, it installs its hooks in the first call that needs them."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.layer, self.is_hooked = inner, nn.Identity(), False
+
+    def forward(self, x):
+        if not self.is_hooked:
+            self.layer.register_forward_hook(lambda module, inputs, output: (output, output.sum()))
+            self.is_hooked = True
+        hidden, total = self.layer(x)
+        return self.inner(hidden) + total
+
+
+@quick()
+def hooks_installed_by_the_first_call(ctx):
+    """none"""
+    return Workload(Capturing(torch.compile(torch.sin, **ctx.compile_kwargs)), xs(ctx, 4), self_compiled=True)
+
+
 # Objects that raise when they are looked at
 
 

@@ -3,7 +3,7 @@
 import random
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -124,15 +124,16 @@ class Driver:
         With `values_only`, the attributes and containers of the workload's own objects stay as the last pass left them.
         """
         with torch.set_grad_enabled(self.workload.grad):
-            if not self._fresh:
+            is_first, self._fresh = self._fresh, False
+            if not is_first:
                 self._restore(values_only)
-            self._fresh = False
             if seed is not None:
                 seed_everything(seed)
             index = 0
             for step in self.holdings.steps:
                 if isinstance(step, Do):
-                    self._untimed(step.action)
+                    with self.restorer.watching_action() if is_first else nullcontext():
+                        self._untimed(step.action)
                     continue
                 if self.device.type == "cuda":
                     torch.compiler.cudagraph_mark_step_begin()

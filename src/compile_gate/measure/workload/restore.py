@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,15 +47,43 @@ class _Loadable:
         self.holder.load_state_dict(copy.deepcopy(self.saved))
 
 
+class _Hooks:
+    """A module's hooks.
+
+    A call may install or remove hooks once, and note elsewhere that it did: transformers and lazy modules do. So the
+    first change by a call is kept. What a `Do` changes, or a later pass, is put back.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._tables = self.snapshot()
+        self.keeps_first_change = True
+
+    def snapshot(self) -> list[Contents]:
+        return [Contents(table) for table in modules.hook_tables(self._module)]
+
+    def changed(self) -> bool:
+        if not any(table.changed() for table in self._tables):
+            return False
+        if self.keeps_first_change:
+            self._tables, self.keeps_first_change = self.snapshot(), False
+            return False
+        return True
+
+    def restore(self) -> None:
+        for table in self._tables:
+            if table.changed():
+                table.restore()
+
+
 class _Module:
-    """A module's mode and hooks. If its tensors change, also its attributes, which may be a cache's position."""
+    """A module's mode. If its tensors change, also its attributes, which may be a cache's position."""
 
     def __init__(self, module: nn.Module, values: dict[int, Start]) -> None:
         self.module, self.training = module, module.training
         self.tensors = modules.own_tensors(module)
         parts = (part for tensor in self.tensors.values() for part in stored_arrays(tensor).values())
         self.values = [values[id(part)] for part in parts if id(part) in values]
-        self.hooks = [Contents(table) for table in modules.hook_tables(module)]
         self.slots = [Contents(table) for table in modules.attribute_tables(module)]
         self.stateful = False
 
@@ -63,11 +92,11 @@ class _Module:
             now = modules.own_tensors(self.module)
             rebound = any(now.get(name) is not tensor for name, tensor in self.tensors.items())
             self.stateful = self.stateful or rebound or any(values.changed() for values in self.values)
-        return self.stateful or self.module.training != self.training or any(hooks.changed() for hooks in self.hooks)
+        return self.stateful or self.module.training != self.training
 
     def restore(self) -> None:
         self.module.training = self.training
-        for slots in (*self.hooks, *(self.slots if self.stateful else ())):
+        for slots in self.slots if self.stateful else ():
             if slots.changed():
                 slots.restore()
 
@@ -101,7 +130,7 @@ def _containers(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
         yield from _containers(child, seen, depth + 1)
 
 
-_Part = Start | Contents | _Loadable | _Module | _Groups
+_Part = Start | Contents | _Loadable | _Hooks | _Module | _Groups
 
 
 def _bytes(leaves: Iterable[Any]) -> int:
@@ -134,6 +163,7 @@ class Restorer:
         for holder in holdings.state.values():
             if isinstance(holder, nn.Module):
                 self._clean += [_Module(module, self._values) for module in holder.modules()]
+                self._clean += map(_Hooks, holder.modules())
             elif isinstance(holder, torch.optim.Optimizer):
                 self._clean.append(_Groups(holder))
             elif hasattr(holder, "load_state_dict") and not any(trees.tensors(holder.state_dict())):
@@ -164,6 +194,15 @@ class Restorer:
     @property
     def cannot_restore(self) -> bool:
         return any(isinstance(part, Start) and part.keep is Keep.NOTHING for part in self._dirty)
+
+    @contextmanager
+    def watching_action(self) -> Iterator[None]:
+        """Around a `Do` of the first pass, to find the hooks that it changes."""
+        watched = [(part, part.snapshot()) for part in self._clean if isinstance(part, _Hooks)]
+        yield
+        for hooks, tables in watched:
+            if any(table.changed() for table in tables):
+                hooks.keeps_first_change = False
 
     def learn(self) -> bool:
         """Look at what the last pass changed. Returns whether a queue was found that no earlier pass showed."""
@@ -198,6 +237,8 @@ class Restorer:
         if not values_only:
             self._queues.restore()
         for part in self._dirty:
+            if isinstance(part, _Hooks) and values_only:
+                continue
             if isinstance(part, _Module) and values_only:
                 part.module.training = part.training
             else:
