@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import timm
 import torch
-import transformers
+import transformers.modeling_utils  # it takes seconds, so it is imported once and not by each worker
 
 Example = tuple[torch.nn.Module, dict[str, Any]]
 
@@ -68,8 +69,6 @@ def from_transformers(name: str, inputs: Callable[[], dict[str, Any]], config: d
 
 
 def from_timm(name: str, config: dict[str, Any]) -> Example:
-    import timm
-
     return timm.create_model(name, num_classes=16, **config), {"x": torch.randn(8, 3, 64, 64)}
 
 
