@@ -22,7 +22,7 @@ def schemas() -> dict[str, dict[str, Any]]:
                     if key.get("type") == ["string", "number"]:
                         key.pop("default", None)
         else:
-            schema["properties"]["schema_version"] = {"const": SCHEMA_VERSION}
+            schema["properties"]["schema_version"] = {"enum": list(range(1, SCHEMA_VERSION + 1))}
             schema["required"].append("schema_version")
         found[f"{name}.schema.json"] = schema
     return found

@@ -95,7 +95,7 @@ def test_a_wrong_config_gets_one_message_with_its_place(text, message):
         (lambda text: text[:200], r"f:\d+:\d+: is empty or cut short.*refresh"),
         (lambda text: "", "empty"),
         (lambda text: "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (lambda text: text.replace('"schema_version": 1', '"schema_version": 2'), "Upgrade"),
+        (lambda text: text.replace('"schema_version": ', '"schema_version": 9'), "Upgrade"),
         (lambda text: text.replace('"per_call": 20.0', '"per_call": NaN'), "kernels.per_call.*finite"),
         (lambda text: text.replace('"per_call": 20.0', '"per_call": -1'), "kernels: per_call cannot be negative"),
         (lambda text: text.replace("[1000.0", "[0"), "times must be positive"),

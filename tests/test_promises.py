@@ -99,6 +99,7 @@ def test_the_published_schemas_are_current():
 def test_baselines_open_whole(path):
     stored = json.loads(path.read_text())
     jsonschema.validate(stored, schema("baseline"))
+    del stored["schema_version"]
     assert within(stored, json.loads(dump_baseline(parse_baseline(path.read_bytes(), path.name))))
 
 
@@ -107,6 +108,7 @@ def test_stored_results_open_whole_and_can_be_reported_and_accepted(project, rel
     path = SAMPLES / release / "results.json"
     stored = json.loads(path.read_text())
     jsonschema.validate(stored, schema("results"))
+    del stored["schema_version"]
     assert within(stored, json.loads(dump_results(read_results(path))))
     assert project.gate("report", path, "--html=a", "--markdown=b", "--csv=c", "--junit=d").code == 1
     assert "created" in project.gate("refresh", "--from", path).output

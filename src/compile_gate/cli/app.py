@@ -8,6 +8,7 @@ import typer
 from typer.core import TyperCommand
 
 from compile_gate.records.errors import GateError
+from compile_gate.records.masking import remember_arguments
 from compile_gate.records.systems import require_posix
 from compile_gate.records.versions import VERSION
 
@@ -266,13 +267,14 @@ def doctor(device: Device = "auto", jobs: Jobs = None) -> None:
 
 @app.command()
 def init() -> None:
-    """Write a starter suite, a config and a workflow. Nothing is overwritten."""
+    """Write a config, a workflow and perhaps a suite, and say what would run. Nothing is overwritten."""
     from compile_gate.cli import starter
 
     starter.write(Path.cwd())
 
 
 def main() -> None:
+    remember_arguments(sys.argv[1:])
     try:
         app(prog_name="compile-gate")
     except GateError as error:
@@ -283,5 +285,7 @@ def main() -> None:
     except Exception:  # Python's own exit code would be 1, which says that a check failed
         import traceback
 
-        traceback.print_exc()
+        from compile_gate.report.terminal import write
+
+        write([traceback.format_exc()], sys.stderr)
         sys.exit(3)

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from compile_gate.cli import accepting
-from compile_gate.cli.outputs import Files, show, write_file
+from compile_gate.cli.outputs import Files, show, write_file, write_results
 from compile_gate.engine import bisection, run, survey
 from compile_gate.engine.options import Options
 from compile_gate.records.checks import CHECKS, Rules
 from compile_gate.records.project import Project, find_project
 from compile_gate.records.results import Results
-from compile_gate.records.results_files import dump_results, requiring_a_case
+from compile_gate.records.results_files import requiring_a_case
 from compile_gate.records.rules import flatten
 from compile_gate.records.wording import plural
 from compile_gate.report import explanation, plain, terminal
@@ -39,7 +39,7 @@ def explain(options: Options, files: Files) -> int:
     project = project.with_only(options.command, Path.cwd()) if options.command else project
     results = requiring_a_case(_measure(project, options))
     try:
-        write_file(files.json, lambda: dump_results(results))
+        write_results(files.json, results)
         write_file(files.markdown, lambda: explanation.render(results, "md"))
         write_file(files.html, lambda: explanation.render(results, "html"))
     finally:

@@ -4,12 +4,21 @@ import ast
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
+from compile_gate.cli.script_effects import first_effect, needs_arguments, words_in
+from compile_gate.records.masking import mask
 from compile_gate.records.project import python_files
 
 MAX_SITES = 5  # of each kind, which is enough to start from
+_MAX_SOURCE_BYTES = 2**20  # a larger file is generated, and parsing takes about a hundred times a file's size
+# The one command that is no guess. It is enabled if it calls torch.compile itself and shows no sign of harm.
+_USUAL_COMMAND = ["python", "train.py"]
+# Words in the name of a script.
+_WORKLOADS = {"train", "training", "pretrain", "finetune", "bench", "benchmark", "test"}
+_CHORES = {"push", "upload", "publish", "deploy", "release", "sync", "clean", "cleanup", "delete", "remove", "purge"}
 _SETTINGS = ("backend", "mode", "dynamic", "fullgraph", "options")
 _DECLARING = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign, ast.If, ast.Try)
 
@@ -24,16 +33,38 @@ class CompileCall:
 
 @dataclass(frozen=True)
 class Script:
+    """A suggested script stands in the config as a comment. `reason` says why it is not enabled."""
+
     file: str
     run: list[str]
+    status: Literal["enabled", "suggested", "left out"]
+    reason: str = ""
 
 
 @dataclass(frozen=True)
 class Sites:
-    """The scripts and tests that lead to a compile, and the compiles that none of them leads to."""
+    """The scripts and tests that lead to a compile, and the compiles that no enabled or suggested one leads to."""
 
     scripts: list[Script]
     calls: list[CompileCall]
+    unread: dict[str, str]  # the reason for each file
+
+
+@dataclass(frozen=True)
+class _Source:
+    """What one file holds, or the `problem` that kept it from being read."""
+
+    calls: list[CompileCall] = field(default_factory=list)
+    imports: set[str] = field(default_factory=set)
+    run: list[str] | None = None
+    calls_torch_compile: bool = False
+    effect: str = ""
+    needs_arguments: bool = False
+    problem: str = ""
+
+
+def _is_torch_compile(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr == "compile" and getattr(node.value, "id", "") == "torch"
 
 
 def _compiles(node: ast.AST) -> bool:
@@ -55,9 +86,9 @@ def _calls(file: str, tree: ast.Module) -> Iterator[CompileCall]:
         call, settings = applied.get(id(node)), dict[str, object]()
         for keyword in call.keywords if call else ():
             if keyword.arg in _SETTINGS:
-                with suppress(ValueError, TypeError):  # it is not a constant
-                    settings[keyword.arg] = ast.literal_eval(keyword.value)
-        code = " ".join(ast.unparse(call or node).split())[:100]
+                with suppress(ValueError, TypeError):  # it is not a constant, or one such as 1e999 whose repr is none
+                    settings[keyword.arg] = ast.literal_eval(repr(ast.literal_eval(keyword.value)))
+        code = " ".join(mask(ast.unparse(call or node)).split())[:100]
         yield CompileCall(file, getattr(node, "lineno", 1), code, settings)
 
 
@@ -69,6 +100,8 @@ def _imported(tree: ast.Module) -> set[str]:
 
 
 def _how_to_run(file: str, tree: ast.Module) -> list[str] | None:
+    if file.startswith("-"):  # Python would take it for a flag
+        file = f"./{file}"
     if Path(file).name.startswith("test_"):
         return ["python", "-m", "pytest", file]
     has_main = any(isinstance(node, ast.If) and "__main__" in ast.unparse(node.test) for node in tree.body)
@@ -84,34 +117,117 @@ def _how_to_run(file: str, tree: ast.Module) -> list[str] | None:
     return ["torchrun", "--standalone", "--nproc-per-node", "2", file] if is_distributed else ["python", file]
 
 
-def _parsed(root: Path) -> Iterator[tuple[str, ast.Module]]:
-    for path in sorted(python_files(root), key=lambda path: (len(path.parts), path)):
-        with suppress(OSError, SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield path.relative_to(root).as_posix(), ast.parse(path.read_bytes())
+def _parse(path: Path, file: str) -> ast.Module:
+    """Raises `ValueError`, with the reason, for a file that is left out."""
+    if not file.isprintable():
+        raise ValueError("its name is not UTF-8, or holds a control character")
+    if path.is_symlink() or not path.is_file():
+        raise ValueError("it is a link, or no ordinary file")
+    if path.stat().st_size > _MAX_SOURCE_BYTES:
+        raise ValueError(f"it is larger than {_MAX_SOURCE_BYTES // 2**20} MiB")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(path.read_bytes())
+
+
+def _read(path: Path, file: str) -> _Source:
+    try:
+        tree = _parse(path, file)
+        return _Source(
+            calls=list(_calls(file, tree)),
+            imports=_imported(tree),
+            run=_how_to_run(file, tree),
+            calls_torch_compile=any(map(_is_torch_compile, ast.walk(tree))),
+            effect=first_effect(tree),
+            needs_arguments=needs_arguments(tree),
+        )
+    except SyntaxError as error:
+        return _Source(problem=f"it has a syntax error in line {error.lineno or 1}")
+    except (RecursionError, MemoryError):
+        return _Source(problem="it is nested too deeply")
+    except OSError as error:
+        return _Source(problem=f"it cannot be read: {error.strerror}")
+    except ValueError as error:
+        return _Source(problem=str(error))
+
+
+class _Sources:
+    """The project's Python files, the shallowest first."""
+
+    def __init__(self, root: Path) -> None:
+        paths = sorted(python_files(root), key=lambda path: (len(path.parts), path))
+        self.by_file: dict[str, _Source] = {}
+        self._by_module: dict[str, list[str]] = {}
+        for path in paths:
+            file = path.relative_to(root).as_posix()
+            self.by_file[file] = _read(path, file)
+            module = path.parent.name if path.stem == "__init__" else path.stem
+            self._by_module.setdefault(module, []).append(file)
+
+    def reached_from(self, file: str) -> list[str]:
+        """Return the file and all that it may import, directly or not."""
+        reached, seen = [file], {file}
+        for importer in reached:  # it grows meanwhile
+            modules = self.by_file[importer].imports
+            new = {imported for module in modules for imported in self._by_module.get(module, ())} - seen
+            reached += sorted(new)
+            seen |= new
+        return reached
+
+
+def _hazard(reached: list[str], sources: _Sources) -> str:
+    """Return why running the first of these files may do harm; or nothing."""
+    for file in reached:
+        source = sources.by_file[file]
+        subject = "it" if file == reached[0] else f"it imports {file}, which"
+        if source.effect:
+            return f"{subject} {source.effect}"
+        if source.problem:
+            return f"{subject} was not read"
+    return ""
+
+
+def _script(file: str, run: list[str], reached: list[str], sources: _Sources) -> Script:
+    """Decide what to do with a script that leads to a compile."""
+    source, words = sources.by_file[file], words_in(Path(file).stem)
+    hazard = _hazard(reached, sources)
+    if words & _CHORES:
+        return Script(file, run, "left out", "by its name, it does something other than run the model")
+    if not words & _WORKLOADS:
+        if hazard:
+            return Script(file, run, "left out", hazard)
+        if not source.calls:
+            return Script(file, run, "left out", "it only imports code that compiles")
+    if hazard:
+        reason = hazard
+    elif not source.calls_torch_compile:
+        reason = "it does not call torch.compile itself"
+    elif source.needs_arguments:
+        reason = "it needs arguments"
+    elif run != _USUAL_COMMAND:
+        reason = "how to run it is a guess"
+    else:
+        return Script(file, run, "enabled")
+    return Script(file, run, "suggested", reason)
 
 
 def look_through(root: Path) -> Sites:
-    trees = dict(_parsed(root))
-    calls = {file: found for file, tree in trees.items() if (found := list(_calls(file, tree)))}
-    imports = {file: _imported(tree) for file, tree in trees.items()}
-    by_name: dict[str, list[str]] = {}
-    for file in trees:
-        name = Path(file).parent.name if Path(file).stem == "__init__" else Path(file).stem
-        by_name.setdefault(name, []).append(file)
-
-    def reached(file: str) -> set[str]:
-        found, waiting = {file}, [file]
-        while waiting:
-            new = {each for name in imports[waiting.pop()] for each in by_name.get(name, ())} - found
-            found, waiting = found | new, [*waiting, *new]
-        return found & calls.keys()
-
-    runs = {file: run for file, tree in trees.items() if calls and (run := _how_to_run(file, tree))}
-    scripts, covered = list[Script](), set[str]()
-    # Scripts come before tests, and each is taken only if it leads to a compile that no earlier one does.
-    for file in sorted(runs, key=lambda file: ("pytest" in runs[file], "train" not in file, file not in calls)):
-        if len(scripts) < MAX_SITES and not covered.issuperset(sites := reached(file)):
-            scripts.append(Script(file, runs[file]))
-            covered |= sites
-    return Sites(scripts, [call for file in calls if file not in covered for call in calls[file]][:MAX_SITES])
+    sources = _Sources(root)
+    compiling = [file for file, source in sources.by_file.items() if source.calls]
+    runs = {file: source.run for file, source in sources.by_file.items() if source.run and compiling}
+    scripts: list[Script] = []
+    offered, covered = 0, set[str]()
+    for file in sorted(runs, key=lambda file: ("pytest" in runs[file], Path(file).stem != "train")):
+        reached = sources.reached_from(file)
+        if not any(sources.by_file[imported].calls for imported in reached):
+            continue
+        script = _script(file, runs[file], reached, sources)
+        if script.status == "suggested" and offered >= MAX_SITES:
+            script = Script(file, script.run, "left out", f"only {MAX_SITES} scripts are written to the config")
+        if script.status != "left out":
+            offered += 1
+            covered.update(reached)
+        scripts.append(script)
+    calls = [call for file in compiling if file not in covered for call in sources.by_file[file].calls]
+    unread = {file: source.problem for file, source in sources.by_file.items() if source.problem}
+    return Sites(scripts, calls, unread)

@@ -16,7 +16,8 @@ from compile_gate.github import job
 from compile_gate.github.event import WorkflowEvent
 from compile_gate.records.baselines import portable
 from compile_gate.records.errors import UsageError
-from compile_gate.records.files import write_whole
+from compile_gate.records.files import refuse_if_newer, write_whole
+from compile_gate.records.masking import mask, mask_message
 from compile_gate.records.project import find_project
 from compile_gate.records.results import Results
 from compile_gate.records.results_files import dump_results, merge, read_all, requiring_a_case
@@ -27,9 +28,19 @@ _ARTIFACT = re.compile(r"compile-gate[\w.~=+,\]-]{1,240}", re.ASCII)
 _MAX_NAMED = 32  # with more, the command fetches by pattern, and `refresh` picks each job's last attempt
 
 
+def _write(path: Path, contents: str) -> None:
+    write_whole(path.resolve() if path.is_file() or not path.exists() else path, contents)
+
+
 def write_file(path: Path | None, render: Callable[[], str]) -> None:
     if path:
-        write_whole(path.resolve() if path.is_file() or not path.exists() else path, render())
+        _write(path, mask(render()))
+
+
+def write_results(path: Path | None, results: Results) -> None:
+    """Write the results as JSON. Their strings are masked one by one, which keeps the file valid."""
+    if path:
+        _write(path, dump_results(results))
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,8 @@ class Files:
                 raise UsageError(f"{flag} {path}: no file can be written there.")
             if sum(other.absolute() == path.absolute() for other in given.values()) > 1:
                 raise UsageError(f"{flag} {path}: another output goes to the same file.")
+            if not path.absolute().is_relative_to("/dev"):
+                refuse_if_newer(path, Results)
 
     def remove_older(self) -> None:
         """So that a run which ends early leaves no earlier run's report to be taken for its own."""
@@ -58,8 +71,8 @@ class Files:
                 path.resolve().unlink()
 
     def write(self, results: Results, setting: Setting) -> None:
+        write_results(self.json, results)
         for path, render in (
-            (self.json, dump_results),
             (self.markdown, lambda each: markdown.render(each, setting)),
             (self.html, html.render),
             (self.junit, junit.render),
@@ -106,7 +119,7 @@ def post_comment(body: str, event: WorkflowEvent | None, name: str, *, create: b
             raise ApiError("GITHUB_REPOSITORY and GITHUB_TOKEN must be set")
         with closing(Api(os.environ.get("GITHUB_API_URL", "https://api.github.com"), token)) as api:
             if pull := find_pull(api, event):
-                outcome = StickyComment(api, event, pull, name, os.environ).post(body, create=create)
+                outcome = StickyComment(api, event, pull, name, os.environ).post(mask(body), create=create)
             else:
                 outcome = "No open pull request has this commit as its head, so no comment was posted."
         terminal.write([outcome], sys.stderr)
@@ -114,8 +127,7 @@ def post_comment(body: str, event: WorkflowEvent | None, name: str, *, create: b
         hint = ""
         if getattr(error, "status", None) == 403:
             hint = " The job needs `pull-requests: write`; a fork's run never has it, and needs the workflow for forks."
-        reason = str(error).replace(token, "***") if token else str(error)
-        message = text.one_line(f"The comment was not posted: {reason}.{hint}")
+        message = text.one_line(f"The comment was not posted: {mask_message(str(error))}.{hint}")
         terminal.write([f"warning: {message}"], sys.stderr)
         if os.environ.get("GITHUB_ACTIONS") == "true":
             print(job.annotation("warning", "compile-gate", message))

@@ -38,7 +38,7 @@ class Gate:
                 baselines=Path(flags["baselines"]).absolute() if flags["baselines"] else None,
             )  # fmt: skip
         except UsageError as error:
-            raise pytest.UsageError(str(error)) from None
+            raise pytest.UsageError(for_log(str(error))) from None
 
     @pytest.hookimpl(hookwrapper=True)  # the style of wrapper that pytest 7 knows too
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Generator[None, Any, None]:

@@ -1,29 +1,49 @@
 """`compile-gate init`: the files that a project starts from."""
 
 import json
+import os
 import re
-from collections import Counter
-from collections.abc import Sequence
+import shlex
+import textwrap
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 
-from compile_gate.cli.compile_sites import CompileCall, Script, Sites, look_through
-from compile_gate.records.errors import GateError
-from compile_gate.records.project import find_project, find_suites
+from compile_gate.cli.compile_sites import MAX_SITES, CompileCall, Script, Sites, look_through
+from compile_gate.records.files import write_whole
+from compile_gate.records.masking import mask_arguments
+from compile_gate.records.project import Project, find_project, find_suites
 from compile_gate.report import terminal
+from compile_gate.report.text import one_line
+
+_SUITE = "gate_model.py"
 
 
 def _scaffold(name: str) -> str:
     return (resources.files("compile_gate.cli") / "scaffold" / name).read_text(encoding="utf-8")
 
 
+def _distinct(names: Sequence[str], separator: str) -> list[str]:
+    """Return the names, with a number after each that is taken."""
+    distinct: list[str] = []
+    for name in names:
+        candidate, number = name, 1
+        while candidate in distinct:
+            number += 1
+            candidate = f"{name}{separator}{number}"
+        distinct.append(candidate)
+    return distinct
+
+
 def _commands(scripts: Sequence[Script]) -> str:
-    taken: Counter[str] = Counter()
+    """Return the scripts as tables of the config. Those that are only suggested are comments."""
+    names = _distinct([re.sub(r"[^\w.+-]", "_", Path(script.file).stem) for script in scripts], "-")
     text = ""
-    for script in scripts:
-        taken[name := re.sub(r"[^\w.+-]", "_", Path(script.file).stem)] += 1
-        name += f"-{taken[name]}" if taken[name] > 1 else ""
-        text += _scaffold("command.toml").format(name=_literal(name), run=_literal(script.run))
+    for name, script in zip(names, scripts, strict=True):
+        table = _scaffold("command.toml").format(name=_literal(name), run=_literal(script.run))
+        if script.status == "suggested":
+            table = f"\n# Not enabled: {one_line(script.reason)}.{textwrap.indent(table, '# ')}"
+        text += table
     return text
 
 
@@ -33,28 +53,43 @@ def _literal(value: object) -> str:
 
 
 def _suite(calls: Sequence[CompileCall]) -> str:
+    names = [re.sub(r"\W|^(?=\d)", "_", f"{Path(call.file).stem}_{call.line}", flags=re.ASCII) for call in calls]
     cases = (
         _scaffold("case.py.txt").format(
-            settings=", ".join(f"{name}={value!r}" for name, value in call.settings.items()),
-            name=re.sub(r"\W|^(?=\d)", "_", f"{Path(call.file).stem}_{call.line}", flags=re.ASCII),
+            settings=", ".join(f"{setting}={value!r}" for setting, value in call.settings.items()),
+            name=name,
             reason=_literal(f"it does not build what {call.file}:{call.line} compiles yet"),
             code=call.code,
         )
-        for call in calls
+        for name, call in zip(_distinct(names, "_"), calls, strict=True)
     )
     return _scaffold("suite.py.txt") + "".join(cases)
 
 
 def _create(path: Path, text: str) -> str:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8", newline="") as file:
-            file.write(text)
-    except FileExistsError:
+    if os.path.lexists(path):
         return f"kept     {path}"
-    except OSError as error:
-        raise GateError(f"{path}: cannot be written: {error.strerror}.") from None
+    write_whole(path, text)
     return f"created  {path}"
+
+
+def _section(title: str, entries: Sequence[str]) -> list[str]:
+    return ["", title, *(f"  {one_line(entry)}" for entry in entries)] if entries else []
+
+
+def _left_out(found: Sites) -> Iterator[str]:
+    yield from (f"{script.file}: {script.reason}" for script in found.scripts if script.status == "left out")
+    for call in found.calls[MAX_SITES:]:
+        yield f"{call.file}:{call.line}: it compiles, but only {MAX_SITES} cases are written to the suite"
+    yield from (f"{file}: {problem}" for file, problem in found.unread.items())
+
+
+def _what_runs(project: Project) -> list[str]:
+    """Return the lines that name all that `refresh` would run in the project as it is now."""
+    commands = [shlex.join(mask_arguments(command.run)) for command in project.config.commands]
+    suites = [f"the suite {suite}" for suite in find_suites(project, ())]
+    lines = _section("`compile-gate refresh` and `check` will run:", [*commands, *suites])
+    return lines or ["", "Nothing is enabled, so `compile-gate refresh` has nothing to run yet."]
 
 
 def write(folder: Path) -> None:
@@ -62,21 +97,35 @@ def write(folder: Path) -> None:
     root = project.root
     top = next((each for each in (root, *root.parents) if (each / ".git").exists()), root)
     suites = find_suites(project, [root])
-    found = Sites([], []) if suites or project.config.commands else look_through(root)
-    commands, lines = _commands(found.scripts), [f"kept     {root / suite}" for suite in suites[:1]]
-    if found.calls:
-        lines.append(_create(root / "gate_model.py", _suite(found.calls)))
-    elif not (suites or commands or project.config.commands):
-        lines.append(_create(root / "gate_model.py", _scaffold("gate_model.py.txt")))
+    is_set_up = bool(suites or project.config.commands)
+    found = Sites([], [], {}) if is_set_up else look_through(root)
+    scripts = [script for script in found.scripts if script.status != "left out"]
+    suggested = [f"{script.file}: {script.reason}" for script in scripts if script.status == "suggested"]
+    commands = _commands(scripts)
+
+    lines = [f"kept     {root / suite}" for suite in suites[:1]]
+    lines.append(_create(top / ".github/workflows/compile-gate.yml", _scaffold("workflow.yml")))
     if project.config_file:
         lines.append(f"kept     {project.config_file}")
     else:
         lines.append(_create(root / "compile-gate.toml", _scaffold("compile-gate.toml") + commands))
-    lines.append(_create(top / ".github/workflows/compile-gate.yml", _scaffold("workflow.yml")))
+    if found.calls:
+        lines.append(_create(root / _SUITE, _suite(found.calls[:MAX_SITES])))
+    elif not is_set_up and not scripts:
+        lines.append(_create(root / _SUITE, _scaffold("gate_model.py.txt")))
     if top != root:
         lines.append(f"In the workflow, give the action `working-directory: {root.relative_to(top)}`.")
     if commands and project.config_file:
         prefix = "tool.compile-gate." if project.config_file.name == "pyproject.toml" else ""
         lines += ["Add this to the config:", *commands.replace("[[commands]]", f"[[{prefix}commands]]").splitlines()]
-    first = "give each command the arguments for a short run" if commands else "put your model in the suite"
-    terminal.write([*lines, f"Next: {first}, run `compile-gate refresh`, and commit the baselines."])
+
+    lines += _what_runs(find_project(folder))
+    lines += _section("Not enabled, and written as comments:", suggested)
+    lines += _section("Left out:", list(_left_out(found)))
+    if len(suggested) < len(scripts) or project.config.commands:
+        first = "give each command the arguments for a short run"
+    elif suggested:
+        first = "enable the commands that are safe to run several times, with the arguments for a short run"
+    else:
+        first = "put your model in the suite"
+    terminal.write([*lines, "", f"Next: {first}. Then run `compile-gate refresh`, and commit the baselines."])

@@ -10,6 +10,7 @@ from compile_gate.records.baselines import Store
 from compile_gate.records.cases import Shard, pick
 from compile_gate.records.checks import CHECKS
 from compile_gate.records.errors import UsageError
+from compile_gate.records.masking import remember_arguments, remember_parameters
 from compile_gate.records.project import Project
 from compile_gate.records.results import Finding
 from compile_gate.records.wording import quote, suggest
@@ -56,6 +57,8 @@ class Options:
     command: tuple[str, ...] = ()  # to explain, in place of the project's cases
 
     def __post_init__(self) -> None:
+        remember_parameters(self.params)
+        remember_arguments(self.command)
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", self.device):
             raise UsageError(f"--device takes auto, cpu, cuda or cuda:N, not {self.device!r}.")
         if self.runner is not None and not re.fullmatch(r"\w[\w.+-]*", self.runner):

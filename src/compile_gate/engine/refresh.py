@@ -13,7 +13,7 @@ from compile_gate.records.baselines import Baseline, Store, facts_of, relative_p
 from compile_gate.records.cases import pick
 from compile_gate.records.checks import RIGHT
 from compile_gate.records.errors import UsageError
-from compile_gate.records.files import NewerSchemaError
+from compile_gate.records.files import NewerSchemaError, refuse_if_newer
 from compile_gate.records.results import CaseResult, Results, verdict_of
 from compile_gate.records.results_files import merge, mixed_commits, read_all
 
@@ -45,7 +45,8 @@ def _refresh(store: Store, case: CaseResult, checks: frozenset[str], former_file
         stored, action = None, "replaced"
     old = facts_of(stored) if stored else None
     new = accepted(case, old, checks)
-    if new == old and action != "moved":
+    has_secret = old is not None and action != "moved" and store.holds_a_secret(case.runner, case.id)
+    if new == old and action != "moved" and not has_secret:
         return Change("unchanged", case.id)
     fields = {field.name: getattr(new, field.name) for field in dataclasses.fields(new)}
     store.write(Baseline(id=case.id, runner=case.runner, **fields))
@@ -53,6 +54,7 @@ def _refresh(store: Store, case: CaseResult, checks: frozenset[str], former_file
     details = (
         *(what_moved(old, new) if old and old != new else ()),
         *([f"warning: {warning.message}"] if warning else ()),
+        *(["warning: it held a secret, which is masked now and may still be in git's history"] if has_secret else ()),
     )
     if action == "moved" and former_file:
         store.remove(former_file)
@@ -104,18 +106,28 @@ def _former_file(case: CaseResult) -> str | None:
     return relative_path(case.runner, case.renamed_from).as_posix() if case.renamed_from else None
 
 
+def _prune(store: Store, file: str) -> Change:
+    try:
+        store.remove(file)
+    except NewerSchemaError as error:
+        return Change("kept", file, (str(error),))
+    return Change("removed", file)
+
+
 def write_baselines(store: Store, results: Results, checks: frozenset[str], prune: bool) -> list[Change]:
     with store.updating():
         # Only files that are really there and belong to no case: the list may come from someone else's run.
         present = {file for runner in results.runners for file in store.files(runner)}
         owned = {relative_path(case.runner, case.id).as_posix() for case in results.cases}
         orphans, changes = (set(results.orphans) & present) - owned, []
+        # All are looked at first, so that a newer gate's file does not stop the refresh halfway.
+        for file in sorted(owned | orphans.intersection(map(_former_file, results.cases))):
+            refuse_if_newer(store.folder / file, Baseline)
         for case in results.cases:
             # A renamed case that gets no baseline now still needs its former one.
             former = file if (file := _former_file(case)) in orphans else None
             orphans.discard(former or "")
             changes.append(_refresh(store, case, checks, former))
-        for file in sorted(orphans) if prune else ():
-            store.remove(file)
-            changes.append(Change("removed", file))
+        if prune:
+            changes += [_prune(store, file) for file in sorted(orphans)]
     return changes

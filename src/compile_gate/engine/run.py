@@ -32,6 +32,7 @@ from compile_gate.records.cases import CaseSpec
 from compile_gate.records.checks import Rules
 from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.files import NewerSchemaError
+from compile_gate.records.masking import masked
 from compile_gate.records.measurement import Missing
 from compile_gate.records.project import Project, find_case_files
 from compile_gate.records.protocol import Load
@@ -53,9 +54,10 @@ def suites_of(project: Project, options: Options) -> list[str]:
         return [project.commands_file]
     if not (suites := find_case_files(project, options.paths)):
         places = ", ".join(map(str, options.paths)) or str(project.root)
-        raise UsageError(
-            f"There is no suite, a file named gate_*.py, in {places}, and no `[[commands]]`. Run `compile-gate init`."
-        )
+        remedy = "Run `compile-gate init`"
+        if project.config_file:
+            remedy += f", or enable a command in {project.config_file.name}"
+        raise UsageError(f"There is no suite, a file named gate_*.py, in {places}, and no `[[commands]]`. {remedy}.")
     return suites
 
 
@@ -178,7 +180,7 @@ class _Run:
                 result = advice.explained(result)
             else:
                 result = self._with_bisect_commands(result)
-                self._ledger.keep(brief, result, inputs)
+                self._ledger.keep(brief, masked(result), inputs)
             self._done[brief.spec.id] = result
             self._progress.finished(result)
 
@@ -242,7 +244,7 @@ class _Run:
         if any(case.artifacts for case in cases):
             self._progress.say(f"Logs and traces of the cases that failed are in {self.artifacts}")
         verdict = verdict_of(self.results.findings, self.results.errors, (case.verdict for case in cases))
-        return dataclasses.replace(self.results, cases=cases, verdict=verdict, complete=complete)
+        return masked(dataclasses.replace(self.results, cases=cases, verdict=verdict, complete=complete))
 
 
 def run(project: Project, options: Options, progress: Progress) -> Results:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from compile_gate.records.masking import mask
 from compile_gate.records.record import Location
 from compile_gate.records.results import Results
 
@@ -19,11 +20,11 @@ def _escape(text: str, *, in_property: bool = False) -> str:
 
 def annotation(level: str, title: str, message: str, location: Location | None = None, folder: str = ".") -> str:
     """`folder` is the project's root, relative to the workspace."""
-    properties = {"title": title[:200]}
+    properties = {"title": mask(title)[:200]}
     if location and not (file := os.path.normpath(Path(folder, location.file))).startswith(("..", "/")):
         properties = {"file": file, "line": str(location.line), **properties}
     listed = ",".join(f"{name}={_escape(value, in_property=True)}" for name, value in properties.items())
-    return f"::{level} {listed}::{_escape(message[:1500])}"
+    return f"::{level} {listed}::{_escape(mask(message)[:1500])}"
 
 
 def annotations(

@@ -5,6 +5,8 @@ import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
+from compile_gate.records.masking import mask
+
 
 def _append(variable: str, text: str) -> None:
     if path := os.environ.get(variable):
@@ -13,10 +15,11 @@ def _append(variable: str, text: str) -> None:
 
 
 def write_summary(markdown: str) -> None:
-    _append("GITHUB_STEP_SUMMARY", markdown)
+    _append("GITHUB_STEP_SUMMARY", mask(markdown))
 
 
 def write_outputs(outputs: Mapping[str, object]) -> None:
     for name, value in outputs.items():
-        text, end = str(value), secrets.token_hex(16)
+        text = str(value) if isinstance(value, Path) else mask(str(value))  # later steps need the paths as they are
+        end = secrets.token_hex(16)
         _append("GITHUB_OUTPUT", f"{name}<<{end}\n{text}\n{end}\n" if set(text) & {"\n", "\r"} else f"{name}={text}\n")

@@ -14,6 +14,7 @@ import torch
 
 from compile_gate.measure.internals import autograd
 from compile_gate.records.inputs import is_installed
+from compile_gate.records.masking import mask_message
 from compile_gate.records.measurement import Event
 from compile_gate.records.wording import quote
 
@@ -122,12 +123,12 @@ def print_traceback(error: BaseException) -> None:
     told = traceback.TracebackException.from_exception(error)
     first = next((index for index, frame in enumerate(told.stack) if not frame.filename.startswith(GATE)), 0)
     del told.stack[:first]
-    sys.stderr.writelines(told.format())
+    sys.stderr.write(mask_message("".join(told.format())))  # the suite may have set variables that the gate lacks
 
 
 def headline(text: str) -> str:
     """The start of a long error message, without the advice that torch appends."""
-    text = re.split(r"\n\s*(?:from user code|Set TORCH|Hint:|Stack trace:)", text.strip())[0]
+    text = re.split(r"\n\s*(?:from user code|Set TORCH|Hint:|Stack trace:)", mask_message(text).strip())[0]
     text = " ".join(text.replace(f"{_root}{os.sep}", "").split())
     return text if len(text) <= 300 else f"{text[:299]}…"
 

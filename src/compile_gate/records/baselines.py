@@ -14,9 +14,11 @@ from compile_gate.records.files import (
     dump_json,
     parse_json,
     read_bytes,
+    refuse_if_newer,
     validate,
     write_whole,
 )
+from compile_gate.records.masking import masked
 from compile_gate.records.measurement import Facts
 from compile_gate.records.systems import is_posix
 from compile_gate.records.versions import SCHEMA_VERSION
@@ -50,8 +52,13 @@ def relative_path(runner: str, case_id: str) -> Path:
     return Path(portable(runner), portable(suite), f"{portable(name)}.json")
 
 
-def parse_baseline(data: bytes, name: str) -> Baseline:
+def _unmasked(data: bytes, name: str) -> Baseline:
     return validate(Baseline, parse_json(data, name, _REMEDY), name, _REMEDY)
+
+
+def parse_baseline(data: bytes, name: str) -> Baseline:
+    """Return the baseline, masked as measurements are, so that one that holds a secret still compares as equal."""
+    return masked(_unmasked(data, name))
 
 
 def readable_baseline(data: bytes | None) -> Baseline | None:
@@ -63,7 +70,7 @@ def readable_baseline(data: bytes | None) -> Baseline | None:
 
 
 def dump_baseline(baseline: Baseline) -> str:
-    tree = adapter(Baseline).dump_python(baseline, mode="json", exclude_defaults=True)
+    tree = adapter(Baseline).dump_python(masked(baseline), mode="json", exclude_defaults=True)
     return dump_json({**tree, "schema_version": SCHEMA_VERSION})
 
 
@@ -92,6 +99,12 @@ class Store:
             raise UsageError(f"{path}: id: expected {case_id!r}, found {baseline.id!r}. {_REMEDY}")
         return baseline
 
+    def holds_a_secret(self, runner: str, case_id: str) -> bool:
+        """Return whether a baseline that can be read was written without masking."""
+        path = self.path(runner, case_id)
+        stored = _unmasked(read_bytes(path, MAX_SMALL_BYTES), str(path))
+        return masked(stored) != stored
+
     def files(self, runner: str | None = None) -> list[str]:
         """Baseline files, relative to the folder."""
         pattern = f"{'*' if runner is None else portable(runner).replace('[', '[[]')}/*/*.json"
@@ -103,10 +116,13 @@ class Store:
         return path
 
     def write(self, baseline: Baseline) -> None:
-        write_whole(self._inside(self.path(baseline.runner, baseline.id)), dump_baseline(baseline))
+        path = self._inside(self.path(baseline.runner, baseline.id))
+        refuse_if_newer(path, Baseline)
+        write_whole(path, dump_baseline(baseline))
 
     def remove(self, file: str) -> None:
         path = self._inside(self.folder / file)
+        refuse_if_newer(path, Baseline)
         path.unlink(missing_ok=True)
         if not any(path.parent.iterdir()):
             path.parent.rmdir()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import field
 
 from compile_gate.records.errors import UsageError
+from compile_gate.records.masking import mask_arguments
 from compile_gate.records.record import Location, Record
 
 MAX_CASES = 100_000
@@ -44,7 +45,7 @@ class CaseSpec(Record):
             "ranks": self.ranks,
             "process_group": process_group,
             "compiler": None if self.compiler == "compile" else self.compiler,
-            "command": self.command and shlex.join(self.command.run),
+            "command": self.command and shlex.join(mask_arguments(self.command.run)),
             "values": (self.command and ", ".join(self.command.values)) or None,
         }
         return {name: str(value) for name, value in known.items() if value is not None}

@@ -16,6 +16,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator
 
 from compile_gate.records.errors import GateError, UsageError
+from compile_gate.records.masking import mask
 from compile_gate.records.versions import SCHEMA_VERSION
 from compile_gate.records.wording import suggest
 
@@ -24,6 +25,15 @@ MAX_SMALL_BYTES = 4 * 2**20  # config and baselines, which are a few KiB
 MAX_RESULTS_BYTES = 512 * 2**20  # 10,000 cases take about a tenth of this
 _MAX_KEYS = 10_000
 _COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
+_VERSION_KEY = re.compile(rb'"schema_version"\s*:\s*"?([\d.]+)')
+_BEFORE_JSON = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"  # byte order marks and white space
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+_UNKNOWN_CHOICE = ("literal_error", "enum")
+_IF_NEWER = "If a newer compile-gate wrote the file, upgrade. Otherwise correct it or delete it."
+
+
+class NewerSchemaError(UsageError):
+    """A later release wrote the file, or may have. It must not be replaced or removed."""
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -66,11 +76,10 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def parse_json(data: bytes, name: str, remedy: str) -> dict[str, Any]:
-    """The contents of a versioned file, not yet validated."""
+def _parse(data: bytes, name: str, remedy: str) -> Any:
     text = decode(data, name, remedy)
     try:
-        tree = json.loads(text, object_pairs_hook=_unique)
+        return json.loads(text, object_pairs_hook=_unique)
     except json.JSONDecodeError as error:
         cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         problem = "is empty or cut short" if cut else f"is not JSON: {error.msg}"
@@ -79,18 +88,31 @@ def parse_json(data: bytes, name: str, remedy: str) -> dict[str, Any]:
         raise UsageError(f"{name}: is nested too deeply. {remedy}") from None
     except ValueError as error:
         raise UsageError(f"{name}: {error}. {remedy}") from None
-    version = tree.get("schema_version") if isinstance(tree, dict) else None
-    if isinstance(version, int) and version > SCHEMA_VERSION:
+
+
+def _refuse_later_version(version: str, name: str) -> None:
+    number = re.match(r"\d{1,9}(\.\d+)?", version)
+    if number and float(number[0]) > SCHEMA_VERSION:
         raise NewerSchemaError(
-            f"{name}: has schema_version {version}, and this compile-gate reads {SCHEMA_VERSION}. Upgrade compile-gate."
+            f"{name}: has schema_version {number[0]}, and this compile-gate reads up to {SCHEMA_VERSION}. "
+            "Upgrade compile-gate."
         )
-    if version != SCHEMA_VERSION or isinstance(version, bool):
-        raise UsageError(f"{name}: schema_version: expected {SCHEMA_VERSION}, found {version!r:.40}. {remedy}")
+
+
+def parse_json(data: bytes, name: str, remedy: str) -> dict[str, Any]:
+    """The contents of a versioned file, not yet validated."""
+    try:
+        tree = _parse(data, name, remedy)
+    except UsageError:
+        # A newer gate's file may have a merge conflict too, or exceed this gate's limits. UTF-16 has the null bytes.
+        for version in _VERSION_KEY.findall(data.replace(b"\0", b"")):
+            _refuse_later_version(version.decode(), name)
+        raise
+    version = tree.get("schema_version") if isinstance(tree, dict) else None
+    _refuse_later_version(str(version), name)
+    if version not in range(1, SCHEMA_VERSION + 1) or isinstance(version, bool):
+        raise UsageError(f"{name}: schema_version: expected 1 to {SCHEMA_VERSION}, found {version!r:.40}. {remedy}")
     return typing.cast(dict[str, Any], tree)
-
-
-class NewerSchemaError(UsageError):
-    """The file is not damaged, and must not be replaced: a later release wrote it."""
 
 
 adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
@@ -127,11 +149,11 @@ def validate(kind: type[T], tree: object, name: str, remedy: str = "") -> T:
     try:
         return typing.cast(T, _validator(kind).validate_python(tree))
     except ValidationError as failure:
-        unknown = ("extra_forbidden", "unexpected_keyword_argument")
         # A misspelt key is also a missing one; the misspelling is the useful half.
-        error = min(failure.errors(), key=lambda each: each["type"] not in unknown)
+        errors = failure.errors()
+        error = min(errors, key=lambda each: each["type"] not in _UNKNOWN_KEY)
     place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
-    if error["type"] in unknown:
+    if error["type"] in _UNKNOWN_KEY:
         keys = _fields(kind)
         for part in error["loc"][:-1]:
             keys = _fields(keys[str(part)]) if part in keys else keys
@@ -141,8 +163,27 @@ def validate(kind: type[T], tree: object, name: str, remedy: str = "") -> T:
     elif error["type"] == "missing":
         problem = "is missing."
     else:
-        problem = f"{error['msg']}, found {error['input']!r:.60}."
-    raise UsageError(f"{name}: {place + ': ' if place else ''}{problem} {remedy}".rstrip())
+        found = mask(f"{error['input']!r:.1000}")
+        problem = f"{error['msg']}, found {found:.60}."
+    message = f"{name}: {place + ': ' if place else ''}{problem}"
+    has_unknowns = any(each["type"] in (*_UNKNOWN_KEY, *_UNKNOWN_CHOICE) for each in errors)
+    if has_unknowns and "schema_version" in _fields(kind):  # release 1.1 added fields and kept the version
+        raise NewerSchemaError(f"{message} {_IF_NEWER}")
+    raise UsageError(f"{message} {remedy}".rstrip())
+
+
+def refuse_if_newer(path: Path, kind: type[Any]) -> None:
+    """Raise if the file is from a newer gate. Call this before a file is replaced or removed."""
+    if not path.is_file():
+        return
+    data = read_bytes(path, MAX_RESULTS_BYTES)
+    try:
+        if data[:64].lstrip(_BEFORE_JSON).startswith((b"{", b"<<<<<<<")):
+            validate(kind, parse_json(data, str(path), ""), str(path))
+    except NewerSchemaError:
+        raise
+    except UsageError:
+        return  # it is damaged, or not the gate's
 
 
 def dump_json(tree: object) -> str:

@@ -12,6 +12,7 @@ from compile_gate.records.cases import CaseSpec, CommandSpec
 from compile_gate.records.config import Command, Config
 from compile_gate.records.errors import UsageError
 from compile_gate.records.files import MAX_SMALL_BYTES, decode, read_bytes, validate
+from compile_gate.records.masking import remember_arguments
 from compile_gate.records.record import Location
 from compile_gate.records.wording import suggest
 
@@ -72,6 +73,13 @@ def _remedy(text: str, error: str) -> str:
     return "Correct it there."
 
 
+def _config(table: object, name: str) -> Config:
+    config = validate(Config, table, name)
+    for words in (config.build_base, *(command.run for command in config.commands)):
+        remember_arguments(words)
+    return config
+
+
 def parse_config(data: bytes, name: str) -> Config | None:
     """The config in a file's contents, or None if it is a pyproject.toml without one."""
     shared = name.endswith("pyproject.toml")
@@ -91,9 +99,9 @@ def parse_config(data: bytes, name: str) -> Config | None:
     if not shared:
         if tools is not None:
             raise UsageError(f"{name}: tool: here the keys stand at the top level. Write [rules], without a prefix.")
-        return validate(Config, table, name)
+        return _config(table, name)
     if isinstance(tools, dict) and "compile-gate" in tools:
-        return validate(Config, tools["compile-gate"], f"{name}: [tool.compile-gate]")
+        return _config(tools["compile-gate"], f"{name}: [tool.compile-gate]")
     return None
 
 
@@ -122,6 +130,7 @@ def python_files(top: Path) -> list[Path]:
             for name in folders
             if not name.startswith(".")
             and name not in _NOT_SEARCHED
+            and os.access(Path(folder, name), os.X_OK)
             and not any(Path(folder, name, sign).exists() for sign in ("pyvenv.cfg", "conda-meta", CONFIG_FILES[0]))
         ]
         found += [Path(folder, name) for name in files if name.endswith(".py")]

@@ -10,7 +10,9 @@ from typing import TypeVar
 from compile_gate.records.cases import MAX_CASES
 from compile_gate.records.errors import UsageError
 from compile_gate.records.files import MAX_RESULTS_BYTES, adapter, parse_json, read_bytes, validate
+from compile_gate.records.masking import masked
 from compile_gate.records.results import CaseResult, Failure, Results, verdict_of, worst
+from compile_gate.records.versions import SCHEMA_VERSION
 from compile_gate.records.wording import quote
 
 T = TypeVar("T")
@@ -21,7 +23,7 @@ def read_results(path: Path) -> Results:
     tree = parse_json(read_bytes(path, MAX_RESULTS_BYTES), str(path), remedy)
     if isinstance(cases := tree.get("cases"), list) and len(cases) > MAX_CASES:
         raise UsageError(f"{path}: holds more than the limit of {MAX_CASES:,} cases. Split the run.")
-    return validate(Results, tree, str(path), remedy)
+    return masked(validate(Results, tree, str(path), remedy))
 
 
 def _replaces(later: Results, earlier: Results) -> bool:
@@ -47,7 +49,8 @@ def read_all(paths: Sequence[Path]) -> list[Results]:
 
 
 def dump_results(results: Results) -> str:
-    return json.dumps(adapter(Results).dump_python(results, mode="json"), allow_nan=False) + "\n"
+    tree = adapter(Results).dump_python(masked(results), mode="json")
+    return json.dumps({**tree, "schema_version": SCHEMA_VERSION}, allow_nan=False) + "\n"
 
 
 def _distinct(groups: Iterable[Iterable[T]]) -> tuple[T, ...]:

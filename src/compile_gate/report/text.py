@@ -4,6 +4,8 @@ import re
 import shlex
 from collections.abc import Iterator
 
+from compile_gate.records.masking import mask
+
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 # Control characters, line separators, marks that reorder text, lone surrogates, and what XML forbids.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -23,8 +25,8 @@ def one_line(text: object, limit: int = MAX_CHARACTERS) -> str:
 
 
 def for_log(text: str) -> str:
-    """GitHub's runner obeys `::` at the start of a line, and `##[` anywhere in it."""
-    return re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", printable(text)).replace("##[", "## [")
+    """Return text that is safe to print. GitHub's runner obeys `::` at a line's start, and `##[` anywhere in it."""
+    return re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", mask(printable(text))).replace("##[", "## [")
 
 
 def pieces(message: str) -> Iterator[tuple[bool, str]]:

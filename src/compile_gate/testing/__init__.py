@@ -10,6 +10,7 @@ from typing import Any
 
 from compile_gate.declare import Call, Do, Workload
 from compile_gate.records.checks import RIGHT, Closeness, Rules
+from compile_gate.records.masking import masked
 from compile_gate.report.plain import error_lines, finding_lines
 
 __all__ = ["assert_matches_eager", "assert_no_graph_breaks", "assert_no_recompiles"]
@@ -26,7 +27,7 @@ def _assert(
 
     workload = fn if isinstance(fn, Workload) else Workload(fn, calls)
     rules = Rules(numerics=rule, gradients=rule, state=rule) if rule else Rules()
-    result = run_here(workload, compile_kwargs, rules, frozenset({*checks, "fallback"}))
+    result = masked(run_here(workload, compile_kwargs, rules, frozenset({*checks, "fallback"})))
     findings = [each for each in result.findings if each.severity == "fail" or each.check in checks]
     lines = [line for finding in findings for line in finding_lines(finding, "")]
     lines += [line for error in result.errors if error.check != "fallback" for line in error_lines(error, "")]

@@ -6,7 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from compile_gate.records.baselines import relative_path
+from compile_gate.records.masking import mask_file, mask_message
 from compile_gate.records.results import CaseResult
+
+
+def copy_masked(source: Path, folder: Path) -> None:
+    """Copy what workers wrote into the artifacts. Masking on the way leaves no secret there if the gate is killed."""
+    for file in source.rglob("*"):
+        contents = mask_file(file.read_bytes()) if file.is_file() else None
+        if contents is not None:
+            copy = folder / file.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(contents)
 
 
 def keep_artifacts(
@@ -22,9 +33,10 @@ def keep_artifacts(
     try:
         folder.mkdir(parents=True)
         for label, text in logs.items():
-            (folder / f"{label.replace(',', '').replace(' ', '-')}.log").write_text(text, encoding="utf-8")
+            log = folder / f"{label.replace(',', '').replace(' ', '-')}.log"
+            log.write_text(mask_message(text), encoding="utf-8")
         if failed and traces and traces.is_dir():
-            shutil.copytree(traces, folder, dirs_exist_ok=True)
+            copy_masked(traces, folder)
     except OSError:
         return result
     return dataclasses.replace(result, artifacts=name.as_posix())

@@ -1,11 +1,12 @@
 """One case of a run: executed in workers, and tried on the base revision if it fails."""
 
 import dataclasses
-from contextlib import closing
+import tempfile
+from contextlib import closing, suppress
 from pathlib import Path
 
 from compile_gate.engine.cases import base_notes, conclusion, planner
-from compile_gate.engine.cases.artifacts import keep_artifacts
+from compile_gate.engine.cases.artifacts import copy_masked, keep_artifacts
 from compile_gate.engine.cases.brief import Brief
 from compile_gate.engine.cases.executor import Executor
 from compile_gate.engine.cases.locate import located
@@ -57,7 +58,10 @@ def _run_workload(
         result = keep_artifacts(result, artifacts, host.logs, host.trace_dir) if artifacts else result
         if artifacts and result.artifacts:
             seconds = runner.workspace.project.config.locate_timeout / 1e6
-            result = located(host, brief, result, seconds, artifacts / result.artifacts)
+            unmasked = Path(tempfile.mkdtemp(dir=runner.workspace.scratch))
+            result = located(host, brief, result, seconds, unmasked)
+            with suppress(OSError):  # a full disk costs the script, and not the verdict
+                copy_masked(unmasked, artifacts / result.artifacts)
     return result, combined(host.inputs.values()) if host.inputs else None
 
 

@@ -14,6 +14,8 @@ from typing import Any, TypeVar, cast
 import psutil
 
 from compile_gate.records.files import adapter
+from compile_gate.records.masking import mask_message, masked
+from compile_gate.records.measurement import Measurement
 from compile_gate.records.protocol import Refusal, Request
 from compile_gate.records.results import Failure
 from compile_gate.records.systems import kill_worker
@@ -32,6 +34,7 @@ class WorkerError(Exception):
     """A request got no reply. `kind` is a refusal's, or "error" or "resources" if the worker died."""
 
     def __init__(self, refusal: Refusal, phase: str, log: str) -> None:
+        refusal, log = masked(refusal), mask_message(log)
         super().__init__(refusal.message)
         self.refusal, self.kind, self.log = refusal, refusal.kind, log
         tail = "\n".join(log.rstrip().splitlines()[-_SHOWN_LINES:])[-_SHOWN_CHARACTERS:]
@@ -109,7 +112,9 @@ class Worker:
                 while self._wait(deadline):
                     kind, body = json.loads(self._connection.recv_bytes())
                     if kind == "reply":
-                        return cast(T, adapter(reply).validate_python(body))
+                        answer = adapter(reply).validate_python(body)
+                        # A measurement is compared with a baseline, which is masked.
+                        return cast(T, masked(answer) if isinstance(answer, Measurement) else answer)
                     if kind == "refusal":
                         raise self._error(adapter(Refusal).validate_python(body), phase, _POLL_S / 2)
                     phase = str(body)

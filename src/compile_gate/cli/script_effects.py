@@ -1,0 +1,90 @@
+"""Signs in a file's source that running it changes something, or that it needs arguments."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+# What a call may do, by a word in the name of its function.
+_BY_WORD = {
+    "may upload": {"upload", "push", "publish", "deploy", "post", "put", "commit", "send", "sendall", "urlopen"},
+    "may delete or move files": {"remove", "unlink", "rmtree", "rmdir", "removedirs", "delete", "rm", "rename", "move"},
+    "may write files": {"save", "savez", "savetxt", "savefig", "write", "writer", "dump", "checkpointer", "trainer"},
+    "may start other programs": {"system", "popen", "execv", "execvp", "exec"},
+}
+_WRITERS = {"to_csv", "to_json", "to_parquet", "tofile", "copyfile", "copytree", "ModelCheckpoint", "truncate"}
+# What a file may do, by a module that it imports.
+_BY_MODULE = {
+    "may upload": {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "boto3", "requests", "httpx", "paramiko"},
+    "may delete or move files": {"shutil"},
+    "may start other programs": {"subprocess", "runpy", "submitit", "ray", "modal"},
+    "may write files": {"hydra", "lightning", "pytorch_lightning"},
+}
+_HARMLESS = {"tqdm.write", "sys.stdout.write", "sys.stderr.write", "ctx.save_for_backward", "platform.system"}
+
+
+def words_in(name: str) -> set[str]:
+    """Return the words of a name in snake case or in camel case."""
+    return {word.lower() for word in re.findall("[A-Z]?[a-z]+", name)}
+
+
+def _dotted(node: ast.expr) -> str:
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}".lstrip(".")
+    return getattr(node, "id", "")
+
+
+def _opens_to_write(call: ast.Call) -> bool:
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+    texts = (argument.value for argument in arguments if isinstance(argument, ast.Constant))
+    return any(re.fullmatch(r"[wax][bt+]*|r[bt]?\+[bt]?", str(text)) for text in texts)
+
+
+def _effects_of_a_name(name: str) -> list[str]:
+    if name in _WRITERS:
+        return ["may write files"]
+    return [effect for effect, words in _BY_WORD.items() if words & words_in(name)]
+
+
+def _effects_of_a_call(call: ast.Call) -> Iterator[str]:
+    dotted = _dotted(call.func)
+    name = dotted.rpartition(".")[2]
+    if dotted in _HARMLESS:
+        return
+    yield from (f"{effect} (`{dotted}`)" for effect in _effects_of_a_name(name))
+    if dotted in ("os.replace", "torch.onnx.export") or (name == "open" and _opens_to_write(call)):
+        yield f"may write files (`{dotted}`)"
+
+
+def _effects_of_an_import(node: ast.Import | ast.ImportFrom) -> Iterator[str]:
+    for alias in node.names:
+        module = (getattr(node, "module", None) or alias.name).partition(".")[0]
+        yield from (f"{effect} (`{module}`)" for effect, modules in _BY_MODULE.items() if module in modules)
+        if alias.asname:  # its calls go by another name
+            yield from (f"{effect} (`{alias.name}`)" for effect in _effects_of_a_name(alias.name))
+
+
+def first_effect(tree: ast.Module) -> str:
+    """Return what the source may change, such as "may write files (`torch.save`)"; or nothing."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call):
+            effects = list(_effects_of_a_call(node))
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            effects = list(_effects_of_an_import(node))
+        else:
+            continue
+        if effects:
+            return effects[0]
+    return ""
+
+
+def _is_required(call: ast.Call) -> bool:
+    """Return whether this call of argparse's `add_argument` declares one that must be given."""
+    keywords = {keyword.arg: getattr(keyword.value, "value", None) for keyword in call.keywords}
+    name = getattr(call.args[0], "value", "-") if call.args else "-"
+    is_positional = not str(name).startswith("-")
+    return keywords.get("required") is True or (is_positional and keywords.get("nargs") not in ("?", "*"))
+
+
+def needs_arguments(tree: ast.Module) -> bool:
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return any(_is_required(call) for call in calls if getattr(call.func, "attr", "") == "add_argument")

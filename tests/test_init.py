@@ -1,0 +1,150 @@
+"""`init` enables no script that it only guessed, says what would run and what it left out, and survives odd files."""
+
+import ast
+import errno
+import os
+import re
+
+import pytest
+from support import UNTIMED
+
+from compile_gate.cli import starter
+from compile_gate.records.errors import GateError
+from compile_gate.records.project import find_project
+
+TRAIN = "import torch\nmodel = torch.compile(torch.nn.Linear(2, 2), backend='eager')\nprint(model(torch.ones(2)))\n"
+MODEL = "import torch\ndef build():\n    return torch.compile(torch.nn.Linear(2, 2))\n"
+IMPORTING = "import model\nif __name__ == '__main__':\n    model.build()\n"
+
+
+@pytest.fixture
+def init(project, capsys):
+    def run(files):
+        for name, text in files.items():
+            project.write(name, text)
+        starter.write(project.root)
+        return capsys.readouterr().out
+
+    return run
+
+
+def enabled(project):
+    return [" ".join(command.run) for command in find_project(project.root).config.commands]
+
+
+def enable_all(project):
+    config = project.root / "compile-gate.toml"
+    config.write_text(re.sub(r"(?m)^# (\[\[commands|name =|run =)", r"\1", config.read_text()))
+
+
+def test_the_first_steps_gate_a_train_script_that_compiles(project):
+    project.write("train.py", TRAIN)
+    assert "python train.py" in project.gate("init").output
+    assert project.gate("refresh", *UNTIMED).code == 0
+    assert project.gate("check", *UNTIMED).case("commands/train")["verdict"] in ("pass", "warn")
+
+
+@pytest.mark.parametrize(
+    "addition",
+    [
+        "model.eval()",
+        "import argparse\nargparse.ArgumentParser().add_argument('--steps', default=3)",
+        "print(open('data.txt').read().replace('a', 'b'))",
+        "from tqdm import tqdm\ntqdm.write('done')",
+    ],
+)
+def test_a_harmless_train_script_is_enabled(project, init, addition):
+    init({"train.py": TRAIN + addition})
+    assert enabled(project) == ["python train.py"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train.py": TRAIN + "torch.save(model, 'best.pt')"},
+        {"train.py": TRAIN + "model.push_to_hub('org/model')"},
+        {"train.py": TRAIN + "from os import remove as drop\ndrop('old.pt')"},
+        {"train.py": TRAIN + "print(1, file=open('log.txt', 'w'))"},
+        {"train.py": TRAIN + "import subprocess\nsubprocess.run(['make'])"},
+        {"train.py": TRAIN + "import tools", "tools.py": "import shutil\nshutil.rmtree('checkpoints')"},
+        {"train.py": TRAIN + "import tools", "tools.py": "def ("},
+        {"train.py": TRAIN + "import argparse\nargparse.ArgumentParser().add_argument('data')"},
+        {"train.py": TRAIN + "torch.distributed.init_process_group()"},
+        {"train.py": IMPORTING, "model.py": MODEL},
+        {"vendor/train.py": TRAIN},
+        {"serve.py": TRAIN},
+        {"train_and_upload.py": TRAIN},
+        {"test_model.py": TRAIN},
+    ],
+)
+def test_a_guess_is_named_and_not_enabled(project, init, files):
+    output = init(files)
+    assert enabled(project) == []
+    assert f"{next(iter(files))}: " in output
+
+
+@pytest.mark.parametrize("name", ["push_pretrained.py", "prune_old_runs.py", "constraints.py"])
+def test_a_script_that_only_imports_the_model_stays_out_of_the_config(project, init, name):
+    output = init({"model.py": MODEL, "train.py": IMPORTING, name: IMPORTING})
+    enable_all(project)
+    assert enabled(project) == ["python train.py"]
+    assert f"{name}: " in output
+
+
+def test_the_commands_and_suites_that_were_there_are_named(init):
+    config = "[[commands]]\nname = 'a'\nrun = ['python', 'fit.py']"
+    output = init({"compile-gate.toml": config, "gate_a.py": "", "moe/gate_network.py": ""})
+    assert all(name in output for name in ("python fit.py", "gate_a.py", "moe/gate_network.py"))
+
+
+def test_all_beyond_the_first_few_are_named(init):
+    files = {f"bench_{number}.py": TRAIN for number in range(8)} | {f"net_{number}.py": MODEL for number in range(8)}
+    output = init(files)
+    assert all(f"bench_{number}.py" in output for number in range(8)) and "net_7.py:3" in output
+
+
+def test_suggested_commands_have_distinct_names_and_keep_odd_file_names(project, init):
+    files = ["a/train.py", "b/train.py", "train-2.py", 'run "it".py', "-x.py"]
+    init(dict.fromkeys(files, TRAIN))
+    enable_all(project)
+    commands = find_project(project.root).config.commands
+    assert len({command.name for command in commands}) == len(files)
+    assert all((project.root / command.run[1]).exists() and command.run[1][0] != "-" for command in commands)
+
+
+def test_cases_have_distinct_names(project, init):
+    init({"a/model.py": MODEL, "b/model.py": MODEL, "two.py": "import torch\nf = torch.compile(torch.compile(abs))"})
+    suite = ast.parse((project.root / "gate_model.py").read_text())
+    assert len({node.name for node in suite.body if isinstance(node, ast.FunctionDef)}) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        (os.fsdecode(b"odd\xe9.py"), lambda path: path.write_text(TRAIN)),
+        ("odd\n[[commands]].py", lambda path: path.write_text(TRAIN)),
+        ("odd.py", lambda path: path.write_text("def (")),
+        ("odd.py", lambda path: path.write_bytes(b"\xff\0\xfe")),
+        ("odd.py", lambda path: path.write_text("x = " + "-" * 100_000 + "1")),
+        ("odd.py", lambda path: path.write_text("import torch\ntorch.compile(" + "a+" * 900 + "a)")),
+        ("odd.py", lambda path: path.write_text(TRAIN + "#" * 2**21)),
+        ("odd.py", lambda path: path.symlink_to("odd.py")),
+        ("odd.py", lambda path: path.symlink_to("train.py")),
+        ("odd.py", os.mkfifo),
+    ],
+    ids=["latin-1", "newline", "syntax", "binary", "nested", "long sum", "huge", "loop", "link", "pipe"],
+)
+def test_an_odd_file_is_named_and_stops_nothing(project, init, name, make):
+    make(project.root / name)
+    assert "\n  odd" in init({"train.py": TRAIN})
+    assert enabled(project) == ["python train.py"]
+
+
+def test_a_full_disk_leaves_no_config(project, init, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(GateError):
+        init({"train.py": TRAIN, ".github/workflows/compile-gate.yml": "mine"})
+    assert sorted(path.name for path in project.root.iterdir()) == [".github", "train.py"]
