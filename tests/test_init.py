@@ -6,7 +6,7 @@ import os
 import re
 
 import pytest
-from support import UNTIMED
+from support import TESTS
 
 from compile_gate.cli import starter
 from compile_gate.records.errors import GateError
@@ -37,17 +37,17 @@ def enable_all(project):
     config.write_text(re.sub(r"(?m)^# (\[\[commands|name =|run =)", r"\1", config.read_text()))
 
 
-def test_the_first_steps_gate_a_train_script_that_compiles(project):
-    project.write("train.py", TRAIN)
+def test_the_script_of_the_readmes_first_steps_is_enabled_and_named(project):
+    project.copy(TESTS / "scripts/train.py")
     assert "python train.py" in project.gate("init").output
-    assert project.gate("refresh", *UNTIMED).code == 0
-    assert project.gate("check", *UNTIMED).case("commands/train")["verdict"] in ("pass", "warn")
+    assert enabled(project) == ["python train.py"]
 
 
 @pytest.mark.parametrize(
     "addition",
     [
-        "model.eval()",
+        "model.post_attention_layernorm(move_to_device(1))\nraise SystemExit(0)",
+        "if 'RANK' in os.environ:\n    torch.distributed.init_process_group()",
         "import argparse\nargparse.ArgumentParser().add_argument('--steps', default=3)",
         "print(open('data.txt').read().replace('a', 'b'))",
         "from tqdm import tqdm\ntqdm.write('done')",

@@ -14,7 +14,7 @@ from compile_gate.records.project import python_files
 
 MAX_SITES = 5  # of each kind, which is enough to start from
 _MAX_SOURCE_BYTES = 2**20  # a larger file is generated, and parsing takes about a hundred times a file's size
-# The one command that is no guess. It is enabled if it calls torch.compile itself and shows no sign of harm.
+# The one command that is no guess. It is enabled if it compiles by itself and shows no sign of harm.
 _USUAL_COMMAND = ["python", "train.py"]
 # Words in the name of a script.
 _WORKLOADS = {"train", "training", "pretrain", "finetune", "bench", "benchmark", "test"}
@@ -57,14 +57,9 @@ class _Source:
     calls: list[CompileCall] = field(default_factory=list)
     imports: set[str] = field(default_factory=set)
     run: list[str] | None = None
-    calls_torch_compile: bool = False
     effect: str = ""
     needs_arguments: bool = False
     problem: str = ""
-
-
-def _is_torch_compile(node: ast.AST) -> bool:
-    return isinstance(node, ast.Attribute) and node.attr == "compile" and getattr(node.value, "id", "") == "torch"
 
 
 def _compiles(node: ast.AST) -> bool:
@@ -99,22 +94,34 @@ def _imported(tree: ast.Module) -> set[str]:
     return {part for name in names for part in name.split(".")}
 
 
+def _is_main_guard(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
+
+
+def _needs_a_launcher(node: ast.AST) -> bool:
+    """Return whether it always starts a process group. A script that does so under a condition also runs alone."""
+    if isinstance(node, ast.If) and not _is_main_guard(node):
+        return False
+    if getattr(node, "attr", getattr(node, "id", "")) == "init_process_group":
+        return True
+    return any(map(_needs_a_launcher, ast.iter_child_nodes(node)))
+
+
 def _how_to_run(file: str, tree: ast.Module) -> list[str] | None:
     if file.startswith("-"):  # Python would take it for a flag
         file = f"./{file}"
     if Path(file).name.startswith("test_"):
         return ["python", "-m", "pytest", file]
-    has_main = any(isinstance(node, ast.If) and "__main__" in ast.unparse(node.test) for node in tree.body)
+    has_main = any(map(_is_main_guard, tree.body))
     # A string by itself is a docstring, and anything else that does not declare is work.
     works = any(
         not isinstance(n, _DECLARING) and not isinstance(getattr(n, "value", n), ast.Constant) for n in tree.body
     )
     if not has_main and not works:
         return None
-    is_distributed = any(
-        getattr(node, "attr", getattr(node, "id", "")) == "init_process_group" for node in ast.walk(tree)
-    )
-    return ["torchrun", "--standalone", "--nproc-per-node", "2", file] if is_distributed else ["python", file]
+    if _needs_a_launcher(tree):
+        return ["torchrun", "--standalone", "--nproc-per-node", "2", file]
+    return ["python", file]
 
 
 def _parse(path: Path, file: str) -> ast.Module:
@@ -137,7 +144,6 @@ def _read(path: Path, file: str) -> _Source:
             calls=list(_calls(file, tree)),
             imports=_imported(tree),
             run=_how_to_run(file, tree),
-            calls_torch_compile=any(map(_is_torch_compile, ast.walk(tree))),
             effect=first_effect(tree),
             needs_arguments=needs_arguments(tree),
         )
@@ -200,8 +206,8 @@ def _script(file: str, run: list[str], reached: list[str], sources: _Sources) ->
             return Script(file, run, "left out", "it only imports code that compiles")
     if hazard:
         reason = hazard
-    elif not source.calls_torch_compile:
-        reason = "it does not call torch.compile itself"
+    elif not source.calls or "torch" not in source.imports:
+        reason = "it does not compile with torch itself"
     elif source.needs_arguments:
         reason = "it needs arguments"
     elif run != _USUAL_COMMAND:

@@ -4,20 +4,27 @@ import ast
 import re
 from collections.abc import Iterator
 
+_UPLOADS, _DELETES = "may upload", "may delete or move files"
+_WRITES, _STARTS = "may write files", "may start other programs"
 # What a call may do, by a word in the name of its function.
 _BY_WORD = {
-    "may upload": {"upload", "push", "publish", "deploy", "post", "put", "commit", "send", "sendall", "urlopen"},
-    "may delete or move files": {"remove", "unlink", "rmtree", "rmdir", "removedirs", "delete", "rm", "rename", "move"},
-    "may write files": {"save", "savez", "savetxt", "savefig", "write", "writer", "dump", "checkpointer", "trainer"},
-    "may start other programs": {"system", "popen", "execv", "execvp", "exec"},
+    _UPLOADS: {"upload", "push", "publish", "deploy", "commit"},
+    _DELETES: {"delete", "rm"},
+    _WRITES: {"save", "write", "writer", "dump", "checkpointer", "trainer"},
 }
-_WRITERS = {"to_csv", "to_json", "to_parquet", "tofile", "copyfile", "copytree", "ModelCheckpoint", "truncate"}
+# The same by the whole name, since `post_attention_layernorm` and `move_to_device` are harmless.
+_BY_NAME = {
+    _UPLOADS: {"post", "put", "put_object", "sendall", "urlopen"},
+    _DELETES: {"remove", "unlink", "rmtree", "rmdir", "removedirs", "rename", "move", "truncate"},
+    _WRITES: {"savez", "savez_compressed", "savetxt", "savefig", "tofile", "to_csv", "to_json", "to_parquet"},
+    _STARTS: {"system", "popen", "exec", "execv", "execvp"},
+}
 # What a file may do, by a module that it imports.
 _BY_MODULE = {
-    "may upload": {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "boto3", "requests", "httpx", "paramiko"},
-    "may delete or move files": {"shutil"},
-    "may start other programs": {"subprocess", "runpy", "submitit", "ray", "modal"},
-    "may write files": {"hydra", "lightning", "pytorch_lightning"},
+    _UPLOADS: {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "boto3", "requests", "httpx", "paramiko"},
+    _DELETES: {"shutil"},
+    _WRITES: {"hydra", "lightning", "pytorch_lightning"},
+    _STARTS: {"subprocess", "runpy", "submitit", "ray", "modal"},
 }
 _HARMLESS = {"tqdm.write", "sys.stdout.write", "sys.stderr.write", "ctx.save_for_backward", "platform.system"}
 
@@ -40,9 +47,8 @@ def _opens_to_write(call: ast.Call) -> bool:
 
 
 def _effects_of_a_name(name: str) -> list[str]:
-    if name in _WRITERS:
-        return ["may write files"]
-    return [effect for effect, words in _BY_WORD.items() if words & words_in(name)]
+    by_name = [effect for effect, names in _BY_NAME.items() if name in names]
+    return by_name or [effect for effect, words in _BY_WORD.items() if words & words_in(name)]
 
 
 def _effects_of_a_call(call: ast.Call) -> Iterator[str]:
@@ -52,7 +58,7 @@ def _effects_of_a_call(call: ast.Call) -> Iterator[str]:
         return
     yield from (f"{effect} (`{dotted}`)" for effect in _effects_of_a_name(name))
     if dotted in ("os.replace", "torch.onnx.export") or (name == "open" and _opens_to_write(call)):
-        yield f"may write files (`{dotted}`)"
+        yield f"{_WRITES} (`{dotted}`)"
 
 
 def _effects_of_an_import(node: ast.Import | ast.ImportFrom) -> Iterator[str]:

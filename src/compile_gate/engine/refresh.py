@@ -121,8 +121,8 @@ def write_baselines(store: Store, results: Results, checks: frozenset[str], prun
         owned = {relative_path(case.runner, case.id).as_posix() for case in results.cases}
         orphans, changes = (set(results.orphans) & present) - owned, []
         # All are looked at first, so that a newer gate's file does not stop the refresh halfway.
-        for file in sorted(owned | orphans.intersection(map(_former_file, results.cases))):
-            refuse_if_newer(store.folder / file, Baseline)
+        for needed in sorted(owned | orphans.intersection(map(_former_file, results.cases))):
+            refuse_if_newer(store.folder / needed, Baseline)
         for case in results.cases:
             # A renamed case that gets no baseline now still needs its former one.
             former = file if (file := _former_file(case)) in orphans else None
