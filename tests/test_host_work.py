@@ -189,4 +189,4 @@ def test_only_the_same_graph_puts_its_kernels_down_to_the_autotuner(stored, now,
         cost = CompileCost(graphs=1, ops=100, guards=200, time_s=5, autotuned=True, graph_hash=graph_hash)
         return measurement(compile_cost=cost, kernels=Kernels(per_call=kernels))
 
-    assert severities(judge(tuned(now, 200), tuned(stored, 20)), "kernels") == [expected]
+    assert severities(judge(tuned(now, 40), tuned(stored, 20)), "kernels") == [expected]

@@ -1,5 +1,6 @@
 """Judging a figure that repeats exactly: against the baseline within tolerance and floor, and against a budget."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,14 @@ class Amount:
             return "unchanged"
         return "better" if (rise > 0) == self.higher_is_better else "worse"
 
+    @property
+    def factor(self) -> float:
+        """How many times worse the figure is than the baseline's. It is infinite if the better one is zero."""
+        if self.before is None:
+            return 1.0
+        worse, better = (self.before, self.now) if self.higher_is_better else (self.now, self.before)
+        return worse / better if better else math.inf
+
     def moved(self) -> str:
         assert self.before is not None
         change = f" ({show_change((self.now - self.before) / abs(self.before))})" if self.before else ""
@@ -47,8 +56,8 @@ class Amount:
         """The figure's row, and findings. `fields` go into the finding about a change for the worse."""
         status: Status = "unchanged" if excused and self.status == "worse" else self.status
         if status == "worse":
-            rise = evidence.finding(self.check, self.moved(), acceptable=True, **fields)
-            yield StandIn(rise=rise) if self.stands_in_for_time else rise
+            rise = evidence.finding(self.check, self.moved(), subject=self.name, acceptable=True, **fields)
+            yield StandIn(rise=rise, factor=self.factor) if self.stands_in_for_time else rise
         allowed = [show_change(-self.tolerance if self.higher_is_better else self.tolerance)]
         for budget, sign, word in ((self.most, 1, "over"), (self.least, -1, "under")):
             if budget is not None:

@@ -50,12 +50,14 @@ def _judge_rank(evidence: Evidence) -> Judgement:
         ended.append(accounts.account_of(check, evidence, found, gaps[check]))
         outcomes += found
     outcomes += accounts.reports_of(gaps, ended, evidence)
+    # Luck is taken out first, so that it pays for nothing.
+    outcomes = [luck.discounted(outcome, evidence) if isinstance(outcome, Figure) else outcome for outcome in outcomes]
     outcomes = list(trades.settled(outcomes, evidence))
     findings = list(dict.fromkeys(outcome for outcome in outcomes if isinstance(outcome, Finding)))
     requests = [outcome for outcome in outcomes if isinstance(outcome, More)]
     return Judgement(
         findings=tuple(causes.with_causes(findings, evidence.now, lost_a_graph(evidence))),
-        figures=tuple(luck.discounted(outcome, evidence) for outcome in outcomes if isinstance(outcome, Figure)),
+        figures=tuple(outcome for outcome in outcomes if isinstance(outcome, Figure)),
         errors=tuple(outcome for outcome in outcomes if isinstance(outcome, Failure)),
         accounts=tuple(ended),
         more=max(requests, key=lambda more: (more.paired, more.processes), default=None),

@@ -41,6 +41,7 @@ class StandIn(Record):
     """A rise in a figure that only stands in for time. How severe it is depends on what the other checks find."""
 
     rise: Finding
+    factor: float  # the figure over the baseline's
 
 
 Pairing = Literal["against", "base"] | None

@@ -2,15 +2,17 @@
 
 import dataclasses
 
+from compile_gate.judge import waivers
 from compile_gate.judge.case import judge_case
 from compile_gate.judge.evidence import Evidence
 from compile_gate.records.baselines import facts_of
 from compile_gate.records.checks import RIGHT, TIMED, Rules
-from compile_gate.records.measurement import differences
+from compile_gate.records.measurement import by_rank, differences
 from compile_gate.records.results import CaseResult, Finding, verdict_of
 
 _INHERITED = "Inherited: the base revision has this too, so this change is not the cause."
 _THERE_TOO = "The base revision has this too."
+_BEYOND = "Against the base revision:"
 
 
 def _inheritable(findings: tuple[Finding, ...]) -> list[Finding]:
@@ -37,60 +39,88 @@ def checks_to_try(result: CaseResult, checks: frozenset[str], *, against_stored:
     return checks - TIMED - (frozenset() if compares_values else RIGHT) if failed else frozenset()
 
 
-def _is_alike(ours: Finding, theirs: Finding) -> bool:
-    """A line may have moved."""
-    return (ours.check, ours.message, ours.code) == (theirs.check, theirs.message, theirs.code)
+def _covers(ours: Finding, other: Finding) -> bool:
+    """Whether both are about the same thing, and `ours` is at least as severe."""
+    is_as_severe = ours.severity == "fail" or other.severity != "fail"
+    return is_as_severe and (ours.check, ours.subject, ours.gain) == (other.check, other.subject, other.gain)
 
 
-def _is_inherited(finding: Finding, of_the_base: list[Finding], beyond_the_base: list[Finding]) -> bool:
+def _covers_in_place(ours: Finding, other: Finding) -> bool:
+    """As `_covers`, for two findings of one revision, whose lines can be compared."""
+    return _covers(ours, other) and ours.location == other.location
+
+
+def _acceptable(findings: tuple[Finding, ...]) -> list[Finding]:
+    return [finding for finding in _inheritable(findings) if finding.acceptable]
+
+
+def _beyond_the_base(result: CaseResult, base: CaseResult, rules: Rules, checks: frozenset[str]) -> list[Finding]:
+    """What the change itself brings: its findings if the base revision were the baseline."""
+    assert result.measurement and base.measurement
+    judgement = judge_case(Evidence(result.measurement, facts_of(base.measurement), rules, checks))
+    found = _acceptable(judgement.findings)
+    return [dataclasses.replace(finding, location=finding.location or result.location) for finding in found]
+
+
+def _settled(finding: Finding, of_the_base: list[Finding], beyond_the_base: list[Finding]) -> Finding:
     """The base must fail by itself. Two steps that are each within the tolerance add up to a failure of the second."""
-    theirs, ours = (
-        [
-            each
-            for each in findings
-            if (each.check, each.severity) == (finding.check, finding.severity) and each.acceptable
-        ]
-        for findings in (of_the_base, beyond_the_base)
-    )
-    if not ours:
-        return bool(theirs)
-    is_new = any(_is_alike(finding, each) and finding.location == each.location for each in ours)
-    return not is_new and any(_is_alike(finding, each) for each in theirs)
+    if not finding.acceptable or not any(_covers(theirs, finding) for theirs in of_the_base):
+        return finding
+    own = next((added for added in beyond_the_base if _covers_in_place(added, finding)), None)
+    if own is None:
+        details = (_INHERITED, *finding.details)
+        return dataclasses.replace(finding, severity="warn", acceptable=False, details=details, inherited=True)
+    if own.message == finding.message:
+        return finding
+    return dataclasses.replace(finding, details=(f"{_BEYOND} {own.message}", *finding.details))
+
+
+def _acquitted(findings: list[Finding], base: CaseResult, beyond_the_base: list[Finding]) -> list[Finding]:
+    """The findings with the inherited ones marked, and with those of the change that an inherited one had hidden."""
+    of_the_base = _acceptable(base.findings)
+    findings = [_settled(finding, of_the_base, beyond_the_base) for finding in findings]
+    inherited_checks = {finding.check for finding in findings if finding.inherited and not finding.gain}
+    own = [finding for finding in findings if not finding.inherited]
+    for added in beyond_the_base:
+        is_reported = any(_covers_in_place(finding, added) for finding in own)
+        if added.check in inherited_checks and not added.gain and not is_reported:
+            findings.append(dataclasses.replace(added, message=f"{_BEYOND} {added.message}", caused_by=None))
+    return sorted(findings, key=lambda finding: finding.severity != "fail")
+
+
+def _wrong_values(case: CaseResult, check: str) -> dict[object, float]:
+    """Each value that a check found wrong, with the RMS of its error, or 0 where it has none."""
+    errors: dict[object, float] = {}
+    for rank, measured in enumerate(by_rank(case.measurement) if case.measurement else ()):
+        for mismatch in measured.mismatches:
+            if mismatch.check == check:
+                errors[rank, mismatch.kind, mismatch.where] = 0.0
+        for difference in measured.values.differences if measured.values else ():
+            if difference.place.check == check and difference.kind == "elements" and difference.elements:
+                errors[rank, difference.place] = difference.elements.error_rms
+    return errors
 
 
 def _is_there_too(finding: Finding, result: CaseResult, base: CaseResult) -> bool:
-    """The same fault, or the same value being wrong in the same way, though perhaps by another amount."""
-    if any(_is_alike(finding, each) for each in _failures(base.findings)):
-        return True
-    ours, theirs = (
-        {(each.kind, each.where) for each in case.measurement.mismatches or () if each.check == finding.check}
-        if case.measurement
-        else set()
-        for case in (result, base)
-    )
-    return bool(ours) and ours <= theirs
+    """Whether the base has the same fault; or each of the wrong values, with an error of about the same size."""
+    ours, theirs = _wrong_values(result, finding.check), _wrong_values(base, finding.check)
+    if ours and finding.check in RIGHT:
+        most = waivers.SAME_WRONG_VALUE.bound
+        return all(value in theirs and error <= most * theirs[value] for value, error in ours.items())
+    alike = {(other.check, other.message, other.code) for other in _failures(base.findings)}
+    return (finding.check, finding.message, finding.code) in alike
 
 
 def with_inheritance(
     result: CaseResult, base: CaseResult, rules: Rules, checks: frozenset[str], *, may_acquit: bool
 ) -> CaseResult:
     """`base` is the base revision's result for `checks`, against the same baseline."""
-    of_the_base, beyond_the_base = _inheritable(base.findings), None
+    findings = list(result.findings)
+    for index, finding in enumerate(findings):
+        if _failures((finding,)) and not finding.acceptable and _is_there_too(finding, result, base):
+            findings[index] = dataclasses.replace(finding, details=(_THERE_TOO, *finding.details))
     if may_acquit and not other_software(result) and result.measurement and base.measurement:
-        evidence = Evidence(result.measurement, facts_of(base.measurement), rules, checks)
-        beyond_the_base = _inheritable(judge_case(evidence).findings)
-
-    def settled(finding: Finding) -> Finding:
-        if not _inheritable((finding,)):
-            return finding
-        if finding.severity == "fail" and not finding.acceptable and _is_there_too(finding, result, base):
-            return dataclasses.replace(finding, details=(_THERE_TOO, *finding.details))
-        if finding.acceptable and beyond_the_base is not None and _is_inherited(finding, of_the_base, beyond_the_base):
-            details = (_INHERITED, *finding.details)
-            return dataclasses.replace(finding, severity="warn", acceptable=False, details=details, inherited=True)
-        return finding
-
-    findings = [settled(finding) for finding in result.findings]
+        findings = _acquitted(findings, base, _beyond_the_base(result, base, rules, checks))
     # A failure whose cause turned out to be inherited is the change's own, and must be seen.
     causes = {None, *(each.check for each in findings if each.severity == "fail" and each.caused_by is None)}
     findings = [

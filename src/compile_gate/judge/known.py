@@ -7,11 +7,11 @@ from compile_gate.judge.amounts import over_budget
 from compile_gate.judge.evidence import Evidence, Outcomes
 from compile_gate.records.checks import Known
 from compile_gate.records.measurement import Event
+from compile_gate.records.record import Location
 from compile_gate.records.results import Figure, Finding, Status
 from compile_gate.records.wording import plural
 
 _EPSILON = 0.005  # counts per call are rounded
-_MAX_FINDINGS = 10
 
 
 def total(events: Sequence[Event]) -> float:
@@ -66,7 +66,7 @@ def judge_events(
         yield from _new(new, describe)
         if fixed and not evidence.now.fallbacks:  # code that is no longer compiled has no breaks, but fixed none
             message = f"Fixed: {plural(total(fixed), noun)}. Refresh the baseline, so that this cannot come back."
-            yield evidence.finding(check, message, severity="warn", acceptable=True)
+            yield evidence.finding(check, message, severity="warn", subject="fixed", acceptable=True, gain=True)
     if rule.max is not None and total(now) > rule.max:
         status = "worse"
         first = describe(now[0])
@@ -92,15 +92,16 @@ def judge_events(
 
 def _new(events: list[Event], describe: Callable[[Event], Finding]) -> Iterator[Finding]:
     """Events of one kind at one place have one cause, and make one finding."""
-    groups: dict[object, list[Finding]] = {}
+    groups: dict[tuple[str, str, Location | None], list[Finding]] = {}
     for event in sorted(events, key=lambda event: event.location is None):
         groups.setdefault((event.kind, event.operation, event.location), []).append(describe(event))
-    for first, *rest in list(groups.values())[:_MAX_FINDINGS]:
+    for (kind, operation, _), (first, *rest) in groups.items():
         again = [each.message for each in rest if each.message != first.message]
         again[3:] = [f"and {len(again) - 3} more like it"] if len(again) > 3 else []
         yield dataclasses.replace(
             first,
             message=f"New {first.message[0].lower()}{first.message[1:]}",
             details=(*first.details, *again),
+            subject=f"{kind} {operation}".strip(),
             acceptable=True,
         )

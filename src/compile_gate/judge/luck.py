@@ -1,31 +1,47 @@
-"""A compile that happened to tune better than the baseline's is no improvement, and should not earn a comment."""
+"""A gain that came from luckier tuning or a faster machine is no improvement, and pays for nothing."""
 
 import dataclasses
 import math
 
-from compile_gate.judge import programs
+from compile_gate.judge import programs, waivers
 from compile_gate.judge.evidence import Evidence
+from compile_gate.judge.timing.stored import StoredTimes
 from compile_gate.records.measurement import Facts
 from compile_gate.records.results import Figure
+from compile_gate.records.timing import DEVICE_TIME
 
 
 def _nothing_else_changed(now: Facts, before: Facts) -> bool:
     """As far as the case's definition, the installed software and the host's calls show."""
     ours, theirs = now.host_work, before.host_work
-    same_calls = bool(ours and theirs and math.isclose(ours.per_call, theirs.per_call, rel_tol=0.01))
+    no_fewer_calls = bool(ours and theirs and ours.per_call >= 0.99 * theirs.per_call)
     same_software = now.environment.software() == before.environment.software()
-    return same_calls and same_software and now.definition == before.definition
+    return no_fewer_calls and same_software and now.definition == before.definition
+
+
+def _machine_explains(times: StoredTimes, gain: float) -> float:
+    """The log of the gain in wall time that a slower machine in the baseline's run can explain."""
+    if times.eager_change is not None and -times.eager_change < gain / 2:
+        return 0.0
+    if times.timings[1].disturbances:
+        return math.log(waivers.DISTURBANCE.bound)
+    return max(0.0, -times.cpu_change(min, max))
 
 
 def _is_lucky(figure: Figure, evidence: Evidence) -> bool:
     now, before = evidence.now, evidence.before
-    if not (before and figure.baseline and figure.now and _nothing_else_changed(now, before)):
+    if not (before and figure.baseline and figure.now):
         return False
     is_stored_time = figure.check == "latency" and figure.basis == "stored"
     is_tuned_count = figure.check in ("kernels", "memory") and programs.chose_other_kernels(now, before)
+    if not (is_stored_time or is_tuned_count):
+        return False
+    gain, limit = math.log(figure.baseline / figure.now), math.log1p(evidence.rules.latency.tolerance)
+    is_wall_time = is_stored_time and figure.name != DEVICE_TIME
+    if is_wall_time and gain <= _machine_explains(StoredTimes(now, before), gain):
+        return True
     # The gain is luck if tuning would explain the same change as a slowdown, from this run back to the baseline.
-    slowdown, limit = math.log(figure.baseline / figure.now), math.log1p(evidence.rules.latency.tolerance)
-    return (is_stored_time or is_tuned_count) and programs.tuning_explains(before, now, slowdown, limit)
+    return _nothing_else_changed(now, before) and programs.tuning_explains(before, now, gain, limit)
 
 
 def discounted(figure: Figure, evidence: Evidence) -> Figure:

@@ -4,10 +4,12 @@ import math
 import re
 from collections.abc import Callable
 
+from compile_gate.judge import waivers
 from compile_gate.records.measurement import Facts
 from compile_gate.records.results import Program
 
-_MOST_EXPLAINED = math.log(1.5)  # two compiles of one graph lay 24% apart on an H100
+# The software that makes or supplies the kernels among which the autotuner chooses.
+_MAKES_KERNELS = re.compile(r"(?i)^torch$|^cuda|triton|nvidia|cudnn|cublas|cutlass|mkl")
 _HAS_BLOCK_SIZES = re.compile(r"triton_(poi|per|red)_")
 # The kernels that another choice can replace or resize: Inductor's, and the libraries' for products and convolutions.
 # CUTLASS calls its own `Kernel`, `Kernel2` or `device_kernel`.
@@ -27,6 +29,12 @@ def compare(now: Facts, before: Facts | None) -> Program | None:
     return "same graph" if ours.code_hash == theirs.code_hash else "same graph, other tuning"
 
 
+def _same_compiler(now: Facts, before: Facts) -> bool:
+    """Whether the same software made the kernels. After an upgrade, slower kernels are the upgrade's doing."""
+    ours, theirs = now.environment.software(), before.environment.software()
+    return all(ours.get(name) == theirs.get(name) for name in ours | theirs if _MAKES_KERNELS.search(name))
+
+
 def _may_pad(family: str) -> bool:
     """The copies that pad a matrix product on a GPU are pointwise kernels, named after the product."""
     return family.startswith("triton_poi_") and not {"mm", "addmm", "bmm"}.isdisjoint(family.split("_"))
@@ -35,20 +43,19 @@ def _may_pad(family: str) -> bool:
 def _padded_otherwise(now: Facts, before: Facts) -> bool:
     """Whether other products are padded, and no further kernel runs but for that.
 
-    Padding that went away or moved says little by itself, so it counts only for an identical graph and torch.
+    Padding that went away or moved says little by itself, so it counts only for an identical graph.
     """
     if now.kernels is None or before.kernels is None:
         return False
     ours, theirs = ({k: n for k, n in each.families.items() if _may_pad(k)} for each in (now.kernels, before.kernels))
     added = max(0.0, sum(ours.values()) - sum(theirs.values()))
     same_graph = compare(now, before) not in (None, "other graph")
-    is_identical = same_graph and now.environment.torch == before.environment.torch
-    differs = added > 0 or (is_identical and ours != theirs)
+    differs = added > 0 or (same_graph and ours != theirs)
     return differs and round(now.kernels.per_call - before.kernels.per_call - added, 2) <= 0
 
 
 def same_graph_autotuned(now: Facts, before: Facts) -> bool:
-    """For one graph, Inductor's own timings can pick other kernels from one compile to the next.
+    """For one graph and compiler, Inductor's own timings can pick other kernels from one compile to the next.
 
     Under max-autotune that may be any kernel. In every mode it is whether to pad a matrix product. For a baseline
     without hashes, the size of the graph is all there is to go by.
@@ -56,7 +63,13 @@ def same_graph_autotuned(now: Facts, before: Facts) -> bool:
     a, b = now.compile_cost, before.compile_cost
     if not (a and b and (a.ops, a.graphs) == (b.ops, b.graphs)) or compare(now, before) == "other graph":
         return False
-    return (a.autotuned and b.autotuned) or _padded_otherwise(now, before)
+    return _same_compiler(now, before) and ((a.autotuned and b.autotuned) or _padded_otherwise(now, before))
+
+
+def tuning_explains_kernels(now: Facts, before: Facts, factor: float) -> bool:
+    """Whether the autotuner's choices can account for this many times the kernels or launches."""
+    waiver = waivers.PADDED_KERNELS if _padded_otherwise(now, before) else waivers.TUNED_KERNELS
+    return same_graph_autotuned(now, before) and factor <= waiver.bound
 
 
 def chose_other_kernels(now: Facts, before: Facts) -> bool:
@@ -83,12 +96,12 @@ def _slowdown_in(now: Facts, before: Facts, selects: Callable[[str], object]) ->
 
 def tuning_explains(now: Facts, before: Facts, slowdown: float, limit: float) -> bool:
     """Whether the autotuner's choices can account for all of a slowdown that is over the limit. Both are logarithms."""
-    if slowdown > _MOST_EXPLAINED:
+    if slowdown > math.log(waivers.TUNED_TIME.bound):
         return False
     if chose_other_kernels(now, before):
         return _slowdown_in(now, before, lambda family: not _MAY_BE_CHOSEN.search(family)) <= limit
     # In every mode, Inductor picks its kernels' block sizes by timing them when they first run. No hash shows that.
-    same_code = compare(now, before) == "same graph" and now.environment.torch == before.environment.torch
+    same_code = compare(now, before) == "same graph" and _same_compiler(now, before)
     return same_code and slowdown <= limit + _slowdown_in(now, before, _HAS_BLOCK_SIZES.match)
 
 

@@ -36,6 +36,8 @@ class Finding(Record):
     inherited: bool = False  # the base revision has it too, so it only warns
     origin: Origin | None = None  # of a wrong value
     ranks: tuple[int, ...] = ()  # that have it, if the case has several
+    subject: str = ""  # the figure or the event that it is about, where a check has several
+    gain: bool = False  # it reports a change for the better, and warns only so that the baseline is refreshed
 
 
 class Figure(Record):

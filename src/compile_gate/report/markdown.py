@@ -53,7 +53,10 @@ def render(results: Results, setting: Setting | None = None) -> str:
         "urgent": _groups(urgent),
         "new": [case for case, standing in zip(cases, standings, strict=True) if standing == "without a baseline"],
         "warnings": [
-            (case, cause.finding) for case in cases for cause in view.causes(case) if cause.finding.severity != "fail"
+            (case, cause.finding)
+            for case in cases
+            for cause in view.first_causes(case)
+            if cause.finding.severity != "fail"
         ],
         "breaks": list(view.known_breaks(results, internal=False)),
         "torch_breaks": list(view.known_breaks(results, internal=True)),

@@ -48,7 +48,7 @@ def error_lines(error: Failure, indent: str = "  ") -> Iterator[str]:
 def case_lines(case: CaseResult) -> Iterator[str]:
     for error in case.errors:
         yield from error_lines(error)
-    for cause in view.causes(case):
+    for cause in view.first_causes(case):
         yield from finding_lines(cause.finding)
         for cost in cause.costs:
             yield from finding_lines(cost, "      ")

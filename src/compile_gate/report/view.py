@@ -20,6 +20,21 @@ _ORDER = (
     *("with warnings", "improved", "new", "unchanged", "skipped"),
 )
 _REPEATED_FLAGS = ("--baselines", "--runner", "--against", "--device", "--param")
+_MOST_OF_A_CHECK = 10  # findings of one severity in a short report
+
+
+def _is_a_gain(figure: Figure) -> bool:
+    """Whether a cost fell, or a metric of the user's got better. More speedup may only mean that eager got slower."""
+    if figure.status != "better" or figure.baseline is None:
+        return False
+    return figure.check == "custom" or figure.now < figure.baseline
+
+
+def _improved(case: CaseResult) -> bool:
+    """Whether the case gained something, and nothing warns of a loss."""
+    warns = any(finding.severity == "warn" and not finding.gain for finding in case.findings)
+    lost = any(figure.status in ("worse", "inconclusive") for figure in case.figures)
+    return any(map(_is_a_gain, case.figures)) and not warns and not lost
 
 
 def standing(case: CaseResult) -> str:
@@ -28,7 +43,7 @@ def standing(case: CaseResult) -> str:
         return "without a baseline" if failing == {"baseline"} else "failed" if case.new else "regressed"
     if case.verdict in ("error", "skip"):
         return "not measured" if case.verdict == "error" else "skipped"
-    if any(figure.status == "better" and figure.check != "speedup" for figure in case.figures):  # eager may be slower
+    if _improved(case):
         return "improved"
     if case.verdict == "warn":
         return "with warnings"
@@ -134,6 +149,28 @@ def causes(case: CaseResult) -> list[Cause]:
         Cause(root, tuple(f for f in shown if f.caused_by == root.check and first[root.check] is root))
         for root in roots
     ]
+
+
+def _shortened(findings: Sequence[Finding]) -> Iterator[Finding]:
+    """The first few findings of each check and severity, and one that says how many more there are."""
+    totals = Counter((finding.check, finding.severity) for finding in findings)
+    seen: Counter[tuple[str, str]] = Counter()
+    for finding in findings:
+        key = finding.check, finding.severity
+        seen[key] += 1
+        if seen[key] <= _MOST_OF_A_CHECK:
+            yield finding
+        elif seen[key] == totals[key]:
+            message = f"And {totals[key] - _MOST_OF_A_CHECK} more of {quote(finding.check)}. The results file has all."
+            yield Finding(check=finding.check, severity=finding.severity, message=message)
+
+
+def first_causes(case: CaseResult) -> list[Cause]:
+    """As `causes`, for a report that must stay short."""
+    found = causes(case)
+    costs = {cause.finding: cause.costs for cause in reversed(found)}
+    roots = _shortened([cause.finding for cause in found])
+    return [Cause(root, tuple(_shortened(costs.get(root, ())))) for root in roots]
 
 
 def failures(case: CaseResult) -> list[Cause]:

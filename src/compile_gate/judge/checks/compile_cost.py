@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from compile_gate.judge import waivers
 from compile_gate.judge.amounts import Amount
 from compile_gate.judge.evidence import Evidence, Gap, Headline, LookedAt, NotApplicable, Outcomes
 from compile_gate.judge.known import unmatched
@@ -10,12 +11,37 @@ from compile_gate.records.results import Figure
 from compile_gate.records.wording import quote
 
 
-def _captures_more(evidence: Evidence) -> bool:
-    """A fixed break brings code into the graphs that ran eagerly before."""
-    if not evidence.before or evidence.before.graph_breaks is None or evidence.now.graph_breaks is None:
-        return False
-    new, fixed = unmatched(evidence.now.graph_breaks, evidence.before.graph_breaks, reworded=evidence.torch_changed)
-    return bool(fixed) and not new
+def _growth_from_fixed_breaks(evidence: Evidence) -> float:
+    """The factor by which the graphs may grow because breaks were fixed, or 1 if none was.
+
+    They can take in what ran eagerly before, and a copy of a graph for each time that a call ran it.
+    """
+    before = evidence.before
+    if not before or not before.compile_cost or before.graph_breaks is None or evidence.now.graph_breaks is None:
+        return 1.0
+    new, fixed = unmatched(evidence.now.graph_breaks, before.graph_breaks, reworded=evidence.torch_changed)
+    if new or not fixed:
+        return 1.0
+    if before.coverage is None:
+        return waivers.FIXED_BREAK.bound
+    further_runs = max(0.0, before.coverage.graph_runs - before.compile_cost.graphs)
+    copies = min(1 + further_runs, waivers.INLINED_BLOCKS.bound)
+    ran_eagerly = (before.coverage.outside_ops or 0) / max(before.compile_cost.ops, 1)
+    return waivers.FIXED_BREAK.bound * (copies + ran_eagerly)
+
+
+def _size_of_the_graphs(evidence: Evidence, now: CompileCost, before: CompileCost | None, growth: float) -> Outcomes:
+    rule = evidence.rules.compile_cost
+    was_ops, was_guards = (before.ops, before.guards) if before else (None, None)
+    ops = Amount("compile_cost", "captured operators", now.ops, was_ops, rule.tolerance, rule.floor, most=rule.max)
+    fix = "Dynamo unrolls Python loops: vectorize the loop, or compile only its body."
+    yield from ops.judge(evidence, excused=ops.factor <= growth, fix=fix)
+    guards = Amount(
+        "compile_cost", "guards", now.guards, was_guards, rule.tolerance, rule.guards_floor, stands_in_for_time=True
+    )
+    torch_explains = evidence.torch_changed and guards.factor <= waivers.OTHER_TORCH.bound
+    severity = "warn" if torch_explains else rule.severity
+    yield from guards.judge(evidence, excused=guards.factor <= growth, severity=severity)
 
 
 def _no_longer_cached(evidence: Evidence, now: CompileCost, before: CompileCost) -> Outcomes:
@@ -26,6 +52,7 @@ def _no_longer_cached(evidence: Evidence, now: CompileCost, before: CompileCost)
             "A graph can no longer be cached, so each warm start repeats work on it.",
             details=tuple(f"torch says: {quote(reason)}" for reason in now.uncached if reason not in before.uncached),
             severity="warn",
+            subject="cache",
             acceptable=True,
         )
 
@@ -58,14 +85,8 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     graphs = now.graphs or int(now.package_bytes is not None)
     yield LookedAt(count=graphs, unit="graph") if graphs else NotApplicable(reason="Dynamo made no graph")
     yield from evidence.unrecorded("compile_cost", before)
-    excused = _captures_more(evidence)
-    ops, guards = (before.ops, before.guards) if before else (None, None)
-    yield from Amount(
-        "compile_cost", "captured operators", now.ops, ops, rule.tolerance, rule.floor, most=rule.max
-    ).judge(evidence, excused=excused, fix="Dynamo unrolls Python loops: vectorize the loop, or compile only its body.")
-    yield from Amount(
-        "compile_cost", "guards", now.guards, guards, rule.tolerance, rule.guards_floor, stands_in_for_time=True
-    ).judge(evidence, excused=excused, **({"severity": "warn"} if evidence.torch_changed else {}))
+    growth = _growth_from_fixed_breaks(evidence)
+    yield from _size_of_the_graphs(evidence, now, before, growth)
     yield from _package(evidence, now, before)
     if before:
         yield from _no_longer_cached(evidence, now, before)
@@ -86,7 +107,7 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
         "us",
         most=rule.max_time,
     )
-    yield from time.judge(evidence, excused=excused, severity=rule.time_severity)
+    yield from time.judge(evidence, excused=time.factor <= growth, severity=rule.time_severity)
 
 
 def headlines(facts: Facts) -> Iterator[Headline]:

@@ -26,12 +26,12 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
             message = (
                 f"{quote(name)} was better when {earlier.better}, and is now declared better when {metric.better}."
             )
-            yield evidence.finding(check, message, acceptable=True)
+            yield evidence.finding(check, message, subject=f"direction of {name}", acceptable=True)
         if earlier and earlier.unit != metric.unit:
             earlier = None
         if evidence.before and not earlier:
             message = f"The baseline has no {quote(name)} in this unit, so it was not compared."
-            yield evidence.finding(check, message, severity="warn", acceptable=True)
+            yield evidence.finding(check, message, severity="warn", subject=f"unit of {name}", acceptable=True)
         value, higher = earlier.value if earlier else None, metric.better == "higher"
         yield from Amount(
             check, quote(name), metric.value, value, rule.tolerance, rule.floor, metric.unit, higher, rule.max, rule.min
@@ -39,9 +39,10 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     for name in sorted(before.keys() - now.keys()):
         rule = _rule_of(evidence, name)
         if rule.min is None and rule.max is None:
-            yield evidence.finding(check, f"{quote(name)} is no longer reported.", severity="warn", acceptable=True)
+            message, severity = f"{quote(name)} is no longer reported.", "warn"
         else:
-            yield evidence.finding(check, f"{quote(name)} has a budget, and is no longer reported.", acceptable=True)
+            message, severity = f"{quote(name)} has a budget, and is no longer reported.", rule.severity
+        yield evidence.finding(check, message, severity=severity, subject=f"loss of {name}", acceptable=True)
 
 
 def headlines(facts: Facts) -> Iterator[Headline]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from compile_gate.judge import waivers
 from compile_gate.judge.amounts import Amount, diff
 from compile_gate.judge.evidence import Evidence, Headline, Outcomes
 from compile_gate.judge.wording import describe_when
@@ -77,11 +78,12 @@ def mostly_eager(now: Measurement) -> Finding | None:
 
 
 def _inside_graphs(evidence: Evidence, now: Coverage, before: Coverage | None) -> Outcomes:
-    """For a command. A smaller model lowers this too, so it only warns."""
+    """For a command. A smaller model lowers this too, so it only warns unless little is left."""
     rule, earlier = evidence.rules.fallback, before.inside_ops if before else None
     name, fix = "operators run in graphs", "If the command does as much as before, a part is no longer compiled."
     amount = Amount("fallback", name, now.inside_ops or 0, earlier, rule.tolerance, rule.floor, higher_is_better=True)
-    yield from amount.judge(evidence, excused=bool(evidence.now.fallbacks), severity="warn", fix=fix)
+    severity = "warn" if amount.factor <= waivers.SHORTER_SCRIPT.bound else rule.severity
+    yield from amount.judge(evidence, excused=bool(evidence.now.fallbacks), severity=severity, fix=fix)
 
 
 def judge(evidence: Evidence, check: str) -> Outcomes:

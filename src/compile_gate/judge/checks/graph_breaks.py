@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from compile_gate.judge import waivers
 from compile_gate.judge.evidence import Evidence, Gap, Headline, Outcomes
 from compile_gate.judge.known import judge_events, total, unmatched
 from compile_gate.records.measurement import Event, Facts
@@ -43,19 +44,24 @@ def _met_more_often(evidence: Evidence, now: Sequence[Event], before: Sequence[E
         return
     yield from evidence.newer_than_the_baseline(theirs)
     new = {(event.kind, event.operation, event.internal) for event in unmatched(now, before or ())[0]}
-    hotter = [key for key, rate in ours.items() if theirs and key not in new and rate > theirs[key] + _EPSILON]
+    hotter = [key for key, rate in ours.items() if theirs and rate > theirs.get(key, rate) + _EPSILON]
+    if not evidence.torch_changed:  # a new break fails by itself, unless another torch excuses it
+        hotter = [key for key in hotter if key not in new]
     for key in hotter:
         assert theirs and before
         stored = {(event.file, event.code): event.per_call or 0 for event in before}
         same = (event for event in now if (event.kind, event.operation, event.internal) == key)
         event = max(same, key=lambda each: (each.per_call or 0) - stored.get((each.file, each.code), 0))
-        message = (
-            f"A known graph break is met {ours[key]:g} times in a call, up from {theirs[key]:g}: {name_of(event)}."
-        )
-        fields = {"severity": "warn"} if evidence.torch_changed else {}
-        fix = "Move it out of the code that repeats, so that a call meets it once."
+        torch_explains = evidence.torch_changed and ours[key] <= waivers.OTHER_TORCH.bound * max(theirs[key], 1)
         yield evidence.finding(
-            "graph_breaks", message, event, details=event.details, fix=fix, acceptable=True, **fields
+            "graph_breaks",
+            f"A known graph break is met {ours[key]:g} times in a call, up from {theirs[key]:g}: {name_of(event)}.",
+            event,
+            severity="warn" if torch_explains else evidence.rules.graph_breaks.severity,
+            subject=f"rate of {event.kind} {event.operation}",
+            details=event.details,
+            fix="Move it out of the code that repeats, so that a call meets it once.",
+            acceptable=True,
         )
     met, was_met = sum(ours.values()), None if theirs is None else sum(theirs.values())
     status: Status = "new" if was_met is None else "better" if met < was_met - _EPSILON else "unchanged"
@@ -80,10 +86,20 @@ def fix_for(event: Event) -> str:
     return next((fix for signs, fix in _FIXES if any(sign in text for sign in signs)), "")
 
 
+def _torch_explains_its_breaks(evidence: Evidence, now: Sequence[Event], before: Sequence[Event]) -> bool:
+    """A new torch may break inside itself where the old one did not, and the user can do nothing about it."""
+    if not evidence.torch_changed:
+        return False
+    new, _ = unmatched(now, before, reworded=True)
+    return total([event for event in new if event.internal]) <= waivers.OTHER_TORCH_BREAKS.bound
+
+
 def judge(evidence: Evidence, check: str) -> Outcomes:
+    now, before = of_the_users(evidence.now), of_the_users(evidence.before)
+    torch_explains = _torch_explains_its_breaks(evidence, now or (), before or ())
+
     def describe(event: Event) -> Finding:
-        # A new torch may break inside itself where the old one did not, and the user can do nothing about it.
-        milder = {"severity": "warn"} if event.internal and evidence.torch_changed else {}
+        milder = {"severity": "warn"} if event.internal and torch_explains else {}
         return evidence.finding(
             "graph_breaks",
             f"Graph break{' inside torch' if event.internal else ''}: {name_of(event)}.",
@@ -93,7 +109,6 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
             **milder,
         )
 
-    now, before = of_the_users(evidence.now), of_the_users(evidence.before)
     yield from judge_events(evidence, "graph_breaks", "graph break", now, before, describe)
     if now is not None and not evidence.of_a_command:
         yield from _met_more_often(evidence, now, before)

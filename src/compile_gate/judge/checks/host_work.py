@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from compile_gate.judge import waivers
 from compile_gate.judge.amounts import Amount, diff
 from compile_gate.judge.evidence import Evidence, Headline, Outcomes
 from compile_gate.records.measurement import Event, Facts, HostWork
@@ -21,17 +22,29 @@ def _line_that_grew(now: HostWork, before: HostWork) -> Event | None:
     return line if line and growth(line) > 0.25 * (now.per_call - before.per_call) else None
 
 
+def _other_python_explains(evidence: Evidence, now: HostWork, before: HostWork) -> bool:
+    assert evidence.before
+    if evidence.before.environment.python == evidence.now.environment.python:
+        return False
+    return now.per_call <= waivers.OTHER_PYTHON.bound * before.per_call + evidence.rules.host_work.floor
+
+
+def _room_for_spread(now: HostWork, before: HostWork) -> float:
+    most = (waivers.UNSTEADY_HOST_CALLS.bound - 1) * before.per_call
+    return min(_SPREADS * max(now.spread, before.spread), most)
+
+
 def judge(evidence: Evidence, check: str) -> Outcomes:
     now, before, rule = evidence.now.host_work, evidence.before and evidence.before.host_work, evidence.rules.host_work
     if now is None:
         return
     yield evidence.calls
     yield from evidence.newer_than_the_baseline(before)
-    if before and evidence.before and evidence.before.environment.python != evidence.now.environment.python:
+    if before and _other_python_explains(evidence, now, before):
         message = "Host calls were not compared: another version of Python makes other calls for the same code."
         yield evidence.finding(check, message, severity="warn", acceptable=True)
         before = None
-    floor = rule.floor + _SPREADS * max(now.spread, before.spread if before else 0)
+    floor = rule.floor + (_room_for_spread(now, before) if before else 0)
     earlier = before.per_call if before else None
     count = Amount(check, _NAME, now.per_call, earlier, rule.tolerance, floor, most=rule.max, stands_in_for_time=True)
     where = {"at": _line_that_grew(now, before), "details": diff(before.functions, now.functions)} if before else {}

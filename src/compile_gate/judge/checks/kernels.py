@@ -5,16 +5,21 @@ from typing import Any
 
 from compile_gate.judge.amounts import Amount, diff
 from compile_gate.judge.evidence import Evidence, Gap, Headline, LookedAt, Outcomes
-from compile_gate.judge.programs import same_graph_autotuned
+from compile_gate.judge.programs import tuning_explains_kernels
 from compile_gate.records.measurement import Facts, Kernels
 from compile_gate.records.wording import quote
 
 _TORCHS_OWN = ("aten::", "prims::", "inductor::", "mkl", "onednn::", "quantized::", "c10d", "_c10d")
+# The fields of a finding about a rise that the autotuner may have caused.
+AUTOTUNED: dict[str, Any] = {
+    "severity": "warn",
+    "fix": "The graph has not grown, so the autotuner may just have chosen otherwise.",
+}
 
 
-def autotuner_may_differ(evidence: Evidence) -> dict[str, Any]:
-    if evidence.before and same_graph_autotuned(evidence.now, evidence.before):
-        return {"severity": "warn", "fix": "The graph has not grown, so the autotuner may just have chosen otherwise."}
+def _if_autotuned(evidence: Evidence, count: Amount) -> dict[str, Any]:
+    if evidence.before and tuning_explains_kernels(evidence.now, evidence.before, count.factor):
+        return AUTOTUNED
     return {}
 
 
@@ -41,7 +46,6 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
         yield Gap(reason="the calls ran nothing on the device", fix="Put the model and its inputs on `ctx.device`.")
     yield from evidence.unrecorded("kernels", before)
     moved = diff(before.families, now.families) if before else ()
-    fields = autotuner_may_differ(evidence) or {"fix": _fix(now, before)}
     count = Amount(
         "kernels",
         "kernels",
@@ -52,13 +56,14 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
         most=rule.max,
         stands_in_for_time=True,
     )
+    fields = _if_autotuned(evidence, count) or {"fix": _fix(now, before)}
     yield from count.judge(evidence, details=moved, **fields)
     if now.launches_per_call is not None:
         earlier = before.launches_per_call if before else None
         launches = Amount(
             "kernels", "launches", now.launches_per_call, earlier, rule.tolerance, rule.floor, stands_in_for_time=True
         )
-        yield from launches.judge(evidence, **autotuner_may_differ(evidence))
+        yield from launches.judge(evidence, **_if_autotuned(evidence, launches))
 
 
 def headlines(facts: Facts) -> Iterator[Headline]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from compile_gate.judge import programs
+from compile_gate.judge import programs, waivers
 from compile_gate.judge.amounts import diff, over_budget
 from compile_gate.judge.checks import host_work
 from compile_gate.judge.evidence import Evidence, Gap, Headline, LookedAt, More, Outcomes, StandIn
@@ -16,8 +16,6 @@ from compile_gate.records.quantities import show, show_change
 from compile_gate.records.results import Figure
 from compile_gate.records.timing import DEVICE_TIME, WALL_TIME, Series
 from compile_gate.records.wording import capital, quote
-
-_OTHER_HOST_EXPLAINS = 3.5  # between two hosts of an H100, a training step's wall time moved by a factor of 3
 
 
 def _times(series: Series | None) -> dict[str, Sequence[float]]:
@@ -42,7 +40,14 @@ def _stored(timed: TimedCase, name: str) -> Change | None:
     limit = timed.limit(geometric_mean(before))
     if name == DEVICE_TIME:
         return timed.against_stored(statistics.against_stored(now, before, statistics.KERNELS), limit, on_device=True)
-    return timed.against_stored(timed.stored.estimate(now, before, limit), limit) if timed.stored else None
+    if timed.stored:
+        return timed.against_stored(timed.stored.estimate(now, before, limit), limit)
+    # Another host of the same GPU explains only so much. Two kinds of CPU can differ by any factor.
+    noise = dataclasses.replace(timed.noise, drift=waivers.UNSTEADY_GPU_DRIFT.bound)
+    estimate = statistics.against_stored(now, before, noise)
+    if timed.evidence.now.environment.cuda and estimate.is_past_all_doubt(limit):
+        return Change("stored", estimate, limit)
+    return None
 
 
 def _paired(timed: TimedCase, name: str) -> Change | None:
@@ -92,7 +97,7 @@ def _verdict(timed: TimedCase, name: str, now_us: float, change: Change) -> Outc
     claim = f"{name} went {moved}{method}."
     if status == "worse":
         rise = timed.evidence.finding("latency", capital(claim), details=_details(timed, name, change), acceptable=True)
-        yield StandIn(rise=rise) if name == DEVICE_TIME else rise
+        yield StandIn(rise=rise, factor=now_us / before_us) if name == DEVICE_TIME else rise
     elif status == "inconclusive":
         yield from timed.undecided("latency", claim, change)
     low, high = change.estimate.interval()
@@ -104,7 +109,7 @@ def _on_other_hardware(timed: TimedCase, now_us: float) -> Outcomes:
     """Device time and the count of host calls stand in for wall time, unless that is far off."""
     evidence, before = timed.evidence, _on_this_device(timed.evidence)
     has_device_time = before and before.device_us and timed.timing.subject.device_us
-    is_covered = before and has_device_time and now_us < _OTHER_HOST_EXPLAINS * before.latency_us
+    is_covered = before and has_device_time and now_us < waivers.OTHER_HOST.bound * before.latency_us
     if not is_covered or programs.compare(evidence.now, evidence.before) == "other graph" or host_work.moved(evidence):
         yield from _pair(timed)
     if is_covered:

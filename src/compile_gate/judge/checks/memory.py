@@ -2,14 +2,28 @@
 
 from collections.abc import Iterator
 
+from compile_gate.judge import waivers
 from compile_gate.judge.amounts import Amount
-from compile_gate.judge.checks.kernels import autotuner_may_differ
+from compile_gate.judge.checks.kernels import AUTOTUNED
 from compile_gate.judge.evidence import Evidence, Headline, Outcomes
+from compile_gate.judge.programs import same_graph_autotuned
 from compile_gate.records.measurement import Facts
 from compile_gate.records.quantities import show
 
-# A whole process's peak holds the compiler's own memory, and on a GPU the buffer with which Inductor times kernels.
-_FLOOR_OF_A_COMMAND = 256 * 2**20
+
+def _floor_of_a_command(evidence: Evidence, was_peak: float) -> float:
+    rule = evidence.rules.memory
+    if "floor" in rule.model_fields_set:
+        return rule.floor
+    return min(max(was_peak, waivers.SMALL_SCRIPT_MEMORY.bound), waivers.SCRIPT_MEMORY.bound)
+
+
+def _tuning_explains(evidence: Evidence, amount: Amount) -> bool:
+    """Other kernels change only what a call needs, so that sets the room for the peak too."""
+    before = evidence.before
+    if not (before and before.memory and amount.before is not None and same_graph_autotuned(evidence.now, before)):
+        return False
+    return amount.now - amount.before < (waivers.TUNED_MEMORY.bound - 1) * before.memory.working_bytes
 
 
 def _leak(evidence: Evidence, now: float, before: float | None) -> Outcomes:
@@ -34,16 +48,15 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     yield from evidence.unrecorded("memory", before)
     was_working, was_peak = (before.working_bytes, before.peak_bytes) if before else (None, None)
     if evidence.of_a_command:
-        floor = rule.floor if "floor" in rule.model_fields_set else _FLOOR_OF_A_COMMAND
+        floor = _floor_of_a_command(evidence, was_peak or 0)
         peak = Amount("memory", "peak memory", now.peak_bytes, was_peak, rule.tolerance, floor, "B", most=rule.max)
         yield from peak.judge(evidence)
         return
     working = Amount("memory", "memory per call", now.working_bytes, was_working, rule.tolerance, rule.floor, "B")
     peak = Amount("memory", "peak memory", now.peak_bytes, was_peak, rule.tolerance, rule.floor, "B", most=rule.max)
-    # A change of dtype leaves the graph's size alone too, but moves memory by more than other kernels would.
-    milder = autotuner_may_differ(evidence) if was_working and now.working_bytes < 1.5 * was_working else {}
-    yield from working.judge(evidence, **milder)
-    yield from peak.judge(evidence, **(milder if working.status == "worse" else {}))
+    for amount in (working, peak):
+        fields = AUTOTUNED if _tuning_explains(evidence, amount) else {}
+        yield from amount.judge(evidence, **fields)
     if now.leaked_bytes is not None:
         yield from _leak(evidence, now.leaked_bytes, before.leaked_bytes if before else None)
 

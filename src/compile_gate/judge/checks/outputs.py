@@ -1,8 +1,9 @@
 """`outputs`: whether the eager build still computes what it did."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from compile_gate.judge import waivers
 from compile_gate.judge.evidence import Evidence, Headline, LookedAt, NotApplicable, Outcomes
 from compile_gate.records.measurement import Facts, Outputs, OutputSketch
 from compile_gate.records.quantities import show
@@ -27,11 +28,13 @@ def _tolerance(evidence: Evidence, now: OutputSketch, before: OutputSketch) -> f
     dtypes += [dtype for facts in sides if facts.flops for dtype in facts.flops.by_dtype or ()]
     rtol = max(map(rtol_of, dtypes))
     if not rtol_of(now.dtype):  # a near tie may fall either way, and changes a share of the elements by all their size
-        return math.sqrt(10 * rtol)
+        return min(math.sqrt(10 * rtol), waivers.INTEGER_OUTPUT_TIES.bound)
     measured = [each.rounding for each in (now, before) if each.rounding is not None]
     # Rounding adds up through the layers, by an amount that is not known unless it was measured.
     assumed = 2 * rtol if measured or now.steps else 10 * rtol
-    return max(_LEAST_TOLERANCE, assumed, _ROUNDINGS * max(measured, default=0))
+    rounding = max(_LEAST_TOLERANCE, assumed, _ROUNDINGS * max(measured, default=0))
+    waiver = waivers.COARSE_OUTPUT_ROUNDING if rtol >= rtol_of("bfloat16") else waivers.FINE_OUTPUT_ROUNDING
+    return min(rounding, waiver.bound)
 
 
 def _rms(numbers: tuple[float, ...] | list[float]) -> float:
@@ -48,7 +51,10 @@ def _moved(evidence: Evidence, now: OutputSketch, before: OutputSketch) -> str |
         return f"has {now.elements:,} elements in a pass, where it had {before.elements:,}"
     tolerance = _tolerance(evidence, now, before)
     for index, (ours, theirs) in enumerate(zip(now.steps, before.steps, strict=True)):
-        if abs(ours - theirs) > tolerance * (abs(theirs) + 0.1 * _rms(before.steps)) + _ATOL + 1.01 * now.resolution:
+        size = abs(theirs) + 0.1 * _rms(before.steps)
+        # A script that now prints fewer digits than it did cannot widen its own tolerance by much.
+        resolution = min(now.resolution, max(before.resolution, waivers.FINE_OUTPUT_ROUNDING.bound * size))
+        if abs(ours - theirs) > tolerance * size + _ATOL + 1.01 * resolution:
             step = round(index * (now.elements - 1) / max(len(now.steps) - 1, 1)) + 1
             return f"went from {theirs:.6g} to {ours:.6g}" + (f" in step {step}" if now.elements > 1 else "")
     change = max(_rms([a - b for a, b in zip(now.sums, before.sums, strict=True)]), abs(now.rms - before.rms))
@@ -58,13 +64,25 @@ def _moved(evidence: Evidence, now: OutputSketch, before: OutputSketch) -> str |
     return None
 
 
+def _first_equal(evidence: Evidence, old: OutputSketch, candidates: Sequence[OutputSketch]) -> OutputSketch | None:
+    return next((new for new in candidates if not _moved(evidence, new, old)), None)
+
+
 def _changes(evidence: Evidence, now: Outputs, before: Outputs) -> Iterator[str]:
-    """An output that only has another name, or another place among the others, has not changed."""
+    """A sentence for each output that changed. One is only renamed if its name is gone, and a new name holds it."""
     by_path = {sketch.path: sketch for sketch in now.sketches}
+    old_paths = {sketch.path for sketch in before.sketches}
+    newly_named = [sketch for sketch in now.sketches if sketch.path not in old_paths]
     for old in before.sketches:
-        if all(_moved(evidence, new, old) for new in now.sketches):
-            how = _moved(evidence, by_path[old.path], old) if old.path in by_path else "is no longer returned"
-            yield f"{quote(old.path)} {how}."
+        if old.path not in by_path:
+            if renamed := _first_equal(evidence, old, newly_named):
+                newly_named.remove(renamed)
+            else:
+                yield f"{quote(old.path)} is no longer returned."
+        elif how := _moved(evidence, by_path[old.path], old):
+            holder = _first_equal(evidence, old, now.sketches)
+            whereabouts = f" Its earlier value is now in {quote(holder.path)}." if holder else ""
+            yield f"{quote(old.path)} {how}.{whereabouts}"
 
 
 def changed_starts(now: Outputs, before: Outputs) -> list[str]:
@@ -92,12 +110,12 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
         return
     if causes := changed_starts(now, before):
         message = f"The case's {listed(causes)} changed, so its outputs cannot be compared with the earlier ones."
-        yield evidence.finding(check, message, severity="warn", acceptable=True)
+        yield evidence.finding(check, message, severity="warn", subject="start", acceptable=True)
         return
     first, *rest = changes
-    yield evidence.finding(
-        check, f"Eager computes something else: {first}", details=tuple(rest[:_SHOWN]), acceptable=True
-    )
+    if len(rest) > _SHOWN:
+        rest[_SHOWN:] = [f"And {len(rest) - _SHOWN} more."]
+    yield evidence.finding(check, f"Eager computes something else: {first}", details=tuple(rest), acceptable=True)
 
 
 def headlines(facts: Facts) -> Iterator[Headline]:

@@ -37,6 +37,7 @@ def _specialised(evidence: Evidence, now: Shapes, before: Shapes) -> Outcomes:
             fix="This line needs the size as a Python number. Use tensor operations on it instead."
             if event.line
             else "",
+            subject=event.operation,
             acceptable=True,
         )
     on_shape = next((event for event in evidence.now.recompiles or () if event.kind == "shape"), None)

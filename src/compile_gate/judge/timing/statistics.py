@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from compile_gate.judge import waivers
+
 RUN_FALSE_ALARMS = 0.01
 LOOKS = 3  # a verdict is tried after 1, 2 and 3 times the rule's number of processes
 Answer = Literal["within", "beyond", "open"]
@@ -28,9 +30,9 @@ class Noise:
 # On an H100, processes spread by 0.2% (compute-bound) to 2.3% (launch-bound). On a shared CPU, the ratio of two
 # processes timed in alternation spreads by 1 to 2.4%, and one process against a later one by 14% and more.
 GPU = Noise(least=0.002, assumed=0.023, drift=0.002)
-CPU = Noise(least=0.01, assumed=0.024, drift=0.10)
+CPU = Noise(least=0.01, assumed=0.024, drift=waivers.CPU_DRIFT.bound)
 # The summed durations of a case's kernels.
-KERNELS = Noise(least=0.002, assumed=0.005, drift=0.004)
+KERNELS = Noise(least=0.002, assumed=0.005, drift=waivers.DEVICE_DRIFT.bound)
 
 
 def quantile(probability: float, degrees: float) -> float:
@@ -80,6 +82,11 @@ class Estimate:
         # The first process raised the suspicion, so it is biased. The later ones must show the slowdown by themselves.
         holds = self.fresh_mean is not None and self.fresh_mean > limit + self.excused
         return "beyond" if holds and self.mean > self.needed(limit, alpha) else "open"
+
+    def is_past_all_doubt(self, limit: float) -> bool:
+        """Whether the slowdown is more than noise and the machine are ever allowed to explain."""
+        least = self.mean if self.fresh_mean is None else min(self.mean, self.fresh_mean)
+        return least > limit + math.log(waivers.NOISY_TIME.bound)
 
     def detectable(self, limit: float, alpha: float, most: int) -> float:
         """The smallest slowdown that nine runs in ten would both suspect at first and then confirm."""

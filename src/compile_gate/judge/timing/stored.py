@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
-from compile_gate.judge import programs
+from compile_gate.judge import programs, waivers
 from compile_gate.judge.timing import statistics
 from compile_gate.judge.timing.statistics import Estimate
 from compile_gate.records.measurement import Facts, Measurement
@@ -14,15 +14,18 @@ from compile_gate.records.timing import Timing
 # On an H100, cases that left the device idle for 12% of a call or more followed the host's speed in full.
 _HOST_BOUND = 0.1
 _OVERLAPPING = -0.02  # an idle share below this means that kernels ran side by side: their times sum to over a call
-# Runs of a heavy model lay this far apart, and so did those of a case on one thread once the host was allowed for.
-_STEADY_DRIFT = 0.02
-# Runs of a training step lay this far apart. It waits for autograd's thread, whose speed the control does not show.
-_UNSTEADY_DRIFT = 0.13
+_STEADY_DRIFT, _UNSTEADY_DRIFT = waivers.STEADY_GPU_DRIFT.bound, waivers.UNSTEADY_GPU_DRIFT.bound
 Core = Callable[[tuple[float, float]], float]  # `min` picks the fastest, and `max` the slowest
 
 
 def noise_of(facts: Facts) -> statistics.Noise:
     return statistics.GPU if facts.environment.cuda else statistics.CPU
+
+
+def _machine_change(now_us: float, before_us: float) -> float:
+    """The log of how much longer the control takes, as far as that may explain a case's time."""
+    most = math.log(waivers.SLOWER_MACHINE.bound)
+    return min(max(math.log(now_us / before_us), -most), most)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class StoredTimes:
         on_one_thread = self.now.profile and not self.now.profile.threaded
         now, before = (timing.host_us for timing in self.timings)
         if self._idle > _HOST_BOUND and on_one_thread and same_loop and now and before:
-            return math.log(geometric_mean(now) / geometric_mean(before))
+            return _machine_change(geometric_mean(now), geometric_mean(before))
         return None
 
     @property
@@ -64,7 +67,7 @@ class StoredTimes:
         now, before = (timing.control_us for timing in self.timings)
         if self.now.environment.cuda or not (now and before):
             return 0.0
-        return math.log(geometric_mean(map(core_now, now)) / geometric_mean(map(core_before, before)))
+        return _machine_change(geometric_mean(map(core_now, now)), geometric_mean(map(core_before, before)))
 
     @property
     def slower_cpu(self) -> float:
@@ -89,7 +92,7 @@ class StoredTimes:
         """The change in a wall time. The host's speed can explain one away, but never make one of its own."""
         noise = replace(noise_of(self.now), drift=self.drift())
         measured = statistics.against_stored(now, before, noise)
-        if abs(measured.mean) <= limit or self._idle <= _HOST_BOUND:
+        if abs(measured.mean) <= limit or self._idle <= _HOST_BOUND or measured.is_past_all_doubt(limit):
             return measured
         if self.host_change is None and abs(measured.mean) < noise.drift and programs.same_work(self.now, self.before):
             return measured
@@ -97,9 +100,10 @@ class StoredTimes:
             moved = noise.drift if self.eager_change is None else self.eager_change * math.copysign(1, measured.mean)
             drift = min(max(moved, _STEADY_DRIFT), noise.drift)
             return statistics.against_stored(now, before, replace(noise, drift=drift))
-        now, before = (
-            [time / control for time, control in zip(times, timing.host_us, strict=True)]
-            for times, timing in zip((now, before), self.timings, strict=True)
-        )
+        # Each process is corrected by its own control, and what lies beyond the waiver's bound is then put back.
+        ours, theirs = (timing.host_us for timing in self.timings)
+        beyond_the_bound = geometric_mean(ours) / geometric_mean(theirs) / math.exp(self.host_change)
+        now = [beyond_the_bound * time / control for time, control in zip(now, ours, strict=True)]
+        before = [time / control for time, control in zip(before, theirs, strict=True)]
         corrected = statistics.against_stored(now, before, noise)
         return corrected if corrected.mean * measured.mean > 0 else replace(corrected, mean=0.0)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from compile_gate.judge import programs
+from compile_gate.judge import programs, waivers
 from compile_gate.judge.evidence import Evidence, More, Outcomes
 from compile_gate.judge.timing import statistics
 from compile_gate.judge.timing.statistics import Estimate
@@ -14,13 +14,12 @@ from compile_gate.records.results import Basis, Status
 from compile_gate.records.timing import Timing
 from compile_gate.records.wording import plural
 
-_ALWAYS_DOUBT = math.log(1.2)  # a reading this much slower is inconclusive, however wide its error is
 _SLOWER_MACHINE = "The machine is slower than for the baseline"
 
 
 @dataclass(frozen=True)
 class Change:
-    """One time against one basis. With any `doubts`, which blame something other than the code, it cannot fail."""
+    """One time against one basis. Its `doubts` blame something other than the code, and make it inconclusive."""
 
     basis: Basis
     estimate: Estimate
@@ -74,9 +73,16 @@ class TimedCase:
         reason = f"{_SLOWER_MACHINE}: a fixed loop takes up to {math.expm1(most):.0%} longer."
         return (reason,) if limit < estimate.mean <= limit + most else ()
 
+    def _disturbances(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
+        """Those of this run, if they can explain the slowdown. They slow eager too, where that can be seen."""
+        eager = self.stored.eager_change if self.stored else None
+        if eager is not None and estimate.mean > limit + max(eager, 0) + math.log(waivers.DISTURBANCE.bound):
+            return ()
+        return self.timing.disturbances
+
     def against_stored(self, estimate: Estimate, limit: float, *, on_device: bool = False) -> Change:
         assert self.evidence.before
-        doubts = self.timing.disturbances if self.timing.device_disturbed or not on_device else ()
+        doubts = self._disturbances(estimate, limit) if self.timing.device_disturbed or not on_device else ()
         doubts += self._slow_core(estimate, limit)
         if programs.tuning_explains(self.evidence.now, self.evidence.before, estimate.mean, limit):
             doubts += ("The graph is the same, and the autotuner's choice of kernels or block sizes can explain it.",)
@@ -87,11 +93,14 @@ class TimedCase:
 
     def status(self, change: Change) -> Status:
         estimate = change.estimate
+        if estimate.is_past_all_doubt(change.limit):  # still, a second process must agree if one can be timed
+            return "worse" if estimate.processes > 1 or self.evidence.final else "inconclusive"
         answer = estimate.answer(change.limit, self.alpha)
         if answer == "beyond" and not change.doubts:
             return "worse"
         # Against a stored baseline, a reading within its own standard error is no reason for doubt.
-        if answer != "within" and (change.basis != "stored" or estimate.mean > min(estimate.error(), _ALWAYS_DOUBT)):
+        within_error = estimate.mean <= min(estimate.error(), math.log(waivers.WITHIN_ERROR.bound))
+        if answer != "within" and not (change.basis == "stored" and within_error):
             return "inconclusive"
         is_better = change.basis != "budget" and -estimate.mean > max(change.limit, 3 * estimate.error())
         return "better" if is_better else "unchanged"
@@ -101,6 +110,8 @@ class TimedCase:
 
     def _more_could_settle(self, change: Change) -> bool:
         estimate = change.estimate
+        if estimate.is_past_all_doubt(change.limit):
+            return True
         if change.doubts:  # a disturbance may pass, so it gets one more look
             return bool(self.timing.disturbances) and estimate.processes < self.evidence.rules.latency.processes
         out_of_reach = estimate.mean + estimate.error() < estimate.needed(change.limit, self.alpha, self._most)
