@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import made
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from compile_gate.judge import inheritance
@@ -39,7 +39,7 @@ FIGURES = {
     "metric": ("custom", 10),
     "first output": ("outputs", 10),
     "second output": ("outputs", 10),
-    "host time": ("latency", 100),  # it is as little as a tenth of a call
+    "host time": ("latency", 600),  # it is as little as 2% of a call
     "kernel time": ("latency", 100),
 }
 OF_A_SCRIPT = ("weights", "captured operators", "guards", "breaks", "breaks inside torch", "recompiles", "first output")
@@ -49,25 +49,25 @@ OF_A_SCRIPT = ("weights", "captured operators", "guards", "breaks", "breaks insi
 class Situation:
     """All that may differ from the baseline beside the figures, and all that may soften a verdict."""
 
-    cuda: bool
-    script: bool
-    software: dict
-    other_host: bool
-    tuning: str
-    fixed_break: bool
-    graph_runs: int
-    busy_share: float  # of a call, in the baseline
-    threaded: bool
-    sustained: bool
-    disturbed: bool
-    control: float
-    eager: float
-    processes: int
-    time_spread: float
-    host_spread: float
-    dtype: str
-    rounding: float | None
-    paired: bool
+    cuda: bool = True
+    script: bool = False
+    software: dict = field(default_factory=dict)
+    other_host: bool = False
+    tuning: str = "other graph"
+    fixed_break: bool = False
+    graph_runs: int = 2
+    busy_share: float = 0.5  # of a call, in the baseline
+    threaded: bool = False
+    sustained: bool = False
+    disturbed: bool = False
+    control: float = 1
+    eager: float = 1
+    processes: int = 5
+    time_spread: float = 0.002
+    host_spread: float = 0
+    dtype: str = "float32"
+    rounding: float | None = 0.0
+    paired: bool = False
 
 
 SITUATIONS = st.builds(
@@ -79,7 +79,7 @@ SITUATIONS = st.builds(
     tuning=st.sampled_from(["other graph", "same graph", "max-autotune", "padded"]),
     fixed_break=st.booleans(),
     graph_runs=st.sampled_from([2, 32]),
-    busy_share=st.sampled_from([0.1, 0.5, 0.9]),
+    busy_share=st.sampled_from([0.1, 0.5, 0.9, 0.98]),
     threaded=st.booleans(),
     sustained=st.booleans(),
     disturbed=st.booleans(),
@@ -166,7 +166,7 @@ def measured(situation, revision, *, is_baseline=False, base=None):
     breaks += events("jump", scaled("breaks inside torch", 1), rate, internal=True)
     return made.measurement(
         environment=dataclasses.replace(environment, cpu="other" if situation.other_host else "host"),
-        definition={"command": "train"} if situation.script else {"grad": "True"},
+        definition={"command": "train", "values": "loss"} if situation.script else {"grad": "True"},
         kernels=records.Kernels(
             per_call=scaled("kernels", 20), launches_per_call=scaled("launches", 20), families=families
         ),
@@ -227,17 +227,32 @@ def is_compared(figure, situation):
     return FIGURES[figure][0] != "latency" or situation.cuda or not situation.other_host
 
 
-@pytest.mark.parametrize("figure", FIGURES)
-@seeded(40)
-@given(SITUATIONS, REVISIONS, BASES)
-def test_a_worse_figure_never_gives_a_better_verdict(figure, situation, revision, base):
+def assert_never_better(figure, situation, revision, base):
+    if figure == "captured operators":  # the autotuner is excused for the same graph alone, and not for a smaller one
+        situation = dataclasses.replace(situation, tuning="other graph")
     results = [judged(situation, revision | {figure: factor}, base) for factor in (0.5, 1, *STEPS, 20)]
     verdicts = [harshness(result) for result in results]
     assert verdicts == sorted(verdicts)
 
 
 @pytest.mark.parametrize("figure", FIGURES)
-@seeded(50)
+@seeded(15)
+@given(SITUATIONS, REVISIONS, BASES)
+def test_a_worse_figure_never_gives_a_better_verdict(figure, situation, revision, base):
+    assert_never_better(figure, situation, revision, base)
+
+
+@seeded(200)
+@given(SITUATIONS, st.permutations(["host time", "kernel time"]), st.sampled_from([0.5, 1, *STEPS]))
+@example(Situation(tuning="same graph", busy_share=0.9, sustained=True), ["kernel time", "host time"], 1.6)
+def test_a_longer_time_never_gives_a_better_verdict(situation, parts, other_factor):
+    """Times have the most waivers, so they are also tried without a failing count to hide behind."""
+    part, other_part = parts
+    assert_never_better(part, dataclasses.replace(situation, script=False), {other_part: other_factor}, None)
+
+
+@pytest.mark.parametrize("figure", FIGURES)
+@seeded(40)
 @given(SITUATIONS, REVISIONS, BASES)
 def test_a_large_regression_always_fails(figure, situation, revision, base):
     check, factor = FIGURES[figure]

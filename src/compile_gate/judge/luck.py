@@ -32,16 +32,18 @@ def _is_lucky(figure: Figure, evidence: Evidence) -> bool:
     now, before = evidence.now, evidence.before
     if not (before and figure.baseline and figure.now):
         return False
-    is_stored_time = figure.check == "latency" and figure.basis == "stored"
-    is_tuned_count = figure.check in ("kernels", "memory") and programs.chose_other_kernels(now, before)
-    if not (is_stored_time or is_tuned_count):
+    if figure.check not in ("latency", "kernels", "memory") or figure.basis == "paired":
         return False
     gain, limit = math.log(figure.baseline / figure.now), math.log1p(evidence.rules.latency.tolerance)
-    is_wall_time = is_stored_time and figure.name != DEVICE_TIME
+    is_wall_time = figure.check == "latency" and figure.name != DEVICE_TIME
     if is_wall_time and gain <= _machine_explains(StoredTimes(now, before), gain):
         return True
+    if not _nothing_else_changed(now, before):
+        return False
     # The gain is luck if tuning would explain the same change as a slowdown, from this run back to the baseline.
-    return _nothing_else_changed(now, before) and programs.tuning_explains(before, now, gain, limit)
+    if figure.check == "latency":
+        return programs.tuning_explains(before, now, gain, limit, figure.now)
+    return programs.other_kernels_explain(before, now, gain, limit)
 
 
 def discounted(figure: Figure, evidence: Evidence) -> Figure:

@@ -78,12 +78,12 @@ def chose_other_kernels(now: Facts, before: Facts) -> bool:
     return same_graph_autotuned(now, before) and (other_families or compare(now, before) == "same graph, other tuning")
 
 
-def _slowdown_in(now: Facts, before: Facts, selects: Callable[[str], object]) -> float:
-    """The log of the rise in device time that the selected families make. Those launched as often as before count."""
+def _rise_us(now: Facts, before: Facts, selects: Callable[[str], object]) -> float:
+    """The rise in device time that the selected families make. Those launched as often as before count."""
     if not (now.timing and before.timing and now.kernels and before.kernels):
         return 0.0
     ours, theirs = now.timing.subject.kernels_us, before.timing.subject.kernels_us
-    if not (theirs and before.timing.subject.busy_us):
+    if not theirs:
         return 0.0
     # Only the heaviest families have a time. Any other took no longer than the lightest of those.
     rise_us = sum(
@@ -91,18 +91,28 @@ def _slowdown_in(now: Facts, before: Facts, selects: Callable[[str], object]) ->
         for family, launches in now.kernels.families.items()
         if family in ours and selects(family) and launches == before.kernels.families.get(family)
     )
-    return math.log1p(max(rise_us, 0) / before.timing.subject.busy_us)
+    return max(rise_us, 0)
 
 
-def tuning_explains(now: Facts, before: Facts, slowdown: float, limit: float) -> bool:
-    """Whether the autotuner's choices can account for all of a slowdown that is over the limit. Both are logarithms."""
-    if slowdown > math.log(waivers.TUNED_TIME.bound):
+def other_kernels_explain(now: Facts, before: Facts, slowdown: float, limit: float) -> bool:
+    """Whether the autotuner's choice of kernels can account for a slowdown. It and the limit are logarithms."""
+    if slowdown > math.log(waivers.TUNED_TIME.bound) or not chose_other_kernels(now, before):
         return False
+    busy_us = before.timing.subject.busy_us if before.timing else None
+    never_chosen_us = _rise_us(now, before, lambda family: not _MAY_BE_CHOSEN.search(family))
+    return not busy_us or never_chosen_us <= math.expm1(limit) * busy_us
+
+
+def tuning_explains(now: Facts, before: Facts, slowdown: float, limit: float, before_us: float) -> bool:
+    """Whether other kernels or block sizes can account for a slowdown of a time that was `before_us`."""
     if chose_other_kernels(now, before):
-        return _slowdown_in(now, before, lambda family: not _MAY_BE_CHOSEN.search(family)) <= limit
+        return other_kernels_explain(now, before, slowdown, limit)
     # In every mode, Inductor picks its kernels' block sizes by timing them when they first run. No hash shows that.
     same_code = compare(now, before) == "same graph" and _same_compiler(now, before)
-    return same_code and slowdown <= limit + _slowdown_in(now, before, _HAS_BLOCK_SIZES.match)
+    if not same_code or slowdown > math.log(waivers.TUNED_TIME.bound):
+        return False
+    unexplained = math.expm1(slowdown) - _rise_us(now, before, _HAS_BLOCK_SIZES.match) / before_us
+    return unexplained <= math.expm1(limit)
 
 
 def same_work(now: Facts, before: Facts) -> bool:

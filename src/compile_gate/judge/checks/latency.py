@@ -37,11 +37,13 @@ def _stored(timed: TimedCase, name: str) -> Change | None:
     now, before = _times(timed.timing.subject)[name], _times(_on_this_device(timed.evidence)).get(name)
     if not before:
         return None
-    limit = timed.limit(geometric_mean(before))
+    before_us = geometric_mean(before)
+    limit = timed.limit(before_us)
     if name == DEVICE_TIME:
-        return timed.against_stored(statistics.against_stored(now, before, statistics.KERNELS), limit, on_device=True)
+        estimate = statistics.against_stored(now, before, statistics.KERNELS)
+        return timed.against_stored(estimate, limit, before_us, on_device=True)
     if timed.stored:
-        return timed.against_stored(timed.stored.estimate(now, before, limit), limit)
+        return timed.against_stored(timed.stored.estimate(now, before, limit), limit, before_us)
     # Another host of the same GPU explains only so much. Two kinds of CPU can differ by any factor.
     noise = dataclasses.replace(timed.noise, drift=waivers.UNSTEADY_GPU_DRIFT.bound)
     estimate = statistics.against_stored(now, before, noise)

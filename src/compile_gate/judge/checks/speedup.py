@@ -51,7 +51,8 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
     if timed.stored and (earlier := timed.stored.timings[1].speedups):
         noise = dataclasses.replace(timed.noise, drift=timed.stored.drift(of_a_ratio=True))
         estimate = statistics.against_stored(_inverse(timing.speedups), _inverse(earlier), noise)
-        change = timed.against_stored(estimate, -math.log1p(-min(rule.tolerance, 0.99)))
+        limit = -math.log1p(-min(rule.tolerance, 0.99))
+        change = timed.against_stored(estimate, limit, timed.stored.timings[1].subject.latency_us)
         before, status, detectable = geometric_mean(earlier), timed.status(change), timed.detectable(change)
         claim = f"Speedup over eager fell from {show(before, 'x')} to {show(now, 'x')}."
         if status in ("worse", "inconclusive") and not _compiled_slowed(timed):

@@ -80,11 +80,12 @@ class TimedCase:
             return ()
         return self.timing.disturbances
 
-    def against_stored(self, estimate: Estimate, limit: float, *, on_device: bool = False) -> Change:
+    def against_stored(self, estimate: Estimate, limit: float, before_us: float, *, on_device: bool = False) -> Change:
+        """The change in a time that was `before_us`, with all that casts doubt on it."""
         assert self.evidence.before
         doubts = self._disturbances(estimate, limit) if self.timing.device_disturbed or not on_device else ()
         doubts += self._slow_core(estimate, limit)
-        if programs.tuning_explains(self.evidence.now, self.evidence.before, estimate.mean, limit):
+        if programs.tuning_explains(self.evidence.now, self.evidence.before, estimate.mean, limit, before_us):
             doubts += ("The graph is the same, and the autotuner's choice of kernels or block sizes can explain it.",)
         return Change("stored", replace(estimate, excused=self.stored.slower_cpu if self.stored else 0), limit, doubts)
 
