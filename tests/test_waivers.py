@@ -151,7 +151,7 @@ def test_a_call_that_is_faster_only_than_a_disturbed_baseline_pays_for_nothing(e
         ({"torch": "2.12.0"}, {"latency", "speedup", "kernels"}),
         ({"triton": "3.7"}, {"latency", "speedup", "kernels"}),
         ({"packages": {"nvidia-cudnn-cu13": "10"}}, {"latency", "speedup", "kernels"}),
-        ({"packages": {"regex": "2"}}, set()),
+        ({"packages": {"nvidia-ml-py": "13"}}, set()),
     ],
 )
 def test_the_autotuner_does_not_excuse_an_upgrade_of_what_makes_the_kernels(software, expected):

@@ -9,7 +9,7 @@ from compile_gate.records.measurement import Facts
 from compile_gate.records.results import Program
 
 # The software that makes or supplies the kernels among which the autotuner chooses.
-_MAKES_KERNELS = re.compile(r"(?i)^torch$|^cuda|triton|nvidia|cudnn|cublas|cutlass|mkl")
+_MAKES_KERNELS = re.compile(r"(?i)^(torch|cuda)$|triton|cudnn|cublas|cutlass")
 _HAS_BLOCK_SIZES = re.compile(r"triton_(poi|per|red)_")
 # The kernels that another choice can replace or resize: Inductor's, and the libraries' for products and convolutions.
 # CUTLASS calls its own `Kernel`, `Kernel2` or `device_kernel`.

@@ -39,7 +39,7 @@ LESS_MEMORY = Waiver(
     bound=2,
 )
 
-# The autotuner. These need the same graph and the same versions of torch, Triton and NVIDIA's libraries.
+# The autotuner. These need the same graph and the same versions of torch, Triton, CUDA and its libraries.
 
 TUNED_TIME = Waiver(
     name="tuned time",
@@ -83,7 +83,7 @@ WITHIN_ERROR = Waiver(
 DISTURBANCE = Waiver(
     name="disturbance",
     waives="On a busy or throttled machine, a slowdown beyond that of eager is inconclusive.",
-    evidence="Beside a busy neighbour on two cores, the same code's time varied by a factor of two.",
+    evidence="On two shared EPYC cores, the same code's time varied by a factor of two.",
     bound=3,
 )
 SLOWER_MACHINE = Waiver(
