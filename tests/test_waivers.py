@@ -107,7 +107,7 @@ BOUNDS = {
     "another host": ("latency", on_another_host, 8, 9),
     "noise": ("latency", noisy, 5, 10),
     "a fixed break": ("compile_cost", fixed_break, 400, 500),
-    "a fixed break after which all ran eagerly": ("compile_cost", lambda n: fixed_break(n, outside_ops=900), 4000, 5000),
+    "a fixed break after which all ran eagerly": ("compile_cost", lambda n: fixed_break(n, outside_ops=900), 9000, 10_000),
     "a fixed break in each block": ("compile_cost", lambda n: fixed_break(n, graph_runs=64), 3200, 32_000),
     "a fixed break in a long loop": ("compile_cost", lambda n: fixed_break(n, graph_runs=1e6), 50_000, 60_000),
     "guards in another torch": ("compile_cost", lambda n: (measurement(environment=NEXT_TORCH, compile_cost=cost(guards=n)), None), 600, 700),

@@ -131,9 +131,15 @@ UNSTEADY_GPU_DRIFT = Waiver(
 
 FIXED_BREAK = Waiver(
     name="fixed break",
-    waives="After a break is fixed, the graphs may grow to this many times the operators that a call ran before.",
-    evidence="A graph also holds views and indexing, which are not counted among the operators outside graphs.",
+    waives="After a break is fixed, the graphs may grow to this many times the operators that a call ran in graphs.",
+    evidence="A fix rewrites code, as when `torch.where` computes both branches. The bound is a judgement.",
     bound=4,
+)
+NEWLY_CAPTURED = Waiver(
+    name="newly captured",
+    waives="For a fixed break, the graphs may also gain this many operators for each that ran outside them.",
+    evidence="Graphs also hold views, which are not counted outside them. A loop of 60 operators was captured as 240.",
+    bound=10,
 )
 INLINED_BLOCKS = Waiver(
     name="inlined blocks",

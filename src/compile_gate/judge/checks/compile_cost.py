@@ -27,7 +27,7 @@ def _growth_from_fixed_breaks(evidence: Evidence) -> float:
     further_runs = max(0.0, before.coverage.graph_runs - before.compile_cost.graphs)
     copies = min(1 + further_runs, waivers.INLINED_BLOCKS.bound)
     ran_eagerly = (before.coverage.outside_ops or 0) / max(before.compile_cost.ops, 1)
-    return waivers.FIXED_BREAK.bound * (copies + ran_eagerly)
+    return waivers.FIXED_BREAK.bound * copies + waivers.NEWLY_CAPTURED.bound * ran_eagerly
 
 
 def _size_of_the_graphs(evidence: Evidence, now: CompileCost, before: CompileCost | None, growth: float) -> Outcomes:
