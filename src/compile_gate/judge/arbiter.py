@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections import Counter
 
+from compile_gate.judge import waivers
 from compile_gate.records.checks import Closeness, Rules
 from compile_gate.records.measurement import OTHER_OUTPUTS, WITHOUT_FILLS, Outputs
 from compile_gate.records.quantities import significant
@@ -24,19 +25,13 @@ _SHARE_OF_UPDATE, _ROUNDINGS = 0.01, 3
 _MAX_PER_KIND = 20
 _SLOPE_TOLERANCES = 3
 _FLOAT32_ROUNDING = 1e-6
-# A distance of this many times the dtype's `rtol` is far beyond rounding: 16% in bfloat16. The logits of a Llama 1B
-# lie 3.3% from eager's, and those of a Llama 8B about twice as far.
-_FAR_ROUNDINGS = 10
 # In a well-conditioned result, perturbed rounding moves eager's value by up to twice eager's own error.
 _UNLUCKY_ROUNDING = 3
-# An ill-conditioned value may lie this many times as far from eager's as perturbed rounding moves it: in RMS and in
-# its worst element.
-_PERTURBATIONS_RMS, _PERTURBATIONS_MAX = 2, 4
 
 
 def far_share(dtype: str, comparison: Comparison) -> float:
     """The share of a value's RMS beyond which a distance is far more than rounding."""
-    return _FAR_ROUNDINGS * max(rtol_of(dtype), rtol_of(comparison.coarsest_dtype))
+    return waivers.NEAR_THE_REFERENCE.bound * max(rtol_of(dtype), rtol_of(comparison.coarsest_dtype))
 
 
 def _far_apart(error_rms: float, rms: float, dtype: str, comparison: Comparison) -> bool:
@@ -117,7 +112,7 @@ def _is_of_the_size_of_rounding(elements: WrongElements, comparison: Comparison)
     if deviation is None or not rtol_of(elements.dtype):
         return False
     largest = far / math.sqrt(elements.block)  # one element is a smaller share of a block's size than of its own
-    return deviation.relative_rms <= far / _FAR_ROUNDINGS and deviation.relative_max <= largest
+    return deviation.relative_rms <= far / waivers.NEAR_THE_REFERENCE.bound and deviation.relative_max <= largest
 
 
 def is_cleared_by_reference(elements: WrongElements, comparison: Comparison) -> bool:
@@ -133,11 +128,11 @@ def is_within_perturbation(elements: WrongElements, comparison: Comparison) -> b
     if compiled is None or perturbed is None:
         return False
     rounding = max(rtol_of(elements.dtype), rtol_of(comparison.coarsest_dtype)) * elements.eager_rms
-    keeps_its_size = compiled.size_change <= _PERTURBATIONS_MAX * perturbed.size_change + rounding
+    keeps_its_size = compiled.size_change <= waivers.ILL_CONDITIONED_ELEMENT.bound * perturbed.size_change + rounding
     return (
         keeps_its_size
-        and compiled.relative_rms <= _PERTURBATIONS_RMS * perturbed.relative_rms
-        and compiled.relative_max <= _PERTURBATIONS_MAX * perturbed.relative_max
+        and compiled.relative_rms <= waivers.ILL_CONDITIONED.bound * perturbed.relative_rms
+        and compiled.relative_max <= waivers.ILL_CONDITIONED_ELEMENT.bound * perturbed.relative_max
     )
 
 

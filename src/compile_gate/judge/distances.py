@@ -6,7 +6,7 @@ trained and tested with. So a distance that is far beyond the dtype's rounding w
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from compile_gate.judge import arbiter
+from compile_gate.judge import arbiter, waivers
 from compile_gate.judge.evidence import Evidence, Outcomes
 from compile_gate.records.checks import Rules
 from compile_gate.records.measurement import EagerDistance
@@ -17,8 +17,7 @@ from compile_gate.records.wording import listed, quote
 CHECKS = ("numerics", "gradients", "state")
 Distances = dict[str, tuple[EagerDistance, ...]]
 
-# Two compiles of one model lie about equally far from eager, so a distance is new once it has doubled.
-_NEW_FACTOR = 2
+_NEW_FACTOR = waivers.KNOWN_DISTANCE.bound
 # Near ties decide some indices in any model, and an index that differs is simply another one.
 _FAR_SHARE_OF_INTEGERS = 0.25
 _MOST_STORED, _MOST_NAMED = 20, 4
@@ -168,7 +167,9 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
             was = f"up from {show(earlier.share, '%')}" if earlier else "which is new"
             message = f"Compiled, {quote(distance.path)} lies {show(distance.share, '%')} from eager's value, {was}."
             details = (f"Rounding explains up to {show(distance.limit, '%')}.",)
-            yield evidence.finding(check, message, details=details, fix=_FIXES["far"], acceptable=True)
+            yield evidence.finding(
+                check, message, details=details, fix=_FIXES["far"], subject=distance.path, acceptable=True
+            )
     if known:
         first, *rest = known
         message = (

@@ -194,6 +194,33 @@ SHORTER_SCRIPT = Waiver(
     bound=10,
 )
 
+# Compiled values against eager's.
+
+NEAR_THE_REFERENCE = Waiver(
+    name="near the reference",
+    waives="A value that is about as near to the reference as eager's may lie this many times `rtol` from eager's.",
+    evidence="In bfloat16 that is 16%. The logits of a Llama 1B lie 3.3% from eager's.",
+    bound=10,
+)
+KNOWN_DISTANCE = Waiver(
+    name="known distance",
+    waives="A value that lies further from eager's only warns, if the baseline's lay about as far.",
+    evidence="Two compiles of one model lie about equally far from eager.",
+    bound=2,
+)
+ILL_CONDITIONED = Waiver(
+    name="ill-conditioned",
+    waives="A value passes if perturbed rounding moves eager's own value about as far, in RMS.",
+    evidence="The perturbation is of the size of one more rounding, and the furthest of six passes counts.",
+    bound=2,
+)
+ILL_CONDITIONED_ELEMENT = Waiver(
+    name="ill-conditioned element",
+    waives="The same for the worst element of that value, and for its size.",
+    evidence="One element is a smaller sample than all, so it gets twice the room, as it does against the reference.",
+    bound=4,
+)
+
 # The default tolerance of `outputs`.
 
 COARSE_OUTPUT_ROUNDING = Waiver(
