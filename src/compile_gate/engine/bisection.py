@@ -59,7 +59,7 @@ class _Bisection:
         return self._laid_out[commit]
 
     def _title(self, commit: str) -> str:
-        return f"{commit[:12]} {self._repository.text('log', '-1', '--no-show-signature', '--format=%s', commit)}"
+        return f"{commit[:12]} {self._repository.text('log', '-1', '--format=%s', commit)}"
 
     def _select(self, bad: BaseRevision) -> None:
         cases: dict[str, CaseSpec] = {}

@@ -22,7 +22,7 @@ from compile_gate.records.measurement import Facts
 from compile_gate.records.results import Results
 from compile_gate.records.wording import plural, suggest
 
-_LOG = ("log", "--first-parent", "--reverse", "--no-show-signature", "-z")
+_LOG = ("log", "--first-parent", "--reverse", "-z")
 _BLOBS_AT_ONCE, _BLOBS_FOR_A_PROCESS = 5000, 10_000
 
 

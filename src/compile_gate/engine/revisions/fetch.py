@@ -19,7 +19,7 @@ def base_of(repository: Repository, base: str, head: str | None) -> str:
 
 
 def _is_partial(repository: Repository) -> bool:
-    return repository.setting("remote.origin.promisor", "false") == "true"
+    return repository.is_set("remote.origin.promisor")
 
 
 def _fetch(repository: Repository, commit: str) -> None:

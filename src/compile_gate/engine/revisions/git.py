@@ -5,22 +5,33 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from compile_gate.records.errors import GateError, UsageError
 
 _SUBMODULE_MODE = "160000"
-# No hook or monitor of the user's is to run, and an index of the gate's own is to be one plain file.
 _SETTINGS = (
+    # No hook or monitor of the user's is to run, and an index of the gate's own is to be one plain file.
     *("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.splitIndex=false", "index.sparse=false"),
-    *("submodule.recurse=false", "maintenance.auto=false", "gc.auto=0"),
+    *("submodule.recurse=false", "maintenance.auto=false", "gc.auto=0", "fetch.prune=false"),
+    # The gate parses what `log` and `diff` print, so these are git's defaults whatever the user has chosen.
+    *("log.diffMerges=separate", "log.follow=false", "log.showSignature=false", "i18n.logOutputEncoding=UTF-8"),
+    *("diff.algorithm=myers", "diff.indentHeuristic=true", "diff.orderFile=/dev/null", "diff.autoRefreshIndex=true"),
+    *("core.ignoreStat=false", "core.trustctime=true", "core.checkStat=default"),
+)
+# These override the gate's arguments. git itself sets the first for its hooks, and it would apply to submodules too.
+_DROPPED_VARIABLES = (
+    *("GIT_INDEX_FILE", "GIT_CONFIG", "GIT_DIFF_OPTS"),
+    *("GIT_LITERAL_PATHSPECS", "GIT_GLOB_PATHSPECS", "GIT_NOGLOB_PATHSPECS", "GIT_ICASE_PATHSPECS"),
 )
 
 
 def _run(*words: str | Path, feed: bytes = b"", env: Mapping[str, str] | None = None) -> bytes:
     settings = [word for setting in _SETTINGS for word in ("-c", setting)]
-    environment = {**os.environ, "GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", **(env or {})}
+    inherited = {name: value for name, value in os.environ.items() if name not in _DROPPED_VARIABLES}
+    environment = {**inherited, "GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", **(env or {})}
     try:
         done = subprocess.run(["git", *settings, *words], input=feed, capture_output=True, env=environment)
     except OSError:
@@ -80,6 +91,10 @@ class Repository:
     def setting(self, name: str, default: str) -> str:
         return self.text("config", "--default", default, "--get", name)
 
+    def is_set(self, name: str) -> bool:
+        """Whether a boolean setting is on, in any of git's spellings."""
+        return self.text("config", "--type=bool", "--default", "false", "--get", name) == "true"
+
     def path_of(self, name: str) -> Path:
         """A file or folder that git keeps for all working trees of the repository."""
         return self.top / self.text("rev-parse", "--git-common-dir") / name
@@ -100,7 +115,25 @@ class Repository:
         return [line.split()[1].decode() for line in header if line.startswith(b"parent ")]
 
     def outside_sparse_checkout(self) -> set[str]:
-        return {entry[2:] for entry in self.entries("ls-files", "-t", "-z") if entry.startswith("S ")}
+        skipped = (entry[2:] for entry in self.entries("ls-files", "-t", "-z") if entry.startswith("S "))
+        return {name for name in skipped if not os.path.lexists(self.top / name)}
+
+    @contextmanager
+    def seeing_every_change(self) -> Iterator["Repository"]:
+        """Yield this repository with a copy of its index, in which no file on disk is assumed to be unchanged.
+
+        git also writes what it learns of unchanged files to the index, which must not be the user's.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            index = shutil.copy2(self.top / self.text("rev-parse", "--git-path", "index"), folder)
+            copy = self.with_index(Path(index))
+            # `ls-files -v` tags a file with S for skip-worktree, and in lower case for assume-unchanged.
+            marked = [entry[2:] for entry in copy.entries("ls-files", "-v", "-z") if entry[0] in "Ssh"]
+            names = b"".join(os.fsencode(name) + b"\0" for name in marked if os.path.lexists(self.top / name))
+            if names:
+                copy.git("update-index", "--no-assume-unchanged", "-z", "--stdin", feed=names)
+                copy.git("update-index", "--no-skip-worktree", "-z", "--stdin", feed=names)
+            yield copy
 
 
 def head_commit(folder: Path) -> str | None:
@@ -116,8 +149,9 @@ def tracked_files(folder: Path) -> dict[str, str | None]:
         repository, here = Repository.around(folder), ("-C", str(folder), "ls-files", "-z")
         staged = (entry.split("\t", 1) for entry in repository.entries(*here, "--stage"))
         blobs: dict[str, str | None] = {name: facts.split()[1] for facts, name in staged}
-        return blobs | dict.fromkeys(repository.entries(*here, "--modified"))
-    except GateError:
+        with repository.seeing_every_change() as copy:
+            return blobs | dict.fromkeys(copy.entries(*here, "--modified"))
+    except (GateError, FileNotFoundError):  # a new repository has no index
         return {}
 
 
@@ -200,10 +234,8 @@ class Commit:
     def changed_files(self) -> dict[Path, str]:
         """The tracked files that differ in the working tree and its submodules, with git's letter: A is for added."""
         words = ("diff", "--name-status", "--no-renames", "--no-relative", "--ignore-submodules=all", "-z")
-        # git would otherwise write what it learns of unchanged files to the index.
-        with tempfile.TemporaryDirectory() as folder:
-            index = shutil.copy2(self.top / self.repository.text("rev-parse", "--git-path", "index"), folder)
-            entries = self.repository.with_index(Path(index)).entries(*words, self.commit, "--")
+        with self.repository.seeing_every_change() as copy:
+            entries = copy.entries(*words, self.commit, "--")
         changed = {self.top / name: letter for letter, name in zip(entries[::2], entries[1::2], strict=True)}
         for name, submodule in self.submodules().items():
             comparable = submodule.has_working_tree and submodule.repository.has(submodule.commit)

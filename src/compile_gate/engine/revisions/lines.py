@@ -11,7 +11,7 @@ _HUNK = re.compile(rb"^@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@", re.MULTILINE
 def line_in(other: Commit, file: Path, line: int) -> int:
     """If the other commit lacks that line, this is the nearest one that it has."""
     words = ("--literal-pathspecs", "diff", "--unified=0", "--inter-hunk-context=0", "--no-color", "--no-ext-diff")
-    changes = other.repository.git(*words, "--no-textconv", "HEAD", other.commit, "--", str(file))
+    changes = other.repository.git(*words, "--no-textconv", "--text", "HEAD", other.commit, "--", str(file))
     shift = 0
     for hunk in _HUNK.findall(changes):
         start, removed, other_start, added = (int(number or 1) for number in hunk)
