@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from compile_gate.cli import outputs
+from compile_gate.cli import action_fetch, outputs
 from compile_gate.cli.app import app
 from compile_gate.engine.revisions import fetch, lines
 from compile_gate.engine.revisions.git import Commit, Repository, head_commit
@@ -55,10 +55,8 @@ def _words(name: str) -> list[str]:
 
 def _base(event: WorkflowEvent | None) -> str:
     """The event's base commit. Raises unless at least its baselines can be read."""
-    if not event or not event.base_sha:
-        raise GateError("This event names none.")
     repository, project = Repository.around(Path.cwd()), find_project(Path.cwd())
-    base = fetch.base_of(repository, event.base_sha, event.head_sha)
+    base = action_fetch.base_commit(repository, event)
     Commit(repository, base).files(project.root / project.config.baselines)
     return base
 
@@ -80,7 +78,7 @@ def _about_the_base(event: WorkflowEvent | None, results: Results) -> list[str]:
     problem = os.environ.get("FETCH_PROBLEM", "")
     if os.environ.get("INPUT_COMMAND") not in (None, "", "check") or not results.cases or not event:
         return []
-    if event.base_sha and results.loosened is None:
+    if event.has_base and results.loosened is None:
         return [f"The base revision did not run, and loosened baselines and rules are not listed. {problem}".strip()]
     return [f"Not all of the base revision could be fetched. {problem}"] if problem else []
 

@@ -31,11 +31,31 @@ def _credentials(server_url: str, token: str) -> dict[str, str]:
     return variables
 
 
+def base_commit(repository: Repository, event: WorkflowEvent | None) -> str:
+    """Return the commit whose faults the checkout may inherit."""
+    if event and event.target_branch:
+        return fetch.fork_point(repository, fetch.branch_tip(repository, event.target_branch))
+    if not event or not event.base_sha:
+        raise GateError("This event names none.")
+    if event.forced:
+        return fetch.fork_point(repository, event.base_sha)
+    return fetch.base_of(repository, event.base_sha, event.head_sha)
+
+
+def _fetch_base(repository: Repository, event: WorkflowEvent) -> None:
+    if event.target_branch:
+        fetch.fetch_branch(repository, event.target_branch)
+        fetch.fetch_to_merge_base(repository, fetch.branch_tip(repository, event.target_branch))
+    elif event.base_sha and event.forced:
+        fetch.fetch_to_merge_base(repository, event.base_sha)
+    fetch.fetch_whole(Commit(repository, base_commit(repository, event)))
+
+
 def _fetch(repository: Repository, event: WorkflowEvent) -> None:
     if (against := os.environ.get("INPUT_AGAINST", "").strip()) not in ("", "base"):
         fetch.fetch_whole(Commit(repository, Commit.find(repository.top, against).commit))
-    elif event.base_sha:
-        fetch.fetch_whole(Commit(repository, fetch.base_of(repository, event.base_sha, event.head_sha)))
+    elif event.has_base:
+        _fetch_base(repository, event)
     fetch.fetch_head(repository, event.head_sha)
 
 
@@ -54,7 +74,7 @@ def main() -> None:
     """A failure is passed on as the output `problem`. The later steps know what it costs."""
     token, event = os.environ.pop("GITHUB_TOKEN", "").strip(), WorkflowEvent.read(os.environ)
     try:
-        if event and (event.base_sha or os.environ.get("INPUT_AGAINST")):
+        if event and (event.has_base or os.environ.get("INPUT_AGAINST")):
             _fetch_with(token, event)
     except (GateError, OSError) as error:
         write_outputs({"problem": error})

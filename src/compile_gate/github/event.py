@@ -22,9 +22,24 @@ def _sha(value: object) -> str | None:
     return value if isinstance(value, str) and re.fullmatch(r"[0-9a-f]{7,64}", value) and value.strip("0") else None
 
 
+def _target_branch(name: str, payload: Any, ref: str) -> str | None:
+    """Return the branch that a merge group is queued for, or the default branch for a push to anything else."""
+    queued_for = dig(payload, "merge_group.base_ref")
+    if isinstance(queued_for, str):
+        return queued_for.removeprefix("refs/heads/")
+    default_branch = dig(payload, "repository.default_branch")
+    if name == "push" and isinstance(default_branch, str) and ref != f"refs/heads/{default_branch}":
+        return default_branch
+    return None
+
+
 @dataclass(frozen=True)
 class WorkflowEvent:
-    """`run_id` is the run that measured, which for workflow_run is not the one that reports."""
+    """`run_id` is the run that measured, which for workflow_run is not the one that reports.
+
+    With a `target_branch`, the base is the merge base with that branch, and there is no `base_sha`. The commit that
+    such an event names is the branch's own last push, or the entry ahead in the queue, and neither has been merged.
+    """
 
     name: str
     repository: str
@@ -36,6 +51,8 @@ class WorkflowEvent:
     head_label: str | None
     from_fork: bool
     attempt: int = 1
+    target_branch: str | None = None
+    forced: bool = False  # a force push, which may have discarded `base_sha`
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "WorkflowEvent | None":
@@ -55,6 +72,8 @@ class WorkflowEvent:
         in_ref = re.match(r"refs/pull/(\d+)/", environ.get("GITHUB_REF", ""))
         owner = first("workflow_run.head_repository.owner.login")
         source = first("pull_request.head.repo.full_name", "workflow_run.head_repository.full_name")
+        target_branch = _target_branch(name, payload, first("ref") or environ.get("GITHUB_REF", ""))
+        base_sha = _sha(first("pull_request.base.sha", "merge_group.base_sha", "before"))
         return cls(
             name=name,
             repository=repository,
@@ -63,11 +82,17 @@ class WorkflowEvent:
             attempt=_number(first("workflow_run.run_attempt") or environ.get("GITHUB_RUN_ATTEMPT")) or 1,
             head_sha=_sha(first("pull_request.head.sha", "merge_group.head_sha", "workflow_run.head_sha", "after"))
             or _sha(environ.get("GITHUB_SHA")),
-            base_sha=_sha(first("pull_request.base.sha", "merge_group.base_sha", "before")),
+            base_sha=None if target_branch else base_sha,
+            target_branch=target_branch,
+            forced=first("forced") is True,
             pull=_number(first("pull_request.number") or ((found := queued or in_ref) and found[1])),
             head_label=f"{owner}:{first('workflow_run.head_branch')}" if owner else None,
             from_fork=source != repository and (source is not None or name == "workflow_run"),
         )
+
+    @property
+    def has_base(self) -> bool:
+        return bool(self.base_sha or self.target_branch)
 
     @property
     def run_url(self) -> str:

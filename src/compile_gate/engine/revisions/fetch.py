@@ -5,6 +5,11 @@ from pathlib import Path
 
 from compile_gate.engine.revisions.git import Commit, Repository
 from compile_gate.engine.revisions.layout import Layout
+from compile_gate.records.errors import GateError
+
+# How many more commits a shallow clone fetches in each round of the search for a merge base. Then it fetches all.
+_DEEPEN_STEPS = (50, 500, 5000)
+_FETCH = ("fetch", "--no-tags", "--no-recurse-submodules")
 
 
 def is_merge_of(repository: Repository, head: str | None) -> bool:
@@ -18,6 +23,65 @@ def base_of(repository: Repository, base: str, head: str | None) -> str:
     return repository.parents()[0] if is_merge_of(repository, head) else base
 
 
+def branch_tip(repository: Repository, branch: str) -> str:
+    """Return the ref of a branch: the remote's if the clone has it, and else the local one."""
+    for ref in (f"refs/remotes/origin/{branch}", f"refs/heads/{branch}"):
+        if repository.has(ref):
+            return ref
+    raise GateError(f"This clone lacks the branch {branch}.")
+
+
+def _merge_base(repository: Repository, other: str) -> str | None:
+    try:
+        return repository.text("merge-base", "HEAD", other)
+    except GateError:
+        return None
+
+
+def fork_point(repository: Repository, other: str) -> str:
+    """Return the merge base of the checkout and `other`, but never the checkout itself.
+
+    A commit that `other` already holds, such as a tagged release, would inherit every fault from itself. Its base is
+    its first parent.
+    """
+    merge_base = _merge_base(repository, other)
+    if merge_base is None:
+        raise GateError(f"In this clone, the checkout has no commit in common with {other}.")
+    if merge_base != repository.text("rev-parse", "HEAD"):
+        return merge_base
+    parents = repository.parents()
+    if not parents:
+        raise GateError("The checkout is the repository's first commit.")
+    return parents[0]
+
+
+def _knows_merge_base(repository: Repository, other: str) -> bool:
+    """Whether there is a merge base, and the commits that a shallow clone lacks cannot hide a later one."""
+    if not repository.is_shallow():
+        return True
+    merge_base = _merge_base(repository, other)
+    if merge_base is None:
+        return False
+    cut_off = set(repository.path_of("shallow").read_text().split())
+    return cut_off.isdisjoint(repository.text("rev-list", "HEAD", other, f"^{merge_base}", "--").split())
+
+
+def fetch_branch(repository: Repository, branch: str) -> None:
+    """Fetch a branch's tip. A runner that keeps its clone between jobs may have an old one."""
+    depth = ["--depth=1"] if repository.is_shallow() else []
+    repository.git(*_FETCH, *depth, "origin", f"+refs/heads/{branch}:refs/remotes/origin/{branch}")
+
+
+def fetch_to_merge_base(repository: Repository, other: str) -> None:
+    """Fetch the history of the checkout and of `other`, as far back as their merge base."""
+    _fetch(repository, other)
+    tips = repository.text("rev-parse", "HEAD", other).split()
+    for further in (*(f"--deepen={commits}" for commits in _DEEPEN_STEPS), "--unshallow"):
+        if _knows_merge_base(repository, other):
+            return
+        repository.git(*_FETCH, further, "origin", *tips)
+
+
 def _is_partial(repository: Repository) -> bool:
     return repository.is_set("remote.origin.promisor")
 
@@ -25,7 +89,7 @@ def _is_partial(repository: Repository) -> bool:
 def _fetch(repository: Repository, commit: str) -> None:
     if not repository.has(commit):
         depth = ["--depth=1"] if repository.is_shallow() else []
-        repository.git("fetch", "--no-tags", "--no-recurse-submodules", *depth, "origin", commit)
+        repository.git(*_FETCH, *depth, "origin", commit)
 
 
 def _fetch_commits(revision: Commit) -> bool:
