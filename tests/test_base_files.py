@@ -19,6 +19,7 @@ def laid_out(project, ref="HEAD~1"):
     layout = Layout(project.root.parent / "base")
     layout.check_out(Commit.find(project.root, ref))
     layout.share_ignored_files()
+    layout.isolate()
     return layout
 
 

@@ -17,9 +17,10 @@ from compile_gate.measure.commands import launch
 from compile_gate.measure.internals import dynamo, inductor
 from compile_gate.measure.observers.inputs import InputWatch
 from compile_gate.measure.suites import Suite
-from compile_gate.records import protocol
+from compile_gate.records import isolation, protocol
 from compile_gate.records.commands import RunCommand
 from compile_gate.records.errors import GateError
+from compile_gate.records.trees import Tree
 
 
 @dataclass
@@ -68,14 +69,23 @@ def _watching_inputs(request: protocol.Request) -> Iterator[None]:
         yield
 
 
+def _isolate(tree: Tree) -> None:
+    """Keep what another revision writes from reaching the working tree."""
+    if tree.isolation:
+        isolation.enter(tree.isolation)
+        os.environ["PWD"] = tree.root  # scripts build paths from it
+
+
 def _answer(request: protocol.Request, announce: Callable[[str], None]) -> object:
     if isinstance(request, protocol.Inspect):
         return machine.inspect(request)
     if isinstance(request, RunCommand):
+        _isolate(request.tree)
         return launch.run(request)
     if isinstance(request, protocol.OpenStore):
         return ranks.open_store()
     if isinstance(request, protocol.Load):
+        _isolate(request.tree)
         _held.inputs = InputWatch() if request.watch_inputs else None
         with _watching_inputs(request):
             _held.suite = Suite(request)

@@ -10,3 +10,4 @@ class Tree(Record):
     pythonpath: tuple[str, ...] = ()
     top: str | None = None
     instead_of: str | None = None
+    isolation: str | None = None  # the file of the `Isolation` that keeps that revision's writes from the working tree

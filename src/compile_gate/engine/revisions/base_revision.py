@@ -17,6 +17,7 @@ from compile_gate.records.cases import CaseSpec
 from compile_gate.records.config import Config
 from compile_gate.records.errors import GateError, UsageError
 from compile_gate.records.inputs import Inputs
+from compile_gate.records.isolation import isolated_command
 from compile_gate.records.project import CONFIG_FILES, Project, find_suites, parse_config
 from compile_gate.records.protocol import Load, Refusal
 from compile_gate.records.trees import Tree
@@ -29,7 +30,8 @@ class BaseRevision:
 
     def __init__(self, workspace: Workspace, revision: Commit, store: Store, folder: str = "base") -> None:
         self._workspace, self.revision, self._store = workspace, revision, store
-        self._layout = Layout(workspace.scratch / folder)
+        self._layout = Layout(workspace.scratch / folder, (workspace.scratch, workspace.cache.folder))
+        self._isolation: str | None = None
         self._root = self._layout.folder / workspace.project.root.relative_to(revision.top)
         self._lock = threading.RLock()
         self._outcomes: dict[str, Any] = {}
@@ -81,23 +83,33 @@ class BaseRevision:
         workspace, config = self._workspace, self._workspace.project.config
         with workspace.heartbeat.watched(lambda: "laying out and building the base revision"):
             self._layout.check_out(self.revision)
-            # The build comes first, or it would write through the links into the working tree.
+            # The build comes first, or it would take the working tree's products for its own.
             if config.build_base and self._root.is_dir():
-                products.build(config.build_base, self._root, config.timeout / 1e6, workspace.stop)
+                command = isolated_command(self._layout.isolate(), config.build_base)
+                products.build(command, self._root, config.timeout / 1e6, workspace.stop)
             self._layout.share_ignored_files()
+            self._isolation = self._layout.isolate()
 
     def _request(self, suite_file: str) -> Load:
         pythonpath, top = self._workspace.project.config.pythonpath, str(self._layout.folder)
-        tree = Tree(root=str(self._root), pythonpath=pythonpath, top=top, instead_of=str(self.revision.top))
+        instead_of = str(self.revision.top)
+        tree = Tree(
+            root=str(self._root), pythonpath=pythonpath, top=top, instead_of=instead_of, isolation=self._isolation
+        )
         params, commands = self._workspace.options.params, self._project.commands(suite_file)
         return Load(tree=tree, suite_file=suite_file, params=params, watch_inputs=True, commands=commands)
+
+    def _is_in_ignored_folder(self, path: Path) -> bool:
+        """Whether it lies in a folder that came from the working tree, such as `build/`."""
+        return not set(self._layout.mirror.folders.values()).isdisjoint(path.parents)
 
     def suites(self) -> list[str]:
         """The suite files that its own config names, and that config if it has commands."""
         self._once("", self._lay_out)
         paths = [path for each in self.config.paths if (path := self._root / each).exists()]
         commands = [self._project.commands_file] if self.config.commands else []
-        return [*(find_suites(self._project, paths) if paths else []), *commands]
+        suites = find_suites(self._project, paths) if paths else []
+        return [*(suite for suite in suites if not self._is_in_ignored_folder(self._root / suite)), *commands]
 
     def cases_in(self, suite_file: str) -> dict[str, CaseSpec]:
         self._once("", self._lay_out)
@@ -109,7 +121,8 @@ class BaseRevision:
         if any(spec.id == case_id for spec in self._project.commands(self._project.commands_file)):
             return self._project.commands_file
         name = f"gate_{case_id.partition('/')[0]}.py"
-        places = itertools.chain([(self._root / beside).with_name(name)], self._root.rglob("gate_*.py"))
+        elsewhere = itertools.filterfalse(self._is_in_ignored_folder, self._root.rglob("gate_*.py"))
+        places = itertools.chain([(self._root / beside).with_name(name)], elsewhere)
         return next(
             (str(path.relative_to(self._root)) for path in places if path.name == name and path.is_file()), None
         )
@@ -129,4 +142,8 @@ class BaseRevision:
     def hint(self) -> str:
         """What may be behind a case that raises here."""
         count = len(self._layout.lacking)
-        return f" For {count} of its files in Git LFS, this clone has only the pointer." if count else ""
+        if count:
+            return f" For {count} of its files in Git LFS, this clone has only the pointer."
+        if self._isolation and self._layout.mirror.withheld:
+            return f" {products.withheld(self._layout.mirror.withheld, self._layout)}"
+        return ""

@@ -27,6 +27,7 @@ _SHOWN = 3
 def build(command: Sequence[str], folder: Path, timeout_s: float, stop: threading.Event) -> None:
     """Run the project's command, with the gate's own Python first on the path."""
     environment, log = without_secrets(), Log()
+    environment["PWD"] = str(folder)
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment.get("PATH", os.defpath)])
     try:
         process = subprocess.Popen(
@@ -64,6 +65,14 @@ def _some(paths: Iterable[Path], top: Path) -> str:
     return listed([*map(quote, names[:_SHOWN]), *([f"{len(names) - _SHOWN} more"] if names[_SHOWN:] else [])])
 
 
+def withheld(paths: Iterable[Path], layout: Layout) -> str:
+    """Say why the base lacks these files of the working tree's."""
+    return (
+        f"It was not given {_some(paths, layout.folder)}: too large to copy, and this system cannot keep it from "
+        "writing there. Mount such data read-only, or name it by an absolute path."
+    )
+
+
 def doubt(layout: Layout, top: Path, changed: Mapping[Path, str], inputs: Inputs) -> str:
     """Why a worker of the base that read `inputs` may not have run the base's own work; or nothing.
 
@@ -72,7 +81,10 @@ def doubt(layout: Layout, top: Path, changed: Mapping[Path, str], inputs: Inputs
     read = {Path(file) for file in (*inputs.sources, *inputs.files) if not is_installed(file)}
     if pointers := read & layout.lacking:
         return f"It read {_some(pointers, layout.folder)}, of which this clone has only the pointer into Git LFS."
-    code = {path.resolve() for path in read if _named(path, _CODE) and not _named(path, _VERSION_STAMPS)}
+    if missed := layout.mirror.withheld & {place for path in read for place in (path, *path.parents)}:
+        return withheld(missed, layout)
+    loaded = (path.resolve() for path in read if _named(path, _CODE) and not _named(path, _VERSION_STAMPS))
+    code = {layout.mirror.originals.get(path, path) for path in loaded}
     not_pythons_own = (path for path in code if not path.is_relative_to(Path(sys.prefix).resolve()))
     borrowed = [path for path in not_pythons_own if not layout.shared.isdisjoint((path, *path.parents))]
     imported = {top / os.path.relpath(file, layout.folder) for file in inputs.sources}

@@ -1,0 +1,164 @@
+"""Turning a laid-out revision's links into folders and copies of its own, so that its writes stay with it."""
+
+import os
+import shutil
+import sys
+from collections import deque
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from compile_gate.records import isolation
+
+# Making this many entries takes about a second. A folder that would exceed it stays one link.
+_MAX_ENTRIES = 10_000
+# Copying a GiB takes about two seconds. Under an overlay a copy protects nothing more, so only small files get one.
+_MAX_COPIED_BYTES, _MAX_COPIED_BYTES_UNDER_OVERLAY = 2**30, 2**26
+
+
+def _is_environment(folder: Path) -> bool:
+    return any(os.path.lexists(folder / sign) for sign in ("pyvenv.cfg", "conda-meta"))
+
+
+def _is_read_only(path: Path) -> bool:
+    """Whether this user can write neither to a file, nor anywhere in a folder."""
+    if path.is_dir():
+        return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+    return not os.access(path, os.W_OK)
+
+
+def _repoint(link: Path, target: Path) -> None:
+    link.unlink()
+    link.symlink_to(target)
+
+
+class Mirror:
+    """The links that lead out of `folder`, which is a checkout that stands for `working_tree`.
+
+    Folders become real ones, and files are copied, the smallest first. What is too large for that stays a link, and
+    Linux is asked to protect its target. If it cannot, the link is withheld.
+    """
+
+    def __init__(self, folder: Path, working_tree: Path, writable: Sequence[Path] = ()) -> None:
+        self._folder, self._working_tree, self._writable = folder, working_tree, (folder, *writable)
+        self._changes = folder.with_name(f"{folder.name}-changes")
+        self._protected = {working_tree}
+        self._entries = self._copied_bytes = 0
+        self.folders: dict[Path, Path] = {}  # the real folder that stands for each original
+        self.originals: dict[Path, Path] = {}  # the original of each copy
+        self.linked: dict[Path, Path] = {}  # the target of each link that is left
+        self.withheld: set[Path] = set()
+
+    def _own_version(self, link: Path, target: Path) -> Path | None:
+        """Return another place in the checkout that already stands for a link's target, if there is one."""
+        if target.is_relative_to(self._working_tree):
+            counterpart = self._folder / target.relative_to(self._working_tree)
+            if counterpart != link and os.path.lexists(counterpart):
+                return counterpart
+        return self.folders.get(target)
+
+    def _is_whole_system_path(self, target: Path) -> bool:
+        """Whether a link to it is as good as an absolute path: a device, or a folder such as /tmp or the home."""
+        if target.is_relative_to(self._working_tree):
+            return False
+        if target.is_dir():
+            return self._working_tree.is_relative_to(target) or self._folder.is_relative_to(target)
+        return not target.is_file()
+
+    def _cut(self, link: Path) -> None:
+        """Point a link at an absent file of the revision's own: it can be written, and reading it first fails."""
+        self._entries += 1
+        _repoint(link, self._changes / f"absent-{self._entries}")
+
+    def _names_in(self, folder: Path) -> list[str] | None:
+        """Return a folder's entries, or None if it is to stay one link."""
+        if _is_environment(folder) or self._folder.is_relative_to(folder) or not os.access(folder, os.R_OK | os.X_OK):
+            return None
+        names: list[str] = []
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if self._entries + len(names) >= _MAX_ENTRIES:
+                    return None
+                names.append(entry.name)
+        return sorted(name for name in names if name != "__pycache__")
+
+    def _expand(self, link: Path, target: Path) -> list[Path]:
+        """Replace a link to a folder by a folder of links, and return those."""
+        if self._protected.isdisjoint((target, *target.parents)):
+            self._protected.add(target)
+        names = self._names_in(target)
+        if names is None:
+            self.linked[link] = target
+            return []
+        link.unlink()
+        link.mkdir()
+        for name in names:
+            (link / name).symlink_to(target / name)
+        self.folders[target] = link
+        self._entries += len(names)
+        return [link / name for name in names]
+
+    def _follow(self, links: Iterable[Path]) -> dict[Path, int]:
+        """Expand folders, the outermost first. Returns the links to files, with their sizes."""
+        waiting, sizes = deque(links), {}
+        while waiting:
+            link = waiting.popleft()
+            target = Path(os.path.realpath(link))
+            if target.is_relative_to(self._folder):
+                continue
+            if own_version := self._own_version(link, target):
+                _repoint(link, own_version)
+            elif not os.path.exists(target):  # noqa: PTH110
+                self._cut(link)
+            elif self._is_whole_system_path(target):
+                continue
+            elif target.is_dir():
+                waiting += self._expand(link, target)
+            else:
+                self.linked[link] = target
+                if target.is_file():
+                    sizes[link] = target.stat().st_size
+        return sizes
+
+    def _copy(self, sizes: dict[Path, int], max_bytes: int) -> None:
+        copy = self._changes / "copy"
+        for link in sorted(sizes, key=sizes.__getitem__):
+            if self._copied_bytes + sizes[link] > max_bytes:
+                return
+            try:
+                shutil.copy2(self.linked[link], copy)
+            except OSError:  # it is unreadable, or the disk is full
+                copy.unlink(missing_ok=True)
+                continue
+            copy.replace(link)
+            self.originals[link] = self.linked.pop(link)
+            self._copied_bytes += sizes[link]
+
+    def _withhold_writable_links(self) -> None:
+        """A Python environment stays, since a command may need it in order to start."""
+        for link, target in list(self.linked.items()):
+            if not _is_environment(target) and not _is_read_only(target):
+                self._cut(link)
+                self.withheld.add(link)
+                del self.linked[link]
+
+    def _isolation(self, targets: set[Path], *, use_mounts: bool, required: bool) -> isolation.Isolation:
+        return isolation.Isolation(
+            protected=sorted(str(path) for path in targets if targets.isdisjoint(path.parents)),
+            writable=[str(path.resolve()) for path in self._writable if path.exists()],
+            changes=str(self._changes),
+            python_prefix=str(Path(sys.prefix).resolve()),
+            use_mounts=use_mounts,
+            required=required,
+        )
+
+    def detach(self, links: Iterable[Path]) -> str:
+        """Take these links in. Returns the file of the `Isolation` that the revision's processes must enter."""
+        self._changes.mkdir(exist_ok=True)
+        sizes = self._follow(links)
+        method = isolation.best_method(self._isolation(self._protected, use_mounts=True, required=False))
+        self._copy(sizes, _MAX_COPIED_BYTES_UNDER_OVERLAY if method == "overlay" else _MAX_COPIED_BYTES)
+        if method == "none":
+            self._withhold_writable_links()
+        use_mounts, required = method in ("overlay", "read-only"), method != "none" and bool(self.linked)
+        targets = {*self._protected, *self.linked.values()}
+        return self._isolation(targets, use_mounts=use_mounts, required=required).save()
