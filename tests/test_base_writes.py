@@ -9,8 +9,10 @@ from support import Project
 from compile_gate.engine.revisions import mirror, products
 from compile_gate.engine.revisions.git import Commit
 from compile_gate.engine.revisions.layout import Layout
+from compile_gate.measure import redirect
 from compile_gate.records import isolation
 from compile_gate.records.inputs import Inputs
+from compile_gate.records.trees import Tree
 
 LARGE = "x" * 100  # beyond the bound that `base` sets
 SMALL_WRITES = [
@@ -133,6 +135,23 @@ def test_the_base_reads_large_data_or_else_cannot_acquit(user, base, name, text)
 
 def test_the_base_may_write_outside_the_project(base):
     assert base.run('f=$(mktemp) && echo base > "$f" && cat "$f" && rm "$f"').stdout == "base\n"
+
+
+def test_generated_code_in_a_cache_inside_the_working_tree_is_not_the_working_trees(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "project/cache"))
+    tree = Tree(root=str(tmp_path / "base"), top=str(tmp_path / "base"), instead_of=str(tmp_path / "project"))
+    moved = [redirect.moved(str(tmp_path / "project" / name), tree) for name in ("cache/kernel.so", "model.py")]
+    assert moved == [None, str(tmp_path / "base/model.py")]
+
+
+def test_generated_code_in_an_ignored_cache_is_no_reason_for_doubt(user, tmp_path):
+    top = user.root / "project"
+    kernel = Project(top).write("out/cache/kernel.so", "")
+    layout = Layout(tmp_path / "base", writable=[kernel.parent])
+    layout.check_out(Commit.find(top, "HEAD"))
+    layout.share_ignored_files()
+    layout.isolate()
+    assert not products.doubt(layout, top, {top / "kernel.cu": "M"}, Inputs(files=(str(kernel),)))
 
 
 SCRIPT = """

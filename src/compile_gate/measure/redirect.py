@@ -18,6 +18,9 @@ def moved(path: str, tree: Tree) -> str | None:
     real = Path(path).resolve()
     if Path(path).is_relative_to(tree.top) or not real.is_relative_to(tree.instead_of):
         return None
+    generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    if generated and real.is_relative_to(Path(generated).resolve()):  # CI often keeps the cache in the checkout
+        return None
     if real.is_relative_to(Path(sys.prefix).resolve()) and Path(sys.prefix).resolve().is_relative_to(tree.instead_of):
         return None
     return str(Path(tree.top, real.relative_to(tree.instead_of)))

@@ -61,10 +61,12 @@ def _after_building(suite: Suite, built: protocol.Built) -> protocol.Built:
 def _watching_inputs(request: protocol.Request) -> Iterator[None]:
     """The import, the factory, and the eager build's passes. A compiled pass reads the compiler's own files."""
     in_eager_build = not _held.compiles and isinstance(request, (protocol.Prepare, protocol.RunPass))
+    if _held.inputs and (_held.compiles or isinstance(request, protocol.Finish)):
+        _held.inputs.stop_following_threads()
     with ExitStack() as stack:
         if _held.inputs and (in_eager_build or isinstance(request, (protocol.Load, protocol.Prepare))):
             stack.enter_context(_held.inputs.watching(lookups=not _held.compiles))
-        if _held.inputs and in_eager_build:
+        if _held.inputs and (in_eager_build or isinstance(request, protocol.Load)):
             stack.enter_context(_held.inputs.noting_functions())
         yield
 

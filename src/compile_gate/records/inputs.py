@@ -16,6 +16,7 @@ class Inputs(Record):
     folders: tuple[str, ...] = ()  # whose entries were listed
     module_folders: tuple[str, ...] = ()  # in which Python looked for modules
     variables: tuple[str, ...] = ()  # of the environment
+    scanned: tuple[str, ...] = ()  # the files whose code may go through the whole environment
     unseen: tuple[str, ...] = ()  # the ways in which it may have read more, such as through another program
 
 

@@ -161,7 +161,7 @@ def _protect_with_landlock(isolation: Isolation) -> None:
 
 
 def enter(file: str) -> None:
-    """Apply a saved `Isolation` to this thread, and to all threads and processes that it starts. It cannot be undone."""
+    """Apply a saved `Isolation` for good: to this thread, and to all threads and processes that it starts."""
     isolation = Isolation.load(file)
     if isolation.use_mounts:
         with suppress(OSError):  # without root, a process that already has threads gets no namespace

@@ -15,7 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from compile_gate.engine.cache import Cache, digest
-from compile_gate.engine.reuse.outlines import Outline, outline_of, unused
+from compile_gate.engine.reuse import environment
+from compile_gate.engine.reuse.outlines import Outline, may_scan_environment, outline_of, unused
 from compile_gate.engine.workers.device import cores
 from compile_gate.records.files import adapter
 from compile_gate.records.inputs import Inputs, is_installed
@@ -56,6 +57,7 @@ class Fingerprints:
         self._outlines: dict[str, Outline | None] = {}
         self._ignored, self._began_ns = (*_NOT_FILES, *(f"{folder}{os.sep}" for folder in ignored)), began_ns
         self._files: dict[str, tuple[str, frozenset[str]]] = {}
+        self._picked: dict[str, set[str]] = {}
 
     def _look_at(self, path: str) -> tuple[str, frozenset[str]]:
         """Its state, and the names of the variables that it mentions if it is a source of the user's."""
@@ -103,9 +105,13 @@ class Fingerprints:
         # Without a function that ran, as for a suite's list of cases, nothing shows what is used.
         outlines = {path: outline for path in inputs.sources if inputs.ran and (outline := self._outline(path))}
         idle = unused(outlines, inputs.ran) - set(inputs.files)
+        scanned = set(inputs.scanned)
+        if scanned or may_scan_environment(outlines, inputs.ran):
+            scanned.update(inputs.sources)  # any of them may pick a variable from a copy
         return dataclasses.replace(
             inputs,
             files=kept({*inputs.files, *inputs.sources} - idle),
+            scanned=tuple(sorted(scanned)),
             sources=kept(idle),
             ran=(),
             folders=kept(inputs.folders),
@@ -118,10 +124,17 @@ class Fingerprints:
             name for name in _entries(folder) if name.endswith(suffixes) or Path(folder, name, "__init__.py").exists()
         ]
 
+    def _picked_by(self, path: str) -> set[str]:
+        if path not in self._picked:
+            self._picked[path] = environment.picked_by(Path(path))
+        return self._picked[path]
+
     def of(self, inputs: Inputs) -> str:
         """A variable also counts if a source only names it, since code that Dynamo traces reads it unseen."""
         files = {path: self.of_file(path) for path in inputs.files}
         variables = set(inputs.variables).union(*(self._files[path][1] for path in files))
+        if inputs.scanned:
+            variables.update(environment.lasting_names(), *map(self._picked_by, inputs.scanned))
         outlines = {path: self._outline(path) for path in inputs.sources}
         return digest(
             files,

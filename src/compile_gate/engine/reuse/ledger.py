@@ -124,7 +124,9 @@ class Ledger:
     def suite(self, request: Load) -> Loaded:
         def load() -> tuple[Loaded, Inputs | None]:
             loaded = self._workspace.launcher.load(request)
-            return dataclasses.replace(loaded, inputs=None), loaded.inputs
+            # The list of cases depends on decorators and lines too, so every source counts whole.
+            inputs = loaded.inputs and dataclasses.replace(loaded.inputs, ran=())
+            return dataclasses.replace(loaded, inputs=None), inputs
 
         return self._remembered(Loaded, load, "suite", request.suite_file)
 

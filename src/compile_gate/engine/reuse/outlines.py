@@ -17,6 +17,9 @@ _INERT_DECORATORS = {
     *("case", "dataclass", "property", "setter", "cached_property", "staticmethod", "classmethod", "abstractmethod"),
     *("overload", "override", "cache", "lru_cache", "contextmanager", "no_grad", "inference_mode", "disable"),
 }
+_ENVIRONMENTS = ("environ", "environb")
+_METHODS_FOR_ONE_NAME = ("get", "pop", "setdefault", "update")
+_SCAN = "<scan of the environment>"  # it stands among the names that code mentions
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -35,8 +38,24 @@ class Outline(Record):
     definitions: tuple[Definition, ...]
 
 
+def _may_scan_environment(tree: ast.AST) -> bool:
+    """Whether the code uses `os.environ` for anything but single variables."""
+    uses, for_one_name = set(), set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(id=name) | ast.Attribute(attr=name) if name in _ENVIRONMENTS:
+                uses.add(node)
+            case ast.Attribute(value=table, attr=method) if method in _METHODS_FOR_ONE_NAME:
+                for_one_name.add(table)
+            case ast.Subscript(value=table) | ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[table]):
+                for_one_name.add(table)
+    return not uses <= for_one_name
+
+
 def _mentions(tree: ast.AST, *, strings: bool) -> Iterator[str]:
     """An import alone uses nothing. One under another name does, since that name is not followed."""
+    if _may_scan_environment(tree):
+        yield _SCAN
     for node in ast.walk(tree):
         match node:
             case ast.Name(id=name) | ast.Attribute(attr=name) | ast.alias(name=name, asname=str()):
@@ -81,8 +100,8 @@ def outline_of(source: bytes) -> Outline | None:
     return Outline(on_import=digest(ast.dump(tree)), mentions=mentions, definitions=tuple(definitions))
 
 
-def unused(outlines: Mapping[str, Outline], ran: Iterable[tuple[str, int]]) -> set[str]:
-    """The files that were only imported. `ran` holds the file and first line of each function that ran."""
+def _reached(outlines: Mapping[str, Outline], ran: Iterable[tuple[str, int]]) -> tuple[set[str], set[str]]:
+    """Return the files with code that may run, and the names that such code mentions."""
     by_name: dict[str, list[tuple[str, Definition]]] = defaultdict(list)
     for file, outline in outlines.items():
         for definition in outline.definitions:
@@ -92,8 +111,23 @@ def unused(outlines: Mapping[str, Outline], ran: Iterable[tuple[str, int]]) -> s
         used.add(file)
         for definition in outlines[file].definitions if file in outlines else ():
             waiting += definition.mentions if definition.first_line <= line <= definition.last_line else ()
+    names = set()
     while waiting:
-        for file, definition in by_name.pop(waiting.pop(), ()):
+        name = waiting.pop()
+        names.add(name)
+        for file, definition in by_name.pop(name, ()):
             used.add(file)
             waiting += definition.mentions
+    return used, names
+
+
+def unused(outlines: Mapping[str, Outline], ran: Iterable[tuple[str, int]]) -> set[str]:
+    """The files that were only imported. `ran` holds the file and first line of each function that ran."""
+    used, _ = _reached(outlines, ran)
     return outlines.keys() - used
+
+
+def may_scan_environment(outlines: Mapping[str, Outline], ran: Iterable[tuple[str, int]]) -> bool:
+    """Whether code that may run scans the environment. This covers the compiled build, in which no hook watches."""
+    _, names = _reached(outlines, ran)
+    return _SCAN in names

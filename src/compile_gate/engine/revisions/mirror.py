@@ -9,9 +9,9 @@ from pathlib import Path
 
 from compile_gate.records import isolation
 
-# Making this many entries takes about a second. A folder that would exceed it stays one link.
+# Making this many entries takes a few seconds. A folder that would exceed it stays one link.
 _MAX_ENTRIES = 10_000
-# Copying a GiB takes about two seconds. Under an overlay a copy protects nothing more, so only small files get one.
+# Copying a GiB takes a few seconds. Under an overlay a copy protects nothing more, so only small files get one.
 _MAX_COPIED_BYTES, _MAX_COPIED_BYTES_UNDER_OVERLAY = 2**30, 2**26
 
 
@@ -56,8 +56,10 @@ class Mirror:
                 return counterpart
         return self.folders.get(target)
 
-    def _is_whole_system_path(self, target: Path) -> bool:
-        """Whether a link to it is as good as an absolute path: a device, or a folder such as /tmp or the home."""
+    def _is_no_part_of_the_project(self, target: Path) -> bool:
+        """Whether a link to it stays as it is: a device, the gate's cache, or a folder such as /tmp or the home."""
+        if any(target == path.resolve() for path in self._writable):
+            return True
         if target.is_relative_to(self._working_tree):
             return False
         if target.is_dir():
@@ -109,7 +111,7 @@ class Mirror:
                 _repoint(link, own_version)
             elif not os.path.exists(target):  # noqa: PTH110
                 self._cut(link)
-            elif self._is_whole_system_path(target):
+            elif self._is_no_part_of_the_project(target):
                 continue
             elif target.is_dir():
                 waiting += self._expand(link, target)

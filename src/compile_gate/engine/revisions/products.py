@@ -85,8 +85,9 @@ def doubt(layout: Layout, top: Path, changed: Mapping[Path, str], inputs: Inputs
         return withheld(missed, layout)
     loaded = (path.resolve() for path in read if _named(path, _CODE) and not _named(path, _VERSION_STAMPS))
     code = {layout.mirror.originals.get(path, path) for path in loaded}
-    not_pythons_own = (path for path in code if not path.is_relative_to(Path(sys.prefix).resolve()))
-    borrowed = [path for path in not_pythons_own if not layout.shared.isdisjoint((path, *path.parents))]
+    not_built = {folder.resolve() for folder in (Path(sys.prefix), *layout.writable)}  # Python's, and the gate's cache
+    built = (path for path in code if not_built.isdisjoint(path.parents))
+    borrowed = [path for path in built if not layout.shared.isdisjoint((path, *path.parents))]
     imported = {top / os.path.relpath(file, layout.folder) for file in inputs.sources}
     sources = [
         path

@@ -3,15 +3,17 @@
 import cProfile
 import functools
 import inspect
+import multiprocessing.process
 import operator
 import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from compile_gate.measure import frames
@@ -21,15 +23,29 @@ from compile_gate.records.inputs import Inputs, is_installed
 
 _LISTING = ("os.listdir", "os.scandir")
 _RUNNING = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
-_EVENTS = frozenset({"open", "socket.connect", "sqlite3.connect", *_LISTING, *_RUNNING})
+_EVENTS = frozenset({"open", "socket.connect", "sqlite3.connect", "os.fork", *_LISTING, *_RUNNING})
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")  # they are part of the code around them
+_OTHER_PROCESS = "it started another Python process"
+
+
+def _is_standard_library(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and not is_installed(file)
+
+
+def _calling_line() -> tuple[str, int]:
+    """Return the file and line of the nearest caller outside this module and the standard library."""
+    frame = sys._getframe()
+    while frame.f_back and (frame.f_code.co_filename == __file__ or _is_standard_library(frame.f_code.co_filename)):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def _asked_by_the_user(callers: list[str]) -> bool:
     """Whether the nearest caller outside the standard library is the project's own code."""
     if callers and "importlib" in callers[0]:
         return False
-    outside = (file for file in callers if is_installed(file) or not file.startswith(_STANDARD_LIBRARY))
+    outside = (file for file in callers if not _is_standard_library(file))
     return not frames.is_library(next(outside, "<"))
 
 
@@ -54,11 +70,28 @@ class InputWatch:
         self._heard: list[tuple[str, tuple[Any, ...], str, list[str]]] = []
         self._probed: set[str] = set()
         self._variables: set[str] = set()
+        self._scanned: set[str] = set()
+        self._unseen: set[str] = set()
+        self._ran_in_threads: set[CodeType] = set()
+        self._follows_threads = True
         self._profiler = cProfile.Profile(subcalls=False, builtins=False)
         # Between watches the hook is a function written in C, which costs the timed calls nothing to speak of.
         self._hook: Any = functools.partial(operator.is_)
         dynamo.never_compile(InputWatch._hear)
+        dynamo.never_compile(InputWatch._note_call)
         sys.addaudithook(self._hook)
+        threading.setprofile(self._note_call)  # cProfile sees only its own thread, and only between its start and end
+
+    def _note_call(self, frame: FrameType, event: str, _: object) -> None:
+        if not self._follows_threads:
+            sys.setprofile(None)
+        elif event == "call":
+            self._ran_in_threads.add(frame.f_code)
+
+    def stop_following_threads(self) -> None:
+        """Take the hook out of every thread, where it would slow compiles and timed calls down."""
+        self._follows_threads = False
+        threading.setprofile(None)
 
     def _hear(self, event: str, args: tuple[Any, ...]) -> None:
         if event in _EVENTS:
@@ -69,31 +102,52 @@ class InputWatch:
                 frame = frame.f_back
             self._heard.append((event, args[1:] if event == "socket.connect" else args, os.getcwd(), callers))  # noqa: PTH109
 
-    def _watch_lookups(self, undo: ExitStack) -> None:
-        environ: Any = type(os.environ)
-        stat, get, iterate = os.stat, environ.__getitem__, environ.__iter__
-        copying: set[str] = set()  # reading the whole environment, as for a child process, singles out no variable
+    def _watch_paths(self, undo: ExitStack) -> None:
+        stat = os.stat
 
         def watched_stat(path: Any, *args: Any, **kwargs: Any) -> os.stat_result:
             if isinstance(path, (str, os.PathLike)) and not kwargs.get("dir_fd"):
                 self._probed.add(os.path.abspath(os.fsdecode(path)))  # noqa: PTH100
             return stat(path, *args, **kwargs)
 
+        replace(undo, os, "stat", watched_stat)
+
+    def _watch_variables(self, undo: ExitStack) -> None:
+        """Note the variables that are read by name, and the files that scan them all. This covers `os.environb` too."""
+        environ: Any = type(os.environ)
+        get = environ.__getitem__
+        scanning_lines: set[tuple[str, int]] = set()
+
         def watched_get(table: Any, name: Any) -> Any:
-            if name in copying:
-                copying.discard(name)
-            elif isinstance(name, str):
-                self._variables.add(name)
+            # A scan reads each value by its name too, which singles out no variable.
+            if isinstance(name, (str, bytes)) and _calling_line() not in scanning_lines:
+                self._variables.add(os.fsdecode(name))
             return get(table, name)
 
-        def watched_iterate(table: Any) -> Iterator[Any]:
-            names = list(iterate(table))
-            copying.update(names)
-            return iter(names)
+        def watched(scan: Callable[[Any], object]) -> Callable[[Any], object]:
+            def watched_scan(table: Any) -> object:
+                file, line = _calling_line()
+                scanning_lines.add((file, line))
+                # torch and the gate copy the environment for child processes. Their settings count for every case.
+                if not frames.in_torch(file) and not file.startswith(frames.GATE):
+                    self._scanned.add(file)
+                return scan(table)
 
-        replace(undo, os, "stat", watched_stat)
+            return watched_scan
+
         replace(undo, environ, "__getitem__", watched_get)
-        replace(undo, environ, "__iter__", watched_iterate)
+        for method in ("__iter__", "__len__", "__repr__"):
+            replace(undo, environ, method, watched(getattr(environ, method)))
+
+    def _watch_processes(self, undo: ExitStack) -> None:
+        """Note a process that `multiprocessing` spawns, for which there is no audit event."""
+        start = multiprocessing.process.BaseProcess.start
+
+        def watched_start(process: Any) -> None:
+            self._unseen.add(_OTHER_PROCESS)
+            start(process)
+
+        replace(undo, multiprocessing.process.BaseProcess, "start", watched_start)
 
     @contextmanager
     def watching(self, *, lookups: bool) -> Iterator[None]:
@@ -102,7 +156,9 @@ class InputWatch:
             undo.callback(self._hook.__setstate__, (operator.is_, (), {}, None))
             self._hook.__setstate__((self._hear, (), {}, None))
             if lookups:
-                self._watch_lookups(undo)
+                self._watch_paths(undo)
+                self._watch_variables(undo)
+                self._watch_processes(undo)
             yield
 
     def noting_functions(self) -> cProfile.Profile:
@@ -115,12 +171,17 @@ class InputWatch:
         sources = set(code_files.sources)
         files = {*code_files.files, *self._probed} - sources
         called = (entry.code for entry in self._profiler.getstats() if isinstance(entry.code, CodeType))
-        functions = (code for code in (*called, *traced) if code.co_flags & inspect.CO_OPTIMIZED)
-        folders, unseen = set(), set()
+        ran = (*called, *traced, *self._ran_in_threads.copy())
+        functions = (
+            code for code in ran if code.co_flags & inspect.CO_OPTIMIZED and code.co_name not in _COMPREHENSIONS
+        )
+        folders, unseen = set(), set(self._unseen)
         searched = {entry for entry in sys.path_importer_cache if not is_installed(entry)}
         for event, args, cwd, callers in self._heard:
             if event == "socket.connect":
                 unseen |= {"it opened a network connection"} if isinstance(args[0], tuple) else set()
+            elif event == "os.fork":
+                unseen.add(_OTHER_PROCESS)
             elif event in _RUNNING:
                 unseen |= {"it ran another program"} if _asked_by_the_user(callers) else set()
             elif not isinstance(args[0], int):  # a descriptor was noted when it was opened
@@ -138,5 +199,6 @@ class InputWatch:
             folders=tuple(folders),
             module_folders=tuple(searched),
             variables=tuple(self._variables),
+            scanned=tuple(self._scanned),
             unseen=tuple(unseen),
         )

@@ -1,0 +1,46 @@
+"""Which variables count for a case that scans the whole environment."""
+
+import os
+import re
+from pathlib import Path
+
+from compile_gate.engine.workers.launcher import without_secrets
+from compile_gate.records.cases import matches
+
+# These only say which job, commit or terminal a run belongs to. They differ from run to run, so that a case which
+# counted them would never be reused. They are from each system's list of the variables that it sets.
+_PER_RUN = (
+    *("GITHUB_RUN_*", "GITHUB_SHA", "GITHUB_WORKFLOW_SHA", "GITHUB_WORKFLOW_REF", "GITHUB_REF", "GITHUB_REF_*"),
+    *("GITHUB_HEAD_REF", "GITHUB_BASE_REF", "GITHUB_ACTOR", "GITHUB_ACTOR_ID", "GITHUB_TRIGGERING_ACTOR"),
+    *("GITHUB_EVENT_NAME", "GITHUB_EVENT_PATH", "GITHUB_ACTION", "GITHUB_JOB"),
+    *("RUNNER_NAME", "RUNNER_TRACKING_ID", "RUNNER_TEMP"),
+    *("CI_JOB_*", "CI_PIPELINE_*", "CI_COMMIT_*", "CI_MERGE_REQUEST_*", "CI_CONCURRENT_*"),  # GitLab
+    *("BUILDKITE_BUILD_*", "BUILDKITE_JOB_ID", "BUILDKITE_STEP_ID", "BUILDKITE_COMMIT", "BUILDKITE_MESSAGE"),
+    *("BUILD_ID", "BUILD_NUMBER", "BUILD_TAG", "BUILD_URL", "BUILD_DISPLAY_NAME", "GIT_COMMIT"),  # Jenkins
+    *("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_TASK_PID", "INVOCATION_ID", "JOURNAL_STREAM", "SYSTEMD_EXEC_PID"),
+    *("SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "SSH_AUTH_SOCK", "TMUX", "TMUX_PANE", "WINDOWID", "XDG_SESSION_ID"),
+    *("HOSTNAME", "OLDPWD", "SHLVL", "_", "PYTEST_CURRENT_TEST"),
+)
+_WORD = re.compile(r"\w{2,}")
+# Such as "GITHUB_" or "CI_". Quoted words in lower case, such as "build", are too common to be taken for one.
+_QUOTED_PART = re.compile(r"""["']\^?([A-Z_]{3,}|[a-z_]+_(?=["']))""")
+
+
+def _is_per_run(name: str) -> bool:
+    return any(matches(pattern, name) for pattern in _PER_RUN)
+
+
+def lasting_names() -> set[str]:
+    """Return the variables that a worker gets, but for those that differ in every run."""
+    return {name for name in without_secrets() if not _is_per_run(name)}
+
+
+def picked_by(source: Path) -> set[str]:
+    """Return the per-run variables that a source may pick from a scan: by their name, or by a quoted part of it."""
+    try:
+        text = source.read_text(encoding="utf-8", errors="replace")
+    except OSError:  # it was generated, as by `exec`
+        return set()
+    words = set(_WORD.findall(text.upper()))
+    parts = {part.upper() for part in _QUOTED_PART.findall(text)}
+    return {name for name in filter(_is_per_run, os.environ) if name in words or any(part in name for part in parts)}
