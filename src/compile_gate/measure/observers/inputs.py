@@ -72,7 +72,7 @@ class InputWatch:
         self._variables: set[str] = set()
         self._scanned: set[str] = set()
         self._unseen: set[str] = set()
-        self._ran_in_threads: set[CodeType] = set()
+        self._ran_in_threads: dict[int, CodeType] = {}  # by id, since like functions of two files compare equal
         self._follows_threads = True
         self._profiler = cProfile.Profile(subcalls=False, builtins=False)
         # Between watches the hook is a function written in C, which costs the timed calls nothing to speak of.
@@ -86,7 +86,7 @@ class InputWatch:
         if not self._follows_threads:
             sys.setprofile(None)
         elif event == "call":
-            self._ran_in_threads.add(frame.f_code)
+            self._ran_in_threads[id(frame.f_code)] = frame.f_code
 
     def stop_following_threads(self) -> None:
         """Take the hook out of every thread, where it would slow compiles and timed calls down."""
@@ -171,7 +171,7 @@ class InputWatch:
         sources = set(code_files.sources)
         files = {*code_files.files, *self._probed} - sources
         called = (entry.code for entry in self._profiler.getstats() if isinstance(entry.code, CodeType))
-        ran = (*called, *traced, *self._ran_in_threads.copy())
+        ran = (*called, *traced, *self._ran_in_threads.copy().values())
         functions = (
             code for code in ran if code.co_flags & inspect.CO_OPTIMIZED and code.co_name not in _COMPREHENSIONS
         )
