@@ -17,6 +17,7 @@ from compile_gate.measure import frames, imports
 from compile_gate.measure.internals import inductor
 from compile_gate.measure.workload.driver import seed_everything
 from compile_gate.records.cases import CaseSpec, suite_name
+from compile_gate.records.masking import mask_labels, remember_parameters
 from compile_gate.records.protocol import Load, Loaded
 from compile_gate.records.record import Location
 from compile_gate.records.wording import suggest
@@ -73,6 +74,7 @@ class Suite:
         self.tree = request.tree
         self._request = request
         self._used: set[str] = set()
+        remember_parameters(request.params)
         path = Path(request.tree.root, request.suite_file)
         name = imports.enter(request.tree, path)
         seed_everything(0)
@@ -103,6 +105,7 @@ class Suite:
             else:
                 continue
             self._used.add(name)
+        axes = {name: mask_labels(axis) for name, axis in axes.items()}  # ids become the names of files
         code = inspect.unwrap(factory).__code__
         location = Location(file=frames.relative(code.co_filename), line=code.co_firstlineno)
         stem = f"{suite_name(Path(self._request.suite_file).name)}/{factory.__name__}"
