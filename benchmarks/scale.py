@@ -8,6 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from compile_gate.records.systems import max_rss_bytes
+
 SAMPLE = Path(__file__).parents[1] / "tests/samples/v1/results.json"
 
 
@@ -24,7 +26,7 @@ def run(*words: str) -> tuple[float, float]:
         seconds.append(time.perf_counter() - began)
         if os.waitstatus_to_exitcode(status) > 1:
             sys.exit(f"{' '.join(words)} failed")
-    return statistics.median(seconds), usage.ru_maxrss * 1024 / 1e6
+    return statistics.median(seconds), max_rss_bytes(usage.ru_maxrss) / 1e6
 
 
 def main() -> None:

@@ -117,8 +117,8 @@ def traps(tmp_path_factory):
 
         @case
         def compiles_on_the_eager_side(ctx):
-            torch.compiler.set_stance("default")
-            return Workload(torch.compile(lambda x: x + 1, backend="aot_eager"), [(x,)], self_compiled=True)
+            ahead = torch._inductor.compile(torch.fx.symbolic_trace(lambda x: (x @ x.mT,)), [x])
+            return Workload(ahead, [(x,)], self_compiled=True)
 
         @case(backend="aot_eager")
         def silences_logging(ctx):

@@ -1,6 +1,7 @@
 """The numbers that a command prints, step by step: beside eager's, and as a sketch for the baseline."""
 
 import math
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from compile_gate.records.checks import Closeness
@@ -9,6 +10,19 @@ from compile_gate.records.record import Record
 from compile_gate.records.values import Comparison, Difference, Place, Tally, WrongElements, rtol_of
 
 _LEAST_TOLERANCE = 1e-3  # as for `outputs`: there is no reference that could tell rounding from a smaller fault
+# In 1,000 steps of a small transformer in bfloat16, Inductor's loss came 1.3% from eager's and its gradient norm 4.9%.
+_MOST_TOLERANCE = 0.1
+# Near zero a relative tolerance allows nothing, so it also applies to this share of the series' size.
+_SHARE_OF_SIZE = 0.1
+# A placeholder such as `best=1e9` must not set that size. Up to 1 it stands, for a loss that falls to zero.
+_MOST_SIZE_IN_MEDIANS = 10
+# The last of two significant digits is worth at most a tenth of a number. A single digit, as in "0.0", excuses nothing.
+_MOST_RESOLUTION = 0.1
+# A number may be off by this many times the most that two runs differ by. Few numbers may agree by chance, so the
+# multiple is at least the second constant over their count squared. With simulated normal noise, correct code then
+# failed 0.3% of the time with one number, 0.03% with two, and about 0.01% or less with more.
+_NOISE_MULTIPLE = 10
+_NOISE_MULTIPLE_OF_ONE = 200
 _STORED_STEPS = 24
 
 
@@ -17,17 +31,49 @@ class Number(Record):
     resolution: float  # what its last printed digit is worth
 
 
+class Noise(Record):
+    """How far the numbers of one name may differ between two correct runs."""
+
+    distance: float = 0.0
+    in_length: bool = False  # the runs print different counts of them
+
+
 Series = Sequence[Number]
+Values = Mapping[str, Series]  # by name
 
 
-def _rms(series: Series) -> float:
-    finite = [each.value for each in series if math.isfinite(each.value)]
-    return math.hypot(*finite) / math.sqrt(len(finite) or 1)
+def _magnitudes(series: Series) -> list[float]:
+    return [abs(number.value) for number in series if math.isfinite(number.value)] or [0.0]
 
 
-def _differences(name: str, ours: Series, theirs: Series, dtype: str, rule: Closeness) -> Iterator[Difference]:
-    size, rtol = _rms(theirs), max(_LEAST_TOLERANCE, 2 * rtol_of(dtype))
-    if len(ours) != len(theirs):
+def _size(series: Series) -> float:
+    """Return the RMS, unless a few large numbers make it up."""
+    magnitudes = _magnitudes(series)
+    rms = math.hypot(*magnitudes) / math.sqrt(len(magnitudes))
+    return min(rms, max(1.0, _MOST_SIZE_IN_MEDIANS * statistics.median_low(magnitudes)))
+
+
+def _last_digit(compiled: Number, eager: Number, size: float) -> float:
+    """Return what printing may have added to their distance. Either run may have left zeros out at the end."""
+    most = _MOST_RESOLUTION * max(abs(eager.value), size)
+    printed = [number.resolution for number in (compiled, eager) if number.resolution]  # "1" may stand for "1.00"
+    return 1.01 * min(min(printed, default=0.0), most)
+
+
+def _rounding(step: int, eager: Number, size: float, dtype: str, rule: Closeness) -> float:
+    """Return what arithmetic may have added. Each run trains weights of its own, so it adds up from step to step."""
+    if rule.atol is not None or rule.rtol is not None:
+        return (rule.atol or 0) + (rule.rtol or 0) * abs(eager.value)
+    first_step = max(_LEAST_TOLERANCE, 2 * rtol_of(dtype))
+    tolerance = min(first_step * math.sqrt(step + 1), _MOST_TOLERANCE)
+    return tolerance * (abs(eager.value) + _SHARE_OF_SIZE * size)
+
+
+def _differences(
+    name: str, ours: Series, theirs: Series, dtype: str, rule: Closeness, noise: Noise
+) -> Iterator[Difference]:
+    size = _size(theirs)
+    if len(ours) != len(theirs) and not noise.in_length:
         place = Place(check="numerics", path=name, call=min(len(ours), len(theirs)), printed=True)
         forms = {"compiled_form" if len(ours) > len(theirs) else "eager_form": "a number"}
         yield Difference(place=place, kind="form", **forms)  # type: ignore[arg-type]
@@ -36,11 +82,8 @@ def _differences(name: str, ours: Series, theirs: Series, dtype: str, rule: Clos
         if not math.isfinite(compiled.value) and repr(compiled.value) == repr(eager.value):
             yield Difference(place=place, kind="nonfinite", compiled_nonfinite=1, eager_nonfinite=1)
             continue
-        # Each run trains weights of its own, so their roundings add up from step to step.
-        allowed = rtol * math.sqrt(step + 1) * (abs(eager.value) + 0.1 * size)
-        if rule.atol is not None or rule.rtol is not None:
-            allowed = (rule.atol or 0) + (rule.rtol or 0) * abs(eager.value)
-        if not math.isfinite(error) or error > allowed + 1.01 * max(compiled.resolution, eager.resolution):
+        allowed = _rounding(step, eager, size, dtype, rule) + _last_digit(compiled, eager, size) + noise.distance
+        if not math.isfinite(error) or error > allowed:
             elements = WrongElements(
                 dtype=dtype,
                 total=1,
@@ -56,13 +99,59 @@ def _differences(name: str, ours: Series, theirs: Series, dtype: str, rule: Clos
             yield Difference(place=place, kind="elements", elements=elements)
 
 
-def compare(ours: Mapping[str, Series], theirs: Mapping[str, Series], dtype: str, rule: Closeness) -> Comparison:
-    found = (_differences(name, ours.get(name, ()), theirs.get(name, ()), dtype, rule) for name in {**ours, **theirs})
+def compare(
+    ours: Values, theirs: Values, dtype: str, rule: Closeness, noise: Mapping[str, Noise] | None = None
+) -> Comparison:
+    """Compare a compiled run's numbers with eager's. The names in `noise` may differ by that much more."""
+    differences: list[Difference] = []
+    for name in {**ours, **theirs}:
+        own_noise = (noise or {}).get(name, Noise())
+        differences += _differences(name, ours.get(name, ()), theirs.get(name, ()), dtype, rule, own_noise)
     return Comparison(
         tallies={"numerics": Tally(compared=sum(map(len, theirs.values())))},
-        differences=tuple(sorted((each for part in found for each in part), key=lambda each: each.place.call or 0)),
+        differences=tuple(sorted(differences, key=lambda difference: difference.place.call or 0)),
         coarsest_dtype=dtype,
     )
+
+
+def differing_names(comparison: Comparison) -> set[str]:
+    """Return the names whose numbers differ. A NaN that both runs print is no difference between them."""
+    return {difference.place.path for difference in comparison.differences if difference.kind != "nonfinite"}
+
+
+def _noise_multiple(count: int) -> float:
+    return max(_NOISE_MULTIPLE, _NOISE_MULTIPLE_OF_ONE / max(count, 1) ** 2)
+
+
+def noise_of_eager(first: Values, second: Values, dtype: str, rule: Closeness) -> dict[str, Noise]:
+    """Return the noise of each name whose numbers two eager runs do not repeat."""
+    noise = {}
+    for name in differing_names(compare(second, first, dtype, rule)):
+        one, other = first.get(name, ()), second.get(name, ())
+        distances = [abs(a.value - b.value) for a, b in zip(one, other, strict=False)]
+        largest = max(filter(math.isfinite, distances), default=0.0)
+        noise[name] = Noise(distance=_noise_multiple(len(distances)) * largest, in_length=len(one) != len(other))
+    return noise
+
+
+def noise_of_other_draws(ours: Values, theirs: Values, of_eager: Mapping[str, Noise]) -> dict[str, Noise]:
+    """Add to eager's own noise what other random numbers may do: move a number by about its size in both runs."""
+    noise = {}
+    for name in {**ours, **theirs}:
+        compiled, eager = ours.get(name, ()), theirs.get(name, ())
+        largest = min(max(_magnitudes(compiled)), max(_magnitudes(eager)))
+        if not any(number.resolution for number in (*compiled, *eager)):
+            largest = max(largest, 1.0)  # a count may be zero by chance
+        distance = _noise_multiple(len(eager)) * largest + of_eager.get(name, Noise()).distance
+        noise[name] = Noise(distance=distance, in_length=True)
+    return noise
+
+
+def _resolution(series: Series) -> float:
+    """Return one resolution for all steps. That of a few large numbers, as in "1.2e+03", would excuse the rest."""
+    resolutions = [number.resolution for number in series if math.isfinite(number.value)] or [0.0]
+    for_most = max(min(resolutions), _MOST_RESOLUTION * statistics.median_low(_magnitudes(series)))
+    return min(max(resolutions), for_most, _MOST_RESOLUTION * _size(series))
 
 
 def _sketch(name: str, series: Series) -> OutputSketch:
@@ -72,10 +161,11 @@ def _sketch(name: str, series: Series) -> OutputSketch:
         path=name,
         dtype="float32",
         elements=len(series),
-        steps=tuple(each.value if math.isfinite(each.value) else 0.0 for each in kept),
-        resolution=max(each.resolution for each in kept),
+        steps=tuple(number.value if math.isfinite(number.value) else 0.0 for number in kept),
+        resolution=_resolution(kept),
     )
 
 
-def outputs(values: Mapping[str, Series], dtype: str) -> Outputs:
-    return Outputs(sketches=tuple(_sketch(*each) for each in values.items()), dtype=dtype, inputs=(), weights=())
+def outputs(values: Values, dtype: str) -> Outputs:
+    sketches = tuple(_sketch(name, series) for name, series in values.items())
+    return Outputs(sketches=sketches, dtype=dtype, inputs=(), weights=())

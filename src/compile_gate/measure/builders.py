@@ -9,7 +9,7 @@ import torch
 
 from compile_gate.declare import Workload
 from compile_gate.measure import exporting
-from compile_gate.measure.internals import inductor
+from compile_gate.measure.internals import cache_keys, caches, inductor, stance
 from compile_gate.measure.observers.attached import Observers
 from compile_gate.measure.suites import Case
 from compile_gate.measure.values.recording import file_of
@@ -19,13 +19,18 @@ from compile_gate.records.variants import RandomNumbers, Variant
 
 def enter(undo: ExitStack, variant: Variant) -> None:
     """Set torch up for the variant, before the factory runs."""
-    if not variant.compiled:
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
+    if variant.compiled:
+        caches.ignore_precompiled_frames(undo)
+        cache_keys.cover_extensions(undo)
+    else:
+        stance.force_eager(undo)
     if variant.random_numbers is RandomNumbers.ALIGNED:
         inductor.align_random_numbers(undo)
 
 
 def build(case: Case, request: Prepare, workload: Workload, observers: Observers) -> Callable[..., Any]:
+    if not request.variant.compiled and not case.spec.eager_only:
+        observers.dynamo.count_code_that_ignores_the_stance()
     if not request.variant.compiled or workload.self_compiled:
         return workload.fn
     if case.spec.compiler == "aoti":

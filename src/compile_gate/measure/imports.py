@@ -8,12 +8,13 @@ import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlparse
 
 from compile_gate.measure import distributions, frames, redirect
+from compile_gate.measure.internals import caches
 from compile_gate.records.commands import Modules
 from compile_gate.records.errors import GateError
 from compile_gate.records.inputs import is_installed
@@ -21,6 +22,7 @@ from compile_gate.records.trees import Tree
 from compile_gate.records.wording import quote
 
 _at_start = set(sys.modules)
+_scripts: list[str] = []
 _IMPORT = re.compile(r"\s*(?:import|from) (\w+)")
 _NEEDS_TORCH = re.compile(r"torch(?![\w-])(?!.*extra)")
 
@@ -43,6 +45,7 @@ def enter(tree: Tree, suite: Path) -> str:
     os.chdir(root)
     frames.set_root(root)
     _cache_only_installed_code()
+    caches.ignore_precompiled_frames(ExitStack())  # for good: `@torch.compile` loads them while a module is imported
     folder, parts = suite.parent, [suite.stem]
     while (folder / "__init__.py").exists() and folder.name.isidentifier():
         parts.insert(0, folder.name)
@@ -56,6 +59,12 @@ def enter(tree: Tree, suite: Path) -> str:
 def count_from(at_start: Collection[str]) -> None:
     """For a process that imported the user's code before the gate's."""
     _at_start.intersection_update(at_start)
+
+
+def note_the_script() -> None:
+    """Remember the file of `__main__`, which Python forgets before the process ends."""
+    if file := getattr(sys.modules["__main__"], "__file__", None):
+        _scripts.append(file)
 
 
 def _new_files() -> Iterator[tuple[str, str]]:
@@ -79,9 +88,8 @@ def _new_libraries() -> set[str]:
 
 def _named_by_the_user() -> set[str]:
     """The installed modules that the project's own loaded files import, and that were indeed imported."""
-    sources = (
-        linecache.getlines(file) for _, file in _new_files() if file.endswith(".py") and not frames.is_library(file)
-    )
+    loaded = [*_scripts, *(file for _, file in _new_files())]
+    sources = (linecache.getlines(file) for file in loaded if file.endswith(".py") and not frames.is_library(file))
     names = {found[1] for lines in sources for line in lines if "import" in line and (found := _IMPORT.match(line))}
     files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names - sys.stdlib_module_names}
     return {name for name, file in files.items() if file and frames.is_library(file)}

@@ -23,7 +23,7 @@ class RunCommand(Record):
 
 class CommandEnded(Record):
     code: int
-    packages: dict[str, str]
+    ignored_the_stance: bool  # it was forced eager, and ran compiled code all the same
 
 
 class Modules(Record):
@@ -37,5 +37,5 @@ class ProcessReport(Record):
     rank: int
     measurement: Measurement
     coarsest_dtype: str
-    modules: Modules
+    packages: dict[str, str]  # with their versions in the process's own Python
     inputs: Inputs | None

@@ -23,6 +23,11 @@ def require_posix(command: str) -> None:
         )
 
 
+def max_rss_bytes(ru_maxrss: int) -> int:
+    """Convert the peak resident size that `getrusage` gives: macOS counts bytes, and Linux KiB."""
+    return ru_maxrss if sys.platform == "darwin" else ru_maxrss * 2**10
+
+
 def kill_worker(pid: int) -> None:
     """On Linux, what it started falls to its server, which ends those one by one. Elsewhere its whole group goes."""
     for send in (os.kill,) if sys.platform == "linux" else (os.killpg, os.kill):  # it may not have a group yet

@@ -1,7 +1,7 @@
 """The life of a command's case: which runs it takes, and what is known after them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from compile_gate.engine.cases import conclusion
 from compile_gate.engine.cases.brief import Brief, of_base
@@ -21,7 +21,16 @@ from compile_gate.records.variants import ALIGNED, COMPILED, EAGER, Variant
 from compile_gate.records.wording import quote
 
 _OF_VALUES = ("numerics", "outputs")
-Values = list[Mapping[str, steps.Series]]  # by rank
+_NOISY = Missing(
+    check="numerics", reason="two eager runs print different numbers", fix="Seed all that the command draws from."
+)
+_NOT_EAGER = Missing(
+    check="numerics",
+    reason="the command runs code that was compiled ahead of time even when it is forced eager",
+    fix='To compare an AOTInductor package with its model, declare a case with `compiler="aoti"`.',
+)
+Values = list[steps.Values]  # by rank
+Noises = list[dict[str, steps.Noise]]  # by rank
 
 
 class _RunError(Exception):
@@ -38,6 +47,15 @@ def _values(run: Run, ranks: list[int]) -> Values:
     for name in run.command.values.keys() - {name for each in found for name in each}:
         raise GateError(f"the pattern of {quote(name)} matches nothing that the command prints")
     return found
+
+
+def _differ(ranks: list[Comparison]) -> bool:
+    return any(map(steps.differing_names, ranks))
+
+
+def _differ_by_nan_or_inf(ranks: list[Comparison]) -> bool:
+    differences = (difference for rank in ranks for difference in rank.differences)
+    return any(difference.elements and difference.elements.largest_error is None for difference in differences)
 
 
 def inputs_of(run: Run) -> Inputs:
@@ -67,24 +85,29 @@ class Plan:
                 self._ran(EAGER)
             raise
 
-    def _compare(self, ours: Values, theirs: Values, dtype: str) -> list[Comparison]:
-        return [steps.compare(*pair, dtype, self._brief.rules.numerics) for pair in zip(ours, theirs, strict=True)]
+    def _compare(self, ours: Values, theirs: Values, dtype: str, noise: Noises | None = None) -> list[Comparison]:
+        ranks = zip(ours, theirs, noise or [{}] * len(ours), strict=True)
+        return [steps.compare(own, eager, dtype, self._brief.rules.numerics, allowed) for own, eager, allowed in ranks]
 
-    def _beside_eager(self, run: Run, eager: Values) -> Comparison | None:
-        """None if eager does not repeat itself. Compiled code draws other random numbers, unless it is told not to."""
-
-        def differ(found: list[Comparison]) -> bool:
-            return any(each.kind != "nonfinite" for rank in found for each in rank.differences)
-
-        found = self._compare(_values(run, run.ranks), eager, _dtype(run))
-        is_finite = all(
-            each.elements.largest_error is not None for c in found for each in c.differences if each.elements
-        )
-        if differ(found) and is_finite:
-            found = self._compare(_values(self._ran(ALIGNED), run.ranks), eager, _dtype(run))
-            if differ(found) and differ(self._compare(_values(self._ran(EAGER), run.ranks), eager, _dtype(run))):
-                return None
-        return of_ranks(found)
+    def _beside_eager(self, run: Run, eager: Values) -> tuple[list[Comparison], bool]:
+        """Return each rank's comparison, and whether a second eager run printed other numbers than the first."""
+        compiled, dtype = _values(run, run.ranks), _dtype(run)
+        found = self._compare(compiled, eager, dtype)
+        if not _differ(found) or _differ_by_nan_or_inf(found):
+            return found, False
+        # Compiled code draws other random numbers than eager, unless it is told not to.
+        aligned = _values(self._ran(ALIGNED), run.ranks)
+        found, is_noisy = self._compare(aligned, eager, dtype), False
+        noise: Noises = [{} for _ in eager]
+        if _differ(found):
+            both_runs = zip(eager, _values(self._ran(EAGER), run.ranks), strict=True)
+            noise = [steps.noise_of_eager(*pair, dtype, self._brief.rules.numerics) for pair in both_runs]
+            found, is_noisy = self._compare(aligned, eager, dtype, noise), any(noise)
+        if _differ(found):
+            return found, is_noisy
+        # The aligned run is right, but it is other code than the user runs.
+        noise = [steps.noise_of_other_draws(*rank) for rank in zip(compiled, eager, noise, strict=True)]
+        return self._compare(compiled, eager, dtype, noise), is_noisy
 
     def _measured(self, run: Run, eager: Values | None, missing: tuple[Missing, ...] = ()) -> Measurement:
         spec, ranks = dataclasses.replace(self._brief.spec, command=run.command), []
@@ -98,16 +121,33 @@ class Plan:
             ranks.append(dataclasses.replace(now, definition=definition, outputs=outputs, missing=missing))
         return of_ranks(ranks)
 
+    def _with_eager(self, run: Run) -> tuple[Values | None, Comparison | None, tuple[Missing, ...]]:
+        """Return eager's numbers, the comparison with them, and what could not be measured."""
+        eager_run = self._ran(EAGER)
+        eager = _values(eager_run, run.ranks)
+        if "numerics" not in self._wanted:
+            return eager, None, ()
+        found, is_noisy = self._beside_eager(run, eager)
+        # Without a true and repeatable eager run, a difference still fails, but agreement proves nothing.
+        has_faults = any(rank.differences for rank in found)
+        missing = []
+        if is_noisy and not has_faults:
+            missing.append(_NOISY)
+        if eager_run.ignored_the_stance and not has_faults:
+            missing.append(_NOT_EAGER)
+        comparison = None if missing else of_ranks(found)
+        if is_noisy and "outputs" in self._wanted:
+            missing.append(dataclasses.replace(_NOISY, check="outputs"))
+        return None if is_noisy else eager, comparison, tuple(missing)
+
     def _of_the_change(self, known: Known, run: Run) -> Known:
         eager, comparison, missing = None, None, tuple[Missing, ...]()
         try:
-            eager = _values(self._ran(EAGER), run.ranks) if self._wanted else None
-            if eager and "numerics" in self._wanted and (comparison := self._beside_eager(run, eager)) is None:
-                reason, fix = "two eager runs print different numbers", "Seed all that the command draws from."
-                eager, missing = None, tuple(Missing(check=check, reason=reason, fix=fix) for check in self._wanted)
+            if self._wanted:
+                eager, comparison, missing = self._with_eager(run)
         except GateError as error:
             lost = (Missing(check=check, reason=str(error), blind=True, users_code=True) for check in self._wanted)
-            eager, missing = None, tuple(lost)
+            missing = tuple(lost)
         counted = {COMPILED: self._measured(run, eager, missing)}
         return dataclasses.replace(
             known, comparison=comparison, counted=counted, built={COMPILED: Built(packages=run.packages)}

@@ -35,9 +35,12 @@ def _series(name: str, texts: list[str]) -> Series:
 
     def resolution(number: Decimal) -> float:
         is_exact = not places or not math.isfinite(number)  # whole numbers are counts
-        return 0.0 if is_exact else float(Decimal(1).scaleb(max(places, number.adjusted() - digits + 1, -300)))
+        if is_exact:
+            return 0.0
+        last_place = places if number.is_zero() else max(places, number.adjusted() - digits + 1)
+        return float(Decimal(1).scaleb(max(last_place, -300)))
 
-    return [Number(value=float(each), resolution=resolution(each)) for each in numbers]
+    return [Number(value=float(number), resolution=resolution(number)) for number in numbers]
 
 
 class Printed:

@@ -39,6 +39,14 @@ def _anatomy(parts: Sequence[Anatomy]) -> Anatomy | None:
     return Anatomy(compiled_time=None, shares=(), breaks=tuple(breaks.values()), compiles=compiles) if parts else None
 
 
+def _with_own_versions(gate: Environment, own: Environment) -> Environment:
+    """Return the gate's hardware with the versions in the command's Python, which may be another."""
+    environment = dataclasses.replace(gate, torch=own.torch, python=own.python)
+    if own.cuda:
+        return dataclasses.replace(environment, triton=own.triton, cuda=own.cuda)
+    return environment
+
+
 def joined(parts: Sequence[Measurement], environment: Environment) -> Measurement:
     """Counts add up, an event stands once for its site, and the memory is that of the largest process."""
     if not parts:
@@ -50,9 +58,8 @@ def joined(parts: Sequence[Measurement], environment: Environment) -> Measuremen
     coverage, graphs = [each.coverage for each in parts if each.coverage], [e.cudagraphs for e in parts if e.cudagraphs]
     shapes, runs = [each.shapes for each in parts if each.shapes], sum(each.graph_runs for each in coverage)
     fallbacks = _once_for_each_site(each.fallbacks for each in parts)
-    own = parts[0].environment
     return Measurement(
-        environment=dataclasses.replace(environment, torch=own.torch, python=own.python),
+        environment=_with_own_versions(environment, parts[0].environment),
         fallbacks=tuple(each for each in fallbacks if each.kind != "nothing" or not runs),
         coverage=Coverage(graph_runs=runs, outside_ops=None, inside_ops=sum(e.inside_ops or 0 for e in coverage)),
         graph_breaks=_once_for_each_site(each.graph_breaks for each in parts),

@@ -28,7 +28,12 @@ class Run:
     command: CommandSpec
     reports: list[ProcessReport]
     printed: Printed
-    packages: dict[str, str]
+    ignored_the_stance: bool
+
+    @property
+    def packages(self) -> dict[str, str]:
+        """If processes have different versions of a package, the order of their ids must not pick one."""
+        return dict(sorted(package for report in self.reports for package in report.packages.items()))
 
     @property
     def ranks(self) -> list[int]:
@@ -98,7 +103,7 @@ class Runs:
             raise WorkerError(refusal, variant.label, log)
         texts = (file.read_bytes() for file in sorted(folder.glob("*.report")))
         reports = [adapter(ProcessReport).validate_python(json.loads(text)) for text in texts]
-        return Run(command, reports, printed, ended.packages)
+        return Run(command, reports, printed, ended.ignored_the_stance)
 
 
 def _refusal(ended: CommandEnded, folder: Path, printed: Printed, root: Path) -> Refusal | None:

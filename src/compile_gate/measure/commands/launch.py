@@ -8,9 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from compile_gate.measure import imports
 from compile_gate.measure.internals import entry_points
-from compile_gate.records.commands import CommandEnded, Modules, RunCommand
+from compile_gate.records.commands import CommandEnded, RunCommand
 from compile_gate.records.errors import GateError
 from compile_gate.records.variants import RandomNumbers
 from compile_gate.records.wording import quote
@@ -34,8 +33,7 @@ def run(request: RunCommand) -> CommandEnded:
     settings = {
         "package": str(here.parents[1]),
         "tree": dataclasses.asdict(request.tree),
-        "compiled_code": entry_points.COMPILED_CODE,
-        "stance": entry_points.STANCE,
+        "entry_points": entry_points.__file__,
         "eager": not request.variant.compiled,
         "aligned": request.variant.random_numbers is RandomNumbers.ALIGNED,
         **{name: getattr(request, name) for name in ("device", "seeded", "cold", "explaining")},
@@ -49,6 +47,4 @@ def run(request: RunCommand) -> CommandEnded:
             )
         except OSError as error:
             raise GateError(f"{quote(request.run[0])} cannot be run: {error.strerror}.") from None
-    # Looking up the packages' versions would take each process half a second, and this one has done it already.
-    used = [Modules(**json.loads(file.read_bytes())["modules"]) for file in folder.glob("*.report")]
-    return CommandEnded(code=code, packages={name: v for each in used for name, v in imports.packages(each).items()})
+    return CommandEnded(code=code, ignored_the_stance=(folder / "ignored-the-stance").exists())

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from compile_gate.measure import frames, imports, machine
-from compile_gate.measure.internals import compile_times, inductor
+from compile_gate.measure.internals import cache_keys, compile_times, inductor
 from compile_gate.measure.internals.dynamo import Message
 from compile_gate.measure.internals.patches import replace
 from compile_gate.measure.observers import breaks, compile_cost, cudagraphs, fallback, inputs, recompiles, shapes
@@ -21,6 +21,7 @@ from compile_gate.measure.observers.attached import Observers
 from compile_gate.records.commands import ProcessReport
 from compile_gate.records.errors import GateError
 from compile_gate.records.measurement import Anatomy, BreakCost, Coverage, Event, Measurement, Memory
+from compile_gate.records.systems import max_rss_bytes
 from compile_gate.records.trees import Tree
 from compile_gate.records.values import rtol_of
 
@@ -51,7 +52,7 @@ def _peak_on_the_host() -> int:
     """Linux's `ru_maxrss` would start from the parent's."""
     with suppress(OSError):
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return max_rss_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 class Observed:
@@ -64,7 +65,9 @@ class Observed:
         self._rank = torch.distributed.get_rank() if rank is None and in_a_group else rank or 0
         frames.set_root(Path(self._tree.root))
         imports.count_from(at_start)
+        imports.note_the_script()
         inductor.forget_shapes_between_runs()
+        cache_keys.cover_extensions(self._undo)
         if settings["aligned"]:
             inductor.align_random_numbers(self._undo)
         self._observers = Observers(self._undo, torch.device(settings["device"]), cold=settings["cold"], passive=True)
@@ -89,8 +92,9 @@ class Observed:
 
     def _measurement(self) -> Measurement:
         observers = self._observers
+        device = self._settings["device"] if torch.cuda.is_initialized() else "cpu"
         return Measurement(
-            environment=machine.environment(torch.device("cpu")),
+            environment=machine.environment(torch.device(device)),
             fallbacks=fallback.read(observers),
             coverage=Coverage(graph_runs=observers.dynamo.runs, outside_ops=None, inside_ops=observers.dynamo.ops_run),
             graph_breaks=breaks.read(observers),
@@ -112,7 +116,7 @@ class Observed:
             rank=self._rank,
             measurement=self._measurement(),
             coarsest_dtype=max(["float32", *dtypes], key=rtol_of),
-            modules=imports.modules(),
+            packages=imports.packages(imports.modules()),
             inputs=inputs.loaded() if self._tree.instead_of else None,
         )
 

@@ -11,6 +11,7 @@ import json
 import os
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ _SETTINGS = json.loads((_FOLDER / "settings.json").read_text(encoding="utf-8"))
 _AT_START = frozenset(sys.modules) - {"__main__"}
 _RANK = int(rank) if (rank := os.environ.get("RANK", "")).isdigit() else None
 _attached: list[Any] = []
+Actions = dict[str, list[Callable[[Any], object]]]  # by the name of the module that they are given
 
 
 def _from_the_gate(name: str) -> Any:
@@ -35,9 +37,9 @@ def _from_the_gate(name: str) -> Any:
 
 
 class _AfterImport:
-    """A finder that finds nothing itself. It runs an action once a module has been imported."""
+    """A finder that finds nothing itself. It runs actions once a module has been imported."""
 
-    def __init__(self, actions: dict[str, Callable[[Any], object]]) -> None:
+    def __init__(self, actions: Actions) -> None:
         self._actions, self._finding = actions, set[str]()
 
     def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
@@ -54,7 +56,8 @@ class _AfterImport:
             def exec_module(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:
-                    self._actions[name](module)
+                    for action in self._actions[name]:
+                        action(module)
 
             spec.loader.exec_module = exec_module
         found: importlib.machinery.ModuleSpec | None = spec
@@ -128,21 +131,45 @@ def _run_the_users_own() -> None:
     sys.modules.setdefault("sitecustomize", ours)
 
 
+def _load_entry_points() -> Any:
+    spec = importlib.util.spec_from_file_location("entry_points", _SETTINGS["entry_points"])
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@functools.cache
+def _note_compiled_code() -> None:
+    (_FOLDER / "ignored-the-stance").touch()
+
+
+def _actions() -> Actions:
+    entry_points = _load_entry_points()
+    actions: Actions = defaultdict(list)
+    if _SETTINGS["eager"]:
+        actions[entry_points.STANCE].append(lambda module: module.set_stance("force_eager"))
+        actions[entry_points.STANCE].append(lambda module: entry_points.lock_stance(module, setattr))
+        for name in entry_points.IGNORING_THE_STANCE:
+            actions[name].append(lambda module: entry_points.report_compiled_runs(module, setattr, _note_compiled_code))
+    else:
+        for name, function in entry_points.COMPILED_CODE.items():
+            actions[name].append(functools.partial(_attach_at_first_call, name=function))
+    actions[entry_points.PRECOMPILE].append(lambda module: entry_points.ignore_precompiled_frames(module, setattr))
+    return actions
+
+
 def _set_up() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != str(_FOLDER)]
     if _RANK is not None:
         _print_apart(_RANK)
     if _SETTINGS["tree"]["instead_of"]:
         _import_from_the_base_revision()
-    actions: dict[str, Callable[[Any], object]] = {
-        module: functools.partial(_attach_at_first_call, name=function)
-        for module, function in _SETTINGS["compiled_code"].items()
-    }
-    if _SETTINGS["eager"]:
-        actions = {_SETTINGS["stance"]: lambda module: module.set_stance("force_eager")}
+    actions = _actions()
     if _SETTINGS["seeded"]:
         random.seed(seed := _RANK or 0)
-        actions |= {"torch": lambda module: module.manual_seed(seed), "numpy.random": lambda module: module.seed(seed)}
+        actions["torch"].append(lambda module: module.manual_seed(seed))
+        actions["numpy.random"].append(lambda module: module.seed(seed))
     sys.meta_path.insert(0, _AfterImport(actions))
     _finish_at_every_exit()
     _run_the_users_own()

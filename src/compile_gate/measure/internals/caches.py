@@ -1,14 +1,22 @@
-"""Why torch's compile caches refuse a graph."""
+"""Why torch's compile caches refuse a graph, and keeping Dynamo from loading whole frames from them."""
 
+import functools
+import importlib
 import logging
 import re
 from contextlib import ExitStack
 
-from compile_gate.measure.internals.patches import tap
+from compile_gate.measure.internals import entry_points
+from compile_gate.measure.internals.patches import replace, tap
 
 _LOGGERS = ("torch._functorch._aot_autograd.autograd_cache", "torch._inductor.codecache")
 _BYPASS = re.compile(r"Bypassing (?:autograd cache due to:|FX Graph Cache because) ")
 _SWITCHED_OFF = "cache is not enabled"  # by a setting, or by the gate itself, and so not the graph's fault
+
+
+def ignore_precompiled_frames(undo: ExitStack) -> None:
+    package = importlib.import_module(entry_points.PRECOMPILE)
+    entry_points.ignore_precompiled_frames(package, functools.partial(replace, undo))
 
 
 def watch_bypasses(undo: ExitStack) -> set[str]:

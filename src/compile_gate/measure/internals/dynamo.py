@@ -15,7 +15,7 @@ from torch._dynamo import convert_frame, guards, output_graph, symbolic_convert,
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compile_gate.measure import frames
-from compile_gate.measure.internals import graphs, programs
+from compile_gate.measure.internals import graphs, programs, stance
 from compile_gate.measure.internals.patches import replace, tap
 
 GRAPH_RANGE = "compile_gate::graph"
@@ -114,6 +114,7 @@ class Watch:
     """Collects what Dynamo does, until `undo` closes. `while_compiling` is entered around each run of a backend."""
 
     def __init__(self, undo: ExitStack, while_compiling: Callable[[], AbstractContextManager[None]]) -> None:
+        self._undo = undo
         self.position: Position = None
         self.graphs: list[Graph] = []
         self.breaks: list[Message] = []
@@ -170,6 +171,15 @@ class Watch:
     def note_exported(self, module: torch.fx.GraphModule, settings: dict[str, Any]) -> None:
         autotuned = any(settings.get(option) for option in ("max_autotune", "max_autotune_gemm"))
         self.graphs.append(Graph(len(_nodes(module)), 0, autotuned, False, None, programs.of_graph(module), ()))
+
+    def count_code_that_ignores_the_stance(self) -> None:
+        """Count its runs in `optimized_runs`. This is for an eager build, which must have none."""
+
+        def count() -> None:
+            if self.position:
+                self.optimized_runs += 1
+
+        stance.report_compiled_runs(self._undo, count)
 
     def _watch_frames(self, undo: ExitStack) -> None:
         compile_frame = convert_frame._compile

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from compile_gate.measure.internals import programs
 from compile_gate.measure.internals.patches import replace, tap
 
 KERNEL_RANGE = "compile_gate::kernel::"
+# Inductor forgets its generated modules whenever it clears its caches: with `force_disable_caches`, on every compile.
+_generated_modules: list[ModuleType] = []
 
 
 def configure(compile_threads: int) -> None:
@@ -80,7 +83,7 @@ def cpp_kernels_visible() -> Iterator[None]:
 
     kernels = {
         (id(module), name): (vars(module), name, kernel)
-        for module in codecache.PyCodeCache.modules
+        for module in (*codecache.PyCodeCache.modules, *_generated_modules)
         for name, kernel in vars(module).items()
         if name.startswith("cpp_") and callable(kernel)
     }.values()
@@ -91,6 +94,19 @@ def cpp_kernels_visible() -> Iterator[None]:
     finally:
         for table, name, kernel in kernels:
             table[name] = kernel
+
+
+def _remember_generated_modules(undo: ExitStack) -> None:
+    load = codecache.PyCodeCache.load_by_key_path
+
+    @functools.wraps(load)
+    def load_and_remember(*args: Any, **kwargs: Any) -> ModuleType:
+        module = load(*args, **kwargs)
+        _generated_modules.append(module)
+        return module
+
+    undo.callback(_generated_modules.clear)
+    replace(undo, codecache.PyCodeCache, "load_by_key_path", staticmethod(load_and_remember))
 
 
 def watch_code(undo: ExitStack) -> list[str]:
@@ -105,6 +121,7 @@ def watch_code(undo: ExitStack) -> list[str]:
         post_compile(graph, *args, **kwargs)
 
     replace(undo, graph_type, "post_compile", note)
+    _remember_generated_modules(undo)
     return hashes
 
 

@@ -11,6 +11,29 @@ _SYMBOL = re.compile(r"\b[su]\d+\b")  # Dynamo numbers a symbol after the name o
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _COMMENT = re.compile(r'(?ms)^\s*(?:#(?!pragma|include|if|el|endif|define)|//)[^\n]*|^r?""".*?"""')
 
+# Each way to name a GPU in a graph or in generated code. The index follows it.
+_GPU_INDEX = re.compile(
+    r"""(
+        type='cuda',\ index= | ['"]cuda: | \bcuda\.(?:set_device|_DeviceGuard)\( | \bget_raw_stream\(
+        | \bcuda\.default_generators\[ | \bdevice_guard(?:\.set_index)?\( | _get_current_cuda_stream\(
+        | _device_type_cuda,\s
+    )(\d+)""",
+    re.VERBOSE,
+)
+_STREAM = re.compile(r"(\b(?:raw_)?stream)(\d+)\b")  # Inductor names a GPU's stream after its index
+
+
+def _on_the_first_gpu(text: str) -> str:
+    """Renumber the GPUs so that the lowest is 0. A program that spans several keeps their distances."""
+    indexes = {int(index) for _, index in _GPU_INDEX.findall(text)}
+    lowest = min(indexes, default=0)
+
+    def renumber(found: re.Match[str]) -> str:
+        index = int(found[2])
+        return f"{found[1]}{index - lowest}" if index in indexes else found[0]
+
+    return _STREAM.sub(renumber, _GPU_INDEX.sub(renumber, text)) if lowest else text
+
 
 def _digest(text: str) -> str:
     numbers: dict[str, int] = {}
@@ -43,11 +66,11 @@ def _lines(module: torch.fx.GraphModule) -> Iterator[str]:
 
 
 def of_graph(module: torch.fx.GraphModule) -> str:
-    return _digest("\n".join(_lines(module)))
+    return _digest(_on_the_first_gpu("\n".join(_lines(module))))
 
 
 def of_code(source: str) -> str:
-    return _digest(" ".join(_COMMENT.sub("", source).split()))
+    return _digest(_on_the_first_gpu(" ".join(_COMMENT.sub("", source).split())))
 
 
 def of_all(hashes: Iterable[str]) -> str:

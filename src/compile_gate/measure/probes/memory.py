@@ -12,6 +12,7 @@ from compile_gate.measure.probes import leaks
 from compile_gate.measure.probes.replay import BlindError, Replay
 from compile_gate.measure.workload.holdings import Holdings
 from compile_gate.records.measurement import Memory
+from compile_gate.records.systems import max_rss_bytes
 from compile_gate.records.wording import quote
 
 
@@ -56,4 +57,4 @@ def footprint(device: torch.device) -> int:
     """Roughly what another worker like this one would take of the device's memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device) + 2**30  # a context and its libraries
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
+    return max_rss_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
