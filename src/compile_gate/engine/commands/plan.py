@@ -129,16 +129,17 @@ class Plan:
             return eager, None, ()
         found, is_noisy = self._beside_eager(run, eager)
         # Without a true and repeatable eager run, a difference still fails, but agreement proves nothing.
-        has_faults = any(rank.differences for rank in found)
         missing = []
-        if is_noisy and not has_faults:
+        if is_noisy and not _differ(found):
             missing.append(_NOISY)
-        if eager_run.ignored_the_stance and not has_faults:
+        if eager_run.ignored_the_stance and not _differ(found):
             missing.append(_NOT_EAGER)
-        comparison = None if missing else of_ranks(found)
+        comparison = None
+        if not missing or any(rank.differences for rank in found):
+            comparison = of_ranks(found)
         if is_noisy and "outputs" in self._wanted:
-            missing.append(dataclasses.replace(_NOISY, check="outputs"))
-        return None if is_noisy else eager, comparison, tuple(missing)
+            return None, comparison, (*missing, dataclasses.replace(_NOISY, check="outputs"))
+        return eager, comparison, tuple(missing)
 
     def _of_the_change(self, known: Known, run: Run) -> Known:
         eager, comparison, missing = None, None, tuple[Missing, ...]()

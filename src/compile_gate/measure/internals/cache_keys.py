@@ -71,8 +71,8 @@ def _file_of(value: object) -> str | None:
         module = value.__globals__.get("__name__")  # a generated method, such as a dataclass's, or `python -c`
     else:
         module = (value if issubclass(type(value), type) else type(value)).__module__
-    if module == "__main__":
-        return module
+    if module == "__main__":  # it may have no file
+        return "__main__"
     file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
     return file if isinstance(file, str) else None
 
