@@ -194,7 +194,7 @@ def test_init_starts_from_the_projects_scripts_and_compiles(tmp_path):
     project.write("tool.py", "import re\nprint(re.compile('a'))")
     project.write("broken.py", "def (")
     assert project.gate("init").code == 0
-    assert [each.run for each in find_project(tmp_path).config.commands] == [("python", 'run "it".py')]
+    assert not find_project(tmp_path).config.commands
     listed = project.gate("list")
-    assert listed.code == 0 and "model/serve_2 " in listed.output and "2 cases" in listed.output
+    assert listed.code == 0 and "model/serve_2 " in listed.output and "model/model_3 " in listed.output
     assert "@case(mode='max-autotune')" in (tmp_path / "gate_model.py").read_text()

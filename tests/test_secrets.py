@@ -262,3 +262,16 @@ def test_the_traces_and_the_script_of_a_wrong_value_hold_no_secret(project):
     assert run.failed("f") == {"numerics"}
     assert "***" in everything_in(next(project.root.glob("out/*/s/f/compile-trace")))
     assert not leaks(TOKEN, everything_in(project.root / "out"))
+
+
+def test_an_id_holds_no_secret(project):
+    project.suite(
+        """
+        @case(params={"data": ["https://me:hunter2@host/a"]})
+        def f(ctx, data, api_key=""):
+            ctx.skip("only its id counts")
+        """
+    )
+    run = project.gate("check", "--only=baseline", f"--param=api_key={TOKEN}", f"--param=api_key={OTHER}")
+    ids = {found["id"] for found in run.results["cases"]}
+    assert ids == {"s/f[data=https://***@host/a,api_key=***]", "s/f[data=https://***@host/a,api_key=***2]"}

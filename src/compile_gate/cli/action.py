@@ -119,7 +119,7 @@ def measure() -> None:
         )
     except Exception as error:
         if not hasattr(error, "exit_code"):  # the gate's own errors have one, and so have typer's
-            traceback.print_exc()
+            terminal.write([traceback.format_exc()], sys.stderr)
         code, message = getattr(error, "exit_code", 3), str(error) or type(error).__name__
         terminal.write([f"error: {message}"], sys.stderr)
         failure = Failure(phase="run", message=message)

@@ -4,25 +4,17 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
+from compile_gate.judge import waivers
 from compile_gate.records.checks import Closeness
 from compile_gate.records.measurement import Outputs, OutputSketch
 from compile_gate.records.record import Record
 from compile_gate.records.values import Comparison, Difference, Place, Tally, WrongElements, rtol_of
 
 _LEAST_TOLERANCE = 1e-3  # as for `outputs`: there is no reference that could tell rounding from a smaller fault
-# In 1,000 steps of a small transformer in bfloat16, Inductor's loss came 1.3% from eager's and its gradient norm 4.9%.
-_MOST_TOLERANCE = 0.1
 # Near zero a relative tolerance allows nothing, so it also applies to this share of the series' size.
 _SHARE_OF_SIZE = 0.1
 # A placeholder such as `best=1e9` must not set that size. Up to 1 it stands, for a loss that falls to zero.
 _MOST_SIZE_IN_MEDIANS = 10
-# The last of two significant digits is worth at most a tenth of a number. A single digit, as in "0.0", excuses nothing.
-_MOST_RESOLUTION = 0.1
-# A number may be off by this many times the most that two runs differ by. Few numbers may agree by chance, so the
-# multiple is at least the second constant over their count squared. With simulated normal noise, correct code then
-# failed 0.3% of the time with one number, 0.03% with two, and about 0.01% or less with more.
-_NOISE_MULTIPLE = 10
-_NOISE_MULTIPLE_OF_ONE = 200
 _STORED_STEPS = 24
 
 
@@ -55,7 +47,7 @@ def _size(series: Series) -> float:
 
 def _last_digit(compiled: Number, eager: Number, size: float) -> float:
     """Return what printing may have added to their distance. Either run may have left zeros out at the end."""
-    most = _MOST_RESOLUTION * max(abs(eager.value), size)
+    most = waivers.LAST_DIGIT.bound * max(abs(eager.value), size)
     printed = [number.resolution for number in (compiled, eager) if number.resolution]  # "1" may stand for "1.00"
     return 1.01 * min(min(printed, default=0.0), most)
 
@@ -65,7 +57,7 @@ def _rounding(step: int, eager: Number, size: float, dtype: str, rule: Closeness
     if rule.atol is not None or rule.rtol is not None:
         return (rule.atol or 0) + (rule.rtol or 0) * abs(eager.value)
     first_step = max(_LEAST_TOLERANCE, 2 * rtol_of(dtype))
-    tolerance = min(first_step * math.sqrt(step + 1), _MOST_TOLERANCE)
+    tolerance = min(first_step * math.sqrt(step + 1), waivers.SCRIPT_ROUNDING.bound)
     return tolerance * (abs(eager.value) + _SHARE_OF_SIZE * size)
 
 
@@ -120,7 +112,7 @@ def differing_names(comparison: Comparison) -> set[str]:
 
 
 def _noise_multiple(count: int) -> float:
-    return max(_NOISE_MULTIPLE, _NOISE_MULTIPLE_OF_ONE / max(count, 1) ** 2)
+    return max(waivers.SCRIPT_NOISE.bound, waivers.SINGLE_NUMBER_NOISE.bound / max(count, 1) ** 2)
 
 
 def noise_of_eager(first: Values, second: Values, dtype: str, rule: Closeness) -> dict[str, Noise]:
@@ -150,8 +142,8 @@ def noise_of_other_draws(ours: Values, theirs: Values, of_eager: Mapping[str, No
 def _resolution(series: Series) -> float:
     """Return one resolution for all steps. That of a few large numbers, as in "1.2e+03", would excuse the rest."""
     resolutions = [number.resolution for number in series if math.isfinite(number.value)] or [0.0]
-    for_most = max(min(resolutions), _MOST_RESOLUTION * statistics.median_low(_magnitudes(series)))
-    return min(max(resolutions), for_most, _MOST_RESOLUTION * _size(series))
+    for_most = max(min(resolutions), waivers.LAST_DIGIT.bound * statistics.median_low(_magnitudes(series)))
+    return min(max(resolutions), for_most, waivers.LAST_DIGIT.bound * _size(series))
 
 
 def _sketch(name: str, series: Series) -> OutputSketch:

@@ -221,6 +221,35 @@ ILL_CONDITIONED_ELEMENT = Waiver(
     bound=4,
 )
 
+# The numbers that a script prints, against those of its eager run.
+
+SCRIPT_ROUNDING = Waiver(
+    name="script rounding",
+    waives="The tolerance grows from step to step, since each run trains weights of its own.",
+    evidence="In 1,000 steps of a small transformer in bfloat16, the loss moved by 1.3% and the gradient norm by 4.9%.",
+    bound=0.1,
+    unit="%",
+)
+LAST_DIGIT = Waiver(
+    name="last digit",
+    waives="A printed number may be off by its last digit.",
+    evidence="The last of two significant digits is worth at most a tenth. A single digit, as in 0.0, says too little.",
+    bound=0.1,
+    unit="%",
+)
+SCRIPT_NOISE = Waiver(
+    name="script noise",
+    waives="A number may be off by this many times the most that two eager runs differ by.",
+    evidence="With simulated normal noise, correct code failed about 0.01% of the time with three numbers or more.",
+    bound=10,
+)
+SINGLE_NUMBER_NOISE = Waiver(
+    name="noise of a single number",
+    waives="Few numbers may agree by chance, so that multiple is at least this over the square of their count.",
+    evidence="With simulated normal noise, correct code failed 0.3% of the time with one number, and 0.03% with two.",
+    bound=200,
+)
+
 # The default tolerance of `outputs`.
 
 COARSE_OUTPUT_ROUNDING = Waiver(

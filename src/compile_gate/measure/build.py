@@ -15,7 +15,7 @@ import torch
 from compile_gate.declare import Context, DeclarationError, Workload
 from compile_gate.measure import blame, builders, machine, ranks
 from compile_gate.measure.gpu_turns import GpuTurns
-from compile_gate.measure.internals import dynamo, higher_order, inductor, perturbation, precision
+from compile_gate.measure.internals import dynamo, inductor, perturbation, precision
 from compile_gate.measure.locating.investigator import Investigator
 from compile_gate.measure.observers import outlines
 from compile_gate.measure.observers.attached import Observers
@@ -45,8 +45,6 @@ class RunningBuild:
         inductor.around_autotuning(undo, lambda: self._turns.taking("alone"))
         self._observers = Observers(undo, self._device, lambda: self._turns.taking("none"), cold=request.cold)
         builders.enter(undo, self._variant)
-        if not self._variant.compiled:
-            higher_order.allow_tracing(undo)
         seed_new_generators(undo)
         self._perturbation = perturbation.PerturbedRounding()
         self._investigator = Investigator(undo, self._device, self._folder) if request.investigating else None

@@ -14,6 +14,7 @@ from compile_gate.engine.workers.process import WorkerError
 from compile_gate.records.cases import CommandSpec
 from compile_gate.records.commands import CommandEnded, ProcessReport, RunCommand
 from compile_gate.records.files import adapter
+from compile_gate.records.masking import masked
 from compile_gate.records.protocol import Refusal, RefusalKind
 from compile_gate.records.trees import Tree
 from compile_gate.records.variants import Variant
@@ -102,7 +103,7 @@ class Runs:
         if refusal := refusal or _refusal(ended, folder, printed, Path(tree.root)):
             raise WorkerError(refusal, variant.label, log)
         texts = (file.read_bytes() for file in sorted(folder.glob("*.report")))
-        reports = [adapter(ProcessReport).validate_python(json.loads(text)) for text in texts]
+        reports = [masked(adapter(ProcessReport).validate_python(json.loads(text))) for text in texts]
         return Run(command, reports, printed, ended.ignored_the_stance)
 
 

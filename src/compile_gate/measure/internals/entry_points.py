@@ -4,7 +4,9 @@ Those processes load this file by its path, so it imports neither torch nor the 
 """
 
 import functools
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 Patch = Callable[[Any, str, Any], None]  # `setattr`, or one that can be undone
@@ -31,6 +33,27 @@ IGNORING_THE_STANCE = {
 def lock_stance(dynamo: Any, patch: Patch) -> None:
     """Make every later `set_stance` do nothing, whether it is used as a function, a context or a decorator."""
     patch(dynamo.decorators, "_set_stance", lambda stance: stance)
+    _let_higher_order_operators_trace(dynamo.eval_frame, patch)
+
+
+def _let_higher_order_operators_trace(eval_frame: Any, patch: Patch) -> None:
+    """Let operators such as `cond` trace their functions under the stance `force_eager`, when gradients are on.
+
+    In eager mode they call `torch.compile` with the backend "eager", to find the tensors that their functions close
+    over. Without that, those tensors get no gradient, and the backward of `cond` raises.
+    """
+    callback_from_stance = eval_frame._callback_from_stance
+    torch_folder = Path(eval_frame.__file__).parents[1]
+    their_sources = (str(torch_folder / "_higher_order_ops"), str(torch_folder / "nn/attention/flex_attention.py"))
+
+    def choose_callback(callback: Any) -> Any:
+        caller = sys._getframe(2).f_code  # it called the wrapper that `torch.compile` returned
+        is_theirs = caller.co_filename.startswith(their_sources) and caller.co_name != "create_block_mask"
+        if is_theirs and sys.modules["torch"].is_grad_enabled():
+            return callback
+        return callback_from_stance(callback)
+
+    patch(eval_frame, "_callback_from_stance", choose_callback)
 
 
 def ignore_precompiled_frames(package: Any, patch: Patch) -> None:

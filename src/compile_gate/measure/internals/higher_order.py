@@ -1,39 +1,12 @@
-"""Runs higher-order operators, such as `cond`, `while_loop` and `flex_attention`, in the builds that do not compile."""
+"""Carries a dispatch mode into higher-order operators, such as `cond`, `while_loop` and `flex_attention`."""
 
 import functools
-import sys
 import types
-from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch._dynamo import eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
-
-from compile_gate.measure.internals.patches import replace
-
-_TORCH = Path(torch.__file__).parent
-_THEIR_SOURCES = (str(_TORCH / "_higher_order_ops"), str(_TORCH / "nn/attention/flex_attention.py"))
-
-
-def allow_tracing(undo: ExitStack) -> None:
-    """Let higher-order operators trace their functions under the stance `force_eager`, when gradients are on.
-
-    In eager mode they call `torch.compile` with the backend "eager", to find the tensors that their functions close
-    over. Without that, those tensors get no gradient, and the backward of `cond` raises.
-    """
-    callback_from_stance = eval_frame._callback_from_stance
-
-    def choose_callback(callback: Any) -> Any:
-        caller = sys._getframe(2).f_code  # it called the wrapper that `torch.compile` returned
-        is_theirs = caller.co_filename.startswith(_THEIR_SOURCES) and caller.co_name != "create_block_mask"
-        if is_theirs and torch.is_grad_enabled():
-            return callback
-        return callback_from_stance(callback)
-
-    replace(undo, eval_frame, "_callback_from_stance", choose_callback)
 
 
 def is_higher_order(operator: Any) -> bool:
