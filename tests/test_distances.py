@@ -8,7 +8,7 @@ from made import case, comparison, failed, judge, measurement, rules
 from compile_gate.judge import distances
 from compile_gate.judge.accept import accepted
 from compile_gate.records.baselines import facts_of
-from compile_gate.records.measurement import EagerDistance
+from compile_gate.records.measurement import EagerDistance, Outputs, OutputSketch
 from compile_gate.records.values import AgainstReference, Difference, Distance, Place, WrongElements
 
 
@@ -59,3 +59,12 @@ def nearer_to_the_reference(share, **fields):
 def test_being_nearer_to_the_reference_excuses_only_so_much(share, is_far):
     (distance,) = distances.measure(nearer_to_the_reference(share), rules(), ["numerics"])["numerics"]
     assert (distance.share, distance.is_far) == (share, is_far)
+
+
+def test_one_huge_step_does_not_widen_the_tolerance_of_the_other_outputs():
+    def with_losses(*losses):
+        sketch = OutputSketch(path="loss", dtype="float32", elements=len(losses), steps=losses)
+        return measurement(outputs=Outputs(sketches=(sketch,), dtype="float32", inputs=(), weights=()))
+
+    judgement = judge(with_losses(1e9, 4.0, 2.0), with_losses(1e9, 2.0, 1.0))
+    assert [finding.check for finding in judgement.findings] == ["outputs"]

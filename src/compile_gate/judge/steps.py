@@ -38,11 +38,14 @@ def _magnitudes(series: Series) -> list[float]:
     return [abs(number.value) for number in series if math.isfinite(number.value)] or [0.0]
 
 
-def _size(series: Series) -> float:
+def typical_size(magnitudes: Sequence[float]) -> float:
     """Return the RMS, unless a few large numbers make it up."""
-    magnitudes = _magnitudes(series)
     rms = math.hypot(*magnitudes) / math.sqrt(len(magnitudes))
     return min(rms, max(1.0, _MOST_SIZE_IN_MEDIANS * statistics.median_low(magnitudes)))
+
+
+def _size(series: Series) -> float:
+    return typical_size(_magnitudes(series))
 
 
 def _last_digit(compiled: Number, eager: Number, size: float) -> float:

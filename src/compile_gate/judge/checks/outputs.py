@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from compile_gate.judge import waivers
+from compile_gate.judge import steps, waivers
 from compile_gate.judge.evidence import Evidence, Headline, LookedAt, NotApplicable, Outcomes
 from compile_gate.records.measurement import Facts, Outputs, OutputSketch
 from compile_gate.records.quantities import show
@@ -51,7 +51,7 @@ def _moved(evidence: Evidence, now: OutputSketch, before: OutputSketch) -> str |
         return f"has {now.elements:,} elements in a pass, where it had {before.elements:,}"
     tolerance = _tolerance(evidence, now, before)
     for index, (ours, theirs) in enumerate(zip(now.steps, before.steps, strict=True)):
-        size = abs(theirs) + 0.1 * _rms(before.steps)
+        size = abs(theirs) + 0.1 * steps.typical_size([abs(value) for value in before.steps])
         # A script that now prints fewer digits than it did cannot widen its own tolerance by much.
         resolution = min(now.resolution, max(before.resolution, waivers.FINE_OUTPUT_ROUNDING.bound * size))
         if abs(ours - theirs) > tolerance * size + _ATOL + 1.01 * resolution:
