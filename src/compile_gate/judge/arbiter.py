@@ -127,6 +127,8 @@ def is_within_perturbation(elements: WrongElements, comparison: Comparison) -> b
     compiled, perturbed = elements.compiled_deviation, elements.perturbed_deviation
     if compiled is None or perturbed is None:
         return False
+    if elements.error_rms > waivers.ILL_CONDITIONED_DISTANCE.bound * elements.eager_rms:
+        return False
     rounding = max(rtol_of(elements.dtype), rtol_of(comparison.coarsest_dtype)) * elements.eager_rms
     keeps_its_size = compiled.size_change <= waivers.ILL_CONDITIONED_ELEMENT.bound * perturbed.size_change + rounding
     return (

@@ -183,7 +183,8 @@ def judge(evidence: Evidence, check: str) -> Outcomes:
             f"{quote(first.path)} is ill-conditioned, so it could hardly be compared: "
             f"it differs by {show(first.share, '%')}, and rounding alone moves it as far."
         )
-        yield evidence.finding(check, message, severity="warn", details=_others(rest), fix=_FIXES["ill-conditioned"])
+        fix = _FIXES["ill-conditioned"] if check == "numerics" else ""
+        yield evidence.finding(check, message, severity="warn", details=_others(rest), fix=fix)
 
 
 def to_store(new: Distances, old: Distances, checks: Collection[str]) -> Distances:

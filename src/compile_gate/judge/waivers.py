@@ -214,6 +214,12 @@ ILL_CONDITIONED = Waiver(
     evidence="The perturbation is of the size of one more rounding, and the furthest of six passes counts.",
     bound=2,
 )
+ILL_CONDITIONED_DISTANCE = Waiver(
+    name="ill-conditioned distance",
+    waives="However far the perturbed passes move a value, it may lie only this many times its own size from eager's.",
+    evidence="Unrelated values of one size lie 1.4 times that size apart. A kernel that read unset memory gave 1e37.",
+    bound=10,
+)
 ILL_CONDITIONED_ELEMENT = Waiver(
     name="ill-conditioned element",
     waives="The same for the worst element of that value, and for its size.",

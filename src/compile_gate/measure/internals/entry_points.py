@@ -47,7 +47,11 @@ def _let_higher_order_operators_trace(eval_frame: Any, patch: Patch) -> None:
     their_sources = (str(torch_folder / "_higher_order_ops"), str(torch_folder / "nn/attention/flex_attention.py"))
 
     def choose_callback(callback: Any) -> Any:
-        caller = sys._getframe(2).f_code  # it called the wrapper that `torch.compile` returned
+        # The caller of the wrapper that `torch.compile` returned. On autograd's thread it may have none.
+        frame = sys._getframe(1).f_back
+        if callback is None or frame is None:
+            return callback_from_stance(callback)
+        caller = frame.f_code
         is_theirs = caller.co_filename.startswith(their_sources) and caller.co_name != "create_block_mask"
         if is_theirs and sys.modules["torch"].is_grad_enabled():
             return callback

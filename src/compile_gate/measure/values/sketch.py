@@ -163,7 +163,7 @@ def traits_of(tensor: torch.Tensor) -> Traits:
     return Traits(nans, infinities, negative_infinities, scale_of(sample), large > 0, has_fills)
 
 
-def sketch_of(tensor: torch.Tensor, block: int, *, large_apart: bool) -> torch.Tensor:
+def sketch_of(tensor: torch.Tensor, block: int, *, large_apart: bool = False) -> torch.Tensor:
     dtype = torch.float64 if tensor.element_size() >= 8 or not tensor.is_floating_point() else torch.float32
     parts = (pairs_of(chunk, block, large_apart=large_apart) for chunk in chunks.flat_chunks(tensor))
     return torch.cat([part.to(dtype) for part in parts])

@@ -97,6 +97,18 @@ class _Experiment:
         return (up - down) / (rise - fall) if rise > fall else math.nan
 
 
+def _plateaus(ratios: list[float]) -> list[float]:
+    """The ratios on which two neighbouring sizes of step agree.
+
+    Steps that are too long agree too, on a ratio near zero, since the loss cannot follow them. So a plateau does not
+    count if another two neighbours are both much nearer to 1.
+    """
+    neighbours = list(itertools.pairwise(ratios))
+    best_pair = min((max(abs(a - 1), abs(b - 1)) for a, b in neighbours), default=0.0)
+    level = [(a + b) / 2 for a, b in neighbours if abs(a - b) < min(abs(a - 1), abs(b - 1), 1) / 3]
+    return [ratio for ratio in level if abs(ratio - 1) <= 2 * best_pair]
+
+
 def _trial(experiment: _Experiment, steps: list[float], tolerance: float) -> SlopeTrial | None:
     """The ratio nearest to 1 over the sizes of step. One that works moves to the front of `steps`."""
     ratios: dict[float, float] = {}
@@ -106,8 +118,7 @@ def _trial(experiment: _Experiment, steps: list[float], tolerance: float) -> Slo
         if abs(ratio - 1) <= tolerance:
             steps.insert(0, steps.pop(steps.index(step)))
             return SlopeTrial(ratio=ratio, steady=True)
-    neighbours = itertools.pairwise(ratio for _, ratio in sorted(ratios.items()))
-    plateaus = [(a + b) / 2 for a, b in neighbours if abs(a - b) < min(abs(a - 1), abs(b - 1), 1) / 3]
+    plateaus = _plateaus([ratio for _, ratio in sorted(ratios.items())])
     nearest = min(plateaus or ratios.values(), key=lambda ratio: abs(ratio - 1), default=None)
     return None if nearest is None else SlopeTrial(ratio=nearest, steady=bool(plateaus))
 

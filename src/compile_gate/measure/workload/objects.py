@@ -31,8 +31,9 @@ def items(container: Any) -> Iterator[tuple[Any, Any]]:
     """What a container stores, each item with its key or its index, whatever its own `__iter__` does."""
     kind = _built_in_type(container)
     if kind in _DICTS:
-        return iter(kind.items(container))
-    return enumerate(kind.__iter__(container))
+        yield from kind.items(container)
+    else:
+        yield from enumerate(kind.__iter__(container))
 
 
 def safe_repr(value: Any) -> str:

@@ -56,8 +56,9 @@ def _holds_tensors(value: Any) -> bool:
 def _items(value: Any) -> list[tuple[str, Any]] | None:
     if isinstance(value, Mapping):
         return [(f"[{objects.safe_repr(key)}]", child) for key, child in value.items()]
-    if isinstance(value, tuple) and hasattr(type(value), "_fields"):
-        return [(f".{name}", child) for name, child in zip(value._fields, tuple.__iter__(value), strict=True)]
+    fields = getattr(type(value), "_fields", None)
+    if isinstance(value, tuple) and fields is not None:
+        return [(f".{name}", child) for name, child in zip(fields, tuple.__iter__(value), strict=True)]
     if isinstance(value, (set, frozenset)):
         value = sorted(value, key=objects.safe_repr)
     if isinstance(value, (list, tuple, deque)):
