@@ -63,6 +63,14 @@ def loaded() -> Inputs:
     return Inputs(files=tuple((modules | _native_libraries()) - sources), sources=tuple(sources))
 
 
+def _working_folder() -> str:
+    """A process whose working folder was deleted can still open files by their absolute paths."""
+    try:
+        return os.getcwd()  # noqa: PTH109
+    except FileNotFoundError:
+        return os.sep
+
+
 class InputWatch:
     """Python's audit events give the files. A hook for them cannot be removed, so there is one watch for a process."""
 
@@ -77,6 +85,7 @@ class InputWatch:
         self._profiler = cProfile.Profile(subcalls=False, builtins=False)
         # Between watches the hook is a function written in C, which costs the timed calls nothing to speak of.
         self._hook: Any = functools.partial(operator.is_)
+        dynamo.never_compile(_working_folder)
         dynamo.never_compile(InputWatch._hear)
         dynamo.never_compile(InputWatch._note_call)
         sys.addaudithook(self._hook)
@@ -100,14 +109,14 @@ class InputWatch:
             while frame and len(callers) < 12:
                 callers.append(frame.f_code.co_filename)
                 frame = frame.f_back
-            self._heard.append((event, args[1:] if event == "socket.connect" else args, os.getcwd(), callers))  # noqa: PTH109
+            self._heard.append((event, args[1:] if event == "socket.connect" else args, _working_folder(), callers))
 
     def _watch_paths(self, undo: ExitStack) -> None:
         stat = os.stat
 
         def watched_stat(path: Any, *args: Any, **kwargs: Any) -> os.stat_result:
             if isinstance(path, (str, os.PathLike)) and not kwargs.get("dir_fd"):
-                self._probed.add(os.path.abspath(os.fsdecode(path)))  # noqa: PTH100
+                self._probed.add(os.path.normpath(os.path.join(_working_folder(), os.fsdecode(path))))  # noqa: PTH118
             return stat(path, *args, **kwargs)
 
         replace(undo, os, "stat", watched_stat)
