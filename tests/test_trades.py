@@ -51,3 +51,10 @@ def test_budgets_and_captured_operators_are_not_traded():
     assert failed(judge(now, text="kernels = { max = 25 }")) == {"kernels"}
     unrolled = CompileCost(graphs=1, ops=900, guards=200, time_s=10)
     assert failed(judge(measurement(compile_cost=unrolled, **GAINS["FLOPs"]))) == {"compile_cost"}
+
+
+def test_a_count_that_starts_far_below_its_floor_is_paid_for_from_the_floor():
+    before, now = (CompileCost(graphs=1, ops=100, guards=guards, time_s=10) for guards in (13, 118))
+    assert not failed(
+        judge(measurement(compile_cost=now, **GAINS["memory per call"]), measurement(compile_cost=before))
+    )

@@ -38,10 +38,14 @@ class Amount:
 
     @property
     def factor(self) -> float:
-        """How many times worse the figure is than the baseline's. It is infinite if the better one is zero."""
+        """How many times worse the figure is than the baseline's, or than the floor if that is more.
+
+        A rise within the floor is harmless, so a count that starts far below it must not look multiplied.
+        """
         if self.before is None:
             return 1.0
         worse, better = (self.before, self.now) if self.higher_is_better else (self.now, self.before)
+        better = max(better, self.floor)
         return worse / better if better else math.inf
 
     def moved(self) -> str:
