@@ -19,9 +19,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from compile_gate.records.files import adapter
-from compile_gate.records.results import CaseResult, Results
-from compile_gate.records.timing import DEVICE_TIME, WALL_TIME, Series
+from compile_gate.schema.files import adapter
+from compile_gate.schema.results import CaseResult, Results
+from compile_gate.schema.timing import DEVICE_TIME, WALL_TIME, Series
 
 HERE = Path(__file__).parent.absolute()
 SUITES = {

@@ -10,8 +10,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from compile_gate.records.results import CaseResult
-from compile_gate.records.results_files import read_results
+from compile_gate.schema.results import CaseResult
+from compile_gate.schema.results_files import read_results
 
 PROJECT = Path(__file__).parent / "planted"
 sys.path.insert(0, str(PROJECT))

@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from compile_gate.records.project import find_project
+from compile_gate.config.project import find_project
 
 EXAMPLES = Path(__file__).parents[1] / "examples/integrations"
 

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from compile_gate.records.systems import max_rss_bytes
+from compile_gate.system.platforms import max_rss_bytes
 
 SAMPLE = Path(__file__).parents[1] / "tests/samples/v1/results.json"
 

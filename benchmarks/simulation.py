@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from compile_gate.config.checks import TIMED, Rules
 from compile_gate.engine.cases import planner, steps
-from compile_gate.engine.cases.brief import Brief, Room
+from compile_gate.engine.cases.case_config import Capacity, CaseConfig
 from compile_gate.engine.timing.samples import Sample
-from compile_gate.records.cases import CaseSpec
-from compile_gate.records.checks import TIMED, Rules
-from compile_gate.records.measurement import Facts, Measurement
-from compile_gate.records.protocol import Block, Built, DeviceTime
-from compile_gate.records.record import Location
-from compile_gate.records.results import CaseResult
+from compile_gate.schema.cases import CaseSpec
+from compile_gate.schema.measurement import BaselineData, Measurement
+from compile_gate.schema.protocol import Block, Built, DeviceTime
+from compile_gate.schema.record import Location
+from compile_gate.schema.results import CaseResult
 
 SPEC = CaseSpec(id="s/f", suite_file="gate_s.py", location=Location(file="gate_s.py", line=1))
 CASES_IN_A_RUN = 20
@@ -29,7 +29,7 @@ class Process:
     device_us: float | None = None
     base_device_us: float | None = None
 
-    def sample(self, step: steps.Time) -> Sample:
+    def sample(self, step: steps.TimeStep) -> Sample:
         times = {"subject": self.subject_us, "eager": self.eager_us, "base": self.subject_us / (self.base_ratio or 1)}
         blocks = {name: [Block(calls_us=((times[name],) * 2,), wall_us=times[name])] for name in step.builds}
         device_us = {"subject": self.device_us, "base": self.base_device_us}
@@ -38,10 +38,15 @@ class Process:
 
 
 def run_case(
-    counted: Measurement, processes: Sequence[Process], rules: Rules, stored: Facts | None, *, against: bool = False
+    counted: Measurement,
+    processes: Sequence[Process],
+    rules: Rules,
+    stored: BaselineData | None,
+    *,
+    against: bool = False,
 ) -> CaseResult:
     """One case of a run, judged on time alone. Without `stored` and `against`, it is measured for a baseline."""
-    brief = Brief(
+    case_config = CaseConfig(
         spec=SPEC,
         runner="simulated",
         environment=counted.environment,
@@ -51,20 +56,20 @@ def run_case(
         pairing="against" if against else None,
         cases=CASES_IN_A_RUN,
         refreshing=stored is None and not against,
-        room=Room(builds=100, share_bytes=100, device_bytes=100),
+        room=Capacity(builds=100, share_bytes=100, device_bytes=100),
         footprint_bytes=1,
     )
 
-    def outcome(step: steps.Step) -> steps.Outcome:
+    def outcome(step: steps.Step) -> steps.StepOutcome:
         match step:
-            case steps.FindBase():
+            case steps.FindBaseStep():
                 return True
-            case steps.Await():
+            case steps.AwaitStep():
                 return dict.fromkeys(step.builds, Built(footprint_bytes=1))
-            case steps.Time():
+            case steps.TimeStep():
                 return processes[step.builds["subject"].sample].sample(step)
-            case steps.Count():
+            case steps.RunProbesStep():
                 return dict.fromkeys(step.builds, counted)
         return None
 
-    return planner.run_case(brief, lambda step: (outcome(step), 0.0))
+    return planner.run_case(case_config, lambda step: (outcome(step), 0.0))

@@ -10,10 +10,10 @@ from typing import Any
 import simulation
 from simulation import Process
 
-from compile_gate.records.checks import Latency, Rules
-from compile_gate.records.files import adapter
-from compile_gate.records.results import CaseResult, Results
-from compile_gate.records.timing import Timing
+from compile_gate.config.checks import LatencyRule, Rules
+from compile_gate.schema.files import adapter
+from compile_gate.schema.results import CaseResult, Results
+from compile_gate.schema.timing import Timing
 
 KINDS = ("launch", "compute")
 SIMULATED_RUNS = 2000
@@ -71,7 +71,7 @@ def _simulate(records: list[dict[str, Any]], stage: str, cuda: bool, control: bo
     runs = [each for each in records if each["stage"] == stage or (stage == "stored" and each["stage"] == "refresh")]
     pools = [{kind: _processes(_cases([run], run["stage"], kind)) for kind in KINDS} for run in runs]
     templates = {kind: _cases(records, stage, kind)[0].measurement for kind in KINDS}
-    rules = {kind: Rules(latency=Latency(tolerance=f"{100 * _tolerance(kind, cuda)}%")) for kind in KINDS}
+    rules = {kind: Rules(latency=LatencyRule(tolerance=f"{100 * _tolerance(kind, cuda)}%")) for kind in KINDS}
     failed = 0
     for _ in range(SIMULATED_RUNS):
         first = rng.choice([index for index, run in enumerate(runs) if not run["busy"]])

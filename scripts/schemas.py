@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from compile_gate.records.baselines import Baseline
-from compile_gate.records.config import Config
-from compile_gate.records.files import adapter, dump_json
-from compile_gate.records.results import Results
-from compile_gate.records.versions import SCHEMA_VERSION
+from compile_gate.config.settings import Config
+from compile_gate.schema.baselines import Baseline
+from compile_gate.schema.files import adapter, dump_json
+from compile_gate.schema.results import Results
+from compile_gate.schema.versions import SCHEMA_VERSION
 
 FOLDER = Path(__file__).parents[1] / "schemas"
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from compile_gate.judge.case import judge_case
-from compile_gate.judge.evidence import Evidence
-from compile_gate.records.checks import CHECKS
-from compile_gate.records.measurement import (
+from compile_gate.checks.shared.context import CheckContext
+from compile_gate.config.checks import CHECKS
+from compile_gate.config.project import parse_config
+from compile_gate.schema.measurement import (
     CompileCost,
     Coverage,
     CudaGraphs,
@@ -19,10 +19,10 @@ from compile_gate.records.measurement import (
     OutputSketch,
     Shapes,
 )
-from compile_gate.records.project import parse_config
-from compile_gate.records.results import CaseResult, Results, verdict_of, worst
-from compile_gate.records.timing import Series, Timing
-from compile_gate.records.values import Comparison, Tally
+from compile_gate.schema.results import CaseResult, Results, verdict_of, worst
+from compile_gate.schema.timing import Series, Timing
+from compile_gate.schema.values import Comparison, Tally
+from compile_gate.verdict.steps import judge_case
 
 GPU = Environment(torch="2.11.0", python="3.12", device="GPU", cpu="host", threads=8, cuda="13.0")
 CPU = dataclasses.replace(GPU, device="CPU", cuda=None)
@@ -92,7 +92,7 @@ def measurement(**fields):
 
 
 def judge(now, before=None, text="", **fields):
-    return judge_case(Evidence(now, before or measurement(), rules(text), frozenset(CHECKS), **fields))
+    return judge_case(CheckContext(now, before or measurement(), rules(text), frozenset(CHECKS), **fields))
 
 
 def failed(judgement):

@@ -9,14 +9,11 @@ import pytest
 from made import CPU, case, comparison, failed, judge, measurement, rules, scaled, timing
 from support import REPOSITORY
 
-from compile_gate.judge import bindings, review
-from compile_gate.judge.accept import accepted
-from compile_gate.judge.case import JUDGES, judge_case
-from compile_gate.judge.evidence import Evidence
-from compile_gate.judge.same_work import without_other_work
-from compile_gate.records.baselines import Baseline, facts_of
-from compile_gate.records.checks import CHECKS, Group, needed_fields
-from compile_gate.records.measurement import (
+from compile_gate.checks.shared.context import CheckContext
+from compile_gate.config.checks import CHECKS, Group, needed_fields
+from compile_gate.config.project import parse_config
+from compile_gate.schema.baselines import Baseline, facts_of
+from compile_gate.schema.measurement import (
     About,
     Collectives,
     CompileCost,
@@ -29,9 +26,12 @@ from compile_gate.records.measurement import (
     Missing,
     Profile,
 )
-from compile_gate.records.project import parse_config
-from compile_gate.records.results import verdict_of
-from compile_gate.records.values import Tally
+from compile_gate.schema.results import RIGHT, verdict_of
+from compile_gate.schema.values import Tally
+from compile_gate.verdict import review, unused_rules
+from compile_gate.verdict.accept import accepted
+from compile_gate.verdict.equal_passes import without_other_work
+from compile_gate.verdict.steps import JUDGES, judge_case
 
 MEASURED = [name for name, check in CHECKS.items() if check.group is not Group.UPKEEP]
 WHOLE = measurement(
@@ -53,13 +53,13 @@ def verdict(judgement):
 @pytest.mark.parametrize("name", MEASURED)
 def test_a_check_has_every_part(name):
     check = CHECKS[name]
-    trees = [ast.parse(path.read_text()) for path in (REPOSITORY / "src/compile_gate/measure").rglob("*.py")]
+    trees = [ast.parse(path.read_text()) for path in (REPOSITORY / "src/compile_gate/worker").rglob("*.py")]
     functions = [node for tree in trees for node in tree.body if isinstance(node, ast.FunctionDef)]
     planted = {each.name for each in functions if any("canary" in ast.unparse(d) for d in each.decorator_list)}
     assert check.canaries and {canary.name for canary in check.canaries} <= planted
     assert needed_fields(name) and {each.field for each in check.figures} <= set(Measurement.__dataclass_fields__)
     for module, _, function in (each.source.partition(":") for each in check.figures if each.source):
-        assert callable(getattr(importlib.import_module(f"compile_gate.measure.{module}"), function))
+        assert callable(getattr(importlib.import_module(f"compile_gate.worker.{module}"), function))
     assert callable(JUDGES[name].judge) and callable(JUDGES[name].headlines)
     assert set(check.explains) <= CHECKS.keys() - {name}
     assert re.search(rf"^\| `{name}` \|", (REPOSITORY / "docs/checks.md").read_text(), re.MULTILINE)
@@ -75,7 +75,7 @@ def test_with_all_its_measurements_each_check_says_what_it_looked_at():
 @pytest.mark.parametrize("in_baseline", [True, False])
 def test_without_its_measurement_a_check_is_no_clean_pass(check, field, in_baseline):
     now = dataclasses.replace(WHOLE, **{field: None})
-    judgement = judge_case(Evidence(now, WHOLE if in_baseline else now, rules(), frozenset({check})))
+    judgement = judge_case(CheckContext(now, WHOLE if in_baseline else now, rules(), frozenset({check})))
     assert verdict(judgement) != "pass"
     assert account(judgement, check).status == "not_measured" and account(judgement, check).reason
 
@@ -90,14 +90,14 @@ def test_without_its_measurement_a_check_is_no_clean_pass(check, field, in_basel
 )
 def test_a_check_that_looked_at_nothing_warns(check, fields):
     now = measurement(**fields)
-    judgement = judge_case(Evidence(now, now, rules(), frozenset({check})))
+    judgement = judge_case(CheckContext(now, now, rules(), frozenset({check})))
     assert (verdict(judgement), account(judgement, check).status) == ("warn", "not_measured")
 
 
 def test_checks_that_do_not_apply_or_are_left_out_say_so_and_do_not_warn():
     now = measurement(environment=CPU, definition={"eager_only": "True"}, host_syncs=None, graph_breaks=None)
     text = 'memory = { severity = "off" }'
-    judgement = judge_case(Evidence(now, now, rules(text), frozenset(CHECKS) - {"memory", "flops"}))
+    judgement = judge_case(CheckContext(now, now, rules(text), frozenset(CHECKS) - {"memory", "flops"}))
     ended = {each.check: (each.status, each.left_out_by) for each in judgement.accounts}
     assert verdict(judgement) == "pass"
     assert (ended["memory"], ended["flops"]) == (("left_out", "rule"), ("left_out", "flag"))
@@ -204,8 +204,14 @@ def test_a_partial_refresh_writes_and_accepts_only_its_own_checks():
 )  # fmt: skip
 def test_a_rule_must_bind_a_metric_or_a_stage(text, other, expected):
     declared = {
-        "s/a": bindings.Declared.of(About(metrics=("accuracy",), stages=("encoder",)), None),
-        "s/b": bindings.Declared.of(other, None),
+        "s/a": unused_rules.Declared.of(About(metrics=("accuracy",), stages=("encoder",)), None),
+        "s/b": unused_rules.Declared.of(other, None),
     }
-    found = list(bindings.unbound_rules(parse_config(text.encode(), "compile-gate.toml"), "gpu", declared, set(CHECKS)))
+    found = list(
+        unused_rules.unbound_rules(parse_config(text.encode(), "compile-gate.toml"), "gpu", declared, set(CHECKS))
+    )
     assert len(found) == bool(expected) and all(re.search(expected, message) for message in found)
+
+
+def test_the_checks_that_results_call_right_are_those_of_the_table():
+    assert {name for name, check in CHECKS.items() if check.group is Group.RIGHT} == RIGHT

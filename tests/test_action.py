@@ -12,8 +12,8 @@ import pytest
 from made import case, results
 from support import PATH, REPOSITORY, TESTS, tool
 
-from compile_gate.records.cases import Shard
-from compile_gate.records.results_files import dump_results
+from compile_gate.schema.cases import Shard
+from compile_gate.schema.results_files import dump_results
 
 ACTIONS = ["action.yml", "no-upload/action.yml"]
 WORKFLOWS = sorted([*REPOSITORY.glob("templates/*.yml"), *REPOSITORY.glob(".github/workflows/*.yml")])

@@ -108,7 +108,7 @@ def test_a_suspicion_brings_in_the_base_revision(project, exclusive):
 
         @case(eager_only=True, exclusive={exclusive})
         def f(ctx):
-            from compile_gate.measure.probes import timing
+            from compile_gate.worker.probes import timing
             now = [0]
             timing._HostClock.mark = lambda self: now[0]
             def call():

@@ -9,14 +9,14 @@ from support import Project
 
 from compile_gate.engine.revisions import products
 from compile_gate.engine.revisions.git import Commit, head_commit, tracked_files
-from compile_gate.engine.revisions.layout import Layout
+from compile_gate.engine.revisions.layout import Checkout
 from compile_gate.engine.revisions.lines import line_in
-from compile_gate.records.errors import GateError, UsageError
-from compile_gate.records.inputs import Inputs
+from compile_gate.errors import GateError, UsageError
+from compile_gate.schema.inputs import Inputs
 
 
 def laid_out(project, ref="HEAD~1"):
-    layout = Layout(project.root.parent / "base")
+    layout = Checkout(project.root.parent / "base")
     layout.check_out(Commit.find(project.root, ref))
     layout.share_ignored_files()
     layout.isolate()

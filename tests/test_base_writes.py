@@ -8,11 +8,11 @@ from support import Project
 
 from compile_gate.engine.revisions import mirror, products
 from compile_gate.engine.revisions.git import Commit
-from compile_gate.engine.revisions.layout import Layout
-from compile_gate.measure import redirect
-from compile_gate.records import isolation
-from compile_gate.records.inputs import Inputs
-from compile_gate.records.trees import Tree
+from compile_gate.engine.revisions.layout import Checkout
+from compile_gate.schema.inputs import Inputs
+from compile_gate.schema.trees import Tree
+from compile_gate.system import isolation
+from compile_gate.worker import redirect
 
 LARGE = "x" * 100  # beyond the bound that `base` sets
 SMALL_WRITES = [
@@ -78,7 +78,7 @@ def user(tmp_path):
 
 class Base:
     def __init__(self, user, folder):
-        self.layout = Layout(folder)
+        self.layout = Checkout(folder)
         self.layout.check_out(Commit.find(user.root / "project", "HEAD"))
         self.layout.share_ignored_files()
         self._isolation = self.layout.isolate()
@@ -147,7 +147,7 @@ def test_generated_code_in_a_cache_inside_the_working_tree_is_not_the_working_tr
 def test_generated_code_in_an_ignored_cache_is_no_reason_for_doubt(user, tmp_path):
     top = user.root / "project"
     kernel = Project(top).write("out/cache/kernel.so", "")
-    layout = Layout(tmp_path / "base", writable=[kernel.parent])
+    layout = Checkout(tmp_path / "base", writable=[kernel.parent])
     layout.check_out(Commit.find(top, "HEAD"))
     layout.share_ignored_files()
     layout.isolate()

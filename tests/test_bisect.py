@@ -4,15 +4,15 @@ import pytest
 from made import case, measurement, scaled, timing
 from support import UNTIMED
 
-from compile_gate.judge.suspects import Suspects, standing
-from compile_gate.records.checks import TIMED
-from compile_gate.records.results import Failure
+from compile_gate.config.checks import TIMED
+from compile_gate.engine.bisect.candidates import Candidates, standing
+from compile_gate.schema.results import Failure
 
 LINE = {str(number): [str(number - 1)] for number in range(1, 31)}
 
 
 def search(parents, verdict):
-    suspects, tried = Suspects(parents), 0
+    suspects, tried = Candidates(parents), 0
     while commit := suspects.next():
         suspects.learn(commit, verdict(commit))
         tried += 1

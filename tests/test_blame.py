@@ -8,8 +8,8 @@ import pytest
 from made import measurement, outputs
 from support import UNTIMED, Project
 
+from compile_gate.engine.renames import matching
 from compile_gate.engine.revisions.git import Commit
-from compile_gate.judge import renames
 
 pytestmark = pytest.mark.slow
 
@@ -257,4 +257,4 @@ def facts(inputs="float32[4]", weights=(1.0,)):
     ],
 )  # fmt: skip
 def test_which_case_a_new_id_was(new, gone, former):
-    assert renames.match(new, gone) == former
+    assert matching.match(new, gone) == former

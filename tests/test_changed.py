@@ -10,11 +10,11 @@ from support import UNTIMED, Project
 
 from compile_gate.engine.cache import Cache
 from compile_gate.engine.reuse.fingerprints import Fingerprints
-from compile_gate.engine.reuse.ledger import _is_complete
 from compile_gate.engine.reuse.outlines import outline_of, unused
-from compile_gate.records.inputs import Inputs
-from compile_gate.records.measurement import Missing
-from compile_gate.records.results import Figure
+from compile_gate.engine.reuse.result_cache import _is_complete
+from compile_gate.schema.inputs import Inputs
+from compile_gate.schema.measurement import Missing
+from compile_gate.schema.results import Figure
 
 pytestmark = pytest.mark.slow
 

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from support import UNTIMED, Project, before_and_after
 
-from compile_gate.measure import machine
-from compile_gate.measure.internals import process_groups
-from compile_gate.measure.internals.profiler import Launched, Span
-from compile_gate.measure.probes import device_time
-from compile_gate.records.protocol import Inspect
+from compile_gate.schema.protocol import Inspect
+from compile_gate.torch_compat import process_groups
+from compile_gate.torch_compat.profiler import Launched, Span
+from compile_gate.worker import machine
+from compile_gate.worker.probes import device_time
 
 SUITE = """
 import torch.distributed as dist

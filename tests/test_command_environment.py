@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from compile_gate.records.systems import max_rss_bytes
+from compile_gate.system.platforms import max_rss_bytes
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import pytest
 from made import case, results
 from support import UNTIMED, Project
 
-from compile_gate.records.results_files import dump_results
+from compile_gate.schema.results_files import dump_results
 
 SUITE = """
 from helpers import inputs

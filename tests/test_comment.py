@@ -11,8 +11,8 @@ from stand_in import TOKEN, StandIn
 from compile_gate.github.api import Api, ApiError
 from compile_gate.github.comment import StickyComment, find_pull
 from compile_gate.github.event import WorkflowEvent
-from compile_gate.records.measurement import Event as Break
-from compile_gate.records.results_files import dump_results
+from compile_gate.schema.measurement import Event as Break
+from compile_gate.schema.results_files import dump_results
 
 OLD, NEW = "a" * 40, "b" * 40
 

@@ -6,11 +6,11 @@ import pytest
 from made import GPU, case, failed, judge, measurement, scaled, series, timing
 from support import Project
 
-from compile_gate.judge.accept import accepted
-from compile_gate.measure.internals.profiler import Launched, Span
-from compile_gate.measure.probes import device_time
-from compile_gate.records.measurement import CompileCost, HostWork, Kernels, Profile
 from compile_gate.report import view
+from compile_gate.schema.measurement import CompileCost, HostWork, Kernels, Profile
+from compile_gate.torch_compat.profiler import Launched, Span
+from compile_gate.verdict.accept import accepted
+from compile_gate.worker.probes import device_time
 
 OTHER_HOST = dataclasses.replace(GPU, cpu="other")
 NEXT_TORCH = dataclasses.replace(GPU, torch="2.12.0")

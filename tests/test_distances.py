@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 from made import case, comparison, failed, judge, measurement, rules
 
-from compile_gate.judge import arbiter, distances
-from compile_gate.judge.accept import accepted
-from compile_gate.records.baselines import facts_of
-from compile_gate.records.measurement import EagerDistance, Outputs, OutputSketch
-from compile_gate.records.values import AgainstReference, Deviation, Difference, Distance, Place, WrongElements
+from compile_gate.checks.shared import distances, rounding
+from compile_gate.schema.baselines import facts_of
+from compile_gate.schema.measurement import EagerDistance, Outputs, OutputSketch
+from compile_gate.schema.values import AgainstReference, Deviation, Difference, Distance, Place, WrongElements
+from compile_gate.verdict.accept import accepted
 
 
 def at(share, path="output", **fields):
@@ -74,4 +74,4 @@ def test_one_huge_step_does_not_widen_the_tolerance_of_the_other_outputs():
 def test_garbage_is_not_put_down_to_ill_conditioning(error_rms, passes):
     moved = Deviation(relative_rms=error_rms, relative_max=error_rms, size_change=error_rms)
     found = nearer_to_the_reference(error_rms, compiled_deviation=moved, perturbed_deviation=moved)
-    assert arbiter.is_within_perturbation(found.differences[0].elements, found) == passes
+    assert rounding.is_within_perturbation(found.differences[0].elements, found) == passes

@@ -11,9 +11,9 @@ import pytest
 import yaml
 from support import REPOSITORY, TESTS, UNTIMED
 
-from compile_gate.records.checks import CHECKS, Rules
-from compile_gate.records.config import Config
-from compile_gate.records.project import parse_config, tomllib
+from compile_gate.config.checks import CHECKS, Rules
+from compile_gate.config.project import parse_config, tomllib
+from compile_gate.config.settings import Config
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 SNIPPETS = [found for page in PAGES for found in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())]

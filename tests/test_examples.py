@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import REPOSITORY, UNTIMED, Project
 
-from compile_gate.records.cases import pick
+from compile_gate.schema.cases import pick
 
 pytestmark = pytest.mark.slow
 COMPILING = "torch.compiler.is_compiling()"

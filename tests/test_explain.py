@@ -8,12 +8,12 @@ import pytest
 from made import CPU, GPU, case, judge, measurement, scaled, timing
 from support import UNTIMED, Project
 
-from compile_gate.judge import growth
-from compile_gate.judge.accept import accepted
-from compile_gate.measure.internals import kernel_sources
-from compile_gate.records.baselines import Baseline, dump_baseline
-from compile_gate.records.sources import Share, Source
 from compile_gate.report import explanation
+from compile_gate.schema.baselines import Baseline, dump_baseline
+from compile_gate.schema.sources import Share, Source
+from compile_gate.torch_compat import kernel_sources
+from compile_gate.verdict import growth
+from compile_gate.verdict.accept import accepted
 
 
 def layers(*times, first_line=1):

@@ -18,13 +18,13 @@ from made import case, measurement, results
 from support import UNTIMED, Project
 
 from compile_gate.engine.cache import open_cache
-from compile_gate.engine.timing.turns import Turns
+from compile_gate.engine.timing.device_lock import DeviceLock
 from compile_gate.engine.workers.process import Cancelled
-from compile_gate.records import locks
-from compile_gate.records.baselines import parse_baseline
-from compile_gate.records.measurement import Kernels
-from compile_gate.records.protocol import Machine
-from compile_gate.records.results_files import dump_results
+from compile_gate.schema.baselines import parse_baseline
+from compile_gate.schema.measurement import Kernels
+from compile_gate.schema.protocol import Machine
+from compile_gate.schema.results_files import dump_results
+from compile_gate.system import locks
 
 pytestmark = pytest.mark.slow
 
@@ -228,7 +228,7 @@ def test_where_forking_is_unsafe_workers_start_afresh(project, header, variables
 def test_a_fork_that_is_spoiled_for_cuda_is_refused_only_where_there_is_a_gpu(has_gpu, survives):
     trial = f"""
 import torch
-from compile_gate.measure.internals import startup
+from compile_gate.torch_compat import startup
 torch.cuda._is_in_bad_fork, torch.cuda.is_available = lambda: True, lambda: {has_gpu}
 startup._HANG_S = 0  # no alarm
 print(startup.survived_fork())
@@ -257,7 +257,7 @@ def test_in_one_run_work_goes_on_while_timing_waits_and_never_beside_it(tmp_path
     monkeypatch.setenv("COMPILE_GATE_LOCKS", str(tmp_path))
     stop, waiting, order = threading.Event(), threading.Event(), []
     monkeypatch.setattr(stop, "is_set", lambda: waiting.set())  # it is asked only by a turn that has to wait
-    turns = Turns(Machine(device="cpu"), stop)
+    turns = DeviceLock(Machine(device="cpu"), stop)
 
     def take(turn):
         with turn():

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from compile_gate.measure.values import closeness
-from compile_gate.measure.values.keys import Key
-from compile_gate.measure.values.recording import to_leaves
-from compile_gate.measure.values.store import ValueFile
-from compile_gate.records.protocol import Tolerance
+from compile_gate.schema.protocol import Tolerance
+from compile_gate.worker.values import closeness
+from compile_gate.worker.values.keys import Key
+from compile_gate.worker.values.recording import to_leaves
+from compile_gate.worker.values.store import ValueFile
 
 SIZE = 2**14
 LEGAL = torch.arange(SIZE) % 4 == 0

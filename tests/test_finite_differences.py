@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from compile_gate.measure.values import slopes
+from compile_gate.worker.values import finite_differences
 
 STEPS = [1e-4, 1e-3, 1e-2, 1e-1, 1.0]
 
@@ -19,4 +19,4 @@ STEPS = [1e-4, 1e-3, 1e-2, 1e-1, 1.0]
 )
 def test_a_plateau_counts_unless_shorter_steps_agree_with_the_gradient(ratios, is_evidence):
     experiment = types.SimpleNamespace(ratio=dict(zip(STEPS, ratios, strict=True)).get)
-    assert slopes._trial(experiment, list(STEPS), 0.015).steady == is_evidence
+    assert finite_differences._trial(experiment, list(STEPS), 0.015).steady == is_evidence

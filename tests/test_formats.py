@@ -6,11 +6,11 @@ import json
 import pytest
 from made import case, results
 
-from compile_gate.records.baselines import Baseline
-from compile_gate.records.files import adapter
-from compile_gate.records.results import Results
-from compile_gate.records.results_files import dump_results
-from compile_gate.records.versions import SCHEMA_VERSION
+from compile_gate.schema.baselines import Baseline
+from compile_gate.schema.files import adapter
+from compile_gate.schema.results import Results
+from compile_gate.schema.results_files import dump_results
+from compile_gate.schema.versions import SCHEMA_VERSION
 
 # The digest of the stored fields, by version. Add a line for a new version, and never change a released one's.
 FIELDS = {2: "87b6624c118a7002"}

@@ -9,10 +9,10 @@ from support import Project
 from compile_gate.engine.history import read_history
 from compile_gate.engine.options import Options
 from compile_gate.engine.revisions.git import Commit, tracked_files
-from compile_gate.engine.revisions.layout import Layout
+from compile_gate.engine.revisions.layout import Checkout
 from compile_gate.engine.revisions.lines import line_in
-from compile_gate.judge.accept import accepted
-from compile_gate.records.baselines import Baseline, Store
+from compile_gate.schema.baselines import Baseline, Store
+from compile_gate.verdict.accept import accepted
 
 SETTINGS = [
     *("log.diffMerges=remerge", "log.diffMerges=dense-combined", "log.diffMerges=off", "log.follow=true"),
@@ -105,6 +105,6 @@ def test_an_edit_that_git_is_told_to_overlook_counts_for_reuse(hidden_edit):
 
 def test_the_base_has_its_own_version_of_an_overlooked_file(hidden_edit, tmp_path):
     base = Commit.find(hidden_edit.root, "HEAD")
-    Layout(tmp_path / "base").check_out(base)
+    Checkout(tmp_path / "base").check_out(base)
     assert (tmp_path / "base/kernel.cu").read_text() == "old"
     assert list(base.files(hidden_edit.root / "kernel.cu").values()) == [b"old"]

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from compile_gate.engine.ranks import standstill
+from compile_gate.engine.ranks import hangs
 
 HANG_S = 30
 
@@ -12,7 +12,7 @@ HANG_S = 30
 def seconds_until_a_hang(monkeypatch, *, cores, over_nccl, line=lambda now: 7, compiling=False):
     """None if there is none within an hour. Each rank keeps its share of `cores` busy, and stands at `line`."""
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=lambda seconds: None)
-    monkeypatch.setattr(standstill, "time", clock)
+    monkeypatch.setattr(hangs, "time", clock)
 
     def rank(share):
         return SimpleNamespace(
@@ -24,7 +24,7 @@ def seconds_until_a_hang(monkeypatch, *, cores, over_nccl, line=lambda now: 7, c
             cpu_seconds=lambda: share * clock.now,
         )
 
-    detector = standstill.Standstill([rank(share) for share in cores], HANG_S, waiting_spins=over_nccl)
+    detector = hangs.HangDetector([rank(share) for share in cores], HANG_S, waiting_spins=over_nccl)
     while clock.now < 3600:
         if detector.is_a_hang([0, 1]):
             return clock.now

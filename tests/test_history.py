@@ -11,9 +11,9 @@ from made import GPU, case, measurement, results, scaled, timing
 
 from compile_gate.engine import history
 from compile_gate.engine.options import Options
-from compile_gate.judge.accept import accepted
-from compile_gate.records.baselines import Baseline, Store
-from compile_gate.records.results_files import dump_results
+from compile_gate.schema.baselines import Baseline, Store
+from compile_gate.schema.results_files import dump_results
+from compile_gate.verdict.accept import accepted
 
 HOSTILE = '<script>alert(1)</script> ::error::"x"'
 

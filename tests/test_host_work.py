@@ -7,7 +7,7 @@ import pytest
 from made import judge, measurement
 from support import UNTIMED, Project, before_and_after
 
-from compile_gate.records.measurement import CompileCost, HostWork, Kernels
+from compile_gate.schema.measurement import CompileCost, HostWork, Kernels
 
 SUITE = """
 import concurrent.futures, queue, threading

@@ -3,8 +3,8 @@
 import pytest
 from made import case, measurement, outputs, timing
 
-from compile_gate.records.measurement import Coverage, CustomMetric, Event, Flops, Kernels
 from compile_gate.report import view
+from compile_gate.schema.measurement import Coverage, CustomMetric, Event, Flops, Kernels
 
 FEWER_FLOPS = {"flops": Flops(per_call=1e8)}
 

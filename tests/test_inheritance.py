@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 from made import case, comparison, measurement, results, rules
 
-from compile_gate.judge.inheritance import with_inheritance
-from compile_gate.records.checks import CHECKS, TIMED
-from compile_gate.records.measurement import CustomMetric, Event, Kernels, Outputs, OutputSketch
-from compile_gate.records.values import Difference, Place, WrongElements
+from compile_gate.config.checks import CHECKS, TIMED
 from compile_gate.report import markdown, plain
+from compile_gate.schema.measurement import CustomMetric, Event, Kernels, Outputs, OutputSketch
+from compile_gate.schema.values import Difference, Place, WrongElements
+from compile_gate.verdict.inheritance import with_inheritance
 
 
 def beside(now, base, baseline=None):

@@ -9,8 +9,8 @@ import pytest
 from support import TESTS
 
 from compile_gate.cli import starter
-from compile_gate.records.errors import GateError
-from compile_gate.records.project import find_project
+from compile_gate.config.project import find_project
+from compile_gate.errors import GateError
 
 TRAIN = "import torch\nmodel = torch.compile(torch.nn.Linear(2, 2), backend='eager')\nprint(model(torch.ones(2)))\n"
 MODEL = "import torch\ndef build():\n    return torch.compile(torch.nn.Linear(2, 2))\n"

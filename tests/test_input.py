@@ -12,15 +12,15 @@ from support import TESTS
 
 from compile_gate import Do, Metric, Workload
 from compile_gate import case as declare
+from compile_gate.config.project import find_project, parse_config
 from compile_gate.declare import DeclarationError
-from compile_gate.records.baselines import Baseline, dump_baseline, facts_of, parse_baseline, portable, relative_path
-from compile_gate.records.cases import Shard, matches, pick
-from compile_gate.records.errors import UsageError
-from compile_gate.records.files import MAX_RESULTS_BYTES
-from compile_gate.records.measurement import Event
-from compile_gate.records.project import find_project, parse_config
-from compile_gate.records.quantities import TIME_UNITS, parse_quantity
-from compile_gate.records.results_files import dump_results, merge, read_results
+from compile_gate.errors import UsageError
+from compile_gate.schema.baselines import Baseline, dump_baseline, facts_of, parse_baseline, portable, relative_path
+from compile_gate.schema.cases import Shard, matches, pick
+from compile_gate.schema.files import MAX_RESULTS_BYTES
+from compile_gate.schema.measurement import Event
+from compile_gate.schema.results_files import dump_results, merge, read_results
+from compile_gate.text.quantities import TIME_UNITS, parse_quantity
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 CONFIG = '[rules]\nlatency = { tolerance = "5%", floor = "5 µs" }\n'

@@ -5,10 +5,9 @@ import dataclasses
 import pytest
 from made import GPU, case, failed, judge, measurement, scaled, timing
 
-from compile_gate.judge import review
-from compile_gate.judge.accept import accepted
-from compile_gate.records.baselines import Baseline, facts_of
-from compile_gate.records.measurement import (
+from compile_gate.config.project import parse_config
+from compile_gate.schema.baselines import Baseline, facts_of
+from compile_gate.schema.measurement import (
     CompileCost,
     Coverage,
     CudaGraphs,
@@ -19,7 +18,8 @@ from compile_gate.records.measurement import (
     Memory,
     Missing,
 )
-from compile_gate.records.project import parse_config
+from compile_gate.verdict import review
+from compile_gate.verdict.accept import accepted
 
 ITEM = Event(kind="item", file="model.py", line=3, code="x.item()", per_call=1)
 BRANCH = Event(kind="branch", file="model.py", line=9, code="if x:", per_call=1)

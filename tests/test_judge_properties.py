@@ -9,14 +9,14 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from compile_gate.judge import inheritance
-from compile_gate.judge.case import judge_case
-from compile_gate.judge.evidence import Evidence
-from compile_gate.records import measurement as records
-from compile_gate.records.baselines import facts_of
-from compile_gate.records.checks import CHECKS
-from compile_gate.records.results import CaseResult, verdict_of
-from compile_gate.records.timing import Timing
+from compile_gate.checks.shared.context import CheckContext
+from compile_gate.config.checks import CHECKS
+from compile_gate.schema import measurement as records
+from compile_gate.schema.baselines import facts_of
+from compile_gate.schema.results import CaseResult, verdict_of
+from compile_gate.schema.timing import Timing
+from compile_gate.verdict import inheritance
+from compile_gate.verdict.steps import judge_case
 
 RULES = made.rules('outputs = { severity = "fail" }')
 VERDICTS = ("pass", "warn", "fail")
@@ -201,7 +201,7 @@ def judged(situation, revision, base):
     baseline = facts_of(measured(situation, {}, is_baseline=True))
 
     def result(now, checks, pairing):
-        judgement = judge_case(Evidence(now, baseline, RULES, checks, cases=20, pairing=pairing))
+        judgement = judge_case(CheckContext(now, baseline, RULES, checks, cases=20, pairing=pairing))
         verdict = verdict_of(judgement.findings, judgement.errors)
         return CaseResult(
             id="s/f", runner="r", verdict=verdict, findings=judgement.findings, measurement=now, reference=baseline

@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import Project
 
-from compile_gate.judge.narrowing import narrowed
+from compile_gate.engine.locating.narrowing import narrowed
 
 
 def smallest(lines, needed, **options):

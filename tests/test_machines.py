@@ -10,9 +10,9 @@ import pytest
 import torch
 from support import TESTS, UNTIMED
 
-from compile_gate.measure import machine
-from compile_gate.records import locks
-from compile_gate.records.protocol import Inspect
+from compile_gate.schema.protocol import Inspect
+from compile_gate.system import locks
+from compile_gate.worker import machine
 
 # What Windows lacks. Libraries that have their own ways there are imported first.
 AS_ON_WINDOWS = """

@@ -5,8 +5,8 @@ from support import REPOSITORY, Project
 
 PROBE = """
 from compile_gate.declare import Workload
-from compile_gate.measure.planted import canary, random_calls
-from compile_gate.records.measurement import Returned
+from compile_gate.worker.planted import canary, random_calls
+from compile_gate.schema.measurement import Returned
 
 
 def read(replay):
@@ -18,25 +18,25 @@ def bulky(ctx, planted):
     return Workload(lambda x: x.repeat(1, 2 if planted else 1), random_calls(ctx, 4))
 """
 JUDGE = """
-from compile_gate.judge.amounts import Amount
-from compile_gate.judge.evidence import Headline
+from compile_gate.checks.shared.amounts import Amount
+from compile_gate.checks.shared.context import Headline
 
 
-def judge(evidence, check):
-    now, before, rule = evidence.now.returned, evidence.before and evidence.before.returned, evidence.rules.returned
+def checks.shared.context, check):
+    now, before, rule = context.now.returned, context.before and context.before.returned, context.rules.returned
     if now:
-        yield evidence.calls
+        yield context.calls
         was = before and before.size_bytes
-        yield from Amount(check, "bytes returned", now.size_bytes, was, rule.tolerance, rule.floor).judge(evidence)
+        yield from Amount(check, "bytes returned", now.size_bytes, was, rule.tolerance, rule.floor).checks.shared.context)
 
 
 def headlines(facts):
     if facts.returned:
         yield Headline(name="bytes returned", value=facts.returned.size_bytes)
 """
-ROW = """    returned: Annotated[Counted, Check(
+ROW = """    returned: Annotated[CountRule, Check(
         Group.COST, "returned", (Figures("returned", "probes.returned:read"),), (Canary("bulky", quick=True),),
-    )] = Counted()
+    )] = CountRule()
 """
 
 
@@ -45,12 +45,14 @@ def test_a_check_takes_four_source_files(project, tmp_path):
     source = Project(tmp_path / "source")
     source.copy(REPOSITORY / "src/compile_gate")
     record = "class Returned(Counts):\n    size_bytes: int\n\n\n"
-    source.edit("compile_gate/records/measurement.py", "class Facts(Record):", f"{record}class Facts(Record):")
+    source.edit(
+        "compile_gate.schema.measurement.py", "class BaselineData(Record):", f"{record}class BaselineData(Record):"
+    )
     field = "    returned: Returned | None = None\n"
-    source.edit("compile_gate/records/measurement.py", "    flops: Flops", f"{field}    flops: Flops")
-    source.write("compile_gate/measure/probes/returned.py", PROBE)
-    source.write("compile_gate/judge/checks/returned.py", JUDGE)
-    source.edit("compile_gate/records/checks.py", "    baseline: Annotated", f"{ROW}    baseline: Annotated")
+    source.edit("compile_gate.schema.measurement.py", "    flops: Flops", f"{field}    flops: Flops")
+    source.write("compile_gate/worker/probes/returned.py", PROBE)
+    source.write("compile_gate/checks/returned.py", JUDGE)
+    source.edit("compile_gate/config/checks.py", "    baseline: Annotated", f"{ROW}    baseline: Annotated")
     variables = {"PYTHONPATH": str(source.root), "COMPILE_GATE_CACHE": str(tmp_path / "cache")}
 
     project.suite("@case(backend='aot_eager')\ndef f(ctx): return Workload(lambda x: x[:2] + 1, [(torch.ones(8),)])")

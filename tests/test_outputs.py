@@ -3,7 +3,7 @@
 import pytest
 from made import judge, measurement
 
-from compile_gate.records.measurement import Outputs, OutputSketch
+from compile_gate.schema.measurement import Outputs, OutputSketch
 
 
 def returning(sizes, dtype="float32", coarsest=None, rounding=0.0):

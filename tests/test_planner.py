@@ -6,18 +6,18 @@ import pytest
 from made import GPU, comparison, measurement, rules
 from simulation import SPEC, Process
 
+from compile_gate.config.checks import CHECKS, TIMED
 from compile_gate.engine.cases import planner, steps
-from compile_gate.engine.cases.brief import Brief, Room, of_base
 from compile_gate.engine.cases.builds import BuildGroup
-from compile_gate.records import protocol
-from compile_gate.records.baselines import facts_of
-from compile_gate.records.checks import CHECKS, RIGHT, TIMED
-from compile_gate.records.errors import UsageError
-from compile_gate.records.measurement import Kernels, Missing
-from compile_gate.records.results import Failure
-from compile_gate.records.sources import Share, Source
-from compile_gate.records.values import AgainstReference, Difference, Distance, Place, WrongElements
-from compile_gate.records.variants import ALIGNED, COMPILED, EAGER, PERTURBED, REFERENCE
+from compile_gate.engine.cases.case_config import Capacity, CaseConfig, of_base
+from compile_gate.errors import UsageError
+from compile_gate.schema import protocol
+from compile_gate.schema.baselines import facts_of
+from compile_gate.schema.measurement import Kernels, Missing
+from compile_gate.schema.results import RIGHT, Failure
+from compile_gate.schema.sources import Share, Source
+from compile_gate.schema.values import AgainstReference, Difference, Distance, Place, WrongElements
+from compile_gate.schema.variants import ALIGNED, COMPILED, EAGER, PERTURBED, REFERENCE
 
 ROUNDED = WrongElements(
     dtype="float32", total=4096, wrong=9, largest_error=1e-3, worst_index=(3,), worst_compiled="1", worst_eager="1.001"
@@ -29,7 +29,7 @@ SHARES = (Share(source=Source(module="h.0 (Block)"), time=1.0),)
 
 def failure(variant, kind):
     message = f"a planted {kind}"
-    refusal = protocol.Refusal(kind=kind, message=message)
+    refusal = protocol.WorkerFailure(kind=kind, message=message)
     return steps.Failed(variant=variant, refusal=refusal, failure=Failure(phase=variant.label, message=message))
 
 
@@ -68,27 +68,27 @@ class Script:
 
     def outcome(self, step):
         match step:
-            case steps.FindBase():
+            case steps.FindBaseStep():
                 return self.has_base
-            case steps.Await():
+            case steps.AwaitStep():
                 traits = {"repeats": self.stateless, "stateless": self.stateless, "half_precision": self.half_precision}
                 built = protocol.Built(random=self.random, footprint_bytes=self.footprint, **traits)
                 return dict.fromkeys(step.builds, built)
-            case steps.Compare():
+            case steps.CompareStep():
                 return self.compared(step.request)
-            case steps.Time():
+            case steps.TimeStep():
                 return Process(self.subject_us, 2 * self.subject_us, self.base_ratio).sample(step)
-            case steps.Count():
+            case steps.RunProbesStep():
                 return dict.fromkeys(step.builds, measurement(timing=None, values=None))
-            case steps.Divide():
+            case steps.AttributeCostStep():
                 return SHARES
 
     def execute(self, step):
         assert len(self.steps) < 500, "the plan does not end"
-        assert self.live or isinstance(step, (steps.Start, steps.FindBase))
-        if isinstance(step, steps.Start):
+        assert self.live or isinstance(step, (steps.StartStep, steps.FindBaseStep))
+        if isinstance(step, steps.StartStep):
             self.live, self.need = self.live + len(step.orders), step.need or self.need
-        self.live *= not isinstance(step, steps.Stop)
+        self.live *= not isinstance(step, steps.StopStep)
         self.steps.append(step)
         return self.fails(step, self.need) or self.outcome(step), self.seconds
 
@@ -96,26 +96,30 @@ class Script:
         defaults = {
             "checks": frozenset(CHECKS),
             "stored": facts_of(measurement()),
-            "room": Room(builds=16, share_bytes=16, device_bytes=32),
+            "room": Capacity(builds=16, share_bytes=16, device_bytes=32),
             "footprint_bytes": self.footprint,
         }
-        brief = Brief(spec=spec, runner="gpu", environment=GPU, rules=rules(text), **defaults | fields)
-        result = planner.run_case(brief, self.execute)
+        case_config = CaseConfig(spec=spec, runner="gpu", environment=GPU, rules=rules(text), **defaults | fields)
+        result = planner.run_case(case_config, self.execute)
         assert not self.live
         return result
 
     @property
     def names(self):
-        return " ".join(type(step).__name__ for step in self.steps if not isinstance(step, steps.Await))
+        return " ".join(
+            type(step).__name__.removesuffix("Step") for step in self.steps if not isinstance(step, steps.AwaitStep)
+        )
 
     @property
     def starts(self):
-        return [[order.build.variant for order in step.orders] for step in self.steps if isinstance(step, steps.Start)]
+        return [
+            [order.build.variant for order in step.orders] for step in self.steps if isinstance(step, steps.StartStep)
+        ]
 
 
 def when_starting(variant, kind, condition=lambda need: True):
     def fails(step, need):
-        awaited = isinstance(step, steps.Await) and variant in [build.variant for build in step.builds]
+        awaited = isinstance(step, steps.AwaitStep) and variant in [build.variant for build in step.builds]
         return failure(variant, kind) if awaited and condition(need) else None
 
     return fails
@@ -128,12 +132,16 @@ def messages(result):
 def test_an_unchanged_case_is_built_once_and_counted_after_it_is_timed():
     script = Script()
     assert script.run().verdict == "pass"
-    assert (script.names, script.starts) == ("Start Compare Time Count Stop", [[EAGER, COMPILED]])
+    assert (script.names, script.starts) == ("Start Compare Time RunProbes Stop", [[EAGER, COMPILED]])
 
 
 @pytest.mark.parametrize(
     ("checks", "names"),
-    [(RIGHT, "Start Compare Count Stop"), (TIMED, "Start Time Count Stop"), ({"flops"}, "Start Count Stop")],
+    [
+        (RIGHT, "Start Compare RunProbes Stop"),
+        (TIMED, "Start Time RunProbes Stop"),
+        ({"flops"}, "Start RunProbes Stop"),
+    ],
 )
 def test_the_work_of_checks_that_are_left_out_is_left_out(checks, names):
     script = Script()
@@ -153,7 +161,7 @@ def test_each_build_reads_only_its_own_figures():
 def test_the_cost_is_divided_among_lines_once_a_figure_has_moved(timed):
     script, checks = Script(), frozenset({"kernels", *(TIMED if timed else ())})
     result = script.run(checks=checks, stored=facts_of(measurement(kernels=Kernels(per_call=5, families={"gemm": 5}))))
-    assert [step.quietly for step in script.steps if isinstance(step, steps.Divide)] == [timed]
+    assert [step.quietly for step in script.steps if isinstance(step, steps.AttributeCostStep)] == [timed]
     assert result.measurement.shares == SHARES
 
 
@@ -164,21 +172,23 @@ def test_the_cost_is_divided_among_lines_once_a_figure_has_moved(timed):
 def test_shares_are_read_with_the_other_figures_only_where_they_are_sure_to_be_needed(fields, at_once):
     script = Script()
     script.run(**fields)
-    first = next(step for step in script.steps if isinstance(step, steps.Start))
+    first = next(step for step in script.steps if isinstance(step, steps.StartStep))
     assert any(each.field == "shares" for order in first.orders for each in order.readings) == at_once
-    assert "Divide" not in script.names
+    assert "AttributeCost" not in script.names
 
 
 def test_a_slowdown_fails_also_if_its_cost_cannot_be_divided():
-    script = Script(lambda step, need: isinstance(step, steps.Divide) and failure(COMPILED, "raised"), subject_us=2000)
+    script = Script(
+        lambda step, need: isinstance(step, steps.AttributeCostStep) and failure(COMPILED, "raised"), subject_us=2000
+    )
     result = script.run()
-    assert script.names.count("Divide") == 1 and result.verdict == "fail" and not result.errors
+    assert script.names.count("AttributeCost") == 1 and result.verdict == "fail" and not result.errors
 
 
 def test_an_eager_only_case_has_one_build():
     script = Script(random=True)
     script.run(spec=dataclasses.replace(SPEC, eager_only=True))
-    assert script.starts == [[EAGER]] and "Draw" not in script.names
+    assert script.starts == [[EAGER]] and "SampleRandom" not in script.names
 
 
 @pytest.mark.parametrize(("error", "verdict"), [(NEAR, "pass"), (FAR, "fail")])
@@ -209,13 +219,16 @@ def test_a_reference_that_runs_out_of_memory_is_tried_alone():
 def test_a_random_case_is_sampled_before_it_is_compared_and_gets_an_aligned_build():
     script = Script(random=True)
     assert script.run().verdict == "pass"
-    assert script.names == "Start Start Draw Draw Compare Time Count Stop" and script.starts[1] == [ALIGNED]
+    assert script.names == "Start Start SampleRandom SampleRandom Compare Time RunProbes Stop" and script.starts[1] == [
+        ALIGNED
+    ]
 
 
 def test_the_aligned_build_of_a_large_case_comes_after_the_others():
     script = Script(random=True, footprint=8)
     assert (
-        script.run().verdict == "pass" and script.names == "Start Draw Draw Compare Time Count Stop Start Compare Stop"
+        script.run().verdict == "pass"
+        and script.names == "Start SampleRandom SampleRandom Compare Time RunProbes Stop Start Compare Stop"
     )
 
 
@@ -227,8 +240,8 @@ def test_a_reference_that_never_fits_is_an_error_and_is_not_dropped():
 @pytest.mark.parametrize(
     ("half_precision", "names"),
     [
-        (True, "Start BorrowReference Compare Time Count Stop"),
-        (False, "Start Compare BorrowReference Compare Time Count Stop"),
+        (True, "Start BorrowReference Compare Time RunProbes Stop"),
+        (False, "Start Compare BorrowReference Compare Time RunProbes Stop"),
     ],
 )
 def test_a_stateless_eager_build_records_the_reference_itself(half_precision, names):
@@ -243,7 +256,7 @@ def test_a_borrowed_reference_never_convicts_by_itself():
 
 def test_a_reference_that_cannot_be_borrowed_is_built():
     def fails(step, need):
-        return isinstance(step, steps.BorrowReference) and failure(EAGER, "resources")
+        return isinstance(step, steps.BorrowReferenceStep) and failure(EAGER, "resources")
 
     script = Script(fails, compiled_error=NEAR, stateless=True)
     assert script.run().verdict == "pass" and script.starts == [[EAGER, COMPILED], [REFERENCE]]
@@ -252,16 +265,22 @@ def test_a_reference_that_cannot_be_borrowed_is_built():
 @pytest.mark.parametrize(
     ("expected", "footprint", "names", "needs"),
     [
-        pytest.param(None, 10, "Start Start Compare Time Count Stop", [None, 20], id="new and small"),
-        pytest.param(None, 20, "Start Time Count Stop Start Compare Time Count Stop", [None, 20], id="new and large"),
-        pytest.param(20, 20, "Start Time Count Stop Start Compare Time Count Stop", [20, 20], id="known to be large"),
-        pytest.param(20, 10, "Start Time Count Stop Start Compare Time Count Stop", [20, 10], id="it has shrunk"),
+        pytest.param(None, 10, "Start Start Compare Time RunProbes Stop", [None, 20], id="new and small"),
+        pytest.param(
+            None, 20, "Start Time RunProbes Stop Start Compare Time RunProbes Stop", [None, 20], id="new and large"
+        ),
+        pytest.param(
+            20, 20, "Start Time RunProbes Stop Start Compare Time RunProbes Stop", [20, 20], id="known to be large"
+        ),
+        pytest.param(
+            20, 10, "Start Time RunProbes Stop Start Compare Time RunProbes Stop", [20, 10], id="it has shrunk"
+        ),
     ],
 )
 def test_builds_ask_for_the_memory_they_need_and_take_turns_if_both_do_not_fit(expected, footprint, names, needs):
     script = Script(footprint=footprint)
     assert script.run(footprint_bytes=expected).verdict == "pass" and script.names == names
-    assert [step.need.size_bytes for step in script.steps if isinstance(step, steps.Start)] == needs
+    assert [step.need.size_bytes for step in script.steps if isinstance(step, steps.StartStep)] == needs
 
 
 def test_the_result_says_where_the_time_went():
@@ -313,7 +332,7 @@ def test_a_wrong_declaration_ends_the_run():
         Script(when_starting(EAGER, "declaration")).run()
 
 
-@pytest.mark.parametrize(("kind", "lost"), [(steps.Compare, RIGHT), (steps.Time, TIMED)])
+@pytest.mark.parametrize(("kind", "lost"), [(steps.CompareStep, RIGHT), (steps.TimeStep, TIMED)])
 def test_a_fault_of_the_gate_costs_only_the_checks_of_its_step(kind, lost):
     result = Script(lambda step, need: failure(COMPILED, "gate") if isinstance(step, kind) else None).run()
     assert {each.check for each in result.checks if each.status == "not_measured"} == lost
@@ -352,7 +371,9 @@ def test_a_cold_first_pair_does_not_spend_the_time_budget():
     class ColdBase(Script):
         def execute(self, step):
             outcome, seconds = super().execute(step)
-            is_cold = isinstance(step, steps.Await) and steps.Build(variant=of_base(COMPILED), sample=1) in step.builds
+            is_cold = (
+                isinstance(step, steps.AwaitStep) and steps.Build(variant=of_base(COMPILED), sample=1) in step.builds
+            )
             return outcome, 900 if is_cold else seconds
 
     result = ColdBase(subject_us=10000, base_ratio=10).run(pairing="base")
@@ -369,7 +390,7 @@ def test_on_a_gpu_the_base_compiles_after_the_change_whose_tuning_it_takes():
 def test_the_reference_of_a_random_case_in_half_precision_is_made_while_the_subject_compiles():
     script = Script(random=True, half_precision=True)
     assert script.run().verdict == "pass" and script.starts == [[EAGER, COMPILED], [ALIGNED, REFERENCE]]
-    assert script.names == "Start Start Draw Draw Compare Time Count Stop"
+    assert script.names == "Start Start SampleRandom SampleRandom Compare Time RunProbes Stop"
 
 
 @pytest.mark.parametrize(
@@ -399,7 +420,7 @@ def test_a_base_that_lacks_the_case_leaves_the_stored_baseline(pairing):
 @pytest.mark.parametrize("pairing", ["against", "base"])
 @pytest.mark.parametrize(
     "fails",
-    [when_starting(of_base(COMPILED), "raised"), lambda step, need: isinstance(step, steps.FindBase) and failure(of_base(EAGER), "error")],
+    [when_starting(of_base(COMPILED), "raised"), lambda step, need: isinstance(step, steps.FindBaseStep) and failure(of_base(EAGER), "error")],
     ids=["its build raises", "its suite cannot be imported"],
 )  # fmt: skip
 def test_a_base_that_cannot_run_is_said_and_the_stored_baseline_is_used(pairing, fails):

@@ -5,8 +5,8 @@ import random
 import pytest
 from made import rules
 
+from compile_gate.checks.shared import printed_numbers
 from compile_gate.engine.commands.printed import Printed
-from compile_gate.judge import steps
 
 RULE = rules().numerics
 
@@ -22,7 +22,7 @@ def read(tmp_path):
 
 
 def differing(ours, theirs, dtype="float32", noise=None):
-    return steps.differing_names(steps.compare(ours, theirs, dtype, RULE, noise))
+    return printed_numbers.differing_names(printed_numbers.compare(ours, theirs, dtype, RULE, noise))
 
 
 def noisy(seed, scale=1.0, count=5):
@@ -73,27 +73,27 @@ def test_the_tolerance_stops_growing(read, dtype, last, names):
 @pytest.mark.parametrize(("scale", "names"), [(1, set()), (100, {"loss"})])
 def test_noise_in_eager_excuses_only_noise(read, count, scale, names):
     first, second = read(loss=noisy(1, count=count)), read(loss=noisy(2, count=count))
-    noise = steps.noise_of_eager(first, second, "float32", RULE)
+    noise = printed_numbers.noise_of_eager(first, second, "float32", RULE)
     assert differing(read(loss=noisy(3, scale, count)), first, noise=noise) == names
 
 
 def test_the_noise_of_one_name_excuses_no_other(read):
     first, second = read(loss="1.000", speed="10.0"), read(loss="1.000", speed="90.0")
-    noise = steps.noise_of_eager(first, second, "float32", RULE)
+    noise = printed_numbers.noise_of_eager(first, second, "float32", RULE)
     assert differing(read(loss="1.050", speed="50.0"), first, noise=noise) == {"loss"}
 
 
 @pytest.mark.parametrize(("scale", "names"), [(1.5, set()), (100, {"loss"}), (0, {"loss"})])
 def test_other_random_numbers_excuse_no_other_order_of_magnitude(read, scale, names):
     compiled, eager = read(loss=noisy(1, scale)), read(loss=noisy(2))
-    assert differing(compiled, eager, noise=steps.noise_of_other_draws(compiled, eager, {})) == names
+    assert differing(compiled, eager, noise=printed_numbers.noise_of_other_draws(compiled, eager, {})) == names
 
 
 @pytest.mark.parametrize(
     ("printed", "resolution"), [("0.0 0.0", 0), ("2.3026 0.0100", 1e-4), ("1.23e+03 1.2 1.13", 0.12), ("0.1", 0.01)]
 )
 def test_a_baseline_holds_a_bounded_resolution(read, printed, resolution):
-    (sketch,) = steps.outputs(read(loss=printed), "float32").sketches
+    (sketch,) = printed_numbers.outputs(read(loss=printed), "float32").sketches
     assert sketch.resolution == pytest.approx(resolution)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from compile_gate.measure.internals import programs
+from compile_gate.torch_compat import graph_hashes
 
 PYTHON = """
 meta = {{'device': DeviceProperties(type='cuda', index={0}, multi_processor_count=132, cc=90)}}
@@ -25,7 +25,7 @@ aoti_torch_empty_strided(1, sizes, strides, cached_torch_dtype_float32, cached_t
 def graph_hash(*devices):
     graph = torch.fx.Graph()
     graph.output([graph.call_function(torch.arange, (4,), {"device": device}) for device in devices])
-    return programs.of_graph(torch.fx.GraphModule({}, graph))
+    return graph_hashes.of_graph(torch.fx.GraphModule({}, graph))
 
 
 @pytest.mark.parametrize("form", [str, torch.device])
@@ -37,7 +37,7 @@ def test_a_graph_has_one_hash_on_every_gpu(form, index):
 @pytest.mark.parametrize("code", [PYTHON, CPP], ids=["python", "cpp"])
 @pytest.mark.parametrize("index", [1, 12])
 def test_generated_code_has_one_hash_on_every_gpu(code, index):
-    assert programs.of_code(code.format(index)) == programs.of_code(code.format(0))
+    assert graph_hashes.of_code(code.format(index)) == graph_hashes.of_code(code.format(0))
 
 
 def test_a_program_on_two_gpus_is_not_that_on_one():
@@ -45,5 +45,5 @@ def test_a_program_on_two_gpus_is_not_that_on_one():
 
 
 def test_the_hashes_that_baselines_hold_stay():
-    found = [graph_hash("cpu"), graph_hash("cuda:1", "cuda:0"), programs.of_code(PYTHON.format(0))]
+    found = [graph_hash("cpu"), graph_hash("cuda:1", "cuda:0"), graph_hashes.of_code(PYTHON.format(0))]
     assert found == ["ee8448d34a38", "c78bd391ff70", "de039bed9e6f"]

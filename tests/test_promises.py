@@ -14,9 +14,9 @@ from support import REPOSITORY, TESTS
 import compile_gate
 from compile_gate import testing
 from compile_gate.cli.app import app
-from compile_gate.records.baselines import dump_baseline, parse_baseline
-from compile_gate.records.project import parse_config, tomllib
-from compile_gate.records.results_files import dump_results, read_results
+from compile_gate.config.project import parse_config, tomllib
+from compile_gate.schema.baselines import dump_baseline, parse_baseline
+from compile_gate.schema.results_files import dump_results, read_results
 
 SAMPLES = TESTS / "samples"
 V1 = SAMPLES / "v1"
@@ -136,10 +136,10 @@ def test_results_with_only_the_contracts_fields_are_reported(project):
     assert run.code == 1 and "a.py:8" in run.output
 
 
-def test_only_internals_uses_torchs_private_api():
+def test_only_torch_compat_uses_torchs_private_api():
     sources = [
         path
         for path in (REPOSITORY / "src").rglob("*.py")
-        if "internals" not in path.parts and path.name != "canaries.py"
+        if "torch_compat" not in path.parts and path.name != "canaries.py"
     ]
     assert not [path.name for path in sources if re.search(r"(?<!`)torch(\.\w+)*\._[a-zA-Z]", path.read_text())]

@@ -12,15 +12,15 @@ from made import failed, judge, measurement
 from support import TESTS, Project
 
 from compile_gate import case
+from compile_gate.config.checks import Rules
 from compile_gate.declare import DeclarationError
-from compile_gate.engine.cases.brief import Brief
+from compile_gate.engine.cases import rank_divergence
+from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.ranks.watch import RankWatch
-from compile_gate.judge import partings
-from compile_gate.records.cases import CaseSpec
-from compile_gate.records.checks import Rules
-from compile_gate.records.measurement import Event, Kernels, of_ranks
-from compile_gate.records.protocol import Issued
-from compile_gate.records.record import Location
+from compile_gate.schema.cases import CaseSpec
+from compile_gate.schema.measurement import Event, Kernels, of_ranks
+from compile_gate.schema.protocol import Issued
+from compile_gate.schema.record import Location
 
 SUITE = "gate_ranks.py"
 PARALLEL = ("ddp", "fsdp", "tensor_parallel")
@@ -194,8 +194,14 @@ def test_wrong_ranks_are_refused(arguments):
 def test_times_are_judged_only_with_a_gpu_for_each_rank(gpus, simulate, backend, is_timed):
     spec = CaseSpec(id="s/f", suite_file="f", location=Location(file="f", line=1), ranks=4, simulate=simulate)
     environment, rules = measurement().environment, Rules()
-    brief = Brief(spec=spec, runner="r", environment=environment, rules=rules, checks=rules.active(), gpus=gpus)
-    assert (brief.process_group, bool(brief.timed), bool(brief.recorded)) == (backend, is_timed, not simulate)
+    case_config = CaseConfig(
+        spec=spec, runner="r", environment=environment, rules=rules, checks=rules.active(), gpus=gpus
+    )
+    assert (case_config.process_group, bool(case_config.timed), bool(case_config.recorded)) == (
+        backend,
+        is_timed,
+        not simulate,
+    )
 
 
 def test_a_finding_stands_once_with_the_ranks_that_have_it():
@@ -216,7 +222,7 @@ def test_to_simulate_ranks_that_were_real_must_be_accepted():
 
 
 def test_graphs_may_differ_if_the_rule_says_so():
-    parting = partings.of_graphs([[Event(kind="sin")], [Event(kind="cos")]])
+    parting = rank_divergence.of_graphs([[Event(kind="sin")], [Event(kind="cos")]])
     now = dataclasses.replace(of_ranks([measurement(definition=TWO)] * 2), other_graphs=parting)
     assert failed(judge(now, now)) == {"collectives"}
     assert not failed(judge(now, now, "collectives = { allow_different_graphs = true }"))
@@ -227,7 +233,7 @@ def test_a_rank_that_is_only_behind_or_in_another_group_has_not_parted():
         return Issued(group=str(ranks), ranks=ranks, size_bytes=4, event=Event(kind=kind))
 
     reduce, gather = issued("all_reduce", 0, 1), issued("all_gather", 0, 1)
-    assert partings.of_collectives([[reduce, gather], [reduce]]) is None
-    assert partings.of_collectives([[reduce, issued("broadcast", 0)], [reduce]], finished=[0, 1]) is None
-    assert partings.of_collectives([[reduce, gather], [reduce]], finished=[1]).steps[1] is None
-    assert partings.of_collectives([[reduce, gather], [gather]])
+    assert rank_divergence.of_collectives([[reduce, gather], [reduce]]) is None
+    assert rank_divergence.of_collectives([[reduce, issued("broadcast", 0)], [reduce]], finished=[0, 1]) is None
+    assert rank_divergence.of_collectives([[reduce, gather], [reduce]], finished=[1]).steps[1] is None
+    assert rank_divergence.of_collectives([[reduce, gather], [gather]])

@@ -18,11 +18,11 @@ from made import case, comparison, measurement, results, scaled, timing
 from support import tool
 
 from compile_gate.github import job
-from compile_gate.records.measurement import About, Coverage, CudaGraphs, CustomMetric, Event, Kernels, Profile
-from compile_gate.records.record import Location
-from compile_gate.records.results import Account, Failure, Figure, Finding, Loosened
-from compile_gate.records.values import Difference, Place
 from compile_gate.report import html, junit, markdown, plain, scorecard, text, view
+from compile_gate.schema.measurement import About, Coverage, CudaGraphs, CustomMetric, Event, Kernels, Profile
+from compile_gate.schema.record import Location
+from compile_gate.schema.results import CheckStatus, Failure, Figure, Finding, Loosened
+from compile_gate.schema.values import Difference, Place
 
 ITEM = Event(kind="Tensor.item()", file="src/policy.py", line=88, code="scale = logits.max().item()")
 REGRESSED = measurement(
@@ -77,7 +77,7 @@ def everywhere(word):
         timing=timing(stages={word: scaled(0.5)}),
     )
     figure = Figure(check=word, name=word, unit=word, now=2, baseline=1, allowed=word, status="worse")
-    account = Account(check=word, status="left_out", looked_at=1, unit=word, reason=word, left_out_by="flag")
+    account = CheckStatus(check=word, status="left_out", looked_at=1, unit=word, reason=word, left_out_by="flag")
     error = Failure(phase=word, message=word, location=place, log=word)
     return results(
         case(word, now, runner=word, findings=(finding,), figures=(figure,), errors=(error,), checks=(account,)),
@@ -272,8 +272,8 @@ def test_the_copies_around_a_captured_graph_do_not_count_as_uncompiled():
 
 def test_every_report_says_what_was_left_out():
     accounts = (
-        Account(check="latency", status="left_out", left_out_by="flag"),
-        Account(check="memory", status="left_out", left_out_by="rule"),
+        CheckStatus(check="latency", status="left_out", left_out_by="flag"),
+        CheckStatus(check="memory", status="left_out", left_out_by="rule"),
     )
     for report in all_reports(results(case(checks=accounts))):
         assert re.search(r"Left out by .*latency", report) and re.search(r"Switched off by a rule: .*memory", report)

@@ -17,13 +17,13 @@ from stand_in import TOKEN, StandIn
 from support import REPOSITORY, Project, fake_gh, printed_commands, tool
 
 from compile_gate.engine.revisions.git import Commit
-from compile_gate.engine.revisions.layout import Layout
+from compile_gate.engine.revisions.layout import Checkout
+from compile_gate.errors import GateError
 from compile_gate.github.api import Api, ApiError
-from compile_gate.records.cases import Shard
-from compile_gate.records.errors import GateError
-from compile_gate.records.record import Location
-from compile_gate.records.results import Failure, Finding
-from compile_gate.records.results_files import dump_results, merge, read_all, read_results
+from compile_gate.schema.cases import Shard
+from compile_gate.schema.record import Location
+from compile_gate.schema.results import Failure, Finding
+from compile_gate.schema.results_files import dump_results, merge, read_all, read_results
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_the_step_with_the_token_fetches_all_that_the_base_needs(project, server
     variables = {"GITHUB_SERVER_URL": server.url, "PYTHONPATH": str(job.root)}
 
     def lay_out(name):
-        Layout(tmp_path / name).check_out(Commit.find(job.root, base))
+        Checkout(tmp_path / name).check_out(Commit.find(job.root, base))
 
     problem = step(job, "fetch", {"before": base}, GITHUB_TOKEN="expired", **variables)[0]["problem"]
     assert "git says: " in problem and "Username" in problem and "fetch-depth" not in problem

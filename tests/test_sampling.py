@@ -9,8 +9,8 @@ import pytest
 
 from compile_gate.engine.cache import share_tuning
 from compile_gate.engine.timing import interference, samples, sampling
-from compile_gate.records.protocol import Block, DeviceTime
-from compile_gate.records.protocol import Machine as Device
+from compile_gate.schema.protocol import Block, DeviceTime
+from compile_gate.schema.protocol import Machine as Device
 
 
 class Machine:

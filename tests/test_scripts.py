@@ -8,10 +8,10 @@ import pytest
 from made import rules
 from support import TESTS, Project
 
+from compile_gate.checks.shared import printed_numbers
+from compile_gate.config.project import find_project, parse_config
 from compile_gate.engine.commands.printed import Printed
-from compile_gate.judge import steps
-from compile_gate.records.errors import GateError, UsageError
-from compile_gate.records.project import find_project, parse_config
+from compile_gate.errors import GateError, UsageError
 
 VALUES = "values = { loss = 'loss=(\\S+)' }"
 TORCHRUN = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py"]
@@ -176,7 +176,7 @@ def printed(folder, text):
     ],
 )
 def test_printed_numbers_may_differ_by_their_last_digit_and_by_rounding(tmp_path, ours, theirs, dtype, kinds):
-    found = steps.compare(printed(tmp_path, ours), printed(tmp_path, theirs), dtype, rules().numerics)
+    found = printed_numbers.compare(printed(tmp_path, ours), printed(tmp_path, theirs), dtype, rules().numerics)
     assert [each.kind for each in found.differences] == kinds
 
 

@@ -11,9 +11,9 @@ from support import UNTIMED
 
 from compile_gate.engine.cases.artifacts import copy_masked
 from compile_gate.github import job, step
-from compile_gate.records.masking import mask, mask_arguments, mask_labels, mask_message
-from compile_gate.records.results import Failure
-from compile_gate.records.results_files import dump_results
+from compile_gate.schema.results import Failure
+from compile_gate.schema.results_files import dump_results
+from compile_gate.text.masking import mask, mask_arguments, mask_labels, mask_message
 
 TOKEN, OTHER = "madeUp7Qx2Lm9Vt4Rb8Zk1Wc", "0f3a9c71be5d48206e1fa7c39b"
 ODD = 'p&ss "wo<rd>"/it\'s\\é-42'

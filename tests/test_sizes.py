@@ -9,15 +9,15 @@ import torch
 from support import TESTS, UNTIMED, Project, expectations
 
 from compile_gate.engine.heartbeat import Heartbeat
-from compile_gate.engine.timing.turns import Turns
+from compile_gate.engine.timing.device_lock import DeviceLock
 from compile_gate.engine.workers.admission import Admission, Need
 from compile_gate.engine.workers.process import Cancelled
-from compile_gate.measure.internals import precision
-from compile_gate.measure.values import closeness, sketch
-from compile_gate.measure.values.store import ValueFile
-from compile_gate.measure.workload import chunks
-from compile_gate.measure.workload.copies import Keep, Start
-from compile_gate.records.protocol import Machine, Tolerance
+from compile_gate.schema.protocol import Machine, Tolerance
+from compile_gate.torch_compat import precision
+from compile_gate.worker.values import closeness, sketch
+from compile_gate.worker.values.store import ValueFile
+from compile_gate.worker.workload import chunks
+from compile_gate.worker.workload.copies import InitialValue, Keep
 
 pytestmark = pytest.mark.slow
 
@@ -142,7 +142,7 @@ def test_the_reference_widens_a_product_of_float8_matrices(device):
 
 def test_a_large_copy_in_a_file_restores_its_tensor(tmp_path, device):
     tensor = torch.randn(4096, 2100, device=device).T
-    first, start = tensor.clone(), Start(tensor, Keep.OFF_DEVICE, tmp_path)
+    first, start = tensor.clone(), InitialValue(tensor, Keep.OFF_DEVICE, tmp_path)
     tensor[2099, 4095] += 1
     assert start.changed()
     start.restore()
@@ -185,7 +185,7 @@ def test_the_heartbeat_says_what_is_watched():
 
 def test_the_holder_of_a_lock_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("COMPILE_GATE_LOCKS", str(tmp_path))
-    turns = Turns(Machine(device="cpu"), threading.Event())
+    turns = DeviceLock(Machine(device="cpu"), threading.Event())
     with turns.timing():
         assert turns.holders() == "another case of this run"
         mine = os.getpid()
@@ -204,7 +204,7 @@ def test_a_long_factory_shows_progress_in_a_log(project):
 def test_a_full_disk_is_named(project):
     project.suite(
         """
-        from compile_gate.measure.values import store
+        from compile_gate.worker.values import store
 
         @case(backend="aot_eager")
         def f(ctx):

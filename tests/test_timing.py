@@ -10,8 +10,8 @@ import simulation
 from made import CPU, GPU, STEADY, case, failed, judge, measurement, rules, scaled, series, timing
 
 from compile_gate.engine.timing.control import Control
-from compile_gate.judge.accept import accepted
-from compile_gate.records.measurement import CompileCost, Kernels, Profile
+from compile_gate.schema.measurement import CompileCost, Kernels, Profile
+from compile_gate.verdict.accept import accepted
 
 
 def status(judgement, name="latency"):

@@ -3,7 +3,7 @@
 import pytest
 from made import failed, judge, measurement, scaled, timing
 
-from compile_gate.records.measurement import CompileCost, Event, Flops, Kernels, Memory
+from compile_gate.schema.measurement import CompileCost, Event, Flops, Kernels, Memory
 
 RISES = {
     "kernels": {"kernels": Kernels(per_call=30, launches_per_call=20)},

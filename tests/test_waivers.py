@@ -6,9 +6,9 @@ import pytest
 from made import CPU, GPU, STEADY, failed, judge, measurement, scaled, timing
 from support import REPOSITORY
 
-from compile_gate.judge import waivers
-from compile_gate.records.measurement import CompileCost, Coverage, Event, Flops, HostWork, Kernels, Memory
-from compile_gate.records.quantities import show
+from compile_gate.checks.shared import waivers
+from compile_gate.schema.measurement import CompileCost, Coverage, Event, Flops, HostWork, Kernels, Memory
+from compile_gate.text.quantities import show
 
 MIB = 2**20
 NEXT_TORCH = dataclasses.replace(GPU, torch="2.12.0")

@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, overload
 
-from compile_gate.records.quantities import TIME_UNITS, parse_quantity
-from compile_gate.records.wording import suggest
+from compile_gate.text.quantities import TIME_UNITS, parse_quantity
+from compile_gate.text.wording import suggest
 
 if TYPE_CHECKING:
     import torch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from compile_gate.records.systems import is_posix
+from compile_gate.system.platforms import is_posix
 
 _OLDEST_PYTEST = 7
 _PASSED_ON = ("device", "runner", "baselines", "only", "skip", "against")

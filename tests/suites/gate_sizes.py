@@ -68,7 +68,7 @@ def one_element_of_a_large_weight(ctx):
 @quick()
 def one_element_of_a_weight_too_large_to_copy(ctx):
     """state"""
-    from compile_gate.measure.workload import restore
+    from compile_gate.worker.workload import restore
 
     restore._COPY_LIMIT_BYTES = 2**20
     return one_element_of_a_large_weight(ctx)
@@ -119,8 +119,8 @@ def training(ctx, rate=1e-3, micro_batches=1):
 @case
 def large_training_step_in_mixed_precision(ctx):
     """none"""
-    from compile_gate.measure.values import reference
-    from compile_gate.measure.workload import restore
+    from compile_gate.worker.values import reference
+    from compile_gate.worker.workload import restore
 
     reference._LARGE_ELEMENTS = restore._ADAM_COPY_LIMIT_BYTES = 2**20  # as for a model of a billion parameters
     return training(ctx, micro_batches=2)
@@ -152,7 +152,7 @@ def training_with_dropout_from_zero_biases(ctx):
 
 
 def half_precision_block(ctx, spike):
-    from compile_gate.measure.values import reference
+    from compile_gate.worker.values import reference
 
     reference._LARGE_ELEMENTS = 2**20
     layer = wide_layer(ctx, torch.bfloat16)

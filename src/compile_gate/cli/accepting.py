@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from compile_gate.cli.outputs import Files
+from compile_gate.config.project import Project, find_project
 from compile_gate.engine import refresh as baselines
 from compile_gate.engine.options import Options
 from compile_gate.engine.revisions.git import head_commit
-from compile_gate.records.errors import UsageError
-from compile_gate.records.project import Project, find_project
-from compile_gate.records.results import Results
-from compile_gate.records.results_files import requiring_a_case
+from compile_gate.errors import UsageError
 from compile_gate.report import plain, terminal
 from compile_gate.report.markdown import Setting
 from compile_gate.report.text import one_line
+from compile_gate.schema.results import Results
+from compile_gate.schema.results_files import requiring_a_case
 
 
 def _about_sources(project: Project, results: Results) -> Iterator[str]:

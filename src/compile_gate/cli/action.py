@@ -15,19 +15,19 @@ from pathlib import Path
 
 from compile_gate.cli import action_fetch, outputs
 from compile_gate.cli.app import app
+from compile_gate.config.project import find_project
 from compile_gate.engine.revisions import fetch, lines
 from compile_gate.engine.revisions.git import Commit, Repository, head_commit
+from compile_gate.errors import GateError, UsageError
 from compile_gate.github import job, step
 from compile_gate.github.event import WorkflowEvent
-from compile_gate.records.baselines import portable
-from compile_gate.records.errors import GateError, UsageError
-from compile_gate.records.files import write_whole
-from compile_gate.records.project import find_project
-from compile_gate.records.record import Location
-from compile_gate.records.results import Failure, Results, Upload
-from compile_gate.records.results_files import dump_results, merge, read_all
-from compile_gate.records.wording import suggest
 from compile_gate.report import markdown, terminal, view
+from compile_gate.schema.baselines import portable
+from compile_gate.schema.files import write_whole
+from compile_gate.schema.record import Location
+from compile_gate.schema.results import Failure, Results, Upload
+from compile_gate.schema.results_files import dump_results, merge, read_all
+from compile_gate.text.wording import suggest
 
 _COUNTED = {"pass": "passed", "warn": "warned", "fail": "failed", "error": "errors", "skip": "skipped"}
 _CHOICES = {

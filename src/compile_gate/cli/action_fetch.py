@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 from compile_gate.engine.revisions import fetch
 from compile_gate.engine.revisions.git import Commit, Repository
+from compile_gate.errors import GateError
 from compile_gate.github.event import WorkflowEvent
 from compile_gate.github.step import write_outputs
-from compile_gate.records.errors import GateError
 
 
 def _credentials(server_url: str, token: str) -> dict[str, str]:

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from compile_gate.records.errors import GateError
-from compile_gate.records.masking import remember_arguments
-from compile_gate.records.systems import require_posix
-from compile_gate.records.versions import VERSION
+from compile_gate.errors import GateError
+from compile_gate.schema.versions import VERSION
+from compile_gate.system.platforms import require_posix
+from compile_gate.text.masking import remember_arguments
 
 app = typer.Typer(
     help="The CI gate for torch.compile: is this code still right, still compiled and still fast?",

@@ -5,17 +5,18 @@ from pathlib import Path
 
 from compile_gate.cli import accepting
 from compile_gate.cli.outputs import Files, show, write_file, write_results
-from compile_gate.engine import bisection, run, survey
+from compile_gate.config.checks import CHECKS, Rules
+from compile_gate.config.project import Project, find_project
+from compile_gate.config.rules import flatten
+from compile_gate.engine import run, survey
+from compile_gate.engine.bisect import search
 from compile_gate.engine.options import Options
-from compile_gate.records.checks import CHECKS, Rules
-from compile_gate.records.project import Project, find_project
-from compile_gate.records.results import Results
-from compile_gate.records.results_files import requiring_a_case
-from compile_gate.records.rules import flatten
-from compile_gate.records.wording import plural
 from compile_gate.report import explanation, plain, terminal
 from compile_gate.report.markdown import Setting
 from compile_gate.report.text import one_line
+from compile_gate.schema.results import Results
+from compile_gate.schema.results_files import requiring_a_case
+from compile_gate.text.wording import plural
 
 
 def _measure(project: Project, options: Options) -> Results:
@@ -52,8 +53,8 @@ def explain(options: Options, files: Files) -> int:
 
 def bisect(options: Options, good: str, bad: str) -> int:
     with terminal.TerminalProgress() as progress:
-        outcome = bisection.search(find_project(Path.cwd()), options, good, bad, progress)
-    shown = (line for case in outcome.evidence for line in (one_line(case.id), *plain.case_lines(case)))
+        outcome = search.search(find_project(Path.cwd()), options, good, bad, progress)
+    shown = (line for case in outcome.context for line in (one_line(case.id), *plain.case_lines(case)))
     terminal.write([*shown, *map(one_line, outcome.lines)])
     return 0 if outcome.found else 3
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from compile_gate.cli.script_effects import first_effect, needs_arguments, words_in
-from compile_gate.records.masking import mask
-from compile_gate.records.project import python_files
+from compile_gate.config.project import python_files
+from compile_gate.text.masking import mask
 
 MAX_SITES = 5  # of each kind, which is enough to start from
 _MAX_SOURCE_BYTES = 2**20  # a larger file is generated, and parsing takes about a hundred times a file's size
@@ -51,7 +51,7 @@ class Sites:
 
 
 @dataclass(frozen=True)
-class _Source:
+class _SourceFile:
     """What one file holds, or the `problem` that kept it from being read."""
 
     calls: list[CompileCall] = field(default_factory=list)
@@ -137,10 +137,10 @@ def _parse(path: Path, file: str) -> ast.Module:
         return ast.parse(path.read_bytes())
 
 
-def _read(path: Path, file: str) -> _Source:
+def _read(path: Path, file: str) -> _SourceFile:
     try:
         tree = _parse(path, file)
-        return _Source(
+        return _SourceFile(
             calls=list(_calls(file, tree)),
             imports=_imported(tree),
             run=_how_to_run(file, tree),
@@ -148,21 +148,21 @@ def _read(path: Path, file: str) -> _Source:
             needs_arguments=needs_arguments(tree),
         )
     except SyntaxError as error:
-        return _Source(problem=f"it has a syntax error in line {error.lineno or 1}")
+        return _SourceFile(problem=f"it has a syntax error in line {error.lineno or 1}")
     except (RecursionError, MemoryError):
-        return _Source(problem="it is nested too deeply")
+        return _SourceFile(problem="it is nested too deeply")
     except OSError as error:
-        return _Source(problem=f"it cannot be read: {error.strerror}")
+        return _SourceFile(problem=f"it cannot be read: {error.strerror}")
     except ValueError as error:
-        return _Source(problem=str(error))
+        return _SourceFile(problem=str(error))
 
 
-class _Sources:
+class _SourceFiles:
     """The project's Python files, the shallowest first."""
 
     def __init__(self, root: Path) -> None:
         paths = sorted(python_files(root), key=lambda path: (len(path.parts), path))
-        self.by_file: dict[str, _Source] = {}
+        self.by_file: dict[str, _SourceFile] = {}
         self._by_module: dict[str, list[str]] = {}
         for path in paths:
             file = path.relative_to(root).as_posix()
@@ -181,7 +181,7 @@ class _Sources:
         return reached
 
 
-def _hazard(reached: list[str], sources: _Sources) -> str:
+def _hazard(reached: list[str], sources: _SourceFiles) -> str:
     """Return why running the first of these files may do harm; or nothing."""
     for file in reached:
         source = sources.by_file[file]
@@ -193,7 +193,7 @@ def _hazard(reached: list[str], sources: _Sources) -> str:
     return ""
 
 
-def _script(file: str, run: list[str], reached: list[str], sources: _Sources) -> Script:
+def _script(file: str, run: list[str], reached: list[str], sources: _SourceFiles) -> Script:
     """Decide what to do with a script that leads to a compile."""
     source, words = sources.by_file[file], words_in(Path(file).stem)
     hazard = _hazard(reached, sources)
@@ -218,7 +218,7 @@ def _script(file: str, run: list[str], reached: list[str], sources: _Sources) ->
 
 
 def look_through(root: Path) -> Sites:
-    sources = _Sources(root)
+    sources = _SourceFiles(root)
     compiling = [file for file, source in sources.by_file.items() if source.calls]
     runs = {file: source.run for file, source in sources.by_file.items() if source.run and compiling}
     scripts: list[Script] = []

@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from compile_gate.config.project import find_project
 from compile_gate.engine.history import read_history
 from compile_gate.engine.options import Options
+from compile_gate.errors import UsageError
 from compile_gate.github import job
 from compile_gate.github.event import WorkflowEvent
-from compile_gate.records.baselines import portable
-from compile_gate.records.errors import UsageError
-from compile_gate.records.files import refuse_if_newer, write_whole
-from compile_gate.records.masking import mask, mask_message
-from compile_gate.records.project import find_project
-from compile_gate.records.results import Results
-from compile_gate.records.results_files import dump_results, merge, read_all, requiring_a_case
 from compile_gate.report import html, junit, markdown, plain, scorecard, terminal, text, trends
 from compile_gate.report.markdown import Setting
+from compile_gate.schema.baselines import portable
+from compile_gate.schema.files import refuse_if_newer, write_whole
+from compile_gate.schema.results import Results
+from compile_gate.schema.results_files import dump_results, merge, read_all, requiring_a_case
+from compile_gate.text.masking import mask, mask_message
 
 _ARTIFACT = re.compile(r"compile-gate[\w.~=+,\]-]{1,240}", re.ASCII)
 _MAX_NAMED = 32  # with more, the command fetches by pattern, and `refresh` picks each job's last attempt

@@ -8,15 +8,15 @@ from typing import Any
 
 import pytest
 
+from compile_gate.config.project import find_project, find_suites
 from compile_gate.engine import run, survey
 from compile_gate.engine.options import Options
-from compile_gate.records.cases import CaseSpec
-from compile_gate.records.errors import GateError, UsageError
-from compile_gate.records.project import find_project, find_suites
-from compile_gate.records.results import CaseResult, Failure, Results
+from compile_gate.errors import GateError, UsageError
 from compile_gate.report import plain
 from compile_gate.report.terminal import TerminalProgress
 from compile_gate.report.text import for_log
+from compile_gate.schema.cases import CaseSpec
+from compile_gate.schema.results import CaseResult, Failure, Results
 
 
 class CompileGateWarning(UserWarning):

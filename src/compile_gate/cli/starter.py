@@ -10,11 +10,11 @@ from importlib import resources
 from pathlib import Path
 
 from compile_gate.cli.compile_sites import MAX_SITES, CompileCall, Script, Sites, look_through
-from compile_gate.records.files import write_whole
-from compile_gate.records.masking import mask_arguments
-from compile_gate.records.project import Project, find_project, find_suites
+from compile_gate.config.project import Project, find_project, find_suites
 from compile_gate.report import terminal
 from compile_gate.report.text import one_line
+from compile_gate.schema.files import write_whole
+from compile_gate.text.masking import mask_arguments
 
 _SUITE = "gate_model.py"
 

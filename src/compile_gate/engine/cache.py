@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from compile_gate.records import locks
-from compile_gate.records.errors import GateError
-from compile_gate.records.files import write_whole
+from compile_gate.errors import GateError
+from compile_gate.schema.files import write_whole
+from compile_gate.system import locks
 
 
 def digest(*parts: object) -> str:

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from compile_gate.config.project import find_case_files
 from compile_gate.engine.parallel import in_parallel
-from compile_gate.engine.reuse.ledger import Ledger
+from compile_gate.engine.reuse.result_cache import ResultCache
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.engine.workspace import Workspace
-from compile_gate.records.cases import MAX_CASES, CaseSpec, pick
-from compile_gate.records.errors import UsageError
-from compile_gate.records.project import find_case_files
-from compile_gate.records.protocol import Load, Loaded, Machine
-from compile_gate.records.results import Failure, Finding
-from compile_gate.records.trees import Tree
-from compile_gate.records.wording import suggest
+from compile_gate.errors import UsageError
+from compile_gate.schema.cases import MAX_CASES, CaseSpec, pick
+from compile_gate.schema.protocol import Load, Loaded, Machine
+from compile_gate.schema.results import Failure, Finding
+from compile_gate.schema.trees import Tree
+from compile_gate.text.wording import suggest
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _check_overrides(workspace: Workspace, ids: Sequence[str]) -> None:
                 )
 
 
-def discover(workspace: Workspace, suites: Sequence[str], ledger: Ledger | None = None) -> Catalogue:
+def discover(workspace: Workspace, suites: Sequence[str], ledger: ResultCache | None = None) -> Catalogue:
     project, options = workspace.project, workspace.options
     tree = Tree(root=str(project.root), pythonpath=project.config.pythonpath)
     load, watched = (ledger.suite, ledger.is_kept) if ledger else (workspace.launcher.load, False)

@@ -12,15 +12,15 @@ from pydantic import ValidationError
 
 from compile_gate.engine.options import Options
 from compile_gate.engine.revisions.git import Repository
-from compile_gate.judge.case import headlines
-from compile_gate.records.baselines import Baseline, Store, readable_baseline
-from compile_gate.records.cases import pick
-from compile_gate.records.errors import GateError, UsageError
-from compile_gate.records.files import adapter
-from compile_gate.records.history import History, Point, Revision, Trend
-from compile_gate.records.measurement import Facts
-from compile_gate.records.results import Results
-from compile_gate.records.wording import plural, suggest
+from compile_gate.errors import GateError, UsageError
+from compile_gate.schema.baselines import Baseline, Store, readable_baseline
+from compile_gate.schema.cases import pick
+from compile_gate.schema.files import adapter
+from compile_gate.schema.history import History, HistoryEntry, Point, Trend
+from compile_gate.schema.measurement import BaselineData
+from compile_gate.schema.results import Results
+from compile_gate.text.wording import plural, suggest
+from compile_gate.verdict.steps import headlines
 
 _LOG = ("log", "--first-parent", "--reverse", "-z")
 _BLOBS_AT_ONCE, _BLOBS_FOR_A_PROCESS = 5000, 10_000
@@ -31,7 +31,7 @@ class _Trends:
         self.by_case: dict[tuple[str, str], dict[str, Trend]] = {}
         self.unreadable = 0
 
-    def add(self, runner: str, case: str, facts: Facts, revision: Revision, measured: bool = False) -> None:
+    def add(self, runner: str, case: str, facts: BaselineData, revision: HistoryEntry, measured: bool = False) -> None:
         trends, torch = self.by_case.setdefault((runner, case), {}), facts.environment.torch
         for each in headlines(facts):
             if each.name not in trends:
@@ -41,9 +41,9 @@ class _Trends:
                 points.append(Point(revision, each.value, torch, measured))
 
 
-def _revisions(repository: Repository) -> dict[str, Revision]:
+def _revisions(repository: Repository) -> dict[str, HistoryEntry]:
     entries = (entry.split(" ", 2) for entry in repository.entries(*_LOG, "--format=%H %cs %s"))
-    return {commit: Revision(place, commit, date, subject) for place, (commit, date, subject) in enumerate(entries)}
+    return {commit: HistoryEntry(place, commit, date, subject) for place, (commit, date, subject) in enumerate(entries)}
 
 
 def _changes(repository: Repository, folder: Path) -> Iterator[tuple[str, str, str]]:
@@ -58,7 +58,7 @@ def _changes(repository: Repository, folder: Path) -> Iterator[tuple[str, str, s
             yield commit, file, entry.split()[3]
 
 
-def _read_part(repository: Repository, changes: list[tuple[Revision, str]]) -> _Trends:
+def _read_part(repository: Repository, changes: list[tuple[HistoryEntry, str]]) -> _Trends:
     trends, parse = _Trends(), adapter(Baseline).validate_json
     for start in range(0, len(changes), _BLOBS_AT_ONCE):
         revisions, blobs = zip(*changes[start : start + _BLOBS_AT_ONCE], strict=True)
@@ -74,9 +74,9 @@ def _read_part(repository: Repository, changes: list[tuple[Revision, str]]) -> _
     return trends
 
 
-def _read_baselines(repository: Repository, folder: Path, revisions: dict[str, Revision]) -> _Trends:
+def _read_baselines(repository: Repository, folder: Path, revisions: dict[str, HistoryEntry]) -> _Trends:
     """A long history is dealt out to several processes, file by file."""
-    by_file: dict[str, list[tuple[Revision, str]]] = defaultdict(list)
+    by_file: dict[str, list[tuple[HistoryEntry, str]]] = defaultdict(list)
     for commit, file, blob in _changes(repository, folder):
         by_file[file].append((revisions[commit], blob))
     files = list(by_file.values())
@@ -93,7 +93,7 @@ def _read_baselines(repository: Repository, folder: Path, revisions: dict[str, R
 
 
 def read_history(root: Path, options: Options, store: Store, runs: Sequence[Results]) -> History:
-    trends, revisions, notes = _Trends(), dict[str, Revision](), []
+    trends, revisions, notes = _Trends(), dict[str, HistoryEntry](), []
     with suppress(GateError):  # without a repository or a commit, there are still the results
         revisions = _revisions(repository := Repository.around(root))
     if revisions and store.folder.resolve().is_relative_to(repository.top):
@@ -103,7 +103,7 @@ def read_history(root: Path, options: Options, store: Store, runs: Sequence[Resu
         if repository.is_shallow():
             notes.append("This clone is shallow. `git fetch --unshallow` brings the rest of the history.")
     for number, run in enumerate(runs):  # those of another branch come last, in the order given
-        revision = revisions.setdefault(run.commit or f"#{number}", Revision(len(revisions), run.commit or ""))
+        revision = revisions.setdefault(run.commit or f"#{number}", HistoryEntry(len(revisions), run.commit or ""))
         for case in run.cases:
             if case.measurement and not case.reused:
                 trends.add(case.runner, case.id, case.measurement, revision, measured=True)

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from compile_gate.records.baselines import Store
-from compile_gate.records.cases import Shard, pick
-from compile_gate.records.checks import CHECKS
-from compile_gate.records.errors import UsageError
-from compile_gate.records.masking import remember_arguments, remember_parameters
-from compile_gate.records.project import Project
-from compile_gate.records.results import Finding
-from compile_gate.records.wording import quote, suggest
+from compile_gate.config.checks import CHECKS
+from compile_gate.config.project import Project
+from compile_gate.errors import UsageError
+from compile_gate.schema.baselines import Store
+from compile_gate.schema.cases import Shard, pick
+from compile_gate.schema.results import Finding
+from compile_gate.text.masking import remember_arguments, remember_parameters
+from compile_gate.text.wording import quote, suggest
 
 
 def _checks(only: list[str], skip: list[str]) -> frozenset[str]:

@@ -6,34 +6,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from compile_gate.checks.fallback import mostly_eager
 from compile_gate.engine.options import Options
-from compile_gate.judge.accept import accepted, what_moved
-from compile_gate.judge.checks.fallback import mostly_eager
-from compile_gate.records.baselines import Baseline, Store, facts_of, relative_path
-from compile_gate.records.cases import pick
-from compile_gate.records.checks import RIGHT
-from compile_gate.records.errors import UsageError
-from compile_gate.records.files import NewerSchemaError, refuse_if_newer
-from compile_gate.records.results import CaseResult, Results, verdict_of
-from compile_gate.records.results_files import merge, mixed_commits, read_all
+from compile_gate.errors import UsageError
+from compile_gate.schema.baselines import Baseline, Store, facts_of, relative_path
+from compile_gate.schema.cases import pick
+from compile_gate.schema.files import NewerSchemaError, refuse_if_newer
+from compile_gate.schema.results import RIGHT, CaseResult, Results, verdict_of
+from compile_gate.schema.results_files import merge, mixed_commits, read_all
+from compile_gate.verdict.accept import accepted, what_moved
 
 Action = Literal["created", "updated", "replaced", "moved", "unchanged", "refused", "kept", "removed"]
 
 
 @dataclass(frozen=True)
-class Change:
+class BaselineChange:
     action: Action
     subject: str
     details: tuple[str, ...] = ()
 
 
-def _refresh(store: Store, case: CaseResult, checks: frozenset[str], former_file: str | None) -> Change:
+def _refresh(store: Store, case: CaseResult, checks: frozenset[str], former_file: str | None) -> BaselineChange:
     """`former_file` is the orphaned baseline that is the case's under its former id."""
     if case.wrong:
-        return Change("refused", case.id, ("it is wrong or not compiled, which only a rule can allow",))
+        return BaselineChange("refused", case.id, ("it is wrong or not compiled, which only a rule can allow",))
     # A probe that failed costs only its own figures, unless nothing is then known about whether the case is right.
     if case.measurement is None or any(error.check in (None, "fallback", *RIGHT) for error in case.errors):
-        return Change("kept", case.id, (f"skipped: {case.skip_reason}" if case.skip_reason else "it was not measured",))
+        return BaselineChange(
+            "kept", case.id, (f"skipped: {case.skip_reason}" if case.skip_reason else "it was not measured",)
+        )
     action: Action = "created"
     try:
         stored = store.read(case.runner, case.id)
@@ -47,7 +48,7 @@ def _refresh(store: Store, case: CaseResult, checks: frozenset[str], former_file
     new = accepted(case, old, checks)
     has_secret = old is not None and action != "moved" and store.holds_a_secret(case.runner, case.id)
     if new == old and action != "moved" and not has_secret:
-        return Change("unchanged", case.id)
+        return BaselineChange("unchanged", case.id)
     fields = {field.name: getattr(new, field.name) for field in dataclasses.fields(new)}
     store.write(Baseline(id=case.id, runner=case.runner, **fields))
     warning = mostly_eager(case.measurement) if "fallback" in checks else None
@@ -58,8 +59,8 @@ def _refresh(store: Store, case: CaseResult, checks: frozenset[str], former_file
     )
     if action == "moved" and former_file:
         store.remove(former_file)
-        return Change(action, case.id, (f"from {case.renamed_from}", *details))
-    return Change("updated" if old else action, case.id, details)
+        return BaselineChange(action, case.id, (f"from {case.renamed_from}", *details))
+    return BaselineChange("updated" if old else action, case.id, details)
 
 
 def from_files(paths: Sequence[Path], options: Options) -> Results:
@@ -106,15 +107,15 @@ def _former_file(case: CaseResult) -> str | None:
     return relative_path(case.runner, case.renamed_from).as_posix() if case.renamed_from else None
 
 
-def _prune(store: Store, file: str) -> Change:
+def _prune(store: Store, file: str) -> BaselineChange:
     try:
         store.remove(file)
     except NewerSchemaError as error:
-        return Change("kept", file, (str(error),))
-    return Change("removed", file)
+        return BaselineChange("kept", file, (str(error),))
+    return BaselineChange("removed", file)
 
 
-def write_baselines(store: Store, results: Results, checks: frozenset[str], prune: bool) -> list[Change]:
+def write_baselines(store: Store, results: Results, checks: frozenset[str], prune: bool) -> list[BaselineChange]:
     with store.updating():
         # Only files that are really there and belong to no case: the list may come from someone else's run.
         present = {file for runner in results.runners for file in store.files(runner)}

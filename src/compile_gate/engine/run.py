@@ -10,35 +10,36 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from compile_gate.engine import lineage, selftest, upkeep
+from compile_gate.checks.shared.context import Pairing
+from compile_gate.config.checks import Rules
+from compile_gate.config.project import Project, find_case_files
+from compile_gate.engine import selftest, upkeep
 from compile_gate.engine.cache import digest
-from compile_gate.engine.cases.brief import Brief
-from compile_gate.engine.cases.run_in_workers import run_in_workers
+from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.discovery import Catalogue, discover, elsewhere
 from compile_gate.engine.options import Options
 from compile_gate.engine.parallel import in_parallel
-from compile_gate.engine.reuse.ledger import Ledger
+from compile_gate.engine.renames import lookup
+from compile_gate.engine.reuse.result_cache import ResultCache
 from compile_gate.engine.revisions import review
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.revisions.git import Commit, head_commit
+from compile_gate.engine.run_in_workers import run_in_workers
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.workers import device
 from compile_gate.engine.workers.process import Cancelled, WorkerError
 from compile_gate.engine.workspace import Workspace, open_workspace
-from compile_gate.judge import advice
-from compile_gate.judge.evidence import Pairing
-from compile_gate.records.baselines import Baseline, facts_of, relative_path
-from compile_gate.records.cases import CaseSpec
-from compile_gate.records.checks import Rules
-from compile_gate.records.errors import GateError, UsageError
-from compile_gate.records.files import NewerSchemaError
-from compile_gate.records.masking import masked
-from compile_gate.records.measurement import Missing
-from compile_gate.records.project import Project, find_case_files
-from compile_gate.records.protocol import Load
-from compile_gate.records.results import CaseResult, Failure, Finding, Loosened, Results, verdict_of
-from compile_gate.records.versions import VERSION
-from compile_gate.records.wording import quote
+from compile_gate.errors import GateError, UsageError
+from compile_gate.schema.baselines import Baseline, facts_of, relative_path
+from compile_gate.schema.cases import CaseSpec
+from compile_gate.schema.files import NewerSchemaError
+from compile_gate.schema.measurement import Missing
+from compile_gate.schema.protocol import Load
+from compile_gate.schema.results import CaseResult, Failure, Finding, Loosened, Results, verdict_of
+from compile_gate.schema.versions import VERSION
+from compile_gate.text.masking import masked
+from compile_gate.text.wording import quote
+from compile_gate.verdict import advice
 
 
 class Progress(Protocol):
@@ -61,7 +62,7 @@ def suites_of(project: Project, options: Options) -> list[str]:
     return suites
 
 
-class _Run:
+class _GateRun:
     def __init__(self, workspace: Workspace, revision: Commit | None, progress: Progress) -> None:
         self._workspace, self._options, self._progress = workspace, workspace.options, progress
         self._store = workspace.options.store(workspace.project)
@@ -80,7 +81,9 @@ class _Run:
             options=workspace.options.to_repeat(),
             gate_version=VERSION,
         )
-        self._ledger = Ledger(workspace, self._store.folder, self.results.commit, revision.commit if revision else None)
+        self._ledger = ResultCache(
+            workspace, self._store.folder, self.results.commit, revision.commit if revision else None
+        )
 
     def _add(self, **more: Sequence[object]) -> None:
         grown = {name: (*(getattr(self.results, name) or ()), *items) for name, items in more.items()}
@@ -120,7 +123,7 @@ class _Run:
                 shutil.rmtree(old, ignore_errors=True)
         return home / digest(self._workspace.project.root)
 
-    def _brief(self, runner: Runner, spec: CaseSpec, rules: Rules, cases: int) -> Brief:
+    def _case_config(self, runner: Runner, spec: CaseSpec, rules: Rules, cases: int) -> CaseConfig:
         former_id = self._former_ids.get(spec.id)
         stored = self._stored(runner.key, spec.id) or (self._stored(runner.key, former_id) if former_id else None)
         # The base may have seen the rename already, and have the baseline under either id.
@@ -129,7 +132,7 @@ class _Run:
         pairing: Pairing = None
         if self._base and not edited:  # otherwise the change accepts new figures, and is judged against those
             pairing = "against" if self._options.against else "base"
-        return Brief(
+        return CaseConfig(
             spec=spec,
             runner=runner.key,
             environment=runner.environment,
@@ -164,24 +167,24 @@ class _Run:
         findings = (advised(each) if each.inherited and not each.caused_by else each for each in result.findings)
         return dataclasses.replace(result, findings=tuple(findings))
 
-    def _one(self, runner: Runner, load: Load, brief: Brief) -> None:
+    def _one(self, runner: Runner, load: Load, case_config: CaseConfig) -> None:
         if self._workspace.stop.is_set():
             return
-        self._progress.started(brief.spec.id)
+        self._progress.started(case_config.spec.id)
         try:
-            result, inputs = run_in_workers(runner, brief, load, self._base, self.artifacts)
+            result, inputs = run_in_workers(runner, case_config, load, self._base, self.artifacts)
         except UsageError as error:
             self._usage_error = error
             self._workspace.stop.set()
         except Cancelled:
             pass
         else:
-            if brief.explaining:
+            if case_config.explaining:
                 result = advice.explained(result)
             else:
                 result = self._with_bisect_commands(result)
-                self._ledger.keep(brief, masked(result), inputs)
-            self._done[brief.spec.id] = result
+                self._ledger.keep(case_config, masked(result), inputs)
+            self._done[case_config.spec.id] = result
             self._progress.finished(result)
 
     def _look_around(self, runner: Runner, catalogue: Catalogue) -> None:
@@ -190,7 +193,7 @@ class _Run:
         self._add(notes=upkeep.notes_on_gpus(runner, self._store))
         if catalogue.whole:
             self._add(orphans=upkeep.orphans(self._store, runner.key, catalogue))
-        history = lineage.trace(runner, catalogue, self._store, self.results.orphans, self._base)
+        history = lookup.trace(runner, catalogue, self._store, self.results.orphans, self._base)
         self._former_ids = history.former_ids
         if "baseline" in self._options.checks & self._workspace.project.config.rules.active():
             followed = {relative_path(runner.key, each).as_posix() for each in history.former_ids.values()}
@@ -214,17 +217,23 @@ class _Run:
         self._order = catalogue.mine
         self._look_around(runner, catalogue)
         rules = workspace.project.config.rules_for(list(catalogue.cases), runner.key)
-        briefs = [self._brief(runner, catalogue.cases[i], rules[i], len(catalogue.selected)) for i in catalogue.mine]
+        briefs = [
+            self._case_config(runner, catalogue.cases[i], rules[i], len(catalogue.selected)) for i in catalogue.mine
+        ]
         self._done = self._ledger.results(briefs, catalogue.cases, runner.key)
-        briefs = [brief for brief in briefs if brief.spec.id not in self._done]
+        briefs = [case_config for case_config in briefs if case_config.spec.id not in self._done]
         runner = dataclasses.replace(runner, parallel=max(1, min(runner.parallel, len(briefs))))
-        if not all(elsewhere(brief.spec, runner.machine) for brief in briefs):
+        if not all(elsewhere(case_config.spec, runner.machine) for case_config in briefs):
             blind = self._self_test(runner)
-            briefs = [dataclasses.replace(brief, blind=blind) for brief in briefs]
+            briefs = [dataclasses.replace(case_config, blind=blind) for case_config in briefs]
         self._progress.expect(len(briefs))
-        briefs.sort(key=lambda brief: brief.spec.exclusive)  # those wait for an empty device, so they go last
+        briefs.sort(
+            key=lambda case_config: case_config.spec.exclusive
+        )  # those wait for an empty device, so they go last
         in_parallel(
-            lambda brief: self._one(runner, catalogue.loads[brief.spec.suite_file], brief), briefs, runner.parallel
+            lambda case_config: self._one(runner, catalogue.loads[case_config.spec.suite_file], case_config),
+            briefs,
+            runner.parallel,
         )
         if self._usage_error:
             raise self._usage_error
@@ -253,7 +262,7 @@ def run(project: Project, options: Options, progress: Progress) -> Results:
     ref = options.against or options.base
     revision = Commit.find(project.root, ref) if ref else None
     with open_workspace(project, options) as workspace, workspace.heartbeat.beating(progress.still_working):
-        current = _Run(workspace, revision, progress)
+        current = _GateRun(workspace, revision, progress)
         try:
             current.measure(suites)
         except Cancelled:

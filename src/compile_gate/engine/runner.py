@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import psutil
 
-from compile_gate.engine.cases.brief import Room
-from compile_gate.engine.timing.turns import Turns
+from compile_gate.engine.cases.case_config import Capacity
+from compile_gate.engine.timing.device_lock import DeviceLock
 from compile_gate.engine.workers import device
 from compile_gate.engine.workers.admission import Admission
 from compile_gate.engine.workspace import Workspace
-from compile_gate.records.measurement import Environment, Facts
-from compile_gate.records.protocol import Machine
+from compile_gate.schema.measurement import BaselineData, Environment
+from compile_gate.schema.protocol import Machine
 
 _USABLE = 0.9  # of the memory. The rest is for comparing values, and for builds that take more than was expected.
 
@@ -20,7 +20,7 @@ class Runner:
     workspace: Workspace
     machine: Machine
     key: str  # names its folder of baselines
-    turns: Turns
+    turns: DeviceLock
     admission: Admission
     parallel: int  # how many cases run at once
 
@@ -28,7 +28,7 @@ class Runner:
     def of(cls, workspace: Workspace, machine: Machine, cases: int) -> "Runner":
         key, stop = workspace.options.runner or device.runner_key(machine), workspace.stop
         admission = Admission(int(_USABLE * (machine.memory_bytes or psutil.virtual_memory().available)), stop)
-        return cls(workspace, machine, key, Turns(machine, stop), admission, max(1, min(workspace.jobs, cases)))
+        return cls(workspace, machine, key, DeviceLock(machine, stop), admission, max(1, min(workspace.jobs, cases)))
 
     @property
     def environment(self) -> Environment:
@@ -36,12 +36,12 @@ class Runner:
         return self.machine.environment
 
     @property
-    def room(self) -> Room:
+    def room(self) -> Capacity:
         """Each case's share of two builds for each core, and of half the device's memory."""
         memory_bytes, builds = self.admission.capacity_bytes, 2 * device.cores() // self.parallel
-        return Room(builds=builds, share_bytes=memory_bytes // 2 // self.parallel, device_bytes=memory_bytes)
+        return Capacity(builds=builds, share_bytes=memory_bytes // 2 // self.parallel, device_bytes=memory_bytes)
 
-    def expected_footprint(self, case_id: str, baseline: Facts | None) -> int | None:
+    def expected_footprint(self, case_id: str, baseline: BaselineData | None) -> int | None:
         """What one of the case's builds took here last time; or else an estimate from its baseline."""
         if (noted := self.workspace.cache.read("footprints", *self._note_key(case_id))).isdigit():
             return int(noted)

@@ -6,20 +6,20 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from compile_gate.engine.cases.brief import Brief
-from compile_gate.engine.cases.run_in_workers import run_in_workers
+from compile_gate.checks.shared.context import CheckContext
+from compile_gate.config.checks import CHECKS, TIMED, Canary, LatencyRule, Rules
+from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.options import Options
 from compile_gate.engine.parallel import in_parallel
+from compile_gate.engine.run_in_workers import run_in_workers
 from compile_gate.engine.runner import Runner
-from compile_gate.judge.case import judge_case
-from compile_gate.judge.evidence import Evidence
-from compile_gate.records.checks import CHECKS, TIMED, Canary, Latency, Rules
-from compile_gate.records.measurement import Measurement
-from compile_gate.records.protocol import Load
-from compile_gate.records.results import CaseResult, Finding
-from compile_gate.records.trees import Tree
-from compile_gate.records.variants import Trait
-from compile_gate.records.versions import VERSION
+from compile_gate.schema.measurement import Measurement
+from compile_gate.schema.protocol import Load
+from compile_gate.schema.results import CaseResult, Finding
+from compile_gate.schema.trees import Tree
+from compile_gate.schema.variants import Trait
+from compile_gate.schema.versions import VERSION
+from compile_gate.verdict.steps import judge_case
 
 # Variables with these prefixes configure torch, its compilers and its allocator, and so can blind a probe.
 _SETTINGS = ("TORCH", "PYTORCH", "TRITON", "KINETO")
@@ -34,7 +34,7 @@ class Proof:
 
 
 def _failures(check: str, canary: Canary, now: Measurement, before: Measurement) -> list[Finding]:
-    findings = judge_case(Evidence(now, before, Rules(), frozenset({check}))).findings
+    findings = judge_case(CheckContext(now, before, Rules(), frozenset({check}))).findings
     return [finding for finding in findings if finding.severity == ("warn" if canary.warns else "fail")]
 
 
@@ -74,7 +74,7 @@ def prove(runner: Runner, *, quick: bool) -> list[Proof]:
     )
     folder = workspace.scratch / "selftest"
     folder.mkdir(exist_ok=True)
-    shutil.copy(Path(__file__).parents[1] / "measure" / "canaries.py", folder / "gate_canary.py")
+    shutil.copy(Path(__file__).parents[1] / "worker" / "canaries.py", folder / "gate_canary.py")
     load = Load(tree=Tree(root=str(folder)), suite_file="gate_canary.py")
     specs = {spec.id: spec for spec in workspace.launcher.load(load).cases}
     trials = [
@@ -86,16 +86,16 @@ def prove(runner: Runner, *, quick: bool) -> list[Proof]:
 
     def measure(job: tuple[str, bool]) -> CaseResult:
         name, planted = job
-        brief = Brief(
+        case_config = CaseConfig(
             spec=specs[f"canary/{name}[planted={planted}]"],
             runner=runner.key,
             environment=runner.environment,
-            rules=Rules(latency=Latency(processes=2)),
+            rules=Rules(latency=LatencyRule(processes=2)),
             checks=frozenset(check for check, canary in trials if canary.name == name),
             room=runner.room,
             footprint_bytes=2**30,
         )
-        return run_in_workers(runner, brief, load)[0]
+        return run_in_workers(runner, case_config, load)[0]
 
     jobs = list(dict.fromkeys((canary.name, planted) for _, canary in trials for planted in (False, True)))
     results = dict(zip(jobs, in_parallel(measure, jobs, workspace.jobs), strict=True))

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from compile_gate.config.checks import Rules
+from compile_gate.config.project import Project
 from compile_gate.engine import selftest
 from compile_gate.engine.discovery import discover, elsewhere, unmet
 from compile_gate.engine.options import Options
@@ -11,11 +13,9 @@ from compile_gate.engine.runner import Runner
 from compile_gate.engine.workers import device
 from compile_gate.engine.workers.process import Cancelled, WorkerError
 from compile_gate.engine.workspace import open_workspace
-from compile_gate.records.cases import CaseSpec
-from compile_gate.records.checks import Rules
-from compile_gate.records.errors import GateError
-from compile_gate.records.project import Project
-from compile_gate.records.results import Failure, Finding
+from compile_gate.errors import GateError
+from compile_gate.schema.cases import CaseSpec
+from compile_gate.schema.results import Failure, Finding
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from contextlib import suppress
 from compile_gate.engine.discovery import Catalogue
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.workers import device
-from compile_gate.judge import bindings
-from compile_gate.records.baselines import Store, relative_path
-from compile_gate.records.errors import GateError, UsageError
-from compile_gate.records.results import CaseResult, Failure, Finding
-from compile_gate.records.wording import quote
+from compile_gate.errors import GateError, UsageError
+from compile_gate.schema.baselines import Store, relative_path
+from compile_gate.schema.results import CaseResult, Failure, Finding
+from compile_gate.text.wording import quote
+from compile_gate.verdict import unused_rules
 
 
 def notes_on_gpus(runner: Runner, store: Store) -> list[str]:
@@ -45,12 +45,12 @@ def unbound_rules(runner: Runner, store: Store, catalogue: Catalogue, done: Mapp
     tables = (project.config.rules, *project.config.overrides)
     if not any(rules.custom.metrics or rules.latency.max_stage for rules in tables):
         return []
-    declared: dict[str, bindings.Declared | None] = dict.fromkeys(catalogue.cases)
+    declared: dict[str, unused_rules.Declared | None] = dict.fromkeys(catalogue.cases)
     for case_id in catalogue.cases:
         measurement = done[case_id].measurement if case_id in done else None
         with suppress(UsageError):  # a damaged baseline is reported by the run that needs it
             stored = store.read(runner.key, case_id)
-            declared[case_id] = bindings.Declared.of(measurement.about if measurement else None, stored)
-    messages = bindings.unbound_rules(project.config, runner.key, declared, options.checks)
+            declared[case_id] = unused_rules.Declared.of(measurement.about if measurement else None, stored)
+    messages = unused_rules.unbound_rules(project.config, runner.key, declared, options.checks)
     file = project.config_file.name if project.config_file else ""
     return [Failure(phase="run", message=f"{file}: {message}", usage=True) for message in messages]

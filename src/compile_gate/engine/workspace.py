@@ -11,12 +11,12 @@ from pathlib import Path
 
 import psutil
 
+from compile_gate.config.project import Project
 from compile_gate.engine.cache import Cache, open_cache
 from compile_gate.engine.heartbeat import Heartbeat
 from compile_gate.engine.options import Options
 from compile_gate.engine.workers.device import cores
 from compile_gate.engine.workers.launcher import Launcher
-from compile_gate.records.project import Project
 
 _BYTES_PER_JOB = 4 * 2**30  # two workers, and the C++ compiler
 _MAX_JOBS = 8

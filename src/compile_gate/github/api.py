@@ -6,7 +6,7 @@ from typing import Any
 
 import httpx
 
-from compile_gate.records.versions import VERSION
+from compile_gate.schema.versions import VERSION
 
 ATTEMPTS = 4
 _MAX_WAIT_S = 180  # in all: the runner is expensive, and the verdict does not depend on the comment

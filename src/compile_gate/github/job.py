@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from compile_gate.records.masking import mask
-from compile_gate.records.record import Location
-from compile_gate.records.results import Results
+from compile_gate.schema.record import Location
+from compile_gate.schema.results import Results
+from compile_gate.text.masking import mask
 
 _PER_LEVEL = 10  # the runner shows no more for one step
 _LEVELS = {"fail": "error", "warn": "warning"}

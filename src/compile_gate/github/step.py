@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
-from compile_gate.records.masking import mask
+from compile_gate.text.masking import mask
 
 
 def _append(variable: str, text: str) -> None:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from compile_gate.records.measurement import Anatomy
-from compile_gate.records.quantities import show
-from compile_gate.records.results import CaseResult, Results
-from compile_gate.records.sources import Share
-from compile_gate.records.wording import plural
 from compile_gate.report import plain, view
 from compile_gate.report.templating import template
 from compile_gate.report.text import one_line
+from compile_gate.schema.measurement import Anatomy
+from compile_gate.schema.results import CaseResult, Results
+from compile_gate.schema.sources import Share
+from compile_gate.text.quantities import show
+from compile_gate.text.wording import plural
 
 MAX_FINDINGS = 30
 _LEAST_PART, _BAR, _ROWS = 0.02, 30, 10

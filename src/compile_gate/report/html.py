@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from compile_gate.records.results import CaseResult, Results
-from compile_gate.records.timing import Series
 from compile_gate.report import scorecard, view
 from compile_gate.report.templating import template
+from compile_gate.schema.results import CaseResult, Results
+from compile_gate.schema.timing import Series
 
 _KERNEL_ROWS = 25
 

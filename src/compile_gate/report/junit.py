@@ -2,9 +2,9 @@
 
 from xml.etree import ElementTree
 
-from compile_gate.records.results import Results
 from compile_gate.report import plain, view
 from compile_gate.report.text import one_line, printable
+from compile_gate.schema.results import Results
 
 _TAGS = {"fail": "failure", "error": "error", "skip": "skipped"}
 

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from compile_gate.records.results import CaseResult, Results
 from compile_gate.report import view
 from compile_gate.report.templating import template
+from compile_gate.schema.results import CaseResult, Results
 
 # GitHub takes 65,536 characters in a comment; the rest is room for its marker.
 LIMIT = 65_000

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from compile_gate.records.quantities import show
-from compile_gate.records.results import CaseResult, Failure, Finding, Results
 from compile_gate.report import view
 from compile_gate.report.text import one_line
+from compile_gate.schema.results import CaseResult, Failure, Finding, Results
+from compile_gate.text.quantities import show
 
 _MAX_ROWS = 200
 _SUMMARY = (

@@ -7,20 +7,20 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from compile_gate.records.measurement import About, Measurement, Profile
-from compile_gate.records.quantities import show, significant
-from compile_gate.records.results import CaseResult, Results
-from compile_gate.records.timing import Series
 from compile_gate.report import view
 from compile_gate.report.templating import template
 from compile_gate.report.text import for_spreadsheet
+from compile_gate.schema.measurement import About, Measurement, Profile
+from compile_gate.schema.results import CaseResult, Results
+from compile_gate.schema.timing import Series
+from compile_gate.text.quantities import show, significant
 
 _MODE = re.compile(r"(?<=[\[,])mode=([\w-]+)")
 _CSV_UNITS = {"B": "bytes", "%": "fraction", "x": "ratio"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class ScorecardEntry:
     """`group` is the table that it stands in, in markdown."""
 
     group: str
@@ -40,51 +40,53 @@ def stage_shares(series: Series) -> list[tuple[str, float, float]]:
     return [(name, time_us, time_us / total) for name, time_us in parts]
 
 
-def _speed(case: CaseResult, now: Measurement) -> Iterator[Entry]:
-    yield Entry("Compiling", "compiled", now.compiled_share, "%")
+def _speed(case: CaseResult, now: Measurement) -> Iterator[ScorecardEntry]:
+    yield ScorecardEntry("Compiling", "compiled", now.compiled_share, "%")
     if now.timing is None:
         return
     times, items = now.timing.subject, now.about.items if now.about else None
-    yield Entry("Speed", "mean", times.mean_us, "us")
+    yield ScorecardEntry("Speed", "mean", times.mean_us, "us")
     for name, percent in (("median", 50), ("p95", 95), ("min", 0), ("max", 100)):
-        yield Entry("Speed", name, times.percentile(percent), "us")
-    yield Entry("Speed", "calls/s", 1e6 / max(times.mean_us, 1e-3))
+        yield ScorecardEntry("Speed", name, times.percentile(percent), "us")
+    yield ScorecardEntry("Speed", "calls/s", 1e6 / max(times.mean_us, 1e-3))
     if items:
-        yield Entry("Speed", "per item", times.mean_us / items, "us")
-        yield Entry("Speed", "items/s", items * 1e6 / max(times.mean_us, 1e-3))
+        yield ScorecardEntry("Speed", "per item", times.mean_us / items, "us")
+        yield ScorecardEntry("Speed", "items/s", items * 1e6 / max(times.mean_us, 1e-3))
     if now.timing.eager and now.compile_cost:
-        yield Entry("Compiling", "eager", now.timing.eager.latency_us, "us")
-        yield Entry("Compiling", "speedup", now.timing.eager.latency_us / times.latency_us, "x")
-        yield Entry("Compiling", "compile time", now.compile_cost.time_s * 1e6, "us")
-        yield Entry("Compiling", "cache", "cold" if now.compile_cost.cold else "on")
-        yield Entry("Compiling", "calls to break even", "never" if (calls := view.break_even(case)) is None else calls)
+        yield ScorecardEntry("Compiling", "eager", now.timing.eager.latency_us, "us")
+        yield ScorecardEntry("Compiling", "speedup", now.timing.eager.latency_us / times.latency_us, "x")
+        yield ScorecardEntry("Compiling", "compile time", now.compile_cost.time_s * 1e6, "us")
+        yield ScorecardEntry("Compiling", "cache", "cold" if now.compile_cost.cold else "on")
+        yield ScorecardEntry(
+            "Compiling", "calls to break even", "never" if (calls := view.break_even(case)) is None else calls
+        )
     for name, time_us, share in stage_shares(times):
-        yield Entry("Stages", name, time_us, "us")
-        yield Entry("Stages", f"{name}, share", share, "%")
+        yield ScorecardEntry("Stages", name, time_us, "us")
+        yield ScorecardEntry("Stages", f"{name}, share", share, "%")
         if (runs := times.stage_runs.get(name, 1)) > 1:
-            yield Entry("Stages", f"{name}, per step", time_us / runs, "us")
+            yield ScorecardEntry("Stages", f"{name}, per step", time_us / runs, "us")
 
 
-def _size(now: Measurement, about: About) -> Iterator[Entry]:
-    yield Entry("Size", "parameters", about.parameters)
-    yield Entry("Size", "trainable", about.trainable_parameters)
+def _size(now: Measurement, about: About) -> Iterator[ScorecardEntry]:
+    yield ScorecardEntry("Size", "parameters", about.parameters)
+    yield ScorecardEntry("Size", "trainable", about.trainable_parameters)
     if now.flops:
-        yield Entry("Size", "GFLOPs", now.flops.per_call / 1e9)
-        yield Entry("Size", "operators without a FLOP count", ", ".join(now.flops.uncounted) or None)
-    yield Entry("Size", "peak allocated", now.memory.peak_bytes if now.memory else None, "B")
-    yield Entry("Size", "peak reserved", now.profile.reserved_bytes if now.profile else None, "B")
+        yield ScorecardEntry("Size", "GFLOPs", now.flops.per_call / 1e9)
+        yield ScorecardEntry("Size", "operators without a FLOP count", ", ".join(now.flops.uncounted) or None)
+    yield ScorecardEntry("Size", "peak allocated", now.memory.peak_bytes if now.memory else None, "B")
+    yield ScorecardEntry("Size", "peak reserved", now.profile.reserved_bytes if now.profile else None, "B")
     for name, metric in (now.custom or {}).items():
-        yield Entry("Own figures", name, metric.value, metric.unit)
+        yield ScorecardEntry("Own figures", name, metric.value, metric.unit)
     for name, fact in about.info.items():
-        yield Entry("Own figures", name, fact)
+        yield ScorecardEntry("Own figures", name, fact)
     for output in about.outputs[:1]:
-        yield Entry("Output", "output", f"{output.path}: {output.dtype}{list(output.shape)}")
-        yield Entry("Output", "finite", "yes" if output.finite else "NO")
-        yield Entry("Output", "output mean", output.mean)
-        yield Entry("Output", "output std", output.std)
+        yield ScorecardEntry("Output", "output", f"{output.path}: {output.dtype}{list(output.shape)}")
+        yield ScorecardEntry("Output", "finite", "yes" if output.finite else "NO")
+        yield ScorecardEntry("Output", "output mean", output.mean)
+        yield ScorecardEntry("Output", "output std", output.std)
 
 
-def _profile(side: str, profile: Profile | None) -> Iterator[Entry]:
+def _profile(side: str, profile: Profile | None) -> Iterator[ScorecardEntry]:
     for name, field, unit in (
         ("device time", "device_us", "us"),
         ("wall time", "wall_us", "us"),
@@ -93,10 +95,10 @@ def _profile(side: str, profile: Profile | None) -> Iterator[Entry]:
         ("events", "events", ""),
         ("peak memory", "peak_bytes", "B"),
     ):
-        yield Entry("Under the profiler", f"{name}, {side}", getattr(profile, field, None), unit)
+        yield ScorecardEntry("Under the profiler", f"{name}, {side}", getattr(profile, field, None), unit)
 
 
-def entries(case: CaseResult) -> list[Entry]:
+def entries(case: CaseResult) -> list[ScorecardEntry]:
     if (now := case.measurement) is None:
         return []
     eager, compiled = (now.eager_profile, now.profile) if now.compile_cost else (now.profile, None)

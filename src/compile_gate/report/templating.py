@@ -5,9 +5,9 @@ import functools
 import jinja2
 from markupsafe import Markup, escape
 
-from compile_gate.records.quantities import show
-from compile_gate.records.wording import plural
 from compile_gate.report import text, view
+from compile_gate.text.quantities import show
+from compile_gate.text.wording import plural
 
 
 def _html_prose(message: str) -> Markup:

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, TextIO
 
-from compile_gate.records.results import CaseResult
 from compile_gate.report.text import for_log, one_line
+from compile_gate.schema.results import CaseResult
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from compile_gate.records.masking import mask
+from compile_gate.text.masking import mask
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 # Control characters, line separators, marks that reorder text, lone surrogates, and what XML forbids.

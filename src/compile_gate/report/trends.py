@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from compile_gate.records.history import History, Point, Trend
-from compile_gate.records.quantities import show, show_change
-from compile_gate.records.wording import plural
 from compile_gate.report import plain
 from compile_gate.report.templating import template
 from compile_gate.report.text import for_spreadsheet, one_line
+from compile_gate.schema.history import History, Point, Trend
+from compile_gate.text.quantities import show, show_change
+from compile_gate.text.wording import plural
 
 _ROWS = 30
 WIDTH, HEIGHT = 300, 70

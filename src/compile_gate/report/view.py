@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from compile_gate.records.measurement import Event
-from compile_gate.records.quantities import show, show_change
-from compile_gate.records.results import Account, CaseResult, Figure, Finding, Results
-from compile_gate.records.timing import DEVICE_TIME, WALL_TIME
-from compile_gate.records.wording import plural, quote
 from compile_gate.report.text import command
+from compile_gate.schema.measurement import Event
+from compile_gate.schema.results import CaseResult, CheckStatus, Figure, Finding, Results
+from compile_gate.schema.timing import DEVICE_TIME, WALL_TIME
+from compile_gate.text.quantities import show, show_change
+from compile_gate.text.wording import plural, quote
 
 ICONS = {"pass": "✅", "warn": "⚠️", "fail": "❌", "error": "💥", "skip": "⏭️", "info": "💬"}
 # A case's standing, the most urgent first. A case that is new has nothing to regress from, so it "failed".
@@ -112,7 +112,7 @@ def compiled(case: CaseResult) -> str:
     return "" if share is None else f"{math.floor(100 * min(share, 1))}%"
 
 
-def outcome(account: Account) -> str:
+def outcome(account: CheckStatus) -> str:
     """How a check ended, in words."""
     looked_at = "" if account.looked_at is None else f" on {plural(account.looked_at, account.unit)}"
     return account.status.replace("_", " ") + looked_at + (f": {account.reason}" if account.reason else "")

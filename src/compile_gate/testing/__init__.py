@@ -8,10 +8,11 @@ import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from compile_gate.config.checks import ClosenessRule, Rules
 from compile_gate.declare import Call, Do, Workload
-from compile_gate.records.checks import RIGHT, Closeness, Rules
-from compile_gate.records.masking import masked
 from compile_gate.report.plain import error_lines, finding_lines
+from compile_gate.schema.results import RIGHT
+from compile_gate.text.masking import masked
 
 __all__ = ["assert_matches_eager", "assert_no_graph_breaks", "assert_no_recompiles"]
 
@@ -20,7 +21,11 @@ _Calls = Sequence[Call | Do | tuple[Any, ...]]
 
 
 def _assert(
-    checks: Collection[str], fn: _Target, calls: _Calls, compile_kwargs: dict[str, Any], rule: Closeness | None = None
+    checks: Collection[str],
+    fn: _Target,
+    calls: _Calls,
+    compile_kwargs: dict[str, Any],
+    rule: ClosenessRule | None = None,
 ) -> None:
     __tracebackhide__ = True
     from compile_gate.testing.in_process import run_here
@@ -60,4 +65,4 @@ def assert_matches_eager(
 ) -> None:
     """Outputs, state and randomness; and gradients, given a `Workload` with `grad=True`."""
     __tracebackhide__ = True
-    _assert(RIGHT, fn, calls, compile_kwargs, Closeness(atol=atol, rtol=rtol, allow_nonfinite=allow_nonfinite))
+    _assert(RIGHT, fn, calls, compile_kwargs, ClosenessRule(atol=atol, rtol=rtol, allow_nonfinite=allow_nonfinite))

@@ -9,30 +9,30 @@ from typing import Any
 
 import torch
 
+from compile_gate.config.checks import Rules
 from compile_gate.declare import Workload
 from compile_gate.engine.cases import planner
-from compile_gate.engine.cases.brief import Brief
 from compile_gate.engine.cases.builds import BuildGroup
+from compile_gate.engine.cases.case_config import CaseConfig
+from compile_gate.engine.cases.case_state import SECOND_OPINIONS
 from compile_gate.engine.cases.executor import Executor
-from compile_gate.engine.cases.knowledge import SECOND_OPINIONS
-from compile_gate.engine.cases.steps import Order
+from compile_gate.engine.cases.steps import BuildRequest
 from compile_gate.engine.timing.samples import Sample, TimedAs
 from compile_gate.engine.timing.sampling import Timers
 from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.process import WorkerError
-from compile_gate.measure import blame, frames, machine
-from compile_gate.measure.build import RunningBuild
-from compile_gate.measure.internals import dynamo
-from compile_gate.measure.suites import Case
-from compile_gate.measure.workload.driver import seeds_kept
-from compile_gate.measure.workload.holdings import Holdings
-from compile_gate.records import protocol
-from compile_gate.records.cases import CaseSpec
-from compile_gate.records.checks import RIGHT, Rules
-from compile_gate.records.measurement import Facts
-from compile_gate.records.record import Location
-from compile_gate.records.results import CaseResult
-from compile_gate.records.variants import Variant
+from compile_gate.schema import protocol
+from compile_gate.schema.cases import CaseSpec
+from compile_gate.schema.measurement import BaselineData
+from compile_gate.schema.record import Location
+from compile_gate.schema.results import RIGHT, CaseResult
+from compile_gate.schema.variants import Variant
+from compile_gate.torch_compat import dynamo, frames
+from compile_gate.worker import blame, machine
+from compile_gate.worker.build import RunningBuild
+from compile_gate.worker.suites import Case
+from compile_gate.worker.workload.driver import seeds_kept
+from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
 
 class _LocalWorker:
@@ -46,7 +46,7 @@ class _LocalWorker:
             if isinstance(request, protocol.Prepare):
                 self._build = RunningBuild(self._undo, self._case, request, lambda phase: None)
                 return None
-            assert isinstance(request, protocol.BuildRequest)
+            assert isinstance(request, protocol.RequestToBuild)
             return self._build.answer(request)
         except Exception as error:
             if self._variant in SECOND_OPINIONS or isinstance(request, protocol.RecordReference):
@@ -54,7 +54,7 @@ class _LocalWorker:
             raise blame.cause_of(error) from None
 
 
-class _LocalHost:
+class _InProcessBackend:
     """The `Host` of the assertions. There is no base revision, no other case to wait for, and nothing is timed."""
 
     waited_s = 0.0
@@ -90,7 +90,7 @@ class _LocalHost:
             self._undo.callback(dynamo.forget_compiled_code)  # the caller must not run its aligned code later
         return BuildGroup([_LocalWorker(self._undo, self._case, variant)], timeout_s=0.0)
 
-    def request(self, order: Order) -> protocol.Prepare:
+    def request(self, order: BuildRequest) -> protocol.Prepare:
         return protocol.Prepare(
             case_id=self._case.spec.id,
             variant=order.build.variant,
@@ -117,23 +117,27 @@ def run_here(workload: Workload, compile_kwargs: dict[str, Any], rules: Rules, c
     The workload is left as it was found.
     """
     frames.set_root(Path.cwd())
-    device = next((each.device for each in Holdings(workload).all_tensors() if each.is_cuda), torch.device("cpu"))
+    device = next(
+        (each.device for each in WorkloadTensors(workload).all_tensors() if each.is_cuda), torch.device("cpu")
+    )
     file, line = frames.own(frames.live()) or (".", 0)
     caller = Location(file=frames.relative(file), line=line)
     spec = CaseSpec(id="assertion", suite_file=caller.file, location=caller, exclusive=True)
     environment = machine.environment(device)
-    brief = Brief(
+    case_config = CaseConfig(
         spec=spec,
         runner="here",
         environment=environment,
         rules=rules,
         checks=checks,
-        stored=Facts(environment=environment, graph_breaks=(), recompiles=(), distances=dict.fromkeys(checks, ())),
+        stored=BaselineData(
+            environment=environment, graph_breaks=(), recompiles=(), distances=dict.fromkeys(checks, ())
+        ),
         with_eager=bool(checks & RIGHT),
     )
     with tempfile.TemporaryDirectory() as folder, seeds_kept():
-        host = _LocalHost(Case(spec, lambda ctx: workload, {}, compile_kwargs, {}), device, folder)
+        host = _InProcessBackend(Case(spec, lambda ctx: workload, {}, compile_kwargs, {}), device, folder)
         try:
-            return planner.run_case(brief, Executor(host).execute)
+            return planner.run_case(case_config, Executor(host).execute)
         finally:
             host.stop()

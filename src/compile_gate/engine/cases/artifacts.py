@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from compile_gate.records.baselines import relative_path
-from compile_gate.records.masking import mask_file, mask_message
-from compile_gate.records.results import CaseResult
+from compile_gate.schema.baselines import relative_path
+from compile_gate.schema.results import CaseResult
+from compile_gate.text.masking import mask_file, mask_message
 
 
 def copy_masked(source: Path, folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from compile_gate.records.results import CaseResult, Finding, verdict_of
+from compile_gate.schema.results import CaseResult, Finding, verdict_of
 
 
 def _note(message: str) -> Finding:

@@ -6,12 +6,12 @@ import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from compile_gate.judge import partings
-from compile_gate.records import protocol
-from compile_gate.records.inputs import combined
-from compile_gate.records.measurement import Measurement, Parting, of_ranks
-from compile_gate.records.sources import Share
-from compile_gate.records.values import Comparison
+from compile_gate.engine.cases import rank_divergence
+from compile_gate.schema import protocol
+from compile_gate.schema.inputs import combined
+from compile_gate.schema.measurement import Measurement, RankDivergence, of_ranks
+from compile_gate.schema.sources import Share
+from compile_gate.schema.values import Comparison
 
 # CUDA graphs warm up, record and replay, and a pass may be a single call.
 RECORDED_PASSES = 3
@@ -38,7 +38,7 @@ class BuildGroup:
         self.members, self.timeout_s = members, timeout_s
         self._recorded_pass_s = 0.0
         self._last_block: protocol.Block | None = None
-        self._other_graphs: Parting | None = None
+        self._other_graphs: RankDivergence | None = None
 
     def ask(self, request: protocol.Request, reply: Any, phase: str = "") -> list[Any]:
         """Each worker's reply."""
@@ -59,7 +59,7 @@ class BuildGroup:
         if draws:
             self.draw()
         replies: list[protocol.Built] = self.ask(protocol.Finish(), protocol.Built)
-        self._other_graphs = partings.of_graphs([each.outline for each in replies])
+        self._other_graphs = rank_divergence.of_graphs([each.outline for each in replies])
         spans = itertools.pairwise((*marks, time.monotonic()))
         return dataclasses.replace(
             replies[0],
@@ -81,7 +81,7 @@ class BuildGroup:
 
     def draw(self) -> None:
         affordable = int(_DRAWING_S / max(self._recorded_pass_s, 1e-6))
-        self.ask(protocol.Draw(passes=min(max(affordable, _MIN_DRAWS), _MAX_DRAWS)), None)
+        self.ask(protocol.SampleRandom(passes=min(max(affordable, _MIN_DRAWS), _MAX_DRAWS)), None)
 
     def compare(self, request: protocol.Compare) -> Comparison:
         found: list[Comparison] = self.ask(request, Comparison)
@@ -109,12 +109,12 @@ class BuildGroup:
         self.ask(protocol.ReadQuietly(), None, "dividing its time among its lines")
 
     def count(self) -> Measurement:
-        found: list[Measurement] = self.ask(protocol.Count(), Measurement)
+        found: list[Measurement] = self.ask(protocol.RunProbes(), Measurement)
         return dataclasses.replace(of_ranks(found), other_graphs=self._other_graphs)
 
     def divide(self) -> tuple[Share, ...]:
         """The first rank's, since a baseline keeps no others."""
         found: list[tuple[Share, ...]] = self.ask(
-            protocol.Divide(), tuple[Share, ...], "dividing its cost among its lines"
+            protocol.AttributeCost(), tuple[Share, ...], "dividing its cost among its lines"
         )
         return found[0]

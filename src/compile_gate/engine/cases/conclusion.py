@@ -4,86 +4,93 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from compile_gate.checks import collectives, fallback
+from compile_gate.checks.shared import autotuning, distances, rounding, value_messages
+from compile_gate.checks.shared.context import CheckContext, MoreProcesses, Pairing
+from compile_gate.config.checks import CHECKS, TIMED
 from compile_gate.engine.cases import base_notes
-from compile_gate.engine.cases.brief import Brief, of_base
-from compile_gate.engine.cases.knowledge import SAMPLING, Known
+from compile_gate.engine.cases.case_config import CaseConfig, of_base
+from compile_gate.engine.cases.case_state import SAMPLING, CaseState
 from compile_gate.engine.cases.steps import Failed
 from compile_gate.engine.timing.samples import summarize
-from compile_gate.judge import accounts, arbiter, distances, growth, programs, same_work, wording
-from compile_gate.judge.case import judge_case
-from compile_gate.judge.checks import collectives, fallback
-from compile_gate.judge.evidence import Evidence, More, Pairing
-from compile_gate.records.baselines import facts_of
-from compile_gate.records.checks import CHECKS, TIMED
-from compile_gate.records.errors import UsageError
-from compile_gate.records.measurement import Event, Facts, Measurement, Missing, by_rank, of_ranks
-from compile_gate.records.results import Account, CaseResult, Failure, Finding, verdict_of
-from compile_gate.records.variants import ALIGNED, EAGER, REFERENCE, Variant
-from compile_gate.records.wording import capital, quote
+from compile_gate.errors import UsageError
+from compile_gate.schema.baselines import facts_of
+from compile_gate.schema.measurement import BaselineData, Event, Measurement, Missing, by_rank, of_ranks
+from compile_gate.schema.results import CaseResult, CheckStatus, Failure, Finding, verdict_of
+from compile_gate.schema.variants import ALIGNED, EAGER, REFERENCE, Variant
+from compile_gate.text.wording import capital, quote
+from compile_gate.verdict import check_statuses, equal_passes, growth
+from compile_gate.verdict.steps import judge_case
 
 _FROM_EAGER = {figures.field for check in CHECKS.values() for figures in check.figures if figures.from_eager}
 
 
-def time_is_spent(brief: Brief, known: Known) -> bool:
-    return known.seconds.get(SAMPLING, 0.0) > brief.rules.latency.time_budget / 1e6
+def time_is_spent(case_config: CaseConfig, state: CaseState) -> bool:
+    return state.seconds.get(SAMPLING, 0.0) > case_config.rules.latency.time_budget / 1e6
 
 
 def _result(
-    brief: Brief, findings: tuple[Finding, ...] = (), errors: tuple[Failure, ...] = (), **rest: Any
+    case_config: CaseConfig, findings: tuple[Finding, ...] = (), errors: tuple[Failure, ...] = (), **rest: Any
 ) -> CaseResult:
     rest.setdefault("verdict", verdict_of(findings, errors))
-    rest["renamed_from"] = brief.stored_as
-    spec = brief.spec
-    return CaseResult(id=spec.id, runner=brief.runner, findings=findings, errors=errors, location=spec.location, **rest)
+    rest["renamed_from"] = case_config.stored_as
+    spec = case_config.spec
+    return CaseResult(
+        id=spec.id, runner=case_config.runner, findings=findings, errors=errors, location=spec.location, **rest
+    )
 
 
-def _notes(brief: Brief, known: Known, failed: bool) -> Iterator[Finding]:
+def _notes(case_config: CaseConfig, state: CaseState, failed: bool) -> Iterator[Finding]:
     """What the case was compared with, wherever that is not what the reader would assume."""
-    if brief.stored_as:
-        message = f"It was {quote(brief.stored_as)}, and was compared with that baseline."
-        fix = "" if brief.refreshing else "Move the file with `compile-gate refresh`."
+    if case_config.stored_as:
+        message = f"It was {quote(case_config.stored_as)}, and was compared with that baseline."
+        fix = "" if case_config.refreshing else "Move the file with `compile-gate refresh`."
         yield Finding(check="baseline", severity="warn", message=message, fix=fix, acceptable=True)
-    if known.base_problem:
-        yield base_notes.could_not_run(known.base_problem)
-    elif known.base == "absent":
+    if state.base_problem:
+        yield base_notes.could_not_run(state.base_problem)
+    elif state.base == "absent":
         yield base_notes.LACKS_THE_CASE
-    elif known.base_doubt:
-        yield base_notes.cannot_acquit(known.base_doubt)
-    elif brief.baseline_edited and (brief.against or failed):
+    elif state.base_doubt:
+        yield base_notes.cannot_acquit(state.base_doubt)
+    elif case_config.baseline_edited and (case_config.against or failed):
         yield base_notes.EDITED_BASELINE
 
 
-def _none_measured(brief: Brief, reason: str) -> tuple[Account, ...]:
+def _none_measured(case_config: CaseConfig, reason: str) -> tuple[CheckStatus, ...]:
     return tuple(
-        accounts.left_out(check, brief.rules, brief.checks)
-        or Account(check=check, status="not_measured", reason=reason)
+        check_statuses.left_out(check, case_config.rules, case_config.checks)
+        or CheckStatus(check=check, status="not_measured", reason=reason)
         for check in CHECKS
     )
 
 
-def not_for_this_device(brief: Brief, reason: str) -> CaseResult:
+def not_for_this_device(case_config: CaseConfig, reason: str) -> CaseResult:
     message = "It has a baseline for this runner, but `devices` no longer lets it run here."
-    stale = (Finding(check="baseline", severity="warn", message=message),) if brief.stored else ()
-    return _result(brief, stale, verdict="warn" if stale else "skip", skip_reason=reason)
+    stale = (Finding(check="baseline", severity="warn", message=message),) if case_config.stored else ()
+    return _result(case_config, stale, verdict="warn" if stale else "skip", skip_reason=reason)
 
 
-def skipped(brief: Brief, reason: str) -> CaseResult:
-    if brief.stored is None:
-        return _result(brief, verdict="skip", skip_reason=reason)
+def skipped(case_config: CaseConfig, reason: str) -> CaseResult:
+    if case_config.stored is None:
+        return _result(case_config, verdict="skip", skip_reason=reason)
     message = (
         f"It was skipped ({quote(reason)}), although it has a baseline for this runner. "
         "Make it run here, or delete that baseline."
     )
     error = Failure(phase="skip", message=message)
-    return _result(brief, errors=(error,), skip_reason=reason, checks=_none_measured(brief, "the case was skipped"))
+    return _result(
+        case_config, errors=(error,), skip_reason=reason, checks=_none_measured(case_config, "the case was skipped")
+    )
 
 
-def _fault_behind(brief: Brief, failed: Failed) -> Finding | None:
+def _fault_behind(case_config: CaseConfig, failed: Failed) -> Finding | None:
     """A failure is a finding if ranks parted, or if only the compiled build raised."""
     refusal, place = failed.refusal, failed.refusal.location
-    evidence = Evidence(Measurement(environment=brief.environment), None, brief.rules, brief.checks)
+    context = CheckContext(
+        Measurement(environment=case_config.environment), None, case_config.rules, case_config.checks
+    )
     if refusal.parting:
-        return collectives.describe_parting(evidence, refusal.parting, "issue different collectives")
+        return collectives.describe_parting(context, refusal.parting, "issue different collectives")
     if refusal.kind != "raised" or not failed.variant.compiled:
         return None
     raised = Event(
@@ -94,42 +101,44 @@ def _fault_behind(brief: Brief, failed: Failed) -> Finding | None:
         details=(f"In the {failed.failure.phase}: {refusal.message}",),
         output_overwritten=refusal.output_overwritten,
     )
-    return dataclasses.replace(fallback.describe_fault(evidence, raised), ranks=refusal.ranks)
+    return dataclasses.replace(fallback.describe_fault(context, raised), ranks=refusal.ranks)
 
 
-def unmeasured(brief: Brief, known: Known, failed: Failed) -> CaseResult:
+def unmeasured(case_config: CaseConfig, state: CaseState, failed: Failed) -> CaseResult:
     """The result of a case whose build failed."""
     refusal, error = failed.refusal, failed.failure
     if refusal.kind == "skip":
-        return skipped(brief, refusal.message)
+        return skipped(case_config, refusal.message)
     if refusal.kind == "declaration":
-        raise UsageError(f"{refusal.location or brief.spec.location}: {brief.spec.id}: {refusal.message}")
+        raise UsageError(f"{refusal.location or case_config.spec.location}: {case_config.spec.id}: {refusal.message}")
     if refusal.kind == "gate":
         error = dataclasses.replace(error, message=f"{capital(error.message)}. That is no fault of the case.")
-    ended = _none_measured(brief, f"the {failed.variant.label} failed")
-    notes = tuple(_notes(brief, known, failed=False))
-    new = brief.stored is None and known.base != "present"
-    finding = _fault_behind(brief, failed)
-    if finding is None or finding.check not in brief.checks:
-        return _result(brief, notes, (error,), checks=ended, new=new)
-    judged_one = Account(check=finding.check, status="judged", looked_at=1, unit="call")
+    ended = _none_measured(case_config, f"the {failed.variant.label} failed")
+    notes = tuple(_notes(case_config, state, failed=False))
+    new = case_config.stored is None and state.base != "present"
+    finding = _fault_behind(case_config, failed)
+    if finding is None or finding.check not in case_config.checks:
+        return _result(case_config, notes, (error,), checks=ended, new=new)
+    judged_one = CheckStatus(check=finding.check, status="judged", looked_at=1, unit="call")
     ended = tuple(judged_one if account.check == finding.check else account for account in ended)
     # If the rule only warns, there is still nothing that was measured.
-    return _result(brief, (finding, *notes), () if finding.severity == "fail" else (error,), checks=ended, new=new)
+    return _result(
+        case_config, (finding, *notes), () if finding.severity == "fail" else (error,), checks=ended, new=new
+    )
 
 
-def _ranks(known: Known, variant: Variant) -> range:
-    return range(1 + len(known.counted[variant].other_ranks))
+def _ranks(state: CaseState, variant: Variant) -> range:
+    return range(1 + len(state.counted[variant].other_ranks))
 
 
-def _joined(known: Known, subject: Variant, eager: Variant, rank: int) -> Measurement:
+def _joined(state: CaseState, subject: Variant, eager: Variant, rank: int) -> Measurement:
     """What one revision's subject counted, with what only its eager build can count."""
     found, from_eager = (
-        by_rank(known.counted[each])[rank] if each in known.counted else None for each in (subject, eager)
+        by_rank(state.counted[each])[rank] if each in state.counted else None for each in (subject, eager)
     )
     assert found
     # The compiled build adds torch's own late imports, so the eager build shows best what the case imports.
-    packages = known.built.get(eager, known.built[subject]).packages
+    packages = state.built.get(eager, state.built[subject]).packages
     environment = dataclasses.replace(found.environment, packages=packages)
     found = dataclasses.replace(found, environment=environment, share_lines=growth.line_hashes(found.shares))
     if from_eager is None or eager == subject:
@@ -138,89 +147,106 @@ def _joined(known: Known, subject: Variant, eager: Variant, rank: int) -> Measur
     return dataclasses.replace(found, missing=(*found.missing, *from_eager.missing), **fields)
 
 
-def _with_values(brief: Brief, known: Known, now: Measurement, rank: int) -> Measurement:
-    if known.comparison is None or known.is_broken(brief.recorded):
+def _with_values(case_config: CaseConfig, state: CaseState, now: Measurement, rank: int) -> Measurement:
+    if state.comparison is None or state.is_broken(case_config.recorded):
         return now
-    values = by_rank(known.comparison)[rank]
+    values = by_rank(state.comparison)[rank]
     values = dataclasses.replace(
-        values, reference_problem="" if values.reference_dtype else known.unavailable.get(REFERENCE, "")
+        values, reference_problem="" if values.reference_dtype else state.unavailable.get(REFERENCE, "")
     )
-    if now.outputs and "numerics" in brief.recorded and brief.subject != EAGER:
-        now = dataclasses.replace(now, outputs=arbiter.with_rounding(now.outputs, values, brief.rules))
-    if brief.subject != EAGER and not brief.spec.command:
-        now = dataclasses.replace(now, distances=distances.measure(values, brief.rules, brief.recorded))
-    values = arbiter.real_differences(values, brief.rules)
+    if now.outputs and "numerics" in case_config.recorded and case_config.subject != EAGER:
+        now = dataclasses.replace(now, outputs=rounding.with_rounding(now.outputs, values, case_config.rules))
+    if case_config.subject != EAGER and not case_config.spec.command:
+        now = dataclasses.replace(now, distances=distances.measure(values, case_config.rules, case_config.recorded))
+    values = rounding.real_differences(values, case_config.rules)
     missing = now.missing
-    if problem := known.unavailable.get(ALIGNED):
+    if problem := state.unavailable.get(ALIGNED):
         reason = f"the build with aligned random numbers failed ({problem}), so only distributions were compared"
         missing += (Missing(check="randomness", reason=reason),)
-    mismatches = tuple(wording.mismatches(values, brief.rules, brief.spec.eager_only))
+    mismatches = tuple(value_messages.mismatches(values, case_config.rules, case_config.spec.eager_only))
     return dataclasses.replace(now, values=values, mismatches=mismatches, missing=missing)
 
 
-def _with_times(brief: Brief, known: Known, now: Measurement) -> Measurement:
-    if not known.samples or known.is_broken(brief.timed):
+def _with_times(case_config: CaseConfig, state: CaseState, now: Measurement) -> Measurement:
+    if not state.samples or state.is_broken(case_config.timed):
         return now
-    samples = list(known.samples.values())
+    samples = list(state.samples.values())
     blocks = [block for sample in samples for block in sample.blocks["subject"]]
     runs, unsettled = now.graph_runs, now.unsettled
-    if runs and brief.spec.processes == 1:  # a block is of whichever rank was the slowest
+    if runs and case_config.spec.processes == 1:  # a block is of whichever rank was the slowest
         timed = {block.graph_runs for block in blocks if block.graph_runs is not None}
         runs = dataclasses.replace(runs, later=tuple(sorted(timed.union(runs.later))))
-    if not unsettled and "recompiles" in brief.checks and any(block.compiled_meanwhile for block in blocks):
+    if not unsettled and "recompiles" in case_config.checks and any(block.compiled_meanwhile for block in blocks):
         unsettled = Event(kind="other", details=("something in it keeps changing",))
     return dataclasses.replace(now, timing=summarize(samples), graph_runs=runs, unsettled=unsettled)
 
 
-def _measurement(brief: Brief, known: Known, rank: int) -> Measurement:
-    now = _with_values(brief, known, _joined(known, brief.subject, EAGER, rank), rank)
-    now = now if rank else _with_times(brief, known, now)
-    now = dataclasses.replace(now, missing=(*now.missing, *known.broken, *brief.blind))
-    return same_work.without_other_work(now, brief.measured)
+def _measurement(case_config: CaseConfig, state: CaseState, rank: int) -> Measurement:
+    now = _with_values(case_config, state, _joined(state, case_config.subject, EAGER, rank), rank)
+    now = now if rank else _with_times(case_config, state, now)
+    now = dataclasses.replace(now, missing=(*now.missing, *state.broken, *case_config.blind))
+    return equal_passes.without_other_work(now, case_config.measured)
 
 
-def _base_facts(brief: Brief, known: Known, now: Measurement, rank: int) -> Facts:
-    base = same_work.without_other_work(_joined(known, of_base(brief.subject), of_base(EAGER), rank), brief.measured)
+def _base_facts(case_config: CaseConfig, state: CaseState, now: Measurement, rank: int) -> BaselineData:
+    base = equal_passes.without_other_work(
+        _joined(state, of_base(case_config.subject), of_base(EAGER), rank), case_config.measured
+    )
     if base.compile_cost and base.compile_cost.autotuned:  # it took over the change's tuning, so it was not cold
         base = dataclasses.replace(base, compile_cost=dataclasses.replace(base.compile_cost, cold=False))
-    if known.base_comparison:
-        in_base = distances.measure_in_base(by_rank(known.base_comparison)[rank], brief.recorded)
+    if state.base_comparison:
+        in_base = distances.measure_in_base(by_rank(state.base_comparison)[rank], case_config.recorded)
         base = dataclasses.replace(base, distances=in_base)
     return facts_of(dataclasses.replace(base, environment=now.environment))  # one environment runs both revisions
 
 
-def _judged(brief: Brief, known: Known, now: Measurement, pairing: Pairing) -> tuple[CaseResult, More | None]:
-    before = brief.stored
+def _judged(
+    case_config: CaseConfig, state: CaseState, now: Measurement, pairing: Pairing
+) -> tuple[CaseResult, MoreProcesses | None]:
+    before = case_config.stored
     if pairing == "against":
-        before = of_ranks([_base_facts(brief, known, now, rank) for rank in _ranks(known, of_base(brief.subject))])
-    final = time_is_spent(brief, known)
+        before = of_ranks(
+            [_base_facts(case_config, state, now, rank) for rank in _ranks(state, of_base(case_config.subject))]
+        )
+    final = time_is_spent(case_config, state)
     judgement = judge_case(
-        Evidence(now, before, brief.rules, brief.checks, brief.cases, pairing, final, brief.refreshing)
+        CheckContext(
+            now,
+            before,
+            case_config.rules,
+            case_config.checks,
+            case_config.cases,
+            pairing,
+            final,
+            case_config.refreshing,
+        )
     )
-    located = [dataclasses.replace(each, location=each.location or brief.spec.location) for each in judgement.findings]
+    located = [
+        dataclasses.replace(each, location=each.location or case_config.spec.location) for each in judgement.findings
+    ]
     result = _result(
-        brief,
-        (*located, *_notes(brief, known, any(each.severity == "fail" for each in located))),
+        case_config,
+        (*located, *_notes(case_config, state, any(each.severity == "fail" for each in located))),
         judgement.errors,
         figures=judgement.figures,
         checks=judgement.accounts,
         measurement=now,
         reference=before,
         new=before is None,
-        program=programs.compare(now, before),
+        program=autotuning.compare(now, before),
         growth=growth.where(now, before, judgement.figures),
     )
     return result, judgement.more
 
 
-def judged(brief: Brief, known: Known) -> tuple[CaseResult, More | None]:
+def judged(case_config: CaseConfig, state: CaseState) -> tuple[CaseResult, MoreProcesses | None]:
     """The result if the case ends now, and the further times that the judge would like."""
-    now = of_ranks([_measurement(brief, known, rank) for rank in _ranks(known, brief.subject)])
-    result, more = _judged(brief, known, now, None if known.base == "absent" else brief.pairing)
+    now = of_ranks([_measurement(case_config, state, rank) for rank in _ranks(state, case_config.subject)])
+    result, more = _judged(case_config, state, now, None if state.base == "absent" else case_config.pairing)
     failed = {each.check for each in result.findings if each.severity == "fail" and each.acceptable}
-    convicts = bool(failed if brief.pairing == "against" else failed & TIMED)
-    if not known.base_doubt or not brief.stored or convicts or (more and more.paired):
+    convicts = bool(failed if case_config.pairing == "against" else failed & TIMED)
+    if not state.base_doubt or not case_config.stored or convicts or (more and more.paired):
         return result, more
     # A base that may be running some of the change's code can convict, and nothing else.
     timing = now.timing and dataclasses.replace(now.timing, base=None, base_ratios=())
-    return _judged(brief, known, dataclasses.replace(now, timing=timing), None)
+    return _judged(case_config, state, dataclasses.replace(now, timing=timing), None)

@@ -9,19 +9,19 @@ from typing import Protocol, TypeVar
 
 from compile_gate.engine.cases import steps
 from compile_gate.engine.cases.builds import BuildGroup
-from compile_gate.engine.cases.steps import Build, Failed, Order, Outcome, Step
+from compile_gate.engine.cases.steps import Build, BuildRequest, Failed, Step, StepOutcome
 from compile_gate.engine.parallel import in_parallel
 from compile_gate.engine.timing.samples import Sample, TimedAs
 from compile_gate.engine.timing.sampling import Timers
 from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.process import WorkerError
-from compile_gate.records import protocol
-from compile_gate.records.variants import Builder, Revision, Variant
+from compile_gate.schema import protocol
+from compile_gate.schema.variants import Builder, Revision, Variant
 
 T = TypeVar("T")
 
 
-class Host(Protocol):
+class BuildBackend(Protocol):
     """Where the builds of one case run."""
 
     @property
@@ -46,7 +46,7 @@ class Host(Protocol):
     def start(self, variant: Variant) -> BuildGroup:
         """Fresh workers for one build."""
 
-    def request(self, order: Order) -> protocol.Prepare: ...
+    def request(self, order: BuildRequest) -> protocol.Prepare: ...
 
     def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
         """Returns it with what only the host can add."""
@@ -70,12 +70,12 @@ def _blaming(variant: Variant, action: Callable[[], T]) -> T:
 
 
 class Executor:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: BuildBackend) -> None:
         self._host = host
         self._groups: dict[Build, BuildGroup] = {}
         self._building: dict[Build, Future[protocol.Built]] = {}
 
-    def execute(self, step: Step) -> tuple[Outcome, float]:
+    def execute(self, step: Step) -> tuple[StepOutcome, float]:
         """The step's outcome, and the seconds that it took without waiting."""
         began = time.monotonic() - self._host.waited_s
         try:
@@ -91,7 +91,7 @@ class Executor:
             replies = in_parallel(lambda build: _blaming(build.variant, partial(action, build)), builds, len(builds))
         return dict(zip(builds, replies, strict=True))
 
-    def _start(self, order: Order, ahead: Future[protocol.Built] | None) -> protocol.Built:
+    def _start(self, order: BuildRequest, ahead: Future[protocol.Built] | None) -> protocol.Built:
         wait([ahead] if ahead else [])
         variant = order.build.variant
         group = self._groups[order.build] = self._host.start(variant)
@@ -105,35 +105,35 @@ class Executor:
             by_source=lambda: _blaming(build.variant, group.read_quietly),
         )
 
-    def _outcome(self, step: Step) -> Outcome:
+    def _outcome(self, step: Step) -> StepOutcome:
         groups = self._groups
         match step:
-            case steps.FindBase():
+            case steps.FindBaseStep():
                 return _blaming(Variant(builder=Builder.EAGER, revision=Revision.BASE), self._host.has_base)
-            case steps.Start():
+            case steps.StartStep():
                 if step.need:
                     self._host.admit(step.need)
                 for order in step.orders:
                     ahead = self._building.get(order.after) if order.after else None
                     self._building[order.build] = self._host.in_background(partial(self._start, order, ahead))
-            case steps.Await():
+            case steps.AwaitStep():
                 return {build: _blaming(build.variant, self._building.pop(build).result) for build in step.builds}
-            case steps.BorrowReference():
+            case steps.BorrowReferenceStep():
                 self._each([step.by], lambda build: groups[build].record_reference())
-            case steps.Draw():
+            case steps.SampleRandomStep():
                 self._each(step.builds, lambda build: groups[build].draw())
-            case steps.Compare():
+            case steps.CompareStep():
                 return self._each([step.by], lambda build: groups[build].compare(step.request))[step.by]
-            case steps.Time():
+            case steps.TimeStep():
                 return self._host.time(
                     {name: self._timers(build) for name, build in step.builds.items()}, step.tolerance
                 )
-            case steps.Count():
+            case steps.RunProbesStep():
                 return self._each(step.builds, lambda build: groups[build].count())
-            case steps.Divide():
+            case steps.AttributeCostStep():
                 with self._host.quiet() if step.quietly else self._host.working():
                     return _blaming(step.by.variant, groups[step.by].divide)
-            case steps.Stop():
+            case steps.StopStep():
                 self._host.stop()
                 groups.clear()
                 self._building.clear()

@@ -2,13 +2,13 @@
 
 from compile_gate.engine.timing.samples import Sample, TimedAs
 from compile_gate.engine.workers.admission import Need
-from compile_gate.records import protocol
-from compile_gate.records.measurement import Measurement
-from compile_gate.records.record import Record
-from compile_gate.records.results import CaseResult, Failure
-from compile_gate.records.sources import Share
-from compile_gate.records.values import Comparison
-from compile_gate.records.variants import Variant
+from compile_gate.schema import protocol
+from compile_gate.schema.measurement import Measurement
+from compile_gate.schema.record import Record
+from compile_gate.schema.results import CaseResult, Failure
+from compile_gate.schema.sources import Share
+from compile_gate.schema.values import Comparison
+from compile_gate.schema.variants import Variant
 
 
 class Build(Record):
@@ -18,7 +18,7 @@ class Build(Record):
     sample: int = 0
 
 
-class Order(Record):
+class BuildRequest(Record):
     """A build to make, with the checks whose values it records and the readings that it takes."""
 
     build: Build
@@ -37,62 +37,62 @@ class Goal(Record):
     paired: bool = False
 
 
-class FindBase(Record):
+class FindBaseStep(Record):
     """Find out whether the base revision has the case."""
 
 
-class Start(Record):
-    """Begin to make these builds. They run their passes in the background, until an `Await` asks for them."""
+class StartStep(Record):
+    """Begin to make these builds. They run their passes in the background, until an `AwaitStep` asks for them."""
 
-    orders: tuple[Order, ...]
+    orders: tuple[BuildRequest, ...]
     need: Need | None  # for these and the live builds together; None for a small build that goes along with those
     goal: Goal
 
 
-class Await(Record):
+class AwaitStep(Record):
     """Wait until these builds have settled."""
 
     builds: tuple[Build, ...]
 
 
-class BorrowReference(Record):
+class BorrowReferenceStep(Record):
     """Let the live eager build record the reference, which spares a build of its own."""
 
     by: Build
 
 
-class Draw(Record):
+class SampleRandomStep(Record):
     """Sample the random values of these builds."""
 
     builds: tuple[Build, ...]
 
 
-class Compare(Record):
+class CompareStep(Record):
     by: Build
     request: protocol.Compare
 
 
-class Time(Record):
+class TimeStep(Record):
     """Time the builds of one sample in alternation."""
 
     builds: dict[TimedAs, Build]
     tolerance: float
 
 
-class Count(Record):
+class RunProbesStep(Record):
     """Run the probes. They leave a process slower, so this comes after its timing."""
 
     builds: tuple[Build, ...]
 
 
-class Divide(Record):
+class AttributeCostStep(Record):
     """Divide a call's cost among its lines. `quietly`: with the device to itself, since the shares of time count."""
 
     by: Build
     quietly: bool
 
 
-class Stop(Record):
+class StopStep(Record):
     """End all builds that are alive."""
 
 
@@ -100,20 +100,31 @@ class Done(Record):
     result: CaseResult
 
 
-Step = FindBase | Start | Await | BorrowReference | Draw | Compare | Time | Count | Divide | Stop
+Step = (
+    FindBaseStep
+    | StartStep
+    | AwaitStep
+    | BorrowReferenceStep
+    | SampleRandomStep
+    | CompareStep
+    | TimeStep
+    | RunProbesStep
+    | AttributeCostStep
+    | StopStep
+)
 
 
 class Failed(Record):
     """A step did not succeed, because of this variant's build."""
 
     variant: Variant
-    refusal: protocol.Refusal
+    refusal: protocol.WorkerFailure
     failure: Failure
 
 
-# `FindBase` gives a bool, `Await` each build's reply, `Compare` a comparison, `Time` a sample, `Count` each build's
-# measurement, and `Divide` the shares. The other steps give None.
-Outcome = (
+# `FindBaseStep` gives a bool, `AwaitStep` each build's reply, `CompareStep` a comparison, `TimeStep` a sample,
+# `RunProbesStep` each build's measurement, and `AttributeCostStep` the shares. The other steps give None.
+StepOutcome = (
     bool
     | dict[Build, protocol.Built]
     | Comparison

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 
-from compile_gate.judge.steps import Number, Series
-from compile_gate.records.errors import GateError
-from compile_gate.records.inputs import is_installed
-from compile_gate.records.record import Location
-from compile_gate.records.wording import quote
+from compile_gate.checks.shared.printed_numbers import PrintedNumber, PrintedSeries
+from compile_gate.errors import GateError
+from compile_gate.schema.inputs import is_installed
+from compile_gate.schema.record import Location
+from compile_gate.text.wording import quote
 
 _LOG_BYTES = 256 * 2**10
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -27,7 +27,7 @@ def _decimal(name: str, text: str) -> Decimal:
         raise GateError(f"the pattern of {quote(name)} matched {quote(text[:60])}, which is not a number") from None
 
 
-def _series(name: str, texts: list[str]) -> Series:
+def _series(name: str, texts: list[str]) -> PrintedSeries:
     """Zeros at a number's end may be left out, so its last digit is told from the longest of the series."""
     numbers = [_decimal(name, text) for text in texts]
     finite = [each.as_tuple() for each in numbers if each.is_finite()]
@@ -40,7 +40,7 @@ def _series(name: str, texts: list[str]) -> Series:
         last_place = places if number.is_zero() else max(places, number.adjusted() - digits + 1)
         return float(Decimal(1).scaleb(max(last_place, -300)))
 
-    return [Number(value=float(number), resolution=resolution(number)) for number in numbers]
+    return [PrintedNumber(value=float(number), resolution=resolution(number)) for number in numbers]
 
 
 class Printed:
@@ -61,7 +61,7 @@ class Printed:
                 found += [text for line in lines for text in re.findall(pattern, line)]
         return found
 
-    def values(self, patterns: Mapping[str, str], rank: int) -> dict[str, Series]:
+    def values(self, patterns: Mapping[str, str], rank: int) -> dict[str, PrintedSeries]:
         """From standard output; and from standard error only if there is none, since progress bars repeat them."""
         texts = {
             name: self._matches(pattern, "stdout", rank) or self._matches(pattern, "stderr", rank)

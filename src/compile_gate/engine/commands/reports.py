@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from compile_gate.records.measurement import (
+from compile_gate.schema.measurement import (
     Anatomy,
     CompileCost,
     Coverage,

@@ -6,26 +6,26 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from compile_gate.engine.cases.brief import Brief
+from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.commands.printed import Printed
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.process import WorkerError
-from compile_gate.records.cases import CommandSpec
-from compile_gate.records.commands import CommandEnded, ProcessReport, RunCommand
-from compile_gate.records.files import adapter
-from compile_gate.records.masking import masked
-from compile_gate.records.protocol import Refusal, RefusalKind
-from compile_gate.records.trees import Tree
-from compile_gate.records.variants import Variant
-from compile_gate.records.wording import quote
+from compile_gate.schema.cases import CommandSpec
+from compile_gate.schema.commands import CommandEnded, ProcessReport, RunCommand
+from compile_gate.schema.files import adapter
+from compile_gate.schema.protocol import WorkerFailure, WorkerFailureKind
+from compile_gate.schema.trees import Tree
+from compile_gate.schema.variants import Variant
+from compile_gate.text.masking import masked
+from compile_gate.text.wording import quote
 
 _MACHINE_FAULTS = ("OutOfMemory", "out of memory", "No space left", "InvalidCxxCompiler", "TritonMissing")
 _WAITING = "waiting for the device, which it takes alone"
 
 
 @dataclass(frozen=True)
-class Run:
+class CommandRun:
     command: CommandSpec
     reports: list[ProcessReport]
     printed: Printed
@@ -44,14 +44,14 @@ class Run:
 class Runs:
     """The runs of one case. `logs` keeps the end of what each variant printed, and `seconds` how long it took."""
 
-    def __init__(self, runner: Runner, brief: Brief, folder: Path) -> None:
-        self._runner, self._workspace, self._brief, self._folder = runner, runner.workspace, brief, folder
+    def __init__(self, runner: Runner, case_config: CaseConfig, folder: Path) -> None:
+        self._runner, self._workspace, self._case_config, self._folder = runner, runner.workspace, case_config, folder
         self._doing = _WAITING
         self.logs: dict[str, str] = {}
         self.seconds: dict[str, float] = {}
 
     def activity(self) -> str:
-        return f"{self._brief.spec.id}: {self._doing}"
+        return f"{self._case_config.spec.id}: {self._doing}"
 
     def _request(self, command: CommandSpec, tree: Tree, variant: Variant) -> RunCommand:
         machine, cold = self._runner.machine, self._workspace.options.cold
@@ -68,12 +68,12 @@ class Runs:
             variables=variables,
             seeded=bool(command.values),
             cold=cold,
-            explaining=self._brief.explaining,
+            explaining=self._case_config.explaining,
         )
 
     def _ask(self, request: RunCommand) -> CommandEnded:
         """Commands run one at a time, since two may want the same port, the same files or all of a GPU."""
-        runner, spec, label = self._runner, self._brief.spec, request.variant.label
+        runner, spec, label = self._runner, self._case_config.spec, request.variant.label
         runner.admission.enter(spec.id, Need(size_bytes=None, alone=True))
         try:
             with runner.turns.working(len(runner.machine.gpus)):
@@ -90,7 +90,7 @@ class Runs:
         finally:
             runner.admission.leave(spec.id)
 
-    def run(self, command: CommandSpec, tree: Tree, variant: Variant) -> Run:
+    def run(self, command: CommandSpec, tree: Tree, variant: Variant) -> CommandRun:
         """Raises `WorkerError` unless it ended well and every process that compiled has reported."""
         request = self._request(command, tree, variant)
         folder, refusal = Path(request.folder), None
@@ -104,17 +104,19 @@ class Runs:
             raise WorkerError(refusal, variant.label, log)
         texts = (file.read_bytes() for file in sorted(folder.glob("*.report")))
         reports = [masked(adapter(ProcessReport).validate_python(json.loads(text))) for text in texts]
-        return Run(command, reports, printed, ended.ignored_the_stance)
+        return CommandRun(command, reports, printed, ended.ignored_the_stance)
 
 
-def _refusal(ended: CommandEnded, folder: Path, printed: Printed, root: Path) -> Refusal | None:
+def _refusal(ended: CommandEnded, folder: Path, printed: Printed, root: Path) -> WorkerFailure | None:
     if ended.code:
         how = f"exited with code {ended.code}" if ended.code > 0 else f"was killed by signal {-ended.code}"
         why = f": {quote(text)}" if (text := printed.exception()) else "."
         is_the_machines = ended.code < 0 or any(sign in text for sign in _MACHINE_FAULTS)
-        kind: RefusalKind = "error" if is_the_machines else "raised"
-        return Refusal(kind=kind, message=f"The command {how}{why}", location=printed.last_line(root))
+        kind: WorkerFailureKind = "error" if is_the_machines else "raised"
+        return WorkerFailure(kind=kind, message=f"The command {how}{why}", location=printed.last_line(root))
     for file in folder.glob("*.unfinished"):
         why = file.read_text(encoding="utf-8") or "it was killed, or still ran when the command ended."
-        return Refusal(kind="error", message=f"A process of the command compiled, and could not be observed: {why}")
+        return WorkerFailure(
+            kind="error", message=f"A process of the command compiled, and could not be observed: {why}"
+        )
     return None

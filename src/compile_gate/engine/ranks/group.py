@@ -8,14 +8,14 @@ from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
+from compile_gate.engine.cases import rank_divergence
 from compile_gate.engine.cases.builds import BuildGroup
-from compile_gate.engine.ranks.standstill import Standstill
+from compile_gate.engine.ranks.hangs import HangDetector
 from compile_gate.engine.ranks.watch import RankWatch
 from compile_gate.engine.workers.process import Worker, WorkerError
-from compile_gate.judge import partings
-from compile_gate.records import protocol
-from compile_gate.records.measurement import Parting
-from compile_gate.records.wording import capital, name_ranks
+from compile_gate.schema import protocol
+from compile_gate.schema.measurement import RankDivergence
+from compile_gate.text.wording import capital, name_ranks
 
 _POLL_S = 0.5
 _GRACE_S = 2.0  # for the other ranks to fail in the same way, or for the one that is at fault to be heard
@@ -82,14 +82,14 @@ class RankGroup(BuildGroup):
                         worker.kill()
         return [future.result() for future in futures]
 
-    def _parting(self, finished: Sequence[int] = ()) -> Parting | None:
+    def _parting(self, finished: Sequence[int] = ()) -> RankDivergence | None:
         for watch in self._watches:
             watch.read_journal()
-        return partings.of_collectives([watch.journal for watch in self._watches], finished)
+        return rank_divergence.of_collectives([watch.journal for watch in self._watches], finished)
 
     def _supervise(self, futures: Sequence[Future[Any]], request: protocol.Request) -> None:
         """Returns once every rank has replied."""
-        standstill = Standstill(self._watches, self._hang_s, waiting_spins=self._over_nccl)
+        standstill = HangDetector(self._watches, self._hang_s, waiting_spins=self._over_nccl)
         while True:
             is_open = wait(futures, _POLL_S, FIRST_EXCEPTION).not_done
             if has_failed := any(future.done() and future.exception() for future in futures):
@@ -107,11 +107,11 @@ class RankGroup(BuildGroup):
             if standstill.is_a_hang(waiting) and not isinstance(request, protocol.Prepare):
                 raise standstill.error(waiting)
 
-    def _parted(self, parting: Parting) -> WorkerError:
+    def _parted(self, parting: RankDivergence) -> WorkerError:
         message = f"{capital(name_ranks(sorted(parting.ranks), 0))} issue different collectives."
         place = next((step.location for step in parting.steps if step and step.location), None)
         worker = self._workers[parting.ranks[0]]
-        refusal = protocol.Refusal(kind="parted", message=message, location=place, parting=parting)
+        refusal = protocol.WorkerFailure(kind="parted", message=message, location=place, parting=parting)
         return WorkerError(refusal, worker.name, worker.log.text())
 
     def _first_fault(self, futures: Sequence[Future[Any]]) -> BaseException:

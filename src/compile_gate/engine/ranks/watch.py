@@ -9,10 +9,10 @@ from pathlib import Path
 import psutil
 
 from compile_gate.engine.workers.process import Worker
-from compile_gate.records.files import adapter
-from compile_gate.records.inputs import is_installed
-from compile_gate.records.protocol import Issued
-from compile_gate.records.record import Location
+from compile_gate.schema.files import adapter
+from compile_gate.schema.inputs import is_installed
+from compile_gate.schema.protocol import Issued
+from compile_gate.schema.record import Location
 
 _FRAME = re.compile(r"(\d+) ([^\0]*)\0")  # a line's number and its file, as `stack_answers` writes them
 # While one of these runs, a rank is compiling or loading what it compiled, and may stand still for long.

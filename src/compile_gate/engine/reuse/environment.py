@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from compile_gate.engine.workers.launcher import without_secrets
-from compile_gate.records.cases import matches
+from compile_gate.schema.cases import matches
 
 # These only say which job, commit or terminal a run belongs to. They differ from run to run, so that a case which
 # counted them would never be reused. They are from each system's list of the variables that it sets.

@@ -18,8 +18,8 @@ from compile_gate.engine.cache import Cache, digest
 from compile_gate.engine.reuse import environment
 from compile_gate.engine.reuse.outlines import Outline, may_scan_environment, outline_of, unused
 from compile_gate.engine.workers.device import cores
-from compile_gate.records.files import adapter
-from compile_gate.records.inputs import Inputs, is_installed
+from compile_gate.schema.files import adapter
+from compile_gate.schema.inputs import Inputs, is_installed
 
 # Native code reads these, where no hook sees it.
 _NATIVE_VARIABLES = (

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from compile_gate.engine.cache import digest
-from compile_gate.records.record import Record
+from compile_gate.schema.record import Record
 
 # Any other decorator may call or register what it decorates, which then counts as used.
 _INERT_DECORATORS = {

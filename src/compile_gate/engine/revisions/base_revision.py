@@ -7,20 +7,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from compile_gate.config.project import CONFIG_FILES, Project, find_suites, parse_config
+from compile_gate.config.settings import Config
 from compile_gate.engine.revisions import products
 from compile_gate.engine.revisions.git import Commit
-from compile_gate.engine.revisions.layout import Layout
+from compile_gate.engine.revisions.layout import Checkout
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.engine.workspace import Workspace
-from compile_gate.records.baselines import Baseline, Store, readable_baseline
-from compile_gate.records.cases import CaseSpec
-from compile_gate.records.config import Config
-from compile_gate.records.errors import GateError, UsageError
-from compile_gate.records.inputs import Inputs
-from compile_gate.records.isolation import isolated_command
-from compile_gate.records.project import CONFIG_FILES, Project, find_suites, parse_config
-from compile_gate.records.protocol import Load, Refusal
-from compile_gate.records.trees import Tree
+from compile_gate.errors import GateError, UsageError
+from compile_gate.schema.baselines import Baseline, Store, readable_baseline
+from compile_gate.schema.cases import CaseSpec
+from compile_gate.schema.inputs import Inputs
+from compile_gate.schema.protocol import Load, WorkerFailure
+from compile_gate.schema.trees import Tree
+from compile_gate.system.isolation import isolated_command
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class BaseRevision:
 
     def __init__(self, workspace: Workspace, revision: Commit, store: Store, folder: str = "base") -> None:
         self._workspace, self.revision, self._store = workspace, revision, store
-        self._layout = Layout(workspace.scratch / folder, (workspace.scratch, workspace.cache.folder))
+        self._layout = Checkout(workspace.scratch / folder, (workspace.scratch, workspace.cache.folder))
         self._isolation: str | None = None
         self._root = self._layout.folder / workspace.project.root.relative_to(revision.top)
         self._lock = threading.RLock()
@@ -73,7 +73,7 @@ class BaseRevision:
                 except WorkerError as error:
                     self._outcomes[name] = error
                 except (GateError, OSError) as error:
-                    refusal = Refusal(kind="error", message=str(error))
+                    refusal = WorkerFailure(kind="error", message=str(error))
                     self._outcomes[name] = WorkerError(refusal, "laying out the base revision", "")
         if isinstance(outcome := self._outcomes[name], WorkerError):
             raise outcome

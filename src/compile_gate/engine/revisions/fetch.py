@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 
 from compile_gate.engine.revisions.git import Commit, Repository
-from compile_gate.engine.revisions.layout import Layout
-from compile_gate.records.errors import GateError
+from compile_gate.engine.revisions.layout import Checkout
+from compile_gate.errors import GateError
 
 # How many more commits a shallow clone fetches in each round of the search for a merge base. Then it fetches all.
 _DEEPEN_STEPS = (50, 500, 5000)
@@ -101,7 +101,7 @@ def _fetch_commits(revision: Commit) -> bool:
 def fetch_whole(revision: Commit) -> None:
     if _fetch_commits(revision):  # a partial clone gets its files only when they are needed
         with tempfile.TemporaryDirectory() as folder:
-            Layout(Path(folder)).check_out(revision)
+            Checkout(Path(folder)).check_out(revision)
 
 
 def fetch_head(repository: Repository, head: str | None) -> None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from compile_gate.records.errors import GateError, UsageError
+from compile_gate.errors import GateError, UsageError
 
 _SUBMODULE_MODE = "160000"
 _SETTINGS = (

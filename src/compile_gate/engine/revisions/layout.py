@@ -11,7 +11,7 @@ from pathlib import Path
 
 from compile_gate.engine.revisions.git import Commit, Repository
 from compile_gate.engine.revisions.mirror import Mirror
-from compile_gate.records.errors import GateError
+from compile_gate.errors import GateError
 
 # With these, files in LFS come out as pointers, and nothing is downloaded.
 _WITHOUT_LFS = ("-c", "filter.lfs.process=", "-c", "filter.lfs.smudge=", "-c", "filter.lfs.required=false")
@@ -42,7 +42,7 @@ def _tracked_links(repository: Repository) -> list[str]:
 
 
 @dataclass
-class Layout:
+class Checkout:
     """A commit and its submodules in `folder`, with as much of them as the working tree has of its own."""
 
     folder: Path

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from compile_gate.records import isolation
+from compile_gate.system import isolation
 
 # Making this many entries takes a few seconds. A folder that would exceed it stays one link.
 _MAX_ENTRIES = 10_000

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from compile_gate.engine.revisions.layout import Layout
+from compile_gate.engine.revisions.layout import Checkout
 from compile_gate.engine.workers.launcher import without_secrets
 from compile_gate.engine.workers.process import Cancelled, Log, WorkerError
-from compile_gate.records.cases import matches
-from compile_gate.records.inputs import Inputs, is_installed
-from compile_gate.records.protocol import Refusal
-from compile_gate.records.wording import listed, quote
+from compile_gate.schema.cases import matches
+from compile_gate.schema.inputs import Inputs, is_installed
+from compile_gate.schema.protocol import WorkerFailure
+from compile_gate.text.wording import listed, quote
 
 _CODE = ("*.py", "*.so", "*.so.*", "*.dylib", "*.pt2", "*.cubin", "*.fatbin", "*.ptx")
 _VERSION_STAMPS = ("_version.py", "version.py")
@@ -53,7 +53,7 @@ def build(command: Sequence[str], folder: Path, timeout_s: float, stop: threadin
         ended = f"timed out after {timeout_s:g} s" if code is None else f"ended with code {code}"
         last_lines = " ".join(log.text(1.0).strip().splitlines()[-_SHOWN:])
         message = f"`build_base` {ended}" + (f": {quote(last_lines)}" if last_lines else ".")
-        raise WorkerError(Refusal(kind="error", message=message), "building the base revision", log.text())
+        raise WorkerError(WorkerFailure(kind="error", message=message), "building the base revision", log.text())
 
 
 def _named(path: Path, patterns: Iterable[str]) -> bool:
@@ -65,7 +65,7 @@ def _some(paths: Iterable[Path], top: Path) -> str:
     return listed([*map(quote, names[:_SHOWN]), *([f"{len(names) - _SHOWN} more"] if names[_SHOWN:] else [])])
 
 
-def withheld(paths: Iterable[Path], layout: Layout) -> str:
+def withheld(paths: Iterable[Path], layout: Checkout) -> str:
     """Say why the base lacks these files of the working tree's."""
     return (
         f"It was not given {_some(paths, layout.folder)}: too large to copy, and this system cannot keep it from "
@@ -73,7 +73,7 @@ def withheld(paths: Iterable[Path], layout: Layout) -> str:
     )
 
 
-def doubt(layout: Layout, top: Path, changed: Mapping[Path, str], inputs: Inputs) -> str:
+def doubt(layout: Checkout, top: Path, changed: Mapping[Path, str], inputs: Inputs) -> str:
     """Why a worker of the base that read `inputs` may not have run the base's own work; or nothing.
 
     `changed` holds the files of the working tree, `top`, that differ from the base's, each with git's letter.

@@ -10,7 +10,7 @@ import statistics
 import time
 from collections import defaultdict
 
-from compile_gate.records.quantities import significant
+from compile_gate.text.quantities import significant
 
 _MAX_CORES, _REPEATS = 4, 3
 

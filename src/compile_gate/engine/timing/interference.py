@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from compile_gate.engine.workers.device import cores
-from compile_gate.records.protocol import Machine
+from compile_gate.schema.protocol import Machine
 
 # The power cap is left out: a busy model reaches it on every run, and it is part of that model's speed.
 _THROTTLES = {0x08: "a hardware slowdown", 0x20: "its temperature", 0x40: "its temperature", 0x80: "its power supply"}

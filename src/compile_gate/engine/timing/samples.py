@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from compile_gate.records.protocol import Block, DeviceTime
-from compile_gate.records.quantities import significant
-from compile_gate.records.timing import QUANTILES, Series, Timing
+from compile_gate.schema.protocol import Block, DeviceTime
+from compile_gate.schema.timing import QUANTILES, Series, Timing
+from compile_gate.text.quantities import significant
 
 _MAX_FAMILIES = 8
 TimedAs = Literal["subject", "eager", "base"]  # the series of `Timing`

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from compile_gate.checks.timing.statistics import CPU
 from compile_gate.engine.timing.control import Control
 from compile_gate.engine.timing.samples import Sample, TimedAs, typical
-from compile_gate.judge.timing.statistics import CPU
-from compile_gate.records.protocol import Block, DeviceTime
+from compile_gate.schema.protocol import Block, DeviceTime
 
 # Long compared with the timer's resolution and a switch of process, and short compared with the changes in the speed
 # of a shared machine.
@@ -37,7 +37,7 @@ class Timers:
     by_source: Callable[[], None] = lambda: None  # the build keeps what this finds, until it is counted
 
 
-class Watch(Protocol):
+class MachineWatch(Protocol):
     """What is seen of the machine meanwhile."""
 
     cuda: bool
@@ -114,7 +114,9 @@ def _load_if_heavy(timer: Timer) -> bool:
     return True
 
 
-def _wall_times(timers: Mapping[TimedAs, Timer], tolerance: float, watch: Watch, between: Callable[[], None]) -> Sample:
+def _wall_times(
+    timers: Mapping[TimedAs, Timer], tolerance: float, watch: MachineWatch, between: Callable[[], None]
+) -> Sample:
     """In short blocks; or sustained, if the calls drive the GPU to its power cap."""
     judged = [timer for series, timer in timers.items() if series != "eager"]
     heavy = watch.cuda and bool(judged) and _load_if_heavy(judged[0])
@@ -128,7 +130,7 @@ def _wall_times(timers: Mapping[TimedAs, Timer], tolerance: float, watch: Watch,
     return _sustained(timers, between) if heavy and watch.saw_power_cap() else sample
 
 
-def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: Watch) -> Sample:
+def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: MachineWatch) -> Sample:
     blocks, control = {series: each.block for series, each in timers.items()}, Control()
     judged: dict[TimedAs, Timers] = {name: each for name, each in timers.items() if name != "eager" and watch.cuda}
 

@@ -3,7 +3,7 @@
 import threading
 
 from compile_gate.engine.workers.process import Cancelled
-from compile_gate.records.record import Record
+from compile_gate.schema.record import Record
 
 _POLL_S = 0.1
 # A case that has never been built is given this share of the memory until its size is known. It is more than half, so

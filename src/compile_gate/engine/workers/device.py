@@ -7,8 +7,8 @@ from pathlib import Path
 
 from compile_gate.engine.workers.launcher import Launcher
 from compile_gate.engine.workers.process import WorkerError
-from compile_gate.records.errors import GateError
-from compile_gate.records.protocol import Inspect, Machine
+from compile_gate.errors import GateError
+from compile_gate.schema.protocol import Inspect, Machine
 
 _INSPECT_TIMEOUT_S = 120
 

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from compile_gate.engine.workers.process import Cancelled, Log, Worker, WorkerError
-from compile_gate.records.errors import GateError
-from compile_gate.records.protocol import Fork, Load, Loaded, Reap, Serve
+from compile_gate.errors import GateError
+from compile_gate.schema.protocol import Fork, Load, Loaded, Reap, Serve
 
 # The package is loaded by its path, so that nothing that lies beside it shadows the user's packages.
 _BOOT = """
@@ -25,7 +25,7 @@ if not importlib.util.find_spec("numpy"):
 spec = importlib.util.spec_from_file_location("compile_gate", package + "/__init__.py")
 sys.modules["compile_gate"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["compile_gate"])
-from compile_gate.measure.server import main
+from compile_gate.worker.server import main
 main(sys.argv[3:])
 """
 _PRIVATE = (

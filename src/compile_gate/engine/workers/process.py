@@ -13,12 +13,12 @@ from typing import Any, TypeVar, cast
 
 import psutil
 
-from compile_gate.records.files import adapter
-from compile_gate.records.masking import mask_message, masked
-from compile_gate.records.measurement import Measurement
-from compile_gate.records.protocol import Refusal, Request
-from compile_gate.records.results import Failure
-from compile_gate.records.systems import kill_worker
+from compile_gate.schema.files import adapter
+from compile_gate.schema.measurement import Measurement
+from compile_gate.schema.protocol import Request, WorkerFailure
+from compile_gate.schema.results import Failure
+from compile_gate.system.platforms import kill_worker
+from compile_gate.text.masking import mask_message, masked
 
 T = TypeVar("T")
 _LOG_BYTES = 256 * 2**10
@@ -33,7 +33,7 @@ class Cancelled(BaseException):
 class WorkerError(Exception):
     """A request got no reply. `kind` is a refusal's, or "error" or "resources" if the worker died."""
 
-    def __init__(self, refusal: Refusal, phase: str, log: str) -> None:
+    def __init__(self, refusal: WorkerFailure, phase: str, log: str) -> None:
         refusal, log = masked(refusal), mask_message(log)
         super().__init__(refusal.message)
         self.refusal, self.kind, self.log = refusal, refusal.kind, log
@@ -60,15 +60,15 @@ class Log:
         return self._tail.decode(errors="replace")
 
 
-def _death(code: int | None) -> Refusal:
+def _death(code: int | None) -> WorkerFailure:
     if code == -signal.SIGKILL:
-        return Refusal(
+        return WorkerFailure(
             kind="resources", message="The worker was killed (SIGKILL), most likely for using too much memory."
         )
     if code is not None and code < 0:
         name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-        return Refusal(kind="error", message=f"The worker crashed with {name}.")
-    return Refusal(kind="error", message=f"The worker exited{'' if code is None else f' with code {code}'}.")
+        return WorkerFailure(kind="error", message=f"The worker crashed with {name}.")
+    return WorkerFailure(kind="error", message=f"The worker exited{'' if code is None else f' with code {code}'}.")
 
 
 class Worker:
@@ -116,16 +116,16 @@ class Worker:
                         # A measurement is compared with a baseline, which is masked.
                         return cast(T, masked(answer) if isinstance(answer, Measurement) else answer)
                     if kind == "refusal":
-                        raise self._error(adapter(Refusal).validate_python(body), phase, _POLL_S / 2)
+                        raise self._error(adapter(WorkerFailure).validate_python(body), phase, _POLL_S / 2)
                     phase = str(body)
                     self.doing = self._named(phase)
                 self.close()
-                refusal = Refusal(kind="error", message=f"Timed out after {timeout_s:g} s.")
+                refusal = WorkerFailure(kind="error", message=f"Timed out after {timeout_s:g} s.")
             except (EOFError, OSError):
                 refusal = _death(self.close(kill=False))
             except ValueError as error:
                 self.close()
-                refusal = Refusal(kind="error", message=f"The worker's reply is damaged: {str(error)[:300]}")
+                refusal = WorkerFailure(kind="error", message=f"The worker's reply is damaged: {str(error)[:300]}")
             raise self._error(refusal, phase, 1.0)
 
     def _named(self, phase: str) -> str:
@@ -149,7 +149,7 @@ class Worker:
             if time.monotonic() > deadline:
                 return False
 
-    def _error(self, refusal: Refusal, phase: str, wait_s: float) -> WorkerError:
+    def _error(self, refusal: WorkerFailure, phase: str, wait_s: float) -> WorkerError:
         if self._stop.is_set():
             raise Cancelled
         self.failed = True

@@ -1,0 +1,55 @@
+"""`collectives`: their count and bytes by kind, and that all ranks compile the same graphs."""
+
+from collections.abc import Iterator
+
+from compile_gate.checks.shared.amounts import Amount
+from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
+from compile_gate.checks.shared.known_events import judge_events, total
+from compile_gate.schema.measurement import BaselineData, Event, RankDivergence
+from compile_gate.schema.results import Finding
+from compile_gate.text.wording import quote
+
+_FIXES = {
+    "issue different collectives": "Every rank must issue each collective: take it out of code that only some run.",
+    "compile different graphs": (
+        "Move the branch on the rank out of the compiled code. If they are meant to differ, as in a pipeline, "
+        "set `allow_different_graphs = true` in the rule."
+    ),
+}
+
+
+def _step(rank: int, event: Event | None) -> str:
+    if event is None:
+        return f"rank {rank} has nothing more"
+    size = "".join(f" of {each}" for each in event.details)
+    return f"rank {rank} has {quote(event.kind)}{size}" + (f" at {quote(event.location)}" if event.location else "")
+
+
+def describe_parting(context: CheckContext, parting: RankDivergence, how: str) -> Finding:
+    first, second = (_step(rank, event) for rank, event in zip(parting.ranks, parting.steps, strict=True))
+    at = next((event for event in parting.steps if event and event.location), None)
+    message = f"The ranks {how}: {first}, where {second}."
+    return context.finding("collectives", message, at, fix=_FIXES[how], ranks=parting.ranks)
+
+
+def judge(context: CheckContext, check: str) -> Outcomes:
+    def describe(event: Event) -> Finding:
+        fix = "Let the value ride along in a collective that is there already, or issue this one less often."
+        return context.finding(check, f"Collective: {quote(event.kind)}, {event.count:g} per call.", event, fix=fix)
+
+    now, rule = context.now.collectives, context.rules.collectives
+    before = context.before.collectives if context.before else None
+    if context.now.other_graphs and not rule.allow_different_graphs:
+        yield describe_parting(context, context.now.other_graphs, "compile different graphs")
+    if now is None:
+        return
+    yield from judge_events(context, check, "collective", now.events, before.events if before else None, describe)
+    for kind, size in now.size_bytes.items():
+        earlier = before.size_bytes.get(kind, 0) if before else None
+        yield from Amount(check, f"bytes in {kind}", size, earlier, rule.tolerance, rule.floor, "B").judge(context)
+
+
+def headlines(facts: BaselineData) -> Iterator[Headline]:
+    if facts.collectives:
+        yield Headline(name="collectives", value=total(facts.collectives.events))
+        yield Headline(name="bytes in collectives", value=sum(facts.collectives.size_bytes.values()), unit="B")

@@ -1,0 +1,118 @@
+"""`compile_cost`: gated on what repeats. The time of a cold compile stands beside it."""
+
+from collections.abc import Iterator
+
+from compile_gate.checks.shared import waivers
+from compile_gate.checks.shared.amounts import Amount
+from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotApplicable, NotMeasured, Outcomes
+from compile_gate.checks.shared.known_events import unmatched
+from compile_gate.schema.measurement import BaselineData, CompileCost
+from compile_gate.schema.results import Figure
+from compile_gate.text.wording import quote
+
+
+def _growth_from_fixed_breaks(context: CheckContext) -> float:
+    """The factor by which the graphs may grow because breaks were fixed, or 1 if none was.
+
+    They can take in what ran eagerly before, and a copy of a graph for each time that a call ran it.
+    """
+    before = context.before
+    if not before or not before.compile_cost or before.graph_breaks is None or context.now.graph_breaks is None:
+        return 1.0
+    new, fixed = unmatched(context.now.graph_breaks, before.graph_breaks, reworded=context.torch_changed)
+    if new or not fixed:
+        return 1.0
+    if before.coverage is None:
+        return waivers.FIXED_BREAK.bound
+    further_runs = max(0.0, before.coverage.graph_runs - before.compile_cost.graphs)
+    copies = min(1 + further_runs, waivers.INLINED_BLOCKS.bound)
+    ran_eagerly = (before.coverage.outside_ops or 0) / max(before.compile_cost.ops, 1)
+    return waivers.FIXED_BREAK.bound * copies + waivers.NEWLY_CAPTURED.bound * ran_eagerly
+
+
+def _size_of_the_graphs(context: CheckContext, now: CompileCost, before: CompileCost | None, growth: float) -> Outcomes:
+    rule = context.rules.compile_cost
+    was_ops, was_guards = (before.ops, before.guards) if before else (None, None)
+    ops = Amount("compile_cost", "captured operators", now.ops, was_ops, rule.tolerance, rule.floor, most=rule.max)
+    fix = "Dynamo unrolls Python loops: vectorize the loop, or compile only its body."
+    yield from ops.judge(context, excused=ops.factor <= growth, fix=fix)
+    guards = Amount(
+        "compile_cost", "guards", now.guards, was_guards, rule.tolerance, rule.guards_floor, stands_in_for_time=True
+    )
+    torch_explains = context.torch_changed and guards.factor <= waivers.OTHER_TORCH.bound
+    severity = "warn" if torch_explains else rule.severity
+    yield from guards.judge(context, excused=guards.factor <= growth, severity=severity)
+
+
+def _no_longer_cached(context: CheckContext, now: CompileCost, before: CompileCost) -> Outcomes:
+    """A reason may hold the user's own names, so one that only replaces another is not new."""
+    if now.uncached is not None and before.uncached is not None and len(now.uncached) > len(before.uncached):
+        yield context.finding(
+            "compile_cost",
+            "A graph can no longer be cached, so each warm start repeats work on it.",
+            details=tuple(f"torch says: {quote(reason)}" for reason in now.uncached if reason not in before.uncached),
+            severity="warn",
+            subject="cache",
+            acceptable=True,
+        )
+
+
+def _package(context: CheckContext, now: CompileCost, before: CompileCost | None) -> Outcomes:
+    rule = context.rules.compile_cost
+    if now.package_bytes is None or now.load_s is None:
+        return
+    size = before.package_bytes if before else None
+    limits = (rule.package_tolerance, rule.package_floor, "B")
+    yield from Amount("compile_cost", "package size", now.package_bytes, size, *limits, most=rule.max_package).judge(
+        context, fix="Look for weights in a wider dtype, and for tensors that became constants."
+    )
+    if rule.time_severity != "off":
+        earlier = before.load_s * 1e6 if before and before.load_s is not None and _same_machine(context) else None
+        limits = (rule.time_tolerance, rule.load_floor, "us")
+        load = Amount("compile_cost", "load time", now.load_s * 1e6, earlier, *limits, most=rule.max_load_time)
+        yield from load.judge(context, severity=rule.time_severity)
+
+
+def _same_machine(context: CheckContext) -> bool:
+    return bool(context.before and context.before.environment.hardware() == context.now.environment.hardware())
+
+
+def judge(context: CheckContext, check: str) -> Outcomes:
+    now, rule = context.now.compile_cost, context.rules.compile_cost
+    before = context.before.compile_cost if context.before else None
+    if now is None:
+        return
+    graphs = now.graphs or int(now.package_bytes is not None)
+    yield LookedAt(count=graphs, unit="graph") if graphs else NotApplicable(reason="Dynamo made no graph")
+    yield from context.unrecorded("compile_cost", before)
+    growth = _growth_from_fixed_breaks(context)
+    yield from _size_of_the_graphs(context, now, before, growth)
+    yield from _package(context, now, before)
+    if before:
+        yield from _no_longer_cached(context, now, before)
+    if not now.cold and rule.max_time is not None and rule.time_severity != "off":
+        yield NotMeasured(reason="`max_time` is for a cold compile, and this run kept its caches", fix="Pass `--cold`.")
+    if not now.cold or rule.time_severity == "off":
+        name = f"compile time ({'cold' if now.cold else 'caches on'})"
+        yield Figure(check="compile_cost", name=name, unit="us", now=now.time_s * 1e6)
+        return
+    earlier = before.time_s * 1e6 if before and before.cold and _same_machine(context) else None
+    time = Amount(
+        "compile_cost",
+        "compile time (cold)",
+        now.time_s * 1e6,
+        earlier,
+        rule.time_tolerance,
+        rule.time_floor,
+        "us",
+        most=rule.max_time,
+    )
+    yield from time.judge(context, excused=time.factor <= growth, severity=rule.time_severity)
+
+
+def headlines(facts: BaselineData) -> Iterator[Headline]:
+    if facts.compile_cost:
+        yield Headline(name="captured operators", value=facts.compile_cost.ops)
+        yield Headline(name="guards", value=facts.compile_cost.guards)
+        if facts.compile_cost.package_bytes is not None:
+            yield Headline(name="package size", value=facts.compile_cost.package_bytes, unit="B")

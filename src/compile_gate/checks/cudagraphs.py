@@ -1,0 +1,39 @@
+"""`cudagraphs`: skips and partitions, and graphs that are no longer replayed."""
+
+from collections.abc import Iterator
+
+from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
+from compile_gate.checks.shared.known_events import judge_events, total, unmatched
+from compile_gate.schema.measurement import BaselineData, Event
+from compile_gate.schema.results import Finding
+from compile_gate.text.wording import quote
+
+_FIXES = (
+    ("mutated", "Do not write to an input in place, or keep it at one address, as a buffer."),
+    ("cpu", "Keep the tensor on the GPU, for instance with `register_buffer`."),
+    ("devicecopy", "Keep the tensor on the GPU, for instance with `register_buffer`."),
+    ("non gpu", "Keep the tensor on the GPU, for instance with `register_buffer`."),
+    ("dynamic", "Pad to a fixed shape."),
+)
+
+
+def judge(context: CheckContext, check: str) -> Outcomes:
+    def describe(event: Event) -> Finding:
+        what = "Skip of a CUDA graph" if event.kind == "skip" else "Partition of a CUDA graph"
+        fix = next((fix for sign, fix in _FIXES if sign in event.operation.lower()), "")
+        return context.finding("cudagraphs", f"{what}: {quote(event.operation)}.", event, fix=fix)
+
+    now, before = context.now.cudagraphs, context.before.cudagraphs if context.before else None
+    if now is None:
+        return
+    known = before.events if before else None
+    yield from judge_events(context, "cudagraphs", "CUDA graph gap", now.events, known, describe)
+    if before and before.replays_per_call and not now.replays_per_call and not unmatched(now.events, before.events)[0]:
+        yield context.finding("cudagraphs", "No CUDA graph is replayed any more.", acceptable=True)
+
+
+def headlines(facts: BaselineData) -> Iterator[Headline]:
+    if facts.cudagraphs:
+        yield Headline(name="CUDA graph gaps", value=total(facts.cudagraphs.events))
+        replays = float(facts.cudagraphs.replays_per_call > 0)
+        yield Headline(name="replays CUDA graphs", value=replays, higher_is_better=True)

@@ -1,0 +1,51 @@
+"""`custom`: the user's own figures."""
+
+from collections.abc import Iterator
+
+from compile_gate.checks.shared.amounts import Amount
+from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotApplicable, Outcomes
+from compile_gate.config.checks import CustomRule, MetricRule
+from compile_gate.config.rules import layer
+from compile_gate.schema.measurement import BaselineData
+from compile_gate.text.wording import quote
+
+
+def _rule_of(context: CheckContext, name: str) -> CustomRule:
+    return layer(context.rules.custom, context.rules.custom.metrics.get(name, MetricRule()))
+
+
+def judge(context: CheckContext, check: str) -> Outcomes:
+    now = context.now.custom
+    if now is None:
+        return
+    yield LookedAt(count=len(now), unit="metric") if now else NotApplicable(reason="the workload has no `metrics`")
+    before = (context.before.custom if context.before else None) or {}
+    for name, metric in now.items():
+        rule, earlier = _rule_of(context, name), before.get(name)
+        if earlier and earlier.better != metric.better:
+            message = (
+                f"{quote(name)} was better when {earlier.better}, and is now declared better when {metric.better}."
+            )
+            yield context.finding(check, message, subject=f"direction of {name}", acceptable=True)
+        if earlier and earlier.unit != metric.unit:
+            earlier = None
+        if context.before and not earlier:
+            message = f"The baseline has no {quote(name)} in this unit, so it was not compared."
+            yield context.finding(check, message, severity="warn", subject=f"unit of {name}", acceptable=True)
+        value, higher = earlier.value if earlier else None, metric.better == "higher"
+        yield from Amount(
+            check, quote(name), metric.value, value, rule.tolerance, rule.floor, metric.unit, higher, rule.max, rule.min
+        ).judge(context)
+    for name in sorted(before.keys() - now.keys()):
+        rule = _rule_of(context, name)
+        if rule.min is None and rule.max is None:
+            message, severity = f"{quote(name)} is no longer reported.", "warn"
+        else:
+            message, severity = f"{quote(name)} has a budget, and is no longer reported.", rule.severity
+        yield context.finding(check, message, severity=severity, subject=f"loss of {name}", acceptable=True)
+
+
+def headlines(facts: BaselineData) -> Iterator[Headline]:
+    for name, metric in (facts.custom or {}).items():
+        higher = metric.better == "higher"
+        yield Headline(name=f"metric {name}", value=metric.value, unit=metric.unit, higher_is_better=higher)

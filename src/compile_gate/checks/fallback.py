@@ -1,0 +1,124 @@
+"""`fallback`: code that was meant to be compiled and runs eagerly, in whole or in part."""
+
+from collections.abc import Iterator
+
+from compile_gate.checks.shared import waivers
+from compile_gate.checks.shared.amounts import Amount, diff
+from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
+from compile_gate.checks.shared.value_messages import describe_when
+from compile_gate.schema.measurement import BaselineData, Coverage, Event, Measurement
+from compile_gate.schema.results import Finding
+from compile_gate.text.quantities import show
+from compile_gate.text.wording import quote
+
+_FAULTS = {
+    "raised": ("The compiled build raises where the eager one runs.", ""),
+    "unexported": (
+        "The model cannot be exported for these calls.",
+        "A branch on a tensor's value needs `torch.cond` or `torch.where`, and a size that varies `dynamic_shapes=`.",
+    ),
+    "limit": (
+        "Dynamo hit its recompile limit, and runs the function eagerly from there on.",
+        "Keep what changes between calls in a tensor, or make it change less often.",
+    ),
+    "suppressed": (
+        "The compiler failed, the error was suppressed, and the code runs eagerly.",
+        "Turn `suppress_errors` off, and fix the error.",
+    ),
+    "nothing": (
+        "No compiled graph ran: the calls fall back to eager.",
+        "Call what was compiled: `module(x)`, not `module.forward(x)` or another of its methods.",
+    ),
+}
+
+
+# A case with fewer operators outside graphs than this is so small that its share says little.
+_FEW_OPERATORS = 20
+
+
+def describe_fault(context: CheckContext, event: Event) -> Finding:
+    now, (message, fix), details = context.now, _FAULTS[event.kind], event.details
+    if event.kind == "limit" and not context.of_a_command:
+        details = (f"On {describe_when(event.when)}: {'; '.join(details)}.",)
+    elif event.kind == "nothing" and (details or now.graph_breaks or len(now.fallbacks or ()) > 1):
+        fix = ""
+    elif event.kind == "suppressed" and event.location in {each.location for each in now.graph_breaks or ()}:
+        fix = "Move that operation out of the compiled function."  # Dynamo itself swallowed the error
+    elif event.output_overwritten:
+        fix = "Clone an output of a CUDA graph before keeping it: the next call overwrites it."
+    return context.finding("fallback", message, event, details=details, fix=fix)
+
+
+def lost_a_graph(context: CheckContext) -> bool:
+    now, before = context.now.coverage, context.before.coverage if context.before else None
+    return now is not None and before is not None and now.graph_runs < before.graph_runs
+
+
+def mostly_eager(now: Measurement) -> Finding | None:
+    """The warning for a baseline that would make a mostly eager case the standard.
+
+    An optimizer's many small operators do not count here, since it is normal to leave it uncompiled.
+    """
+    if now.fallbacks or not now.coverage or not now.eager_profile or not now.eager_profile.operators:
+        return None
+    assert now.coverage.outside_ops is not None
+    outside = now.coverage.outside_ops - (now.profile.optimizer_operators if now.profile else 0)
+    if outside < _FEW_OPERATORS or 2 * outside <= now.eager_profile.operators - now.eager_profile.optimizer_operators:
+        return None
+    return Finding(
+        check="fallback",
+        severity="warn",
+        message=(
+            f"The case mostly runs eagerly: {show(now.coverage.outside_ops)} operators per call run outside compiled "
+            f"graphs, where the eager build runs {show(now.eager_profile.operators)} in all."
+        ),
+        details=(f"Most often: {', '.join(map(quote, list(now.coverage.outside)[:4]))}.",),
+        fix="Its baseline takes that as normal. Look at its graph breaks, and at what is left outside `torch.compile`.",
+    )
+
+
+def _inside_graphs(context: CheckContext, now: Coverage, before: Coverage | None) -> Outcomes:
+    """For a command. A smaller model lowers this too, so it only warns unless little is left."""
+    rule, earlier = context.rules.fallback, before.inside_ops if before else None
+    name, fix = "operators run in graphs", "If the command does as much as before, a part is no longer compiled."
+    amount = Amount("fallback", name, now.inside_ops or 0, earlier, rule.tolerance, rule.floor, higher_is_better=True)
+    severity = "warn" if amount.factor <= waivers.SHORTER_SCRIPT.bound else rule.severity
+    yield from amount.judge(context, excused=bool(context.now.fallbacks), severity=severity, fix=fix)
+
+
+def judge(context: CheckContext, check: str) -> Outcomes:
+    now, rule = context.now, context.rules.fallback
+    for event in now.fallbacks or ():
+        yield describe_fault(context, event)
+    if now.coverage is None:
+        return
+    yield context.calls
+    before = context.before.coverage if context.before else None
+    yield from context.unrecorded("fallback", before)
+    if now.coverage.outside_ops is None:
+        yield from _inside_graphs(context, now.coverage, before)
+        return
+    if (context.refreshing or before is None) and (warning := mostly_eager(now)):
+        yield warning
+    fewer_graphs = lost_a_graph(context)
+    tolerance, floor = (
+        0.0 if fewer_graphs and key not in rule.model_fields_set else getattr(rule, key)
+        for key in ("tolerance", "floor")
+    )
+    outside = before.outside_ops if before else None
+    amount = Amount(
+        "fallback", "operators outside graphs", now.coverage.outside_ops, outside, tolerance, floor, most=rule.max
+    )
+    yield from amount.judge(
+        context,
+        excused=bool(now.fallbacks),
+        details=diff(before.outside, now.coverage.outside) if before else (),
+        fix="A compiled part is bypassed: look for a direct `.forward()`, or a lost `compile`." if fewer_graphs else "",
+    )
+
+
+def headlines(facts: BaselineData) -> Iterator[Headline]:
+    if facts.coverage and facts.coverage.inside_ops is not None:
+        yield Headline(name="operators run in graphs", value=facts.coverage.inside_ops, higher_is_better=True)
+    if facts.coverage and facts.coverage.outside_ops is not None:
+        yield Headline(name="operators outside graphs", value=facts.coverage.outside_ops)

@@ -1,0 +1,127 @@
+"""`graph_breaks`: by kind and offending operation, not by total."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from compile_gate.checks.shared import waivers
+from compile_gate.checks.shared.context import CheckContext, Headline, NotMeasured, Outcomes
+from compile_gate.checks.shared.known_events import judge_events, total, unmatched
+from compile_gate.schema.measurement import BaselineData, Event
+from compile_gate.schema.results import Figure, Finding, Status
+from compile_gate.text.wording import plural, quote
+
+_EPSILON = 0.005  # counts per call are rounded
+_FIXES = (
+    (("item", "tolist", "scalar_dense", "numpy"), "Keep the value a tensor, or read it outside the compiled region."),
+    (
+        ("branching", "jump", "assert"),
+        "Use `torch.where` or `torch.cond`, or move the test out of the compiled region.",
+    ),
+    (("logg", "print", "warn"), "Log outside the compiled region, or only `if not torch.compiler.is_compiling()`."),
+    (("dynamic shape", "nonzero", "data dependent"), "Use a mask of fixed shape, so that no shape depends on data."),
+    (("backward",), "Compile the model and the loss, and call `backward()` outside them."),
+    (("disable", "graph_break"), "If the break is meant, accept it; if not, remove the call that asks for it."),
+    (("skipped", "builtin"), "Call it outside the compiled region, or wrap it in `torch.library.custom_op`."),
+)
+
+
+def _rates(events: Sequence[Event]) -> dict[tuple[str, str, bool], float] | None:
+    """How often a call meets the breaks of each identity."""
+    rates: dict[tuple[str, str, bool], float] = defaultdict(float)
+    for event in events:
+        if event.per_call is None:
+            return None
+        rates[event.kind, event.operation, event.internal] += event.per_call
+    return rates
+
+
+def _met_more_often(context: CheckContext, now: Sequence[Event], before: Sequence[Event] | None) -> Outcomes:
+    ours, theirs = _rates(now), None if before is None else _rates(before)
+    if ours is None:
+        yield NotMeasured(reason="the gate's own probe could not count how often the breaks are met")
+        return
+    if not now:
+        return
+    yield from context.newer_than_the_baseline(theirs)
+    new = {(event.kind, event.operation, event.internal) for event in unmatched(now, before or ())[0]}
+    hotter = [key for key, rate in ours.items() if theirs and rate > theirs.get(key, rate) + _EPSILON]
+    if not context.torch_changed:  # a new break fails by itself, unless another torch excuses it
+        hotter = [key for key in hotter if key not in new]
+    for key in hotter:
+        assert theirs and before
+        stored = {(event.file, event.code): event.per_call or 0 for event in before}
+        same = (event for event in now if (event.kind, event.operation, event.internal) == key)
+        event = max(same, key=lambda each: (each.per_call or 0) - stored.get((each.file, each.code), 0))
+        torch_explains = context.torch_changed and ours[key] <= waivers.OTHER_TORCH.bound * max(theirs[key], 1)
+        yield context.finding(
+            "graph_breaks",
+            f"A known graph break is met {ours[key]:g} times in a call, up from {theirs[key]:g}: {name_of(event)}.",
+            event,
+            severity="warn" if torch_explains else context.rules.graph_breaks.severity,
+            subject=f"rate of {event.kind} {event.operation}",
+            details=event.details,
+            fix="Move it out of the code that repeats, so that a call meets it once.",
+            acceptable=True,
+        )
+    met, was_met = sum(ours.values()), None if theirs is None else sum(theirs.values())
+    status: Status = "new" if was_met is None else "better" if met < was_met - _EPSILON else "unchanged"
+    yield Figure(
+        check="graph_breaks", name="breaks met", now=met, baseline=was_met, status="worse" if hotter else status
+    )
+
+
+def of_the_users(facts: BaselineData | None) -> list[Event] | None:
+    """The breaks that someone could fix."""
+    if facts is None or facts.graph_breaks is None:
+        return None
+    return [event for event in facts.graph_breaks if not event.by_design]
+
+
+def name_of(event: Event) -> str:
+    return quote(event.kind) + (f" ({quote(event.operation)})" if event.operation not in event.kind else "")
+
+
+def fix_for(event: Event) -> str:
+    text = f"{event.kind} {event.operation}".lower()
+    return next((fix for signs, fix in _FIXES if any(sign in text for sign in signs)), "")
+
+
+def _torch_explains_its_breaks(context: CheckContext, now: Sequence[Event], before: Sequence[Event]) -> bool:
+    """A new torch may break inside itself where the old one did not, and the user can do nothing about it."""
+    if not context.torch_changed:
+        return False
+    new, _ = unmatched(now, before, reworded=True)
+    return total([event for event in new if event.internal]) <= waivers.OTHER_TORCH_BREAKS.bound
+
+
+def judge(context: CheckContext, check: str) -> Outcomes:
+    now, before = of_the_users(context.now), of_the_users(context.before)
+    torch_explains = _torch_explains_its_breaks(context, now or (), before or ())
+
+    def describe(event: Event) -> Finding:
+        milder = {"severity": "warn"} if event.internal and torch_explains else {}
+        return context.finding(
+            "graph_breaks",
+            f"Graph break{' inside torch' if event.internal else ''}: {name_of(event)}.",
+            event,
+            details=event.details,
+            fix=fix_for(event),
+            **milder,
+        )
+
+    yield from judge_events(context, "graph_breaks", "graph break", now, before, describe)
+    if now is not None and not context.of_a_command:
+        yield from _met_more_often(context, now, before)
+    if by_design := [event for event in context.now.graph_breaks or () if event.by_design]:
+        message = f"Not counted: {plural(total(by_design), 'graph break')} that FSDP2 or DDP makes by design."
+        details = dict.fromkeys(
+            name_of(event) + (f" at {quote(event.location)}" if event.location else "") for event in by_design
+        )
+        yield context.finding("graph_breaks", message, severity="info", details=tuple(details))
+
+
+def headlines(facts: BaselineData) -> Iterator[Headline]:
+    if (events := of_the_users(facts)) is not None:
+        yield Headline(name="graph breaks", value=total(events))
+        if (rates := _rates(events)) is not None:
+            yield Headline(name="breaks met", value=sum(rates.values()))

@@ -1,0 +1,26 @@
+"""`host_syncs`: how often a call waits for the device, and where."""
+
+from collections.abc import Iterator
+
+from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
+from compile_gate.checks.shared.known_events import judge_events, total
+from compile_gate.schema.measurement import BaselineData, Event
+from compile_gate.schema.results import Finding
+
+
+def judge(context: CheckContext, check: str) -> Outcomes:
+    def describe(event: Event) -> Finding:
+        return context.finding(
+            "host_syncs",
+            f"Wait for the GPU, {event.count:g} per call.",
+            event,
+            fix="Keep the value on the device: `.item()`, `.cpu()`, `nonzero()` and copies from the host all wait.",
+        )
+
+    before = context.before.host_syncs if context.before else None
+    yield from judge_events(context, "host_syncs", "host sync", context.now.host_syncs, before, describe)
+
+
+def headlines(facts: BaselineData) -> Iterator[Headline]:
+    if facts.host_syncs is not None:
+        yield Headline(name="host syncs", value=total(facts.host_syncs))

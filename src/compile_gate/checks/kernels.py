@@ -1,0 +1,75 @@
+"""`kernels`: what runs in a call, and on CUDA how many launches that takes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from compile_gate.checks.shared.amounts import Amount, diff
+from compile_gate.checks.shared.autotuning import tuning_explains_kernels
+from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotMeasured, Outcomes
+from compile_gate.schema.measurement import BaselineData, Kernels
+from compile_gate.text.wording import quote
+
+_TORCHS_OWN = ("aten::", "prims::", "inductor::", "mkl", "onednn::", "quantized::", "c10d", "_c10d")
+# The fields of a finding about a rise that the autotuner may have caused.
+AUTOTUNED: dict[str, Any] = {
+    "severity": "warn",
+    "fix": "The graph has not grown, so the autotuner may just have chosen otherwise.",
+}
+
+
+def _if_autotuned(context: CheckContext, count: Amount) -> dict[str, Any]:
+    if context.before and tuning_explains_kernels(context.now, context.before, count.factor):
+        return AUTOTUNED
+    return {}
+
+
+def _fix(now: Kernels, before: Kernels | None) -> str:
+    """A custom operator is the one cause that the kernels' names prove."""
+    grown = (name for name, count in now.families.items() if before and count > before.families.get(name, 0))
+    custom = next((name for name in grown if "::" in name and not name.startswith(_TORCHS_OWN)), None)
+    return (
+        f"Inductor cannot fuse across the custom op {quote(custom)}: write it with torch's operators." if custom else ""
+    )
+
+
+def judge(context: CheckContext, check: str) -> Outcomes:
+    now, before, rule = (
+        context.now.kernels,
+        context.before.kernels if context.before else None,
+        context.rules.kernels,
+    )
+    if now is None:
+        return
+    if now.per_call:
+        yield LookedAt(count=round(now.per_call * context.now.calls), unit="kernel")
+    else:
+        yield NotMeasured(
+            reason="the calls ran nothing on the device", fix="Put the model and its inputs on `ctx.device`."
+        )
+    yield from context.unrecorded("kernels", before)
+    moved = diff(before.families, now.families) if before else ()
+    count = Amount(
+        "kernels",
+        "kernels",
+        now.per_call,
+        before.per_call if before else None,
+        rule.tolerance,
+        rule.floor,
+        most=rule.max,
+        stands_in_for_time=True,
+    )
+    fields = _if_autotuned(context, count) or {"fix": _fix(now, before)}
+    yield from count.judge(context, details=moved, **fields)
+    if now.launches_per_call is not None:
+        earlier = before.launches_per_call if before else None
+        launches = Amount(
+            "kernels", "launches", now.launches_per_call, earlier, rule.tolerance, rule.floor, stands_in_for_time=True
+        )
+        yield from launches.judge(context, **_if_autotuned(context, launches))
+
+
+def headlines(facts: BaselineData) -> Iterator[Headline]:
+    if facts.kernels:
+        yield Headline(name="kernels", value=facts.kernels.per_call)
+        if facts.kernels.launches_per_call is not None:
+            yield Headline(name="launches", value=facts.kernels.launches_per_call)

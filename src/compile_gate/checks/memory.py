@@ -1,0 +1,70 @@
+"""`memory`: what a call needs, which large weights would hide, and the peak with them."""
+
+from collections.abc import Iterator
+
+from compile_gate.checks.kernels import AUTOTUNED
+from compile_gate.checks.shared import waivers
+from compile_gate.checks.shared.amounts import Amount
+from compile_gate.checks.shared.autotuning import same_graph_autotuned
+from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
+from compile_gate.schema.measurement import BaselineData
+from compile_gate.text.quantities import show
+
+
+def _floor_of_a_command(context: CheckContext, was_peak: float) -> float:
+    rule = context.rules.memory
+    if "floor" in rule.model_fields_set:
+        return rule.floor
+    return min(max(was_peak, waivers.SMALL_SCRIPT_MEMORY.bound), waivers.SCRIPT_MEMORY.bound)
+
+
+def _tuning_explains(context: CheckContext, amount: Amount) -> bool:
+    """Other kernels change only what a call needs, so that sets the room for the peak too."""
+    before = context.before
+    if not (before and before.memory and amount.before is not None and same_graph_autotuned(context.now, before)):
+        return False
+    return amount.now - amount.before < (waivers.TUNED_MEMORY.bound - 1) * before.memory.working_bytes
+
+
+def _leak(context: CheckContext, now: float, before: float | None) -> Outcomes:
+    rule = context.rules.memory
+    yield from context.newer_than_the_baseline(before)
+    fix = "Something holds on to each call's tensors. A tensor that is kept without `.detach()` holds its whole graph."
+    if now or before:
+        leak = Amount("memory", "memory that each call leaks", now, before, rule.tolerance, rule.leak_floor, "B")
+        yield from leak.judge(context, fix=fix)
+    if before is None and now > rule.leak_floor:
+        message = f"Each call leaks {show(now, 'B')}. A baseline takes that as normal."
+        yield context.finding(
+            "memory", message, severity="warn", fix="If it is state that an episode builds up, clear it in `reset=`."
+        )
+
+
+def judge(context: CheckContext, check: str) -> Outcomes:
+    now, before, rule = context.now.memory, context.before.memory if context.before else None, context.rules.memory
+    if now is None:
+        return
+    yield context.calls
+    yield from context.unrecorded("memory", before)
+    was_working, was_peak = (before.working_bytes, before.peak_bytes) if before else (None, None)
+    if context.of_a_command:
+        floor = _floor_of_a_command(context, was_peak or 0)
+        peak = Amount("memory", "peak memory", now.peak_bytes, was_peak, rule.tolerance, floor, "B", most=rule.max)
+        yield from peak.judge(context)
+        return
+    working = Amount("memory", "memory per call", now.working_bytes, was_working, rule.tolerance, rule.floor, "B")
+    peak = Amount("memory", "peak memory", now.peak_bytes, was_peak, rule.tolerance, rule.floor, "B", most=rule.max)
+    for amount in (working, peak):
+        fields = AUTOTUNED if _tuning_explains(context, amount) else {}
+        yield from amount.judge(context, **fields)
+    if now.leaked_bytes is not None:
+        yield from _leak(context, now.leaked_bytes, before.leaked_bytes if before else None)
+
+
+def headlines(facts: BaselineData) -> Iterator[Headline]:
+    if facts.memory:
+        if "command" not in facts.definition:
+            yield Headline(name="memory per call", value=facts.memory.working_bytes, unit="B")
+        yield Headline(name="peak memory", value=facts.memory.peak_bytes, unit="B")
+        if facts.memory.leaked_bytes is not None:
+            yield Headline(name="memory that each call leaks", value=facts.memory.leaked_bytes, unit="B")

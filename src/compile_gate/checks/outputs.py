@@ -1,0 +1,122 @@
+"""`outputs`: whether the eager build still computes what it did."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from compile_gate.checks.shared import printed_numbers, waivers
+from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotApplicable, Outcomes
+from compile_gate.schema.measurement import BaselineData, Outputs, OutputSketch
+from compile_gate.schema.values import rtol_of
+from compile_gate.text.quantities import show
+from compile_gate.text.wording import listed, quote
+
+# Ten times what reordered float32 sums do to a deep model, and a tenth of the smallest faults that people report.
+_LEAST_TOLERANCE = 1e-3
+# A sketch's estimate of a change is more than twice too high about once in a thousand times, and two roundings of one
+# computation lie up to 1.4 times as far apart as the compiled build does from eager.
+_ROUNDINGS = 4
+_ATOL = 1e-6  # what cancellation leaves of values near 1 in float32
+_SAME_MARK = 0.01
+_SHOWN = 3
+
+
+def _tolerance(context: CheckContext, now: OutputSketch, before: OutputSketch) -> float:
+    if (stated := context.rules.outputs.tolerance) is not None:
+        return stated
+    sides = [facts for facts in (context.now, context.before) if facts]
+    dtypes = [now.dtype, before.dtype, *(facts.outputs.dtype for facts in sides if facts.outputs)]
+    dtypes += [dtype for facts in sides if facts.flops for dtype in facts.flops.by_dtype or ()]
+    rtol = max(map(rtol_of, dtypes))
+    if not rtol_of(now.dtype):  # a near tie may fall either way, and changes a share of the elements by all their size
+        return min(math.sqrt(10 * rtol), waivers.INTEGER_OUTPUT_TIES.bound)
+    measured = [each.rounding for each in (now, before) if each.rounding is not None]
+    # Rounding adds up through the layers, by an amount that is not known unless it was measured.
+    assumed = 2 * rtol if measured or now.steps else 10 * rtol
+    rounding = max(_LEAST_TOLERANCE, assumed, _ROUNDINGS * max(measured, default=0))
+    waiver = waivers.COARSE_OUTPUT_ROUNDING if rtol >= rtol_of("bfloat16") else waivers.FINE_OUTPUT_ROUNDING
+    return min(rounding, waiver.bound)
+
+
+def _rms(numbers: tuple[float, ...] | list[float]) -> float:
+    return math.hypot(*numbers) / math.sqrt(len(numbers) or 1)
+
+
+def _has_the_form(now: OutputSketch, before: OutputSketch) -> bool:
+    return (now.elements, len(now.steps), len(now.sums)) == (before.elements, len(before.steps), len(before.sums))
+
+
+def _moved(context: CheckContext, now: OutputSketch, before: OutputSketch) -> str | None:
+    """How it moved beyond its tolerance, as the rest of a sentence."""
+    if not _has_the_form(now, before):
+        return f"has {now.elements:,} elements in a pass, where it had {before.elements:,}"
+    tolerance = _tolerance(context, now, before)
+    for index, (ours, theirs) in enumerate(zip(now.steps, before.steps, strict=True)):
+        size = abs(theirs) + 0.1 * printed_numbers.typical_size([abs(value) for value in before.steps])
+        # A script that now prints fewer digits than it did cannot widen its own tolerance by much.
+        resolution = min(now.resolution, max(before.resolution, waivers.FINE_OUTPUT_ROUNDING.bound * size))
+        if abs(ours - theirs) > tolerance * size + _ATOL + 1.01 * resolution:
+            step = round(index * (now.elements - 1) / max(len(now.steps) - 1, 1)) + 1
+            return f"went from {theirs:.6g} to {ours:.6g}" + (f" in step {step}" if now.elements > 1 else "")
+    change = max(_rms([a - b for a, b in zip(now.sums, before.sums, strict=True)]), abs(now.rms - before.rms))
+    if change > tolerance * before.rms + _ATOL * min(1, 1000 * before.rms or 1):
+        amount = f"{show(change / before.rms, '%')} of its size" if before.rms else f"{change:.3g}"
+        return f"moved by about {amount} (its RMS went from {before.rms:.4g} to {now.rms:.4g})"
+    return None
+
+
+def _first_equal(context: CheckContext, old: OutputSketch, candidates: Sequence[OutputSketch]) -> OutputSketch | None:
+    return next((new for new in candidates if not _moved(context, new, old)), None)
+
+
+def _changes(context: CheckContext, now: Outputs, before: Outputs) -> Iterator[str]:
+    """A sentence for each output that changed. One is only renamed if its name is gone, and a new name holds it."""
+    by_path = {sketch.path: sketch for sketch in now.sketches}
+    old_paths = {sketch.path for sketch in before.sketches}
+    newly_named = [sketch for sketch in now.sketches if sketch.path not in old_paths]
+    for old in before.sketches:
+        if old.path not in by_path:
+            if renamed := _first_equal(context, old, newly_named):
+                newly_named.remove(renamed)
+            else:
+                yield f"{quote(old.path)} is no longer returned."
+        elif how := _moved(context, by_path[old.path], old):
+            holder = _first_equal(context, old, now.sketches)
+            whereabouts = f" Its earlier value is now in {quote(holder.path)}." if holder else ""
+            yield f"{quote(old.path)} {how}.{whereabouts}"
+
+
+def changed_starts(now: Outputs, before: Outputs) -> list[str]:
+    """Which of the things that the outputs are computed from have changed."""
+
+    def differ(ours: tuple[float, ...], theirs: tuple[float, ...]) -> bool:
+        return any(abs(a - b) > _SAME_MARK for a, b in zip(ours, theirs, strict=False))
+
+    causes = {
+        "inputs": differ(now.inputs, before.inputs),
+        "initial weights": differ(now.weights, before.weights),
+        "random numbers": bool(now.draws and before.draws) and now.draws != before.draws,
+    }
+    return [name for name, changed in causes.items() if changed]
+
+
+def judge(context: CheckContext, check: str) -> Outcomes:
+    now, before = context.now.outputs, context.before.outputs if context.before else None
+    if now is None:
+        return
+    nothing = NotApplicable(reason="the calls return no numbers")
+    yield LookedAt(count=len(now.sketches), unit="output") if now.sketches else nothing
+    yield from context.newer_than_the_baseline(before)
+    if before is None or not (changes := list(_changes(context, now, before))):
+        return
+    if causes := changed_starts(now, before):
+        message = f"The case's {listed(causes)} changed, so its outputs cannot be compared with the earlier ones."
+        yield context.finding(check, message, severity="warn", subject="start", acceptable=True)
+        return
+    first, *rest = changes
+    if len(rest) > _SHOWN:
+        rest[_SHOWN:] = [f"And {len(rest) - _SHOWN} more."]
+    yield context.finding(check, f"Eager computes something else: {first}", details=tuple(rest), acceptable=True)
+
+
+def headlines(facts: BaselineData) -> Iterator[Headline]:
+    yield from ()  # no direction of change is the worse one

@@ -1,0 +1,106 @@
+"""Judging a figure that repeats exactly: against the baseline within tolerance and floor, and against a budget."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from compile_gate.checks.shared.context import CheckContext, Outcomes, StandIn
+from compile_gate.schema.results import Figure, Finding, Status
+from compile_gate.text.quantities import show, show_change
+from compile_gate.text.wording import capital, quote
+
+_DIFF_ROWS = 6
+
+
+@dataclass(frozen=True)
+class Amount:
+    check: str
+    name: str
+    now: float
+    before: float | None
+    tolerance: float
+    floor: float
+    unit: str = ""
+    higher_is_better: bool = False
+    most: float | None = None
+    least: float | None = None
+    stands_in_for_time: bool = False
+
+    @property
+    def status(self) -> Status:
+        if self.before is None:
+            return "new"
+        rise = self.now - self.before
+        if abs(rise) <= max(self.floor, self.tolerance * abs(self.before)) * (1 + 1e-9):
+            return "unchanged"
+        return "better" if (rise > 0) == self.higher_is_better else "worse"
+
+    @property
+    def factor(self) -> float:
+        """How many times worse the figure is than the baseline's, or than the floor if that is more.
+
+        A rise within the floor is harmless, so a count that starts far below it must not look multiplied.
+        """
+        if self.before is None:
+            return 1.0
+        worse, better = (self.before, self.now) if self.higher_is_better else (self.now, self.before)
+        better = max(better, self.floor)
+        return worse / better if better else math.inf
+
+    def moved(self) -> str:
+        assert self.before is not None
+        change = f" ({show_change((self.now - self.before) / abs(self.before))})" if self.before else ""
+        verb = "rose" if self.now > self.before else "fell"
+        return (
+            f"{capital(self.name)} {verb} from {show(self.before, self.unit)} to {show(self.now, self.unit)}{change}."
+        )
+
+    def judge(self, context: CheckContext, *, excused: bool = False, **fields: Any) -> Outcomes:
+        """The figure's row, and findings. `fields` go into the finding about a change for the worse."""
+        status: Status = "unchanged" if excused and self.status == "worse" else self.status
+        if status == "worse":
+            rise = context.finding(self.check, self.moved(), subject=self.name, acceptable=True, **fields)
+            yield StandIn(rise=rise, factor=self.factor) if self.stands_in_for_time else rise
+        allowed = [show_change(-self.tolerance if self.higher_is_better else self.tolerance)]
+        for budget, sign, word in ((self.most, 1, "over"), (self.least, -1, "under")):
+            if budget is not None:
+                allowed.append(f"{'≤' if sign > 0 else '≥'} {show(budget, self.unit)}")
+                if sign * (self.now - budget) > 0:
+                    status = "worse"
+                    yield over_budget(context, self.check, self.name, self.now, budget, self.unit, word)
+        yield Figure(
+            check=self.check,
+            name=self.name,
+            unit=self.unit,
+            now=self.now,
+            baseline=self.before,
+            allowed=", ".join(allowed),
+            status=status,
+        )
+
+
+def over_budget(
+    context: CheckContext,
+    check: str,
+    name: str,
+    now: float,
+    budget: float,
+    unit: str = "",
+    word: str = "over",
+    **fields: Any,
+) -> Finding:
+    message = f"{capital(name)}: {show(now, unit)} is {word} the budget of {show(budget, unit)}."
+    return context.finding(check, message, **fields)
+
+
+def diff(before: Mapping[str, float], now: Mapping[str, float], unit: str = "") -> tuple[str, ...]:
+    """The names whose amounts moved most."""
+
+    def shown(value: float) -> str:
+        return show(value, unit) if unit else f"{value:g}"
+
+    moves = {name: now.get(name, 0) - before.get(name, 0) for name in before.keys() | now.keys()}
+    ranked = sorted((name for name, move in moves.items() if move), key=lambda name: (-abs(moves[name]), name))
+    rows = [f"{quote(name)}: {shown(before.get(name, 0))} → {shown(now.get(name, 0))}" for name in ranked[:_DIFF_ROWS]]
+    return (*rows, *([f"and {len(ranked) - _DIFF_ROWS} more"] if len(ranked) > _DIFF_ROWS else []))

@@ -1,0 +1,166 @@
+"""The numbers that a command prints, step by step: beside eager's, and as a sketch for the baseline."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+
+from compile_gate.checks.shared import waivers
+from compile_gate.config.checks import ClosenessRule
+from compile_gate.schema.measurement import Outputs, OutputSketch
+from compile_gate.schema.record import Record
+from compile_gate.schema.values import Comparison, Difference, Place, Tally, WrongElements, rtol_of
+
+_LEAST_TOLERANCE = 1e-3  # as for `outputs`: there is no reference that could tell rounding from a smaller fault
+# Near zero a relative tolerance allows nothing, so it also applies to this share of the series' size.
+_SHARE_OF_SIZE = 0.1
+# A placeholder such as `best=1e9` must not set that size. Up to 1 it stands, for a loss that falls to zero.
+_MOST_SIZE_IN_MEDIANS = 10
+_STORED_STEPS = 24
+
+
+class PrintedNumber(Record):
+    value: float
+    resolution: float  # what its last printed digit is worth
+
+
+class PrintedNoise(Record):
+    """How far the numbers of one name may differ between two correct runs."""
+
+    distance: float = 0.0
+    in_length: bool = False  # the runs print different counts of them
+
+
+PrintedSeries = Sequence[PrintedNumber]
+Values = Mapping[str, PrintedSeries]  # by name
+
+
+def _magnitudes(series: PrintedSeries) -> list[float]:
+    return [abs(number.value) for number in series if math.isfinite(number.value)] or [0.0]
+
+
+def typical_size(magnitudes: Sequence[float]) -> float:
+    """Return the RMS, unless a few large numbers make it up."""
+    rms = math.hypot(*magnitudes) / math.sqrt(len(magnitudes))
+    return min(rms, max(1.0, _MOST_SIZE_IN_MEDIANS * statistics.median_low(magnitudes)))
+
+
+def _size(series: PrintedSeries) -> float:
+    return typical_size(_magnitudes(series))
+
+
+def _last_digit(compiled: PrintedNumber, eager: PrintedNumber, size: float) -> float:
+    """Return what printing may have added to their distance. Either run may have left zeros out at the end."""
+    most = waivers.LAST_DIGIT.bound * max(abs(eager.value), size)
+    printed = [number.resolution for number in (compiled, eager) if number.resolution]  # "1" may stand for "1.00"
+    return 1.01 * min(min(printed, default=0.0), most)
+
+
+def _rounding(step: int, eager: PrintedNumber, size: float, dtype: str, rule: ClosenessRule) -> float:
+    """Return what arithmetic may have added. Each run trains weights of its own, so it adds up from step to step."""
+    if rule.atol is not None or rule.rtol is not None:
+        return (rule.atol or 0) + (rule.rtol or 0) * abs(eager.value)
+    first_step = max(_LEAST_TOLERANCE, 2 * rtol_of(dtype))
+    tolerance = min(first_step * math.sqrt(step + 1), waivers.SCRIPT_ROUNDING.bound)
+    return tolerance * (abs(eager.value) + _SHARE_OF_SIZE * size)
+
+
+def _differences(
+    name: str, ours: PrintedSeries, theirs: PrintedSeries, dtype: str, rule: ClosenessRule, noise: PrintedNoise
+) -> Iterator[Difference]:
+    size = _size(theirs)
+    if len(ours) != len(theirs) and not noise.in_length:
+        place = Place(check="numerics", path=name, call=min(len(ours), len(theirs)), printed=True)
+        forms = {"compiled_form" if len(ours) > len(theirs) else "eager_form": "a number"}
+        yield Difference(place=place, kind="form", **forms)  # type: ignore[arg-type]
+    for step, (compiled, eager) in enumerate(zip(ours, theirs, strict=False)):
+        place, error = Place(check="numerics", path=name, call=step, printed=True), abs(compiled.value - eager.value)
+        if not math.isfinite(compiled.value) and repr(compiled.value) == repr(eager.value):
+            yield Difference(place=place, kind="nonfinite", compiled_nonfinite=1, eager_nonfinite=1)
+            continue
+        allowed = _rounding(step, eager, size, dtype, rule) + _last_digit(compiled, eager, size) + noise.distance
+        if not math.isfinite(error) or error > allowed:
+            elements = WrongElements(
+                dtype=dtype,
+                total=1,
+                wrong=1,
+                largest_error=error if math.isfinite(error) else None,
+                worst_index=(),
+                worst_compiled=f"{compiled.value:.6g}",
+                worst_eager=f"{eager.value:.6g}",
+                wrong_at_coarsest_dtype=1,
+                eager_rms=size,
+                error_rms=error if math.isfinite(error) else 0,
+            )
+            yield Difference(place=place, kind="elements", elements=elements)
+
+
+def compare(
+    ours: Values, theirs: Values, dtype: str, rule: ClosenessRule, noise: Mapping[str, PrintedNoise] | None = None
+) -> Comparison:
+    """Compare a compiled run's numbers with eager's. The names in `noise` may differ by that much more."""
+    differences: list[Difference] = []
+    for name in {**ours, **theirs}:
+        own_noise = (noise or {}).get(name, PrintedNoise())
+        differences += _differences(name, ours.get(name, ()), theirs.get(name, ()), dtype, rule, own_noise)
+    return Comparison(
+        tallies={"numerics": Tally(compared=sum(map(len, theirs.values())))},
+        differences=tuple(sorted(differences, key=lambda difference: difference.place.call or 0)),
+        coarsest_dtype=dtype,
+    )
+
+
+def differing_names(comparison: Comparison) -> set[str]:
+    """Return the names whose numbers differ. A NaN that both runs print is no difference between them."""
+    return {difference.place.path for difference in comparison.differences if difference.kind != "nonfinite"}
+
+
+def _noise_multiple(count: int) -> float:
+    return max(waivers.SCRIPT_NOISE.bound, waivers.SINGLE_NUMBER_NOISE.bound / max(count, 1) ** 2)
+
+
+def noise_of_eager(first: Values, second: Values, dtype: str, rule: ClosenessRule) -> dict[str, PrintedNoise]:
+    """Return the noise of each name whose numbers two eager runs do not repeat."""
+    noise = {}
+    for name in differing_names(compare(second, first, dtype, rule)):
+        one, other = first.get(name, ()), second.get(name, ())
+        distances = [abs(a.value - b.value) for a, b in zip(one, other, strict=False)]
+        largest = max(filter(math.isfinite, distances), default=0.0)
+        noise[name] = PrintedNoise(distance=_noise_multiple(len(distances)) * largest, in_length=len(one) != len(other))
+    return noise
+
+
+def noise_of_other_draws(ours: Values, theirs: Values, of_eager: Mapping[str, PrintedNoise]) -> dict[str, PrintedNoise]:
+    """Add to eager's own noise what other random numbers may do: move a number by about its size in both runs."""
+    noise = {}
+    for name in {**ours, **theirs}:
+        compiled, eager = ours.get(name, ()), theirs.get(name, ())
+        largest = min(max(_magnitudes(compiled)), max(_magnitudes(eager)))
+        if not any(number.resolution for number in (*compiled, *eager)):
+            largest = max(largest, 1.0)  # a count may be zero by chance
+        distance = _noise_multiple(len(eager)) * largest + of_eager.get(name, PrintedNoise()).distance
+        noise[name] = PrintedNoise(distance=distance, in_length=True)
+    return noise
+
+
+def _resolution(series: PrintedSeries) -> float:
+    """Return one resolution for all steps. That of a few large numbers, as in "1.2e+03", would excuse the rest."""
+    resolutions = [number.resolution for number in series if math.isfinite(number.value)] or [0.0]
+    for_most = max(min(resolutions), waivers.LAST_DIGIT.bound * statistics.median_low(_magnitudes(series)))
+    return min(max(resolutions), for_most, waivers.LAST_DIGIT.bound * _size(series))
+
+
+def _sketch(name: str, series: PrintedSeries) -> OutputSketch:
+    count = min(len(series), _STORED_STEPS)
+    kept = [series[round(index * (len(series) - 1) / max(count - 1, 1))] for index in range(count)]
+    return OutputSketch(
+        path=name,
+        dtype="float32",
+        elements=len(series),
+        steps=tuple(number.value if math.isfinite(number.value) else 0.0 for number in kept),
+        resolution=_resolution(kept),
+    )
+
+
+def outputs(values: Values, dtype: str) -> Outputs:
+    sketches = tuple(_sketch(name, series) for name, series in values.items())
+    return Outputs(sketches=sketches, dtype=dtype, inputs=(), weights=())

@@ -1,0 +1,166 @@
+"""Places and differences, in words. Words are made last, and nothing reads them."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from compile_gate.checks.shared import rounding
+from compile_gate.config.checks import Rules
+from compile_gate.schema.measurement import Mismatch, MismatchKind, When
+from compile_gate.schema.values import Comparison, Difference, DifferenceKind, Place, WrongElements
+from compile_gate.text.wording import plural, quote
+
+_MISMATCH_KINDS: dict[DifferenceKind, MismatchKind] = {
+    "form": "differs",
+    "elements": "differs",
+    "written": "differs",
+    "nonfinite": "nonfinite",
+    "masked": "masked",
+    "opaque": "opaque",
+    "unrepeated": "unrepeated",
+    "aligned": "aligned",
+    "frozen": "frozen",
+    "partly_frozen": "frozen",
+    "merged": "merged",
+    "slope": "slope",
+    "lost": "lost",
+    "aliased": "aliased",
+    "strides": "strides",
+    "requires_grad": "requires_grad",
+}
+_SMALL_ERROR = 0.01  # of the values' RMS
+_STATISTICS = {"element_mean": "has an element that averages", "mean": "averages", "spread": "has a spread of"}
+
+
+def describe_when(when: When | None) -> str:
+    if when is None:
+        return "a timed pass"
+    if when.call is None:
+        return "the factory"
+    return f"call {when.call + 1}" + (f" of pass {when.pass_index + 1}" if when.pass_index else "")
+
+
+def describe_place(place: Place) -> str:
+    if place.printed and place.call is not None:
+        return f"{quote(place.path)} in step {place.call + 1}"
+    when = "after the last call"
+    if place.call is not None:
+        when = f"{'after' if place.check == 'state' else 'of'} call {place.call + 1}"
+    return f"{quote(place.path)} {when}" + (f" (pass {place.pass_index + 1})" if place.pass_index else "")
+
+
+def _elements(elements: WrongElements) -> str:
+    pair = f"{elements.worst_compiled} compiled and {elements.worst_eager} eager"
+    if not elements.worst_index:
+        return f"is {pair}"
+    size = "by NaN or Inf" if elements.largest_error is None else f"by up to {elements.largest_error:.3g}"
+    if elements.block > 1:
+        share = f"{elements.wrong:,} of {elements.total:,} blocks of {elements.block:,} elements"
+        return f"differs in {share}, {size}: most in the block that begins at {list(elements.worst_index)}"
+    share = f"{elements.wrong:,} of {elements.total:,} elements"
+    return f"differs in {share}, {size}: at {list(elements.worst_index)} it is {pair}"
+
+
+def _arbitration(elements: WrongElements, comparison: Comparison) -> str:
+    """What the reference said, as a further sentence."""
+    found, dtype = rounding.usable_reference(elements, comparison), comparison.reference_dtype
+    if found is None:
+        return f". No reference: {comparison.reference_problem}" if comparison.reference_problem else ""
+    if rounding.started_elsewhere(elements, comparison):
+        return ""
+    if rounding.computed_something_else(found):
+        return f". In {dtype} the code gives something else again"
+    scale = found.compiled.scale_error
+    if (
+        rounding.is_rescaled(elements, found, comparison)
+        and abs(scale) * found.reference_rms > 0.9 * found.compiled.rms
+    ):
+        return f". On the whole it is {1 + scale:.3g} times what {dtype} gives"
+    ratio = rounding.excess_error(elements, found, comparison) or 0
+    return f". Against {dtype} the error is {f'{ratio:,.0f}' if ratio < 1000 else 'over 1,000'} times eager's"
+
+
+def _went(change: tuple[str, ...]) -> str:
+    before, after = map(quote, change)
+    return f"stayed {after}" if before == after else f"went from {before} to {after}"
+
+
+def _what_differs(difference: Difference, comparison: Comparison, rules: Rules, eager_only: bool) -> str:
+    kind, compiled, eager = difference.kind, difference.compiled_form, difference.eager_form
+    if elements := difference.elements:
+        final = kind == "aligned" or rounding.is_final(difference, rules)
+        return _elements(elements) + ("" if final else _arbitration(elements, comparison))
+    if statistic := difference.statistic:
+        return f"{_STATISTICS[kind]} {statistic.compiled:.4g} compiled and {statistic.eager:.4g} eager"
+    if slopes := difference.slopes:
+        others = f", with the next {plural(slopes.tensors - 1, 'gradient')}," if slopes.tensors > 1 else ""
+        ratio = median(trial.ratio for trial in slopes.compiled)
+        return (
+            f"disagrees{others} with the compiled build's own forward: a step along it changes the result by "
+            f"{ratio:.2f} times what it predicts. Eager's agrees"
+        )
+    if kind == "aliased" and (partner := difference.partner):
+        earlier = partner.call is not None and partner.call != difference.place.call
+        other = describe_place(partner) if earlier else quote(partner.path)
+        return f"shares its memory with {other}, and eager's does not"
+    if kind == "lost":
+        ours, theirs = (_went(change) for change in (difference.compiled_change, difference.eager_change))
+        return f"{theirs} in eager, and {ours} when compiled"
+    if kind in ("strides", "requires_grad"):
+        return f"has {quote(f'{kind}={compiled}')} compiled and {quote(eager)} eager"
+    if partner := difference.partner:
+        other = "other elements of its own" if partner == difference.place else describe_place(partner)
+        return f"gets the same random numbers as {other}, where eager draws them apart"
+    if kind == "form" and compiled and eager:
+        return f"is {quote(compiled)} compiled and {quote(eager)} eager"
+    if kind in ("nonfinite", "masked"):
+        in_eager = "" if eager_only else ", as in eager" if difference.eager_nonfinite else " where eager has none"
+        return f"holds {difference.compiled_nonfinite:,} {'-Inf' if kind == 'masked' else 'NaN or Inf'}{in_eager}"
+    return {
+        "form": f"exists only in the {'compiled' if compiled else 'eager'} build",
+        "written": "is changed by the compiled build, and left alone by eager",
+        "opaque": f"is a {quote(eager)}, which the gate cannot look into",
+        "unrepeated": "changes from one pass to the next, although eager repeats it exactly",
+        "frozen": "is the same in every pass, where eager draws afresh",
+        "partly_frozen": f"has elements that are the same in all {comparison.draws} passes, where eager draws afresh",
+        "thawed": "is random when compiled, and not in eager",
+    }[kind]
+
+
+def _fix(difference: Difference, comparison: Comparison, rules: Rules) -> str:
+    """Only what the evidence shows. Most differences show nothing of their cause."""
+    elements = difference.elements
+    if difference.kind == "written":
+        return "If the compiled build must write there, let it write to a copy."
+    if difference.kind == "form" and difference.place.check == "gradients" and difference.compiled_form == "None":
+        return "No gradient reaches it in the compiled build: its path to the output is detached there."
+    if difference.kind != "elements" or not elements or elements.largest_error is None or comparison.other_start:
+        return ""
+    if rounding.is_final(difference, rules):
+        return ""
+    if elements.error_rms > _SMALL_ERROR * elements.eager_rms:
+        return ""
+    if comparison.tf32_when_compiled:
+        return (
+            "Only the compiled build has TF32 turned on. To compare like with like, call "
+            '`torch.set_float32_matmul_precision("high")` in the factory for both builds.'
+        )
+    return "The error is small beside the values. If you can accept it, set `atol` and `rtol` in the rule."
+
+
+def mismatches(comparison: Comparison, rules: Rules, eager_only: bool) -> Iterator[Mismatch]:
+    """Each refutation and each real difference, in words and under the check that it belongs to."""
+    for each in comparison.refutations:
+        where = f"`verify` on pass {each.pass_index + 1} of the {each.build}"
+        yield Mismatch(check="numerics", kind="verify", where=where, message=quote(each.error), location=each.location)
+    for difference in rounding.real_differences(comparison, rules).differences:
+        kind = _MISMATCH_KINDS.get(difference.kind, "skewed")
+        check = difference.place.check
+        if kind in ("aligned", "frozen", "merged", "skewed", "unrepeated"):
+            check = "recompiles" if kind == "unrepeated" else "randomness"
+        yield Mismatch(
+            check=check,
+            kind="differs" if kind == "nonfinite" and not difference.eager_nonfinite else kind,
+            where=describe_place(difference.place),
+            message=_what_differs(difference, comparison, rules, eager_only),
+            fix=_fix(difference, comparison, rules),
+        )

@@ -1,0 +1,89 @@
+"""`speedup`: compiled against eager, timed in alternation."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from statistics import geometric_mean
+
+from compile_gate.checks.shared.amounts import over_budget
+from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, Outcomes
+from compile_gate.checks.timing import statistics
+from compile_gate.checks.timing.comparisons import TimedCase
+from compile_gate.schema.measurement import BaselineData
+from compile_gate.schema.results import Figure, Status
+from compile_gate.text.quantities import show, show_change
+
+
+def _inverse(speedups: tuple[float, ...]) -> list[float]:
+    """So that more is worse, as for a time."""
+    return [1 / each for each in speedups]
+
+
+def _advice(context: CheckContext) -> str:
+    graphs = context.now.cudagraphs
+    if not context.now.environment.cuda:
+        return (
+            'A compiled call costs more than it saves: compile more at once, or on CUDA try `mode="reduce-overhead"`.'
+        )
+    if graphs and graphs.replays_per_call:
+        return "Even with CUDA graphs the call costs more than it saves: compile a larger region, or none."
+    return 'Launches outweigh the work: try `mode="reduce-overhead"`, which replays them as one CUDA graph.'
+
+
+def _compiled_slowed(timed: TimedCase) -> bool:
+    """A speedup also falls when eager gets faster, or when the base has drifted. Neither is this change's fault."""
+    assert timed.stored
+    rules, before_us = timed.context.rules, timed.stored.timings[1].subject.latency_us
+    ratios = timed.timing.base_ratios or [timed.timing.subject.latency_us / before_us]
+    tolerance = min(rules.latency.tolerance, rules.speedup.tolerance)
+    return geometric_mean(ratios) - 1 > max(tolerance, rules.latency.floor / before_us)
+
+
+def judge(context: CheckContext, check: str) -> Outcomes:
+    timing, rule = context.now.timing, context.rules.speedup
+    if timing is None or not timing.speedups:
+        return
+    yield LookedAt(count=timing.processes, unit="process")
+    timed, now = TimedCase(context, timing), geometric_mean(timing.speedups)
+    low, high = (1 + bound for bound in statistics.against_value(timing.speedups, 1.0, timed.noise).interval())
+    status: Status = "new"
+    before = detectable = None
+    if timed.stored and (earlier := timed.stored.timings[1].speedups):
+        noise = dataclasses.replace(timed.noise, drift=timed.stored.drift(of_a_ratio=True))
+        estimate = statistics.against_stored(_inverse(timing.speedups), _inverse(earlier), noise)
+        limit = -math.log1p(-min(rule.tolerance, 0.99))
+        change = timed.against_stored(estimate, limit, timed.stored.timings[1].subject.latency_us)
+        before, status, detectable = geometric_mean(earlier), timed.status(change), timed.detectable(change)
+        claim = f"Speedup over eager fell from {show(before, 'x')} to {show(now, 'x')}."
+        if status in ("worse", "inconclusive") and not _compiled_slowed(timed):
+            status = "unchanged"
+        elif status == "worse":
+            yield context.finding("speedup", claim, acceptable=True)
+        elif status == "inconclusive":
+            yield from timed.undecided("speedup", claim, change)
+    if rule.min:
+        change = timed.against_budget(_inverse(timing.speedups), 1 / rule.min)
+        finding = over_budget(context, "speedup", "speedup", now, rule.min, "x", "under")
+        if (met := timed.status(change)) in ("worse", "inconclusive"):
+            status = "worse" if "worse" in (met, status) else met
+            yield from [finding] if met == "worse" else timed.undecided("speedup", finding.message, change)
+    # A single process cannot show how much the ratio varies, so it must be clear of the tolerance too.
+    elif high < (1 if timing.processes > 1 else 1 - rule.tolerance) and not context.now.fallbacks:
+        message = f"Compiled is slower than eager: {show(now, 'x')} its speed."
+        yield context.finding("speedup", message, severity="warn", fix=_advice(context))
+    yield Figure(
+        check="speedup",
+        name="speedup",
+        unit="x",
+        now=now,
+        baseline=before,
+        low=low,
+        high=high,
+        allowed=show_change(-rule.tolerance) + (f", ≥ {show(rule.min, 'x')}" if rule.min else ""),
+        detectable=detectable,
+        status=status,
+    )
+
+
+def headlines(facts: BaselineData) -> Iterator[Headline]:
+    yield from ()  # it follows from the times, which `latency` lists

@@ -1,0 +1,142 @@
+"""What `latency` and `speedup` share: when a time fails, when to ask for more processes, and when to give up."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from compile_gate.checks.shared import autotuning, waivers
+from compile_gate.checks.shared.context import CheckContext, MoreProcesses, Outcomes
+from compile_gate.checks.timing import statistics
+from compile_gate.checks.timing.statistics import Estimate
+from compile_gate.checks.timing.stored import StoredTimes, noise_of
+from compile_gate.schema.measurement import differences
+from compile_gate.schema.results import Basis, Status
+from compile_gate.schema.timing import Timing
+from compile_gate.text.wording import plural
+
+_SLOWER_MACHINE = "The machine is slower than for the baseline"
+
+
+@dataclass(frozen=True)
+class TimeChange:
+    """One time against one basis. Its `doubts` blame something other than the code, and make it inconclusive."""
+
+    basis: Basis
+    estimate: Estimate
+    limit: float
+    doubts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TimedCase:
+    """The times of one case, with all that decides what they prove."""
+
+    context: CheckContext
+    timing: Timing
+
+    @property
+    def noise(self) -> statistics.Noise:
+        return noise_of(self.context.now)
+
+    @property
+    def _most(self) -> int:
+        return statistics.LOOKS * self.context.rules.latency.processes
+
+    @property
+    def alpha(self) -> float:
+        """The run's allowance of false alarms, shared out over its cases, their timed figures and the looks."""
+        rules, subject = self.context.rules, self.timing.subject
+        budgets = (rules.latency.max, rules.latency.max_p95, rules.speedup.min, *rules.latency.max_stage.values())
+        figures = 2 + bool(subject.device_us) + len(subject.stages_us) + sum(each is not None for each in budgets)
+        return statistics.RUN_FALSE_ALARMS / (self.context.cases * figures * statistics.LOOKS)
+
+    @property
+    def other_hardware(self) -> list[str]:
+        before, now = self.context.before, self.context.now
+        return differences(before.environment.hardware(), now.environment.hardware()) if before else []
+
+    @property
+    def stored(self) -> StoredTimes | None:
+        """If the baseline's wall times can be compared with these."""
+        before = self.context.before
+        return StoredTimes(self.context.now, before) if before and before.timing and not self.other_hardware else None
+
+    def limit(self, before_us: float) -> float:
+        rule = self.context.rules.latency
+        return math.log1p(max(rule.tolerance, rule.floor / before_us))
+
+    def _slow_core(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
+        """Says so if a move from the baseline's fastest core to today's slowest explains it, and eager slowed too."""
+        if not self.stored or ((eager := self.stored.eager_change) is not None and eager < estimate.mean / 2):
+            return ()
+        most = self.stored.cpu_change(max, min)
+        reason = f"{_SLOWER_MACHINE}: a fixed loop takes up to {math.expm1(most):.0%} longer."
+        return (reason,) if limit < estimate.mean <= limit + most else ()
+
+    def _disturbances(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
+        """Those of this run, if they can explain the slowdown. They slow eager too, where that can be seen."""
+        eager = self.stored.eager_change if self.stored else None
+        if eager is not None and estimate.mean > limit + max(eager, 0) + math.log(waivers.DISTURBANCE.bound):
+            return ()
+        return self.timing.disturbances
+
+    def against_stored(
+        self, estimate: Estimate, limit: float, before_us: float, *, on_device: bool = False
+    ) -> TimeChange:
+        """The change in a time that was `before_us`, with all that casts doubt on it."""
+        assert self.context.before
+        doubts = self._disturbances(estimate, limit) if self.timing.device_disturbed or not on_device else ()
+        doubts += self._slow_core(estimate, limit)
+        if autotuning.tuning_explains(self.context.now, self.context.before, estimate.mean, limit, before_us):
+            doubts += ("The graph is the same, and the autotuner's choice of kernels or block sizes can explain it.",)
+        return TimeChange(
+            "stored", replace(estimate, excused=self.stored.slower_cpu if self.stored else 0), limit, doubts
+        )
+
+    def against_budget(self, times: Sequence[float], budget: float) -> TimeChange:
+        return TimeChange("budget", statistics.against_value(times, budget, self.noise), 0.0, self.timing.disturbances)
+
+    def status(self, change: TimeChange) -> Status:
+        estimate = change.estimate
+        if estimate.is_past_all_doubt(change.limit):  # still, a second process must agree if one can be timed
+            return "worse" if estimate.processes > 1 or self.context.final else "inconclusive"
+        answer = estimate.answer(change.limit, self.alpha)
+        if answer == "beyond" and not change.doubts:
+            return "worse"
+        # Against a stored baseline, a reading within its own standard error is no reason for doubt.
+        within_error = estimate.mean <= min(estimate.error(), math.log(waivers.WITHIN_ERROR.bound))
+        if answer != "within" and not (change.basis == "stored" and within_error):
+            return "inconclusive"
+        is_better = change.basis != "budget" and -estimate.mean > max(change.limit, 3 * estimate.error())
+        return "better" if is_better else "unchanged"
+
+    def detectable(self, change: TimeChange) -> float:
+        return change.estimate.detectable(change.limit, self.alpha, self._most)
+
+    def _more_could_settle(self, change: TimeChange) -> bool:
+        estimate = change.estimate
+        if estimate.is_past_all_doubt(change.limit):
+            return True
+        if change.doubts:  # a disturbance may pass, so it gets one more look
+            return bool(self.timing.disturbances) and estimate.processes < self.context.rules.latency.processes
+        out_of_reach = estimate.mean + estimate.error() < estimate.needed(change.limit, self.alpha, self._most)
+        return estimate.processes < self._most and not (out_of_reach and estimate.drift > estimate.spread / 2)
+
+    def undecided(self, check: str, claim: str, change: TimeChange) -> Outcomes:
+        rule, processes = self.context.rules.latency, change.estimate.processes
+        if not self.context.final and self._more_could_settle(change):
+            yield MoreProcesses(
+                processes=(processes // rule.processes + 1) * rule.processes, paired=change.basis == "paired"
+            )
+        if rule.inconclusive == "off":
+            return
+        advice = "Raise `processes` or `time_budget` in the `latency` rule, or use a quieter runner."
+        excused = math.expm1(change.estimate.excused)
+        slower = (f"{_SLOWER_MACHINE} by {excused:.0%}, and the rest is within the noise.",) if excused else ()
+        yield self.context.finding(
+            check,
+            f"Inconclusive after {plural(processes, 'process')}: {claim}",
+            severity="warn" if self.context.rules.of(check).severity == "warn" else rule.inconclusive,
+            details=change.doubts or slower,
+            fix="Pass `--base REF`, so that a paired run settles it." if change.basis == "stored" else advice,
+        )

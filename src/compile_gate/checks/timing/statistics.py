@@ -1,0 +1,123 @@
+"""Estimates of a change in time, and when they are evidence. Everything is a logarithm, and a process is a sample."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from compile_gate.checks.shared import waivers
+
+RUN_FALSE_ALARMS = 0.01
+LOOKS = 3  # a verdict is tried after 1, 2 and 3 times the rule's number of processes
+Answer = Literal["within", "beyond", "open"]
+
+
+@dataclass(frozen=True)
+class Noise:
+    """What is believed about a kind of device where the samples cannot say.
+
+    `least`: the smallest spread between processes that is believed. `assumed`: the spread, given one process.
+    `drift`: how far a whole run may lie from another run. All processes of a run are timed within seconds, so their
+    spread does not show how the machine varies between runs.
+    """
+
+    least: float
+    assumed: float
+    drift: float
+
+
+# On an H100, processes spread by 0.2% (compute-bound) to 2.3% (launch-bound). On a shared CPU, the ratio of two
+# processes timed in alternation spreads by 1 to 2.4%, and one process against a later one by 14% and more.
+GPU = Noise(least=0.002, assumed=0.023, drift=0.002)
+CPU = Noise(least=0.01, assumed=0.024, drift=waivers.CPU_DRIFT.bound)
+# The summed durations of a case's kernels.
+KERNELS = Noise(least=0.002, assumed=0.005, drift=waivers.DEVICE_DRIFT.bound)
+
+
+def quantile(probability: float, degrees: float) -> float:
+    from scipy.special import stdtrit  # imported late: it takes a third of a second, and `report` never needs it
+
+    return float(stdtrit(degrees, probability))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over `processes`, less a baseline's mean over `others` (infinite for a budget or a paired ratio)."""
+
+    mean: float
+    fresh_mean: float | None
+    spread: float
+    degrees: float
+    processes: int
+    others: float = math.inf
+    drift: float = 0.0
+    excused: float = 0.0  # the part of the mean that a slower machine accounts for; only the rest is evidence
+
+    def error(self, processes: int | None = None) -> float:
+        share = 1 / (processes or self.processes) + 1 / self.others
+        return math.hypot(self.spread * math.sqrt(share), self.drift)
+
+    def _degrees(self, processes: int | None = None) -> float:
+        """Satterthwaite's, where a drift that is not estimated from the spread counts as known."""
+        degrees = max(1.0, self.degrees + (processes or self.processes) - self.processes)
+        if self.drift <= self.spread / 2:
+            return degrees
+        sampled = self.error(processes) ** 2 - self.drift**2
+        return min(1e6, degrees * (self.error(processes) ** 2 / sampled) ** 2)
+
+    def interval(self) -> tuple[float, float]:
+        """95%, as relative changes."""
+        margin = (quantile(0.975, self._degrees()) if self.degrees else 1.96) * self.error()
+        return math.expm1(self.mean - margin), math.expm1(min(self.mean + margin, 50))
+
+    def needed(self, limit: float, alpha: float, processes: int | None = None) -> float:
+        """The least mean that fails: above zero at the run's strict level, and above the limit with 95%."""
+        error, degrees = self.error(processes), self._degrees(processes)
+        return self.excused + max(quantile(1 - alpha, degrees) * error, limit + quantile(0.95, degrees) * error)
+
+    def answer(self, limit: float, alpha: float) -> Answer:
+        if self.mean <= limit:
+            return "within"
+        # The first process raised the suspicion, so it is biased. The later ones must show the slowdown by themselves.
+        holds = self.fresh_mean is not None and self.fresh_mean > limit + self.excused
+        return "beyond" if holds and self.mean > self.needed(limit, alpha) else "open"
+
+    def is_past_all_doubt(self, limit: float) -> bool:
+        """Whether the slowdown is more than noise and the machine are ever allowed to explain."""
+        least = self.mean if self.fresh_mean is None else min(self.mean, self.fresh_mean)
+        return least > limit + math.log(waivers.NOISY_TIME.bound)
+
+    def detectable(self, limit: float, alpha: float, most: int) -> float:
+        """The smallest slowdown that nine runs in ten would both suspect at first and then confirm."""
+        suspected = limit + 1.28 * self.error(1)
+        return math.expm1(min(max(suspected, self.needed(limit, alpha, most) + 1.28 * self.error(most)), 50))
+
+
+def _logs(values: Sequence[float]) -> list[float]:
+    return [math.log(value) for value in values]
+
+
+def _estimate(now: list[float], reference: float, noise: Noise, before: Sequence[float] = ()) -> Estimate:
+    groups = [group for group in (now, before) if group]
+    degrees = sum(len(group) - 1 for group in groups)
+    squares = sum(statistics.pvariance(group) * len(group) for group in groups)
+    spread = max(math.sqrt(squares / degrees), noise.least) if degrees else noise.assumed
+    return Estimate(
+        mean=statistics.fmean(now) - reference,
+        fresh_mean=statistics.fmean(now[1:]) - reference if len(now) > 1 else None,
+        spread=spread,
+        degrees=degrees,
+        processes=len(now),
+        others=len(before) or math.inf,
+        drift=max(noise.drift, spread / 2) if before else 0.0,
+    )
+
+
+def against_stored(now: Sequence[float], before: Sequence[float], noise: Noise) -> Estimate:
+    return _estimate(_logs(now), statistics.fmean(_logs(before)), noise, _logs(before))
+
+
+def against_value(now: Sequence[float], value: float, noise: Noise) -> Estimate:
+    """For budgets and for ratios of two live processes. Neither involves another run, so there is no drift."""
+    return _estimate(_logs(now), math.log(max(value, 1e-9)), noise)

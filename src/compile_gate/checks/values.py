@@ -1,0 +1,128 @@
+"""The Right checks: all five are judged from the differences that a worker measured."""
+
+from collections.abc import Iterator
+
+from compile_gate.checks.shared import distances, value_messages
+from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotApplicable, NotMeasured, Outcomes
+from compile_gate.schema.measurement import BaselineData, Mismatch
+from compile_gate.schema.values import Comparison, Tally
+from compile_gate.schema.variants import Builder
+from compile_gate.text.wording import listed, plural, quote
+
+_SHOWN = 4
+_FIXES = {
+    "nonfinite": "If that is meant, set `allow_nonfinite = true` in the rule.",
+    "masked": "If that is a mask, set `allow_nonfinite = true` in the rule.",
+    "frozen": "Draw in each call, and not once while the graph is traced or captured.",
+    "merged": "Draw with torch's own random operators: identical calls of a custom op may be merged into one.",
+    "slope": "The backward does not use the forward's random numbers, or is wrong in another way.",
+    "lost": "Change it outside the compiled code, or keep it in a buffer.",
+    "aliased": "A later write to either changes both. Clone the output outside the compiled code.",
+    "aligned": "That build has faults of its own. Check the same code without randomness, as in eval mode.",
+}
+
+
+def _sentence(mismatch: Mismatch) -> str:
+    return f"{mismatch.where}{' failed:' if mismatch.kind == 'verify' else ''} {mismatch.message}."
+
+
+def _without_outputs(comparison: Comparison, eager_only: bool) -> NotMeasured | NotApplicable:
+    if comparison.outputs_picked:
+        return NotMeasured(
+            reason="`compare` picks nothing from the outputs", fix="Return the tensors to compare from it."
+        )
+    if eager_only:
+        return NotApplicable(reason="the calls return nothing")
+    if comparison.unlisted_state:
+        names = listed([quote(path) for path in comparison.unlisted_state])
+        reason = f"the calls return nothing, and they change tensors that are not compared ({names})"
+        return NotMeasured(reason=reason, fix="List what holds those tensors in `state=`.")
+    if comparison.changed_state:
+        return NotApplicable(reason="the calls return nothing, and `state` compares what they change")
+    fix = "Return a result, or list what the calls change in `state=`."
+    return NotMeasured(reason="the calls return nothing, and change no state that the gate compares", fix=fix)
+
+
+def _without_gradients(comparison: Comparison) -> NotMeasured | NotApplicable:
+    if comparison.gradients_named_apart:
+        return NotMeasured(
+            reason="the gradients have other names in the compiled build", fix="List the model in `state=`."
+        )
+    if comparison.gradients_out_of_sight:
+        return NotApplicable(reason="the factory set the gradients, or a graph captured by hand computes them")
+    fix = "Return an output that requires grad, or drop `grad=True`."
+    return NotMeasured(reason="`grad=True` gave no gradient", fix=fix)
+
+
+def _basis(context: CheckContext, check: str, comparison: Comparison, eager_only: bool) -> Outcomes:
+    """What the check had to look at."""
+    tally = comparison.tallies.get(check, Tally())
+    if check == "randomness":
+        no_draws = NotApplicable(reason="the workload draws no random numbers")
+        varies = comparison.draws or any(each.kind == "frozen" for each in comparison.differences)
+        yield LookedAt(count=tally.compared, unit="value") if varies else no_draws
+        return
+    if check == "layout":
+        no_tensors = NotApplicable(reason="the calls return no tensors")
+        yield LookedAt(count=tally.compared, unit="output") if tally.compared else no_tensors
+        return
+    if tally.random and "randomness" not in context.checks:
+        reason = f"{plural(tally.random, 'random value')} can only be judged by `randomness`, which is left out"
+        yield NotMeasured(
+            reason=reason, fix="Let `randomness` run, or take the randomness out, as with `model.eval()`."
+        )
+    if tally.compared or tally.sloped:
+        yield LookedAt(count=tally.compared + tally.sloped, unit="value")
+    elif tally.random:
+        yield NotApplicable(reason="all of its values are random, so `randomness` judges them")
+    elif check == "state":
+        yield NotApplicable(reason="the workload has neither state nor tensors as inputs")
+    elif check == "gradients":
+        yield _without_gradients(comparison)
+    elif not any(each.kind == "opaque" for each in comparison.differences):
+        yield _without_outputs(comparison, eager_only)
+
+
+def _details(kind: str, rest: list[Mismatch], comparison: Comparison) -> tuple[str, ...]:
+    if kind == "differs" and comparison.other_start:
+        why = "already differed before the first call, so the factory may not follow the gate's seed"
+        return (f"{quote(comparison.other_start.path)} {why}.",)
+    if kind == "verify" or not rest:
+        return tuple(map(_sentence, rest))
+    return (f"Also {', '.join(each.where for each in rest[:_SHOWN])}{', and more' if rest[_SHOWN:] else ''}.",)
+
+
+def judge(context: CheckContext, check: str) -> Outcomes:
+    if (comparison := context.now.values) is None:
+        return
+    eager_only = Builder.of(context.now.definition) is Builder.EAGER
+    yield from _basis(context, check, comparison, eager_only)
+    yield from distances.judge(context, check)
+    groups: dict[str, list[Mismatch]] = {}
+    for mismatch in value_messages.mismatches(comparison, context.rules, eager_only):
+        if mismatch.check == check:
+            groups.setdefault(mismatch.kind, []).append(mismatch)
+    for opaque in groups.pop("opaque", [])[:1]:
+        yield NotMeasured(reason=f"{opaque.where} {opaque.message}", fix="Pick the tensors to compare with `compare=`.")
+    allow_nonfinite = getattr(context.rules.of(check), "allow_nonfinite", None)
+    if allow_nonfinite:
+        groups = {kind: found for kind, found in groups.items() if kind not in ("nonfinite", "masked")}
+    only_warn = ("aligned", "strides", "requires_grad", *(["masked"] if allow_nonfinite is None else []))
+    if groups.keys() - {"aligned", "masked"} or any(each.slopes for each in comparison.differences):
+        groups.pop("aligned", None)  # the real build has shown the fault
+    for kind, (first, *rest) in groups.items():
+        yield context.finding(
+            check,
+            ("With random numbers aligned to eager's, " if kind == "aligned" else "") + _sentence(first),
+            location=first.location,
+            details=_details(kind, rest, comparison),
+            fix=first.fix or _FIXES.get(kind, ""),
+            severity="warn" if kind in only_warn else context.rules.of(check).severity,
+        )
+
+
+def headlines(facts: BaselineData) -> Iterator[Headline]:
+    if facts.distances:
+        found = (distance for of_a_check in facts.distances.values() for distance in of_a_check)
+        far = [distance.share for distance in found if distance.is_far and not distance.ill_conditioned]
+        yield Headline(name="distance from eager beyond rounding", value=max(far, default=0.0), unit="%")

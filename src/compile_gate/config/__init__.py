@@ -1,0 +1,1 @@
+"""Finds the project, reads its config, and holds the rule of each check."""

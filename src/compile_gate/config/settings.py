@@ -1,0 +1,78 @@
+"""The config of a project, and the rules that it gives each case."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from compile_gate.config.checks import Rules
+from compile_gate.config.rules import Bytes, Microseconds, Patterns, Table, layer
+from compile_gate.schema.cases import matches, pick
+
+
+class Override(Rules):
+    cases: Patterns = ("*",)
+    runners: Patterns = ("*",)
+    reason: str = ""
+
+    def cases_among(self, ids: Sequence[str], runner: str) -> set[str]:
+        """The ids that it applies to on this runner."""
+        if not any(matches(pattern, runner) for pattern in self.runners):
+            return set()
+        return {each for pattern in self.cases for each in pick(pattern, ids)}
+
+
+def _words(value: object) -> object:
+    if isinstance(value, str):
+        raise ValueError('is a list of words, which no shell reads, such as ["python", "train.py"]')
+    if isinstance(value, list) and (not value or any("\0" in str(word) for word in value)):
+        raise ValueError("needs a program, and no word with a null character")
+    return value
+
+
+def _pattern(text: str) -> str:
+    try:
+        groups = re.compile(text).groups
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"is no regular expression: {error}") from None
+    if groups != 1:
+        raise ValueError("needs one group, around the number, such as 'loss=(\\S+)'")
+    return text
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[\w.+-]+", text):
+        raise ValueError("takes letters, digits, '.', '_', '+' and '-'")
+    return text
+
+
+class Command(Table):
+    name: Annotated[str, AfterValidator(_name)]
+    run: Annotated[tuple[str, ...], BeforeValidator(_words)]
+    values: dict[str, Annotated[str, AfterValidator(_pattern)]] = Field(default_factory=dict)
+    timeout: Annotated[Microseconds, Field(gt=0)] | None = None
+    devices: Annotated[tuple[Literal["cpu", "cuda"], ...], Field(min_length=1)] = ("cpu", "cuda")
+
+
+class Config(Table):
+    paths: Patterns = (".",)
+    pythonpath: Patterns = (".", "src")
+    baselines: str = "baselines"
+    timeout: Annotated[Microseconds, Field(gt=0)] = 900e6
+    import_timeout: Annotated[Microseconds, Field(gt=0)] = 120e6
+    locate_timeout: Microseconds = 300e6  # for tracing one case's wrong value; zero switches that off
+    hang_timeout: Annotated[Microseconds, Field(gt=0)] = 30e6  # for ranks of which none moves
+    build_base: tuple[str, ...] = ()  # a program and its arguments
+    cache_size: Bytes = 10 * 2**30
+    rules: Rules = Field(default_factory=Rules)
+    overrides: tuple[Override, ...] = ()
+    commands: tuple[Command, ...] = ()
+
+    def rules_for(self, ids: Sequence[str], runner: str) -> dict[str, Rules]:
+        """Each case's rules: the defaults, then every override that names it, in order."""
+        rules = dict.fromkeys(ids, self.rules)
+        for override in self.overrides:
+            for case_id in override.cases_among(ids, runner):
+                rules[case_id] = layer(rules[case_id], override)
+        return rules

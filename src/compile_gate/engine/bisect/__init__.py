@@ -1,0 +1,1 @@
+"""Finds the commit that brought a regression, for `compile-gate bisect`."""

@@ -1,0 +1,166 @@
+"""`bisect`: each commit is laid out beside the working tree, and measured together with GOOD."""
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from compile_gate.config.checks import CHECKS, TIMED, Rules
+from compile_gate.config.project import Project
+from compile_gate.engine.bisect import candidates
+from compile_gate.engine.bisect.candidates import Candidates, Standing
+from compile_gate.engine.cases.case_config import CaseConfig
+from compile_gate.engine.options import Options
+from compile_gate.engine.revisions.base_revision import BaseRevision
+from compile_gate.engine.revisions.git import Commit
+from compile_gate.engine.run import Progress
+from compile_gate.engine.run_in_workers import run_in_workers
+from compile_gate.engine.runner import Runner
+from compile_gate.engine.workers import device
+from compile_gate.engine.workers.process import Cancelled, WorkerError
+from compile_gate.engine.workspace import Workspace, open_workspace
+from compile_gate.errors import UsageError
+from compile_gate.schema.cases import CaseSpec, pick
+from compile_gate.schema.results import CaseResult
+from compile_gate.text.wording import listed, plural, quote, suggest
+
+_MAX_LISTED = 20
+_EFFORTS = (1, 3)  # times the rule's processes: a commit that is in doubt is tried again with more
+
+
+@dataclass(frozen=True)
+class Outcome:
+    lines: list[str]
+    found: bool = False
+    context: Sequence[CaseResult] = ()  # of the earliest commit that is known to be bad
+
+
+def _strict(rules: Rules, effort: int) -> Rules:
+    """What only warns is still worse. An inconclusive time is not."""
+    changed = {check: rules.of(check).model_copy(update={"severity": "fail"}) for check in rules.active()}
+    latency = {"processes": rules.latency.processes * effort, "time_budget": rules.latency.time_budget * effort}
+    changed["latency"] = changed.get("latency", rules.latency).model_copy(update=latency | {"inconclusive": "warn"})
+    return rules.model_copy(update=changed)
+
+
+class _Bisection:
+    def __init__(self, workspace: Workspace, good: Commit, parents: dict[str, list[str]], progress: Progress) -> None:
+        self._workspace, self._parents, self._progress = workspace, parents, progress
+        self._runner = Runner.of(workspace, device.inspect(workspace.launcher, workspace.options.device), 1)
+        self._repository, self._laid_out = good.repository, dict[str, BaseRevision]()
+        self._good, self.suspects = good.commit, Candidates(parents)
+        self._checks, self._wanted = workspace.options.checks - {"baseline"}, frozenset[str]()
+        self._results: dict[str, list[CaseResult]] = {}
+
+    def _revision(self, commit: str) -> BaseRevision:
+        if commit not in self._laid_out:
+            store = self._workspace.options.store(self._workspace.project)
+            self._laid_out[commit] = BaseRevision(self._workspace, Commit(self._repository, commit), store, commit)
+        return self._laid_out[commit]
+
+    def _title(self, commit: str) -> str:
+        return f"{commit[:12]} {self._repository.text('log', '-1', '--format=%s', commit)}"
+
+    def _select(self, bad: BaseRevision) -> None:
+        cases: dict[str, CaseSpec] = {}
+        for file in bad.suites():
+            with suppress(WorkerError):  # if the case is in this suite, the error below says that it is not found
+                cases |= bad.cases_in(file)
+        patterns = self._workspace.options.patterns or ("*",)
+        self._cases = [cases[each] for each in dict.fromkeys(i for p in patterns for i in pick(p, list(cases)))]
+        if not self._cases:
+            problem = "matches no case that BAD can import"
+            raise UsageError(f"-k {', '.join(patterns)}: {problem}.{suggest(patterns[0], list(cases))}")
+        self._rules = self._workspace.project.config.rules_for(list(cases), self._runner.key)
+
+    def _measure(self, commit: str, case: CaseSpec, effort: int) -> CaseResult | None:
+        revision, runner, rules = self._revision(commit), self._runner, _strict(self._rules[case.id], effort)
+        try:
+            if not (found := revision.find([case.id], case.suite_file)):
+                return None
+            case_config = CaseConfig(
+                spec=found[1],
+                runner=runner.key,
+                environment=runner.environment,
+                rules=rules,
+                checks=self._checks & rules.active(),
+                pairing="against",
+                against=True,
+                cases=len(self._cases),
+                room=runner.room,
+                gpus=len(runner.machine.gpus),
+                footprint_bytes=runner.expected_footprint(case.id, None),
+            )
+            result, inputs = run_in_workers(runner, case_config, found[0], self._revision(self._good))
+        except (WorkerError, UsageError):
+            return None
+        return None if inputs and revision.doubt(inputs) else result  # it may have run the working tree's build
+
+    def _try(self, commit: str, efforts: Sequence[int] = _EFFORTS) -> Standing:
+        for effort in efforts:
+            results = [self._measure(commit, case, effort) for case in self._cases]
+            self._results[commit] = [each for each in results if each and candidates.worse_checks(each)]
+            if (found := candidates.standing(results, self._wanted)) != "unsure":
+                break
+        self._progress.say(f"{found}: {self._title(commit)}")
+        return found
+
+    def _keep_to_what_is_worse(self, results: list[CaseResult]) -> None:
+        """Time is costly to judge, and is left out unless nothing else explains it."""
+        self._cases = [case for case in self._cases if case.id in {each.id for each in results}]
+        self._wanted = frozenset().union(*map(candidates.worse_checks, results))
+        self._checks = self._checks if self._wanted & TIMED else self._checks - TIMED
+
+    def cannot_tell(self, reason: str) -> Outcome:
+        left = self.suspects.left
+        lines = [f"Cannot tell: {reason}.", f"{plural(len(left), 'commit')} left:"]
+        lines += [*map(self._title, left[-_MAX_LISTED:]), f"{self._last_good(left[0])}..{left[-1]}"]
+        return Outcome(lines, context=self._results.get(self.suspects.earliest_bad, ()))
+
+    def _last_good(self, first: str) -> str:
+        return next((each for each in self._parents[first] if each in self._parents), self._good)
+
+    def run(self) -> Outcome:
+        bad = self.suspects.earliest_bad
+        self._select(self._revision(bad))
+        if (found := self._try(bad)) != "bad":
+            reasons = {"good": "is no worse than GOOD", "unsure": "is not provably slower than GOOD"}
+            return self.cannot_tell(f"BAD {reasons.get(found, 'cannot be run beside GOOD')}, so no commit is blamed")
+        self._keep_to_what_is_worse(self._results[bad])
+        if (found := self._try(self._good)) != "good":
+            return self.cannot_tell(f"GOOD {'fails by itself' if found == 'bad' else 'cannot be confirmed'}")
+        while commit := self.suspects.next():
+            self.suspects.learn(commit, self._try(commit))
+        if len(self.suspects.left) > 1:
+            return self.cannot_tell("the others cannot run, or their times stay in doubt")
+        first = self.suspects.earliest_bad
+        # One lucky reading would have sent the search the wrong way, so the two commits that decide are timed again.
+        if self._wanted & TIMED and (self._try(self._last_good(first)), self._try(first)) != ("good", "bad"):
+            self.suspects = Candidates(self._parents)
+            return self.cannot_tell(f"the times of {first[:12]} and its parent did not repeat")
+        worse = {check for result in self._results[first] for check in candidates.worse_checks(result)}
+        checks = listed([quote(check) for check in CHECKS if check in worse])
+        return Outcome(
+            [f"The first commit that is worse in {checks}:", self._title(first), first], True, self._results[first]
+        )
+
+
+def search(project: Project, options: Options, good_ref: str, bad_ref: str, progress: Progress) -> Outcome:
+    """Only descendants of GOOD are tried. What an older branch brought in is put down to its merge."""
+    good, bad = (Commit.find(project.root, ref) for ref in (good_ref, bad_ref))
+    words = ("rev-list", "--parents", "--ancestry-path", "--topo-order", "--reverse", f"{good.commit}..{bad.commit}")
+    parents = {line.split()[0]: line.split()[1:] for line in good.repository.text(*words).splitlines()}
+    if not parents:
+        raise UsageError(f"{good_ref} is not an earlier commit in the history of {bad_ref}. Give GOOD first.")
+    options = dataclasses.replace(options, against=good.commit)
+    with open_workspace(project, options) as workspace, workspace.heartbeat.beating(progress.still_working):
+        try:
+            bisection = _Bisection(workspace, good, parents, progress)
+        except Cancelled:
+            return Outcome(["Cannot tell: the search was stopped."])
+        try:
+            return bisection.run()
+        except Cancelled:
+            return bisection.cannot_tell("the search was stopped")
+        except WorkerError as error:
+            return bisection.cannot_tell(f"BAD cannot be laid out ({error})")

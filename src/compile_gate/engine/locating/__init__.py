@@ -1,0 +1,1 @@
+"""Traces a wrong value to its module, its line and the compiler's stage."""

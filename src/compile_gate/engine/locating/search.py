@@ -1,0 +1,133 @@
+"""Tracing a case's wrong value to its line and its stage, in two fresh workers and within a bounded time."""
+
+import dataclasses
+import functools
+import time
+from pathlib import Path
+from typing import Any
+
+from compile_gate.checks.shared import rounding
+from compile_gate.engine.cases.case_config import CaseConfig
+from compile_gate.engine.cases.steps import Build, BuildRequest
+from compile_gate.engine.locating import narrowing, origins
+from compile_gate.engine.worker_backend import WorkerBackend
+from compile_gate.engine.workers.admission import Need
+from compile_gate.engine.workers.process import WorkerError
+from compile_gate.schema import protocol
+from compile_gate.schema.results import CaseResult
+from compile_gate.schema.sources import Origin, Stage
+from compile_gate.schema.values import Place
+from compile_gate.schema.variants import COMPILED, EAGER, Variant
+
+SCRIPT = "wrong_value.py"
+_COPIES = 4  # of a build's memory: its own, a graph's inputs, and two runs of a region
+_STAGES: dict[str, Stage] = {"aot_eager": "AOTAutograd", "inductor": "Inductor"}
+
+
+class _Search:
+    """`origin` is always the best that has been confirmed, also when a request fails or the time runs out."""
+
+    def __init__(self, host: WorkerBackend, rank: int, place: Place, coarsest_dtype: str, seconds: float) -> None:
+        self._rank = rank
+        self._host, self._place, self._dtype, self._seconds = host, place, coarsest_dtype, seconds
+        self._began = time.monotonic() - host.waited_s
+        self._tried = functools.cache(self._try)
+        self.origin: Origin | None = None
+
+    @property
+    def seconds_left(self) -> float:
+        return self._seconds - (time.monotonic() - self._host.waited_s - self._began)
+
+    def _ask(self, request: protocol.Request, reply: Any) -> list[Any]:
+        """Every rank does the same, so that its collectives meet those of the rank that is traced."""
+        with self._host.working():
+            self._group.timeout_s = max(self.seconds_left, 0.0)
+            return self._group.ask(request, reply, "tracing the wrong value")
+
+    def _follow(self, variant: Variant) -> protocol.Followed:
+        self._group = self._host.start(variant)
+        request = self._host.request(BuildRequest(build=Build(variant=variant, sample=1)))
+        self._ask(dataclasses.replace(request, investigating=True), None)
+        follow = protocol.Follow(place=self._place, coarsest_dtype=self._dtype)
+        followed: list[protocol.Followed] = self._ask(follow, protocol.Followed)
+        ours = followed[self._rank]
+        came_from_elsewhere = ours.origin and not ours.origin.sources
+        return next((each for each in followed if came_from_elsewhere and each.origin and each.origin.sources), ours)
+
+    def _request(self, execution: int, without_inductor: bool, span: narrowing.Span) -> protocol.TryRegion:
+        return protocol.TryRegion(
+            execution=execution,
+            first=span[0],
+            end=span[1],
+            without_inductor=without_inductor,
+            backward=self._place.check == "gradients",
+            coarsest_dtype=self._dtype,
+        )
+
+    def _try(self, request: protocol.TryRegion) -> protocol.RegionTried:
+        """A region that cannot stand alone shows nothing."""
+        try:
+            tried: protocol.RegionTried = self._ask(request, protocol.RegionTried)[self._rank]
+        except WorkerError as error:
+            if error.kind not in ("raised", "gate"):
+                raise
+            return protocol.RegionTried()
+        return tried
+
+    def _narrow(self, execution: int, lines: int, without_inductor: bool, likely: bool) -> protocol.TryRegion | None:
+        request, last = functools.partial(self._request, execution, without_inductor), None
+
+        def shows(span: narrowing.Span) -> bool:
+            comparison = self._tried(request(span)).comparison
+            return comparison is not None and rounding.proves_a_fault(comparison)
+
+        for span in narrowing.narrowed(lines, shows, from_the_end=self._place.check == "gradients", likely=likely):
+            tried = self._tried(last := request(span))
+            stage = _STAGES.get(tried.backend, "the backend")
+            self.origin = Origin(stage=stage, sources=tried.sources, backward=last.backward)
+        return last
+
+    def run(self, footprint_bytes: int | None, script: Path) -> None:
+        """The cheapest stage is tried first: tracing, then AOTAutograd, then the case's own backend."""
+        need = Need(size_bytes=footprint_bytes and footprint_bytes * _COPIES)
+        self._host.admit(need)
+        self._follow(EAGER)
+        self._host.stop()
+        self._host.admit(need)
+        followed = self._follow(COMPILED)
+        if followed.origin:
+            self.origin = followed.origin
+            return
+        for without_inductor in (True, False):
+            for execution, lines in enumerate(followed.lines):
+                likely = not without_inductor and lines > sum(followed.lines) / 3
+                if (last := self._narrow(execution, lines, without_inductor, likely)) and self.origin:
+                    request = dataclasses.replace(last, script=str(script), seconds=self.seconds_left)
+                    if len(self._group.members) == 1 and self._try(request).script_shows_it:
+                        self.origin = dataclasses.replace(self.origin, script=script.name)
+                    return
+
+
+def located(
+    host: WorkerBackend, case_config: CaseConfig, result: CaseResult, seconds: float, folder: Path
+) -> CaseResult:
+    """The result, with the origin of its wrong value if it has one. Nothing that happens here changes the verdict."""
+    if (
+        not seconds
+        or case_config.subject == EAGER
+        or case_config.spec.compiler != "compile"
+        or not (wrong := origins.to_trace(result))
+    ):
+        return result
+    assert result.measurement and result.measurement.values
+    finding, rank, difference = wrong
+    search, problem = _Search(host, rank, difference.place, result.measurement.values.coarsest_dtype, seconds), ""
+    try:
+        search.run(host.footprint_bytes, folder / SCRIPT)
+    except WorkerError as error:
+        problem = "`locate_timeout` ran out" if search.seconds_left <= 0 else f"the search failed ({error})"
+    finally:
+        host.stop()
+    is_narrow = search.origin and len(search.origin.sources) == 1
+    result = origins.with_origin(result, finding, search.origin, "" if is_narrow else problem)
+    return dataclasses.replace(result, seconds=result.seconds | {"locating": round(seconds - search.seconds_left, 2)})

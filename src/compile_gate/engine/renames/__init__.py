@@ -1,0 +1,1 @@
+"""Finds the baseline of a case that was renamed or moved."""

@@ -1,0 +1,83 @@
+"""One case of a run: executed in workers, and tried on the base revision if it fails."""
+
+import dataclasses
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+
+from compile_gate.engine.cases import base_notes, conclusion, planner
+from compile_gate.engine.cases.artifacts import copy_masked, keep_artifacts
+from compile_gate.engine.cases.case_config import CaseConfig
+from compile_gate.engine.cases.executor import Executor
+from compile_gate.engine.commands.run_command import run_command
+from compile_gate.engine.discovery import elsewhere, unmet
+from compile_gate.engine.locating.search import located
+from compile_gate.engine.revisions.base_revision import BaseRevision
+from compile_gate.engine.runner import Runner
+from compile_gate.engine.worker_backend import WorkerBackend
+from compile_gate.engine.workers.process import WorkerError
+from compile_gate.errors import UsageError
+from compile_gate.schema.inputs import Inputs, combined
+from compile_gate.schema.protocol import Load
+from compile_gate.schema.results import CaseResult
+from compile_gate.verdict import inheritance
+
+
+def _tried_on_the_base(runner: Runner, case_config: CaseConfig, result: CaseResult, base: BaseRevision) -> CaseResult:
+    """A case that failed is run once more, whole and untimed, as the base revision has it."""
+    against_stored = case_config.pairing == "base"
+    checks = inheritance.checks_to_try(result, case_config.checks, against_stored=against_stored)
+    if against_stored and result.verdict == "fail" and inheritance.other_software(result):
+        result = base_notes.added(result, base_notes.OTHER_SOFTWARE)
+    if not checks:
+        return result
+    try:
+        if not (found := base.find(case_config.ids_in_base, case_config.spec.suite_file)):
+            return base_notes.added(result, base_notes.LACKS_THE_CASE)
+        theirs, inputs = run_in_workers(
+            runner, dataclasses.replace(case_config, spec=found[1], checks=checks, pairing=None), found[0]
+        )
+    except (WorkerError, UsageError) as error:
+        return base_notes.added(result, base_notes.could_not_run(str(error)))
+    doubt = base.doubt(inputs) if inputs else ""
+    result = inheritance.with_inheritance(
+        result, theirs, case_config.rules, checks, may_acquit=against_stored and not doubt
+    )
+    spent = {"trying the base": round(sum(theirs.seconds.values()), 2)}
+    result = dataclasses.replace(result, seconds=result.seconds | spent)
+    if problem := next((error.message for error in theirs.errors if error.check is None), theirs.skip_reason):
+        return base_notes.added(result, base_notes.could_not_run(problem + base.hint()))
+    return base_notes.added(result, base_notes.cannot_acquit(doubt)) if doubt else result
+
+
+def _run_workload(
+    runner: Runner, case_config: CaseConfig, load: Load, base: BaseRevision | None, artifacts: Path | None
+) -> tuple[CaseResult, Inputs | None]:
+    host = WorkerBackend(runner, case_config, load, base, traced=artifacts is not None)
+    with runner.workspace.heartbeat.watched(host.activity), closing(host):
+        result = planner.run_case(case_config, Executor(host).execute)
+        result = dataclasses.replace(result, seconds=result.seconds | {"waiting": round(host.waited_s, 2)})
+        result = keep_artifacts(result, artifacts, host.logs, host.trace_dir) if artifacts else result
+        if artifacts and result.artifacts:
+            seconds = runner.workspace.project.config.locate_timeout / 1e6
+            unmasked = Path(tempfile.mkdtemp(dir=runner.workspace.scratch))
+            result = located(host, case_config, result, seconds, unmasked)
+            with suppress(OSError):  # a full disk costs the script, and not the verdict
+                copy_masked(unmasked, artifacts / result.artifacts)
+    return result, combined(host.inputs.values()) if host.inputs else None
+
+
+def run_in_workers(
+    runner: Runner, case_config: CaseConfig, load: Load, base: BaseRevision | None = None, artifacts: Path | None = None
+) -> tuple[CaseResult, Inputs | None]:
+    """The result, and what the case read if that was watched."""
+    if reason := elsewhere(case_config.spec, runner.machine):
+        return conclusion.not_for_this_device(case_config, reason), None
+    if reason := unmet(case_config.spec):
+        return conclusion.skipped(case_config, reason), None
+    result, inputs = (run_command if case_config.spec.command else _run_workload)(
+        runner, case_config, load, base, artifacts
+    )
+    if base and case_config.pairing:
+        result = _tried_on_the_base(runner, case_config, result, base)
+    return result, inputs

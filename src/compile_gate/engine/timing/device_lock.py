@@ -1,0 +1,93 @@
+"""Taking turns on a device: many may compile, or one may time."""
+
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from compile_gate.engine.workers.process import Cancelled
+from compile_gate.schema.protocol import Machine
+from compile_gate.system import locks
+from compile_gate.text.wording import listed
+
+_GRACE_S = 0.03  # a phase stays open this long, so that a case can begin its next step in it
+
+
+def _describe(pid: int) -> str:
+    if pid == os.getpid():
+        return "another case of this run"
+    try:
+        process = psutil.Process(pid)
+        return f"process {pid} of {process.username()} ({process.name()})"
+    except (psutil.Error, ValueError):
+        return "a process outside this container"
+
+
+class DeviceLock:
+    """One lock for each device, shared by all runs on the machine.
+
+    Within a run, turns go in phases: all work that can be done, then all timing that waits. Taken in their order of
+    arrival, each timing would wait for a single case's builds, and the cases would compile one after another.
+    """
+
+    def __init__(self, machine: Machine, stop: threading.Event) -> None:
+        shared = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()  # jobs may each have a TMPDIR
+        folder = Path(os.environ.get("COMPILE_GATE_LOCKS") or Path(shared, "compile-gate-locks")).absolute()
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            folder.chmod(0o1777)
+        self._path = str(folder / (machine.uuid or "cpu"))
+        self._gpu_paths = [str(folder / uuid) for uuid in machine.gpus]
+        self.gpu_lock = f"{self._path}.autotune" if machine.uuid else None
+        self._stop = stop
+        self._changed, self._one_timer = threading.Condition(), threading.Lock()
+        self._phase, self._inside, self._left_at = "work", 0, 0.0
+
+    def holders(self) -> str:
+        """Who has the device's lock now, in words."""
+        names = [_describe(pid) for pid in locks.holders(self._path)]
+        return listed(list(dict.fromkeys(names))) or "another case or run"
+
+    def _check(self) -> None:
+        if self._stop.is_set():
+            raise Cancelled
+
+    @contextmanager
+    def _during(self, phase: Literal["work", "timing"]) -> Iterator[None]:
+        with self._changed:
+            while phase != self._phase and (self._inside or time.monotonic() < self._left_at + _GRACE_S):
+                self._check()
+                self._changed.wait(_GRACE_S)
+            self._phase = phase
+            self._inside += 1
+            self._changed.notify_all()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._inside -= 1
+                self._left_at = time.monotonic()
+
+    @contextmanager
+    def _locked(self, gpus: int, *, exclusive: bool) -> Iterator[None]:
+        """Every run takes several locks in the same order, so that none waits for another in a circle."""
+        with ExitStack() as stack:
+            for path in sorted({self._path, *self._gpu_paths[:gpus]}):
+                stack.enter_context(locks.held(path, exclusive=exclusive, while_waiting=self._check))
+            yield
+
+    @contextmanager
+    def working(self, gpus: int = 1) -> Iterator[None]:
+        with self._during("work"), self._locked(gpus, exclusive=False):
+            yield
+
+    @contextmanager
+    def timing(self, gpus: int = 1) -> Iterator[None]:
+        with self._during("timing"), self._one_timer, self._locked(gpus, exclusive=True):
+            yield

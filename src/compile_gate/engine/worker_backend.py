@@ -1,0 +1,210 @@
+"""Running the builds of one case in workers, in turn with the other cases and runs on the device."""
+
+import dataclasses
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from compile_gate.engine.cache import share_tuning
+from compile_gate.engine.cases.builds import BuildGroup
+from compile_gate.engine.cases.case_config import CaseConfig, of_base
+from compile_gate.engine.cases.steps import Build, BuildRequest
+from compile_gate.engine.parallel import in_parallel
+from compile_gate.engine.ranks.group import RankGroup
+from compile_gate.engine.revisions.base_revision import BaseRevision
+from compile_gate.engine.runner import Runner
+from compile_gate.engine.timing.case_lock import CaseLock
+from compile_gate.engine.timing.interference import Interference
+from compile_gate.engine.timing.samples import Sample, TimedAs
+from compile_gate.engine.timing.sampling import Timers, take_sample
+from compile_gate.engine.workers.admission import Need
+from compile_gate.engine.workers.device import cores
+from compile_gate.engine.workers.process import Worker
+from compile_gate.schema import protocol
+from compile_gate.schema.cases import CaseSpec
+from compile_gate.schema.inputs import Inputs
+from compile_gate.schema.variants import COMPILED, EAGER, Revision, Variant
+from compile_gate.text.wording import listed
+
+_MAX_COMPILE_THREADS = 8
+
+
+def _built_alike(ours: CaseSpec, theirs: CaseSpec) -> bool:
+    return (ours.eager_only, ours.ranks, ours.simulate) == (theirs.eager_only, theirs.ranks, theirs.simulate)
+
+
+class WorkerBackend:
+    """The `Host` of the commands. `logs` keeps the end of what each variant's workers printed.
+
+    With `traced`, the subject's first build leaves torch's traces in `trace_dir`, in case it fails.
+    """
+
+    def __init__(
+        self, runner: Runner, case_config: CaseConfig, load: protocol.Load, base: BaseRevision | None, traced: bool
+    ) -> None:
+        self._runner, self._workspace, self._spec, self._base = runner, runner.workspace, case_config.spec, base
+        self._traced = Build(variant=case_config.subject) if traced else None
+        self._loads = {Revision.CHANGE: load}
+        self._ids = {Revision.CHANGE: case_config.spec.id}
+        self._ids_in_base = case_config.ids_in_base
+        self._process_group = case_config.process_group
+        self._folder = Path(tempfile.mkdtemp(dir=self._workspace.scratch))
+        self._gpus = case_config.spec.processes if case_config.process_group == "nccl" else 1
+        self._turns = CaseLock(runner.turns, self._gpus)
+        self._workers: list[Worker] = []
+        self._building: list[Future[protocol.Built]] = []
+        self._alone = self._compiled_before = self._stopping = self._base_is_tuned = False
+        self.footprint_bytes, self._waited_for_room_s = 0, 0.0
+        self._waits_for_room = False
+        self._cache_key = (case_config.spec.id, runner.key, runner.environment.torch)
+        self.timeout_s = case_config.spec.timeout_s or self._workspace.project.config.timeout / 1e6
+        self.trace_dir = self._folder / "traces"
+        self.logs: dict[str, str] = {}
+        self.inputs: dict[Variant, Inputs] = {}
+
+    @property
+    def waited_s(self) -> float:
+        return self._turns.waited_s + self._waited_for_room_s
+
+    def activity(self) -> str:
+        """What the case is doing, for a line of progress."""
+        if self._waits_for_room:
+            doing = f"waiting for memory, which {listed(self._runner.admission.others(self._spec.id)[:3])} may take"
+        elif self._turns.waiting:
+            doing = f"waiting for its turn on the device, which {self._runner.turns.holders()} holds"
+        else:
+            doing = "; ".join(dict.fromkeys(filter(None, (worker.doing for worker in self._workers))))
+        return f"{self._spec.id}: {doing or 'starting or stopping its builds'}"
+
+    def has_base(self) -> bool:
+        found = self._base.find(self._ids_in_base, self._spec.suite_file) if self._base else None
+        if found and _built_alike(found[1], self._spec):
+            self._loads[Revision.BASE], self._ids[Revision.BASE] = found[0], found[1].id
+        return Revision.BASE in self._loads
+
+    @property
+    def _has_ranks_on_gpus(self) -> bool:
+        """They cannot take turns with autotuners, for one might wait for a collective that another is kept from."""
+        return self._spec.processes > 1 and self._runner.machine.device != "cpu"
+
+    def admit(self, need: Need) -> None:
+        need = dataclasses.replace(need, alone=need.alone or self._has_ranks_on_gpus)
+        began, self._alone, self._waits_for_room = time.monotonic(), need.alone, True
+        self._runner.admission.enter(self._spec.id, need)
+        self._waited_for_room_s, self._waits_for_room = self._waited_for_room_s + time.monotonic() - began, False
+
+    def working(self) -> AbstractContextManager[None]:
+        return self._turns.working()
+
+    def in_background(self, work: Callable[[], protocol.Built]) -> Future[protocol.Built]:
+        def in_its_turn() -> protocol.Built:
+            try:
+                return work()
+            finally:
+                self._turns.end_work()
+
+        self._turns.begin_work()
+        thread = ThreadPoolExecutor(1)
+        self._building.append(thread.submit(in_its_turn))
+        thread.shutdown(wait=False)
+        return self._building[-1]
+
+    def _worker(self, variant: Variant, name: str) -> Worker:
+        worker = self._workspace.launcher.start(self._loads[variant.revision], name)
+        self._workers.append(worker)
+        if self._stopping:
+            worker.kill()
+        return worker
+
+    def start(self, variant: Variant) -> BuildGroup:
+        if (count := self._spec.processes) == 1:
+            return BuildGroup([self._worker(variant, variant.label)], self.timeout_s)
+        workers = in_parallel(lambda rank: self._worker(variant, f"{variant.label}, rank {rank}"), range(count), count)
+        root, hang_s = Path(self._loads[variant.revision].tree.root), self._workspace.project.config.hang_timeout / 1e6
+        return RankGroup(workers, self.timeout_s, hang_s, root)
+
+    def _compile_threads(self) -> int:
+        # On CUDA a pool of compile processes takes seconds to start, which only an empty cache repays.
+        warm = not self._workspace.options.cold and self._workspace.cache.has("compiled/seen", *self._cache_key)
+        if self._runner.machine.device != "cpu" and (warm or self._compiled_before):
+            return 1
+        compiling = self._spec.processes * (1 if self._alone else self._runner.parallel)
+        return min(_MAX_COMPILE_THREADS, max(1, cores() // compiling))
+
+    def _cold_cache(self, revision: Revision) -> Path:
+        return self._folder / f"cache-{revision.name}"
+
+    def request(self, order: BuildRequest) -> protocol.Prepare:
+        variant, cold = order.build.variant, self._workspace.options.cold
+        backend, ranks = self._process_group, self._spec.ranks
+        if traced := order.build == self._traced:
+            shutil.rmtree(self.trace_dir, ignore_errors=True)
+            self.trace_dir.mkdir()
+        if cold and variant == of_base(COMPILED) and not self._base_is_tuned:
+            self._base_is_tuned = True
+            share_tuning(self._cold_cache(Revision.CHANGE), self._cold_cache(Revision.BASE))
+        return protocol.Prepare(
+            case_id=self._ids[variant.revision],
+            variant=variant,
+            device=self._runner.machine.device,
+            folder=str(self._folder),
+            recorded=order.recorded,
+            readings=order.readings,
+            cache_dir=str(self._cold_cache(variant.revision) if cold else self._workspace.cache.compiled),
+            compile_threads=self._compile_threads(),
+            cold=cold,
+            gpu_lock=None if self._has_ranks_on_gpus else self._runner.turns.gpu_lock,
+            trace_dir=str(self.trace_dir) if traced else None,
+            half_precision=order.half_precision,
+            membership=protocol.Membership(backend=backend, world_size=ranks) if backend and ranks else None,
+        )
+
+    def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
+        if self._base and built.inputs and variant.revision is Revision.BASE:
+            return dataclasses.replace(built, doubt=self._base.doubt(built.inputs))
+        if built.inputs:
+            self.inputs.setdefault(variant, built.inputs)
+        if variant in (EAGER, COMPILED):
+            self.footprint_bytes = max(self.footprint_bytes, built.footprint_bytes)
+        if variant == COMPILED:
+            self._compiled_before = True
+            if not self._workspace.options.cold:
+                self._workspace.cache.mark("compiled/seen", *self._cache_key)
+        return built
+
+    def quiet(self) -> AbstractContextManager[None]:
+        return self._turns.timing()
+
+    def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
+        with self.quiet():
+            watch = Interference(self._runner.machine, self._workspace.launcher.pids(), self._gpus)
+            return take_sample(timers, tolerance, watch)
+
+    def stop(self) -> None:
+        if not all(future.done() for future in self._building):
+            self._stopping = True
+            for worker in list(self._workers):
+                worker.kill()
+            wait(self._building)
+        workers, self._workers, self._building, self._stopping = self._workers, [], [], False
+        for worker in workers:
+            if worker.failed or worker.name not in self.logs:
+                self.logs[worker.name] = worker.log.text()
+        try:
+            # Ending a process is work too, and would disturb another case's timing.
+            with self.working() if workers and not self._workspace.stop.is_set() else nullcontext():
+                in_parallel(Worker.close, workers, len(workers))
+        finally:
+            self._runner.admission.leave(self._spec.id)
+
+    def close(self) -> None:
+        if self.footprint_bytes:
+            self._runner.note_footprint(self._spec.id, self.footprint_bytes)
+        try:
+            self.stop()
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,1 +1,0 @@
-"""What runs inside a worker. The only package that imports torch or user code."""

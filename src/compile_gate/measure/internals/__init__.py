@@ -1,1 +1,0 @@
-"""All use of torch's private API. `compile-gate doctor` proves that it works on the installed version."""

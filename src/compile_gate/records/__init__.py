@@ -1,5 +1,0 @@
-"""The bottom layer: the data that stages exchange, and its files.
-
-Records are frozen dataclasses that pydantic validates wherever they enter the gate. Workers use them without
-importing pydantic, since the user's environment may hold another version of it.
-"""

@@ -1,0 +1,213 @@
+"""Reading files as people save them, with one clear message for what is wrong, and writing them whole."""
+
+import dataclasses
+import functools
+import io
+import json
+import os
+import re
+import secrets
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator
+
+from compile_gate.errors import GateError, UsageError
+from compile_gate.schema.versions import SCHEMA_VERSION
+from compile_gate.text.masking import mask
+from compile_gate.text.wording import suggest
+
+T = TypeVar("T")
+MAX_SMALL_BYTES = 4 * 2**20  # config and baselines, which are a few KiB
+MAX_RESULTS_BYTES = 512 * 2**20  # 10,000 cases take about a tenth of this
+_MAX_KEYS = 10_000
+_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
+_VERSION_KEY = re.compile(rb'"schema_version"\s*:\s*"?([\d.]+)')
+_BEFORE_JSON = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"  # byte order marks and white space
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+_UNKNOWN_CHOICE = ("literal_error", "enum")
+_IF_NEWER = "If a newer compile-gate wrote the file, upgrade. Otherwise correct it or delete it."
+
+
+class NewerSchemaError(UsageError):
+    """A later release wrote the file, or may have. It must not be replaced or removed."""
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            data = b"" if size > limit else file.read(size + 1 if size else limit + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
+    if max(size, len(data)) > limit:
+        raise UsageError(f"{path}: is larger than the limit of {limit // 2**20} MiB. Is it the right file?")
+    return data
+
+
+def decode(data: bytes, name: str, remedy: str) -> str:
+    """The text of a file in UTF-8 or UTF-16, with any line ends."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{name}:{line}: is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
+    if text.startswith("version https://git-lfs"):
+        raise UsageError(f"{name}:1: is a Git LFS pointer, not the file. Run `git lfs pull`, or take it out of LFS.")
+    if "<<<<<<<" in text and (marker := re.search(r"^<{7}", text, re.MULTILINE)):
+        line = text.count("\n", 0, marker.start()) + 1
+        raise UsageError(f"{name}:{line}: has merge-conflict markers. Resolve the conflict. {remedy}")
+    return text
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(pairs) > _MAX_KEYS:
+        raise ValueError(f"an object has more than the limit of {_MAX_KEYS:,} keys")
+    table = dict(pairs)
+    if len(table) != len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the key {key!r} stands twice")
+            seen.add(key)
+    return table
+
+
+def _parse(data: bytes, name: str, remedy: str) -> Any:
+    text = decode(data, name, remedy)
+    try:
+        return json.loads(text, object_pairs_hook=_unique)
+    except json.JSONDecodeError as error:
+        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        problem = "is empty or cut short" if cut else f"is not JSON: {error.msg}"
+        raise UsageError(f"{name}:{error.lineno}:{error.colno}: {problem}. {remedy}") from None
+    except RecursionError:
+        raise UsageError(f"{name}: is nested too deeply. {remedy}") from None
+    except ValueError as error:
+        raise UsageError(f"{name}: {error}. {remedy}") from None
+
+
+def _refuse_later_version(version: str, name: str) -> None:
+    number = re.match(r"\d{1,9}(\.\d+)?", version)
+    if number and float(number[0]) > SCHEMA_VERSION:
+        raise NewerSchemaError(
+            f"{name}: has schema_version {number[0]}, and this compile-gate reads up to {SCHEMA_VERSION}. "
+            "Upgrade compile-gate."
+        )
+
+
+def parse_json(data: bytes, name: str, remedy: str) -> dict[str, Any]:
+    """The contents of a versioned file, not yet validated."""
+    try:
+        tree = _parse(data, name, remedy)
+    except UsageError:
+        # A newer gate's file may have a merge conflict too, or exceed this gate's limits. UTF-16 has the null bytes.
+        for version in _VERSION_KEY.findall(data.replace(b"\0", b"")):
+            _refuse_later_version(version.decode(), name)
+        raise
+    version = tree.get("schema_version") if isinstance(tree, dict) else None
+    _refuse_later_version(str(version), name)
+    if version not in range(1, SCHEMA_VERSION + 1) or isinstance(version, bool):
+        raise UsageError(f"{name}: schema_version: expected 1 to {SCHEMA_VERSION}, found {version!r:.40}. {remedy}")
+    return typing.cast(dict[str, Any], tree)
+
+
+adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
+
+def _failing_fast(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_failing_fast(part) for part in schema]
+    if type(schema) is not dict:
+        return schema
+    copy = {key: part if key in ("default", "metadata") else _failing_fast(part) for key, part in schema.items()}
+    return copy | {"fail_fast": True} if schema.get("type") in _COLLECTIONS else copy
+
+
+def _new_validator(kind: Any) -> TypeAdapter[Any] | SchemaValidator:
+    """For a record it stops at each collection's first bad entry, since an error is far larger than its entry."""
+    if not dataclasses.is_dataclass(kind):
+        return adapter(kind)
+    return SchemaValidator(_failing_fast(adapter(kind).core_schema))
+
+
+_validator: Callable[[Any], TypeAdapter[Any] | SchemaValidator] = functools.cache(_new_validator)
+
+
+def _fields(kind: Any) -> dict[str, Any]:
+    if typing.get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
+        return {name: field.annotation for name, field in kind.model_fields.items()}
+    if dataclasses.is_dataclass(kind):
+        return {field.name: field.type for field in dataclasses.fields(kind)}
+    return next((found for part in typing.get_args(kind) if (found := _fields(part))), {})
+
+
+def validate(kind: type[T], tree: object, name: str, remedy: str = "") -> T:
+    try:
+        return typing.cast(T, _validator(kind).validate_python(tree))
+    except ValidationError as failure:
+        # A misspelt key is also a missing one; the misspelling is the useful half.
+        errors = failure.errors()
+        error = min(errors, key=lambda each: each["type"] not in _UNKNOWN_KEY)
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
+    if error["type"] in _UNKNOWN_KEY:
+        keys = _fields(kind)
+        for part in error["loc"][:-1]:
+            keys = _fields(keys[str(part)]) if part in keys else keys
+        problem = f"unknown key.{suggest(str(error['loc'][-1]), keys)}"
+    elif error["type"] == "value_error":
+        problem = error["msg"].removeprefix("Value error, ") + "."
+    elif error["type"] == "missing":
+        problem = "is missing."
+    else:
+        found = mask(f"{error['input']!r:.1000}")
+        problem = f"{error['msg']}, found {found:.60}."
+    message = f"{name}: {place + ': ' if place else ''}{problem}"
+    has_unknowns = any(each["type"] in (*_UNKNOWN_KEY, *_UNKNOWN_CHOICE) for each in errors)
+    if has_unknowns and "schema_version" in _fields(kind):  # release 1.1 added fields and kept the version
+        raise NewerSchemaError(f"{message} {_IF_NEWER}")
+    raise UsageError(f"{message} {remedy}".rstrip())
+
+
+def refuse_if_newer(path: Path, kind: type[Any]) -> None:
+    """Raise if the file is from a newer gate. Call this before a file is replaced or removed."""
+    if not path.is_file():
+        return
+    data = read_bytes(path, MAX_RESULTS_BYTES)
+    try:
+        if data[:64].lstrip(_BEFORE_JSON).startswith((b"{", b"<<<<<<<")):
+            validate(kind, parse_json(data, str(path), ""), str(path))
+    except NewerSchemaError:
+        raise
+    except UsageError:
+        return  # it is damaged, or not the gate's
+
+
+def dump_json(tree: object) -> str:
+    """Sorted keys, and each list of numbers on one line, so that a diff shows one line for each figure."""
+    text = json.dumps(tree, indent=2, sort_keys=True, allow_nan=False)
+    return re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: "[" + " ".join(numbers[0][1:-1].split()) + "]", text) + "\n"
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Whatever happens, the file holds its old contents or its new ones."""
+    data = text.encode(errors="backslashreplace")
+    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        if path.exists() and not path.is_file() and not path.is_dir():  # /dev/stdout, or a pipe
+            path.write_bytes(data)
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise GateError(f"{path}: cannot be written: {error.strerror}. The file is as it was.") from None

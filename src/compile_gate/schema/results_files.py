@@ -1,0 +1,122 @@
+"""Results files: reading, writing, and merging the shards and runners of one commit."""
+
+import dataclasses
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from compile_gate.errors import UsageError
+from compile_gate.schema.cases import MAX_CASES
+from compile_gate.schema.files import MAX_RESULTS_BYTES, adapter, parse_json, read_bytes, validate
+from compile_gate.schema.results import CaseResult, Failure, Results, verdict_of, worst
+from compile_gate.schema.versions import SCHEMA_VERSION
+from compile_gate.text.masking import masked
+from compile_gate.text.wording import quote
+
+T = TypeVar("T")
+
+
+def read_results(path: Path) -> Results:
+    remedy = "Use a file that `compile-gate check --json` wrote."
+    tree = parse_json(read_bytes(path, MAX_RESULTS_BYTES), str(path), remedy)
+    if isinstance(cases := tree.get("cases"), list) and len(cases) > MAX_CASES:
+        raise UsageError(f"{path}: holds more than the limit of {MAX_CASES:,} cases. Split the run.")
+    return masked(validate(Results, tree, str(path), remedy))
+
+
+def _replaces(later: Results, earlier: Results) -> bool:
+    """Whether it comes from a later attempt at the same job. A job that ended early may not know its runner."""
+    if len(later.uploads) != 1 or len(earlier.uploads) != 1:
+        return False
+    (ours,), (theirs,) = later.uploads, earlier.uploads
+    same_runner = later.runners == earlier.runners or not later.runners or not earlier.runners
+    return ours.job == theirs.job and ours.attempt > theirs.attempt and same_runner
+
+
+def read_all(paths: Sequence[Path]) -> list[Results]:
+    """Each file; a folder stands for the results files below it, as downloaded artifacts lie.
+
+    Of a job that was run again, only the last attempt counts.
+    """
+    files = [found for path in paths for found in (sorted(path.rglob("results*.json")) if path.is_dir() else [path])]
+    if not files:
+        raise UsageError(f"{paths[0]}: holds no results*.json. Did the runs that measure upload their results?")
+    runs = [read_results(file) for file in dict.fromkeys(file.absolute() for file in files)]
+    reruns = [run for run in runs if any(upload.attempt > 1 for upload in run.uploads)]
+    return [run for run in runs if not any(_replaces(later, run) for later in reruns)]
+
+
+def dump_results(results: Results) -> str:
+    tree = adapter(Results).dump_python(masked(results), mode="json")
+    return json.dumps({**tree, "schema_version": SCHEMA_VERSION}, allow_nan=False) + "\n"
+
+
+def _distinct(groups: Iterable[Iterable[T]]) -> tuple[T, ...]:
+    return tuple(dict.fromkeys(item for group in groups for item in group))
+
+
+def mixed_commits(runs: Sequence[Results]) -> str | None:
+    commits = sorted({run.commit or "no commit" for run in runs})
+    if len(commits) == 1:
+        return None
+    return f"The results come from different commits: {', '.join(quote(commit[:12]) for commit in commits)}."
+
+
+def _gaps(runs: Sequence[Results]) -> Iterator[str]:
+    if mixed := mixed_commits(runs):
+        yield f"{mixed} Run all jobs again."
+    shards: dict[tuple[tuple[str, ...], int], set[int]] = defaultdict(set)
+    for run in runs:
+        if run.shard:
+            shards[run.runners, run.shard.count].add(run.shard.index)
+    for (runners, count), seen in shards.items():
+        if absent := [f"{index}/{count}" for index in range(1, count + 1) if index not in seen]:
+            names = ", ".join(absent[:10]) + (", ..." if len(absent) > 10 else "")
+            yield f"Shard {names} of {quote(', '.join(runners))} is missing. Run that job again."
+    if any(not run.complete and not run.errors for run in runs):
+        yield "A run was stopped before it finished."
+
+
+def _settled(case: CaseResult) -> CaseResult:
+    """A stored verdict is never milder than its findings."""
+    verdict = verdict_of(case.findings, case.errors, [case.verdict])
+    return case if verdict == "pass" or verdict == case.verdict else dataclasses.replace(case, verdict=verdict)
+
+
+def merge(runs: Sequence[Results], *, whole: bool = True) -> Results:
+    """One result for several. If `whole`, they must add up to a complete run."""
+    cases: dict[tuple[str, str], CaseResult] = {}
+    for case in (_settled(case) for run in runs for case in run.cases):
+        earlier = cases.setdefault((case.id, case.runner), case)
+        if earlier.verdict == "skip" or worst([earlier.verdict, case.verdict]) != earlier.verdict:
+            cases[case.id, case.runner] = case
+    gaps = [Failure(phase="merge", message=gap) for gap in _gaps(runs)] if whole else []
+    errors = _distinct([*(run.errors for run in runs), gaps])
+    findings = _distinct(run.findings for run in runs)
+    reviews = [run.loosened for run in runs if run.loosened is not None]
+    return dataclasses.replace(
+        runs[0],
+        verdict=verdict_of(findings, errors, [*(run.verdict for run in runs), *(c.verdict for c in cases.values())]),
+        cases=tuple(cases[key] for key in sorted(cases)),
+        findings=findings,
+        errors=errors,
+        notes=_distinct(run.notes for run in runs),
+        runners=_distinct([*(run.runners for run in runs), (runner for _, runner in cases)]),
+        shard=runs[0].shard if len(runs) == 1 else None,
+        complete=all(run.complete for run in runs) and not gaps,
+        loosened=_distinct(reviews) if reviews else None,
+        orphans=_distinct(run.orphans for run in runs),
+        uploads=_distinct(run.uploads for run in runs) if all(run.uploads for run in runs) else (),
+    )
+
+
+def requiring_a_case(results: Results) -> Results:
+    """The results, with an error if no case ran and nothing else says why. Only a shard may hold none."""
+    is_a_shard = results.shard is not None and results.shard.count > 1
+    if is_a_shard or results.errors or not all(case.skip_reason and not case.errors for case in results.cases):
+        return results
+    why = "every one that was selected is skipped here" if results.cases else "the results hold none"
+    error = Failure(phase="run", message=f"No case ran: {why}.", usage=True)
+    return dataclasses.replace(results, errors=(error,), verdict="error")

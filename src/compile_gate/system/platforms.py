@@ -1,0 +1,35 @@
+"""What differs between operating systems."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+
+from compile_gate.errors import GateError
+
+
+def is_posix() -> bool:
+    try:
+        import fcntl  # noqa: F401
+    except ImportError:
+        return False
+    return not sys.platform.startswith("win")
+
+
+def require_posix(command: str) -> None:
+    if not is_posix():
+        raise GateError(
+            f"`{command}` needs Linux or macOS; on Windows, use WSL. `report`, `refresh --from` and `init` work here."
+        )
+
+
+def max_rss_bytes(ru_maxrss: int) -> int:
+    """Convert the peak resident size that `getrusage` gives: macOS counts bytes, and Linux KiB."""
+    return ru_maxrss if sys.platform == "darwin" else ru_maxrss * 2**10
+
+
+def kill_worker(pid: int) -> None:
+    """On Linux, what it started falls to its server, which ends those one by one. Elsewhere its whole group goes."""
+    for send in (os.kill,) if sys.platform == "linux" else (os.killpg, os.kill):  # it may not have a group yet
+        with suppress(OSError):
+            send(pid, signal.SIGKILL)

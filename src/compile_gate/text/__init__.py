@@ -1,0 +1,1 @@
+"""Writes numbers and words for messages, and masks the secrets in them."""

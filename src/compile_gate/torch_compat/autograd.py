@@ -1,0 +1,55 @@
+"""Seeing where a backward is called and what it starts from, whoever runs it."""
+
+import itertools
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+
+from compile_gate.torch_compat import tensors
+from compile_gate.torch_compat.patches import replace
+
+
+def runs_a_backward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+def waiting_stack() -> list[tuple[FrameType, int]]:
+    """On another thread: the main thread's frames from the backward that it is in, outward. Else nothing."""
+    main = threading.main_thread().ident
+    if main is None or main == threading.get_ident():
+        return []
+    stack = traceback.walk_stack(sys._current_frames()[main])
+    return list(itertools.dropwhile(lambda step: not runs_a_backward(step[0]), stack))
+
+
+@contextmanager
+def noting_objectives() -> Iterator[list[tuple[float, float]]]:
+    """For each backward: the number that it differentiates, and the norm of the terms that this number is a sum of."""
+    objectives: list[tuple[float, float]] = []
+    running: list[None] = []
+    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def noted(roots: Any, cotangents: Any, keep_graph: bool, create_graph: bool, *args: Any, **kwargs: Any) -> Any:
+        plain = all(type(each) is torch.Tensor and each.is_floating_point() for each in (*roots, *cotangents))
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        # Checkpointing runs a backward inside a backward.
+        if plain and not running and not create_graph and not capturing:
+            with tensors.unobserved():
+                terms = [root.double() * cotangent for root, cotangent in zip(roots, cotangents, strict=True)]
+                squares = sum(float(each.square().sum()) for each in terms)
+                objectives.append((sum(float(each.sum()) for each in terms), squares**0.5))
+        running.append(None)
+        try:
+            return run(roots, cotangents, keep_graph, create_graph, *args, **kwargs)
+        finally:
+            running.pop()
+
+    with ExitStack() as undo:
+        replace(undo, torch.autograd, "_engine_run_backward", torch.compiler.disable(noted))
+        yield objectives

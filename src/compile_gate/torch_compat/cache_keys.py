@@ -1,0 +1,234 @@
+"""Adding to the keys of torch's graph caches what they leave out: the code that is plugged into the compiler.
+
+torch knows a custom pass only by its `uuid()`, and a custom pattern, lowering or decomposition not at all. An installed
+library's code is known here by its version and its file. A project's own may depend on any state, so its graphs get a
+key that no other build has. Kernels stay cached either way, by their source.
+"""
+
+import contextvars
+import functools
+import hashlib
+import inspect
+import sys
+import sysconfig
+import traceback
+import types
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import codecache, decomposition, graph, lowering, pattern_matcher, virtualized
+from torch._inductor.codegen import common
+
+from compile_gate.schema.inputs import is_installed
+from compile_gate.torch_compat import frames
+from compile_gate.torch_compat.patches import replace
+
+_PROJECT_CODE = "project code"
+_COMPILER = ("torch._inductor", "torch._functorch", "torch._decomp")
+# Generated code, and the loader of packages, which the gate's `sitecustomize` wraps from outside the gate's folder.
+_NOT_THE_COMPILER = ("torch._inductor.runtime.compile_tasks.", "torch._inductor.package")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+# The compiler's modules import functions of these packages, which is no patch. Which modules are loaded depends on
+# whether the last graph came from the cache, so counting them would make keys differ from run to run.
+_DEPENDENCIES = (
+    "torchgen",
+    "functorch",
+    "triton",
+    "sympy",
+    "mpmath",
+    "numpy",
+    "jinja2",
+    "filelock",
+    "typing_extensions",
+)
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_SEQUENCES = (list, tuple, set, frozenset)
+
+
+@functools.cache
+def _origin(file: str) -> str | None:
+    """Return None for torch, Python and the gate, a hash for a library's file, and otherwise `_PROJECT_CODE`."""
+    if frames.in_torch(file) or file.startswith((frames.GATE, "<frozen")):
+        return None
+    if not is_installed(file):
+        return None if file.startswith(_STANDARD_LIBRARY) else _PROJECT_CODE
+    package = Path(file.rpartition("-packages")[2]).parts[1].removesuffix(".py")
+    if package in _DEPENDENCIES:
+        return None
+    version = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")
+    return f"{package} {version} {hashlib.sha256(Path(file).read_bytes()).hexdigest()}"
+
+
+def _file_of(value: object) -> str | None:
+    """Return the file that defines a function, a class, or an object's class."""
+    if type(value) is types.FunctionType:
+        if not value.__code__.co_filename.startswith("<"):
+            return value.__code__.co_filename
+        module = value.__globals__.get("__name__")  # a generated method, such as a dataclass's, or `python -c`
+    else:
+        module = (value if issubclass(type(value), type) else type(value)).__module__
+    if module == "__main__":  # it may have no file
+        return "__main__"
+    file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else None
+
+
+def _held_by(value: Any) -> Iterator[object]:
+    """Yield what a function or a pattern wraps. torch wraps whatever is registered with it several times."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # an empty cell
+                yield cell.cell_contents
+    elif kind is functools.partial:
+        yield from (value.func, *value.args, *value.keywords.values())
+    elif kind is types.MethodType:
+        yield from (value.__func__, value.__self__)
+    elif kind in (staticmethod, classmethod):
+        yield value.__func__
+    elif issubclass(kind, pattern_matcher.PatternEntry):
+        yield from vars(value).values()
+    elif callable(value) and not issubclass(kind, (type, *_OPERATORS)):
+        yield inspect.getattr_static(value, "__wrapped__", None)
+
+
+def _reachable(root: object) -> Iterable[object]:
+    found, waiting = {}, [root]
+    while waiting:
+        value = waiting.pop()
+        if id(value) not in found:
+            found[id(value)] = value
+            waiting.extend(_held_by(value))
+    return found.values()
+
+
+def _name(value: object) -> str:
+    """Name a part of a lowering, so that two of torch's own lowerings can be told apart."""
+    if type(value) is types.FunctionType:
+        return f"{value.__code__.co_name}:{value.__code__.co_firstlineno}"
+    return str(value) if issubclass(type(value), (str, *_OPERATORS)) else ""
+
+
+def _holds_code(setting: object) -> bool:
+    if isinstance(setting, Mapping):
+        return any(map(_holds_code, setting.values()))
+    if isinstance(setting, _SEQUENCES):
+        return any(map(_holds_code, setting))
+    file = _file_of(setting)
+    return callable(setting) or bool(file and _origin(file))
+
+
+def _settings() -> Iterator[object]:
+    """Yield the settings that were assigned or given as `options`. Reading them by name warns of deprecated ones."""
+    configs: list[Any] = [torch._inductor.config, torch._functorch.config]
+    for config in configs:
+        for entry in config._config.values():
+            value = entry.user_override
+            yield value.get() if isinstance(value, contextvars.ContextVar) else value
+    yield list(common.custom_backend_passes.values())
+
+
+def _patterns(value: Any) -> Iterator[object]:
+    """Yield the patterns of a pattern matcher, or of a list or a dict of them."""
+    candidates = [value]
+    if type(value) is list:
+        candidates = value
+    elif type(value) is dict:
+        candidates = list(value.values())
+    for candidate in candidates:
+        if not issubclass(type(candidate), pattern_matcher.PatternMatcherPass):
+            return
+        for entries in candidate.patterns.values():
+            yield from entries
+
+
+def _members_of_the_compiler() -> Iterator[object]:
+    """Yield the functions, classes, methods and patterns in the compiler's modules, any of which may be patched."""
+    for name, module in list(sys.modules.items()):
+        if not name.startswith(_COMPILER) or name.startswith(_NOT_THE_COMPILER):
+            continue
+        for value in list(getattr(module, "__dict__", {}).values()):
+            if not callable(value):
+                yield from _patterns(value)
+                continue
+            yield value
+            if issubclass(type(value), type) and value.__module__ == name:
+                yield from vars(value).values()
+
+
+def _other_extensions() -> Iterator[object]:
+    """Yield code generators, handlers such as `V.choices`, and what a custom backend passed to `compile_fx`."""
+    for generators in common.device_codegens.values():
+        yield from vars(generators).values()
+    yield from map(type, vars(virtualized.threadlocal).values())
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if "inner_compile" in frame.f_code.co_varnames + frame.f_code.co_cellvars:
+            yield frame.f_locals.get("inner_compile")
+
+
+class _Extensions:
+    """Finds what is plugged into the compiler. It looks into each object once, and holds it so that its id stays."""
+
+    def __init__(self) -> None:
+        self.implicit_fallbacks: set[object] = set()
+        self._unique = uuid.uuid4().hex
+        self._origins: dict[int, tuple[object, set[str]]] = {}
+        self._descriptions: dict[tuple[object, int], tuple[object, str]] = {}
+
+    def _origins_of(self, root: object) -> set[str]:
+        if id(root) not in self._origins:
+            code = (value for value in _reachable(root) if callable(value))
+            files = filter(None, map(_file_of, code))
+            self._origins[id(root)] = root, set(filter(None, map(_origin, files)))
+        return self._origins[id(root)][1]
+
+    def _describe(self, operator: object, function: object) -> str:
+        key = (operator, id(function))
+        if key not in self._descriptions:
+            names = sorted(set(map(_name, _reachable(function))))
+            self._descriptions[key] = function, f"{_name(operator)} {names}"
+        return self._descriptions[key][1]
+
+    def key(self, decompositions: Mapping[Any, Any]) -> str:
+        if any(map(_holds_code, _settings())):
+            return self._unique
+        origins: set[str] = set()
+        descriptions = []
+        for table in (lowering.lowerings, decomposition.decompositions, decompositions):
+            for operator, function in list(table.items()):
+                if operator not in self.implicit_fallbacks:
+                    origins |= self._origins_of(function)
+                    descriptions.append(self._describe(operator, function))
+        for member in (*_members_of_the_compiler(), *_other_extensions()):
+            origins |= self._origins_of(member)
+        if _PROJECT_CODE in origins:
+            return self._unique
+        return hashlib.sha256(repr((sorted(origins), sorted(descriptions))).encode()).hexdigest()
+
+
+def cover_extensions(undo: ExitStack) -> None:
+    """Extend the keys of Inductor's and AOTAutograd's graph caches, until `undo` closes."""
+    extensions = _Extensions()
+    details_type: Any = codecache.FxGraphHashDetails  # both caches hash all attributes of one of these
+    create, make_fallback = details_type.__init__, vars(graph)["make_fallback"]
+
+    @functools.wraps(create)
+    def create_with_extensions(details: Any, *args: Any, **kwargs: Any) -> None:
+        create(details, *args, **kwargs)
+        aot_config = getattr(details, "aot_config", None)
+        try:
+            details.gate_extensions = extensions.key(getattr(aot_config, "decompositions", None) or {})
+        except Exception:  # nothing is known then, so no cached graph may be used
+            details.gate_extensions = uuid.uuid4().hex
+
+    def note_implicit_fallback(operator: object, *args: Any, **kwargs: Any) -> Any:
+        """Inductor adds these while it compiles, so a process whose graphs were all cached lacks them."""
+        extensions.implicit_fallbacks.add(operator)
+        return make_fallback(operator, *args, **kwargs)
+
+    replace(undo, details_type, "__init__", create_with_extensions)
+    replace(undo, graph, "make_fallback", note_implicit_fallback)

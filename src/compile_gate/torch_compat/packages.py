@@ -1,0 +1,107 @@
+"""AOTInductor: exporting a program, making a package of it, and watching the packages that anyone loads and runs."""
+
+import functools
+import os
+import re
+import time
+import zipfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._inductor.package
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from compile_gate.declare import Call
+from compile_gate.torch_compat import dynamo, graph_hashes
+from compile_gate.torch_compat.inductor import KERNEL_RANGE
+from compile_gate.torch_compat.patches import replace
+
+_KERNEL_CALL = re.compile(r"^\s+(cpp_\w+)\(", re.MULTILINE)
+
+
+@dataclass
+class LoadedPackage:
+    size_bytes: int
+    seconds: float  # the least of all its loads
+    code: str  # generated C++
+
+    @property
+    def code_hash(self) -> str:
+        return graph_hashes.of_code(self.code)
+
+
+def _generated_code(path: Path) -> str:
+    with zipfile.ZipFile(path) as archive:
+        names = sorted((name for name in archive.namelist() if name.endswith(".cpp")), key=lambda name: name[-10:])
+        return "\n".join(archive.read(name).decode(errors="replace") for name in names)
+
+
+def watch(undo: ExitStack, graphs: dynamo.DynamoWatch) -> dict[Path, LoadedPackage]:
+    """The packages that are loaded from files. Each run of any package counts as that of a graph."""
+    found: dict[Path, LoadedPackage] = {}
+    home: Any = torch._inductor.package
+    load, call = home.load_package, home.AOTICompiledModel.__call__
+
+    @functools.wraps(load)
+    def noted(path: Any, *args: Any, **kwargs: Any) -> Any:
+        began = time.perf_counter()
+        model = load(path, *args, **kwargs)
+        seconds = time.perf_counter() - began
+        if isinstance(path, (str, os.PathLike)) and (file := Path(path)).is_file():
+            loaded = found[file] = found.get(file) or LoadedPackage(file.stat().st_size, seconds, _generated_code(file))
+            loaded.seconds = min(loaded.seconds, seconds)
+            model.gate_kernels = _KERNEL_CALL.findall(loaded.code)
+        return model
+
+    def run(model: Any, *args: Any, **kwargs: Any) -> Any:
+        # The profiler cannot see generated C++ kernels in a package, so they are taken from its source.
+        for name in vars(model).get("gate_kernels", ()) if graphs.profiling else ():
+            with torch._C._profiler._RecordFunctionFast(KERNEL_RANGE + name):
+                pass
+        return call(model, *args, **kwargs)
+
+    replace(undo, home, "load_package", noted)
+    replace(undo, home.AOTICompiledModel, "__call__", graphs.counted(run, None, optimized=True))
+    return found
+
+
+def check_fit(program: ExportedProgram, example: Call, call: Call) -> None:
+    """A package checks nothing, and would read a tensor of another shape or dtype as if it were the example."""
+    kwargs = {name: call.kwargs[name] for name in example.kwargs if name in call.kwargs} | call.kwargs
+    (ours, form), (theirs, expected) = (
+        pytree.tree_flatten_with_path(each) for each in ((call.args, kwargs), (example.args, example.kwargs))
+    )
+    if form != expected:
+        raise ValueError("it has other arguments")
+    for (path, value), (_, model) in zip(ours, theirs, strict=True):
+        if isinstance(value, torch.Tensor) and isinstance(model, torch.Tensor) and value.dtype != model.dtype:
+            raise ValueError(f"{pytree.keystr(path)} is {value.dtype}, and not {model.dtype}")
+    program._check_input_constraints(ours)
+
+
+def settings_for(compile_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's options for a `mode` or `options`. A package has no CUDA graphs."""
+    of_the_mode = torch._inductor.list_mode_options(compile_kwargs.get("mode", "default"))
+    given = {name.replace("-", "_"): value for name, value in compile_kwargs.get("options", {}).items()}
+    return {name: value for name, value in (of_the_mode | given).items() if name != "triton.cudagraphs"}
+
+
+def make(program: ExportedProgram, settings: dict[str, Any], path: Path) -> None:
+    unfinished = path.with_name(f"{os.getpid()}-{path.name}")
+    torch._inductor.aoti_compile_and_package(program, package_path=str(unfinished), inductor_configs=dict(settings))
+    unfinished.replace(path)
+
+
+def load(path: Path) -> Any:
+    return torch._inductor.aoti_load_package(str(path))
+
+
+def share_buffers(model: Any, buffers: Mapping[str, torch.Tensor]) -> None:
+    """Let the package write to these tensors and not to its own copies, so that the gate sees and restores them."""
+    if shared := {name: buffers[name] for name in model.get_constant_fqns() if name in buffers}:
+        model.load_constants(shared, check_full_update=False, user_managed=True)

@@ -1,0 +1,177 @@
+"""Running a workload in a wider dtype, whatever dtypes its code names; and seeing the autocasts inside it."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map, tree_map_only
+
+from compile_gate.torch_compat import higher_order, operators, tensors
+from compile_gate.torch_compat.patches import replace
+
+_NARROW = (torch.float32, torch.bfloat16, torch.float16)
+# Loss scaling and fused optimizers read their counters and flags as float32, whatever the weights are.
+_NEED_FLOAT32_COUNTERS = ("aten::_amp_", "aten::_fused_ada", "aten::_fused_sgd")
+_COUNTERS = {"found_inf", "inv_scale", "grad_scale", "state_steps", "lr"}
+
+
+def _converted(value: Any, sources: Collection[torch.dtype], target: torch.dtype) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(target) if value.dtype in sources else value
+    return target if isinstance(value, torch.dtype) and value in sources else value
+
+
+def _call_in(dtype: torch.dtype, sources: Collection[torch.dtype], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an operator with its arguments converted, but for those that it writes to."""
+    written = {each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write}
+
+    def passed(name: str, value: Any) -> Any:
+        return value if name in written else tree_map(lambda leaf: _converted(leaf, sources, dtype), value)
+
+    positional = [passed(each.name, value) for each, value in zip(func._schema.arguments, args, strict=False)]
+    return func(*positional, **{name: passed(name, value) for name, value in kwargs.items()})
+
+
+def _with_float32_counters(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def narrow(tensor: torch.Tensor) -> torch.Tensor:
+        copies.append((tensor, tensor.float()))
+        return copies[-1][1]
+
+    def passed(name: str, value: Any) -> Any:
+        is_scale = name == "self" and "update_scale" in func._schema.name
+        return tree_map_only(torch.Tensor, narrow, value) if name in _COUNTERS or is_scale else value
+
+    positional = [passed(each.name, value) for each, value in zip(func._schema.arguments, args, strict=False)]
+    result = func(*positional, **{name: passed(name, value) for name, value in kwargs.items()})
+    for original, copy in copies:
+        if not torch.equal(original.float(), copy):
+            original.copy_(copy)
+    return None if result is None else args[0]
+
+
+def _scaled_product(dtype: torch.dtype, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """A product of float8 matrices, whose kernel takes no wide dtype. None unless it is scaled by tensor or by row."""
+    given = dict(zip(operators.argument_names(func.overloadpacket), args, strict=False)) | kwargs
+    left, right, left_scale, right_scale = (given[name] for name in ("self", "mat2", "scale_a", "scale_b"))
+    if left_scale.numel() not in (1, len(left)) or right_scale.numel() not in (1, right.shape[1]):
+        return None
+    product: torch.Tensor = (left.to(dtype) * left_scale.reshape(-1, 1)) @ (
+        right.to(dtype) * right_scale.reshape(1, -1)
+    )
+    return product if given.get("bias") is None else product + given["bias"]
+
+
+class _Widening(higher_order.HigherOrderMode):
+    """Widens each tensor on its way into an operator, and each dtype that the code names."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+        self.narrower = [each for each in _NARROW if each.itemsize < dtype.itemsize]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if higher_order.is_higher_order(func):
+            wide_args = tree_map(lambda leaf: _converted(leaf, self.narrower, self._dtype), args)
+            return self.call_higher_order(func, wide_args, kwargs)
+        if operators.holds_subclass(func, types):
+            return NotImplemented
+        if func.namespace == "c10d":  # they write to their arguments, although their schemas do not say so
+            return func(*args, **kwargs)
+        if func._schema.is_mutable and func._schema.name.startswith(_NEED_FLOAT32_COUNTERS):
+            return _with_float32_counters(func, args, kwargs)
+        if func.is_view and func.overloadpacket is not torch.ops.aten.to:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            # It may write to a tensor that was not widened, which the other arguments must then match.
+            narrow_target = isinstance(args[0], torch.Tensor) and args[0].dtype in self.narrower if args else False
+            return func(*args, **kwargs) if narrow_target else _call_in(self._dtype, self.narrower, func, args, kwargs)
+        if func is torch.ops.aten._scaled_mm.default:
+            product = _scaled_product(self._dtype, func, args, kwargs)
+            if product is not None:
+                return product.to(self._dtype)
+        try:
+            return _call_in(self._dtype, self.narrower, func, args, kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError):
+            # Some kernels, as for experts or for quantized weights, exist only in narrower dtypes.
+            for dtype in self.narrower:
+                with suppress(RuntimeError, ValueError):
+                    result = _call_in(dtype, (self._dtype, *_NARROW), func, args, kwargs)
+                    return tree_map(lambda leaf: _converted(leaf, self.narrower, self._dtype), result)
+            raise
+
+
+def _set_data(tensor: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | None) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = data
+    if tensor.is_leaf and tensor.requires_grad:
+        tensor.grad = grad
+
+
+def _without_tf32(undo: ExitStack) -> None:
+    """torch has two sets of switches for it, and refuses to read the older one once the newer one was used."""
+    backends: Any = torch.backends
+    for older, newer in ((backends.cuda.matmul, backends.cuda.matmul), (backends.cudnn, backends.cudnn.conv)):
+        try:
+            if older.allow_tf32:
+                replace(undo, older, "allow_tf32", False)
+        except RuntimeError:
+            replace(undo, newer, "fp32_precision", "ieee")
+
+
+def _widen_while_tracing(undo: ExitStack, narrower: Collection[torch.dtype], dtype: torch.dtype) -> None:
+    """Widen the dtypes that are named in the functions which a higher-order operator traces.
+
+    The widening mode is off during that trace. `cond` and the loops would refuse a body that returns another dtype.
+    """
+    dispatch = FakeTensorMode.dispatch
+
+    def dispatch_widened(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs and kwargs.get("dtype") in narrower:
+            kwargs = {**kwargs, "dtype": dtype}
+        return dispatch(mode, func, types, args, kwargs or {})
+
+    replace(undo, FakeTensorMode, "dispatch", dispatch_widened)
+
+
+@contextmanager
+def widened(dtype: torch.dtype, in_place: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Widen these tensors in place, and every other for as long as an operator uses it."""
+    mode = _Widening(dtype)
+    with ExitStack() as undo:
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(dtype)
+        if dtype == torch.float32:
+            _without_tf32(undo)
+        for tensor in in_place:
+            if tensor.dtype in mode.narrower and tensors.stored_parts(tensor).keys() == {""}:
+                grad = tensor.grad if tensor.is_leaf else None
+                undo.callback(_set_data, tensor, tensor.data, grad)
+                _set_data(tensor, tensor.data.to(dtype), None if grad is None else grad.to(dtype))
+        _widen_while_tracing(undo, mode.narrower, dtype)
+        undo.enter_context(mode)
+        yield
+
+
+@contextmanager
+def noting_autocasts(dtypes: set[torch.dtype]) -> Iterator[None]:
+    """Add the dtype of each autocast region that is entered. Not for compiled code: Dynamo would trace the hook."""
+    region: Any = torch.autocast
+    enter = region.__enter__
+
+    def noted(self: Any) -> Any:
+        if self._enabled:
+            dtypes.add(self.fast_dtype)
+        return enter(self)
+
+    region.__enter__ = noted
+    try:
+        yield
+    finally:
+        region.__enter__ = enter

@@ -1,0 +1,25 @@
+"""Keeping an eager build eager, and noticing compiled code that runs in it all the same."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+import torch._dynamo
+
+from compile_gate.torch_compat import entry_points
+from compile_gate.torch_compat.patches import replace
+
+
+def force_eager(undo: ExitStack) -> None:
+    """Run eagerly until `undo` closes. The stance is one global, so the user's own `set_stance` is switched off."""
+    undo.enter_context(torch.compiler.set_stance("force_eager"))
+    entry_points.lock_stance(torch._dynamo, functools.partial(replace, undo))
+
+
+def report_compiled_runs(undo: ExitStack, report: Callable[[], None]) -> None:
+    """Call `report` for each run of code that ignores the stance, such as an AOTInductor package."""
+    for name in filter(importlib.util.find_spec, entry_points.IGNORING_THE_STANCE):
+        entry_points.report_compiled_runs(importlib.import_module(name), functools.partial(replace, undo), report)

@@ -1,0 +1,147 @@
+"""Cutting a profiled call into stretches, at every line of model code and of generated code."""
+
+import bisect
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from compile_gate.torch_compat import dynamo, frames, profiler
+from compile_gate.torch_compat.autograd import runs_a_backward
+from compile_gate.torch_compat.patches import replace
+from compile_gate.torch_compat.profiler import Span
+
+T = TypeVar("T")
+_CUT = "compile_gate::cut"
+_MAX_CUTS = 20_000  # each takes some 30 µs. What comes after them is left out.
+_AOT_RUNTIME = f"_aot_autograd{os.sep}runtime_wrappers.py"
+
+
+@dataclass
+class Stretch(Generic[T]):
+    """What the host did between two cuts, and what that launched on the device."""
+
+    label: T
+    host_us: float
+    host: list[Span] = field(default_factory=list)
+    device: list[Span] = field(default_factory=list)
+    allocated_bytes: int = 0
+
+
+def runs_a_graph(frame: FrameType) -> bool:
+    code = frame.f_code
+    is_backward = code.co_name == "backward" and code.co_filename.endswith(_AOT_RUNTIME)
+    return is_backward or (code.co_name == "run" and code.co_filename == dynamo.__file__)
+
+
+def enters_dynamo(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper"
+
+
+class Cutter(Generic[T]):
+    """`label` says what runs from a frame onward. Its own time lies in the cuts, and so in no stretch."""
+
+    def __init__(self, label: Callable[[FrameType], T], generated: Collection[str]) -> None:
+        self._label, self._labels = label, list[T | None]()
+        self._cut = torch.compiler.disable(self._make_cut)
+        # The cache is outermost, since this is asked at every call of any function, within a stretch.
+        self._has_lines = functools.cache(
+            torch.compiler.disable(lambda file: frames.is_model_code(file) or Path(file).stem in generated)
+        )
+        for hook in (Cutter._on_call, Cutter._on_line, runs_a_graph, runs_a_backward):
+            dynamo.never_compile(hook)
+
+    def _make_cut(self, frame: FrameType | None) -> None:
+        if len(self._labels) <= _MAX_CUTS:
+            with torch._C._profiler._RecordFunctionFast(_CUT):
+                self._labels.append(self._label(frame) if frame and len(self._labels) < _MAX_CUTS else None)
+
+    def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
+        self._cut(frame.f_back if event == "return" else frame)
+        return self._on_line
+
+    def _on_call(self, frame: FrameType, *_: Any) -> Any:
+        if len(self._labels) > _MAX_CUTS:
+            return None
+        if frame.f_code.co_name == "_call_impl" or runs_a_graph(frame) or runs_a_backward(frame):
+            frame.f_trace_lines = False
+            self._cut(frame)
+            return self._on_line
+        return self._on_line if self._has_lines(frame.f_code.co_filename) else None
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        before = sys.gettrace()
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+
+    @contextmanager
+    def cutting(self) -> Iterator[None]:
+        """Around one call. On a GPU, compiled backwards run on a thread of autograd's own."""
+        owner: Any = torch.autograd.function.BackwardCFunction
+        apply, home = owner.apply, threading.current_thread()
+
+        def apply_traced(*args: Any) -> Any:
+            with ExitStack() as stack:
+                if threading.current_thread() is not home:
+                    stack.enter_context(self._tracing())
+                return apply(*args)
+
+        dynamo.never_compile(apply_traced)
+        with ExitStack() as undo:
+            undo.callback(self._cut, None)
+            replace(undo, owner, "apply", apply_traced)
+            undo.enter_context(self._tracing())
+            yield
+
+    def record(self, run: Callable[[], object], cuda: bool) -> list[Stretch[T]]:
+        """Profile `run`, which makes each call within `cutting`."""
+        self._labels.clear()
+        with torch.autograd.profiler.profile(
+            use_device="cuda" if cuda else None, use_kineto=True, profile_memory=True
+        ) as session:
+            run()
+        results: Any = session.kineto_results
+        events, on_host = results.events(), torch._C._autograd.DeviceType.CPU
+        host = [event for event in events if event.device_type() == on_host or event.name() == "[memory]"]
+        cuts = sorted((event.start_ns(), event.end_ns()) for event in host if event.name() == _CUT)
+        begins, ends = [end for _, end in cuts], [start for start, _ in cuts[1:]]
+        found = {
+            index: Stretch(label, (end - begin) / 1e3)
+            for index, (label, begin, end) in enumerate(zip(self._labels[:-1], begins, ends, strict=False))
+            if label is not None
+        }
+        launched_in = {}
+        for event in host:
+            index, name = bisect.bisect(begins, event.start_ns()) - 1, event.name()
+            if index not in found or name == _CUT:
+                continue
+            if name == "[memory]":
+                found[index].allocated_bytes += max(0, event.nbytes()) * ((event.device_type() != on_host) == cuda)
+            elif profiler.is_api_call(name):
+                launched_in[event.correlation_id()] = found[index]
+            elif event.end_ns() <= ends[index]:
+                found[index].host.append(Span(name, event.start_ns(), event.end_ns()))
+        for event in events if cuda else ():
+            stretch = launched_in.get(event.correlation_id())
+            if (
+                stretch
+                and event.device_type() != on_host
+                and event.name() != "[memory]"
+                and profiler.is_device_work(event)
+            ):
+                stretch.device.append(Span(event.name(), event.start_ns(), event.end_ns()))
+        for stretch in found.values():
+            stretch.host = profiler.nest(stretch.host)
+        return list(found.values())

@@ -1,0 +1,187 @@
+"""The baseline that a measurement makes. What has not moved beyond its noise stays as it is, byte for byte."""
+
+import dataclasses
+import math
+from typing import Any
+
+from compile_gate.checks.shared import distances
+from compile_gate.checks.shared.autotuning import same_graph_autotuned
+from compile_gate.checks.shared.known_events import unmatched
+from compile_gate.checks.timing import statistics
+from compile_gate.checks.timing.stored import StoredTimes, noise_of
+from compile_gate.config.checks import CHECKS, needed_fields
+from compile_gate.schema.baselines import facts_of
+from compile_gate.schema.measurement import (
+    BaselineData,
+    Event,
+    Flops,
+    HostWork,
+    Measurement,
+    Shapes,
+    by_rank,
+    differences,
+    of_ranks,
+)
+from compile_gate.schema.results import CaseResult
+from compile_gate.text.quantities import show
+from compile_gate.verdict import growth
+from compile_gate.verdict.check_statuses import lost_checks
+from compile_gate.verdict.steps import headlines
+
+# Each section of a baseline, and the check whose figures it holds. `speedup` reads the times of `latency`.
+_OWNERS = {
+    field: check
+    for check in reversed(CHECKS)
+    for field in needed_fields(check)
+    if field in BaselineData.__annotations__
+}
+_SECTIONS = [name for name in _OWNERS if name != "timing"]
+
+
+def _stored_events(events: tuple[Event, ...]) -> tuple[Event, ...]:
+    """Without line numbers and wording, which would change the file for nothing."""
+    return tuple(
+        dataclasses.replace(event, line=None, details=(), when=None, on_break_result=False) for event in events
+    )
+
+
+def _stored(section: Any) -> Any:
+    if isinstance(section, tuple):
+        return _stored_events(section)
+    if isinstance(section, Shapes):
+        return dataclasses.replace(
+            section, specialised=tuple(Event(kind=each.kind, operation=each.operation) for each in section.specialised)
+        )
+    if isinstance(section, Flops):
+        return dataclasses.replace(section, heaviest=())
+    if isinstance(section, HostWork):
+        return dataclasses.replace(section, busiest=())
+    if hasattr(section, "events"):
+        return dataclasses.replace(section, events=_stored_events(section.events))
+    return section
+
+
+def _same(name: str, old: Any, new: Any) -> bool:
+    if isinstance(new, tuple):
+        rates = [sorted(-1 if event.per_call is None else event.per_call for event in events) for events in (old, new)]
+        return unmatched(new, old) == ([], []) and rates[0] == rates[1]
+    if name == "cudagraphs":
+        return old.replays_per_call == new.replays_per_call and _same("", old.events, new.events)
+    if name == "collectives":
+        return old.size_bytes == new.size_bytes and _same("", old.events, new.events)
+    if name == "compile_cost":
+        time_moved = new.cold and not (old.cold and 2 / 3 < (new.time_s + 1) / (old.time_s + 1) < 3 / 2)
+        load_moved = not 2 / 3 < ((new.load_s or 0) + 0.1) / ((old.load_s or 0) + 0.1) < 3 / 2
+        size_moved = not math.isclose(new.package_bytes or 0, old.package_bytes or 0, rel_tol=0.005)  # it holds paths
+        kept = {name: getattr(old, name) for name in ("time_s", "cold", "code_hash", "load_s", "package_bytes")}
+        return not (time_moved or load_moved or size_moved) and dataclasses.replace(new, **kept) == old
+    return bool(old == new)
+
+
+def _times_moved(comparison: StoredTimes) -> bool:
+    new, old = comparison.timings
+    if old.subject.stages_us.keys() != new.subject.stages_us.keys() or (old.disturbances and not new.disturbances):
+        return True
+    if (new.control_us and not old.control_us) or (new.subject.device_us and not old.subject.device_us):
+        return True
+    pairs = [(new.subject.typical_us, old.subject.typical_us)]
+    pairs += [(times, old.subject.stages_us[name]) for name, times in new.subject.stages_us.items()]
+    estimates = [comparison.estimate(now, before, 0.0) for now, before in pairs]
+    if new.speedups and old.speedups:
+        estimates.append(statistics.against_stored(new.speedups, old.speedups, noise_of(comparison.now)))
+    if new.subject.device_us:
+        estimates.append(statistics.against_stored(new.subject.device_us, old.subject.device_us, statistics.KERNELS))
+    # A verdict needs more than three standard errors, so whatever `check` would fail is recorded.
+    return any(abs(estimate.mean) > 3 * estimate.error() for estimate in estimates)
+
+
+def _only_checks(measurement: Measurement, checks: frozenset[str]) -> Measurement:
+    """Without the figures of other checks, which may have been measured along the way."""
+    others: dict[str, Any] = {name: None for name, check in _OWNERS.items() if check not in checks}
+    return dataclasses.replace(measurement, **others)
+
+
+def _without_lost_sections(
+    old: BaselineData, new: BaselineData, refreshed: frozenset[str]
+) -> tuple[BaselineData, BaselineData]:
+    """The figures of checks that no longer apply go. The case's definition follows when all have gone."""
+    checks = lost_checks(new, old)
+    lost = {name: check for name, check in _OWNERS.items() if check in checks}
+    if not refreshed.issuperset(lost.values()):
+        return old, dataclasses.replace(new, definition=old.definition)
+    gone: dict[str, Any] = dict.fromkeys(lost)
+    return dataclasses.replace(old, **gone), new
+
+
+def _of_one_rank(case: CaseResult, old: BaselineData | None, checks: frozenset[str]) -> BaselineData:
+    assert case.measurement
+    checks -= {account.check for account in case.checks if account.left_out_by == "flag"}
+    new = facts_of(_only_checks(case.measurement, checks))
+    new = dataclasses.replace(new, distances=distances.to_store(new.distances, old.distances if old else {}, checks))
+    if old:
+        old, new = _without_lost_sections(old, new, checks)
+    timing = new.timing and dataclasses.replace(new.timing, base=None, base_ratios=())
+    sections = {name: _stored(getattr(new, name)) for name in _SECTIONS}
+    shares = growth.to_store(new.shares, timed=bool(timing)) if new.shares else None
+    if old is None:
+        return dataclasses.replace(new, timing=timing, shares=shares, **sections)
+    flagged = {finding.check for finding in case.findings if finding.acceptable and finding.severity != "info"}
+    # These may not repeat exactly. If they passed against the old figures, those stay.
+    noisy = {
+        "custom",
+        "outputs",
+        "host_work",
+        *(("kernels", "memory") if same_graph_autotuned(new, old) or "command" in new.definition else ()),
+    } - flagged
+    noisy -= {figure.check for figure in case.figures if figure.status != "unchanged"}
+    noisy = {name for name in noisy if case.reference and getattr(case.reference, name) == getattr(old, name)}
+    if new.outputs and old.outputs and [s.path for s in new.outputs.sketches] != [s.path for s in old.outputs.sketches]:
+        noisy.discard("outputs")
+    reworded = old.environment.torch != new.environment.torch
+    for name, section in sections.items():
+        before = getattr(old, name)
+        if section is None or (
+            before is not None and (name in noisy or (not reworded and _same(name, before, section)))
+        ):
+            sections[name] = before
+    other_hardware = old.environment.hardware() != new.environment.hardware()
+    changed = old.definition != new.definition or any(sections[name] != getattr(old, name) for name in _SECTIONS)
+    environment = new.environment
+    if timing is None:
+        timing = old.timing
+        if timing and other_hardware:  # the times that are kept stay labelled with the machine that gave them
+            kept = old.environment
+            environment = dataclasses.replace(environment, device=kept.device, cpu=kept.cpu, threads=kept.threads)
+    elif old.timing and not other_hardware:
+        due = changed or old.environment != environment or flagged & {"latency", "speedup"}
+        if timing.processes < 2 or not (due or _times_moved(StoredTimes(case.measurement, old))):
+            timing = old.timing
+    if timing is not old.timing:  # new times go with the compile that gave them
+        sections |= {name: section for name in ("kernels", "memory") if (section := getattr(new, name))}
+        if (cost := sections["compile_cost"]) and new.compile_cost:
+            sections["compile_cost"] = dataclasses.replace(cost, code_hash=new.compile_cost.code_hash)
+    # Shares never repeat exactly, so they are replaced only along with a figure that they divide.
+    moved = timing is not old.timing or (sections["kernels"], sections["memory"]) != (old.kernels, old.memory)
+    if not shares or (old.shares and not moved) or checks.isdisjoint({"latency", "kernels", "memory"}):
+        shares, new = old.shares, dataclasses.replace(new, share_lines=old.share_lines)
+    return dataclasses.replace(new, environment=environment, timing=timing, shares=shares, **sections)
+
+
+def accepted(case: CaseResult, old: BaselineData | None, checks: frozenset[str] = frozenset(CHECKS)) -> BaselineData:
+    """The old baseline with what moved in the figures of `checks` replaced. What was not measured is kept."""
+    assert case.measurement
+    stored, compared = (dict(enumerate(by_rank(each) if each else ())) for each in (old, case.reference))
+    ranks = []
+    for rank, now in enumerate(by_rank(case.measurement)):
+        now = dataclasses.replace(now, shares=None, share_lines="") if rank else now
+        own = dataclasses.replace(case, measurement=now, reference=compared.get(rank))
+        ranks.append(_of_one_rank(own, stored.get(rank), checks))
+    return of_ranks(ranks)
+
+
+def what_moved(old: BaselineData, new: BaselineData) -> list[str]:
+    before, now = ({each.name: show(each.value, each.unit) for each in headlines(facts)} for facts in (old, new))
+    before |= old.definition | old.environment.software() | old.environment.hardware()
+    now |= new.definition | new.environment.software() | new.environment.hardware()
+    moved = differences(before, now) + (["outputs"] if old.outputs and old.outputs != new.outputs else [])
+    return moved or ["details, with the same totals"]

@@ -1,0 +1,106 @@
+"""What `explain` says to fix, the most costly first."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from compile_gate.checks import graph_breaks
+from compile_gate.schema.measurement import Anatomy, Event, Measurement
+from compile_gate.schema.results import RIGHT, CaseResult, Finding, verdict_of
+from compile_gate.text.quantities import show
+from compile_gate.text.wording import plural, quote
+
+_WORTH_SAYING = 0.1  # of a call's time
+_LAUNCH_BOUND = 0.7  # the GPU is busy for less than this share of a call
+_PRODUCTS = ("gemm", "nvjet", "cutlass", "conv", "xmma")  # in the names of cuBLAS's and cuDNN's kernels
+
+
+def _at(event: Event, check: str, message: str, fix: str, *more: str) -> Finding:
+    details = (*event.details, *more)
+    return Finding(
+        check=check,
+        severity="warn",
+        message=message,
+        location=event.location,
+        code=event.code,
+        details=details,
+        fix=fix,
+    )
+
+
+def _breaks(anatomy: Anatomy) -> Iterator[Finding]:
+    for cost in sorted(anatomy.breaks, key=lambda each: (-each.eager_time, -(each.event.per_call or each.met))):
+        if (event := cost.event).by_design:
+            continue
+        message = (
+            f"A graph break leaves {show(cost.eager_time, '%')} of the time eager, and is met "
+            f"{plural(event.per_call or 0, 'time')} in a call: {graph_breaks.name_of(event)}."
+        )
+        if anatomy.compiled_time is None:
+            met = f", met {plural(cost.met, 'time')}" if cost.met else ""
+            message = f"A graph break{met}: {graph_breaks.name_of(event)}."
+        page = [f"torch's page on this kind: {cost.page}"] if cost.page else []
+        yield _at(event, "graph_breaks", message, graph_breaks.fix_for(event), *page)
+
+
+def _events(now: Measurement) -> Iterator[Finding]:
+    for event in now.recompiles or ():
+        fix = "Pad or bucket the shapes, or mark them dynamic." if event.kind == "shape" else ""
+        fix = fix or ("Pass the value as a tensor." if event.kind == "value" else "Keep it the same in every call.")
+        yield _at(event, "recompiles", f"It compiles again, {plural(event.count, 'time')}.", fix)
+    for event in now.cudagraphs.events if now.cudagraphs else ():
+        yield _at(event, "cudagraphs", f"A {event.kind} of a CUDA graph: {quote(event.operation)}.", "")
+    for event in now.host_syncs or ():
+        message = f"The host waits for the GPU, {plural(event.count, 'time')} in a call."
+        yield _at(event, "host_syncs", message, "Keep the value on the GPU, or read it less often.")
+
+
+def _uncompiled(anatomy: Anatomy) -> Iterator[Finding]:
+    """Eager time that no break accounts for."""
+    if anatomy.compiled_time is None:
+        return
+    rest = 1 - anatomy.compiled_time - sum(each.eager_time for each in anatomy.breaks)
+    top = next((share for share in anatomy.shares if not share.compiled and any(share.source.identity)), None)
+    if rest > _WORTH_SAYING and top and top.time > _WORTH_SAYING / 2:
+        yield Finding(
+            check="fallback",
+            severity="warn",
+            message=f"{show(rest, '%')} of the time is spent outside graphs, and not because of a break.",
+            location=top.source.location,
+            code=top.source.code,
+            details=(f"The most is in {top.source}: {show(top.time, '%')}.",),
+            fix="Compile that too. If it is the cost of entering a graph, compile more at once.",
+        )
+
+
+def _mode(now: Measurement) -> str:
+    if not now.timing or not now.compile_cost:
+        return ""
+    times = now.timing.subject
+    if not times.busy_us:
+        return "On a CPU, `reduce-overhead` does nothing, and `max-autotune` helps only with frozen weights."
+    busy = times.busy_us / times.latency_us
+    products = sum(us for name, us in times.kernels_us.items() if any(sign in name.lower() for sign in _PRODUCTS))
+    if busy < _LAUNCH_BOUND and not (now.cudagraphs and now.cudagraphs.replays_per_call):
+        first = ", once the breaks and syncs are gone" if now.graph_breaks or now.host_syncs else ""
+        return f'The GPU is busy for {show(busy, "%")} of a call. Try `mode="reduce-overhead"`{first}.'
+    if (share := products / times.busy_us) > 0.5 and not now.compile_cost.autotuned:
+        return f'Products and convolutions take {show(share, "%")} of the GPU\'s time. Try `mode="max-autotune"`.'
+    return "Another mode is not likely to help."
+
+
+def _ranked(result: CaseResult) -> tuple[Finding, ...]:
+    """A wrong result comes before any cost. Findings that only say that something is new are left out."""
+    now = result.measurement
+    kept = [each for each in result.findings if each.severity != "info" and not each.acceptable]
+    urgent = [each for each in kept if each.severity == "fail" and each.check in (*RIGHT, "fallback")]
+    others = [each for each in kept if each not in urgent and each.check not in ("graph_breaks", "latency")]
+    if now is None or now.anatomy is None:
+        return (*urgent, *others)
+    mode = [Finding(check="speedup", severity="info", message=text) for text in [_mode(now)] if text]
+    return (*urgent, *_breaks(now.anatomy), *_events(now), *_uncompiled(now.anatomy), *others, *mode)
+
+
+def explained(result: CaseResult) -> CaseResult:
+    findings = _ranked(result)
+    verdict = result.verdict if result.verdict == "skip" else verdict_of(findings, result.errors)
+    return dataclasses.replace(result, findings=findings, verdict=verdict)

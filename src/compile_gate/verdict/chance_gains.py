@@ -1,0 +1,51 @@
+"""A gain that came from luckier tuning or a faster machine is no improvement, and pays for nothing."""
+
+import dataclasses
+import math
+
+from compile_gate.checks.shared import autotuning, waivers
+from compile_gate.checks.shared.context import CheckContext
+from compile_gate.checks.timing.stored import StoredTimes
+from compile_gate.schema.measurement import BaselineData
+from compile_gate.schema.results import Figure
+from compile_gate.schema.timing import DEVICE_TIME
+
+
+def _nothing_else_changed(now: BaselineData, before: BaselineData) -> bool:
+    """As far as the case's definition, the installed software and the host's calls show."""
+    ours, theirs = now.host_work, before.host_work
+    no_fewer_calls = bool(ours and theirs and ours.per_call >= 0.99 * theirs.per_call)
+    same_software = now.environment.software() == before.environment.software()
+    return no_fewer_calls and same_software and now.definition == before.definition
+
+
+def _machine_explains(times: StoredTimes, gain: float) -> float:
+    """The log of the gain in wall time that a slower machine in the baseline's run can explain."""
+    if times.eager_change is not None and -times.eager_change < gain / 2:
+        return 0.0
+    if times.timings[1].disturbances:
+        return math.log(waivers.DISTURBANCE.bound)
+    return max(0.0, -times.cpu_change(min, max))
+
+
+def _is_lucky(figure: Figure, context: CheckContext) -> bool:
+    now, before = context.now, context.before
+    if not (before and figure.baseline and figure.now):
+        return False
+    if figure.check not in ("latency", "kernels", "memory") or figure.basis == "paired":
+        return False
+    gain, limit = math.log(figure.baseline / figure.now), math.log1p(context.rules.latency.tolerance)
+    is_wall_time = figure.check == "latency" and figure.name != DEVICE_TIME
+    if is_wall_time and gain <= _machine_explains(StoredTimes(now, before), gain):
+        return True
+    if not _nothing_else_changed(now, before):
+        return False
+    # The gain is luck if tuning would explain the same change as a slowdown, from this run back to the baseline.
+    if figure.check == "latency":
+        return autotuning.tuning_explains(before, now, gain, limit, figure.now)
+    return autotuning.other_kernels_explain(before, now, gain, limit)
+
+
+def discounted(figure: Figure, context: CheckContext) -> Figure:
+    is_luck = figure.status == "better" and _is_lucky(figure, context)
+    return dataclasses.replace(figure, status="unchanged") if is_luck else figure

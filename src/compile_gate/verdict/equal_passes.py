@@ -1,0 +1,45 @@
+"""Figures count only if the passes that gave them did the work of the first pass."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from compile_gate.config.checks import CHECKS, TIMED
+from compile_gate.schema.measurement import GraphRuns, Measurement, Missing
+from compile_gate.text.wording import plural
+
+# Every pass gives these the same answer, or they are read from the first passes.
+_INDEPENDENT_OF_LATER_PASSES = ("values", "custom", "outputs")
+_FIX = "The workload keeps state that the gate cannot restore. Put it back in `reset=`."
+
+
+def _replayed_fields(check: str) -> list[str]:
+    """The check's figures that come from the counted or the timed passes."""
+    return [
+        figures.field
+        for figures in CHECKS[check].figures
+        if not figures.optional
+        and figures.field not in _INDEPENDENT_OF_LATER_PASSES
+        and (check in TIMED or (figures.source or "").startswith("probes."))
+    ]
+
+
+def _reason(runs: GraphRuns) -> str:
+    later = f"{min(runs.later):g}" + (f" to {max(runs.later):g}" if len(runs.later) > 1 else "")
+    return f"the first pass ran {plural(runs.first, 'compiled graph')}, and the counted and timed passes {later}"
+
+
+def without_other_work(now: Measurement, checks: Iterable[str]) -> Measurement:
+    """The measurement without figures that unequal passes gave, and with the reason for each check that lost them."""
+    runs = now.graph_runs
+    if runs is None or not runs.later or now.unsettled or now.fallbacks:  # those findings explain unequal passes
+        return now
+    idle = runs.first > 0 and not min(runs.later)
+    uneven = len(runs.later) > 1 and not runs.random
+    if not idle and not uneven and (runs.rebuilt or runs.random or runs.later == (runs.first,)):
+        return now
+    affected = {check: fields for check in checks if (fields := _replayed_fields(check))}
+    missing = [Missing(check=check, reason=_reason(runs), fix=_FIX) for check in affected]
+    # Passes that agree with each other, as after work that is done only once, still give figures that repeat.
+    void: dict[str, Any] = {field: None for fields in affected.values() for field in fields if idle or uneven}
+    return dataclasses.replace(now, missing=(*now.missing, *missing), **void)

@@ -1,0 +1,73 @@
+"""Where a case got slower, or gained kernels or memory: the sources whose share grew most."""
+
+import dataclasses
+import itertools
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from compile_gate.schema.measurement import BaselineData
+from compile_gate.schema.results import Figure
+from compile_gate.schema.sources import SHARE_FIELDS, Growth, Share, ShareOf, largest
+
+STORED = 6  # sources for each figure. A baseline stays short, and any other source was smaller than these.
+_SHOWN = 3
+# From run to run, shares of time move by nearly this much: on a shared CPU, and on a GPU with a baseline's rounding.
+_CPU_NOISE, _GPU_NOISE = 0.04, 0.015
+
+
+def to_store(shares: Sequence[Share], *, timed: bool) -> tuple[Share, ...]:
+    """Without line numbers, and with no more digits than mean something."""
+
+    def stored(share: Share) -> Share:
+        source = dataclasses.replace(share.source, line=None, inside=share.source.inside.rpartition(":")[0])
+        return dataclasses.replace(share, source=source, time=round(share.time, 2) * timed)
+
+    return largest(list(map(stored, shares)), STORED)
+
+
+def _hash(code: str) -> str:
+    return f"{zlib.crc32(code.encode(errors='replace')) & 0xFFFF:04x}"
+
+
+def line_hashes(shares: Sequence[Share] | None) -> str:
+    """By these, a later run tells a new line from one whose share was too small to be stored."""
+    return " ".join(sorted({_hash(share.source.identity[1]) for share in shares or ()}))
+
+
+def _totals(shares: Sequence[Share], of: ShareOf) -> Counter[tuple[str, str]]:
+    totals: Counter[tuple[str, str]] = Counter()
+    for share in shares:
+        totals[share.source.identity] += getattr(share, SHARE_FIELDS[of])
+    return totals
+
+
+def _grown(
+    now: Sequence[Share], before: Sequence[Share], lines: str, of: ShareOf, time_noise: float
+) -> Iterator[Growth]:
+    """`lines` holds the `line_hashes` from before, and is empty if those are not known."""
+    ours, theirs = _totals(now, of), _totals(before, of)
+    if not any(theirs.values()):
+        return
+    theirs.update({key: 0 for key in ours if lines and _hash(key[1]) not in lines})
+    ranked = sorted((getattr(share, SHARE_FIELDS[of]) for share in before), reverse=True)
+    at_most = ranked[STORED - 1] if len(ranked) >= STORED else 0
+    rises = {key: value - theirs.get(key, at_most) for key, value in ours.items() if any(key)}
+    least = max(max(rises.values(), default=0) / 4, time_noise if of == "time" else 0)
+    sources = {share.source.identity: share.source for share in now}
+    for key in sorted((key for key, rise in rises.items() if rise > least), key=lambda key: -rises[key])[:_SHOWN]:
+        is_bound = key not in theirs and bool(at_most)
+        yield Growth(figure=of, source=sources[key], now=ours[key], before=theirs.get(key, at_most), at_most=is_bound)
+
+
+def where(now: BaselineData, before: BaselineData | None, figures: Sequence[Figure]) -> tuple[Growth, ...]:
+    """Shares do not depend on the machine's speed, so time is placed also where only another figure proves the cost."""
+    if not (now.shares and before and before.shares):
+        return ()
+    worse = {figure.check for figure in figures if figure.status == "worse"}
+    is_slower = not worse.isdisjoint({"latency", "kernels", "flops", "memory"}) and bool(now.timing)
+    is_slower |= any(figure.check == "latency" and figure.status == "inconclusive" for figure in figures)
+    wanted: dict[ShareOf, bool] = {"time": is_slower, "kernels": "kernels" in worse, "memory": "memory" in worse}
+    noise = _GPU_NOISE if now.environment.cuda else _CPU_NOISE
+    grown = (_grown(now.shares, before.shares, before.share_lines, of, noise) for of, rose in wanted.items() if rose)
+    return tuple(itertools.chain.from_iterable(grown))

@@ -1,0 +1,52 @@
+"""A rule that names a metric or a stage must find it in one of its cases. If not, it gates nothing, in silence."""
+
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass
+
+from compile_gate.config.checks import Rules
+from compile_gate.config.settings import Config
+from compile_gate.schema.measurement import About, BaselineData
+from compile_gate.text.wording import suggest
+
+
+@dataclass(frozen=True)
+class Declared:
+    """The names that one case has, by the check whose rule can refer to them."""
+
+    custom: frozenset[str]
+    latency: frozenset[str]
+
+    @classmethod
+    def of(cls, about: About | None, baseline: BaselineData | None) -> "Declared | None":
+        """From this run and from the baseline, where a name that has just vanished is its own finding."""
+        if about is None and (baseline is None or baseline.custom is None or baseline.timing is None):
+            return None
+        metrics, stages = (set(about.metrics), set(about.stages)) if about else (set(), set())
+        if baseline:
+            metrics |= (baseline.custom or {}).keys()
+            stages |= baseline.timing.subject.stages_us.keys() if baseline.timing else set()
+        return cls(frozenset(metrics), frozenset(stages))
+
+
+def _unbound(place: str, rules: Rules, cases: list[Declared | None], checks: Set[str]) -> Iterator[str]:
+    if not cases or None in cases:  # a case that was not measured here may have the name
+        return
+    for check, key, noun, names in (
+        ("custom", "metrics", "metric", rules.custom.metrics),
+        ("latency", "max_stage", "stage", rules.latency.max_stage),
+    ):
+        known = sorted({name for case in cases for name in getattr(case, check)})
+        for name in names if check in checks else ():
+            if name not in known:
+                problem = f"none of its cases has such a {noun}. Correct or remove it."
+                yield f"{place}.{check}.{key}.{name}: {problem}{suggest(name, known)}"
+
+
+def unbound_rules(
+    config: Config, runner: str, declared: Mapping[str, Declared | None], checks: Set[str]
+) -> Iterator[str]:
+    """A message for each such rule. `declared` has an entry for every case of the project."""
+    yield from _unbound("rules", config.rules, list(declared.values()), checks)
+    for number, override in enumerate(config.overrides):
+        cases = [declared[case_id] for case_id in override.cases_among(list(declared), runner)]
+        yield from _unbound(f"overrides[{number}]", override, cases, checks)

@@ -1,0 +1,69 @@
+"""Whose fault an exception is: the workload's, the machine's, or the gate's own."""
+
+import traceback
+
+from compile_gate.declare import DeclarationError, Skipped
+from compile_gate.errors import GateError
+from compile_gate.schema.protocol import WorkerFailure, WorkerFailureKind
+from compile_gate.torch_compat import frames
+from compile_gate.worker.workload.driver import ExportError, WorkloadError
+
+_MACHINE_FAULTS = {
+    "InvalidCxxCompiler": "No working C++ compiler was found, and Inductor needs one. Install g++, or set CXX.",
+    "TritonMissing": "Triton is missing, and Inductor needs it on CUDA. Install the version that torch asks for.",
+    "GPUTooOldForTriton": "This GPU is too old for Triton, which Inductor needs on CUDA.",
+    "Failed to find C compiler": "No C compiler was found, and Triton needs one. Install gcc, or set CC.",
+    "Python.h: No such file": "Python's headers are missing, and Inductor needs them. Install python3-dev.",
+    "device-side assert": "A device-side assert was triggered.",
+    "No space left on device": "The disk is full. Free some space, or point TMPDIR and COMPILE_GATE_CACHE elsewhere.",
+}
+_OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError", "out of memory", "can't allocate memory", "ALLOC_FAILED")
+
+
+def cause_of(error: BaseException) -> BaseException:
+    return error.__cause__ if isinstance(error, WorkloadError) and error.__cause__ else error
+
+
+def _text(error: BaseException) -> str:
+    return f"{type(cause_of(error)).__name__}: {cause_of(error)}"
+
+
+def probe_failure(error: Exception) -> str:
+    """Log a probe's exception, and say in a clause what happened. One that is not the probe's own is raised again."""
+    if isinstance(error, DeclarationError) or any(sign in _text(error) for sign in (*_OUT_OF_MEMORY, *_MACHINE_FAULTS)):
+        raise error
+    traceback.print_exception(cause_of(error))
+    return f"the gate's own probe raised {frames.quoted(cause_of(error))}"
+
+
+def refusal_for(error: BaseException) -> WorkerFailure:
+    cause, text = cause_of(error), _text(error)
+    if isinstance(cause, Skipped):
+        return WorkerFailure(kind="skip", message=str(cause))
+    if isinstance(cause, GateError):
+        return WorkerFailure(kind="error", message=str(cause))
+    place, message = frames.of_exception(cause), frames.quoted(cause)
+    kind: WorkerFailureKind = "error"
+    if isinstance(cause, DeclarationError):
+        kind, message = "declaration", str(cause)
+    elif any(sign in text for sign in _OUT_OF_MEMORY):
+        kind, message = "resources", f"Out of memory: {message}"
+    elif known := next((advice for sign, advice in _MACHINE_FAULTS.items() if sign in text), None):
+        frames.print_traceback(cause)
+        return WorkerFailure(kind="error", message=known)
+    elif isinstance(cause, SystemExit):
+        message = f"It called exit({cause.code!r})."
+    elif isinstance(error, WorkloadError):
+        kind = "raised"
+    elif place.location is None:
+        traceback.print_exception(cause)
+        return WorkerFailure(kind="gate", message=f"the gate's own code raised {message}")
+    frames.print_traceback(cause)
+    return WorkerFailure(
+        kind=kind,
+        message=message,
+        location=place.location,
+        code=place.code,
+        output_overwritten="overwritten by a subsequent run" in text,
+        exporting=isinstance(error, ExportError),
+    )

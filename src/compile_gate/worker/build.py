@@ -1,0 +1,286 @@
+"""One variant of a case, alive in a process. It does one thing for each request, and the engine sets the order."""
+
+import dataclasses
+import importlib
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+
+from compile_gate.declare import Context, DeclarationError, Workload
+from compile_gate.errors import GateError
+from compile_gate.schema import protocol
+from compile_gate.schema.measurement import GraphRuns, Measurement, Missing
+from compile_gate.schema.variants import EAGER, REFERENCE, Precision, Variant
+from compile_gate.torch_compat import dynamo, inductor, perturbation, precision
+from compile_gate.worker import blame, builders, machine, ranks
+from compile_gate.worker.autotune_lock import AutotuneLock
+from compile_gate.worker.locating.minifier import Minifier
+from compile_gate.worker.observers import outlines
+from compile_gate.worker.observers.attached import Observers
+from compile_gate.worker.observers.collectives import Journal
+from compile_gate.worker.probes import about, device_time, memory, shares
+from compile_gate.worker.probes.replay import BlindError, Replay
+from compile_gate.worker.probes.timing import Stopwatch
+from compile_gate.worker.suites import Case
+from compile_gate.worker.values import compare, draws, reference, state
+from compile_gate.worker.values.recorder import Recorder
+from compile_gate.worker.values.recording import dtype_name, file_of
+from compile_gate.worker.values.sketcher import OutputSketcher
+from compile_gate.worker.workload.driver import SEED, Driver, WorkloadError, seed_everything, seed_new_generators
+
+
+class RunningBuild:
+    """All that it changes in the process is put back when `undo` closes. `announce` names the phase that begins."""
+
+    def __init__(self, undo: ExitStack, case: Case, request: protocol.Prepare, announce: Callable[[str], None]) -> None:
+        self._case, self._request, self._variant, self._announce = case, request, request.variant, announce
+        self._device, self._folder = torch.device(request.device), Path(request.folder)
+        self._turns = AutotuneLock(request.gpu_lock)
+        inductor.around_autotuning(undo, lambda: self._turns.taking("alone"))
+        self._observers = Observers(undo, self._device, lambda: self._turns.taking("none"), cold=request.cold)
+        builders.enter(undo, self._variant)
+        seed_new_generators(undo)
+        self._perturbation = perturbation.PerturbedRounding()
+        self._investigator = Minifier(undo, self._device, self._folder) if request.investigating else None
+        self._fields: dict[str, Any] = {}
+        self._unread = [reading for reading in request.readings if not reading.observed]
+        self._missing: list[Missing] = []
+        self._pass_s: list[float] = []
+        self._graph_runs: list[int] = []  # of the first pass, and of each pass since the build settled
+        self._membership = request.membership
+        self._journal = Journal(self._observers, request.membership)
+        with self._turns.taking("shared"), self._journal.writing():
+            self._prepare(undo)
+
+    def _call_factory(self) -> Workload:
+        self._announce("factory")
+        seed_everything(SEED)
+        place = (self._membership.rank, self._membership.world_size) if self._membership else ()
+        context = Context(self._device, self._variant.compiled, dict(self._case.compile_kwargs), *place)
+        try:
+            workload = self._case.factory(context, **self._case.params)
+        except Exception as error:
+            raise WorkloadError from error
+        if not isinstance(workload, Workload):
+            raise DeclarationError(f"{self._case.spec.location}: a factory returns a Workload, not {workload!r:.60}")
+        return workload
+
+    def _prepare(self, undo: ExitStack) -> None:
+        workload = self._call_factory()
+        self._announce(
+            "exporting" if self._variant.compiled and self._case.spec.compiler == "aoti" else "preparing its passes"
+        )
+        compiled_in_factory_s, began = dynamo.seconds_compiling(), time.perf_counter() - self._turns.waited_s
+        self._stopwatch = Stopwatch(undo, workload, self._device)
+        function = builders.build(self._case, self._request, workload, self._observers)
+        self._compiled_ahead_s = compiled_in_factory_s + time.perf_counter() - self._turns.waited_s - began
+        self._driver = driver = Driver(workload, function, self._device, self._folder)
+        self._definition = about.definition(self._case, driver, self._membership.backend if self._membership else None)
+        self._notes = about.OutputNotes(workload)
+        self._start = state.start_digests(driver)
+        self._sketcher = OutputSketcher(driver) if any(r.field == "outputs" for r in self._request.readings) else None
+        # What is entered here lasts until the recorded passes are over.
+        self._while_recording = undo.enter_context(ExitStack())
+        if self._variant.precision is Precision.WIDE:
+            dtype = reference.dtype_for(reference.weight_elements(driver), self._request.half_precision)
+            self._while_recording.enter_context(reference.widened(driver, dtype, own_build=True))
+            driver.remember_start()
+            self._while_recording.callback(driver.rewind)
+            self._recorder = self._new_recorder(self._variant, self._request.recorded, dtype)
+        else:
+            undo.callback(driver.rewind)
+            self._recorder = self._new_recorder(self._variant, self._request.recorded)
+        if self._variant.precision is Precision.PERTURBED:
+            self._while_recording.enter_context(self._perturbation)
+        if self._variant == EAGER:
+            self._while_recording.enter_context(precision.noting_autocasts(self._recorder.autocasts))
+
+    def _new_recorder(
+        self, variant: Variant, checks: frozenset[str], widened_to: torch.dtype | None = None
+    ) -> Recorder:
+        captures = self._observers.captures
+        recorder = Recorder(self._driver, checks, self._folder, variant.label, lambda: captures.activity)
+        recorder.recording.start = self._start
+        recorder.recording.widened_to = dtype_name(widened_to) if widened_to else ""
+        return recorder
+
+    @property
+    def traced_code(self) -> set[CodeType]:
+        return self._observers.dynamo.traced_code
+
+    def answer(self, request: protocol.RequestToBuild) -> object:
+        if isinstance(request, protocol.TimeBlock):  # the engine holds the device for these three
+            return self._time_block(request)
+        if isinstance(request, protocol.TimeOnDevice):
+            return device_time.measure(self._driver, request)
+        if isinstance(request, protocol.ReadQuietly):
+            for reading in (each for each in self._unread if each.quiet):
+                self._read(reading, Replay(self._driver, self._observers, self._notes.outputs))
+            self._unread = [each for each in self._unread if not each.quiet]
+            return None
+        with self._turns.taking("shared"):
+            match request:
+                case protocol.RunPass():
+                    return self._run_pass(request)
+                case protocol.Finish():
+                    return self._finish()
+                case protocol.RecordReference():
+                    self._record_reference()
+                    return None
+                case protocol.SampleRandom():
+                    self._draw(request.passes)
+                    return None
+                case protocol.Compare():
+                    self._announce("comparing values")
+                    return compare.compare(self._folder, request, self._device)
+                case protocol.RunProbes():
+                    return self._count()
+                case protocol.AttributeCost():
+                    return shares.read(Replay(self._driver, self._observers, self._notes.outputs))
+                case protocol.Follow() if self._investigator:
+                    return self._investigator.follow(self._driver, request, compiled=self._variant.compiled)
+                case protocol.TryRegion() if self._investigator:
+                    return self._investigator.try_region(request)
+        raise GateError(f"The build is not ready for {type(request).__name__}.")
+
+    def _file(self, kind: str) -> Path:
+        return file_of(self._folder, self._variant, kind)
+
+    def _before_call(self, pass_index: int, call: int) -> None:
+        self._announce(f"call {call + 1}" + (f" of pass {pass_index + 1}" if pass_index else ""))
+        self._observers.dynamo.position = (pass_index, call)
+        self._observers.captures.next_call()
+
+    def _on_output(self, output: Any) -> None:
+        self._notes.add(output)
+        if self._sketcher:
+            self._sketcher.add(output)
+
+    def _run_pass(self, request: protocol.RunPass) -> protocol.PassReport:
+        observers, began = self._observers, time.perf_counter()
+        building, waited_s, graph_runs = observers.building, self._turns.waited_s, observers.count_graph_runs()
+        self._notes = about.OutputNotes(self._driver.workload)
+        self._perturbation.seed = request.index
+        sketching = self._sketcher.watching() if self._sketcher else nullcontext()
+        with sketching, self._journal.writing():
+            in_calls_s = self._recorder.run(request.index, self._before_call, self._on_output, keep=request.record)
+        found_queue = self._driver.restorer.learn()
+        # If only the compiled build changes them, that is a finding of `state`.
+        if self._driver.restorer.cannot_restore and not (self._variant.compiled and "state" in self._request.recorded):
+            raise GateError("The calls change parameters that are too large to copy and restore. Set `grad=True`.")
+        waited_s = self._turns.waited_s - waited_s
+        self._pass_s.append(in_calls_s - waited_s)
+        settled = observers.building == building and not found_queue
+        if settled or request.index == 0:
+            self._graph_runs.append(graph_runs())
+        else:
+            del self._graph_runs[1:]
+        return protocol.PassReport(settled=settled, seconds=time.perf_counter() - began - waited_s)
+
+    def _finish(self) -> protocol.Built:
+        observers = self._observers
+        observers.dynamo.position = None
+        self._announce("saving its values")
+        self._recorder.save(self._file("values"))
+        self._while_recording.close()
+        ran_graphs = observers.dynamo.optimized_runs or observers.captures.replays
+        if ran_graphs and not self._variant.compiled and not self._case.spec.eager_only:
+            raise GateError(
+                "The eager build ran a compiled or captured graph, so there is nothing to compare with. "
+                "Compile and capture only if `ctx.compiled`."
+            )
+        beyond_steady_s = sum(self._pass_s) - len(self._pass_s) * min(self._pass_s)
+        observers.compile_s = self._compiled_ahead_s + max(0.0, beyond_steady_s)
+        for reading in self._request.readings:
+            if reading.observed and self._variant.compiled:
+                self._read(reading, observers)
+        return protocol.Built(
+            random=self._recorder.drew_random,
+            footprint_bytes=memory.footprint(self._device),
+            recording_problem=self._recorder.problem,
+            half_precision=self._recorder.half_precision,
+            repeats=self._recorder.recording.repeats,
+            stateless=not self._driver.workload.grad and not self._driver.restorer.changes_tensors,
+            outline=outlines.read(observers) if ranks.several() else (),
+        )
+
+    def _draw(self, passes: int) -> None:
+        self._announce("sampling its randomness")
+        draws.draw(self._recorder, passes, self._file("draws"))
+        if self._variant.precision is Precision.WIDE or ranks.several():  # a rank's gradients are of all their losses
+            return
+        self._announce("holding its gradients against its forward")
+        self._recorder.measure_slopes(compiled=self._variant.compiled)
+        self._recorder.save_again(self._file("values"))
+
+    def _record_reference(self) -> None:
+        """This spares a process, a second copy of the weights, and the time to make both."""
+        self._announce("recording the reference")
+        dtype = reference.dtype_for(reference.weight_elements(self._driver), self._recorder.half_precision)
+        try:
+            with reference.widened(self._driver, dtype, own_build=False):
+                recorder = self._new_recorder(REFERENCE, frozenset({"numerics"}), dtype)
+                recorder.run(0, lambda pass_index, call: None, lambda output: None, keep=True)
+                recorder.save(file_of(self._folder, REFERENCE))
+        finally:
+            if self._device.type == "cuda":
+                torch.cuda.empty_cache()
+        if recorder.problem:
+            raise GateError(recorder.problem)
+
+    def _time_block(self, request: protocol.TimeBlock) -> protocol.Block:
+        compiles = self._observers.dynamo.activity
+        block = self._stopwatch.block(self._driver, request.passes, self._observers.count_graph_runs)
+        return dataclasses.replace(block, compiled_meanwhile=self._observers.dynamo.activity != compiles)
+
+    def _read(self, reading: protocol.Reading, source: Observers | Replay) -> None:
+        """Take one reading. If it fails, only the checks that need it are lost."""
+        module, _, function = reading.source.partition(":")
+        try:
+            value = getattr(importlib.import_module(f"compile_gate.worker.{module}"), function)(source)
+        except BlindError as error:
+            self._missing += [
+                Missing(check=check, reason=str(error), blind=True, users_code=error.users_code, fix=error.fix)
+                for check in reading.checks
+            ]
+        except Exception as error:
+            reason = blame.probe_failure(error)
+            if isinstance(error, WorkloadError):
+                self._driver.plain_pass()  # this raises if the workload fails without the probe too
+            self._missing += [Missing(check=check, reason=reason, blind=True) for check in reading.checks]
+        else:
+            if value is not None:
+                self._fields[reading.field] = value
+
+    def _count(self) -> Measurement:
+        self._announce("counting")
+        driver, observers = self._driver, self._observers
+        trace_dir = self._request.trace_dir
+        replay = Replay(driver, observers, self._notes.outputs, trace_dir and f"{trace_dir}/profile.json")
+        if self._sketcher:
+            replay.sketched = partial(self._sketcher.result, self._recorder.coarsest_dtype, self._recorder.drew_random)
+        for reading in self._unread:
+            self._read(reading, replay)
+        graph_runs = GraphRuns(
+            first=self._graph_runs[0],
+            later=tuple(sorted({*self._graph_runs[1:], *replay.graph_runs})),
+            rebuilt=bool(
+                observers.dynamo.recompiles or (observers.captures.captures and driver.workload.self_compiled)
+            ),
+            random=self._recorder.drew_random,
+        )
+        return Measurement(
+            environment=machine.environment(self._device),
+            definition=self._definition,
+            calls=len(driver.calls),
+            about=about.describe(driver, self._notes),
+            graph_runs=graph_runs if self._variant.compiled else None,
+            missing=tuple(self._missing),
+            **self._fields,
+        )

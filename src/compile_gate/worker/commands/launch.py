@@ -1,0 +1,50 @@
+"""Running a command as a child of this worker, so that it ends when the worker is ended."""
+
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from compile_gate.errors import GateError
+from compile_gate.schema.commands import CommandEnded, RunCommand
+from compile_gate.schema.variants import RandomNumbers
+from compile_gate.text.wording import quote
+from compile_gate.torch_compat import entry_points
+
+
+def _environment(request: RunCommand) -> dict[str, str]:
+    def before(name: str, folder: object) -> dict[str, str]:
+        return {name: os.pathsep.join(filter(None, (str(folder), os.environ.get(name))))}
+
+    return {
+        **os.environ,
+        **before("PYTHONPATH", request.folder),
+        **before("PATH", Path(sys.executable).parent),  # so `python` and `torchrun` are those beside the gate
+        **request.variables,
+    }
+
+
+def run(request: RunCommand) -> CommandEnded:
+    """What it prints, and the report of each process that compiled, are left in the request's folder."""
+    folder, here = Path(request.folder), Path(__file__).parent
+    settings = {
+        "package": str(here.parents[1]),
+        "tree": dataclasses.asdict(request.tree),
+        "entry_points": entry_points.__file__,
+        "eager": not request.variant.compiled,
+        "aligned": request.variant.random_numbers is RandomNumbers.ALIGNED,
+        **{name: getattr(request, name) for name in ("device", "seeded", "cold", "explaining")},
+    }
+    (folder / "settings.json").write_text(json.dumps(settings), encoding="utf-8")
+    shutil.copy(here / "sitecustomize.py", folder)
+    with (folder / "stdout").open("ab") as stdout, (folder / "stderr").open("ab") as stderr:
+        try:
+            code = subprocess.call(
+                request.run, cwd=request.tree.root, env=_environment(request), stdout=stdout, stderr=stderr
+            )
+        except OSError as error:
+            raise GateError(f"{quote(request.run[0])} cannot be run: {error.strerror}.") from None
+    return CommandEnded(code=code, ignored_the_stance=(folder / "ignored-the-stance").exists())

@@ -1,0 +1,132 @@
+"""The observers in one process of a command, from its first compile to its end."""
+
+import dataclasses
+import json
+import re
+import resource
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compile_gate.errors import GateError
+from compile_gate.schema.commands import ProcessReport
+from compile_gate.schema.measurement import Anatomy, BreakCost, Coverage, Event, Measurement, Memory
+from compile_gate.schema.trees import Tree
+from compile_gate.schema.values import rtol_of
+from compile_gate.system.platforms import max_rss_bytes
+from compile_gate.torch_compat import cache_keys, compile_times, frames, inductor
+from compile_gate.torch_compat.dynamo import Message
+from compile_gate.torch_compat.patches import replace
+from compile_gate.worker import imports, machine
+from compile_gate.worker.observers import breaks, compile_cost, cudagraphs, fallback, inputs, recompiles, shapes
+from compile_gate.worker.observers.attached import Observers
+
+
+def _recompiles(observers: Observers) -> tuple[Event, ...]:
+    """A command has no calls to tell them by, so there is one event for each function."""
+    observers.dynamo.require("recompiles")
+    by_function: dict[str, list[Message]] = defaultdict(list)
+    for message in observers.dynamo.recompiles:
+        by_function[message.text.partition("\n")[0]].append(message)
+    return tuple(recompiles.explain(group, count=len(group)) for group in by_function.values())
+
+
+def _anatomy(observers: Observers) -> Anatomy:
+    costs = (
+        BreakCost(
+            event=event,
+            eager_time=0,
+            page=compile_times.page_for_break(event.kind),
+            met=max((each.runs for each in compiles), default=0),
+        )
+        for event, compiles in breaks.sites(observers)
+    )
+    return Anatomy(compiled_time=None, shares=(), breaks=tuple(costs), compiles=tuple(compile_times.by_frame()))
+
+
+def _peak_on_the_host() -> int:
+    """Linux's `ru_maxrss` would start from the parent's."""
+    with suppress(OSError):
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 2**10
+    return max_rss_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+class Observed:
+    """`save` replaces the file `unfinished` with the process's report."""
+
+    def __init__(self, settings: dict[str, Any], unfinished: Path, rank: int | None, at_start: Collection[str]) -> None:
+        self._settings, self._unfinished, self._undo = settings, unfinished, ExitStack()
+        self._tree, self._cuda_peak_bytes = Tree(**settings["tree"]), 0
+        in_a_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._rank = torch.distributed.get_rank() if rank is None and in_a_group else rank or 0
+        frames.set_root(Path(self._tree.root))
+        imports.count_from(at_start)
+        imports.note_the_script()
+        inductor.forget_shapes_between_runs()
+        cache_keys.cover_extensions(self._undo)
+        if settings["aligned"]:
+            inductor.align_random_numbers(self._undo)
+        self._observers = Observers(self._undo, torch.device(settings["device"]), cold=settings["cold"], passive=True)
+        self._observers.dynamo.position = (0, 0)
+        for home in (torch.cuda, torch.cuda.memory):
+            replace(self._undo, home, "reset_peak_memory_stats", self._noting_the_peak(home.reset_peak_memory_stats))
+
+    def _noting_the_peak(self, reset: Callable[..., None]) -> Callable[..., None]:
+        def noted(device: Any = None) -> None:
+            self._cuda_peak_bytes = max(self._cuda_peak_bytes, torch.cuda.max_memory_allocated(device))
+            reset(device)
+
+        return noted
+
+    def detach(self) -> None:
+        self._undo.close()
+
+    def _memory(self) -> Memory:
+        on_gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        peak = max([self._cuda_peak_bytes, *map(torch.cuda.max_memory_allocated, on_gpus)]) or _peak_on_the_host()
+        return Memory(peak_bytes=peak, working_bytes=peak)
+
+    def _measurement(self) -> Measurement:
+        observers = self._observers
+        device = self._settings["device"] if torch.cuda.is_initialized() else "cpu"
+        return Measurement(
+            environment=machine.environment(torch.device(device)),
+            fallbacks=fallback.read(observers),
+            coverage=Coverage(graph_runs=observers.dynamo.runs, outside_ops=None, inside_ops=observers.dynamo.ops_run),
+            graph_breaks=breaks.read(observers),
+            recompiles=_recompiles(observers),
+            shapes=shapes.read(observers),
+            cudagraphs=cudagraphs.summarize(observers.graph_notes, observers.captures.replays),
+            compile_cost=compile_cost.read(observers),
+            memory=self._memory(),
+            anatomy=_anatomy(observers) if self._settings["explaining"] else None,
+        )
+
+    def _report(self) -> ProcessReport:
+        imports.prove_revision(self._tree)
+        dtypes = {dtype for graph in self._observers.dynamo.graphs for dtype in graph.dtypes}
+        if torch.cuda.is_initialized():
+            convolves = any("conv" in name for graph in self._observers.dynamo.graphs for name, _ in graph.operators)
+            dtypes |= {"float16"} if convolves or machine.allows_tf32() else set()  # TF32 has the same ten bits
+        return ProcessReport(
+            rank=self._rank,
+            measurement=self._measurement(),
+            coarsest_dtype=max(["float32", *dtypes], key=rtol_of),
+            packages=imports.packages(imports.modules()),
+            inputs=inputs.loaded() if self._tree.instead_of else None,
+        )
+
+    def save(self) -> None:
+        if not self._unfinished.exists():
+            return
+        try:
+            text = json.dumps(dataclasses.asdict(self._report()))
+        except Exception as error:
+            self._unfinished.write_text(str(error) if isinstance(error, GateError) else repr(error), encoding="utf-8")
+        else:
+            self._unfinished.with_suffix(".report").write_text(text, encoding="utf-8")
+            self._unfinished.unlink()

@@ -1,0 +1,126 @@
+"""Making a revision's code importable, and proving that it is the code that was imported."""
+
+import importlib.machinery
+import importlib.metadata
+import json
+import linecache
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlparse
+
+from compile_gate.errors import GateError
+from compile_gate.schema.commands import Modules
+from compile_gate.schema.inputs import is_installed
+from compile_gate.schema.trees import Tree
+from compile_gate.text.wording import quote
+from compile_gate.torch_compat import caches, frames
+from compile_gate.worker import distributions, redirect
+
+_at_start = set(sys.modules)
+_scripts: list[str] = []
+_IMPORT = re.compile(r"\s*(?:import|from) (\w+)")
+_NEEDS_TORCH = re.compile(r"torch(?![\w-])(?!.*extra)")
+
+
+def _cache_only_installed_code() -> None:
+    """The project's tree stays clean, and an edit of the same size within one second cannot run stale."""
+    loader: Any = importlib.machinery.SourceFileLoader
+    write = loader.set_data
+
+    def set_data(self: object, path: str, *args: Any, **kwargs: Any) -> None:
+        if is_installed(path):
+            write(self, path, *args, **kwargs)
+
+    loader.set_data = set_data
+
+
+def enter(tree: Tree, suite: Path) -> str:
+    """Set up imports as pytest would for a test file, and return the suite's module name."""
+    root = Path(tree.root)
+    os.chdir(root)
+    frames.set_root(root)
+    _cache_only_installed_code()
+    caches.ignore_precompiled_frames(ExitStack())  # for good: `@torch.compile` loads them while a module is imported
+    folder, parts = suite.parent, [suite.stem]
+    while (folder / "__init__.py").exists() and folder.name.isidentifier():
+        parts.insert(0, folder.name)
+        folder = folder.parent
+    first = [str(path) for path in (folder, *(root / each for each in tree.pythonpath)) if path.is_dir()]
+    redirect.enter(tree)
+    sys.path[:] = dict.fromkeys([*first, *sys.path])
+    return ".".join(parts)
+
+
+def count_from(at_start: Collection[str]) -> None:
+    """For a process that imported the user's code before the gate's."""
+    _at_start.intersection_update(at_start)
+
+
+def note_the_script() -> None:
+    """Remember the file of `__main__`, which Python forgets before the process ends."""
+    if file := getattr(sys.modules["__main__"], "__file__", None):
+        _scripts.append(file)
+
+
+def _new_files() -> Iterator[tuple[str, str]]:
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and name not in _at_start and not name.startswith("compile_gate"):
+            yield name, file
+
+
+def _installed(tops: Iterable[str]) -> list[importlib.metadata.Distribution]:
+    found = []
+    for name in sorted({name for top in tops for name in distributions.by_module().get(top, [top])}):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found.append(importlib.metadata.distribution(name))
+    return found
+
+
+def _new_libraries() -> set[str]:
+    return {name for name, file in _new_files() if "." not in name and frames.is_library(file)}
+
+
+def _named_by_the_user() -> set[str]:
+    """The installed modules that the project's own loaded files import, and that were indeed imported."""
+    loaded = [*_scripts, *(file for _, file in _new_files())]
+    sources = (linecache.getlines(file) for file in loaded if file.endswith(".py") and not frames.is_library(file))
+    names = {found[1] for lines in sources for line in lines if "import" in line and (found := _IMPORT.match(line))}
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names - sys.stdlib_module_names}
+    return {name for name, file in files.items() if file and frames.is_library(file)}
+
+
+def modules() -> Modules:
+    return Modules(imported=tuple(_new_libraries()), named=tuple(_named_by_the_user()))
+
+
+def packages(used: Modules) -> dict[str, str]:
+    """The packages that the project imports, and those that came with them and build on torch, with versions.
+
+    The rest (HTTP clients, certificates) change every week and would rewrite every baseline.
+    """
+    on_torch = (each for each in _installed(used.imported) if any(map(_NEEDS_TORCH.match, each.requires or ())))
+    found = {each.name.lower(): each.version for each in (*_installed(used.named), *on_torch)}
+    return {name: version for name, version in sorted(found.items()) if name not in ("torch", "triton", "compile-gate")}
+
+
+def prove_revision(tree: Tree) -> None:
+    """Raise if a worker of the base revision runs any code of the working tree's."""
+    if not tree.instead_of:
+        return
+    for name, file in _new_files():
+        if Path(file).is_absolute() and redirect.moved(file, tree):
+            raise GateError(f"The base revision imported {quote(name)} from the working tree, not from its own.")
+    for distribution in _installed(_new_libraries()):
+        url = json.loads(distribution.read_text("direct_url.json") or "{}").get("url", "")
+        source = Path(unquote(urlparse(url).path))
+        if url.startswith("file:") and source.is_dir() and source.is_relative_to(tree.instead_of):
+            raise GateError(
+                f"Both revisions would run the installed copy of {quote(distribution.name)}. Install it with "
+                "`pip install -e`, or add its folder to `pythonpath` in the config."
+            )

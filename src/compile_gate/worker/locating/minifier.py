@@ -1,0 +1,107 @@
+"""A build's answers to the engine's search. Its graphs are run as eager code, and only regions of them are compiled."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compile_gate.schema import protocol
+from compile_gate.schema.values import Place, rtol_of
+from compile_gate.torch_compat import dispatch, dynamo, graphs, inductor, tensors
+from compile_gate.worker import sources
+from compile_gate.worker.locating import divergence, script
+from compile_gate.worker.locating.op_trace import OpTrace, OpTraceRecorder
+from compile_gate.worker.locating.regions import Execution, Trial, copied
+from compile_gate.worker.values import calls, state
+from compile_gate.worker.values.keys import END, Key
+from compile_gate.worker.values.recording import load, save
+from compile_gate.worker.workload import trees
+from compile_gate.worker.workload.driver import SEED, Driver
+
+_MAX_RUNS_OF_A_GRAPH = 2  # of a graph that runs many times, the first and the latest are kept
+
+
+class Minifier:
+    """Make it before the factory runs, and give it the driver afterwards."""
+
+    def __init__(self, undo: ExitStack, device: torch.device, folder: Path) -> None:
+        self._device, self._folder = device, folder
+        self._nodes = graphs.watch_nodes(undo)
+        self._runs: dict[int, list[Execution]] = {}
+        self._following = False
+        graphs.replace_backends(undo, self._interpreted)
+        inductor.align_random_numbers(undo)
+        dynamo.stop_caching_graphs(undo)  # a cache's key does not cover a patch to the compiler
+
+    def _interpreted(self, module: torch.fx.GraphModule, backend: graphs.Backend) -> Callable[..., Any]:
+        interpret = graphs.interpreted(module)
+
+        def run(*inputs: Any) -> Any:
+            if self._following:
+                kept = [copied(each) if isinstance(each, torch.Tensor) else each for each in inputs]
+                runs = self._runs.setdefault(id(module), [])
+                ambient, running = graphs.Ambient.now(self._device.type), sources.running(sys._getframe())
+                runs[_MAX_RUNS_OF_A_GRAPH - 1 :] = [Execution(module, backend, kept, ambient, running)]
+            return interpret(*inputs)
+
+        return run
+
+    def _call(self, driver: Driver, index: int, place: Place, recorder: OpTraceRecorder) -> None:
+        is_last, leaves = index == place.call, calls.leaves_of(driver, index)
+        leaf = leaves.get(place.path.removesuffix(".grad"))
+        with ExitStack() as hooks, dispatch.Listening(recorder.hear):
+            if is_last and place.check == "gradients" and leaf is not None:
+                hooks.callback(leaf.register_hook(torch.compiler.disable(recorder.end_at)).remove)
+            call = calls.WatchedCall(driver, index, leaves, lambda gradient: {})
+            output = call.forward()
+            if is_last and place.check == "numerics":
+                recorder.end_at(dict(trees.leaves(calls.picked(driver.workload, output), "output")).get(place.path))
+            call.backward(output)
+
+    def _trail(self, driver: Driver, place: Place) -> OpTrace:
+        for _ in range(place.pass_index):
+            for index in driver.one_pass(SEED + 1):
+                self._call(driver, index, place, OpTraceRecorder(self._named, self._nodes))
+            driver.restorer.learn()
+        recorder, self._following = OpTraceRecorder(self._named, self._nodes), True
+        for index in driver.one_pass(SEED + 1):
+            self._call(driver, index, place, recorder)
+            if index == place.call:
+                break
+        self._following = False
+        if place.check == "state":
+            index = END if place.call is None else place.call
+            with tensors.unobserved():
+                recorder.end_at(state.current_state(driver, index).get(Key("state", index, place.path)))
+        return recorder.trail
+
+    def follow(self, driver: Driver, request: protocol.Follow, *, compiled: bool) -> protocol.Followed:
+        """The eager build goes first, and leaves its trail for the compiled one."""
+        self._named, file = sources.Sources(driver.holdings), self._folder / "eager.trail"
+        trail = self._trail(driver, request.place)
+        if not compiled:
+            save(trail, file)
+            return protocol.Followed()
+        self._executions = [execution for runs in self._runs.values() for execution in runs]
+        return protocol.Followed(
+            origin=divergence.origin(trail, load(file), rtol_of(request.coarsest_dtype)),
+            lines=tuple(len(graphs.lines_of(execution.module)) for execution in self._executions),
+        )
+
+    def try_region(self, request: protocol.TryRegion) -> protocol.RegionTried:
+        execution = self._executions[request.execution]
+        lines = graphs.lines_of(execution.module)[request.first : request.end]
+        trial = Trial(execution, [node for line in lines for node in line], request.backward)
+        backend = graphs.without_inductor() if request.without_inductor else execution.backend
+        if request.script:
+            shown = script.write(trial, backend, rtol_of(request.coarsest_dtype), Path(request.script), request.seconds)
+            return protocol.RegionTried(script_shows_it=shown)
+        found = (self._named.of(*execution.running, graphs.source_of(line[0])) for line in lines)
+        return protocol.RegionTried(
+            comparison=trial.compare(backend, request.coarsest_dtype, self._folder),
+            sources=tuple(dict.fromkeys(found)),
+            backend=graphs.name_of(backend),
+        )

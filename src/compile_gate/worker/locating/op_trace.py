@@ -1,0 +1,131 @@
+"""The trail of one value: every operator of a pass, with its line, what it read, and a mark of what it gave."""
+
+import math
+import sys
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from compile_gate.schema.sources import Source
+from compile_gate.torch_compat import autograd, dispatch, frames, graphs, tensors
+from compile_gate.worker import sources
+from compile_gate.worker.values import sketch
+
+_MARK_NUMBERS = 128
+
+
+@dataclass
+class Mark:
+    """A sketch of a tensor, from which its distance to another follows."""
+
+    shape: tuple[int, ...]
+    numbers: torch.Tensor
+    nonfinite: torch.Tensor
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Mark":
+        block = max(2, sketch.block_for(tensor.numel(), _MARK_NUMBERS))
+        tensor = tensor.float() if tensor.element_size() == 1 else tensor  # float8 has few operators
+        return cls(tuple(tensor.shape), sketch.sketch_of(tensor, block).cpu(), (~tensor.isfinite()).sum().cpu())
+
+    def distance(self, other: "Mark") -> float:
+        """The RMS of the difference, as a share of the larger RMS."""
+        if self.shape != other.shape or self.nonfinite != other.nonfinite:
+            return math.inf
+        ours, theirs = self.numbers.double(), other.numbers.double()
+        size = max(float(each[:, 1].norm()) for each in (ours, theirs))
+        return float((ours[:, 0] - theirs[:, 0]).norm()) / size if size else 0.0
+
+
+@dataclass
+class Step:
+    """One result of one operator. `inputs` holds the step that gave each tensor argument, if any did."""
+
+    source: Source
+    backward: bool
+    operator: str
+    inputs: list[int | None]
+    constants: str
+    mark: Mark
+
+    @property
+    def line(self) -> str:
+        return self.source.inside or str(self.source.location)
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Steps of one kind correspond to each other, in their order, between two builds."""
+        return self.backward, self.source.module, self.line, self.operator, self.mark.shape
+
+
+@dataclass
+class OpTrace:
+    steps: list[Step] = field(default_factory=list)
+    detaches: list[Source] = field(default_factory=list)  # where the forward cut a tensor off from its gradient
+    end: int | None = None  # the step that gave the wrong value
+    end_mark: Mark | None = None
+
+
+def _plain(values: list[Any]) -> list[torch.Tensor]:
+    found = (each for each in values if type(each) in (torch.Tensor, torch.nn.Parameter))
+    return [each for each in found if each.layout == torch.strided and each.numel() and not each.is_meta]
+
+
+def _in_own_backward_code(frame: FrameType | None) -> bool:
+    """Whether a hook or an autograd function is running, and not one of torch's own formulas."""
+    while frame is not None and not autograd.runs_a_backward(frame):
+        if frames.is_model_code(frame.f_code.co_filename):
+            return True
+        frame = frame.f_back
+    return False
+
+
+class OpTraceRecorder:
+    def __init__(self, named: sources.Sources, nodes: list[torch.fx.Node]) -> None:
+        self.trail, self._named, self._nodes = OpTrace(), named, nodes
+        self._made_by = WeakIdKeyDictionary()
+        self._written_by: dict[object, int] = {}
+        self._forwards: dict[int, Source] = {}
+
+    def _step_of(self, tensor: torch.Tensor) -> int | None:
+        steps = (self._made_by.get(tensor), self._written_by.get(dispatch.storage_of(tensor)))
+        return max((step for step in steps if step is not None), default=None)
+
+    def _source(self, backward: int | None) -> Source:
+        frame = sys._getframe()
+        if backward is not None and not self._nodes and not _in_own_backward_code(frame):
+            return self._forwards.get(backward, Source())
+        source = self._named.of(*sources.running(frame), graphs.source_of(self._nodes[-1]) if self._nodes else None)
+        if backward is None:
+            self._forwards.setdefault(dispatch.last_autograd_node(), source)
+        return source
+
+    def hear(self, name: str, arguments: list[Any], results: list[Any], written: list[Any]) -> None:
+        backward, given = dispatch.running_autograd_node(), _plain(arguments)
+        source, inputs = self._source(backward), [self._step_of(each) for each in given]
+        if name.startswith(("detach", "alias", "wait_tensor")):  # torch makes these itself, so they are looked through
+            for result in _plain(results) if given and inputs[0] is not None else ():
+                self._made_by[result] = inputs[0]
+            if name.startswith("detach") and backward is None and given and given[0].requires_grad:
+                self.trail.detaches.append(source)
+            return
+        if "empty" in name:
+            return
+        constants = repr([each for each in arguments if isinstance(each, (int, float, str, torch.dtype))])
+        read = {dispatch.storage_of(each) for each in given}
+        with tensors.unobserved():
+            for number, tensor in enumerate({id(each): each for each in _plain(results + written)}.values()):
+                index, storage = len(self.trail.steps), dispatch.storage_of(tensor)
+                self._made_by[tensor] = index
+                if written or storage not in read:
+                    self._written_by[storage] = index
+                step = Step(source, backward is not None, f"{name} {number}", inputs, constants, Mark.of(tensor))
+                self.trail.steps.append(step)
+
+    def end_at(self, value: object) -> None:
+        for tensor in _plain([value]):
+            with tensors.unobserved():
+                self.trail.end, self.trail.end_mark = self._step_of(tensor), Mark.of(tensor)

@@ -1,0 +1,133 @@
+"""Compiling one region of a graph by itself, and comparing it with eager from the very same inputs."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compile_gate.schema.protocol import Tolerance
+from compile_gate.schema.values import Comparison, Difference, rtol_of
+from compile_gate.torch_compat import graphs, precision, tensors
+from compile_gate.torch_compat.frames import Frame
+from compile_gate.worker.values import closeness, reference
+from compile_gate.worker.values.keys import Key
+from compile_gate.worker.values.recording import Leaf, dtype_name, to_leaves
+from compile_gate.worker.values.store import ValueFile
+
+_NUMBERS_PER_VALUE = 2**20
+
+
+def copied(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A leaf with the same values, and the same strides unless its elements overlap."""
+    dtype = dtype if dtype and tensor.is_floating_point() and tensor.element_size() > 1 else tensor.dtype
+    with tensors.unobserved():
+        if (
+            type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+            or tensor.layout != torch.strided
+            or 0 in tensor.stride()
+        ):
+            copy = tensor.detach().to(dtype, copy=True)
+        else:
+            copy = tensor.new_empty_strided(tensor.shape, tensor.stride(), dtype=dtype).copy_(tensor)
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+@dataclass
+class Execution:
+    """One run of a graph: the backend that it was meant for, and what it started from."""
+
+    module: torch.fx.GraphModule
+    backend: graphs.Backend
+    inputs: list[Any]
+    ambient: graphs.Ambient
+    running: tuple[tuple[Frame, ...], torch.nn.Module | None]  # the stack and the module that called it
+
+    @contextmanager
+    def as_it_ran(self) -> Iterator[None]:
+        before = graphs.Ambient.now(self.ambient.device)
+        self.ambient.set()
+        torch.manual_seed(0)
+        try:
+            yield
+        finally:
+            before.set()
+
+    def region(self, nodes: Sequence[torch.fx.Node]) -> tuple[torch.fx.GraphModule, list[torch.Tensor]]:
+        with self.as_it_ran():
+            inputs = [copied(each).clone() if isinstance(each, torch.Tensor) else each for each in self.inputs]
+            return graphs.region(self.module, nodes, inputs, self.ambient, copied)
+
+
+def _values(
+    execution: Execution,
+    prepare: Callable[[list[torch.Tensor]], Callable[..., Any]],
+    leaves: list[torch.Tensor],
+    backward: bool,
+) -> dict[str, torch.Tensor]:
+    """The region's outputs and the inputs that it writes to; or, with `backward`, the gradients of its inputs."""
+    with execution.as_it_ran():
+        inputs = [leaf.clone() if leaf.requires_grad else leaf for leaf in leaves]  # a leaf may not be written to
+        function, writes = prepare(inputs), [tensors.writes_to(each) for each in inputs]
+        torch.manual_seed(0)
+        outputs = list(function(*inputs))
+    if not backward:
+        written = (n for n, each in enumerate(inputs) if tensors.writes_to(each) != writes[n] or not each.requires_grad)
+        return {f"output {n}": each for n, each in enumerate(outputs)} | {f"input {n}": inputs[n] for n in written}
+    roots, wanted = ([each for each in group if each.requires_grad] for group in (outputs, leaves))
+    if not roots or not wanted:
+        return {}
+    generator = torch.Generator().manual_seed(0)
+    # Sixteenths are exact in every dtype.
+    cotangents = [torch.randint(-24, 25, each.shape, generator=generator).to(each) / 16 for each in roots]
+    found = torch.autograd.grad(roots, wanted, cotangents, allow_unused=True, materialize_grads=True)
+    return {f"gradient {n}": each for n, each in enumerate(found)}
+
+
+class Trial:
+    """One region, and the values that eager code gives for it."""
+
+    def __init__(self, execution: Execution, nodes: Sequence[torch.fx.Node], backward: bool) -> None:
+        self.execution, self.backward = execution, backward
+        self.module, self.given = execution.region(nodes)
+
+    def _kept(
+        self, file: ValueFile, backend: graphs.Backend | None, dtype: torch.dtype | None = None
+    ) -> dict[Key, Leaf]:
+        def prepare(inputs: list[torch.Tensor]) -> Callable[..., Any]:
+            return backend(graphs.copy_of(self.module), inputs) if backend else self.module
+
+        check = "gradients" if self.backward else "numerics"
+        found = _values(self.execution, prepare, [copied(each, dtype) for each in self.given], self.backward)
+        with tensors.unobserved():
+            named = ((Key(check, 0, name), value) for name, value in found.items())
+            return dict(leaf for key, value in named for leaf in to_leaves(key, value, file, _NUMBERS_PER_VALUE))
+
+    def compare(self, backend: graphs.Backend, coarsest: str, folder: Path) -> Comparison:
+        device = torch.device(self.execution.ambient.device)
+        wide = reference.dtype_for(sum(each.numel() for each in self.given), rtol_of(coarsest) > rtol_of("float32"))
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            file = ValueFile(Path(scratch))
+            theirs, ours = self._kept(file, None), self._kept(file, backend)
+            noise = closeness.noise_among(theirs.values()) if self.backward else 0.0
+
+            def differences(exact: dict[Key, Leaf]) -> Iterator[Difference]:
+                for key in (key for key in theirs if key in ours and ours[key].digest != theirs[key].digest):
+                    got, want = ours[key], theirs[key]
+                    if got.form != want.form:
+                        yield Difference(place=key.place(), kind="form", compiled_form=got.form, eager_form=want.form)
+                    elif elements := closeness.wrong_elements(
+                        got, want, Tolerance(), device,
+                        coarsest_rtol=rtol_of(coarsest), least_atol=noise * rtol_of(coarsest), exact=exact.get(key),
+                    ):  # fmt: skip
+                        yield Difference(place=key.place(), kind="elements", elements=elements)
+
+            if not any(differences({})):
+                return Comparison(coarsest_dtype=coarsest)
+            with precision.widened(wide, []):
+                exact = self._kept(file, None, wide)
+            found = tuple(differences(exact))
+        return Comparison(differences=found, coarsest_dtype=coarsest, reference_dtype=dtype_name(wide))

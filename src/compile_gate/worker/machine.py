@@ -1,0 +1,98 @@
+"""What the device and the toolchain are, and whether they are there."""
+
+import importlib.metadata
+import itertools
+import os
+import platform
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from compile_gate.schema.measurement import Environment
+from compile_gate.schema.protocol import Inspect, Machine
+from compile_gate.torch_compat import inductor
+
+
+def _cpu_model() -> str:
+    with suppress(OSError):
+        facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text().split("\n\n")[0], re.MULTILINE))
+        if "model name" in facts:  # virtual machines give one name to several generations
+            return f"{' '.join(facts['model name'].split())} ({facts.get('cpu family')}/{facts.get('model')})"
+        if "CPU part" in facts:
+            return f"{platform.machine()} ({facts.get('CPU implementer')}/{facts['CPU part']})"
+    return platform.processor() or platform.machine()
+
+
+def _triton() -> str | None:
+    for name in ("triton", "pytorch-triton"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(name)
+    return None
+
+
+def matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # it refuses to answer once the per-backend setting has been used
+        return str(torch.backends.cuda.matmul.fp32_precision)
+
+
+def allows_tf32() -> bool:
+    return matmul_precision() not in ("highest", "ieee", "none")
+
+
+def environment(device: torch.device) -> Environment:
+    cuda = device.type == "cuda"
+    return Environment(
+        torch=str(torch.__version__),
+        python=".".join(platform.python_version_tuple()[:2]),
+        device=torch.cuda.get_device_name(device) if cuda else f"CPU {platform.machine()}",
+        cpu=_cpu_model(),
+        threads=torch.get_num_threads(),
+        triton=_triton() if cuda else None,
+        cuda=torch.version.cuda if cuda else None,
+    )
+
+
+def _toolchain(device: torch.device) -> list[str]:
+    if device.type == "cpu":
+        return [] if inductor.has_cpp_compiler() else ["No working C++ compiler was found. Install g++, or set CXX."]
+    problems = [] if _triton() else ["Triton is missing. Install the version that torch asks for."]
+    if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
+        problems.append("No C compiler was found, and Triton needs one. Install gcc, or set CC.")
+    return problems
+
+
+def _like_gpus() -> tuple[str, ...]:
+    """The GPUs that NCCL can give to ranks: the first, and those of its model that follow it."""
+    # NCCL does not support MIG instances: it takes two of one card for the same GPU, and they have no peer access.
+    if "MIG" in torch.cuda.get_device_properties(0).name.split():  # as in "NVIDIA H100 80GB HBM3 MIG 1g.10gb"
+        return ()
+    found = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    return tuple(f"GPU-{each.uuid}" for each in itertools.takewhile(lambda each: each.name == found[0].name, found))
+
+
+def inspect(request: Inspect) -> Machine:
+    name = request.device if request.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    device, uuid, memory = torch.device(name), "", 0
+    if device.type == "cuda" and torch.version.hip:
+        problem = "ROCm is not supported: kernels, syncs and graphs would be miscounted. `--device cpu` works."
+        return Machine(device=str(device), problems=(problem,))
+    if device.type == "cuda":
+        device = torch.device("cuda", device.index or 0)
+        try:
+            properties = torch.cuda.get_device_properties(device)
+        except (AssertionError, RuntimeError) as error:
+            return Machine(device=str(device), problems=(f"torch {torch.__version__} says: {error}",))
+        uuid, memory = f"GPU-{properties.uuid}", properties.total_memory
+    return Machine(
+        device=str(device),
+        environment=environment(device),
+        uuid=uuid,
+        gpus=_like_gpus() if device == torch.device("cuda", 0) else (),
+        memory_bytes=memory,
+        problems=tuple(_toolchain(device)) if request.toolchain else (),
+    )

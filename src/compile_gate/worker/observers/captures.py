@@ -1,0 +1,81 @@
+"""CUDA graphs as they are captured and replayed."""
+
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from compile_gate.torch_compat.patches import replace
+
+
+def requested_bytes(which: str) -> int:
+    """What tensors asked for. The allocator rounds that up by amounts that depend on the blocks it has cached."""
+    return int(torch.cuda.memory_stats_as_nested_dict().get("requested_bytes", {}).get("all", {}).get(which, 0))
+
+
+def live_bytes(device: torch.device) -> int:
+    """What tensors hold now.
+
+    The allocator counts a freed tensor that another stream has used until its next allocation, so this makes one.
+    """
+    torch.cuda.synchronize(device)
+    torch.empty(1, device=device)
+    return requested_bytes("current")
+
+
+class Captures:
+    """Counts replays of CUDA graphs, torch's own or captured by hand, and sizes their pools.
+
+    A replay allocates nothing, and a pool's reserved size depends on what autotuning left in it. What the graph
+    really needs is allocated while it is captured, so it is measured then.
+    """
+
+    def __init__(self, undo: ExitStack, device: torch.device, *, sizing_pools: bool = True) -> None:
+        self._sizing_pools = sizing_pools
+        self.replays = 0
+        self.captures = 0
+        self._start: dict[object, int] = {}
+        self._need: dict[object, int] = {}
+        self._allocated_at_begin = 0
+        if device.type == "cuda":
+            self._hook(undo, torch.cuda.CUDAGraph)
+
+    def _hook(self, undo: ExitStack, graph_type: Any) -> None:
+        begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
+
+        @functools.wraps(begin)
+        def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+            self.captures += 1
+            self._allocated_at_begin = requested_bytes("current")
+            if self._sizing_pools:
+                torch.cuda.reset_peak_memory_stats()
+            begin(graph, *args, **kwargs)
+
+        @functools.wraps(end)
+        def capture_end(graph: Any, *args: Any, **kwargs: Any) -> None:
+            end(graph, *args, **kwargs)
+            pool = tuple(graph.pool())
+            # Graphs of one call, such as a forward and its backward, stack up in their pool.
+            start = self._start.setdefault(pool, self._allocated_at_begin)
+            self._need[pool] = max(self._need.get(pool, 0), requested_bytes("peak") - start)
+
+        @functools.wraps(replay)
+        def counted_replay(graph: Any) -> None:
+            self.replays += 1
+            replay(graph)
+
+        replace(undo, graph_type, "capture_begin", capture_begin)
+        replace(undo, graph_type, "capture_end", capture_end)
+        replace(undo, graph_type, "replay", counted_replay)
+
+    def next_call(self) -> None:
+        self._start.clear()
+
+    @property
+    def activity(self) -> int:
+        return self.replays + self.captures
+
+    @property
+    def pool_bytes(self) -> int:
+        return sum(self._need.values())

@@ -1,0 +1,118 @@
+"""Hearing each collective with the user's line, also where a CUDA graph replays it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from compile_gate.torch_compat import dynamo, frames, kernel_sources, process_groups
+from compile_gate.torch_compat.patches import replace
+from compile_gate.torch_compat.process_groups import Collective
+from compile_gate.worker import ranks
+
+Listener = Callable[[Collective, frames.Frame | None], None]
+
+
+class Places:
+    """Says which line issues the collective that is running, also from within a compiled graph."""
+
+    def __init__(self, watch: dynamo.DynamoWatch, lines: kernel_sources.Lines) -> None:
+        self._watch, self._lines = watch, lines
+        self._run, self._issued_in_run = -1, list[str]()
+
+    def _traced(self, kind: str, stack: list[frames.Frame]) -> tuple[frames.Frame, ...]:
+        nodes = (self._watch.nodes.get(key) for key in self._lines.running(reversed(stack)))
+        if found := [node.stack for node in nodes if node and node.stack]:
+            return found[0]
+        # Other backends than Inductor keep the order in which Dynamo captured them.
+        if self._run != self._watch.runs:
+            self._run, self._issued_in_run = self._watch.runs, []
+        graph, earlier = self._watch.running, self._issued_in_run.count(kind)
+        self._issued_in_run.append(kind)
+        operators = graph.operators if graph else ()
+        captured = [source.stack for name, source in operators if process_groups.kind_of(name) == kind]
+        return captured[earlier] if earlier < len(captured) else ()
+
+    def of(self, kind: str) -> frames.Frame | None:
+        stack = frames.live()
+        return frames.own([*stack, *self._traced(kind, stack)])
+
+
+class CollectiveWatch:
+    """Tells a listener of each collective that runs.
+
+    A CUDA graph's collectives pass through torch's dispatcher while it is captured, when they do not run, and never
+    again. So they are noted then, and told at each replay. Kernel names would not do: they give neither a line nor
+    a size, and NCCL launches no kernel for a group of one rank.
+    """
+
+    def __init__(self, undo: ExitStack, device: torch.device, places: Places) -> None:
+        self._device, self._places = device, places
+        self._listener: Listener | None = None
+        self._is_intercepting = False
+        self._capturing: Any = None  # the CUDA graph that is being captured
+        self._in_graph: WeakKeyDictionary[Any, list[tuple[Collective, frames.Frame | None]]] = WeakKeyDictionary()
+        if ranks.in_a_group():
+            self._hook(undo, torch.cuda.CUDAGraph)
+
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        """Call `listener` before each collective begins."""
+        self._listener = listener
+        try:
+            with self._intercepting():
+                yield
+        finally:
+            self._listener = None
+
+    @contextmanager
+    def _intercepting(self) -> Iterator[None]:
+        """Put `_hear` into the dispatcher, unless it is there. That slows collectives, so it does not stay."""
+        if self._is_intercepting:
+            yield
+            return
+        self._is_intercepting = True
+        try:
+            with process_groups.listening(self._hear):
+                yield
+        finally:
+            self._is_intercepting = False
+
+    def _hear(self, collective: Collective) -> None:
+        line = self._places.of(collective.kind)
+        # One on CPU tensors runs at once, also during a capture.
+        if self._capturing is not None and collective.device_type in (self._device.type, None):
+            self._in_graph[self._capturing].append((collective, line))
+        elif self._listener:
+            self._listener(collective, line)
+
+    def _hook(self, undo: ExitStack, graph_type: Any) -> None:
+        begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
+        during_capture = undo.enter_context(ExitStack())
+
+        @functools.wraps(begin)
+        def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+            begin(graph, *args, **kwargs)
+            self._capturing = graph
+            self._in_graph[graph] = []
+            during_capture.enter_context(self._intercepting())
+
+        @functools.wraps(end)
+        def capture_end(graph: Any, *args: Any, **kwargs: Any) -> None:
+            during_capture.close()
+            self._capturing = None
+            end(graph, *args, **kwargs)
+
+        @functools.wraps(replay)
+        def heard_replay(graph: Any) -> None:
+            if self._listener:
+                for collective, line in self._in_graph.get(graph, ()):
+                    self._listener(collective, line)
+            replay(graph)
+
+        replace(undo, graph_type, "capture_begin", capture_begin)
+        replace(undo, graph_type, "capture_end", capture_end)
+        replace(undo, graph_type, "replay", heard_replay)

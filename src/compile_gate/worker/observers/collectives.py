@@ -1,0 +1,42 @@
+"""A rank's journal of its collectives, which the engine reads while the rank runs."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch.distributed as dist
+
+from compile_gate.schema.protocol import Issued, Membership
+from compile_gate.torch_compat import frames, process_groups
+from compile_gate.worker.observers.attached import Observers
+
+_OF_ANY_SIZE = ("all_to_all", "gather", "scatter")
+
+
+class Journal:
+    def __init__(self, observers: Observers, membership: Membership | None) -> None:
+        self._watch, self._file = observers.collectives, membership.journal if membership else ""
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        if not self._file:
+            yield
+            return
+        with Path(self._file).open("a", encoding="utf-8", buffering=1) as file:
+
+            def note(collective: process_groups.Collective, line: frames.Frame | None) -> None:
+                kind = collective.kind
+                if kind in process_groups.BETWEEN_TWO or collective.group is None:
+                    return
+                issued = Issued(
+                    group=collective.group.group_name,
+                    ranks=tuple(dist.get_process_group_ranks(collective.group)),
+                    size_bytes=None if kind in _OF_ANY_SIZE else collective.size_bytes,
+                    event=frames.event([line] if line else [], kind),
+                )
+                file.write(json.dumps(dataclasses.asdict(issued)) + "\n")
+
+            with self._watch.listening(note):
+                yield

@@ -1,0 +1,22 @@
+"""Which sizes the graphs leave open, and which were meant to be open and got fixed."""
+
+from compile_gate.schema.measurement import Event, Shapes
+from compile_gate.torch_compat import frames
+from compile_gate.worker.observers.attached import Observers
+
+_MAX_NAMES = 50
+
+
+def read(observers: Observers) -> Shapes:
+    observers.dynamo.require("shapes")
+    dynamic: set[str] = set()
+    specialised: dict[str, Event] = {}
+    for symbol in observers.dynamo.symbols:
+        if symbol.stack is None:
+            dynamic.add(symbol.name)
+        else:
+            specialised.setdefault(symbol.name, frames.event(symbol.stack, "specialised", operation=symbol.name))
+    return Shapes(
+        dynamic=tuple(sorted(dynamic)[:_MAX_NAMES]),
+        specialised=tuple(specialised[name] for name in sorted(specialised)[:_MAX_NAMES]),
+    )

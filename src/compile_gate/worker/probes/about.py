@@ -1,0 +1,135 @@
+"""What a case is: its definition, its size, its outputs, and the user's own figures."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from contextlib import suppress
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from compile_gate.declare import Metric, Workload, value_name
+from compile_gate.schema.measurement import About, CustomMetric, OutputSummary
+from compile_gate.text.quantities import significant
+from compile_gate.text.wording import quote
+from compile_gate.torch_compat import frames, tensors
+from compile_gate.worker import machine
+from compile_gate.worker.probes.replay import BlindError, Replay
+from compile_gate.worker.values import calls
+from compile_gate.worker.workload import chunks, trees
+from compile_gate.worker.workload.driver import Driver
+from compile_gate.worker.workload.workload_tensors import WorkloadTensors
+
+if TYPE_CHECKING:
+    from compile_gate.worker.suites import Case
+
+_SUMMARIZED = 3
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={_setting(each)}" for key, each in sorted(value.items()))
+    return value_name(value) or type(value).__name__
+
+
+def _input_signature(holdings: WorkloadTensors) -> str:
+    """The distinct dtypes and shapes of the inputs."""
+    inputs = (tensor for index in range(len(holdings.calls)) for tensor in holdings.input_tensors(index).values())
+    forms = (f"{str(tensor.dtype).removeprefix('torch.')}{tensors.shape_of(tensor)}" for tensor in inputs)
+    signature = " ".join(dict.fromkeys(forms)).replace(", ", ",") or "no tensors"
+    return signature if len(signature) <= 100 else f"{signature[:80]}... #{zlib.crc32(signature.encode()):08x}"
+
+
+def definition(case: Case, driver: Driver, process_group: str | None) -> dict[str, str]:
+    workload = driver.workload
+    flags = {"grad": workload.grad, "self_compiled": workload.self_compiled}
+    return {
+        **{name: _setting(value) for name, value in case.compile_kwargs.items()},
+        **{f"--param {name}": PurePath(text).name for name, text in case.given.items()},
+        **{name: "True" for name, on in flags.items() if on},
+        **case.spec.definition(process_group),
+        "calls": str(len(driver.calls)),
+        "inputs": _input_signature(driver.holdings),
+        "matmul_precision": machine.matmul_precision(),
+    }
+
+
+class _Moments:
+    """Of one output, over the calls of a pass."""
+
+    def __init__(self, first: Any) -> None:
+        self._shape, self._dtype = tuple(first.shape), str(first.dtype).removeprefix("torch.")
+        self._count, self._mean, self._squares = 0, 0.0, 0.0  # the squares are of the distances from the mean
+
+    def add(self, leaf: Any) -> None:
+        for chunk in chunks.flat_chunks(torch.from_numpy(np.array(leaf)) if isinstance(leaf, np.ndarray) else leaf):
+            values = (chunk.abs() if chunk.is_complex() else chunk).to(torch.float64)
+            variance, mean = map(float, torch.var_mean(values, correction=0))
+            count, step = self._count + len(values), mean - self._mean
+            self._squares += variance * len(values) + step * step * self._count * len(values) / count
+            self._count, self._mean = count, self._mean + step * len(values) / count
+
+    def summary(self, path: str) -> OutputSummary:
+        known = self._count > 0 and math.isfinite(self._mean) and math.isfinite(self._squares)
+        return OutputSummary(
+            path=path,
+            shape=self._shape,
+            dtype=self._dtype,
+            finite=math.isfinite(self._mean),
+            mean=significant(self._mean) if known else None,
+            std=significant(math.sqrt(self._squares / self._count)) if known else None,
+        )
+
+
+class OutputNotes:
+    """What is noted of one pass's outputs. They are kept whole only if a metric is a function of them."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._keeps = any(
+            callable(each.value if isinstance(each, Metric) else each) for each in workload.metrics.values()
+        )
+        self._moments: dict[str, _Moments] = {}
+        self.outputs: list[Any] = []
+
+    def add(self, output: Any) -> None:
+        if self._keeps:
+            self.outputs.append(calls.detached(output, clone=True))
+        with suppress(Exception), tensors.unobserved():  # only the scorecard shows them, so no check depends on it
+            for path, leaf in trees.leaves(output, "output"):
+                plain = isinstance(leaf, np.ndarray) or (type(leaf) is torch.Tensor and leaf.layout == torch.strided)
+                if plain and (path in self._moments or len(self._moments) < _SUMMARIZED):
+                    self._moments.setdefault(path, _Moments(leaf)).add(leaf)
+
+    def summaries(self) -> tuple[OutputSummary, ...]:
+        return tuple(moments.summary(path) for path, moments in self._moments.items())
+
+
+def describe(driver: Driver, notes: OutputNotes) -> About:
+    parameters = [each for each in driver.holdings.weights().values() if isinstance(each, torch.nn.Parameter)]
+    return About(
+        parameters=sum(each.numel() for each in parameters) if parameters else None,
+        trainable_parameters=sum(each.numel() for each in parameters if each.requires_grad) if parameters else None,
+        items=driver.workload.items,
+        outputs=notes.summaries(),
+        info={name: str(value)[:200] for name, value in driver.workload.info.items()},
+        stages=tuple(driver.workload.stages),
+        metrics=tuple(driver.workload.metrics),
+    )
+
+
+def metrics(replay: Replay) -> dict[str, CustomMetric]:
+    found = {}
+    for name, declared in replay.driver.workload.metrics.items():
+        metric = declared if isinstance(declared, Metric) else Metric(declared)
+        try:
+            value = float(metric.value(replay.outputs) if callable(metric.value) else metric.value)
+        except Exception as error:
+            frames.print_traceback(error)
+            raise BlindError(f"the metric {quote(name)} raised {frames.quoted(error)}", users_code=True) from None
+        if not math.isfinite(value):
+            raise BlindError(f"the metric {quote(name)} is {value}", users_code=True)
+        found[name] = CustomMetric(value=value, unit=metric.unit, better=metric.better)
+    return found

@@ -1,0 +1,93 @@
+"""The calls that the host makes, of Python and of C functions, each put down to the user's line that led to it."""
+
+import os
+import threading
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+from compile_gate.schema.measurement import Event, HostWork
+from compile_gate.torch_compat import dynamo, frames, threads
+from compile_gate.worker import ranks
+from compile_gate.worker.probes.replay import Replay
+from compile_gate.worker.workload.driver import SEED, Driver
+
+Line = tuple[str, str, int]  # its file, its function and its number
+_NO_LINE: Line = ("", "", 0)
+_OUTSIDE, _OTHERS = "(outside your code)", "(others)"
+_MAX_FUNCTIONS = 20
+_MAX_PASSES, _ENOUGH_S = 3, 0.5
+
+
+class _CallCounter:
+    """While `counts` is set, it gets each call. The hook calls no Python function, or Dynamo would compile that."""
+
+    def __init__(self) -> None:
+        self._users = {file for file in frames.loaded_files() if not frames.is_library(file)}
+        # What it takes to run a graph is for `kernels` to judge. Inductor's launches depend on its tuning and its
+        # caches, and a backend that interprets the graph makes dozens of calls for each operator.
+        inductor = f"{Path(torch.__file__).parent / '_inductor'}{os.sep}"
+        generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR", inductor)
+        self._launching = (inductor, generated, torch.fx.interpreter.__file__)
+        self.counts: defaultdict[Line, int] | None = None
+
+    def hear(self, frame: FrameType, event: str, _: Any) -> None:
+        counts = self.counts
+        if counts is None or event not in ("call", "c_call") or frame.f_code.co_filename.startswith(frames.GATE):
+            return
+        at: FrameType | None = frame.f_back if event == "call" else frame
+        while at is not None and at.f_code.co_filename not in self._users:
+            if at.f_code.co_filename.startswith(self._launching):
+                return
+            at = at.f_back
+        counts[_NO_LINE if at is None else (at.f_code.co_filename, at.f_code.co_name, at.f_lineno or 0)] += 1
+
+    def of_a_pass(self, driver: Driver) -> dict[Line, int]:
+        counts: defaultdict[Line, int] = defaultdict(int)
+        for index in driver.one_pass(SEED):
+            self.counts = counts
+            try:
+                driver.invoke(index)
+            finally:
+                self.counts = None
+        return dict(counts)
+
+
+def _passes(driver: Driver) -> list[dict[Line, int]]:
+    """Several if they are short, which shows whether the count repeats."""
+    counter, passes = _CallCounter(), list[dict[Line, int]]()
+    with threads.profiled(counter.hear):
+        if not threads.REACHES_RUNNING_THREADS and threading.active_count() > 1:
+            driver.plain_pass()
+        deadline = time.monotonic() + _ENOUGH_S
+        while not passes or (len(passes) < _MAX_PASSES and ranks.on_any(time.monotonic() < deadline)):
+            passes.append(counter.of_a_pass(driver))
+    return passes
+
+
+def _function(line: Line) -> str:
+    return _OUTSIDE if line == _NO_LINE else f"{frames.relative(line[0])}: {dynamo.source_name(line[1])}"
+
+
+def read(replay: Replay) -> HostWork:
+    passes, calls = _passes(replay.driver), len(replay.driver.calls)
+    totals = [sum(each.values()) for each in passes]
+    by_line = Counter(passes[totals.index(min(totals))])
+    by_function: Counter[str] = Counter()
+    busiest: dict[str, Line] = {}
+    for line, count in by_line.most_common():
+        by_function[_function(line)] += count
+        busiest.setdefault(_function(line), line)
+    named = dict(sorted(by_function.items(), key=lambda item: (-item[1], item[0]))[:_MAX_FUNCTIONS])
+    rest = {_OTHERS: left} if (left := min(totals) - sum(named.values())) else {}
+    lines: list[Event] = [frames.event([busiest[name][::2]], name) for name in named if name != _OUTSIDE]
+    return HostWork(
+        per_call=round(min(totals) / calls, 1),
+        spread=round((max(totals) - min(totals)) / calls, 1),
+        functions={name: round(count / calls, 1) for name, count in (named | rest).items()},
+        busiest=tuple(lines),
+    )

@@ -1,0 +1,76 @@
+"""What really ran, read from a profiler session: kernels, launches, and operators outside compiled graphs."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from compile_gate.declare import Context, Workload
+from compile_gate.schema.measurement import Kernels
+from compile_gate.torch_compat import operators
+from compile_gate.torch_compat.dynamo import GRAPH_RANGE
+from compile_gate.torch_compat.inductor import KERNEL_RANGE
+from compile_gate.torch_compat.profiler import Span
+from compile_gate.worker.planted import canary, random_calls
+from compile_gate.worker.probes.profiled_pass import ProfiledPass
+from compile_gate.worker.probes.replay import BlindError, Replay
+
+_COMPILED = (GRAPH_RANGE, "## Call CompiledFxGraph", "Pregraph bytecode", "TorchDynamo Cache Lookup")
+_BOOKKEEPING = ("CompiledFunctionBackward", "AccumulateGrad")
+_OPERATOR = re.compile(r"\w+::\w+")
+_MAX_FAMILIES = 60
+
+
+def family(name: str) -> str:
+    """A kernel's name without its serial number, template arguments and tile sizes."""
+    name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    if name.startswith(("triton_", "cpp_")):
+        return re.sub(r"_\d+$", "", name)[:80]
+    stem = re.split(r"[<(]", name)[0].strip().rpartition("::")[2] if "<" in name or "(" in name else name
+    return re.sub(r"_\d+x\d+.*|_tilesize.*", "", stem)[:80] or name[:80]
+
+
+def host_kernels(spans: Sequence[Span], *, outside_only: bool = False) -> Iterator[str]:
+    """The outermost operators that compute or copy, and the generated kernels."""
+    for span in spans:
+        if outside_only and (span.name.startswith(_COMPILED) or span.name.endswith(_BOOKKEEPING)):
+            continue
+        if span.name.startswith(KERNEL_RANGE):
+            yield family(span.name.removeprefix(KERNEL_RANGE))
+        elif span.name.startswith("aten::"):
+            if not operators.is_free(span.name.removeprefix("aten::")) or any(host_kernels(span.children)):
+                yield span.name
+        elif inside := list(host_kernels(span.children, outside_only=outside_only)):
+            yield from inside
+        elif _OPERATOR.fullmatch(span.name) and not span.name.startswith(("compile_gate::", "profiler::")):
+            yield span.name  # a custom operator that calls none of torch's
+
+
+def counts_per_call(names: list[str], seen: ProfiledPass) -> dict[str, float]:
+    ranked = sorted(Counter(names).items(), key=lambda item: (-item[1], item[0]))
+    if rest := ranked[_MAX_FAMILIES:]:
+        ranked[_MAX_FAMILIES:] = [("(others)", sum(count for _, count in rest))]
+    return {name: seen.per_call(count) for name, count in ranked}
+
+
+def read(replay: Replay) -> Kernels:
+    cuda = replay.driver.device.type == "cuda"
+    if not cuda and any(graph.cpp_wrapper for graph in replay.observers.dynamo.graphs):
+        raise BlindError(
+            "Inductor's C++ wrapper calls the generated kernels where the profiler cannot see them",
+            fix="Run without `TORCHINDUCTOR_CPP_WRAPPER` and the option `cpp_wrapper`, or switch `kernels` off.",
+        )
+    seen = replay.profiled()
+    names = [family(span.name) for span in seen.device] if cuda else list(host_kernels(seen.host))
+    return Kernels(
+        per_call=seen.per_call(len(names)),
+        launches_per_call=seen.per_call(seen.launches) if cuda else None,
+        families=counts_per_call(names, seen),
+    )
+
+
+@canary()
+def unfused(ctx: Context, planted: bool) -> Workload:
+    weight = torch.randn(128, 128, device=ctx.device)
+    return Workload(lambda x: ((x.sin() if planted else x) @ weight).cos(), random_calls(ctx, 4))

@@ -1,0 +1,60 @@
+"""Memory, including what CUDA graphs hold in their private pools."""
+
+import dataclasses
+import resource
+from collections.abc import Iterable
+
+import torch
+
+from compile_gate.schema.measurement import Memory
+from compile_gate.system.platforms import max_rss_bytes
+from compile_gate.text.wording import quote
+from compile_gate.torch_compat import tensors
+from compile_gate.worker.observers.captures import requested_bytes
+from compile_gate.worker.probes import leaks
+from compile_gate.worker.probes.replay import BlindError, Replay
+from compile_gate.worker.workload.workload_tensors import WorkloadTensors
+
+
+def _allocator_counts(device: torch.device) -> bool:
+    """The allocator `cudaMallocAsync`, for one, keeps no count of the bytes that were asked for."""
+    before = requested_bytes("allocated")  # a running total, which frees do not lower
+    sample = torch.empty(1024, device=device)
+    return requested_bytes("allocated") - before >= sample.nbytes
+
+
+def peaks(replay: Replay) -> Memory:
+    driver = replay.driver
+    if driver.device.type == "cuda" and not _allocator_counts(driver.device):
+        raise BlindError(
+            f"the allocator ({quote(torch.cuda.get_allocator_backend())}) does not count what tensors ask for",
+            fix="Take `backend:cudaMallocAsync` out of `PYTORCH_CUDA_ALLOC_CONF`, or switch `memory` off.",
+        )
+    working = replay.profiled().working_bytes + replay.observers.captures.pool_bytes
+    return Memory(peak_bytes=working + resident_bytes(driver.holdings, driver.device), working_bytes=working)
+
+
+def read(replay: Replay) -> Memory:
+    return dataclasses.replace(peaks(replay), leaked_bytes=leaks.bytes_per_call(replay))
+
+
+def resident_bytes(holdings: WorkloadTensors, device: torch.device) -> int:
+    """Weights, state and the largest call's inputs, each storage once."""
+
+    def storages(held: Iterable[torch.Tensor]) -> dict[int, int]:
+        parts = (part for each in held for part in tensors.stored_parts(each).values())
+        here = [part for part in parts if part.device.type == device.type and part.layout == torch.strided]
+        plain = [each for each in here if type(each) in (torch.Tensor, torch.nn.Parameter)]
+        wrapped = {id(each): each.nbytes for each in here if type(each) not in (torch.Tensor, torch.nn.Parameter)}
+        return wrapped | {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in plain}
+
+    weights = storages(holdings.weights().values())
+    calls = (storages(holdings.input_tensors(index).values()) for index in range(len(holdings.inputs)))
+    return max(sum((weights | inputs).values()) for inputs in calls)
+
+
+def footprint(device: torch.device) -> int:
+    """Roughly what another worker like this one would take of the device's memory."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device) + 2**30  # a context and its libraries
+    return max_rss_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

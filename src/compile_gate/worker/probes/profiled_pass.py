@@ -1,0 +1,115 @@
+"""One steady pass under the profiler, from which the counting probes read."""
+
+import itertools
+import re
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from compile_gate.errors import GateError
+from compile_gate.torch_compat import frames, inductor, profiler
+from compile_gate.worker import ranks
+from compile_gate.worker.observers.attached import Observers
+from compile_gate.worker.observers.captures import live_bytes, requested_bytes
+from compile_gate.worker.workload.driver import SEED, Driver
+
+_ATTEMPTS = 3
+# The profiler drops device events whose time, on another clock, falls outside its session.
+CLOCK_MARGIN_S = 0.002
+# Triton and cuBLAS launch through the driver (cu...), torch through the runtime (cuda...).
+LAUNCH = re.compile(r"cu(?:da)?(?:Launch(?:Cooperative)?Kernel|GraphLaunch)")
+
+
+@dataclass(frozen=True)
+class ProfiledPass:
+    """`sessions` has one entry for each call. `working_bytes` is the most that one call allocated."""
+
+    sessions: list[profiler.Session]
+    working_bytes: int
+    sync_lines: list[frames.Frame | None]
+    dynamo_runs: int
+    replays: int
+
+    @cached_property
+    def host(self) -> list[profiler.Span]:
+        return [span for session in self.sessions for span in session.host]
+
+    @cached_property
+    def api(self) -> list[profiler.Span]:
+        return [span for session in self.sessions for span in session.api]
+
+    @cached_property
+    def device(self) -> list[profiler.Span]:
+        return [span for session in self.sessions for span in session.device]
+
+    @cached_property
+    def launches(self) -> int:
+        return sum(bool(LAUNCH.match(span.name)) for span in self.api)
+
+    def per_call(self, total: float, digits: int = 3) -> float:
+        return round(total / len(self.sessions), digits)
+
+
+@contextmanager
+def _locating_syncs(lines: list[frames.Frame | None]) -> Iterator[None]:
+    """Append the user's line of each sync that torch notices."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def listen(message: Warning | str, *_: Any, **__: Any) -> None:
+        if "called a synchronizing" in str(message):
+            lines.append(frames.own(frames.live()))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = listen
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def _attempt(driver: Driver, observers: Observers, trace_file: str | None) -> ProfiledPass:
+    cuda = driver.device.type == "cuda"
+    lines: list[frames.Frame | None] = []
+    sessions, working = [], 0
+    runs, replays = observers.dynamo.runs, observers.captures.replays
+
+    def settle() -> None:
+        if cuda:
+            driver.synchronize()
+            time.sleep(CLOCK_MARGIN_S)
+
+    def run(index: int) -> object:
+        with _locating_syncs(lines) if cuda else nullcontext():
+            return driver.invoke(index)
+
+    for index in driver.one_pass(SEED):
+        driver.synchronize()
+        before = live_bytes(driver.device) if cuda else 0
+        if cuda:
+            torch.cuda.reset_peak_memory_stats()
+        session = profiler.record(partial(run, index), settle, cuda, trace_file if index == 0 else None)
+        peak = requested_bytes("peak") - before if cuda else max(itertools.accumulate(session.allocations, initial=0))
+        working = max(working, peak)
+        sessions.append(session)
+    return ProfiledPass(sessions, working, lines, observers.dynamo.runs - runs, observers.captures.replays - replays)
+
+
+def record(driver: Driver, observers: Observers, trace_file: str | None) -> ProfiledPass:
+    observers.dynamo.profiling = True
+    try:
+        with inductor.cpp_kernels_visible(), ranks.in_step() if driver.device.type == "cpu" else nullcontext():
+            for _ in range(_ATTEMPTS):
+                seen = _attempt(driver, observers, trace_file)
+                if not ranks.on_any(len(seen.device) < seen.launches or (seen.replays > 0 and not seen.launches)):
+                    return seen
+    finally:
+        observers.dynamo.profiling = False
+    raise GateError("The profiler sees fewer device operations than launches. Is another profiler attached?")

@@ -1,0 +1,178 @@
+"""Timing a block of whole passes, call by call and stage by stage.
+
+Calls run back to back, as in production. On CUDA each stands between two events, and the host never waits between
+them: a sync after every call reads high on small models, and lets the clocks rest on large ones.
+"""
+
+import gc
+import inspect
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from compile_gate.declare import Context, DeclarationError, Reported, Workload
+from compile_gate.schema.protocol import Block
+from compile_gate.text.quantities import TIME_UNITS
+from compile_gate.torch_compat import modules
+from compile_gate.worker.planted import canary, random_calls
+from compile_gate.worker.workload.driver import Driver
+
+_RESOLUTION_US = 0.01
+
+
+class _HostClock:
+    mark: Callable[[], Any] = time.perf_counter_ns
+
+    def rewind(self) -> None:
+        pass
+
+    def between_us(self, start: Any, end: Any) -> float:
+        return float(end - start) / 1e3
+
+
+class _DeviceClock:
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.current_stream(device)
+        self._events: list[torch.cuda.Event] = []
+        self._used = 0
+
+    def rewind(self) -> None:
+        self._used = 0
+
+    def mark(self) -> Any:
+        if self._used == len(self._events):
+            self._events.append(torch.cuda.Event(enable_timing=True))
+        event = self._events[self._used]
+        self._used += 1
+        event.record(self._stream)
+        return event
+
+    def between_us(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end)) * 1e3
+
+
+@contextmanager
+def _main_thread_apart() -> Iterator[None]:
+    """Give the main thread a core of its own.
+
+    Beside a busy process, the scheduler may put two of torch's threads on one core, and calls then take many times
+    as long.
+    """
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+    threads = [int(task.name) for task in Path("/proc/self/task").iterdir()] if len(cores) > 1 else []
+
+    def place(main: set[int], others: set[int]) -> None:
+        for thread in threads:
+            with suppress(OSError):
+                os.sched_setaffinity(thread, main if thread == os.getpid() else others)
+
+    first = set(sorted(cores)[:1])
+    place(first, cores - first)
+    try:
+        yield
+    finally:
+        place(cores, cores)
+
+
+def _owner_and_attribute(name: str, stage: Any) -> tuple[Any, str]:
+    if isinstance(stage, nn.Module):
+        return stage, modules.entry_point(stage)
+    if inspect.ismethod(stage):
+        return stage.__self__, stage.__name__
+    if isinstance(stage, tuple) and len(stage) == 2 and callable(getattr(stage[0], str(stage[1]), None)):
+        return stage[0], stage[1]
+    raise DeclarationError(
+        f'Workload: the stage {name!r} is a module, a bound method, a pair (owner, "attribute") or Reported(...)'
+    )
+
+
+class Stopwatch:
+    """Wraps the workload's stages until `undo` closes."""
+
+    def __init__(self, undo: ExitStack, workload: Workload, device: torch.device) -> None:
+        self._clock = _DeviceClock(device) if device.type == "cuda" else _HostClock()
+        self._marks: list[tuple[str, Any, Any]] | None = None
+        self._reported = {name: stage for name, stage in workload.stages.items() if isinstance(stage, Reported)}
+        self._names = list(workload.stages)
+        for name, stage in workload.stages.items():
+            if name not in self._reported:
+                owner, attribute = _owner_and_attribute(name, stage)
+                table = vars(owner)
+                if attribute in table:
+                    undo.callback(table.__setitem__, attribute, table[attribute])
+                else:
+                    undo.callback(table.pop, attribute, None)
+                table[attribute] = self._timed(name, getattr(owner, attribute))
+
+    def _timed(self, name: str, inner: Callable[..., Any]) -> Callable[..., Any]:
+        def stage(*args: Any, **kwargs: Any) -> Any:
+            # Dynamo traces straight through, so a stage inside a graph adds no break; it just has no time.
+            if torch.compiler.is_compiling() or self._marks is None:
+                return inner(*args, **kwargs)
+            start = self._clock.mark()
+            result = inner(*args, **kwargs)
+            self._marks.append((name, start, self._clock.mark()))
+            return result
+
+        return stage
+
+    def block(self, driver: Driver, passes: int, count_graph_runs: Callable[[], Callable[[], int]]) -> Block:
+        with _main_thread_apart() if driver.device.type == "cpu" and torch.get_num_threads() > 1 else nullcontext():
+            return self._block(driver, passes, count_graph_runs)
+
+    def _block(self, driver: Driver, passes: int, count_graph_runs: Callable[[], Callable[[], int]]) -> Block:
+        calls, clock = len(driver.calls), self._clock
+        spans: list[list[tuple[Any, Any]]] = [[] for _ in range(calls)]
+        marks: list[list[tuple[str, Any, Any]]] = [[] for _ in range(passes)]
+        stages = {name: [0.0] * passes for name in self._names}
+        if passes > 1:  # warm up: another process has used the caches and the device since the last block
+            driver.plain_pass()
+        clock.rewind()
+        mark, invoke, graph_runs = clock.mark, driver.invoke, count_graph_runs()
+        gc.disable()
+        driver.synchronize()
+        began = time.perf_counter()
+        try:
+            for number in range(passes):
+                self._marks = marks[number]
+                for index in driver.one_pass():
+                    start = mark()
+                    output = invoke(index)
+                    spans[index].append((start, mark()))
+                    for name, stage in self._reported.items():
+                        stages[name][number] += float(stage.read(output)) * TIME_UNITS[stage.unit]
+                    del output
+            driver.synchronize()
+            pass_s = (time.perf_counter() - began) / passes
+        finally:
+            self._marks = None
+            gc.enable()
+        for number, group in enumerate(marks):
+            for name, start, end in group:
+                stages[name][number] += clock.between_us(start, end)
+        return Block(
+            calls_us=tuple(tuple(max(clock.between_us(*span), _RESOLUTION_US) for span in each) for each in spans),
+            wall_us=pass_s * 1e6 / calls,
+            graph_runs=graph_runs() / passes,
+            stages_us={name: statistics.median(totals) / calls for name, totals in stages.items()},
+            stage_runs={name: sum(each[0] == name for each in marks[0]) / calls or 1 for name in self._names},
+        )
+
+
+@canary(backend="aot_eager")
+def sleepy(ctx: Context, planted: bool) -> Workload:
+    add_one = torch.compile(lambda x: x + 1, **ctx.compile_kwargs)
+
+    def step(x: torch.Tensor) -> Any:
+        time.sleep(0.02 if planted and ctx.compiled else 0)
+        return add_one(x)
+
+    return Workload(step, random_calls(ctx, 4), self_compiled=True)

@@ -1,0 +1,53 @@
+"""Importing from another revision's checkout what would be imported from the working tree. It needs no torch."""
+
+import importlib.machinery
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+from compile_gate.schema.inputs import is_installed
+from compile_gate.schema.trees import Tree
+
+
+def moved(path: str, tree: Tree) -> str | None:
+    """Where a path in the working tree lies in the other revision's checkout."""
+    if not tree.instead_of or not tree.top or is_installed(path):
+        return None
+    real = Path(path).resolve()
+    if Path(path).is_relative_to(tree.top) or not real.is_relative_to(tree.instead_of):
+        return None
+    generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    if generated and real.is_relative_to(Path(generated).resolve()):  # CI often keeps the cache in the checkout
+        return None
+    if real.is_relative_to(Path(sys.prefix).resolve()) and Path(sys.prefix).resolve().is_relative_to(tree.instead_of):
+        return None
+    return str(Path(tree.top, real.relative_to(tree.instead_of)))
+
+
+class _Redirect:
+    """Finds in the other revision what an editable install's own finder would find in the working tree."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next((found for finder in others if (found := finder.find_spec(name, path, target))), None)
+        if not spec or not spec.origin or not spec.has_location or not (target_file := moved(spec.origin, self._tree)):
+            return spec
+        folder = Path(target_file).parents[1 if spec.submodule_search_locations is not None else 0]
+        if there := importlib.machinery.PathFinder.find_spec(name, [str(folder)]):
+            return there
+        raise ModuleNotFoundError(f"No module named {name!r} in the base revision", name=name)
+
+
+def enter(tree: Tree) -> None:
+    if tree.instead_of:
+        sys.path[:] = dict.fromkeys(moved(entry, tree) or entry for entry in sys.path)
+        sys.meta_path.insert(0, _Redirect(tree))
+        # torch keeps an extension that it builds on import by its name alone, so the revisions would share it.
+        os.environ["TORCH_EXTENSIONS_DIR"] = f"{tree.top}-extensions"

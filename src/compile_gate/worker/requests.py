@@ -1,0 +1,121 @@
+"""A worker's loop: one request, one reply. An exception becomes a refusal that says whose fault it was."""
+
+import dataclasses
+import faulthandler
+import gc
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from compile_gate.errors import GateError
+from compile_gate.schema import protocol
+from compile_gate.schema.commands import RunCommand
+from compile_gate.schema.trees import Tree
+from compile_gate.system import isolation
+from compile_gate.torch_compat import dynamo, inductor
+from compile_gate.worker import blame, imports, machine, ranks
+from compile_gate.worker.build import RunningBuild
+from compile_gate.worker.channel import Channel
+from compile_gate.worker.commands import launch
+from compile_gate.worker.observers.inputs import InputWatch
+from compile_gate.worker.suites import Suite
+
+
+@dataclass
+class _Held:
+    """What a process has loaded. Workers forked from a suite's server inherit the suite."""
+
+    suite: Suite | None = None
+    build: RunningBuild | None = None
+    inputs: InputWatch | None = None
+    compiles: bool = False
+    changes: ExitStack = field(default_factory=ExitStack)  # never undone, since the process ends with its build
+
+
+_held = _Held()
+
+
+def _prepare(suite: Suite, request: protocol.Prepare, announce: Callable[[str], None]) -> RunningBuild:
+    if request.device.startswith("cuda"):
+        torch.cuda.set_device(request.device)
+    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": request.cache_dir, "TRITON_CACHE_DIR": f"{request.cache_dir}/triton"}
+    inductor.configure(request.compile_threads)
+    if request.membership:
+        ranks.join(request.membership, torch.device(request.device))
+    if request.trace_dir:
+        dynamo.trace_to(f"{request.trace_dir}/compile-trace")
+    return RunningBuild(_held.changes, suite.cases[request.case_id], request, announce)
+
+
+def _after_building(suite: Suite, built: protocol.Built) -> protocol.Built:
+    imports.prove_revision(suite.tree)
+    inductor.stop_compile_pool()
+    gc.freeze()
+    inputs = _held.inputs.read(_held.build.traced_code) if _held.inputs and _held.build else None
+    return dataclasses.replace(built, packages=imports.packages(imports.modules()), inputs=inputs)
+
+
+@contextmanager
+def _watching_inputs(request: protocol.Request) -> Iterator[None]:
+    """The import, the factory, and the eager build's passes. A compiled pass reads the compiler's own files."""
+    in_eager_build = not _held.compiles and isinstance(request, (protocol.Prepare, protocol.RunPass))
+    if _held.inputs and (_held.compiles or isinstance(request, protocol.Finish)):
+        _held.inputs.stop_following_threads()
+    with ExitStack() as stack:
+        if _held.inputs and (in_eager_build or isinstance(request, (protocol.Load, protocol.Prepare))):
+            stack.enter_context(_held.inputs.watching(lookups=not _held.compiles))
+        if _held.inputs and (in_eager_build or isinstance(request, protocol.Load)):
+            stack.enter_context(_held.inputs.noting_functions())
+        yield
+
+
+def _isolate(tree: Tree) -> None:
+    """Keep what another revision writes from reaching the working tree."""
+    if tree.isolation:
+        isolation.enter(tree.isolation)
+        os.environ["PWD"] = tree.root  # scripts build paths from it
+
+
+def _answer(request: protocol.Request, announce: Callable[[str], None]) -> object:
+    if isinstance(request, protocol.Inspect):
+        return machine.inspect(request)
+    if isinstance(request, RunCommand):
+        _isolate(request.tree)
+        return launch.run(request)
+    if isinstance(request, protocol.OpenStore):
+        return ranks.open_store()
+    if isinstance(request, protocol.Load):
+        _isolate(request.tree)
+        _held.inputs = InputWatch() if request.watch_inputs else None
+        with _watching_inputs(request):
+            _held.suite = Suite(request)
+        return dataclasses.replace(_held.suite.describe(), inputs=_held.inputs.read() if _held.inputs else None)
+    if isinstance(request, protocol.Prepare) and _held.suite:
+        _held.compiles = request.variant.compiled
+        with _watching_inputs(request):
+            _held.build = _prepare(_held.suite, request, announce)
+        return None
+    if isinstance(request, protocol.RequestToBuild) and _held.suite and _held.build:
+        with _watching_inputs(request):
+            reply = _held.build.answer(request)
+        return _after_building(_held.suite, reply) if isinstance(reply, protocol.Built) else reply
+    raise GateError(f"The worker is not ready for {type(request).__name__}.")
+
+
+def work(channel: Channel, can_fork: Callable[[], bool], serve: Callable[[Channel], None]) -> None:
+    faulthandler.enable(2, all_threads=False)
+    while request := channel.receive():
+        if isinstance(request, protocol.Serve):
+            channel.send("reply", safe := can_fork())
+            if safe:
+                serve(channel)
+            return
+        try:
+            reply = _answer(request, lambda phase: channel.send("phase", phase))
+        except BaseException as error:
+            channel.send("refusal", blame.refusal_for(error))
+        else:
+            channel.send("reply", reply)

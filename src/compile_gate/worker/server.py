@@ -1,0 +1,172 @@
+"""A process that has done the slow imports, forks clean workers, and outlives the gate just to clean up."""
+
+import ctypes
+import gc
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from compile_gate.schema.protocol import Fork, Reap
+from compile_gate.system.platforms import kill_worker
+from compile_gate.worker import distributions
+from compile_gate.worker.channel import Channel
+
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_JANITORS = (b"from multiprocessing.resource_tracker import", b"torch_shm_manager")
+_JANITORS_S = 4.0  # torch's waits for two seconds before it cleans up
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _children() -> set[int]:
+    found = set()
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError, IndexError):
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.add(int(stat.parent.name))
+    return found
+
+
+def _is_janitor(pid: int) -> bool:
+    """Such a process frees the semaphores and shared memory of others once they are dead, and then ends by itself."""
+    with suppress(OSError):
+        command = Path(f"/proc/{pid}/cmdline").read_bytes()
+        return any(name in command for name in _JANITORS)
+    return False
+
+
+def _kill(pid: int) -> int:
+    kill_worker(pid)
+    try:
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    except ChildProcessError:
+        return 0
+
+
+def _kill_orphans(keep: set[int]) -> None:
+    """What a dead worker started falls to this process, even if it left the worker's session."""
+    while orphans := [pid for pid in _children() - keep if not _is_janitor(pid)]:
+        for pid in orphans:
+            _kill(pid)
+
+
+def _wait_for_janitors() -> None:
+    deadline = time.monotonic() + _JANITORS_S
+    while _children() and time.monotonic() < deadline:
+        time.sleep(0.01)
+        _kill_orphans(set())
+    for pid in _children():
+        _kill(pid)
+
+
+def _become_worker(descriptor: int, log: int, spawn: bool) -> NoReturn:
+    status = 1
+    try:
+        os.setsid()
+        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        _prctl(_SET_CHILD_SUBREAPER, 1)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.close(log)
+        if spawn:
+            os.set_inheritable(descriptor, True)
+            os.execv(sys.executable, [*sys.orig_argv[:5], "worker", str(descriptor)])
+        _work(descriptor)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _work(descriptor: int) -> None:
+    from compile_gate.worker.requests import work
+
+    work(Channel(descriptor), can_fork, serve)
+
+
+def _fork() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which `can_fork` has ruled out
+        return os.fork()
+
+
+def can_fork() -> bool:
+    """Whether a child of this process could use CUDA and torch's threads. A trial child finds out."""
+    from compile_gate.torch_compat import startup
+
+    if sys.platform != "linux" or os.environ.get("COMPILE_GATE_START") == "spawn":
+        return False
+    if any(thread.name != "tqdm_monitor" for thread in threading.enumerate() if thread is not threading.main_thread()):
+        return False  # a child would lack that thread, and might inherit a lock that it holds
+    if (pid := _fork()) == 0:
+        try:
+            os._exit(0 if startup.survived_fork() else 1)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
+
+
+def serve(channel: Channel) -> None:
+    """Fork and reap workers until the engine closes the channel or dies."""
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+    gc.freeze()
+    live = _children()  # a suite may have started helpers on import
+    try:
+        while request := channel.receive():
+            if isinstance(request, Fork):
+                descriptor, log = channel.receive_descriptors(2)
+                if (pid := _fork()) == 0:
+                    channel.close()
+                    _become_worker(descriptor, log, request.spawn)
+                os.close(descriptor)
+                os.close(log)
+                live.add(pid)
+                channel.send("reply", pid)
+            elif isinstance(request, Reap):
+                code = _kill(request.pid)
+                live.discard(request.pid)
+                _kill_orphans(live)
+                channel.send("reply", code)
+    finally:
+        for pid in live:
+            if not _is_janitor(pid):
+                _kill(pid)
+        _kill_orphans(set())
+
+
+def main(arguments: list[str]) -> NoReturn:
+    """`server DESCRIPTOR SCRATCH_FOLDER`, or `worker DESCRIPTOR` where forking is unsafe."""
+    if arguments[0] == "worker":
+        _work(int(arguments[1]))
+        os._exit(0)
+    try:
+        channel = Channel(int(arguments[1]))
+        gc.disable()  # imports make millions of objects and no garbage
+        with distributions.found_meanwhile(arguments[2]):
+            from compile_gate.torch_compat import startup
+            from compile_gate.worker import imports, requests  # noqa: F401
+
+            startup.warm_up()
+        gc.enable()
+        channel.send("reply", can_fork())
+        serve(channel)
+    except BrokenPipeError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _wait_for_janitors()
+        shutil.rmtree(arguments[2], ignore_errors=True)
+        os._exit(0)

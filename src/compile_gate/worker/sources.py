@@ -1,0 +1,63 @@
+"""From a stack and a module to a `Source`, whether eager code or a node of a graph is running."""
+
+import functools
+import linecache
+from collections.abc import Sequence
+from types import FrameType
+
+from torch import nn
+
+from compile_gate.schema.sources import Source
+from compile_gate.torch_compat import frames, modules
+from compile_gate.torch_compat.graphs import NodeSource
+from compile_gate.worker.workload.workload_tensors import WorkloadTensors
+
+_CODE_LENGTH = 120
+
+
+def _code(frame: frames.Frame | None) -> str:
+    return linecache.getline(*frame).strip()[:_CODE_LENGTH] if frame else ""
+
+
+def _label(path: str, kind: str) -> str:
+    return f"{path} ({kind})" if path else kind
+
+
+def running(frame: FrameType | None) -> tuple[tuple[frames.Frame, ...], nn.Module | None]:
+    """The lines of model code that lead to this frame, outermost first, and the innermost module among them."""
+    stack, module = [], None
+    while frame is not None:
+        if frames.is_model_code(frame.f_code.co_filename):
+            stack.append((frame.f_code.co_filename, frame.f_lineno or 0))
+        if module is None:
+            module = modules.called_in(frame)
+        frame = frame.f_back
+    return tuple(reversed(stack)), module
+
+
+class Sources:
+    """Modules are named by their path in the workload, so that every build names them alike."""
+
+    def __init__(self, holdings: WorkloadTensors) -> None:
+        self._paths = {id(module): path for path, module in reversed(holdings.named_modules())}
+        self._at = functools.cache(self._source)
+
+    def _source(self, stack: Sequence[frames.Frame], module: str) -> Source:
+        own = frames.own(stack)
+        inside = stack[-1] if stack and stack[-1] != own else None
+        return Source(
+            module=module,
+            file=frames.relative(own[0]) if own else None,
+            line=own[1] if own else None,
+            code=_code(own),
+            inside=frames.shorten(inside) if inside else "",
+            inside_code=_code(inside),
+        )
+
+    def of(self, stack: tuple[frames.Frame, ...], module: nn.Module | None, node: NodeSource | None = None) -> Source:
+        """`stack` and `module` are what is running; `node` is the part of a graph that they have called."""
+        label = "" if module is None else _label(self._paths.get(id(module), ""), type(module).__name__)
+        if node and node.module_kind:
+            label = _label(self._paths.get(node.module_id, ""), node.module_kind)
+        traced = tuple(frame for frame in node.stack if frames.is_model_code(frame[0])) if node else ()
+        return self._at(stack + traced, label)

@@ -1,0 +1,286 @@
+"""How far one compiled value lies from the eager one, and both from the reference, in one walk through their chunks."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from compile_gate.schema.protocol import Tolerance
+from compile_gate.schema.values import AgainstReference, Deviation, Distance, WrongElements, rtol_of
+from compile_gate.worker.values import store
+from compile_gate.worker.values.recording import Leaf
+from compile_gate.worker.values.sketch import wide
+from compile_gate.worker.values.store import Piece
+
+# What cancellation leaves of values near 1 in float32.
+_ATOL, _ATOL_FLOAT64 = 1e-6, 1e-12
+_LARGEST = 1e300  # records hold no infinities
+# If every element of a block is within its tolerance, the block's weighted sum is within this many times the norm of
+# those tolerances, in all but one block in 10^7; and the RMS over many blocks is within little more than once.
+_BLOCK_BOUND, _RMS_BOUND = 7.0, 1.2
+# Adam gives a gradient that is only rounding noise a step of full size. One that differs by this share is such noise.
+_NOISY_GRADIENT = 0.1
+_SHARE_OF_GRADIENTS = 0.01
+
+
+def noise_among(gradients: Iterable[Leaf]) -> float:
+    """A gradient that is zero in exact arithmetic holds noise in proportion to the others: this much, times `rtol`."""
+    return max((leaf.traits.scale for leaf in gradients), default=0.0) * _SHARE_OF_GRADIENTS
+
+
+def _squares(values: torch.Tensor) -> float:
+    return min(float(values.nan_to_num(0, 0, 0).abs().square().sum()), _LARGEST)
+
+
+def _rms(squares: float, count: int) -> float:
+    return math.sqrt(min(squares, _LARGEST) / count) if count else 0.0
+
+
+@dataclass
+class _Excess:
+    """Counts the elements, or the blocks, that are beyond one tolerance."""
+
+    atol: float
+    rtol: float
+    block: int
+    beyond_an_element: int = 0  # beyond the tolerance of a single element
+    beyond_typical: int = 0
+    beyond_bound: int = 0
+    error_squares: float = 0.0
+    limit_squares: float = 0.0
+
+    def add(self, errors: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+        """Returns where the error is beyond the tolerance of a single element."""
+        root = math.sqrt(self.block)
+        limits = self.atol * root + self.rtol * sizes.nan_to_num(0, 0, 0)
+        beyond = errors > limits / root
+        self.beyond_an_element += int(beyond.count_nonzero())
+        if self.block > 1:
+            self.beyond_typical += int((errors > limits).count_nonzero())
+            self.beyond_bound += int((errors > min(1.25 * root, _BLOCK_BOUND) * limits).count_nonzero())
+            self.error_squares += _squares(errors)
+            self.limit_squares += _squares(limits)
+        return beyond
+
+    @property
+    def proven(self) -> int:
+        """How many prove that some element is beyond the tolerance."""
+        if self.block == 1:
+            return self.beyond_an_element
+        return self.beyond_typical if self.error_squares > _RMS_BOUND**2 * self.limit_squares else self.beyond_bound
+
+
+def _excess(want: Leaf, tolerance: Tolerance, block: int, least_rtol: float, least_atol: float) -> _Excess:
+    if not rtol_of(want.label) and not tolerance.stated:
+        return _Excess(0.0, 0.0, block)
+    rtol = max(rtol_of(want.label), least_rtol) if tolerance.rtol is None else tolerance.rtol
+    floor = _ATOL_FLOAT64 if "64" in want.label and "complex64" not in want.label else _ATOL
+    atol = max(rtol * want.traits.scale, least_atol or floor) if tolerance.atol is None else tolerance.atol
+    return _Excess(atol, rtol, block)
+
+
+@dataclass
+class _DistanceSums:
+    squares: float = 0.0
+    relative_squares: float = 0.0
+    relative_max: float = 0.0
+    along_reference: float = 0.0
+
+    def add(self, errors: torch.Tensor, sizes: torch.Tensor) -> None:
+        relative = (errors / sizes).nan_to_num(0, _LARGEST)
+        self.squares += _squares(errors)
+        self.relative_squares += _squares(relative)
+        self.relative_max = max(self.relative_max, float(relative.max()))
+
+    def result(self, count: int, block: int, reference_squares: float) -> Distance:
+        relative_rms = _rms(self.relative_squares, count)
+        return Distance(
+            rms=_rms(self.squares, count * block),
+            relative_rms=relative_rms,
+            relative_max=self.relative_max,
+            scale_error=max(-_LARGEST, min(self.along_reference / (reference_squares or math.inf), _LARGEST)),
+        )
+
+
+@dataclass
+class _ReferenceSums:
+    """Errors are relative to each element's size, so that large elements hide no small ones."""
+
+    scale: float
+    block: int
+    count: int = 0
+    reference_squares: float = 0.0
+    eager_squares: float = 0.0
+    truth_squares: float = 0.0  # for a sketch, of its sums and not of its norms
+    compiled: _DistanceSums = field(default_factory=_DistanceSums)
+    eager: _DistanceSums = field(default_factory=_DistanceSums)
+
+    def add(self, ours: torch.Tensor, theirs: torch.Tensor, eager: Piece, exact: Piece, counts: torch.Tensor) -> None:
+        usable = wide(exact.values).isfinite() & theirs.isfinite() & counts
+        truth, sizes = torch.where(usable, wide(exact.values), 0.0), exact.sizes
+        self.count += int(usable.count_nonzero())
+        self.reference_squares += _squares(sizes * usable)
+        self.eager_squares += _squares(eager.sizes * usable)
+        self.truth_squares += _squares(truth * usable)
+        sizes = torch.where(usable, sizes + self.scale * math.sqrt(self.block), 1.0)
+        for distance, values in ((self.compiled, ours), (self.eager, theirs)):
+            distance.add(torch.where(usable, (values - truth).abs(), 0.0), sizes)
+            distance.along_reference += float(((values - truth) * truth.conj()).real.nan_to_num(0, 0, 0).sum())
+
+    def result(self) -> AgainstReference:
+        return AgainstReference(
+            elements=self.count,
+            reference_rms=_rms(self.reference_squares, self.count * self.block),
+            eager_rms=_rms(self.eager_squares, self.count * self.block),
+            compiled=self.compiled.result(self.count, self.block, self.truth_squares),
+            eager=self.eager.result(self.count, self.block, self.truth_squares),
+        )
+
+
+@dataclass
+class _DeviationSums:
+    """Adds up how far a value lies from eager's."""
+
+    least_size: float  # an error is taken relative to its element's size plus this
+    count: int = 0
+    squares: float = 0.0
+    eager_squares: float = 0.0
+    distance: _DistanceSums = field(default_factory=_DistanceSums)
+
+    def add(self, errors: torch.Tensor, got: Piece, eager: Piece, counts: torch.Tensor) -> None:
+        self.count += int(counts.count_nonzero())
+        self.squares += _squares(got.sizes * counts)
+        self.eager_squares += _squares(eager.sizes * counts)
+        self.distance.add(errors * counts, eager.sizes + self.least_size)
+
+    def result(self, elements: int) -> Deviation:
+        return Deviation(
+            relative_rms=_rms(self.distance.relative_squares, self.count),
+            relative_max=self.distance.relative_max,
+            size_change=abs(_rms(self.squares, elements) - _rms(self.eager_squares, elements)),
+        )
+
+
+def _new_deviation(want: Leaf, block: int) -> _DeviationSums:
+    return _DeviationSums((want.traits.scale or 1.0) * math.sqrt(block))
+
+
+def _not_matching_fills(errors: torch.Tensor, eager: Piece, has_fills: bool, rtol: float) -> torch.Tensor:
+    """Which entries count. A fill value that both builds have says nothing, and would swamp every statistic."""
+    if not has_fills:
+        return torch.ones_like(errors, dtype=torch.bool)
+    return ~eager.is_large | (errors > rtol * eager.sizes)
+
+
+def _errors(got: Piece, want: Piece, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+    """Zero where both hold the same NaN or Inf, and infinite where only one does."""
+    errors = (ours - theirs).abs().nan_to_num(math.inf, math.inf)
+    if not got.values.is_floating_point() and not got.values.is_complex():  # float64 cannot tell large integers apart
+        return torch.where(got.values != want.values, errors.clamp(min=1), 0.0)
+    return errors.masked_fill_((ours == theirs) | (ours.isnan() & theirs.isnan()), 0.0)
+
+
+def _without_noise_steps(
+    ours: torch.Tensor, theirs: torch.Tensor, gradients: Sequence[Piece], largest_step: float
+) -> torch.Tensor:
+    """The compiled weights, with eager's wherever the builds' gradients differed by much of their own size.
+
+    Whether such gradients differ by more than rounding is for `gradients` to say.
+    """
+    could_be_a_step = (ours - theirs).abs() <= largest_step
+    for compiled, eager in zip(gradients[::2], gradients[1::2], strict=True):
+        noisy = (wide(compiled.values) - wide(eager.values)).abs() > _NOISY_GRADIENT * eager.sizes
+        ours = torch.where(noisy & could_be_a_step & ours.isfinite() & theirs.isfinite(), theirs, ours)
+    return ours
+
+
+def wrong_elements(
+    got: Leaf,
+    want: Leaf,
+    tolerance: Tolerance,
+    device: torch.device,
+    *,
+    coarsest_rtol: float,
+    least_atol: float = 0.0,
+    exact: Leaf | None = None,
+    gradients: Sequence[Leaf] = (),
+    largest_step: float = math.inf,
+) -> WrongElements | None:
+    """For values of the same form. `gradients` are a weight's own, compiled and eager by turns.
+
+    Noise in those gradients excuses a difference of up to `largest_step` in an element of the weight.
+    """
+    if got.stored is None or want.stored is None or want.shape is None:
+        return None
+    compared = [got, want, *([exact] if exact else [])]
+    block = store.common_block(compared)
+    if block > 1 or (gradients and store.common_block(gradients) > 1):
+        gradients = ()  # a sketch does not say which elements were noise
+    strict, coarse = (_excess(want, tolerance, block, rtol, least_atol) for rtol in (0.0, coarsest_rtol))
+    reference = _ReferenceSums(max(exact.traits.scale, want.traits.scale) or 1.0, block) if exact else None
+    worst, deviation, has_fills = (-1.0, 0, "", ""), _new_deviation(want, block), want.traits.has_fills
+    for first, pieces in store.side_by_side([*compared, *gradients], device, fills_apart=has_fills):
+        theirs = wide(pieces[1].values)
+        ours = _without_noise_steps(wide(pieces[0].values), theirs, pieces[len(compared) :], largest_step)
+        errors = _errors(pieces[0], pieces[1], ours, theirs)
+        counts = _not_matching_fills(errors, pieces[1], has_fills, strict.rtol / math.sqrt(block))
+        errors, sizes = errors * counts, pieces[1].sizes * counts
+        coarse.add(errors, sizes)
+        at = int(torch.where(strict.add(errors, sizes), errors, -1.0).argmax())
+        if strict.beyond_an_element and float(errors[at]) > worst[0]:
+            blocks = len(errors) // 2 if has_fills and block > 1 else len(errors)
+            index = first + at % blocks * block
+            worst = (float(errors[at]), index, f"{ours[at].item():.6g}", f"{theirs[at].item():.6g}")
+        deviation.add(errors, pieces[0], pieces[1], counts)
+        if reference:
+            reference.add(ours, theirs, pieces[1], pieces[2], counts)
+    nonfinite = [(leaf.traits.nans, leaf.traits.infinities, leaf.traits.negative_infinities) for leaf in (got, want)]
+    broken = worst[0] == math.inf or nonfinite[0] != nonfinite[1]
+    # Without a stated tolerance this only screens for the reference, so it can be as strict as for one element.
+    wrong = strict.proven if tolerance.stated else strict.beyond_an_element
+    if not wrong and not broken:
+        return None
+    return WrongElements(
+        dtype=want.label,
+        total=-(-want.size // block),
+        wrong=max(wrong, 1),
+        block=block,
+        largest_error=None if broken else min(worst[0], _LARGEST),
+        worst_index=tuple(map(int, np.unravel_index(worst[1], want.shape))),
+        worst_compiled=worst[2],
+        worst_eager=worst[3],
+        wrong_at_coarsest_dtype=coarse.proven,
+        eager_rms=_rms(deviation.eager_squares, want.size),
+        error_rms=_rms(deviation.distance.squares, want.size),
+        reference=reference.result() if reference else None,
+        compiled_deviation=deviation.result(want.size),
+    )
+
+
+def largest_deviation(pairs: Sequence[tuple[Leaf, Leaf]], device: torch.device) -> Deviation | None:
+    """The most, in each figure, that the first value of a pair lies from the second, which is eager's."""
+    found = []
+    for got, want in pairs:
+        block, has_fills = store.common_block([got, want]), want.traits.has_fills
+        deviation = _new_deviation(want, block)
+        for _, (ours, theirs) in store.side_by_side([got, want], device, fills_apart=has_fills):
+            errors = _errors(ours, theirs, wide(ours.values), wide(theirs.values)).nan_to_num(0, 0)
+            counts = _not_matching_fills(errors, theirs, has_fills, rtol_of(want.label) / math.sqrt(block))
+            deviation.add(errors, ours, theirs, counts)
+        found.append(deviation.result(want.size))
+    if not found:
+        return None
+    return Deviation(
+        relative_rms=max(deviation.relative_rms for deviation in found),
+        relative_max=max(deviation.relative_max for deviation in found),
+        size_change=max(deviation.size_change for deviation in found),
+    )
+
+
+def distance_rms(a: Leaf, b: Leaf | None, device: torch.device) -> float | None:
+    if a.stored is None or b is None or b.stored is None or a.shape != b.shape:
+        return None
+    pairs = store.side_by_side([a, b], device)
+    return _rms(sum(_squares(wide(ours.values) - wide(theirs.values)) for _, (ours, theirs) in pairs), a.size)

@@ -1,0 +1,84 @@
+"""Making many passes without reseeding, and keeping a sample of each value's elements from each."""
+
+import functools
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from compile_gate.torch_compat import tensors
+from compile_gate.worker.values.keys import Key
+from compile_gate.worker.values.recorder import Recorder
+from compile_gate.worker.values.recording import Leaf, TensorSummary, save
+from compile_gate.worker.workload import chunks
+
+_RUN = 16
+_MAX_IN_FULL = 128  # values of each check, so that the draws take little memory however many calls there are
+
+
+@functools.cache
+def _positions(size: int, width: int, device: torch.device) -> torch.Tensor:
+    """Runs of elements at the halves, thirds and quarters, where `cat` and `stack` put twins."""
+    starts = {size * part // 12 for part in range(12)} | {width * part // 4 for part in range(4)}
+    return torch.tensor(
+        sorted({min(start + step, size - 1) for start in starts for step in range(_RUN)}), device=device
+    )
+
+
+def _sample_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A small tensor whole; or some of a large one's elements, and then the mean of all."""
+    tensor = tensor.real if tensor.is_complex() else tensor
+    if (size := tensor.numel()) <= 16 * _RUN:
+        return tensor.flatten().to(torch.float64).nan_to_num(0, 0, 0).clamp(-1e30, 1e30)
+    width, tensor = tensor.shape[-1], tensor.reshape(-1)
+    total = sum(chunk.float().nan_to_num(0, 0, 0).sum(dtype=torch.float64) for chunk in chunks.flat_chunks(tensor))
+    picked = tensor[_positions(size, width, tensor.device)].to(torch.float64)
+    return torch.cat([picked, torch.as_tensor(total / size).reshape(1)]).nan_to_num(0, 0, 0).clamp(-1e30, 1e30)
+
+
+class _Sampler:
+    """The `TensorStore` of passes that draw."""
+
+    def condense(self, tensor: torch.Tensor, limit: int) -> TensorSummary:
+        return TensorSummary(_sample_of(tensor), tensor.dtype, tuple(tensor.shape))
+
+    def keep(self, value: torch.Tensor | TensorSummary, limit: int) -> Leaf:
+        sample = value.numbers if isinstance(value, TensorSummary) else _sample_of(value)
+        return Leaf("", tuple(sample.shape), sample=sample)
+
+
+class _DrawTable:
+    """The draws of one value. Unless `in_full`, each is kept as one number, which still shows whether it varies."""
+
+    def __init__(self, first: Leaf, passes: int, in_full: bool) -> None:
+        self._form, self._in_full, self._filled = first.form, in_full, 0
+        self.rows = None if first.sample is None else first.sample.new_empty(passes, first.size if in_full else 1)
+
+    def add(self, leaf: Leaf) -> None:
+        if leaf.form == self._form:
+            if self.rows is not None and (sample := leaf.sample) is not None:
+                ramp = None if self._in_full else torch.linspace(1, 2, len(sample), device=sample.device)
+                self.rows[self._filled] = sample if ramp is None else (sample * ramp).sum() / max(1, len(sample))
+            self._filled += 1
+
+    def is_whole(self, passes: int) -> bool:
+        return self._filled == passes
+
+
+def draw(recorder: Recorder, passes: int, path: Path) -> None:
+    tables: dict[Key, _DrawTable] = {}
+    counts: Counter[str] = Counter()
+    for _ in range(passes):
+        leaves = recorder.sample(_Sampler())
+        if recorder.problem:
+            raise RuntimeError(recorder.problem)
+        with tensors.unobserved():
+            for key, leaf in leaves.items():
+                if key not in tables:
+                    counts[key.check] += 1
+                    tables[key] = _DrawTable(leaf, passes, counts[key.check] <= _MAX_IN_FULL)
+                tables[key].add(leaf)
+    # None stands for a value whose very shape or presence is random.
+    found = {key: None for key, table in tables.items() if not table.is_whole(passes)}
+    drawn = {key: table.rows.cpu().numpy() for key, table in tables.items() if table.rows is not None}
+    save(drawn | found, path)

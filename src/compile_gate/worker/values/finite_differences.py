@@ -1,0 +1,150 @@
+"""Proving that a backward agrees with its own forward, where random numbers keep it from being compared with eager's.
+
+Under one seed a forward is an ordinary function. So a small step of the weights along their gradient must change the
+loss by as much as the gradient says. A backward that draws a new dropout mask fails that.
+"""
+
+import functools
+import itertools
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+
+from compile_gate.schema.values import SlopeTrial
+from compile_gate.torch_compat import autograd, tensors
+from compile_gate.worker.values import calls
+from compile_gate.worker.values.keys import Key
+from compile_gate.worker.workload.driver import SEED, Driver
+
+# How far a step moves the loss, as a share of its size. Small steps drown in rounding, and large ones meet curvature.
+_STEPS = (1e-2, 1e-1, 1e-3, 1.0, 1e-4)
+# A fault in one group stands out more than in all gradients at once. In a small model the ratio is partly luck.
+_SMALL_ELEMENTS = 2**20
+_GROUPS_IF_SMALL, _SEEDS_IF_SMALL, _GROUPS, _SEEDS = 8, 4, 3, 2
+_CALLS_FOR_ALL_GROUPS = 64
+_MAX_GROUP_ELEMENTS = 2**27  # a group's weights and gradients are copied
+
+
+def _groups(leaves: dict[str, torch.Tensor], count: int) -> list[dict[str, torch.Tensor]]:
+    """Neighbours, which in a model belong to the same layers."""
+    named, groups = list(leaves.items()), []
+    for number in range(count):
+        group = sorted(named[len(named) * number // count : len(named) * (number + 1) // count], key=_size)
+        totals = itertools.accumulate(map(_size, group))
+        fitting = {path for (path, _), total in zip(group, totals, strict=True) if total <= _MAX_GROUP_ELEMENTS}
+        groups.append({path: leaf for path, leaf in named if path in fitting})
+    return [group for group in groups if group]
+
+
+def _size(named: tuple[str, torch.Tensor]) -> int:
+    return named[1].numel()
+
+
+@dataclass
+class _Experiment:
+    """One call, one group of its leaves, and one seed."""
+
+    driver: Driver
+    call: int
+    leaves: list[torch.Tensor]
+    seed: int
+
+    def __post_init__(self) -> None:
+        self._gradients: dict[int, torch.Tensor] = {}
+        self._size = self._run(0.0)[1]
+        self._squares = sum(float(each.double().square().sum()) for each in self._gradients.values())
+
+    def _on_gradient(self, key: int, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            with tensors.unobserved():
+                self._gradients[key] = gradient.to_dense() + self._gradients.get(key, 0)
+
+    def _move(self, undo: ExitStack, rate: float) -> float:
+        """Step along the gradient. Returns the change in the loss that it predicts for the step as it was rounded."""
+        predicted = 0.0
+        with tensors.unobserved():
+            for leaf in self.leaves:
+                if (gradient := self._gradients.get(id(leaf))) is not None:
+                    start = leaf.detach().clone()
+                    undo.callback(leaf.detach().copy_, start)
+                    leaf.add_(gradient, alpha=rate)
+                    predicted += float(((leaf - start) * gradient.float()).sum(dtype=torch.float64))
+        return predicted
+
+    def _run(self, rate: float) -> tuple[float, float, float]:
+        """The loss, its size and its predicted change. Without a step, this notes the gradients."""
+        on_gradient, loss, size, predicted = torch.compiler.disable(self._on_gradient), 0.0, 0.0, 0.0
+        with ExitStack() as after_the_pass:
+            for index in self.driver.one_pass(self.seed):
+                if index != self.call:
+                    self.driver.invoke(index)
+                    continue
+                predicted = self._move(after_the_pass, rate)
+                with ExitStack() as hooks, autograd.noting_objectives() as objectives:
+                    for leaf in () if rate else self.leaves:
+                        hooks.callback(leaf.register_hook(functools.partial(on_gradient, id(leaf))).remove)
+                    self.driver.invoke(index)
+                loss, size = sum(each[0] for each in objectives), sum(each[1] for each in objectives)
+        return loss, size, predicted
+
+    def ratio(self, step: float) -> float:
+        if not 0 < self._size * self._squares < math.inf:
+            return math.nan
+        rate = min(step * self._size / self._squares, 1e30)
+        (up, _, rise), (down, _, fall) = self._run(rate), self._run(-rate)
+        return (up - down) / (rise - fall) if rise > fall else math.nan
+
+
+def _plateaus(ratios: list[float]) -> list[float]:
+    """The ratios on which two neighbouring sizes of step agree.
+
+    Steps that are too long agree too, on a ratio near zero, since the loss cannot follow them. So a plateau does not
+    count if another two neighbours are both much nearer to 1.
+    """
+    neighbours = list(itertools.pairwise(ratios))
+    best_pair = min((max(abs(a - 1), abs(b - 1)) for a, b in neighbours), default=0.0)
+    level = [(a + b) / 2 for a, b in neighbours if abs(a - b) < min(abs(a - 1), abs(b - 1), 1) / 3]
+    return [ratio for ratio in level if abs(ratio - 1) <= 2 * best_pair]
+
+
+def _trial(experiment: _Experiment, steps: list[float], tolerance: float) -> SlopeTrial | None:
+    """The ratio nearest to 1 over the sizes of step. One that works moves to the front of `steps`."""
+    ratios: dict[float, float] = {}
+    for step in list(steps):
+        if math.isfinite(ratio := experiment.ratio(step)):
+            ratios[step] = ratio
+        if abs(ratio - 1) <= tolerance:
+            steps.insert(0, steps.pop(steps.index(step)))
+            return SlopeTrial(ratio=ratio, steady=True)
+    plateaus = _plateaus([ratio for _, ratio in sorted(ratios.items())])
+    nearest = min(plateaus or ratios.values(), key=lambda ratio: abs(ratio - 1), default=None)
+    return None if nearest is None else SlopeTrial(ratio=nearest, steady=bool(plateaus))
+
+
+def measure(driver: Driver, call: int, tolerance: float, *, compiled: bool) -> dict[tuple[Key, ...], list[SlopeTrial]]:
+    """The compiled build tries further seeds while it disagrees. Eager tries them while it agrees, which shows that the
+    method suits the code: it does not where a gradient is stopped on purpose, or where the loss has jumps."""
+    leaves = {
+        path: leaf
+        for path, leaf in (calls.leaves_of(driver, call) | driver.unnamed).items()
+        if type(leaf) in (torch.Tensor, torch.nn.Parameter)
+        and leaf.is_floating_point()
+        and leaf.layout == torch.strided
+    }
+    small = sum(leaf.numel() for leaf in leaves.values()) <= _SMALL_ELEMENTS
+    count = max(1, min(_GROUPS_IF_SMALL if small else _GROUPS, _CALLS_FOR_ALL_GROUPS // len(driver.calls)))
+    found, steps = {}, list(_STEPS)
+    for group in _groups(leaves, count):
+        trials: list[SlopeTrial] = []
+        for number in range(_SEEDS_IF_SMALL if small else _SEEDS):
+            experiment = _Experiment(driver, call, list(group.values()), SEED + 2 + number)
+            if (trial := _trial(experiment, steps, tolerance)) is None:
+                break
+            trials.append(trial)
+            if (abs(trial.ratio - 1) <= tolerance) == compiled and (not compiled or number == 0):
+                break
+        if trials:
+            found[tuple(Key("gradients", call, f"{path}.grad") for path in group)] = trials
+    return found

@@ -1,0 +1,132 @@
+"""Where outputs lie: their strides, whether they require grad, and what they share memory with."""
+
+import math
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from compile_gate.schema.values import Difference
+from compile_gate.worker.values.keys import END, Key
+from compile_gate.worker.workload import trees
+from compile_gate.worker.workload.restore import stored_arrays
+from compile_gate.worker.workload.workload_tensors import WorkloadTensors
+
+_PADDING_SHARE, _PADDING_ELEMENTS = 0.1, 64
+_PRODUCT_ALIGNMENT_BYTES = 16  # Inductor may pad the rows of a matrix product to this, however short they are
+_OVERLAP_WORK = 10_000  # deciding whether strided arrays overlap is hard in general, so numpy's search is bounded
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+    requires_grad: bool
+    shares: tuple[Key, ...]
+
+
+class _Extent:
+    """The addresses of an array's elements, on any device. They are never read."""
+
+    def __init__(self, array: Any) -> None:
+        if isinstance(array, torch.Tensor):
+            self.device, size, address = str(array.device), array.element_size(), array.data_ptr()
+            self.strides = tuple(stride * size for stride in array.stride())
+        else:
+            self.device, size, address, self.strides = "cpu", array.itemsize, array.ctypes.data, array.strides
+        self._described = {"version": 3, "data": (address, True), "typestr": f"|V{size}"}
+        self._described |= {"shape": tuple(array.shape), "strides": self.strides}
+        reaches = [(length - 1) * stride for length, stride in zip(array.shape, self.strides, strict=True)]
+        self._first = address + sum(min(reach, 0) for reach in reaches)
+        self._end = address + sum(max(reach, 0) for reach in reaches) + size
+
+    def overlaps(self, other: "_Extent") -> bool:
+        """Two slices of one buffer do not, even if they interleave."""
+        if self._first >= other._end or other._first >= self._end or self.device != other.device:
+            return False
+        a, b = (np.asarray(types.SimpleNamespace(__array_interface__=each._described)) for each in (self, other))
+        try:
+            return bool(np.shares_memory(a, b, max_work=_OVERLAP_WORK))  # type: ignore[arg-type,unused-ignore]
+        except RuntimeError:  # the search gave up
+            return True
+
+
+def _arrays(check: str, call: int, named: dict[str, Any]) -> Iterator[tuple[Key, Any]]:
+    for path, leaf in named.items():
+        for step, part in stored_arrays(leaf).items():
+            if 0 not in part.shape and getattr(part, "layout", torch.strided) == torch.strided:
+                yield Key(check, call, path + step), part
+
+
+class LayoutWatch:
+    """Looks at the outputs of one pass. It keeps none of them alive."""
+
+    def __init__(self, holdings: WorkloadTensors) -> None:
+        self._holdings = holdings
+        self._earlier: dict[StorageWeakRef, list[tuple[Key, _Extent]]] = {}
+        self.layouts: dict[Key, Layout] = {}
+
+    def add(self, index: int, output: Any, *, in_a_cuda_graph: bool) -> None:
+        """A CUDA graph writes to the same buffers on each replay, so there only inputs and declared state count."""
+        holdings, leaves = self._holdings, dict(trees.leaves(output, "output"))
+        outputs = [(key, part, _Extent(part)) for key, part in _arrays("layout", index, leaves)]
+        if not outputs:
+            return
+        state = holdings.declared_state() if in_a_cuda_graph else holdings.weights()
+        held = (*_arrays("layout", index, holdings.input_leaves(index)), *_arrays("layout", END, state))
+        others = [(key, _Extent(part)) for key, part in held] + [(key, extent) for key, _, extent in outputs]
+        for key, part, extent in outputs:
+            earlier = []
+            if isinstance(part, torch.Tensor) and not in_a_cuda_graph:
+                same_storage = self._earlier.setdefault(StorageWeakRef(part.untyped_storage()), [])
+                earlier = [each for each in same_storage if each[0].call != index][-len(outputs) :]
+                same_storage.append((key, extent))
+            shares = tuple(name for name, other in (*others, *earlier) if name != key and extent.overlaps(other))
+            strides = tuple(stride // part.itemsize for stride in extent.strides)
+            requires_grad = getattr(leaves.get(key.path), "requires_grad", False)
+            self.layouts[key] = Layout(tuple(part.shape), strides, part.itemsize, requires_grad, shares)
+
+
+def _new_partner(key: Key, ours: Layout, theirs: Layout, eager: dict[Key, Layout]) -> Key | None:
+    """State may have other names in a build that wraps its model, so any state stands for any other."""
+    shares_state = any(each.call == END for each in theirs.shares)
+    for partner in ours.shares:
+        is_output = partner.path.startswith("output")
+        reported_there = is_output and partner.call == key.call and partner > key
+        if partner in theirs.shares or reported_there or (is_output and partner not in eager):
+            continue
+        if not (partner.call == END and shares_state):
+            return partner
+    return None
+
+
+def _same_but_for_padding(ours: Layout, theirs: Layout) -> bool:
+    """Inductor pads a row to an aligned length if it finds that faster, so the padding can come and go between runs."""
+    pairs = sorted((b, a) for a, b, length in zip(ours.strides, theirs.strides, ours.shape, strict=True) if length > 1)
+    if (first := next(((b, a) for b, a in pairs if a != b), None)) is None:
+        return True
+    row, padded = first
+    alignment = max(1, _PRODUCT_ALIGNMENT_BYTES // ours.itemsize)
+    aligned = padded == math.ceil(row / alignment) * alignment
+    small = aligned or 0 < padded - row <= min(_PADDING_ELEMENTS, _PADDING_SHARE * row)
+    return small and all(a * row == b * padded for b, a in pairs if b >= row)
+
+
+def differences(compiled: dict[Key, Layout], eager: dict[Key, Layout], pass_index: int) -> Iterator[Difference]:
+    for key, theirs in eager.items():
+        if (ours := compiled.get(key)) is None or ours.shape != theirs.shape:
+            continue  # that is for `numerics` to say
+        place = key.place(pass_index)
+        if partner := _new_partner(key, ours, theirs, eager):
+            yield Difference(place=place, kind="aliased", partner=partner.place())
+        if not _same_but_for_padding(ours, theirs):
+            forms = str(ours.strides), str(theirs.strides)
+            yield Difference(place=place, kind="strides", compiled_form=forms[0], eager_form=forms[1])
+        if ours.requires_grad != theirs.requires_grad:
+            forms = str(ours.requires_grad), str(theirs.requires_grad)
+            yield Difference(place=place, kind="requires_grad", compiled_form=forms[0], eager_form=forms[1])

@@ -1,0 +1,237 @@
+"""Making the passes in which a build's outputs, gradients and state are recorded, each as soon as it is there."""
+
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from compile_gate.schema.values import slope_tolerance
+from compile_gate.torch_compat import parallelism, tensors
+from compile_gate.worker import blame, machine
+from compile_gate.worker.values import calls, finite_differences, recording, sketch, verify
+from compile_gate.worker.values.effects import EffectWatch
+from compile_gate.worker.values.keys import END, Key
+from compile_gate.worker.values.layout import LayoutWatch
+from compile_gate.worker.values.recording import Leaf, Recording, TensorStore, TensorSummary, to_leaves
+from compile_gate.worker.values.state import StateWatch
+from compile_gate.worker.values.store import ValueFile
+from compile_gate.worker.workload import trees
+from compile_gate.worker.workload.driver import SEED, Driver, WorkloadError
+
+# The most numbers that one pass keeps, over all its calls. Tensors that do not fit are kept as sketches. The outputs'
+# budget holds the logits of a Llama 3 for 1,024 tokens whole. The others keep a training step of any size to about
+# 200 MB for each build.
+_BUDGETS = {"numerics": 2**27, "gradients": 2**23, "state": 2**23}
+_HALF = (torch.bfloat16, torch.float16)
+
+
+def _random_state(device: torch.device) -> object:
+    cuda = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+    return torch.get_rng_state().numpy().tobytes(), cuda, random.getstate(), pickle.dumps(np.random.get_state())
+
+
+def _sizes(value: Any) -> list[int]:
+    if isinstance(value, torch.Tensor):
+        return [part.numel() for part in tensors.stored_parts(value).values()]
+    return [value.size] if isinstance(value, np.ndarray) else [1]
+
+
+class Recorder:
+    """Records the values of `checks`. If the recording itself fails, `problem` says why, and the passes go on."""
+
+    def __init__(
+        self, driver: Driver, checks: frozenset[str], folder: Path, label: str, graph_activity: Callable[[], int]
+    ) -> None:
+        self._driver, self._label, self._graph_activity = driver, label, graph_activity
+        self._checks = checks | ({"numerics"} if "randomness" in checks else set())
+        self.recording = Recording(
+            has_given_gradients=driver.has_given_gradients, outputs_picked=driver.workload.compare is not None
+        )
+        self._random_calls: set[int] = set()
+        self._layouts: LayoutWatch | None = None
+        self.autocasts: set[torch.dtype] = set()
+        self.problem: str | None = None
+        if checks:
+            self._file = ValueFile(folder)
+            with self._guarded():
+                self._state = StateWatch(driver)
+                self.recording.watched = set(self._state.before)
+                self.recording.nans_at_start = self._state.nans_in_weights() if "state" in checks else {}
+                if "state" in checks:
+                    self._effects = EffectWatch(driver.holdings.roots, self.recording.effects)
+
+    @property
+    def drew_random(self) -> bool:
+        return bool(self._random_calls)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with tensors.unobserved():
+                yield
+        except WorkloadError:
+            raise
+        except Exception as error:
+            self.problem, self._checks = blame.probe_failure(error), frozenset()
+
+    def _limit(self, check: str, index: int, values: dict[Any, Any]) -> int:
+        budget = _BUDGETS[check] // (1 if index == END else len(self._driver.calls))
+        return sketch.limit_for((size for value in values.values() for size in _sizes(value)), budget)
+
+    def _kept(self, keeper: TensorStore, values: dict[Key, Any], limit: int) -> dict[Key, Leaf]:
+        return dict(each for key, value in values.items() for each in to_leaves(key, value, keeper, limit))
+
+    def _outputs(self, keeper: TensorStore, index: int, output: Any) -> dict[Key, Leaf]:
+        output = calls.picked(self._driver.workload, output)
+        with self._guarded():
+            values = {Key("numerics", index, path): value for path, value in trees.leaves(output, "output")}
+            return self._kept(keeper, values, self._limit("numerics", index, values))
+        return {}
+
+    def _changed_state(self, keeper: TensorStore, index: int) -> dict[Key, Leaf]:
+        with self._guarded():
+            changed = self._state.changed(index)
+            limit = self._limit("state", index, changed)
+            if keeper is self._file:
+                initial = self._state.initial([key for key in changed if key not in self.recording.initial])
+                self.recording.initial |= self._kept(keeper, initial, limit)
+            return self._kept(keeper, changed, limit)
+        return {}
+
+    def _call(
+        self, keeper: TensorStore | None, index: int, on_output: Callable[[Any], None]
+    ) -> tuple[dict[Key, Leaf], float]:
+        """Run one call, and return what is kept of its values and the seconds that it took."""
+        driver, leaves = self._driver, calls.leaves_of(self._driver, index)
+        limit = self._limit("gradients", index, leaves | driver.unnamed)
+
+        def condense(gradient: torch.Tensor) -> dict[str, TensorSummary]:
+            with self._guarded():
+                if keeper and "gradients" in self._checks:
+                    return {step: keeper.condense(part, limit) for step, part in tensors.dense_parts(gradient).items()}
+            return {}
+
+        call, activity = calls.WatchedCall(driver, index, leaves, condense), self._graph_activity()
+        random_state = _random_state(driver.device)
+        output = call.forward()
+        drew = _random_state(driver.device) != random_state
+        if driver.workload.self_compiled and self._graph_activity() != activity and not call.arrived:
+            self.recording.unseen_gradients.add(index)  # no hook fires inside a graph that was captured by hand
+        outputs = self._outputs(keeper, index, output) if keeper and "numerics" in self._checks else {}
+        if self._layouts and "layout" in self._checks:
+            with self._guarded():
+                self._layouts.add(index, output, in_a_cuda_graph=self._graph_activity() != activity)
+        on_output(output)
+        random_state = _random_state(driver.device)
+        gradients, by_the_gate = call.backward(output)
+        if drew or (by_the_gate and _random_state(driver.device) != random_state):
+            self._random_calls.add(index)
+        if by_the_gate:
+            self.recording.unseen_gradients.discard(index)
+        kept: dict[Key, Leaf] = {}
+        if keeper and "gradients" in self._checks:
+            with self._guarded():
+                named = {Key("gradients", index, f"{path}.grad"): value for path, value in gradients.items()}
+                kept = self._kept(keeper, named, self._limit("gradients", index, leaves | driver.unnamed))
+        if keeper and "state" in self._checks:
+            kept |= self._changed_state(keeper, index)
+        return kept | outputs, call.seconds
+
+    def _pass(
+        self,
+        keeper: TensorStore | None,
+        seed: int | None,
+        before_call: Callable[[int], None],
+        on_output: Callable[[Any], None],
+    ) -> tuple[dict[Key, Leaf], float]:
+        leaves: dict[Key, Leaf] = {}
+        total_s = 0.0
+        for index in self._driver.one_pass(seed):
+            if index == 0 and keeper and "state" in self._checks:
+                with self._guarded():
+                    self._effects.begin()
+            before_call(index)
+            kept, seconds = self._call(keeper, index, on_output)
+            leaves |= kept
+            total_s += seconds
+        if keeper and "state" in self._checks:
+            with self._guarded():
+                self._effects.end(drawing=seed is None)
+            leaves |= self._changed_state(keeper, END)
+        return leaves, total_s
+
+    def run(
+        self, pass_index: int, before_call: Callable[[int, int], None], on_output: Callable[[Any], None], keep: bool
+    ) -> float:
+        """Make one seeded pass, and return the seconds spent in its calls."""
+        own_check = self._driver.workload.verify if keep and self._checks and not self.recording.refutations else None
+        outputs = []
+
+        def look_at(output: Any) -> None:
+            on_output(output)
+            if own_check:
+                outputs.append(calls.detached(output, clone=True))
+
+        keeper = self._file if keep and self._checks else None
+        self._layouts = layouts = LayoutWatch(self._driver.holdings) if keeper else None
+        leaves, seconds = self._pass(keeper, SEED + 1, partial(before_call, pass_index), look_at)
+        self._layouts = None
+        if layouts:
+            self.recording.passes.append(leaves)
+            self.recording.layouts.append(layouts.layouts)
+        if own_check and (refutation := verify.refute(own_check, outputs, self._label, pass_index)):
+            self.recording.refutations.append(refutation)
+        return seconds
+
+    def sample(self, keeper: TensorStore) -> dict[Key, Leaf]:
+        """Make one pass without seeding."""
+        leaves = self._pass(keeper, None, lambda _: None, lambda _: None)[0]
+        self._driver.restorer.learn()  # a random path may change what no earlier pass did
+        return leaves
+
+    def measure_slopes(self, *, compiled: bool) -> None:
+        """In the first call that both draws random numbers and gives gradients."""
+        first = self.recording.passes[0] if self.recording.passes else {}
+        with_gradients = {key.call for key, leaf in first.items() if key.check == "gradients" and not leaf.blank}
+        if (call := min(with_gradients & self._random_calls, default=None)) is not None:
+            tolerance = slope_tolerance(self.coarsest_dtype)
+            self.recording.slopes = finite_differences.measure(self._driver, call, tolerance, compiled=compiled)
+
+    def _dtypes(self) -> set[torch.dtype]:
+        """All that the workload computes in, whatever it returns."""
+        device = self._driver.device.type
+        left_on = {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
+        held = {tensor.dtype for tensor in self._driver.holdings.all_tensors()}
+        return held | self.autocasts | left_on | parallelism.compute_dtypes(self._driver.holdings.modules())
+
+    @property
+    def half_precision(self) -> bool:
+        return not self._dtypes().isdisjoint(_HALF)
+
+    @property
+    def coarsest_dtype(self) -> str:
+        driver, dtypes = self._driver, self._dtypes()
+        convolutions = any("Conv" in type(module).__name__ for module in driver.holdings.modules())
+        if driver.device.type == "cuda" and (convolutions or machine.allows_tf32()):
+            dtypes.add(torch.float16)  # TF32 has the same ten bits
+        return recording.dtype_name(next((each for each in (*_HALF, torch.float32) if each in dtypes), torch.float64))
+
+    def save_again(self, path: Path) -> None:
+        """With what the passes that draw have added."""
+        if self._checks:
+            recording.save(self.recording, path)
+
+    def save(self, path: Path) -> None:
+        if self._checks:
+            with self._guarded():
+                self.recording.weights = set(self._state.weights())  # an optimizer has made its state by now
+                self.recording.unlisted_state = self._state.unlisted_changes()
+                self.recording.coarsest_dtype = self.coarsest_dtype
+                self.recording.tf32 = machine.allows_tf32()
+                recording.save(self.recording, path)

@@ -1,0 +1,169 @@
+"""Sketches, which stand in for tensors that are too large to keep.
+
+A tensor is cut into blocks of neighbouring elements. For each block the sketch holds a sum of its elements with seeded
+weights, and their norm. The sum is linear, so the difference of two sketches is the sketch of the difference: its size
+estimates the error without bias, and one wrong element moves it by about as much as the element is wrong.
+
+A mask's fill values would swamp the sum and the norm of their block. So very large elements have a sum and a norm of
+their own. Adding the two sums gives the sum of the whole block again.
+"""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from compile_gate.worker.workload import chunks
+
+_PERIOD = 2**20  # of the weights, and so the longest block
+_LEAST_NUMBERS, _MOST_NUMBERS = 256, 2**24  # for one tensor
+_LARGEST = 1e30  # so that the fill values of masks leave a block's sum and norm finite in float32
+_SCALE_SAMPLE, _MASK_FILL = 65521, 1e4
+# Elements of this magnitude or more are summed apart. They are taken for fill values if no element lies in the gap
+# around it, so that rounding cannot carry one across. The smallest fill value in common use that swamps is 1,000.
+LARGE = 512.0
+_GAP = (256.0, 960.0)
+
+
+def limit_for(sizes: Iterable[int], budget: int) -> int:
+    """The most numbers to keep of each of these tensors, so that all fit the budget. Small ones are kept whole."""
+    ordered = sorted(sizes)
+    for index, size in enumerate(ordered):
+        if size > (share := budget // (len(ordered) - index)):
+            return max(share, _LEAST_NUMBERS)
+        budget -= size
+    return max(ordered, default=0)
+
+
+def block_for(size: int, limit: int) -> int:
+    """A power of two, so that a sketch can be folded into a coarser one. 1 means that the tensor is kept whole."""
+    if size <= limit:
+        return 1
+    blocks = max(1, min(limit, _MOST_NUMBERS) // 2)
+    return min(1 << (-(-size // blocks) - 1).bit_length(), _PERIOD)
+
+
+def wide(values: torch.Tensor) -> torch.Tensor:
+    return values.to(torch.complex128 if values.is_complex() else torch.float64)
+
+
+@functools.cache
+def _weights(device: torch.device) -> torch.Tensor:
+    """Of either sign and near 1 in size, but all different, so that swapping two elements changes the sum."""
+    generator = np.random.default_rng(0)
+    return torch.from_numpy(generator.uniform(0.75, 1.25, _PERIOD) * generator.choice([-1, 1], _PERIOD)).to(device)
+
+
+def _in_rows(values: torch.Tensor, length: int) -> torch.Tensor:
+    padding = -len(values) % length
+    return (torch.cat([values, values.new_zeros(padding)]) if padding else values).view(-1, length)
+
+
+def _sums_and_norms(values: torch.Tensor, block: int) -> torch.Tensor:
+    weights = _weights(values.device)[: len(values)]
+    weighted = (_in_rows(values, len(weights)) * weights).view(-1)[: len(values)]
+    return torch.stack([_in_rows(weighted, block).sum(1), torch.linalg.vector_norm(_in_rows(values, block), dim=1)], 1)
+
+
+def pairs_of(chunk: torch.Tensor, block: int, *, large_apart: bool) -> torch.Tensor:
+    """The sum and the norm of each block of a chunk, which must begin at a multiple of the weights' period.
+
+    With `large_apart`, each row has two such pairs: one of the ordinary elements, and one of the large ones.
+    """
+    if chunk.is_complex():
+        chunk = chunk.real + 0.618 * chunk.imag  # any linear mix will do in which a change of either part shows
+    values = chunk.to(torch.float64).nan_to_num(0, 0, 0).clamp_(-_LARGEST, _LARGEST)
+    if not large_apart:
+        return _sums_and_norms(values, block)
+    large = values * (values.abs() >= LARGE)
+    return torch.cat([_sums_and_norms(values - large, block), _sums_and_norms(large, block)], 1)
+
+
+def with_both_pairs(pairs: torch.Tensor) -> torch.Tensor:
+    """Add a pair of zeros to the sketch of a tensor that has no large elements."""
+    return torch.nn.functional.pad(pairs, (0, 4 - pairs.shape[1]))
+
+
+def added(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """The sketch of the sum of two tensors. The norms only set the scale of errors, so an estimate will do."""
+    if first.shape != second.shape:
+        first, second = with_both_pairs(first), with_both_pairs(second)
+    total = first + second
+    total[:, 1::2] = torch.hypot(first[:, 1::2], second[:, 1::2])
+    return total
+
+
+def folded(pairs: torch.Tensor, factor: int) -> torch.Tensor:
+    """The sketch with blocks that are `factor` times as long."""
+    sums, norms = (_in_rows(column.contiguous(), factor) for column in pairs.to(torch.float64).unbind(1))
+    return torch.stack([sums.sum(1), torch.linalg.vector_norm(norms, dim=1)], 1)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is noted of every element, whether or not the tensor is kept whole."""
+
+    nans: int = 0
+    infinities: int = 0  # of either sign
+    negative_infinities: int = 0
+    scale: float = 0.0  # a typical magnitude, which zeros, outliers and the fill values of masks do not move
+    has_large: bool = False
+    has_fills: bool = False  # its large elements stand far apart from the others, as the fill values of a mask do
+
+    def __add__(self, other: "Traits") -> "Traits":
+        return Traits(
+            self.nans + other.nans,
+            self.infinities + other.infinities,
+            self.negative_infinities + other.negative_infinities,
+            max(self.scale, other.scale),
+            self.has_large or other.has_large,
+            self.has_fills and other.has_fills,
+        )
+
+
+def scale_of(sample: torch.Tensor) -> float:
+    sizes = wide(sample).abs()
+    sizes = sizes[sizes.isfinite() & (sizes > 0)]
+    if (ordinary := sizes[sizes < _MASK_FILL]).numel():
+        sizes = ordinary
+    return float(sizes.median()) if sizes.numel() else 0.0
+
+
+def magnitude_counts(chunk: torch.Tensor) -> torch.Tensor:
+    """Count the finite elements that are ordinary, that lie in the gap, and that are large."""
+    sizes = chunk.abs() if chunk.is_floating_point() or chunk.is_complex() else chunk.float().abs()
+    groups = (sizes < _GAP[0], (sizes >= _GAP[0]) & (sizes < _GAP[1]), (sizes >= LARGE) & sizes.isfinite())
+    return torch.stack([group.count_nonzero() for group in groups])
+
+
+def shows_fills(ordinary: int, in_the_gap: int, large: int) -> bool:
+    """Whether a tensor with these `magnitude_counts` holds the fill values of a mask."""
+    return ordinary > 0 and large > 0 and in_the_gap == 0
+
+
+def traits_of(tensor: torch.Tensor) -> Traits:
+    stride = max(1, tensor.numel() // _SCALE_SAMPLE) | 1
+    counts, samples = [], []
+    for chunk in chunks.flat_chunks(tensor):
+        chunk = chunk.float() if chunk.element_size() == 1 else chunk  # float8 has few operators
+        infinite = chunk.isinf()
+        negative = chunk.isneginf() if chunk.is_floating_point() else torch.zeros_like(infinite)
+        nonfinite = torch.stack([each.count_nonzero() for each in (chunk.isnan(), infinite, negative)])
+        counts.append(torch.cat([nonfinite, magnitude_counts(chunk)]))
+        samples.append(chunk[::stride].clone())
+    if not counts:
+        return Traits()
+    nans, infinities, negative_infinities, ordinary, in_the_gap, large = torch.stack(counts).sum(0).tolist()
+    has_fills = tensor.is_floating_point() and shows_fills(ordinary, in_the_gap, large)
+    sample = torch.cat(samples)
+    if has_fills:
+        sample = sample[sample.abs() < LARGE]
+    return Traits(nans, infinities, negative_infinities, scale_of(sample), large > 0, has_fills)
+
+
+def sketch_of(tensor: torch.Tensor, block: int, *, large_apart: bool = False) -> torch.Tensor:
+    dtype = torch.float64 if tensor.element_size() >= 8 or not tensor.is_floating_point() else torch.float32
+    parts = (pairs_of(chunk, block, large_apart=large_apart) for chunk in chunks.flat_chunks(tensor))
+    return torch.cat([part.to(dtype) for part in parts])

@@ -1,0 +1,216 @@
+"""A sketch of a build's outputs that is small enough for a baseline, and that rounding hardly moves.
+
+It holds a few sums of each output's elements with fixed signs. They are linear, so a change of the output moves each by
+about the change's RMS. Baselines hold these numbers, so the way they are made must stay as it is.
+"""
+
+import dataclasses
+import functools
+import math
+import random
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from compile_gate.schema.measurement import OTHER_OUTPUTS, WITHOUT_FILLS, Outputs, OutputSketch
+from compile_gate.schema.values import rtol_of
+from compile_gate.text.quantities import significant
+from compile_gate.torch_compat import autograd, tensors
+from compile_gate.worker.values import calls
+from compile_gate.worker.values import sketch as block_sketch
+from compile_gate.worker.values.recording import dtype_name
+from compile_gate.worker.workload import chunks, trees
+from compile_gate.worker.workload.driver import Driver, seeds_kept
+
+_SUMS, _WIDTH, _ROWS = 5, 4096, 4093
+_MAX_NAMED, _MAX_STEPS, _DIGITS = 4, 24, 6
+_MASK_FILL = -1e8
+_WEIGHT_SAMPLE = 2**14
+
+
+@functools.cache
+def _signs(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """An element's sign is that of its column times that of its row. `RandomState` is the same in every numpy."""
+    signs = torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], (_WIDTH + _ROWS, _SUMS))).to(device)
+    return signs[:_WIDTH], signs[_WIDTH:]
+
+
+def _numbers(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield from tensors.dense_parts(value).items()
+    elif isinstance(value, (np.ndarray, *trees.NUMBERS)) and np.asarray(value).dtype.kind in "biufc":
+        yield "", torch.from_numpy(np.array(value))
+
+
+class _Sums:
+    """Of the tensors that one output holds in the calls of a pass. Elements as large as `largest` count as zero."""
+
+    def __init__(self, largest: float = math.inf) -> None:
+        self._largest = largest
+        self.elements = self.tensors = self._rows = 0
+        self._totals = torch.zeros(_SUMS + 1, dtype=torch.float64, device="cpu")
+        self.steps: list[float] = []
+        self.dtype = ""
+
+    def add(self, tensor: torch.Tensor) -> None:
+        self.elements, self.tensors, self.dtype = (
+            self.elements + tensor.numel(),
+            self.tensors + 1,
+            dtype_name(tensor.dtype),
+        )
+        tensor = tensor.cpu() if tensor.numel() <= chunks.SMALL else tensor
+        columns, rows = _signs(tensor.device)
+        totals = torch.zeros_like(self._totals, device=tensor.device)
+        for chunk in chunks.flat_chunks(torch.view_as_real(tensor) if tensor.is_complex() else tensor):
+            values = chunk.to(torch.float64).nan_to_num(0, 0, 0).clamp_(max=1e100)
+            values.masked_fill_((values < _MASK_FILL) | (values.abs() >= self._largest), 0)
+            if tensor.numel() == 1:
+                self.steps.append(float(values[0]))
+            padding = -len(values) % _WIDTH
+            table = (torch.nn.functional.pad(values, (0, padding)) if padding else values).view(-1, _WIDTH)
+            numbers = torch.arange(self._rows, self._rows + len(table), device=tensor.device) % _ROWS
+            totals[1:] += (table @ columns * rows[numbers]).sum(0)
+            totals[0] += values @ values
+            self._rows += len(table)
+        self._totals += totals.cpu()
+
+    def sketch(self, path: str) -> OutputSketch:
+        found = OutputSketch(path=path, dtype=self.dtype, elements=self.elements)
+        if len(self.steps) == self.tensors:
+            kept = np.unique(np.linspace(0, self.tensors - 1, _MAX_STEPS).round().astype(int))
+            return dataclasses.replace(found, steps=tuple(self.steps[index] for index in kept))
+        squares, *sums = self._totals.tolist()
+        root = math.sqrt(self.elements)
+        return dataclasses.replace(found, rms=math.sqrt(squares) / root, sums=tuple(each / root for each in sums))
+
+
+class _UnmaskedSums:
+    """The sums of one output without its large elements, for an output in which a mask's fill values swamp the rest."""
+
+    def __init__(self) -> None:
+        self.sums = _Sums(largest=block_sketch.LARGE)
+        self._counts = torch.zeros(3, dtype=torch.int64, device="cpu")
+
+    def add(self, tensor: torch.Tensor) -> None:
+        self.sums.add(tensor)
+        for chunk in chunks.flat_chunks(tensor):
+            values = chunk.float()
+            self._counts += block_sketch.magnitude_counts(values.masked_fill(values < _MASK_FILL, 0)).cpu()
+
+    @property
+    def has_fills(self) -> bool:
+        return block_sketch.shows_fills(*self._counts.tolist())
+
+
+def _merged(sketches: list[OutputSketch]) -> OutputSketch:
+    """Each counts the same in it, however large its numbers are."""
+    sizes, sums = [], np.zeros(_SUMS)
+    for sketch, signs in zip(
+        sketches, np.resize(_signs(torch.device("cpu"))[1].numpy(), (len(sketches), _SUMS)), strict=True
+    ):
+        sizes.append(size := sketch.rms or math.hypot(*sketch.steps))
+        sums += signs * (np.resize(sketch.steps, _SUMS) if sketch.steps else np.array(sketch.sums)) / (size or 1)
+    rms = math.exp(np.mean([math.log(size) for size in sizes if size] or [0]))
+    return OutputSketch(
+        path=OTHER_OUTPUTS,
+        dtype=max((each.dtype for each in sketches), key=rtol_of),
+        elements=sum(each.elements for each in sketches),
+        rms=rms,
+        sums=tuple((sums * rms / math.sqrt(len(sketches))).tolist()),
+    )
+
+
+def _rounded(sketch: OutputSketch) -> OutputSketch:
+    steps, sums = (tuple(significant(each, _DIGITS) for each in numbers) for numbers in (sketch.steps, sketch.sums))
+    return dataclasses.replace(sketch, steps=steps, sums=sums, rms=significant(sketch.rms, _DIGITS))
+
+
+def _marks(values: Iterable[tuple[float, Any]], limit: int | None) -> tuple[float, float]:
+    """Two numbers that move if a value's pattern or its size does, whatever the values are named and ordered."""
+    pattern = size = 0.0
+    for weight, value in values:
+        if isinstance(value, str):
+            pattern += weight * zlib.crc32(value.encode(errors="replace")) / 2**30
+        for _, tensor in _numbers(value):
+            sums = _Sums()
+            sums.add(tensor.reshape(-1)[:: tensor.numel() // limit | 1] if limit else tensor)
+            if sums.elements and (sketch := sums.sketch("")) and (rms := sketch.rms or math.hypot(*sketch.steps)):
+                pattern, size = pattern + weight * (sketch.sums or sketch.steps)[0] / rms, size + weight * math.log(rms)
+    return round(pattern, 3), round(size, 3)
+
+
+def _random_state(device: torch.device) -> bytes:
+    """On a GPU, how far a draw moves the generator depends on the model of GPU, which a runner's name fixes."""
+    cuda = torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else b""
+    return torch.get_rng_state().numpy().tobytes() + cuda + repr((random.random(), np.random.random())).encode()
+
+
+class OutputSketcher:
+    """Make it before the first pass. It sketches that pass, and keeps any exception of its own for `result`."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver, holdings = driver, driver.holdings
+        self._sums: dict[str, _Sums] = {}
+        self._unmasked: dict[str, _UnmaskedSums] = {}
+        self._losses: list[tuple[float, float]] = []
+        self._done, self._draws = False, ""
+        self._error: Exception | None = None
+        with self._guarded():
+            count = len(driver.calls)
+            inputs = (
+                (1 + call / count, leaf) for call in range(count) for leaf in holdings.input_leaves(call).values()
+            )
+            self._inputs = _marks(inputs, None)
+            self._weights = _marks(((1, weight) for weight in holdings.weights().values()), _WEIGHT_SAMPLE)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with tensors.unobserved():
+                yield
+        except Exception as error:
+            self._error = error
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around a pass. A step may run its backward and return no loss, so the backward is listened to."""
+        with ExitStack() as stack:
+            if self._driver.workload.grad and not self._done:
+                self._losses = stack.enter_context(autograd.noting_objectives())
+            yield
+        if not self._done:
+            with seeds_kept():
+                self._done, self._draws = True, f"{zlib.crc32(_random_state(self._driver.device)):08x}"
+
+    def add(self, output: Any) -> None:
+        if self._done or self._error:
+            return
+        named = list(trees.leaves(calls.picked(self._driver.workload, output), "output"))
+        with self._guarded():
+            found = [(path + step, part) for path, leaf in named for step, part in _numbers(leaf) if part.numel()]
+            if self._driver.has_own_backward and self._losses and all(part.numel() > 1 for _, part in found):
+                found.append(("loss", torch.tensor(self._losses[-1][0], dtype=torch.float32, device="cpu")))
+            for path, part in found:
+                self._sums.setdefault(path, _Sums()).add(part)
+                if part.is_floating_point() and part.numel() > 1:
+                    self._unmasked.setdefault(path, _UnmaskedSums()).add(part)
+
+    def result(self, coarsest_dtype: str, drew_random: bool) -> Outputs:
+        if self._error:
+            raise self._error
+        sketches = sorted((sums.sketch(path) for path, sums in self._sums.items()), key=lambda each: not each.steps)
+        if len(sketches) > _MAX_NAMED + 1:
+            sketches[_MAX_NAMED:] = [_merged(sketches[_MAX_NAMED:])]
+        masked = [(path, unmasked.sums) for path, unmasked in self._unmasked.items() if unmasked.has_fills]
+        sketches += [sums.sketch(path + WITHOUT_FILLS) for path, sums in masked[:_MAX_NAMED]]
+        return Outputs(
+            sketches=tuple(map(_rounded, sketches)),
+            dtype=coarsest_dtype,
+            inputs=self._inputs,
+            weights=self._weights,
+            draws=self._draws if drew_random else "",
+        )

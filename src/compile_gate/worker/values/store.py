@@ -1,0 +1,119 @@
+"""The file in which a build's numbers are written as they are produced, and from which they are read in chunks."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from compile_gate.worker.values import sketch
+from compile_gate.worker.values.recording import Leaf, Stored, TensorSummary
+from compile_gate.worker.workload import chunks
+
+
+class ValueFile:
+    """The `TensorStore` of recorded passes. A value that repeats, as from one pass to the next, is written once."""
+
+    def __init__(self, folder: Path) -> None:
+        descriptor, self._path = tempfile.mkstemp(dir=folder, suffix=".numbers")
+        os.close(descriptor)
+        self._written: dict[tuple[str, int], Leaf] = {}
+
+    def _append(self, numbers: torch.Tensor, block: int) -> Stored:
+        with Path(self._path).open("ab") as file:
+            columns = numbers.shape[1] if block > 1 else 1
+            stored = Stored(self._path, file.tell(), numbers.dtype, numbers.numel(), block, columns)
+            for chunk in chunks.flat_chunks(numbers):
+                file.write(chunks.bytes_of(chunk).cpu().numpy().data)
+        return stored
+
+    def condense(self, tensor: torch.Tensor, limit: int) -> TensorSummary:
+        if (block := sketch.block_for(tensor.numel(), limit)) == 1:
+            return TensorSummary(tensor.clone(), tensor.dtype, tuple(tensor.shape))
+        traits = sketch.traits_of(tensor)
+        numbers = sketch.sketch_of(tensor, block, large_apart=traits.has_large)
+        return TensorSummary(numbers, tensor.dtype, tuple(tensor.shape), block, traits)
+
+    def keep(self, value: torch.Tensor | TensorSummary, limit: int) -> Leaf:
+        if isinstance(value, TensorSummary) and value.block > 1:
+            digest, block = f"{value.shape}{chunks.digest(value.numbers)}", value.block
+        else:
+            value = value.numbers if isinstance(value, TensorSummary) else value
+            value = value.cpu() if value.numel() <= chunks.SMALL else value
+            digest, block = chunks.digest(value), sketch.block_for(value.numel(), limit)
+        if (digest, block) not in self._written:
+            if isinstance(value, torch.Tensor) and block > 1:
+                value = self.condense(value, limit)
+            numbers = value.numbers if isinstance(value, TensorSummary) else value
+            traits = value.traits if isinstance(value, TensorSummary) else sketch.traits_of(value)
+            stored = self._append(numbers, block)
+            self._written[digest, block] = Leaf("", tuple(value.shape), digest, stored, traits)
+        return self._written[digest, block]
+
+
+def _read(stored: Stored, first: int, count: int) -> torch.Tensor:
+    count = min(count, stored.count - first)
+    data = torch.empty(count * stored.dtype.itemsize, dtype=torch.uint8, device="cpu")
+    with Path(stored.file).open("rb") as file:
+        file.seek(stored.offset + first * stored.dtype.itemsize)
+        file.readinto(data.numpy().data)
+    return data.view(stored.dtype)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A stretch of one value: its elements as they were kept; or, for each block, its weighted sum and its norm.
+
+    If a sketch is read with its fill values apart, the blocks of ordinary elements come first, and then the same blocks
+    of large elements.
+    """
+
+    values: torch.Tensor
+    norms: torch.Tensor | None = None
+
+    @property
+    def sizes(self) -> torch.Tensor:
+        return sketch.wide(self.values).abs() if self.norms is None else self.norms
+
+    @property
+    def is_large(self) -> torch.Tensor:
+        """Which entries may be fill values, if the piece was read with those apart."""
+        if self.norms is None:
+            return self.sizes >= sketch.LARGE
+        return torch.arange(len(self.norms), device=self.norms.device) >= len(self.norms) // 2
+
+
+def _piece(stored: Stored, first: int, length: int, block: int, device: torch.device, fills_apart: bool) -> Piece:
+    """`first` and `length` count the tensor's elements."""
+    if stored.block == 1:
+        values = _read(stored, first, length).to(device)
+        if block == 1:
+            return Piece(values)
+        kept, factor = sketch.pairs_of(values, block, large_apart=fills_apart), 1
+    else:
+        numbers = _read(stored, stored.columns * first // stored.block, stored.columns * length // stored.block)
+        kept, factor = numbers.to(device).view(-1, stored.columns), block // stored.block
+    if fills_apart:
+        pairs = torch.cat([sketch.folded(half, factor) for half in sketch.with_both_pairs(kept).split(2, 1)])
+    else:  # the two pairs of a block are neighbours, so folding joins them too
+        pairs = sketch.folded(kept.view(-1, 2), factor * kept.shape[1] // 2)
+    return Piece(pairs[:, 0], pairs[:, 1])
+
+
+def common_block(leaves: Sequence[Leaf]) -> int:
+    """Values of one shape are compared in the longest blocks in which any of them was kept."""
+    return max(leaf.stored.block for leaf in leaves if leaf.stored)
+
+
+def side_by_side(
+    leaves: Sequence[Leaf], device: torch.device, *, fills_apart: bool = False
+) -> Iterator[tuple[int, list[Piece]]]:
+    """The same stretch of each of these values, chunk by chunk, with the index of its first element."""
+    stored = [leaf.stored for leaf in leaves if leaf.stored]
+    if max(each.count for each in stored) <= chunks.SMALL:
+        device = torch.device("cpu")
+    length, block = chunks.chunk_length(device) * min(each.block for each in stored), common_block(leaves)
+    for first in range(0, leaves[0].size, length):
+        yield first, [_piece(each, first, length, block, device, fills_apart) for each in stored]

@@ -1,0 +1,34 @@
+"""Running a workload's own `verify` on the outputs of a pass."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from compile_gate.schema.values import VerifyFailure
+from compile_gate.torch_compat import frames
+from compile_gate.worker.workload import trees
+
+
+def _require_all_true(verdict: object) -> None:
+    """None and text say nothing either way, so a function that only asserts passes."""
+    for path, leaf in trees.leaves(list(verdict) if isinstance(verdict, Iterator) else verdict):
+        if isinstance(leaf, (torch.Tensor, np.ndarray, *trees.NUMBERS)):
+            false = torch.as_tensor(leaf == 0)
+            if false.any():
+                share = f" in {int(false.sum()):,} of {false.numel():,} elements" if false.numel() > 1 else ""
+                raise AssertionError(f"it returned False{share}{f' at {path}' if path else ''}")
+
+
+def refute(
+    verify: Callable[[list[Any]], object], outputs: list[Any], build: str, pass_index: int
+) -> VerifyFailure | None:
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            _require_all_true(verify(outputs))
+    except Exception as error:
+        place = frames.of_exception(error)
+        text = frames.headline(f"{type(error).__name__}: {str(error) or place.code}")
+        return VerifyFailure(build=build, pass_index=pass_index, error=text, location=place.location)
+    return None

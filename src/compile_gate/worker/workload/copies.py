@@ -1,0 +1,66 @@
+"""The start of one tensor or array, kept so that a change can be seen and undone."""
+
+import enum
+import mmap
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from compile_gate.torch_compat import tensors
+from compile_gate.worker.workload import chunks
+
+# A tensor of this size whose copy does not stay on a GPU is copied to a file, which costs no memory until it is read.
+_FILE_BYTES = 32 * 2**20
+
+
+class Keep(enum.Enum):
+    BESIDE_IT = enum.auto()  # on its own device, from where it is restored fastest
+    OFF_DEVICE = enum.auto()
+    ZEROS = enum.auto()  # it started as zeros
+    NOTHING = enum.auto()  # a change is seen, but cannot be undone
+
+
+def _in_a_file(tensor: torch.Tensor, folder: Path) -> torch.Tensor:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for chunk in chunks.flat_chunks(tensor):
+            file.write(chunks.bytes_of(chunk).cpu().numpy().data)
+        file.flush()
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=tensor.dtype).view(tensor.shape)
+
+
+def _copy(leaf: torch.Tensor | np.ndarray[Any, Any], keep: Keep, folder: Path) -> Any:
+    if keep in (Keep.ZEROS, Keep.NOTHING):
+        return None
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    with tensors.unobserved():
+        tensor = leaf.detach()
+        if keep is Keep.BESIDE_IT and not tensor.is_cpu:
+            return tensor.clone()
+        is_large = tensor.layout == torch.strided and not tensor.is_quantized and tensor.nbytes >= _FILE_BYTES
+        return _in_a_file(tensor.resolve_conj(), folder) if is_large else tensor.to("cpu", copy=True)
+
+
+class InitialValue:
+    def __init__(self, leaf: torch.Tensor | np.ndarray[Any, Any], keep: Keep, folder: Path) -> None:
+        self.leaf, self.keep = leaf, keep
+        self.saved = _copy(leaf, keep, folder)
+        self.digest = "" if keep is Keep.ZEROS else chunks.digest(leaf)
+
+    def changed(self) -> bool:
+        return self.keep is Keep.ZEROS or chunks.digest(self.leaf) != self.digest
+
+    def restore(self) -> None:
+        if isinstance(self.leaf, np.ndarray):
+            np.copyto(self.leaf, self.saved)
+        elif self.saved is not None and (self.leaf.shape, self.leaf.dtype) != (self.saved.shape, self.saved.dtype):
+            self.leaf.data = self.saved.to(self.leaf.device, copy=True)
+        elif self.keep is not Keep.NOTHING:
+            with torch.inference_mode():  # the one mode in which every kind of tensor may be written
+                if self.keep is Keep.ZEROS:
+                    self.leaf.zero_()
+                else:
+                    self.leaf.copy_(self.saved)

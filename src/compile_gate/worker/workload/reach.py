@@ -1,0 +1,164 @@
+"""The Python objects and functions that can be reached from a workload, each with a path that names it."""
+
+import collections
+import functools
+import inspect
+import itertools
+import queue
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from compile_gate.torch_compat import frames, modules
+from compile_gate.worker.workload import objects, trees
+
+MUTABLE = (dict, list, deque, set)
+CONTAINERS = (*MUTABLE, tuple)
+DATA = (*CONTAINERS, torch.Tensor, np.ndarray, *trees.NUMBERS, *trees.WORDS)
+ABSENT = object()
+# These bound the search, which may come upon a data set or a vocabulary.
+MAX_DEPTH, _MAX_CHILDREN, _MAX_OBJECTS = 8, 1000, 200_000
+STANDARD_OWNERS = (types.SimpleNamespace, collections.UserList, collections.UserDict, queue.Queue)
+_SHARED_BETWEEN_THREADS = (threading.Thread, threading.Condition, type(threading.Lock()), type(threading.RLock()))
+
+
+def is_container(value: Any) -> bool:
+    """A proxy that only claims to be one is not."""
+    return issubclass(type(value), CONTAINERS)
+
+
+def children(container: Any) -> Iterable[tuple[Any, Any]]:
+    """The first items, each with its key or its index."""
+    return itertools.islice(objects.items(container), _MAX_CHILDREN)
+
+
+def _home_of(definition: Any) -> str:
+    """The name of the Python module in which a class or a function was defined."""
+    return str(getattr(definition, "__module__", ""))
+
+
+def is_the_users(value: Any) -> bool:
+    """Whether a Python module, a class or a function is the project's own."""
+    home = value if inspect.ismodule(value) else sys.modules.get(_home_of(value))
+    return not frames.is_library(getattr(home, "__dict__", {}).get("__file__") or "<")
+
+
+class Attributes:
+    """The variables of an object."""
+
+    def __init__(self, owner: object) -> None:
+        self.owner, self._table = owner, getattr(owner, "__dict__", {})
+        self._hidden = modules.BUILT_IN_ATTRIBUTES if isinstance(owner, nn.Module) else frozenset()
+
+    def read(self) -> dict[str, Any]:
+        table = self._table or trees.attributes(self.owner)
+        names = (name for name in table if isinstance(name, str) and name not in self._hidden)
+        return {name: table[name] for name in names if not name.startswith("__")}
+
+    def write(self, name: str, value: Any) -> None:
+        if value is ABSENT:
+            self._table.pop(name, None)
+        else:
+            self._table[name] = value
+
+
+class Variables:
+    """The variables that a function closes over, and the globals that it names."""
+
+    def __init__(self, function: Any) -> None:
+        self.owner = function
+        self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        self._globals = function.__globals__
+        self._names = [name for name in function.__code__.co_names if name in self._globals]
+
+    def read(self) -> dict[str, Any]:
+        found = {name: self._globals[name] for name in self._names if name in self._globals}
+        for name, cell in self._cells.items():
+            with suppress(ValueError):  # the cell is empty
+                found[name] = cell.cell_contents
+        return found
+
+    def names_in_code(self) -> set[str]:
+        """The names of all attributes and globals that the function's code mentions."""
+        found: set[str] = set()
+        codes = [self.owner.__code__]
+        while codes:
+            code = codes.pop()
+            found.update(code.co_names)
+            codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+        return found
+
+    def write(self, name: str, value: Any) -> None:
+        if value is not ABSENT and name in self._cells:
+            self._cells[name].cell_contents = value
+        elif value is not ABSENT:
+            self._globals[name] = value
+
+
+def _has_variables(value: Any) -> bool:
+    package = _home_of(type(value)).partition(".")[0]
+    if not isinstance(getattr(value, "__dict__", None), dict) or isinstance(value, (torch.optim.Optimizer, *DATA)):
+        return False
+    held_types = map(type, vars(value).values())
+    if threading.active_count() > 1 and any(issubclass(kind, _SHARED_BETWEEN_THREADS) for kind in held_types):
+        return False
+    return isinstance(value, (nn.Module, *STANDARD_OWNERS)) or package not in (*sys.stdlib_module_names, "torch")
+
+
+def _look_into(value: Any, to_read: bool) -> tuple[Attributes | Variables | None, list[tuple[str, Any]]]:
+    """The variables that a value has, if any, and the other values that it leads to, each with a step of a path."""
+    if is_container(value):
+        return None, [(f"[{key!r}]" if isinstance(key, (str, int)) else "[]", each) for key, each in children(value)]
+    if isinstance(value, functools.partial):
+        return None, [("", value.func), (".args", value.args), (".keywords", value.keywords)]
+    if inspect.ismethod(value):
+        name = getattr(value, "__name__", "__func__")  # a method may be bound to a partial, which has no name
+        return None, [("", value.__self__), (f".{name}", value.__func__)]
+    if inspect.isfunction(value):
+        own = not frames.is_library(value.__code__.co_filename)
+        return Variables(value) if own else None, [("", getattr(value, "__wrapped__", None))]
+    is_namespace = inspect.ismodule(value) or isinstance(value, type)
+    if is_namespace or not _has_variables(value):
+        readable = to_read and is_the_users(value if is_namespace else type(value))
+        return Attributes(value) if readable else None, []
+    others: list[tuple[str, Any]] = [
+        (f".{name}", each) for name, each in vars(type(value)).items() if inspect.isfunction(each)
+    ]
+    if isinstance(value, nn.Module):
+        others += [(f".{name}", child) for name, child in value.named_children()]
+        hooks = (hook for table in modules.hook_tables(value) for hook in table.values())
+        others += [(".hook", hook) for hook in hooks if to_read]
+    return Attributes(value), others + ([(".__class__", type(value))] if to_read else [])
+
+
+def _may_lead_on(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, type) or not issubclass(kind, (*trees.NUMBERS, *trees.WORDS))
+
+
+def owners(roots: Mapping[str, Any], *, to_read: bool = False) -> Iterator[tuple[str, Attributes | Variables]]:
+    """`to_read` adds those whose variables are never put back: classes, Python modules, hooks, slots."""
+    waiting = deque(roots.items())
+    seen: dict[int, Any] = {}
+    while waiting and len(seen) < _MAX_OBJECTS:
+        path, value = waiting.popleft()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value  # kept alive, so that no other value gets its id
+        try:
+            variables, others = _look_into(value, to_read)
+            if variables:
+                others += [(f".{name}", child) for name, child in variables.read().items()]
+        except Exception:  # the object's own code raised, so it is left alone
+            continue
+        if variables:
+            yield modules.plain_name(path), variables
+        waiting += ((path + step, child) for step, child in others if _may_lead_on(child))

@@ -1,0 +1,246 @@
+"""Putting back, in place, what a pass mutates, so that every pass does the same work at the same addresses."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from compile_gate.torch_compat import modules, tensors
+from compile_gate.worker.workload import objects, trees
+from compile_gate.worker.workload.containers import Contents, Queues
+from compile_gate.worker.workload.copies import InitialValue, Keep
+from compile_gate.worker.workload.reach import MUTABLE, is_container
+from compile_gate.worker.workload.workload_tensors import WorkloadTensors
+
+# Past this, the parameters of a workload without gradients are not copied, since a copy may not fit anywhere.
+_COPY_LIMIT_BYTES = 4 * 2**30
+# Copies stay on a GPU if they take no more than this share of its memory, or this many bytes.
+_ON_DEVICE_SHARE, _ON_DEVICE_BYTES = 0.1, 2**30
+# Past this, the state that Adam makes on its first step is not copied, and each pass starts it from zero again.
+_ADAM_COPY_LIMIT_BYTES = 2**29
+_MAX_DEPTH = 8
+
+
+def stored_arrays(leaf: object) -> dict[str, Any]:
+    """The plain tensors or the array in which a leaf keeps its data, by the path to each."""
+    if isinstance(leaf, torch.Tensor):
+        return {path: part for path, part in tensors.stored_parts(leaf).items() if not part.is_meta}
+    return {"": leaf} if isinstance(leaf, np.ndarray) else {}
+
+
+class _Loadable:
+    """An object whose state is plain numbers, such as a scheduler."""
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+        self.saved = copy.deepcopy(holder.state_dict())
+
+    def changed(self) -> bool:
+        return repr(self.holder.state_dict()) != repr(self.saved)
+
+    def restore(self) -> None:
+        self.holder.load_state_dict(copy.deepcopy(self.saved))
+
+
+class _Hooks:
+    """A module's hooks.
+
+    A call may install or remove hooks once, and note elsewhere that it did: transformers and lazy modules do. So the
+    first change by a call is kept. What a `Do` changes, or a later pass, is put back.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._tables = self.snapshot()
+        self.keeps_first_change = True
+
+    def snapshot(self) -> list[Contents]:
+        return [Contents(table) for table in modules.hook_tables(self._module)]
+
+    def changed(self) -> bool:
+        if not any(table.changed() for table in self._tables):
+            return False
+        if self.keeps_first_change:
+            self._tables, self.keeps_first_change = self.snapshot(), False
+            return False
+        return True
+
+    def restore(self) -> None:
+        for table in self._tables:
+            if table.changed():
+                table.restore()
+
+
+class _Module:
+    """A module's mode. If its tensors change, also its attributes, which may be a cache's position."""
+
+    def __init__(self, module: nn.Module, values: dict[int, InitialValue]) -> None:
+        self.module, self.training = module, module.training
+        self.tensors = modules.own_tensors(module)
+        parts = (part for tensor in self.tensors.values() for part in stored_arrays(tensor).values())
+        self.values = [values[id(part)] for part in parts if id(part) in values]
+        self.slots = [Contents(table) for table in modules.attribute_tables(module)]
+        self.stateful = False
+
+    def changed(self) -> bool:
+        if any(slots.changed() for slots in self.slots):
+            now = modules.own_tensors(self.module)
+            rebound = any(now.get(name) is not tensor for name, tensor in self.tensors.items())
+            self.stateful = self.stateful or rebound or any(values.changed() for values in self.values)
+        return self.stateful or self.module.training != self.training
+
+    def restore(self) -> None:
+        self.module.training = self.training
+        for slots in self.slots if self.stateful else ():
+            if slots.changed():
+                slots.restore()
+
+
+class _Groups:
+    """An optimizer's rates, which a scheduler moves. Its flags are left alone: compiling sets some."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.saved = [
+            (group, {key: value for key, value in group.items() if isinstance(value, (float, tuple))})
+            for group in optimizer.param_groups
+        ]
+
+    def changed(self) -> bool:
+        return any(group[key] is not value for group, rates in self.saved for key, value in rates.items())
+
+    def restore(self) -> None:
+        for group, rates in self.saved:
+            group.update(rates)
+
+
+def _containers(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
+    atoms = (torch.Tensor, np.ndarray, nn.Module, torch.optim.Optimizer, *trees.NUMBERS, *trees.WORDS, *trees.CODE)
+    if id(value) in seen or depth > _MAX_DEPTH or not objects.is_readable(value) or isinstance(value, atoms):
+        return
+    seen.add(id(value))
+    if issubclass(type(value), MUTABLE):
+        yield value
+    children = [child for _, child in objects.items(value)] if is_container(value) else []
+    for child in (*children, *([vars(value)] if hasattr(value, "__dict__") else ())):
+        yield from _containers(child, seen, depth + 1)
+
+
+_Part = InitialValue | Contents | _Loadable | _Hooks | _Module | _Groups
+
+
+def _bytes(leaves: Iterable[Any]) -> int:
+    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray) or leaf.layout == torch.strided)
+
+
+class Restorer:
+    """Remembers the start. `learn` finds what passes change, so that `restore` has only that to do.
+
+    Large copies go into `folder`.
+    """
+
+    def __init__(self, holdings: WorkloadTensors, grad: bool, device: torch.device, folder: Path) -> None:
+        self._holdings, self._folder = holdings, folder
+        self._queues = Queues(holdings.roots)
+        device_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+        self._room_bytes = max(_ON_DEVICE_BYTES, _ON_DEVICE_SHARE * device_bytes)
+        leaves = self._leaves()
+        too_large = _bytes(leaves) > _COPY_LIMIT_BYTES and not grad
+        parameters = (leaf for leaf in holdings.state_leaves().values() if too_large and isinstance(leaf, nn.Parameter))
+        uncopied = {id(part) for leaf in parameters for part in stored_arrays(leaf).values()}
+        keep = self._place_for([leaf for leaf in leaves if id(leaf) not in uncopied])
+        self._values = {
+            id(leaf): InitialValue(leaf, Keep.NOTHING if id(leaf) in uncopied else keep, folder) for leaf in leaves
+        }
+        self._clean: list[_Part] = [*self._values.values()]
+        self._dirty: list[_Part] = []
+        self._late: set[int] = set()
+        seen: set[int] = set()
+        for holder in holdings.state.values():
+            if isinstance(holder, nn.Module):
+                self._clean += [_Module(module, self._values) for module in holder.modules()]
+                self._clean += map(_Hooks, holder.modules())
+            elif isinstance(holder, torch.optim.Optimizer):
+                self._clean.append(_Groups(holder))
+            elif hasattr(holder, "load_state_dict") and not any(trees.tensors(holder.state_dict())):
+                self._clean.append(_Loadable(holder))
+            else:
+                self._clean += map(Contents, _containers(holder, seen))
+        for inputs in holdings.inputs:
+            self._clean += [Contents(each) for value in inputs.values() for each in _containers(value, seen)]
+
+    def _leaves(self) -> list[Any]:
+        inputs = (self._holdings.input_leaves(index) for index in range(len(self._holdings.inputs)))
+        found = (leaf for named in (self._holdings.state_leaves(), *inputs) for leaf in named.values())
+        return list({id(part): part for leaf in found for part in stored_arrays(leaf).values()}.values())
+
+    def _place_for(self, leaves: list[Any]) -> Keep:
+        if (needed := _bytes(leaves)) > self._room_bytes:
+            return Keep.OFF_DEVICE
+        self._room_bytes -= needed
+        return Keep.BESIDE_IT
+
+    def start_of(self, leaf: object) -> InitialValue | None:
+        return self._values.get(id(leaf))
+
+    @property
+    def changes_tensors(self) -> bool:
+        return any(isinstance(part, InitialValue) for part in self._dirty)
+
+    @property
+    def cannot_restore(self) -> bool:
+        return any(isinstance(part, InitialValue) and part.keep is Keep.NOTHING for part in self._dirty)
+
+    @contextmanager
+    def watching_action(self) -> Iterator[None]:
+        """Around a `Do` of the first pass, to find the hooks that it changes."""
+        watched = [(part, part.snapshot()) for part in self._clean if isinstance(part, _Hooks)]
+        yield
+        for hooks, tables in watched:
+            if any(table.changed() for table in tables):
+                hooks.keeps_first_change = False
+
+    def learn(self) -> bool:
+        """Look at what the last pass changed. Returns whether a queue was found that no earlier pass showed."""
+        changed = [part.changed() for part in self._clean]
+        self._dirty += [part for part, dirty in zip(self._clean, changed, strict=True) if dirty]
+        self._clean = [part for part, dirty in zip(self._clean, changed, strict=True) if not dirty]
+        for holder in self._holdings.state.values():
+            if isinstance(holder, torch.optim.Optimizer):
+                self._learn_new_state(holder)
+        return self._queues.learn()
+
+    def _learn_new_state(self, optimizer: torch.optim.Optimizer) -> None:
+        """An optimizer makes its state on the first step. Dropping it would recompile, and would break a captured
+        graph, so later passes start from what the first one left in it."""
+        state = [tensor for _, tensor in trees.tensors(list(optimizer.state.values())) if id(tensor) not in self._late]
+        new = [each for each in state if any(id(part) not in self._values for part in stored_arrays(each).values())]
+        parts = [part for tensor in new for part in stored_arrays(tensor).values()]
+        from_zero = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and _bytes(parts) > _ADAM_COPY_LIMIT_BYTES
+        keep = Keep.ZEROS if from_zero else self._place_for(parts)
+        self._late.update(map(id, new))
+        self._dirty += [InitialValue(part, keep, self._folder) for part in parts]
+
+    def drop_new_optimizer_state(self) -> None:
+        for holder in self._holdings.state.values():
+            if isinstance(holder, torch.optim.Optimizer):
+                for key, entry in list(holder.state.items()):
+                    if any(id(tensor) in self._late for _, tensor in trees.tensors(entry)):
+                        del holder.state[key]
+
+    def restore(self, *, values_only: bool = False) -> bool:
+        """Returns whether that may have given the device work."""
+        if not values_only:
+            self._queues.restore()
+        for part in self._dirty:
+            if isinstance(part, _Hooks) and values_only:
+                continue
+            if isinstance(part, _Module) and values_only:
+                part.module.training = part.training
+            else:
+                part.restore()
+        return bool(self._dirty)

@@ -1,0 +1,140 @@
+"""The tensors that a workload holds, under names that are the same in every build."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from compile_gate.declare import Call, DeclarationError, Do, Workload
+from compile_gate.torch_compat import modules, parallelism
+from compile_gate.worker.workload import objects, trees
+
+_SEARCH_DEPTH = 3
+
+
+def contents(holder: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The leaves of one entry of a workload's state."""
+    if isinstance(holder, nn.Module):
+        for prefix, module in holder.named_modules(prefix=path):
+            for name, tensor in modules.own_tensors(module).items():
+                yield modules.plain_name(f"{prefix}.{name}"), tensor
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                yield from trees.leaves(module.get_extra_state(), modules.plain_name(f"{prefix}.extra_state"))
+    elif isinstance(holder, torch.optim.Optimizer):
+        # Tensors only: compiling changes the flags of an optimizer's groups.
+        for index, group in enumerate(holder.param_groups):
+            yield from trees.tensors(group["params"], f"{path}.param_groups[{index}]['params']")
+        yield from trees.tensors(holder.state_dict(), path)
+    else:
+        yield from trees.leaves(holder.state_dict() if hasattr(holder, "state_dict") else holder, path)
+
+
+def _unwrapped(function: Any) -> Any:
+    """It stops at a bound method, since the function under that method's own decorators has lost its owner."""
+    return inspect.unwrap(function, stop=lambda each: not inspect.isfunction(each))
+
+
+def _referred_to(function: Any) -> dict[str, Any]:
+    if isinstance(function, functools.partial):
+        return {
+            "func": function.func,
+            **{f"args[{i}]": arg for i, arg in enumerate(function.args)},
+            **function.keywords,
+        }
+    if inspect.ismethod(function):
+        return {"self": function.__self__}
+    if inspect.isfunction(function):
+        if (inner := _unwrapped(function)) is not function:
+            return {"wrapped": inner} if isinstance(inner, nn.Module) else _referred_to(inner)
+        with suppress(ValueError):  # an empty closure cell
+            found = inspect.getclosurevars(function)
+            return {**found.globals, **found.nonlocals}
+    if issubclass(type(function), (list, tuple, dict)):
+        return {f"[{objects.safe_repr(key)}]": item for key, item in objects.items(function)}
+    return {} if isinstance(function, (*trees.CODE, *trees.WORDS)) else trees.attributes(function)
+
+
+def _reachable(function: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Modules and tensors that a function closes over. They are not state, but have gradients and take memory."""
+    for name, value in _referred_to(function).items():
+        if not objects.is_readable(value):
+            continue
+        if isinstance(value, (nn.Module, torch.Tensor)):
+            yield path + name, value
+        elif depth < _SEARCH_DEPTH:
+            yield from _reachable(value, path + name if isinstance(value, (list, tuple, dict)) else "", depth + 1)
+
+
+class WorkloadTensors:
+    """A workload's state, its inputs, and the other tensors that its function can reach."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.steps = [step if isinstance(step, (Call, Do)) else Call(*step) for step in workload.calls]
+        self.calls = calls = [step for step in self.steps if isinstance(step, Call)]
+        self.state: dict[str, Any] = {f"state[{index}]": holder for index, holder in enumerate(workload.state)}
+        for name, holder in self.state.items():
+            if not hasattr(holder, "state_dict") and not any(trees.tensors(holder)):
+                raise DeclarationError(f"Workload: {name} is a {type(holder).__name__}, not a tensor or a state_dict()")
+        function = _unwrapped(workload.fn)
+        owner = getattr(function, "__self__", function)
+        if isinstance(owner, (nn.Module, torch.optim.Optimizer)):
+            self.state["model" if isinstance(owner, nn.Module) else "optimizer"] = owner
+        self.inputs = [
+            {f"args[{index}]": value for index, value in enumerate(call.args)} | call.kwargs for call in calls
+        ]
+        self.roots = self.state | {"fn": workload.fn}
+        self._nearby = dict(_reachable(function)) if not isinstance(function, nn.Module) else {}
+        parallelism.note_shards(self.modules())
+
+    def state_leaves(self) -> dict[str, Any]:
+        """Each leaf of the state once, under its first name."""
+        seen: set[int] = set()
+        found = {}
+        for path, leaf in (each for name, holder in self.state.items() for each in contents(holder, name)):
+            if not isinstance(leaf, torch.Tensor) or id(leaf) not in seen:
+                seen.add(id(leaf))
+                found[path] = leaf
+        return found
+
+    def declared_state(self) -> dict[str, Any]:
+        """The state without the tensors that modules hold as plain attributes."""
+        loose = {id(value) for module in self.modules() for value in vars(module).values()}
+        return {path: leaf for path, leaf in self.state_leaves().items() if id(leaf) not in loose}
+
+    def input_leaves(self, index: int) -> dict[str, Any]:
+        return {path: leaf for name, value in self.inputs[index].items() for path, leaf in trees.leaves(value, name)}
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Every tensor in reach that is not an input."""
+        nearby = (each for name, holder in self._nearby.items() for each in contents(holder, name))
+        named: dict[int, tuple[str, torch.Tensor]] = {}
+        for path, leaf in (*self.state_leaves().items(), *nearby):
+            if isinstance(leaf, torch.Tensor):
+                named.setdefault(id(leaf), (path, leaf))
+        return dict(named.values())
+
+    def input_tensors(self, index: int) -> dict[str, torch.Tensor]:
+        return {path: leaf for path, leaf in self.input_leaves(index).items() if isinstance(leaf, torch.Tensor)}
+
+    def all_tensors(self) -> list[torch.Tensor]:
+        inputs = (tensor for index in range(len(self.inputs)) for tensor in self.input_tensors(index).values())
+        return list({id(tensor): tensor for tensor in (*self.weights().values(), *inputs)}.values())
+
+    def weight_ids(self) -> set[int]:
+        """The ids of the parameters and of the optimizers' state, as opposed to buffers and inputs."""
+        optimizers = (holder for holder in self.state.values() if isinstance(holder, torch.optim.Optimizer))
+        found = {id(tensor) for optimizer in optimizers for _, tensor in contents(optimizer, "")}
+        return found | {id(leaf) for leaf in self.state_leaves().values() if isinstance(leaf, nn.Parameter)}
+
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        """Each with its path in the model that holds it, which compiling does not change."""
+        holders = (holder for holder in (*self.state.values(), *self._nearby.values()) if isinstance(holder, nn.Module))
+        found = (each for holder in holders for each in holder.named_modules())
+        return [(f"{path}.".replace("_orig_mod.", "").rstrip("."), module) for path, module in found]
+
+    def modules(self) -> list[nn.Module]:
+        return [module for _, module in self.named_modules()]
