@@ -42,7 +42,7 @@ def test_verdict(ordinary, name, expected):
 
 
 @pytest.mark.parametrize(
-    "name", ["wrong_branch_of_cond", "wrong_body_of_while_loop", "flex_attention_in_half_precision"]
+    "name", ["wrong_branch_of_cond", "wrong_body_of_while_loop", "flex_attention_in_half_precision[train=False]"]
 )
 def test_the_reference_works_through_higher_order_operators(ordinary, name):
     assert ordinary[1].measured(name)["values"]["reference_dtype"] == "float64", ordinary[1].output

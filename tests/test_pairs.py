@@ -78,7 +78,8 @@ def test_pair(measured, group, name):
         (finding,) = after.findings(case, "compile_cost", "warn")
         assert "autocast" in finding["details"][0], after.output
         return
-    if name == "cuda_triton_flat_index" and "numerics" in after.failed(case):  # Inductor chose another layout
+    if name == "cuda_triton_flat_index":  # Inductor may pick another layout, and cuBLAS other kernels for it
+        assert after.findings(case, "outputs", "warn") and after.failed(case) <= {"numerics", "kernels"}, after.output
         return
     if kind in ("layout", "outputs"):
         assert after.findings(case, kind, "warn") and not after.failed(case), after.output

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 # These changes add work on the way to what they test.
 RULES = """
 [[overrides]]
-cases = ["loss_that_is_not_returned", "reordered_sum", "outputs_renamed", "*rows_padded_for_alignment"]
+cases = ["loss_that_is_not_returned", "reordered_sum", "outputs_renamed", "*rows_padded_for_alignment", "dropout_gets_checkpointed"]
 kernels = { severity = "off" }
 
 [[overrides]]

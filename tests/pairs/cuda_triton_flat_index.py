@@ -1,7 +1,7 @@
 """The wrapper of a Triton kernel that indexes flat memory loses its `.contiguous()`.
 
-Its input is a transposed view, so the values come out permuted, in eager too. One copy kernel goes, so it looks like a
-gain. After pytorch/executorch#22192 and pytorch/pytorch#132102.
+Its input is a transposed view, so the values come out permuted, in eager too.
+After pytorch/executorch#22192 and pytorch/pytorch#132102.
 """
 
 import torch

@@ -200,12 +200,12 @@ def wrong_body_of_while_loop(ctx):
     return Workload(workload.fn, workload.calls)
 
 
-@case
-def flex_attention_in_half_precision(ctx):
+@case(params={"train": [False, True]})
+def flex_attention_in_half_precision(ctx, train):
     """none"""
     document = torch.arange(128, device=ctx.device) // 50
     mask = create_block_mask(lambda b, h, q, k: document[q] == document[k], None, None, 128, 128, device=ctx.device)
-    grad = ctx.device.type == "cuda"  # it has no backward on a CPU
+    grad = train and ctx.device.type == "cuda"  # it has no backward on a CPU
     calls = [tuple(torch.randn(1, 2, 128, 64, device=ctx.device, dtype=HALF, requires_grad=grad) for _ in range(3))]
     return Workload(lambda q, k, v: flex_attention(q, k, v, block_mask=mask), calls, grad=grad)
 
