@@ -6,7 +6,7 @@ import pytest
 from made import GPU, case, failed, judge, measurement, scaled, series, timing
 from support import Project
 
-from compile_gate.report import view
+from compile_gate.report import figures, view
 from compile_gate.schema.measurement import CompileCost, HostWork, Kernels, Profile
 from compile_gate.torch_compat.profiler import Launched, Span
 from compile_gate.verdict.accept import accepted
@@ -256,8 +256,8 @@ def test_the_same_work_gets_no_further_processes_for_what_the_host_explains(call
 
 
 def test_the_summary_shows_it_where_wall_time_was_not_compared():
-    row = view.time_row(case(now=step(2, 1.02, OTHER_HOST), before=step()))
-    assert row.now == "2 ms" and row.change.startswith("+2") and row.change.endswith("on the device")
+    row = figures.time_row(case(now=step(2, 1.02, OTHER_HOST), before=step()))
+    assert row.now == "2 ms" and row.change.startswith("device time +2")
 
 
 def launched(*kernels_us, lost=0):

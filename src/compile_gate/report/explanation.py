@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from compile_gate.report import plain, view
+from compile_gate.report import figures, plain, view
 from compile_gate.report.templating import template
 from compile_gate.report.text import one_line
 from compile_gate.schema.measurement import Anatomy
@@ -77,7 +77,7 @@ def summary(case: CaseResult, anatomy: Anatomy) -> str:
         return f"It compiled {compiled}, and has {plural(len(anatomy.breaks), 'graph break')}."
     facts = [f"{show(anatomy.compiled_time, '%')} of its time runs compiled"]
     facts += [f"and {share} of its operators"] if (share := view.compiled(case)) else []
-    latency, speedup = view.figure_row(case, "latency").now, view.figure_row(case, "speedup").now.partition(" ")[0]
+    latency, speedup = figures.named_row(case, "latency").now, figures.named_row(case, "speedup").now
     timed = f" A call takes {latency}" + (f", which is {speedup} eager's speed." if speedup else ".") if latency else ""
     return f"{', '.join(facts)}. It has {plural(len(anatomy.breaks), 'graph break')}.{timed}"
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from compile_gate.report import view
+from compile_gate.report import figures, view
 from compile_gate.report.templating import template
 from compile_gate.schema.results import CaseResult, Results
 
@@ -58,6 +58,7 @@ def render(results: Results, setting: Setting | None = None) -> str:
             for cause in view.first_causes(case)
             if cause.finding.severity != "fail"
         ],
+        "timed": [(case, row) for case in cases for row in figures.timed_rows(case)],
         "breaks": list(view.known_breaks(results, internal=False)),
         "torch_breaks": list(view.known_breaks(results, internal=True)),
         "several_runners": len({case.runner for case in cases}) > 1,

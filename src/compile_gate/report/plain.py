@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from compile_gate.report import view
+from compile_gate.report import figures, view
 from compile_gate.report.text import one_line
 from compile_gate.schema.results import CaseResult, Failure, Finding, Results
 from compile_gate.text.quantities import show
@@ -17,9 +17,9 @@ _SUMMARY = (
     "min",
     "max",
     "change",
-    "detectable",
+    "detects a slowdown of",
     "speedup",
-    "repaid after",
+    "compiling pays off after",
 )
 
 
@@ -53,17 +53,17 @@ def case_lines(case: CaseResult) -> Iterator[str]:
         for cost in cause.costs:
             yield from finding_lines(cost, "      ")
     yield from (f"  {one_line(sentence)}" for sentence in view.growth(case))
-    if case.verdict == "fail" and (rows := view.moved_rows(case)):
-        cells = [(row.name, row.baseline, row.now, row.change, row.allowed, row.detectable) for row in rows]
-        yield from table([("", "baseline", "now", "change", "allowed", "detectable"), *cells], "  ")
-        yield from [f"  {case.program.capitalize()}."] if case.program else []
+    if case.verdict == "fail" and (rows := figures.moved_rows(case)):
+        cells = [(row.name, row.baseline, row.now, row.change, row.allowed) for row in rows]
+        yield from table([("", "baseline", "now", "change", "allowed"), *cells], "  ")
+        yield from [f"  {view.graph_change(case)}"] if case.program else []
 
 
 def _summary_row(case: CaseResult) -> list[str]:
     timing = case.measurement.timing if case.measurement else None
     if timing is None:
         return [view.title(case), view.compiled(case), *[""] * (len(_SUMMARY) - 2)]
-    times, latency, repaid = timing.subject, view.time_row(case), view.break_even(case)
+    times, latency, repaid = timing.subject, figures.time_row(case), view.break_even(case)
     spread = (times.percentile(50), times.mean_us, times.percentile(95), times.percentile(0), times.percentile(100))
     return [
         view.title(case),
@@ -71,7 +71,7 @@ def _summary_row(case: CaseResult) -> list[str]:
         *(show(value, "us") for value in spread),
         latency.change,
         latency.detectable,
-        view.figure_row(case, "speedup").now,
+        figures.named_row(case, "speedup").now,
         "" if repaid is None else f"{repaid:,} calls",
     ]
 

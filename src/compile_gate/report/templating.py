@@ -5,7 +5,7 @@ import functools
 import jinja2
 from markupsafe import Markup, escape
 
-from compile_gate.report import text, view
+from compile_gate.report import figures, text, view
 from compile_gate.text.quantities import show
 from compile_gate.text.wording import plural
 
@@ -31,5 +31,5 @@ def template(name: str) -> jinja2.Template:
     )
     environment.filters |= {"prose": _html_prose if html else text.prose, "show": show, "plural": plural}
     environment.filters |= {"code": text.code, "cell": text.cell, "fence": text.fence, "printable": text.printable}
-    environment.globals |= {"view": view, "icons": view.ICONS}
+    environment.globals |= {"view": view, "figures": figures, "icons": view.ICONS}
     return environment.get_template(name)

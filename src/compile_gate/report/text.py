@@ -12,6 +12,7 @@ _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u
 # Words that GitHub would turn into a mention, a reference, a link, an emoji or mathematics.
 _ACTIVE = re.compile(r"@|#\d|GH-\d|://|www\.|:[\w+-]+:|\$|\b(?=\d*[a-f])[0-9a-f]{7,40}\b", re.IGNORECASE)
 _MARKUP = re.compile(r"[\\`*_~\[\]<>&|!#]")
+_OBJECT_ADDRESS = re.compile(r" at 0x[0-9a-f]{6,16}(?=>)")
 MAX_CHARACTERS = 1000
 
 
@@ -20,7 +21,8 @@ def printable(text: str) -> str:
 
 
 def one_line(text: object, limit: int = MAX_CHARACTERS) -> str:
-    line = " ".join(printable(str(text)[: 4 * limit]).split())
+    """Return the text on one line of limited length, without the addresses in Python's default `repr`."""
+    line = " ".join(_OBJECT_ADDRESS.sub("", printable(str(text)[: 4 * limit])).split())
     return line if len(line) <= limit else f"{line[: limit - 1]}…"
 
 

@@ -1,4 +1,4 @@
-"""What every renderer says about results, worked out once."""
+"""Works out what all reports say about results, so that they say the same."""
 
 import dataclasses
 import math
@@ -10,7 +10,8 @@ from compile_gate.report.text import command
 from compile_gate.schema.measurement import Event
 from compile_gate.schema.results import CaseResult, CheckStatus, Figure, Finding, Results
 from compile_gate.schema.timing import DEVICE_TIME, WALL_TIME
-from compile_gate.text.quantities import show, show_change
+from compile_gate.schema.variants import Trait
+from compile_gate.text.quantities import show
 from compile_gate.text.wording import plural, quote
 
 ICONS = {"pass": "✅", "warn": "⚠️", "fail": "❌", "error": "💥", "skip": "⏭️", "info": "💬"}
@@ -20,6 +21,13 @@ _ORDER = (
     *("with warnings", "improved", "new", "unchanged", "skipped"),
 )
 _REPEATED_FLAGS = ("--baselines", "--runner", "--against", "--device", "--param")
+_GRAPH_CHANGES = {
+    "same graph": "The compiled graph is the same.",
+    "same graph, other tuning": "The compiled graph is the same, but Inductor generated other code for it.",
+    "other graph": "The compiled graph changed.",
+}
+# A reader takes a pass to rule out a slowdown of this size, so the report says when it does not.
+_EXPECTED_SENSITIVITY = 0.25
 _MOST_OF_A_CHECK = 10  # findings of one severity in a short report
 
 
@@ -86,10 +94,42 @@ def left_out(cases: Sequence[CaseResult]) -> list[str]:
     ran = sum(bool(case.checks) for case in cases)
     sentences = []
     for by, opening in (("flag", "Left out by `--only` or `--skip`"), ("rule", "Switched off by a rule")):
-        found = Counter(each.check for case in cases for each in case.checks if each.left_out_by == by)
+        found = Counter(status.check for case in cases for status in case.checks if status.left_out_by == by)
         names = [quote(check) + ("" if n == ran else f" ({plural(n, 'case')})") for check, n in found.items()]
         sentences += [f"{opening}: {', '.join(names)}."] if names else []
     return sentences
+
+
+def _not_judged_in_scripts(cases: Sequence[CaseResult]) -> list[str]:
+    """Say what a script that passes was not checked for."""
+    scripts = [
+        case.measurement.traits for case in cases if case.measurement and Trait.WORKLOAD not in case.measurement.traits
+    ]
+    if not scripts:
+        return []
+    sentence = (
+        "For a script, the gate does not judge gradients, state, kernels or time. A `gate_*.py` suite gets all checks."
+    )
+    without_values = sum(Trait.VALUES not in traits for traits in scripts)
+    if without_values:
+        sentence += f" No results were compared for {plural(without_values, 'script')} without `values`."
+    return [sentence]
+
+
+def _too_noisy_to_time(cases: Sequence[CaseResult]) -> list[str]:
+    """Say so if cases passed although only a large slowdown would have failed them."""
+    limits = []
+    for case in cases:
+        times = (figure for figure in case.figures if figure.name in (WALL_TIME, DEVICE_TIME))
+        detectable = [figure.detectable for figure in times if figure.detectable is not None]
+        if detectable and min(detectable) > _EXPECTED_SENSITIVITY:
+            limits.append(min(detectable))
+    if not limits:
+        return []
+    return [
+        f"Times are noisy on this runner: in {plural(len(limits), 'case')}, a slowdown of less than "
+        f"{show(min(limits), '%')} could pass. `--against REF` times both revisions side by side to find those."
+    ]
 
 
 def reused(cases: Sequence[CaseResult]) -> list[str]:
@@ -128,7 +168,10 @@ def notes(results: Results) -> list[str]:
     changed = [
         f"{text} ({quote(ids[0]) if len(ids) == 1 else plural(len(ids), 'case')})" for text, ids in cases.items()
     ]
-    return [*results.notes, *left_out(results.cases), *reused(results.cases), *changed]
+    not_judged = []
+    if results.verdict in ("pass", "warn"):
+        not_judged = [*_not_judged_in_scripts(results.cases), *_too_noisy_to_time(results.cases)]
+    return [*results.notes, *left_out(results.cases), *reused(results.cases), *changed, *not_judged]
 
 
 @dataclass(frozen=True)
@@ -177,60 +220,26 @@ def failures(case: CaseResult) -> list[Cause]:
     return [cause for cause in causes(case) if cause.finding.severity == "fail"]
 
 
-@dataclass(frozen=True)
-class Row:
-    name: str
-    baseline: str
-    now: str
-    change: str
-    allowed: str
-    detectable: str
-    status: str
-
-
-def row(figure: Figure) -> Row:
-    now, change = show(figure.now, figure.unit), ""
-    if figure.baseline is not None and figure.now != figure.baseline:
-        change = show_change((figure.now - figure.baseline) / abs(figure.baseline)) if figure.baseline else f"+{now}"
-    if figure.low is not None and figure.high is not None:
-        if figure.unit == "x":
-            now += f" ({figure.low:.2f} to {figure.high:.2f})"
-        else:
-            change = f"{change or '0%'} ({show_change(figure.low)[:-1]} to {show_change(figure.high)[:-1]})"
-    baseline = "" if figure.baseline is None else show(figure.baseline, figure.unit)
-    detectable = "" if figure.detectable is None else show_change(figure.detectable)
-    return Row(figure.name, baseline, now, change, figure.allowed, detectable, figure.status)
-
-
-def moved_rows(case: CaseResult) -> list[Row]:
-    """The figures that moved, and the times in any case."""
-    moved = [f for f in case.figures if f.status in ("worse", "better", "inconclusive")]
-    return [
-        row(f) for f in case.figures if moved and (f in moved or (f.name in (WALL_TIME, DEVICE_TIME) and f.baseline))
-    ]
-
-
-def figure_row(case: CaseResult, name: str) -> Row:
-    return next((row(figure) for figure in case.figures if figure.name == name), Row(name, "", "", "", "", "", ""))
-
-
-def time_row(case: CaseResult) -> Row:
-    """The wall time. Where only device time could be compared, the change is that figure's, and says so."""
-    wall, device = figure_row(case, WALL_TIME), figure_row(case, DEVICE_TIME)
-    if wall.baseline or not device.baseline:
-        return wall
-    return dataclasses.replace(wall, change=f"{device.change} on the device", detectable=device.detectable)
-
-
 def growth(case: CaseResult) -> list[str]:
     """A sentence for each source whose share grew."""
-    nouns = {"time": ("Share of the time", "%"), "kernels": ("Kernels", ""), "memory": ("Memory allocated", "B")}
+    nouns = {
+        "time": ("Share of the time", "%"),
+        "kernels": ("Kernels per call", ""),
+        "memory": ("Memory allocated", "B"),
+    }
     sentences = []
-    for each in case.growth:
-        (noun, unit), code = nouns[each.figure], each.source.identity[1]
-        before = ("at most " if each.at_most else "") + show(each.before, unit)
-        sentences.append(f"{noun} in {each.source}: {before} → {show(each.now, unit)}." + (code and f" {quote(code)}"))
+    for rise in case.growth:
+        noun, unit = nouns[rise.figure]
+        before = ("at most " if rise.at_most else "") + show(rise.before, unit)
+        code = rise.source.identity[1]
+        sentence = f"{noun} in {rise.source}: {before} → {show(rise.now, unit)}."
+        sentences.append(f"{sentence} {quote(code)}" if code else sentence)
     return sentences
+
+
+def graph_change(case: CaseResult) -> str:
+    """Say whether the case compiles to the same graph as before. It is empty if that is not known."""
+    return _GRAPH_CHANGES[case.program] if case.program else ""
 
 
 def break_even(case: CaseResult) -> int | None:
