@@ -1,1 +1,1 @@
-"""Runs beside the user's code, in worker processes: builds a case, records its values and measures it."""
+"""Code that runs in worker processes, beside the user's: it builds a case, records its values and measures it."""

@@ -1,4 +1,7 @@
-"""Sharing the GPU between workers that compile at once. Autotuning is timing, and gets the GPU to itself."""
+"""A lock on the GPU for workers that compile at the same time.
+
+Autotuning times kernels, so it needs the GPU to itself.
+"""
 
 import time
 from collections.abc import Iterator
@@ -13,6 +16,11 @@ Turn = Literal["none", "shared", "alone"]
 
 
 class AutotuneLock:
+    """A file lock that a worker holds exclusively to autotune, and shared for other GPU work.
+
+    If `path` is None, nothing is locked. `waited_s` is the total time spent waiting for the lock.
+    """
+
     def __init__(self, path: str | None) -> None:
         self._path = path
         self._turn: Turn = "none"
@@ -20,12 +28,13 @@ class AutotuneLock:
         self.waited_s = 0.0
 
     def _switch(self, turn: Turn) -> None:
+        """Change how the lock is held. Queued GPU work finishes before the lock is released."""
         if self._path is None or turn == self._turn:
             return
-        if self._descriptor is not None:  # always let go first, so that two workers cannot wait for each other
+        if self._descriptor is not None:  # always release first, so that two workers cannot deadlock
             descriptor, self._descriptor, self._turn = self._descriptor, None, "none"
             try:
-                # After a device-side assert this raises too. Whoever ran into that has dealt with it.
+                # This raises after a device-side assert, which the code that first hit it has already handled.
                 with suppress(RuntimeError):
                     if not torch.cuda.is_current_stream_capturing():
                         torch.cuda.synchronize()
@@ -39,6 +48,7 @@ class AutotuneLock:
 
     @contextmanager
     def taking(self, turn: Turn) -> Iterator[None]:
+        """Hold the lock in the given mode ("none", "shared" or "alone"), then return to the previous mode."""
         before = self._turn
         self._switch(turn)
         try:

@@ -1,4 +1,4 @@
-"""Whose fault an exception is: the workload's, the machine's, or the gate's own."""
+"""Classification of exceptions by who is at fault: the workload, the machine, or the gate itself."""
 
 import traceback
 
@@ -21,6 +21,7 @@ _OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError", "out of memory", "can't all
 
 
 def cause_of(error: BaseException) -> BaseException:
+    """Return the exception that a `WorkloadError` wraps, or else `error` itself."""
     return error.__cause__ if isinstance(error, WorkloadError) and error.__cause__ else error
 
 
@@ -29,7 +30,10 @@ def _text(error: BaseException) -> str:
 
 
 def probe_failure(error: Exception) -> str:
-    """Log a probe's exception, and say in a clause what happened. One that is not the probe's own is raised again."""
+    """Log a probe's exception, and return a clause that describes it.
+
+    Declaration errors, lack of memory and faults of the machine are not the probe's fault, so they are raised again.
+    """
     if isinstance(error, DeclarationError) or any(sign in _text(error) for sign in (*_OUT_OF_MEMORY, *_MACHINE_FAULTS)):
         raise error
     traceback.print_exception(cause_of(error))
@@ -37,6 +41,7 @@ def probe_failure(error: Exception) -> str:
 
 
 def refusal_for(error: BaseException) -> WorkerFailure:
+    """Return the `WorkerFailure` that reports an exception to the engine, and log its traceback if that helps."""
     cause, text = cause_of(error), _text(error)
     if isinstance(cause, Skipped):
         return WorkerFailure(kind="skip", message=str(cause))

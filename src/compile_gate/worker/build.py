@@ -1,4 +1,4 @@
-"""One variant of a case, alive in a process. It does one thing for each request, and the engine sets the order."""
+"""One variant of a case, built in this process. It does one step per request, and the engine sets the order."""
 
 import dataclasses
 import importlib
@@ -36,7 +36,11 @@ from compile_gate.worker.workload.driver import SEED, Driver, WorkloadError, see
 
 
 class RunningBuild:
-    """All that it changes in the process is put back when `undo` closes. `announce` names the phase that begins."""
+    """One variant of a case, which answers the engine's requests to run, compare, time and probe it.
+
+    Everything that it changes in the process is restored when `undo` closes. It calls `announce` with the name of each
+    phase as that begins.
+    """
 
     def __init__(self, undo: ExitStack, case: Case, request: protocol.Prepare, announce: Callable[[str], None]) -> None:
         self._case, self._request, self._variant, self._announce = case, request, request.variant, announce
@@ -52,17 +56,18 @@ class RunningBuild:
         self._unread = [reading for reading in request.readings if not reading.observed]
         self._missing: list[Missing] = []
         self._pass_s: list[float] = []
-        self._graph_runs: list[int] = []  # of the first pass, and of each pass since the build settled
+        self._graph_runs: list[int] = []  # graph runs in the first pass, and in each pass since the build settled
         self._membership = request.membership
         self._journal = Journal(self._observers, request.membership)
         with self._turns.taking("shared"), self._journal.writing():
             self._prepare(undo)
 
     def _call_factory(self) -> Workload:
+        """Seed the random generators, call the case's factory and return its workload."""
         self._announce("factory")
         seed_everything(SEED)
-        place = (self._membership.rank, self._membership.world_size) if self._membership else ()
-        context = Context(self._device, self._variant.compiled, dict(self._case.compile_kwargs), *place)
+        rank_and_size = (self._membership.rank, self._membership.world_size) if self._membership else ()
+        context = Context(self._device, self._variant.compiled, dict(self._case.compile_kwargs), *rank_and_size)
         try:
             workload = self._case.factory(context, **self._case.params)
         except Exception as error:
@@ -72,6 +77,7 @@ class RunningBuild:
         return workload
 
     def _prepare(self, undo: ExitStack) -> None:
+        """Create the workload, the function to call, and the driver and recorder for its passes."""
         workload = self._call_factory()
         self._announce(
             "exporting" if self._variant.compiled and self._case.spec.compiler == "aoti" else "preparing its passes"
@@ -84,8 +90,10 @@ class RunningBuild:
         self._definition = about.definition(self._case, driver, self._membership.backend if self._membership else None)
         self._notes = about.OutputNotes(workload)
         self._start = state.start_digests(driver)
-        self._sketcher = OutputSketcher(driver) if any(r.field == "outputs" for r in self._request.readings) else None
-        # What is entered here lasts until the recorded passes are over.
+        self._sketcher = (
+            OutputSketcher(driver) if any(reading.field == "outputs" for reading in self._request.readings) else None
+        )
+        # Contexts on this stack stay open until the recorded passes are over.
         self._while_recording = undo.enter_context(ExitStack())
         if self._variant.precision is Precision.WIDE:
             dtype = reference.dtype_for(reference.weight_elements(driver), self._request.half_precision)
@@ -112,17 +120,19 @@ class RunningBuild:
 
     @property
     def traced_code(self) -> set[CodeType]:
+        """The code objects that Dynamo has traced."""
         return self._observers.dynamo.traced_code
 
     def answer(self, request: protocol.RequestToBuild) -> object:
-        if isinstance(request, protocol.TimeBlock):  # the engine holds the device for these three
+        """Carry out one request, and return the reply."""
+        if isinstance(request, protocol.TimeBlock):  # the engine holds the device lock for these three requests
             return self._time_block(request)
         if isinstance(request, protocol.TimeOnDevice):
             return device_time.measure(self._driver, request)
         if isinstance(request, protocol.ReadQuietly):
-            for reading in (each for each in self._unread if each.quiet):
+            for reading in (reading for reading in self._unread if reading.quiet):
                 self._read(reading, Replay(self._driver, self._observers, self._notes.outputs))
-            self._unread = [each for each in self._unread if not each.quiet]
+            self._unread = [reading for reading in self._unread if not reading.quiet]
             return None
         with self._turns.taking("shared"):
             match request:
@@ -150,9 +160,11 @@ class RunningBuild:
         raise GateError(f"The build is not ready for {type(request).__name__}.")
 
     def _file(self, kind: str) -> Path:
+        """Return the path of this variant's file of the given kind, such as "values"."""
         return file_of(self._folder, self._variant, kind)
 
     def _before_call(self, pass_index: int, call: int) -> None:
+        """Tell the engine and the observers which call is about to run."""
         self._announce(f"call {call + 1}" + (f" of pass {pass_index + 1}" if pass_index else ""))
         self._observers.dynamo.position = (pass_index, call)
         self._observers.captures.next_call()
@@ -163,6 +175,10 @@ class RunningBuild:
             self._sketcher.add(output)
 
     def _run_pass(self, request: protocol.RunPass) -> protocol.PassReport:
+        """Run one pass, and report its duration and whether the build has settled.
+
+        A build has settled when a pass compiles and captures nothing, and reveals no new queue to restore.
+        """
         observers, began = self._observers, time.perf_counter()
         building, waited_s, graph_runs = observers.building, self._turns.waited_s, observers.count_graph_runs()
         self._notes = about.OutputNotes(self._driver.workload)
@@ -171,7 +187,7 @@ class RunningBuild:
         with sketching, self._journal.writing():
             in_calls_s = self._recorder.run(request.index, self._before_call, self._on_output, keep=request.record)
         found_queue = self._driver.restorer.learn()
-        # If only the compiled build changes them, that is a finding of `state`.
+        # If only the compiled build changes parameters that cannot be restored, the `state` check reports that.
         if self._driver.restorer.cannot_restore and not (self._variant.compiled and "state" in self._request.recorded):
             raise GateError("The calls change parameters that are too large to copy and restore. Set `grad=True`.")
         waited_s = self._turns.waited_s - waited_s
@@ -184,6 +200,7 @@ class RunningBuild:
         return protocol.PassReport(settled=settled, seconds=time.perf_counter() - began - waited_s)
 
     def _finish(self) -> protocol.Built:
+        """Save the recorded values, read the observers and return a summary of the settled build."""
         observers = self._observers
         observers.dynamo.position = None
         self._announce("saving its values")
@@ -211,16 +228,21 @@ class RunningBuild:
         )
 
     def _draw(self, passes: int) -> None:
+        """Sample the random values of `passes` passes, then check the gradients by finite differences."""
         self._announce("sampling its randomness")
         draws.draw(self._recorder, passes, self._file("draws"))
-        if self._variant.precision is Precision.WIDE or ranks.several():  # a rank's gradients are of all their losses
+        # With several ranks, the gradients come from every rank's loss, so one rank's forward cannot check them.
+        if self._variant.precision is Precision.WIDE or ranks.several():
             return
         self._announce("holding its gradients against its forward")
         self._recorder.measure_slopes(compiled=self._variant.compiled)
         self._recorder.save_again(self._file("values"))
 
     def _record_reference(self) -> None:
-        """This spares a process, a second copy of the weights, and the time to make both."""
+        """Record the wider-precision reference in this eager process.
+
+        That saves a process, a second copy of the weights, and the time to create both.
+        """
         self._announce("recording the reference")
         dtype = reference.dtype_for(reference.weight_elements(self._driver), self._recorder.half_precision)
         try:
@@ -235,12 +257,13 @@ class RunningBuild:
             raise GateError(recorder.problem)
 
     def _time_block(self, request: protocol.TimeBlock) -> protocol.Block:
+        """Time a block of passes, and note whether anything compiled during it."""
         compiles = self._observers.dynamo.activity
         block = self._stopwatch.block(self._driver, request.passes, self._observers.count_graph_runs)
         return dataclasses.replace(block, compiled_meanwhile=self._observers.dynamo.activity != compiles)
 
     def _read(self, reading: protocol.Reading, source: Observers | Replay) -> None:
-        """Take one reading. If it fails, only the checks that need it are lost."""
+        """Run one observer or probe, and store its result. If it fails, only the checks that need it are lost."""
         module, _, function = reading.source.partition(":")
         try:
             value = getattr(importlib.import_module(f"compile_gate.worker.{module}"), function)(source)
@@ -259,6 +282,7 @@ class RunningBuild:
                 self._fields[reading.field] = value
 
     def _count(self) -> Measurement:
+        """Run the remaining probes, and return the complete `Measurement`."""
         self._announce("counting")
         driver, observers = self._driver, self._observers
         trace_dir = self._request.trace_dir

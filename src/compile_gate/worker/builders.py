@@ -1,4 +1,4 @@
-"""Turning a workload into the function that one variant calls."""
+"""Construction of the function that a variant calls: eager, compiled or exported."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,7 +18,7 @@ from compile_gate.worker.values.recording import file_of
 
 
 def enter(undo: ExitStack, variant: Variant) -> None:
-    """Set torch up for the variant, before the factory runs."""
+    """Configure torch for the variant until `undo` closes. Call this before the factory runs."""
     if variant.compiled:
         caches.ignore_precompiled_frames(undo)
         cache_keys.cover_extensions(undo)
@@ -29,6 +29,7 @@ def enter(undo: ExitStack, variant: Variant) -> None:
 
 
 def build(case: Case, request: Prepare, workload: Workload, observers: Observers) -> Callable[..., Any]:
+    """Return the function that this variant calls: the workload's own, or its compiled or exported form."""
     if not request.variant.compiled and not case.spec.eager_only:
         observers.dynamo.count_code_that_ignores_the_stance()
     if not request.variant.compiled or workload.self_compiled:

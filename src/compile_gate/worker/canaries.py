@@ -1,6 +1,7 @@
-"""The suite of the self-test. It is copied out and run like a user's, so that the lines in it can be found.
+"""The self-test's suite of canaries: tiny cases with a planted fault, on which a check must fail.
 
-It holds the canaries of the observers, and those that are shared or must be located. The others stand by their probes.
+This file is copied out and run like a user's suite, so that findings can name its lines. It holds the observers'
+canaries, and those that checks share or whose line must be found. The others are in their probes' files.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""A worker's end of its private channel to the engine. Nothing that user code prints can reach it."""
+"""A worker's end of its private channel to the engine. Nothing that user code prints can reach the channel."""
 
 import json
 import os
@@ -9,13 +9,15 @@ from compile_gate.schema.protocol import Request
 
 
 class Channel:
+    """A socket on which a worker receives pickled requests and sends JSON replies."""
+
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
         self._connection = Connection(descriptor)
         self._owner = os.getpid()
 
     def receive(self) -> Request | None:
-        """The next request, or None once the engine has gone."""
+        """Return the next request, or None once the engine has closed the channel or died."""
         try:
             request: Request = self._connection.recv()
         except (EOFError, OSError):
@@ -23,11 +25,13 @@ class Channel:
         return request
 
     def receive_descriptors(self, count: int) -> list[int]:
+        """Return the `count` file descriptors that the engine sends after a request."""
         with socket.socket(fileno=os.dup(self._connection.fileno())) as carrier:
             return socket.recv_fds(carrier, 1, count)[1]
 
     def send(self, kind: str, body: object) -> None:
-        if os.getpid() != self._owner:  # user code forked, and its child ran on into the gate
+        """Send one message to the engine. In a process forked by user code, exit instead."""
+        if os.getpid() != self._owner:  # user code forked, and the child returned into the gate's code
             os._exit(0)
         self._connection.send_bytes(json.dumps([kind, body], default=vars).encode())
 

@@ -1,4 +1,4 @@
-"""Which installed distribution each top-level module belongs to. Finding out takes a second in a large environment."""
+"""A map from top-level modules to installed distributions. Building it takes a second in a large environment."""
 
 import importlib.metadata
 import json
@@ -13,7 +13,10 @@ _found: dict[str, list[str]] = {}
 
 @contextmanager
 def found_meanwhile(folder: str) -> Iterator[None]:
-    """Let another process find out while this one imports torch. It runs in `folder`, away from the user's modules."""
+    """Build the map in a subprocess while the `with` block runs, which imports torch.
+
+    The subprocess runs in `folder`, where it cannot import the user's modules by accident.
+    """
     with subprocess.Popen([sys.executable, "-c", _SCAN], cwd=folder, stdout=subprocess.PIPE) as scan:
         yield
         with suppress(ValueError):
@@ -21,6 +24,7 @@ def found_meanwhile(folder: str) -> Iterator[None]:
 
 
 def by_module() -> dict[str, list[str]]:
+    """Return the names of the distributions that provide each top-level module."""
     if not _found:
         _found.update(importlib.metadata.packages_distributions())
     return _found

@@ -1,4 +1,4 @@
-"""The builder of `compiler="aoti"`: export, compile ahead of time, save, and load."""
+"""The builder for `compiler="aoti"`, which exports a workload, compiles it ahead of time, saves it and loads it."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,11 +14,14 @@ from compile_gate.worker.observers.attached import Observers
 from compile_gate.worker.workload.driver import ExportError, WorkloadError
 from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
-_LOADS = 3  # the quickest counts, since other cases compile meanwhile
+_LOADS = 3  # only the fastest load is reported, since other cases compile at the same time
 
 
 def _as_module(holdings: WorkloadTensors, function: Callable[..., Any]) -> nn.Module:
-    """Export takes only a module. The models that a function uses become its parts, so that their tensors are named."""
+    """Return `function` as a module, since `torch.export` accepts only modules.
+
+    The models that a plain function uses become submodules, so that their tensors have names.
+    """
     if isinstance(function, nn.Module):
         return function
     holder: Any = nn.Module()
@@ -29,10 +32,12 @@ def _as_module(holdings: WorkloadTensors, function: Callable[..., Any]) -> nn.Mo
 
 
 def _export(workload: Workload, holdings: WorkloadTensors, module: nn.Module) -> torch.export.ExportedProgram:
+    """Export the module, and raise `ValueError` if any call does not fit the exported program."""
+
     def size(index: int) -> int:
         return sum(tensor.numel() for tensor in holdings.input_tensors(index).values())
 
-    # The largest call is the example, since export takes a size of 1 to be fixed.
+    # The largest call is the example, since export treats a size of 1 as static.
     example: Call = holdings.calls[max(range(len(holdings.calls)), key=size)]
     program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=workload.dynamic_shapes)
     for number, call in enumerate(holdings.calls, 1):
@@ -46,7 +51,10 @@ def _export(workload: Workload, holdings: WorkloadTensors, module: nn.Module) ->
 def build(
     workload: Workload, compile_kwargs: dict[str, Any], observers: Observers, file: Path, *, reuse: bool
 ) -> Callable[..., Any]:
-    """With `reuse`, the package that an earlier build saved in `file` will do."""
+    """Export the workload, compile it into the package `file`, and return the loaded model.
+
+    If `reuse` is set and an earlier build has saved `file`, that package is only loaded.
+    """
     if workload.grad:
         raise DeclarationError('Workload: compiler="aoti" is for inference, so it cannot have grad=True')
     holdings = WorkloadTensors(workload)
@@ -66,6 +74,6 @@ def build(
     for _ in range(0 if reuse else _LOADS - 1):
         packages.load(file)
     model: Callable[..., Any] = packages.load(file)
-    device = next((each.device for each in holdings.all_tensors() if each.is_cuda), torch.device("cpu"))
-    packages.share_buffers(model, {name: each for name, each in module.named_buffers() if each.device == device})
+    device = next((tensor.device for tensor in holdings.all_tensors() if tensor.is_cuda), torch.device("cpu"))
+    packages.share_buffers(model, {name: buffer for name, buffer in module.named_buffers() if buffer.device == device})
     return model

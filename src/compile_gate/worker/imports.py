@@ -1,4 +1,4 @@
-"""Making a revision's code importable, and proving that it is the code that was imported."""
+"""Import setup for a revision's code, and checks on which code and packages were really imported."""
 
 import importlib.machinery
 import importlib.metadata
@@ -28,7 +28,11 @@ _NEEDS_TORCH = re.compile(r"torch(?![\w-])(?!.*extra)")
 
 
 def _cache_only_installed_code() -> None:
-    """The project's tree stays clean, and an edit of the same size within one second cannot run stale."""
+    """Make Python write bytecode caches only for installed code.
+
+    This keeps the project's tree clean. It also keeps stale bytecode from running after an edit that leaves a file's
+    size, and the second of its modification time, unchanged.
+    """
     loader: Any = importlib.machinery.SourceFileLoader
     write = loader.set_data
 
@@ -45,19 +49,22 @@ def enter(tree: Tree, suite: Path) -> str:
     os.chdir(root)
     frames.set_root(root)
     _cache_only_installed_code()
-    caches.ignore_precompiled_frames(ExitStack())  # for good: `@torch.compile` loads them while a module is imported
+    caches.ignore_precompiled_frames(ExitStack())  # never undone: `@torch.compile` loads them at import time
     folder, parts = suite.parent, [suite.stem]
     while (folder / "__init__.py").exists() and folder.name.isidentifier():
         parts.insert(0, folder.name)
         folder = folder.parent
-    first = [str(path) for path in (folder, *(root / each for each in tree.pythonpath)) if path.is_dir()]
+    first = [str(path) for path in (folder, *(root / entry for entry in tree.pythonpath)) if path.is_dir()]
     redirect.enter(tree)
     sys.path[:] = dict.fromkeys([*first, *sys.path])
     return ".".join(parts)
 
 
 def count_from(at_start: Collection[str]) -> None:
-    """For a process that imported the user's code before the gate's."""
+    """Treat every module that is not in `at_start` as newly imported.
+
+    This is needed in a process that imported the user's code before the gate's.
+    """
     _at_start.intersection_update(at_start)
 
 
@@ -68,6 +75,7 @@ def note_the_script() -> None:
 
 
 def _new_files() -> Iterator[tuple[str, str]]:
+    """Yield the name and file of each module imported since the start, except the gate's own."""
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and name not in _at_start and not name.startswith("compile_gate"):
@@ -75,6 +83,7 @@ def _new_files() -> Iterator[tuple[str, str]]:
 
 
 def _installed(tops: Iterable[str]) -> list[importlib.metadata.Distribution]:
+    """Return the installed distributions that provide these top-level modules."""
     found = []
     for name in sorted({name for top in tops for name in distributions.by_module().get(top, [top])}):
         with suppress(importlib.metadata.PackageNotFoundError):
@@ -83,11 +92,12 @@ def _installed(tops: Iterable[str]) -> list[importlib.metadata.Distribution]:
 
 
 def _new_libraries() -> set[str]:
+    """Return the top-level library modules imported since the start."""
     return {name for name, file in _new_files() if "." not in name and frames.is_library(file)}
 
 
-def _named_by_the_user() -> set[str]:
-    """The installed modules that the project's own loaded files import, and that were indeed imported."""
+def _imported_by_project() -> set[str]:
+    """Return the loaded library modules that the project's own loaded files name in an import statement."""
     loaded = [*_scripts, *(file for _, file in _new_files())]
     sources = (linecache.getlines(file) for file in loaded if file.endswith(".py") and not frames.is_library(file))
     names = {found[1] for lines in sources for line in lines if "import" in line and (found := _IMPORT.match(line))}
@@ -96,21 +106,27 @@ def _named_by_the_user() -> set[str]:
 
 
 def modules() -> Modules:
-    return Modules(imported=tuple(_new_libraries()), named=tuple(_named_by_the_user()))
+    """Return the library modules that this process imported, and those that the project imports directly."""
+    return Modules(imported=tuple(_new_libraries()), named=tuple(_imported_by_project()))
 
 
 def packages(used: Modules) -> dict[str, str]:
-    """The packages that the project imports, and those that came with them and build on torch, with versions.
+    """Return the versions of the packages that the project imports, and of other loaded ones that require torch.
 
-    The rest (HTTP clients, certificates) change every week and would rewrite every baseline.
+    The rest (HTTP clients, certificates) are left out: they change every week and would rewrite every baseline.
+    torch, Triton and the gate itself are not listed either.
     """
-    on_torch = (each for each in _installed(used.imported) if any(map(_NEEDS_TORCH.match, each.requires or ())))
-    found = {each.name.lower(): each.version for each in (*_installed(used.named), *on_torch)}
+    on_torch = (
+        distribution
+        for distribution in _installed(used.imported)
+        if any(map(_NEEDS_TORCH.match, distribution.requires or ()))
+    )
+    found = {distribution.name.lower(): distribution.version for distribution in (*_installed(used.named), *on_torch)}
     return {name: version for name, version in sorted(found.items()) if name not in ("torch", "triton", "compile-gate")}
 
 
 def prove_revision(tree: Tree) -> None:
-    """Raise if a worker of the base revision runs any code of the working tree's."""
+    """Raise if a worker of the base revision has imported any code from the working tree."""
     if not tree.instead_of:
         return
     for name, file in _new_files():

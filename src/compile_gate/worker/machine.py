@@ -1,4 +1,4 @@
-"""What the device and the toolchain are, and whether they are there."""
+"""Inspection of the machine: its device, its compilers, and whether they are usable."""
 
 import importlib.metadata
 import itertools
@@ -26,7 +26,8 @@ def _cpu_model() -> str:
     return platform.processor() or platform.machine()
 
 
-def _triton() -> str | None:
+def _triton_version() -> str | None:
+    """Return the installed version of Triton, or None."""
     for name in ("triton", "pytorch-triton"):
         with suppress(importlib.metadata.PackageNotFoundError):
             return importlib.metadata.version(name)
@@ -34,9 +35,10 @@ def _triton() -> str | None:
 
 
 def matmul_precision() -> str:
+    """Return torch's precision setting for float32 matrix products."""
     try:
         return torch.get_float32_matmul_precision()
-    except RuntimeError:  # it refuses to answer once the per-backend setting has been used
+    except RuntimeError:  # torch raises once the per-backend setting has been used
         return str(torch.backends.cuda.matmul.fp32_precision)
 
 
@@ -45,6 +47,7 @@ def allows_tf32() -> bool:
 
 
 def environment(device: torch.device) -> Environment:
+    """Return the versions, hardware and thread count that describe this process on `device`."""
     cuda = device.type == "cuda"
     return Environment(
         torch=str(torch.__version__),
@@ -52,30 +55,32 @@ def environment(device: torch.device) -> Environment:
         device=torch.cuda.get_device_name(device) if cuda else f"CPU {platform.machine()}",
         cpu=_cpu_model(),
         threads=torch.get_num_threads(),
-        triton=_triton() if cuda else None,
+        triton=_triton_version() if cuda else None,
         cuda=torch.version.cuda if cuda else None,
     )
 
 
-def _toolchain(device: torch.device) -> list[str]:
+def _toolchain_problems(device: torch.device) -> list[str]:
+    """Return a message for each tool that Inductor needs on `device` and that is missing."""
     if device.type == "cpu":
         return [] if inductor.has_cpp_compiler() else ["No working C++ compiler was found. Install g++, or set CXX."]
-    problems = [] if _triton() else ["Triton is missing. Install the version that torch asks for."]
+    problems = [] if _triton_version() else ["Triton is missing. Install the version that torch asks for."]
     if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
         problems.append("No C compiler was found, and Triton needs one. Install gcc, or set CC.")
     return problems
 
 
-def _like_gpus() -> tuple[str, ...]:
-    """The GPUs that NCCL can give to ranks: the first, and those of its model that follow it."""
-    # NCCL does not support MIG instances: it takes two of one card for the same GPU, and they have no peer access.
+def _matching_gpus() -> tuple[str, ...]:
+    """Return the UUIDs of the GPUs that NCCL ranks can use: the first, and those of its model directly after it."""
+    # NCCL does not support MIG instances: it sees two on one card as the same GPU, and they have no peer access.
     if "MIG" in torch.cuda.get_device_properties(0).name.split():  # as in "NVIDIA H100 80GB HBM3 MIG 1g.10gb"
         return ()
-    found = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    return tuple(f"GPU-{each.uuid}" for each in itertools.takewhile(lambda each: each.name == found[0].name, found))
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    return tuple(f"GPU-{gpu.uuid}" for gpu in itertools.takewhile(lambda gpu: gpu.name == gpus[0].name, gpus))
 
 
 def inspect(request: Inspect) -> Machine:
+    """Describe the requested device, or the problems that make it unusable."""
     name = request.device if request.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
     device, uuid, memory = torch.device(name), "", 0
     if device.type == "cuda" and torch.version.hip:
@@ -92,7 +97,7 @@ def inspect(request: Inspect) -> Machine:
         device=str(device),
         environment=environment(device),
         uuid=uuid,
-        gpus=_like_gpus() if device == torch.device("cuda", 0) else (),
+        gpus=_matching_gpus() if device == torch.device("cuda", 0) else (),
         memory_bytes=memory,
-        problems=tuple(_toolchain(device)) if request.toolchain else (),
+        problems=tuple(_toolchain_problems(device)) if request.toolchain else (),
     )

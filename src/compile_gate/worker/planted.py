@@ -1,4 +1,4 @@
-"""Declaring a canary: a tiny case that the self-test builds twice, with a planted fault and without."""
+"""Helpers to declare a canary: a tiny case that the self-test builds twice, with and without a planted fault."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,10 @@ CANARIES: list[tuple[Callable[..., Any], dict[str, Any]]] = []
 
 
 def canary(**case_arguments: Any) -> Callable[[Factory], Factory]:
-    """The table of checks refers to a canary by the name of its factory."""
+    """Return a decorator that registers a factory as a canary, with these arguments for `@case`.
+
+    The table of checks refers to a canary by the name of its factory.
+    """
 
     def register(factory: Factory) -> Factory:
         CANARIES.append((factory, case_arguments))
@@ -22,4 +25,5 @@ def canary(**case_arguments: Any) -> Callable[[Factory], Factory]:
 
 
 def random_calls(ctx: Context, *rows: int) -> list[tuple[torch.Tensor]]:
+    """Return one call for each number in `rows`, whose argument is a random tensor of that many rows by 128."""
     return [(torch.randn(count, 128, device=ctx.device),) for count in rows]

@@ -1,4 +1,4 @@
-"""This worker as one rank of a process group."""
+"""This worker's role as one rank of a process group: joining the group, and agreeing with the other ranks."""
 
 import itertools
 import os
@@ -16,19 +16,21 @@ from compile_gate.schema.protocol import Membership
 from compile_gate.torch_compat import process_groups
 from compile_gate.worker import stack_answers
 
-dist: Any = torch.distributed  # some builds of torch have little in it
+dist: Any = torch.distributed  # some builds of torch lack most of this module
 _LOOPBACK = "127.0.0.1"
-_NEVER = timedelta(days=1)  # the engine ends ranks that hang, and knows when one is only compiling
+_NO_TIMEOUT = timedelta(days=1)  # the engine stops ranks that hang, and can tell a hang from a compile
 
 
 @dataclass
 class _RankInGroup:
-    server: Any = None  # the store lives as long as this
+    """This process's distributed state. `votes` is the store through which several ranks agree on a number."""
+
+    server: Any = None  # the store's server, which runs as long as this reference is kept
     votes: Any = None
     membership: Membership | None = None
 
 
-_place, _rounds = _RankInGroup(), itertools.count()
+_state, _rounds = _RankInGroup(), itertools.count()
 
 
 def _require_distributed() -> None:
@@ -37,17 +39,21 @@ def _require_distributed() -> None:
 
 
 def open_store() -> int:
-    """On a socket of our own, since torch's would listen on every interface."""
+    """Start the `TCPStore` at which the ranks meet, and return its port.
+
+    The store gets a loopback socket that is opened here, since torch's own would listen on every interface.
+    """
     _require_distributed()
     listener = socket.create_server((_LOOPBACK, 0))
     port: int = listener.getsockname()[1]
-    _place.server = dist.TCPStore(
+    _state.server = dist.TCPStore(
         _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     return port
 
 
-def _as_under_torchrun(membership: Membership, port: int) -> dict[str, str]:
+def _torchrun_variables(membership: Membership, port: int) -> dict[str, str]:
+    """Return the environment variables that `torchrun` would set for this rank."""
     rank, size = str(membership.rank), str(membership.world_size)
     return {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
@@ -64,56 +70,65 @@ def _as_under_torchrun(membership: Membership, port: int) -> dict[str, str]:
 
 
 def join(membership: Membership, device: torch.device) -> None:
-    """Make the default process group."""
+    """Create the default process group, with this process as the rank that `membership` describes."""
     _require_distributed()
     if dist.is_initialized():
         raise GateError("The suite made a process group on import. With `ranks`, leave that to the gate.")
     port, rank, size = membership.port or open_store(), membership.rank, membership.world_size
-    os.environ |= _as_under_torchrun(membership, port)
+    os.environ |= _torchrun_variables(membership, port)
     if size > 1 and "OMP_NUM_THREADS" not in os.environ:
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
     if membership.stack:
         stack_answers.start(membership.stack_pipe, membership.stack)
-    _place.membership = membership
+    _state.membership = membership
     if membership.backend == "fake":
         process_groups.simulate(size)
         return
-    store = dist.TCPStore(_LOOPBACK, port, timeout=_NEVER)
-    _place.votes = dist.PrefixStore("votes", store) if size > 1 else None
+    store = dist.TCPStore(_LOOPBACK, port, timeout=_NO_TIMEOUT)
+    _state.votes = dist.PrefixStore("votes", store) if size > 1 else None
     dist.init_process_group(
         membership.backend,
         store=dist.PrefixStore("default", store),
         rank=rank,
         world_size=size,
-        timeout=_NEVER,
+        timeout=_NO_TIMEOUT,
         device_id=device if membership.backend == "nccl" else None,
     )
 
 
 def in_a_group() -> bool:
-    return _place.membership is not None
+    """Whether this process has joined a process group, even a simulated one or one of a single rank."""
+    return _state.membership is not None
 
 
 def in_step() -> AbstractContextManager[None]:
-    """For counting memory on the host. The profiler would miss each tensor that gloo's own threads happen to free."""
-    is_gloo = _place.membership and _place.membership.backend == "gloo"
+    """Return a context in which each gloo collective finishes before the caller continues.
+
+    Use it to count CPU memory: the profiler would otherwise miss each tensor that gloo's own threads happen to free.
+    With other backends it does nothing.
+    """
+    is_gloo = _state.membership and _state.membership.backend == "gloo"
     return process_groups.one_at_a_time() if is_gloo else nullcontext()
 
 
 def several() -> bool:
     """Whether other processes wait for this one's collectives."""
-    return _place.votes is not None
+    return _state.votes is not None
 
 
 def least(number: int) -> int:
-    """Of the numbers that all ranks give. A probe that decides on further passes asks, so that they stay in step."""
-    if _place.votes is None or _place.membership is None:
+    """Return the smallest of the numbers that the ranks pass in. Every rank must call this.
+
+    Probes use it to decide on further passes, so that all ranks run the same number.
+    """
+    if _state.votes is None or _state.membership is None:
         return number
-    keys = [f"{turn}/{rank}" for turn in [next(_rounds)] for rank in range(_place.membership.world_size)]
-    _place.votes.set(keys[_place.membership.rank], str(number))
-    return min(int(_place.votes.get(key)) for key in keys)
+    keys = [f"{round_index}/{rank}" for round_index in [next(_rounds)] for rank in range(_state.membership.world_size)]
+    _state.votes.set(keys[_state.membership.rank], str(number))
+    return min(int(_state.votes.get(key)) for key in keys)
 
 
 def on_any(holds: bool) -> bool:
+    """Whether `holds` is true on any rank. Every rank must call this."""
     return not least(int(not holds))

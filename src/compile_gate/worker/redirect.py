@@ -1,4 +1,4 @@
-"""Importing from another revision's checkout what would be imported from the working tree. It needs no torch."""
+"""Redirection of imports from the working tree to another revision's checkout. This module needs no torch."""
 
 import importlib.machinery
 import os
@@ -12,7 +12,11 @@ from compile_gate.schema.trees import Tree
 
 
 def moved(path: str, tree: Tree) -> str | None:
-    """Where a path in the working tree lies in the other revision's checkout."""
+    """Return where a path in the working tree lies in the other revision's checkout.
+
+    Return None for a path that is not redirected: one outside the working tree or already in the checkout, installed
+    code, and Inductor's cache.
+    """
     if not tree.instead_of or not tree.top or is_installed(path):
         return None
     real = Path(path).resolve()
@@ -27,7 +31,7 @@ def moved(path: str, tree: Tree) -> str | None:
 
 
 class _Redirect:
-    """Finds in the other revision what an editable install's own finder would find in the working tree."""
+    """An import finder that redirects modules found in the working tree, such as those of an editable install."""
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
@@ -40,14 +44,15 @@ class _Redirect:
         if not spec or not spec.origin or not spec.has_location or not (target_file := moved(spec.origin, self._tree)):
             return spec
         folder = Path(target_file).parents[1 if spec.submodule_search_locations is not None else 0]
-        if there := importlib.machinery.PathFinder.find_spec(name, [str(folder)]):
-            return there
+        if redirected := importlib.machinery.PathFinder.find_spec(name, [str(folder)]):
+            return redirected
         raise ModuleNotFoundError(f"No module named {name!r} in the base revision", name=name)
 
 
 def enter(tree: Tree) -> None:
+    """Redirect imports to `tree`, if that is another revision's checkout."""
     if tree.instead_of:
         sys.path[:] = dict.fromkeys(moved(entry, tree) or entry for entry in sys.path)
         sys.meta_path.insert(0, _Redirect(tree))
-        # torch keeps an extension that it builds on import by its name alone, so the revisions would share it.
+        # torch caches an extension built on import by its name alone, so both revisions would otherwise share it.
         os.environ["TORCH_EXTENSIONS_DIR"] = f"{tree.top}-extensions"

@@ -1,4 +1,4 @@
-"""A worker's loop: one request, one reply. An exception becomes a refusal that says whose fault it was."""
+"""A worker's main loop, which sends one reply per request. An exception is sent as a `WorkerFailure`."""
 
 import dataclasses
 import faulthandler
@@ -25,8 +25,8 @@ from compile_gate.worker.suites import Suite
 
 
 @dataclass
-class _Held:
-    """What a process has loaded. Workers forked from a suite's server inherit the suite."""
+class _WorkerState:
+    """The suite and build that this process has loaded. Workers forked from a suite's server inherit the suite."""
 
     suite: Suite | None = None
     build: RunningBuild | None = None
@@ -35,10 +35,11 @@ class _Held:
     changes: ExitStack = field(default_factory=ExitStack)  # never undone, since the process ends with its build
 
 
-_held = _Held()
+_state = _WorkerState()
 
 
 def _prepare(suite: Suite, request: protocol.Prepare, announce: Callable[[str], None]) -> RunningBuild:
+    """Set up the device, the compile caches and any process group, and build the requested variant."""
     if request.device.startswith("cuda"):
         torch.cuda.set_device(request.device)
     os.environ |= {"TORCHINDUCTOR_CACHE_DIR": request.cache_dir, "TRITON_CACHE_DIR": f"{request.cache_dir}/triton"}
@@ -47,39 +48,44 @@ def _prepare(suite: Suite, request: protocol.Prepare, announce: Callable[[str], 
         ranks.join(request.membership, torch.device(request.device))
     if request.trace_dir:
         dynamo.trace_to(f"{request.trace_dir}/compile-trace")
-    return RunningBuild(_held.changes, suite.cases[request.case_id], request, announce)
+    return RunningBuild(_state.changes, suite.cases[request.case_id], request, announce)
 
 
 def _after_building(suite: Suite, built: protocol.Built) -> protocol.Built:
+    """Check and tidy the process once its build has settled, and return `built` with its packages and inputs."""
     imports.prove_revision(suite.tree)
     inductor.stop_compile_pool()
     gc.freeze()
-    inputs = _held.inputs.read(_held.build.traced_code) if _held.inputs and _held.build else None
+    inputs = _state.inputs.read(_state.build.traced_code) if _state.inputs and _state.build else None
     return dataclasses.replace(built, packages=imports.packages(imports.modules()), inputs=inputs)
 
 
 @contextmanager
 def _watching_inputs(request: protocol.Request) -> Iterator[None]:
-    """The import, the factory, and the eager build's passes. A compiled pass reads the compiler's own files."""
-    in_eager_build = not _held.compiles and isinstance(request, (protocol.Prepare, protocol.RunPass))
-    if _held.inputs and (_held.compiles or isinstance(request, protocol.Finish)):
-        _held.inputs.stop_following_threads()
+    """Record what the process reads during the suite's import, the factory and the eager build's passes.
+
+    Compiled passes are not watched, since they read the compiler's own files.
+    """
+    in_eager_build = not _state.compiles and isinstance(request, (protocol.Prepare, protocol.RunPass))
+    if _state.inputs and (_state.compiles or isinstance(request, protocol.Finish)):
+        _state.inputs.stop_following_threads()
     with ExitStack() as stack:
-        if _held.inputs and (in_eager_build or isinstance(request, (protocol.Load, protocol.Prepare))):
-            stack.enter_context(_held.inputs.watching(lookups=not _held.compiles))
-        if _held.inputs and (in_eager_build or isinstance(request, protocol.Load)):
-            stack.enter_context(_held.inputs.noting_functions())
+        if _state.inputs and (in_eager_build or isinstance(request, (protocol.Load, protocol.Prepare))):
+            stack.enter_context(_state.inputs.watching(lookups=not _state.compiles))
+        if _state.inputs and (in_eager_build or isinstance(request, protocol.Load)):
+            stack.enter_context(_state.inputs.noting_functions())
         yield
 
 
 def _isolate(tree: Tree) -> None:
-    """Keep what another revision writes from reaching the working tree."""
+    """Prevent another revision's code from writing to the working tree."""
     if tree.isolation:
         isolation.enter(tree.isolation)
         os.environ["PWD"] = tree.root  # scripts build paths from it
 
 
 def _answer(request: protocol.Request, announce: Callable[[str], None]) -> object:
+    """Carry out one request, and return the reply."""
     if isinstance(request, protocol.Inspect):
         return machine.inspect(request)
     if isinstance(request, RunCommand):
@@ -89,23 +95,27 @@ def _answer(request: protocol.Request, announce: Callable[[str], None]) -> objec
         return ranks.open_store()
     if isinstance(request, protocol.Load):
         _isolate(request.tree)
-        _held.inputs = InputWatch() if request.watch_inputs else None
+        _state.inputs = InputWatch() if request.watch_inputs else None
         with _watching_inputs(request):
-            _held.suite = Suite(request)
-        return dataclasses.replace(_held.suite.describe(), inputs=_held.inputs.read() if _held.inputs else None)
-    if isinstance(request, protocol.Prepare) and _held.suite:
-        _held.compiles = request.variant.compiled
+            _state.suite = Suite(request)
+        return dataclasses.replace(_state.suite.describe(), inputs=_state.inputs.read() if _state.inputs else None)
+    if isinstance(request, protocol.Prepare) and _state.suite:
+        _state.compiles = request.variant.compiled
         with _watching_inputs(request):
-            _held.build = _prepare(_held.suite, request, announce)
+            _state.build = _prepare(_state.suite, request, announce)
         return None
-    if isinstance(request, protocol.RequestToBuild) and _held.suite and _held.build:
+    if isinstance(request, protocol.RequestToBuild) and _state.suite and _state.build:
         with _watching_inputs(request):
-            reply = _held.build.answer(request)
-        return _after_building(_held.suite, reply) if isinstance(reply, protocol.Built) else reply
+            reply = _state.build.answer(request)
+        return _after_building(_state.suite, reply) if isinstance(reply, protocol.Built) else reply
     raise GateError(f"The worker is not ready for {type(request).__name__}.")
 
 
 def work(channel: Channel, can_fork: Callable[[], bool], serve: Callable[[Channel], None]) -> None:
+    """Answer requests until the channel closes.
+
+    A `Serve` request ends the loop, and turns this process into a fork server if forking is safe.
+    """
     faulthandler.enable(2, all_threads=False)
     while request := channel.receive():
         if isinstance(request, protocol.Serve):

@@ -1,4 +1,7 @@
-"""A process that has done the slow imports, forks clean workers, and outlives the gate just to clean up."""
+"""The fork server: a process that does the slow imports once and forks clean workers.
+
+It outlives the gate only to clean up.
+"""
 
 import ctypes
 import gc
@@ -20,8 +23,8 @@ from compile_gate.worker import distributions
 from compile_gate.worker.channel import Channel
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
-_JANITORS = (b"from multiprocessing.resource_tracker import", b"torch_shm_manager")
-_JANITORS_S = 4.0  # torch's waits for two seconds before it cleans up
+_CLEANUP_COMMANDS = (b"from multiprocessing.resource_tracker import", b"torch_shm_manager")
+_CLEANUP_TIMEOUT_S = 4.0  # torch_shm_manager waits for two seconds before it cleans up
 
 
 def _prctl(option: int, value: int) -> None:
@@ -30,6 +33,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _children() -> set[int]:
+    """Return the ids of this process's children."""
     found = set()
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError, IndexError):
@@ -38,15 +42,19 @@ def _children() -> set[int]:
     return found
 
 
-def _is_janitor(pid: int) -> bool:
-    """Such a process frees the semaphores and shared memory of others once they are dead, and then ends by itself."""
+def _is_cleanup_process(pid: int) -> bool:
+    """Whether the process is multiprocessing's resource tracker or torch's shared-memory manager.
+
+    These free the semaphores and shared memory of dead processes, and then exit by themselves.
+    """
     with suppress(OSError):
         command = Path(f"/proc/{pid}/cmdline").read_bytes()
-        return any(name in command for name in _JANITORS)
+        return any(name in command for name in _CLEANUP_COMMANDS)
     return False
 
 
 def _kill(pid: int) -> int:
+    """Kill a child process, wait for it and return its exit code."""
     kill_worker(pid)
     try:
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -55,14 +63,18 @@ def _kill(pid: int) -> int:
 
 
 def _kill_orphans(keep: set[int]) -> None:
-    """What a dead worker started falls to this process, even if it left the worker's session."""
-    while orphans := [pid for pid in _children() - keep if not _is_janitor(pid)]:
+    """Kill all children except those in `keep` and those that free shared memory.
+
+    This process adopts whatever a dead worker started, even a process that left the worker's session.
+    """
+    while orphans := [pid for pid in _children() - keep if not _is_cleanup_process(pid)]:
         for pid in orphans:
             _kill(pid)
 
 
-def _wait_for_janitors() -> None:
-    deadline = time.monotonic() + _JANITORS_S
+def _wait_for_cleanup() -> None:
+    """Give the processes that free shared memory a few seconds to exit, then kill every remaining child."""
+    deadline = time.monotonic() + _CLEANUP_TIMEOUT_S
     while _children() and time.monotonic() < deadline:
         time.sleep(0.01)
         _kill_orphans(set())
@@ -71,6 +83,7 @@ def _wait_for_janitors() -> None:
 
 
 def _become_worker(descriptor: int, log: int, spawn: bool) -> NoReturn:
+    """Run this forked child as a worker that prints to `log`. If `spawn` is set, start a fresh interpreter."""
     status = 1
     try:
         os.setsid()
@@ -98,12 +111,12 @@ def _work(descriptor: int) -> None:
 
 def _fork() -> int:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which `can_fork` has ruled out
+        warnings.simplefilter("ignore", DeprecationWarning)  # it warns of threads, which `can_fork` has ruled out
         return os.fork()
 
 
 def can_fork() -> bool:
-    """Whether a child of this process could use CUDA and torch's threads. A trial child finds out."""
+    """Whether a forked child of this process could use CUDA and torch's threads, as tested in a trial child."""
     from compile_gate.torch_compat import startup
 
     if sys.platform != "linux" or os.environ.get("COMPILE_GATE_START") == "spawn":
@@ -122,7 +135,7 @@ def serve(channel: Channel) -> None:
     """Fork and reap workers until the engine closes the channel or dies."""
     _prctl(_SET_CHILD_SUBREAPER, 1)
     gc.freeze()
-    live = _children()  # a suite may have started helpers on import
+    live = _children()  # a suite may have started processes on import
     try:
         while request := channel.receive():
             if isinstance(request, Fork):
@@ -141,13 +154,13 @@ def serve(channel: Channel) -> None:
                 channel.send("reply", code)
     finally:
         for pid in live:
-            if not _is_janitor(pid):
+            if not _is_cleanup_process(pid):
                 _kill(pid)
         _kill_orphans(set())
 
 
 def main(arguments: list[str]) -> NoReturn:
-    """`server DESCRIPTOR SCRATCH_FOLDER`, or `worker DESCRIPTOR` where forking is unsafe."""
+    """Run as `server DESCRIPTOR SCRATCH_FOLDER`, or as `worker DESCRIPTOR` where forking is unsafe."""
     if arguments[0] == "worker":
         _work(int(arguments[1]))
         os._exit(0)
@@ -167,6 +180,6 @@ def main(arguments: list[str]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        _wait_for_janitors()
+        _wait_for_cleanup()
         shutil.rmtree(arguments[2], ignore_errors=True)
         os._exit(0)

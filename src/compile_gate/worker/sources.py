@@ -1,4 +1,4 @@
-"""From a stack and a module to a `Source`, whether eager code or a node of a graph is running."""
+"""Conversion of a stack and a module into a `Source`, for both eager code and the nodes of a graph."""
 
 import functools
 import linecache
@@ -16,6 +16,7 @@ _CODE_LENGTH = 120
 
 
 def _code(frame: frames.Frame | None) -> str:
+    """Return the text of the frame's source line, cut to `_CODE_LENGTH`."""
     return linecache.getline(*frame).strip()[:_CODE_LENGTH] if frame else ""
 
 
@@ -24,7 +25,7 @@ def _label(path: str, kind: str) -> str:
 
 
 def running(frame: FrameType | None) -> tuple[tuple[frames.Frame, ...], nn.Module | None]:
-    """The lines of model code that lead to this frame, outermost first, and the innermost module among them."""
+    """Return the lines of model code that lead to `frame`, outermost first, and the innermost running module."""
     stack, module = [], None
     while frame is not None:
         if frames.is_model_code(frame.f_code.co_filename):
@@ -36,13 +37,14 @@ def running(frame: FrameType | None) -> tuple[tuple[frames.Frame, ...], nn.Modul
 
 
 class Sources:
-    """Modules are named by their path in the workload, so that every build names them alike."""
+    """A factory of `Source` records. It names modules by their path in the workload, so that all builds agree."""
 
     def __init__(self, holdings: WorkloadTensors) -> None:
         self._paths = {id(module): path for path, module in reversed(holdings.named_modules())}
         self._at = functools.cache(self._source)
 
     def _source(self, stack: Sequence[frames.Frame], module: str) -> Source:
+        """Return a `Source` for the user's innermost line, and for the line below it that is running, if any."""
         own = frames.own(stack)
         inside = stack[-1] if stack and stack[-1] != own else None
         return Source(
@@ -55,7 +57,11 @@ class Sources:
         )
 
     def of(self, stack: tuple[frames.Frame, ...], module: nn.Module | None, node: NodeSource | None = None) -> Source:
-        """`stack` and `module` are what is running; `node` is the part of a graph that they have called."""
+        """Return the `Source` of the running code.
+
+        `stack` and `module` are what Python is running. `node` is the node of a compiled graph that they called, if
+        any.
+        """
         label = "" if module is None else _label(self._paths.get(id(module), ""), type(module).__name__)
         if node and node.module_kind:
             label = _label(self._paths.get(node.module_id, ""), node.module_kind)

@@ -1,7 +1,7 @@
-"""Telling the engine where the main thread stands, whatever that is waiting for.
+"""A background thread that reports the main thread's stack to the engine, even while the main thread is blocked.
 
-A thread answers, since it holds the GIL while it reads the frames. A signal handler, such as faulthandler's, can meet
-them half made and crash the process.
+A thread is used because it holds the GIL while it reads the frames. A signal handler, such as faulthandler's, can find
+them half built and crash the process.
 """
 
 import _thread
@@ -10,7 +10,10 @@ import sys
 
 
 def _answer(requests: int, answers: int, thread: int) -> None:
-    """It calls no Python function, or `host_work` would count that."""
+    """Write the stack of `thread` to `answers` for each byte read from `requests`.
+
+    This must call no Python function, since the `host_work` check would count those calls.
+    """
     while os.read(requests, 1):
         frame, text = sys._current_frames().get(thread), ""
         while frame:
@@ -20,8 +23,8 @@ def _answer(requests: int, answers: int, thread: int) -> None:
 
 
 def start(pipe: str, file: str) -> None:
-    """For each byte sent to the named `pipe`, append this thread's frames to `file`, the innermost first."""
+    """Start the thread. Each byte sent to the named `pipe` appends the caller's stack to `file`, innermost first."""
     os.mkfifo(pipe, 0o600)
     requests, answers = os.open(pipe, os.O_RDWR), os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-    # Not through `threading`, whose threads are taken to be the workload's.
+    # Avoid `threading`: the gate assumes that the threads listed there belong to the workload.
     _thread.start_new_thread(_answer, (requests, answers, _thread.get_ident()))

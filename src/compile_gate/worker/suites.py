@@ -1,4 +1,4 @@
-"""Importing a suite file and expanding its declarations into cases."""
+"""Import of a suite file, and expansion of its declarations into cases."""
 
 import ast
 import importlib
@@ -25,6 +25,11 @@ from compile_gate.worker.workload.driver import seed_everything
 
 @dataclass(frozen=True)
 class Case:
+    """A factory with one choice of its parameters and compile settings.
+
+    `given` holds the command line's text for each argument that was set there and is not part of the case's id.
+    """
+
     spec: CaseSpec
     factory: Callable[..., Any]
     params: dict[str, Any]
@@ -33,6 +38,7 @@ class Case:
 
 
 def _import(path: Path, name: str) -> None:
+    """Import the file at `path` as the module `name`, after its parent package."""
     if "." in name and (package := name.removesuffix(f".{path.stem}")) != name:
         importlib.import_module(package)
     spec = importlib.util.spec_from_file_location(name.replace(path.stem, path.stem.replace(".", "_")), path)
@@ -42,13 +48,15 @@ def _import(path: Path, name: str) -> None:
     spec.loader.exec_module(module)
 
 
-def _value(text: str, known: dict[str, Any]) -> Any:
-    """A value from the command line: a declared one of that name, a Python literal, or else the text."""
+def _parse_value(text: str, known: dict[str, Any]) -> Any:
+    """Parse a command-line value as a declared value of that name, a dtype, a Python literal, or else plain text."""
     if text in known:
         return known[text]
     if known and all(isinstance(value, str) for value in known.values()):
         return text
-    if isinstance(dtype := vars(torch).get(text), torch.dtype) and any(type(v) is torch.dtype for v in known.values()):
+    if isinstance(dtype := vars(torch).get(text), torch.dtype) and any(
+        type(declared) is torch.dtype for declared in known.values()
+    ):
         return dtype
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
@@ -57,6 +65,7 @@ def _value(text: str, known: dict[str, Any]) -> Any:
 
 
 def _check_settings(name: str, settings: dict[str, Any]) -> None:
+    """Raise `DeclarationError` for an unknown compile mode, backend or Inductor option."""
     backend = settings.get("backend", "inductor")
     known: dict[str, tuple[list[Any], list[str]]] = {"mode": ([settings.get("mode", "default")], list(declare.MODES))}
     if isinstance(backend, str) and backend != "inductor":
@@ -70,6 +79,8 @@ def _check_settings(name: str, settings: dict[str, Any]) -> None:
 
 
 class Suite:
+    """An imported suite file, with its cases by id."""
+
     def __init__(self, request: Load) -> None:
         self.tree = request.tree
         self._request = request
@@ -93,15 +104,16 @@ class Suite:
                     )
 
     def _expand(self, declaration: declare.Declaration) -> Iterator[Case]:
+        """Yield a case for each combination of the declaration's parameters, with the command line's overrides."""
         factory, axes, given = declaration.factory, dict(declaration.axes), {}
         arguments = list(inspect.signature(factory).parameters)[1:]
         for name, texts in self._request.params.items():
             if name in axes:
-                axes[name] = {text: _value(text, axes[name]) for text in texts}
+                axes[name] = {text: _parse_value(text, axes[name]) for text in texts}
             elif name in arguments and len(texts) == 1:
                 given[name] = texts[0]
             elif name in arguments:
-                axes[name] = {text: _value(text, {}) for text in texts}
+                axes[name] = {text: _parse_value(text, {}) for text in texts}
             else:
                 continue
             self._used.add(name)
@@ -129,7 +141,10 @@ class Suite:
                 simulate=declaration.simulate,
                 compiler=compiler,
             )
-            yield Case(spec, factory, values | {k: _value(text, {}) for k, text in given.items()}, settings, given)
+            yield Case(
+                spec, factory, values | {name: _parse_value(text, {}) for name, text in given.items()}, settings, given
+            )
 
     def describe(self) -> Loaded:
+        """Return the specs of the cases, and the command-line parameters that they used."""
         return Loaded(cases=tuple(case.spec for case in self.cases.values()), used_params=tuple(sorted(self._used)))

@@ -1,1 +1,1 @@
-"""A command that runs unchanged, with the observers attached in each of its Python processes."""
+"""Support for running a command unchanged, with the observers attached in each of its Python processes."""

@@ -1,4 +1,4 @@
-"""Running a command as a child of this worker, so that it ends when the worker is ended."""
+"""The launcher of a command. The command is a child of this worker, so that it ends when the worker is killed."""
 
 import dataclasses
 import json
@@ -16,19 +16,24 @@ from compile_gate.torch_compat import entry_points
 
 
 def _environment(request: RunCommand) -> dict[str, str]:
+    """Return the command's environment, with the folder of our `sitecustomize.py` first on PYTHONPATH."""
+
     def before(name: str, folder: object) -> dict[str, str]:
         return {name: os.pathsep.join(filter(None, (str(folder), os.environ.get(name))))}
 
     return {
         **os.environ,
         **before("PYTHONPATH", request.folder),
-        **before("PATH", Path(sys.executable).parent),  # so `python` and `torchrun` are those beside the gate
+        **before("PATH", Path(sys.executable).parent),  # use the `python` and `torchrun` of the gate's environment
         **request.variables,
     }
 
 
 def run(request: RunCommand) -> CommandEnded:
-    """What it prints, and the report of each process that compiled, are left in the request's folder."""
+    """Run the command to its end, and return how it ended.
+
+    Its output, and a report from each process that compiled, are left in the request's folder.
+    """
     folder, here = Path(request.folder), Path(__file__).parent
     settings = {
         "package": str(here.parents[1]),

@@ -1,4 +1,4 @@
-"""The observers in one process of a command, from its first compile to its end."""
+"""The observers in one process of a command, which run from its first compile until it exits."""
 
 import dataclasses
 import json
@@ -27,7 +27,7 @@ from compile_gate.worker.observers.attached import Observers
 
 
 def _recompiles(observers: Observers) -> tuple[Event, ...]:
-    """A command has no calls to tell them by, so there is one event for each function."""
+    """Return one event for each recompiled function, since a command has no declared calls to group them by."""
     observers.dynamo.require("recompiles")
     by_function: dict[str, list[Message]] = defaultdict(list)
     for message in observers.dynamo.recompiles:
@@ -36,27 +36,31 @@ def _recompiles(observers: Observers) -> tuple[Event, ...]:
 
 
 def _anatomy(observers: Observers) -> Anatomy:
+    """Return the graph breaks and compile times for `explain`. A command is not profiled, so it has no run times."""
     costs = (
         BreakCost(
             event=event,
             eager_time=0,
             page=compile_times.page_for_break(event.kind),
-            met=max((each.runs for each in compiles), default=0),
+            met=max((frame.runs for frame in compiles), default=0),
         )
         for event, compiles in breaks.sites(observers)
     )
     return Anatomy(compiled_time=None, shares=(), breaks=tuple(costs), compiles=tuple(compile_times.by_frame()))
 
 
-def _peak_on_the_host() -> int:
-    """Linux's `ru_maxrss` would start from the parent's."""
+def _peak_cpu_bytes() -> int:
+    """Return this process's peak resident CPU memory, in bytes.
+
+    Linux's `ru_maxrss` starts from the parent's peak, so it is only the fallback.
+    """
     with suppress(OSError):
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 2**10
     return max_rss_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 class Observed:
-    """`save` replaces the file `unfinished` with the process's report."""
+    """The observers attached to this process. `save` replaces the file `unfinished` with the process's report."""
 
     def __init__(self, settings: dict[str, Any], unfinished: Path, rank: int | None, at_start: Collection[str]) -> None:
         self._settings, self._unfinished, self._undo = settings, unfinished, ExitStack()
@@ -76,6 +80,8 @@ class Observed:
             replace(self._undo, home, "reset_peak_memory_stats", self._noting_the_peak(home.reset_peak_memory_stats))
 
     def _noting_the_peak(self, reset: Callable[..., None]) -> Callable[..., None]:
+        """Wrap `reset_peak_memory_stats`, so that the peak is remembered when the script resets it."""
+
         def noted(device: Any = None) -> None:
             self._cuda_peak_bytes = max(self._cuda_peak_bytes, torch.cuda.max_memory_allocated(device))
             reset(device)
@@ -86,8 +92,9 @@ class Observed:
         self._undo.close()
 
     def _memory(self) -> Memory:
+        """Return the highest peak of any GPU's memory, or the peak of CPU memory if no GPU was used."""
         on_gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        peak = max([self._cuda_peak_bytes, *map(torch.cuda.max_memory_allocated, on_gpus)]) or _peak_on_the_host()
+        peak = max([self._cuda_peak_bytes, *map(torch.cuda.max_memory_allocated, on_gpus)]) or _peak_cpu_bytes()
         return Memory(peak_bytes=peak, working_bytes=peak)
 
     def _measurement(self) -> Measurement:
@@ -111,7 +118,7 @@ class Observed:
         dtypes = {dtype for graph in self._observers.dynamo.graphs for dtype in graph.dtypes}
         if torch.cuda.is_initialized():
             convolves = any("conv" in name for graph in self._observers.dynamo.graphs for name, _ in graph.operators)
-            dtypes |= {"float16"} if convolves or machine.allows_tf32() else set()  # TF32 has the same ten bits
+            dtypes |= {"float16"} if convolves or machine.allows_tf32() else set()  # TF32 has float16's 10-bit mantissa
         return ProcessReport(
             rank=self._rank,
             measurement=self._measurement(),
@@ -121,6 +128,7 @@ class Observed:
         )
 
     def save(self) -> None:
+        """Write the report and remove the file `unfinished`. If there can be no report, write the error there."""
         if not self._unfinished.exists():
             return
         try:

@@ -1,6 +1,6 @@
-"""Python runs this at the start of each of a command's processes, from a copy on its PYTHONPATH.
+"""The startup hook that Python runs in each of a command's processes, from a copy on the command's PYTHONPATH.
 
-It imports neither torch nor the gate until the process first compiles, so that other processes pay nothing.
+It imports neither torch nor the observers until the process first compiles, so that other processes pay nothing.
 """
 
 import atexit
@@ -23,11 +23,14 @@ _SETTINGS = json.loads((_FOLDER / "settings.json").read_text(encoding="utf-8"))
 _AT_START = frozenset(sys.modules) - {"__main__"}
 _RANK = int(rank) if (rank := os.environ.get("RANK", "")).isdigit() else None
 _attached: list[Any] = []
-Actions = dict[str, list[Callable[[Any], object]]]  # by the name of the module that they are given
+Actions = dict[str, list[Callable[[Any], object]]]  # callbacks, by the name of the module that they receive
 
 
-def _from_the_gate(name: str) -> Any:
-    """It is loaded by its path, so that nothing that lies beside it shadows the user's packages."""
+def _import_gate_module(name: str) -> Any:
+    """Import and return the gate's module `name`.
+
+    The gate is loaded by its path, so that the packages installed beside it cannot shadow the user's.
+    """
     if "compile_gate" not in sys.modules:
         spec = importlib.util.spec_from_file_location("compile_gate", Path(_SETTINGS["package"], "__init__.py"))
         assert spec and spec.loader
@@ -37,7 +40,7 @@ def _from_the_gate(name: str) -> Any:
 
 
 class _AfterImport:
-    """A finder that finds nothing itself. It runs actions once a module has been imported."""
+    """An import finder that finds nothing itself, but runs actions on a module once it has been imported."""
 
     def __init__(self, actions: Actions) -> None:
         self._actions, self._finding = actions, set[str]()
@@ -65,6 +68,7 @@ class _AfterImport:
 
 
 def _attach_at_first_call(module: Any, name: str) -> None:
+    """Wrap the function `name` of `module`, so that its first call attaches the observers."""
     original = getattr(module, name)
 
     @functools.wraps(original)
@@ -75,7 +79,9 @@ def _attach_at_first_call(module: Any, name: str) -> None:
         # This file stays if the process is killed, or if the observers do not work with its torch.
         (unfinished := _FOLDER / f"{os.getpid()}.unfinished").touch()
         try:
-            _attached[0] = _from_the_gate("worker.commands.process").Observed(_SETTINGS, unfinished, _RANK, _AT_START)
+            _attached[0] = _import_gate_module("worker.commands.process").Observed(
+                _SETTINGS, unfinished, _RANK, _AT_START
+            )
         except Exception as error:
             unfinished.write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
         return getattr(module, name)(*args, **kwargs)
@@ -84,18 +90,22 @@ def _attach_at_first_call(module: Any, name: str) -> None:
 
 
 def _finish() -> None:
+    """Save this process's report, if the observers are attached."""
     if _attached and _attached[0]:
         _attached[0].save()
 
 
-def _start_afresh() -> None:
-    """In a forked child, which reports only what it compiles itself."""
+def _detach_after_fork() -> None:
+    """Detach the parent's observers in a forked child, which reports only what it compiles itself."""
     if observed := _attached and _attached.pop():
         observed.detach()
 
 
 def _finish_at_every_exit() -> None:
-    """The children of `multiprocessing` leave through `os._exit`, which skips `atexit`."""
+    """Arrange to save the report at a normal exit and at `os._exit`.
+
+    The children of `multiprocessing` leave through `os._exit`, which skips `atexit`.
+    """
     leave = os._exit
 
     def finish_and_leave(status: int) -> None:
@@ -106,11 +116,14 @@ def _finish_at_every_exit() -> None:
 
     atexit.register(_finish)
     os._exit = finish_and_leave  # type: ignore[assignment]
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(after_in_child=_detach_after_fork)
 
 
-def _print_apart(rank: int) -> None:
-    """The lines of several ranks would otherwise come in another order in every run."""
+def _redirect_rank_output(rank: int) -> None:
+    """Redirect this rank's stdout and stderr to files of its own, unless the command has redirected them.
+
+    The lines of several ranks would otherwise interleave differently in every run.
+    """
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         with suppress(OSError):
             if os.path.samestat(os.fstat(descriptor), (_FOLDER / name).stat()):
@@ -119,19 +132,22 @@ def _print_apart(rank: int) -> None:
 
 
 def _import_from_the_base_revision() -> None:
-    _from_the_gate("worker.redirect").enter(_from_the_gate("schema.trees").Tree(**_SETTINGS["tree"]))
+    """Redirect imports from the working tree to the base revision's checkout."""
+    _import_gate_module("worker.redirect").enter(_import_gate_module("schema.trees").Tree(**_SETTINGS["tree"]))
     for name in [name for name in sys.modules if name.partition(".")[0] == "compile_gate"]:
         del sys.modules[name]  # pytest warns of a plugin that was imported before it
 
 
-def _run_the_users_own() -> None:
-    ours = sys.modules.pop("sitecustomize")
+def _run_user_sitecustomize() -> None:
+    """Import the user's own `sitecustomize`, which this file shadows, if there is one."""
+    this_module = sys.modules.pop("sitecustomize")
     if importlib.util.find_spec("sitecustomize"):
         importlib.import_module("sitecustomize")
-    sys.modules.setdefault("sitecustomize", ours)
+    sys.modules.setdefault("sitecustomize", this_module)
 
 
 def _load_entry_points() -> Any:
+    """Load `torch_compat/entry_points.py` by its path, without importing the gate or torch."""
     spec = importlib.util.spec_from_file_location("entry_points", _SETTINGS["entry_points"])
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
@@ -141,10 +157,12 @@ def _load_entry_points() -> Any:
 
 @functools.cache
 def _note_compiled_code() -> None:
+    """Leave a marker file which says that compiled code ran despite the `force_eager` stance."""
     (_FOLDER / "ignored-the-stance").touch()
 
 
 def _actions() -> Actions:
+    """Return the actions to run after torch's modules are imported: force eager, or attach the observers."""
     entry_points = _load_entry_points()
     actions: Actions = defaultdict(list)
     if _SETTINGS["eager"]:
@@ -162,7 +180,7 @@ def _actions() -> Actions:
 def _set_up() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != str(_FOLDER)]
     if _RANK is not None:
-        _print_apart(_RANK)
+        _redirect_rank_output(_RANK)
     if _SETTINGS["tree"]["instead_of"]:
         _import_from_the_base_revision()
     actions = _actions()
@@ -172,7 +190,7 @@ def _set_up() -> None:
         actions["numpy.random"].append(lambda module: module.seed(seed))
     sys.meta_path.insert(0, _AfterImport(actions))
     _finish_at_every_exit()
-    _run_the_users_own()
+    _run_user_sitecustomize()
 
 
 if __name__ == "sitecustomize":

@@ -1,1 +1,1 @@
-"""Observers only listen to torch. They need no workload and replay nothing, so they can be attached to any process."""
+"""Observers, which only listen to torch. They need no workload and replay nothing, so any process can have them."""

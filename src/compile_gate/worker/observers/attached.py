@@ -1,4 +1,4 @@
-"""All observers of one process."""
+"""The set of observers that is attached to one process."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -12,9 +12,10 @@ from compile_gate.worker.observers.collective_watch import CollectiveWatch, Plac
 
 
 class Observers:
-    """They listen from now until `undo` closes. The `read` functions beside this file turn their notes into records.
+    """All observers of a process, which listen from their creation until `undo` closes.
 
-    If `passive`, they leave torch's count of peak memory alone, which the process may print.
+    The `read` functions in this folder turn what they collect into records. If `passive` is set, they do not reset
+    torch's peak memory statistics, which the process may print.
     """
 
     def __init__(
@@ -36,15 +37,16 @@ class Observers:
         self.collectives = CollectiveWatch(undo, device, Places(self.dynamo, kernel_sources.Lines(self.buffer_sources)))
         self.warnings = library_warnings.listen(undo)
         self.cold = cold
-        self.compile_s: float | None = None  # whoever times the calls may know this better than Dynamo does
+        self.compile_s: float | None = None  # set by code that times the calls, in place of Dynamo's own figure
 
     @property
     def building(self) -> int:
-        """Rises whenever a graph is compiled or captured."""
+        """A counter that rises whenever a graph is compiled or captured."""
         return self.dynamo.activity + self.captures.captures
 
     def count_graph_runs(self) -> Callable[[], int]:
-        """Returns a function that says how many graphs have run since this call."""
+        """Return a function that tells how many graphs have run since this call."""
         runs, replays = self.dynamo.runs, self.captures.replays
-        # Dynamo's graphs count the same whether or not a CUDA graph replays them. Replays alone were captured by hand.
+        # Dynamo's graphs count the same whether or not a CUDA graph replays them. Replays are counted only if no
+        # Dynamo graph ran, which means that the CUDA graphs were captured by hand.
         return lambda: (self.dynamo.runs - runs) or (self.captures.replays - replays)

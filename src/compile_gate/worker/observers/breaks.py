@@ -1,4 +1,4 @@
-"""Graph breaks, once per site, each with an identity that survives moved lines and new names."""
+"""Graph breaks, reported once per site, each with an identity that survives moved lines and renames."""
 
 import dataclasses
 import itertools
@@ -12,8 +12,10 @@ from compile_gate.torch_compat.dynamo import CompiledFrame
 from compile_gate.worker.observers.attached import Observers
 
 _KIND = re.compile(r"^(?:Graph Break Reason: )?(.+)\n\s+Explanation: (.*)", re.MULTILINE)
-_CONTEXT = re.compile(r"Developer debug context: (.*(?:\n\s+Exception:.*)?)")  # a backend names its operator below
-# Only operations that belong to Python, torch or a library: the user's own names may change freely.
+_CONTEXT = re.compile(
+    r"Developer debug context: (.*(?:\n\s+Exception:.*)?)"
+)  # a backend's operator is on the next line
+# These match only operations of Python, torch or a library, so that users can rename their own functions freely.
 _OPERATIONS = (
     re.compile(r"call_method (?:Tensor|NumpyNdarray)Variable\(.*?\) (\w+)"),
     re.compile(r"^builtin (\w+)"),
@@ -26,11 +28,12 @@ _BREAK_BY_DESIGN = ("/torch/distributed/fsdp/", "/torch/nn/parallel/distributed.
 
 
 def _inside_libraries(stack: list[frames.Frame]) -> Iterator[frames.Frame]:
-    """The frames below the last one of model code."""
+    """Return the frames below the innermost frame of model code, innermost first."""
     return itertools.takewhile(lambda frame: not frames.is_model_code(frame[0]), reversed(stack))
 
 
 def kind_of(text: str) -> str:
+    """Return the kind of graph break that Dynamo's message describes."""
     if found := _KIND.search(text):
         return found[1].strip()
     reason = re.search(r"Reason: (.*)", text)
@@ -38,12 +41,16 @@ def kind_of(text: str) -> str:
 
 
 def _operation(text: str) -> str:
+    """Return the Python, torch or library operation that Dynamo's message names, or ""."""
     context = found[1] if (found := _CONTEXT.search(text)) else ""
     return next((match[1] for pattern in _OPERATIONS if (match := pattern.search(context))), "")
 
 
 def sites(observers: Observers) -> list[tuple[Event, list[CompiledFrame]]]:
-    """Each break with the compiles that met it. Dynamo reports it in each enclosing frame and on each recompile."""
+    """Return each graph break once, with the compiled frames that hit it.
+
+    Dynamo reports the same break in each enclosing frame and on each recompile.
+    """
     observers.dynamo.require("breaks")
     found: dict[object, tuple[Event, list[CompiledFrame]]] = {}
     for message in observers.dynamo.breaks:
@@ -64,4 +71,5 @@ def sites(observers: Observers) -> list[tuple[Event, list[CompiledFrame]]]:
 
 
 def read(observers: Observers) -> tuple[Event, ...]:
+    """Return one event for each graph break."""
     return tuple(event for event, _ in sites(observers))

@@ -1,4 +1,4 @@
-"""CUDA graphs as they are captured and replayed."""
+"""The observer of CUDA graph captures and replays, and the allocator statistics that it uses."""
 
 import functools
 from contextlib import ExitStack
@@ -10,14 +10,17 @@ from compile_gate.torch_compat.patches import replace
 
 
 def requested_bytes(which: str) -> int:
-    """What tensors asked for. The allocator rounds that up by amounts that depend on the blocks it has cached."""
+    """Return a statistic of the CUDA bytes that tensors requested: "current", "peak" or "allocated".
+
+    The allocator's own sizes are rounded up, by amounts that depend on the blocks it has cached.
+    """
     return int(torch.cuda.memory_stats_as_nested_dict().get("requested_bytes", {}).get("all", {}).get(which, 0))
 
 
 def live_bytes(device: torch.device) -> int:
-    """What tensors hold now.
+    """Return the bytes that live CUDA tensors hold.
 
-    The allocator counts a freed tensor that another stream has used until its next allocation, so this makes one.
+    If another stream has used a freed tensor, the allocator counts it until the next allocation, so this makes one.
     """
     torch.cuda.synchronize(device)
     torch.empty(1, device=device)
@@ -25,10 +28,10 @@ def live_bytes(device: torch.device) -> int:
 
 
 class Captures:
-    """Counts replays of CUDA graphs, torch's own or captured by hand, and sizes their pools.
+    """An observer that counts CUDA graph captures and replays, torch's or the user's, and sizes their pools.
 
-    A replay allocates nothing, and a pool's reserved size depends on what autotuning left in it. What the graph
-    really needs is allocated while it is captured, so it is measured then.
+    A replay allocates nothing, and a pool's reserved size depends on what autotuning left in it. What the graph really
+    needs is allocated while it is captured, so it is measured then.
     """
 
     def __init__(self, undo: ExitStack, device: torch.device, *, sizing_pools: bool = True) -> None:
@@ -42,6 +45,7 @@ class Captures:
             self._hook(undo, torch.cuda.CUDAGraph)
 
     def _hook(self, undo: ExitStack, graph_type: Any) -> None:
+        """Patch the capture and replay methods of `graph_type` until `undo` closes."""
         begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
 
         @functools.wraps(begin)
@@ -56,7 +60,7 @@ class Captures:
         def capture_end(graph: Any, *args: Any, **kwargs: Any) -> None:
             end(graph, *args, **kwargs)
             pool = tuple(graph.pool())
-            # Graphs of one call, such as a forward and its backward, stack up in their pool.
+            # Graphs of one call, such as a forward and its backward, add up in their pool.
             start = self._start.setdefault(pool, self._allocated_at_begin)
             self._need[pool] = max(self._need.get(pool, 0), requested_bytes("peak") - start)
 
@@ -70,12 +74,15 @@ class Captures:
         replace(undo, graph_type, "replay", counted_replay)
 
     def next_call(self) -> None:
+        """Start a new call, whose graphs are sized separately from those of earlier calls."""
         self._start.clear()
 
     @property
     def activity(self) -> int:
+        """A counter that rises with every capture and replay."""
         return self.replays + self.captures
 
     @property
     def pool_bytes(self) -> int:
+        """The memory that the captured graphs need, summed over their pools."""
         return sum(self._need.values())

@@ -1,4 +1,4 @@
-"""Hearing each collective with the user's line, also where a CUDA graph replays it."""
+"""The observer of collectives, which reports each with the user's line, even when a CUDA graph replays it."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -17,17 +17,18 @@ Listener = Callable[[Collective, frames.Frame | None], None]
 
 
 class Places:
-    """Says which line issues the collective that is running, also from within a compiled graph."""
+    """A lookup of the user's line that issues the running collective, even from inside a compiled graph."""
 
     def __init__(self, watch: dynamo.DynamoWatch, lines: kernel_sources.Lines) -> None:
         self._watch, self._lines = watch, lines
         self._run, self._issued_in_run = -1, list[str]()
 
     def _traced(self, kind: str, stack: list[frames.Frame]) -> tuple[frames.Frame, ...]:
+        """Return the stack at which Dynamo traced the running collective, or () if there is none."""
         nodes = (self._watch.nodes.get(key) for key in self._lines.running(reversed(stack)))
         if found := [node.stack for node in nodes if node and node.stack]:
             return found[0]
-        # Other backends than Inductor keep the order in which Dynamo captured them.
+        # Backends other than Inductor run the collectives in the order in which Dynamo captured them.
         if self._run != self._watch.runs:
             self._run, self._issued_in_run = self._watch.runs, []
         graph, earlier = self._watch.running, self._issued_in_run.count(kind)
@@ -37,16 +38,17 @@ class Places:
         return captured[earlier] if earlier < len(captured) else ()
 
     def of(self, kind: str) -> frames.Frame | None:
+        """Return the user's line that issues the running collective of this kind, or None."""
         stack = frames.live()
         return frames.own([*stack, *self._traced(kind, stack)])
 
 
 class CollectiveWatch:
-    """Tells a listener of each collective that runs.
+    """An observer that calls a listener for each collective that runs.
 
-    A CUDA graph's collectives pass through torch's dispatcher while it is captured, when they do not run, and never
-    again. So they are noted then, and told at each replay. Kernel names would not do: they give neither a line nor
-    a size, and NCCL launches no kernel for a group of one rank.
+    A CUDA graph's collectives pass through torch's dispatcher only during capture, when they do not run. So they are
+    stored then, and reported at each replay. Kernel names cannot replace this: they give neither a line nor a size, and
+    NCCL launches no kernel for a group of one rank.
     """
 
     def __init__(self, undo: ExitStack, device: torch.device, places: Places) -> None:
@@ -70,7 +72,10 @@ class CollectiveWatch:
 
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
-        """Put `_hear` into the dispatcher, unless it is there. That slows collectives, so it does not stay."""
+        """Register `_hear` with the dispatcher for this block, unless it is already registered.
+
+        The hook slows collectives down, so it is removed afterwards.
+        """
         if self._is_intercepting:
             yield
             return
@@ -82,14 +87,16 @@ class CollectiveWatch:
             self._is_intercepting = False
 
     def _hear(self, collective: Collective) -> None:
+        """Pass a collective to the listener, or store it with the CUDA graph that is being captured."""
         line = self._places.of(collective.kind)
-        # One on CPU tensors runs at once, also during a capture.
+        # A collective on CPU tensors runs immediately, even during a capture.
         if self._capturing is not None and collective.device_type in (self._device.type, None):
             self._in_graph[self._capturing].append((collective, line))
         elif self._listener:
             self._listener(collective, line)
 
     def _hook(self, undo: ExitStack, graph_type: Any) -> None:
+        """Patch the capture and replay methods of `graph_type` until `undo` closes."""
         begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
         during_capture = undo.enter_context(ExitStack())
 

@@ -1,4 +1,4 @@
-"""A rank's journal of its collectives, which the engine reads while the rank runs."""
+"""A rank's log file of its collectives, which the engine reads while the rank runs."""
 
 import dataclasses
 import json
@@ -12,15 +12,18 @@ from compile_gate.schema.protocol import Issued, Membership
 from compile_gate.torch_compat import frames, process_groups
 from compile_gate.worker.observers.attached import Observers
 
-_OF_ANY_SIZE = ("all_to_all", "gather", "scatter")
+_UNEVEN_KINDS = ("all_to_all", "gather", "scatter")  # their sizes may differ between ranks
 
 
 class Journal:
+    """The writer of a rank's log of collectives. It does nothing unless `membership` names a log file."""
+
     def __init__(self, observers: Observers, membership: Membership | None) -> None:
         self._watch, self._file = observers.collectives, membership.journal if membership else ""
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Append a line of JSON for each collective in this block, except for point-to-point operations."""
         if not self._file:
             yield
             return
@@ -33,7 +36,7 @@ class Journal:
                 issued = Issued(
                     group=collective.group.group_name,
                     ranks=tuple(dist.get_process_group_ranks(collective.group)),
-                    size_bytes=None if kind in _OF_ANY_SIZE else collective.size_bytes,
+                    size_bytes=None if kind in _UNEVEN_KINDS else collective.size_bytes,
                     event=frames.event([line] if line else [], kind),
                 )
                 file.write(json.dumps(dataclasses.asdict(issued)) + "\n")

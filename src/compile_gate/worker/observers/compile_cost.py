@@ -1,4 +1,4 @@
-"""The size of what was compiled, and the time that it took."""
+"""The size of what was compiled, and the time that compiling took."""
 
 from compile_gate.schema.measurement import CompileCost
 from compile_gate.torch_compat import dynamo, graph_hashes
@@ -6,6 +6,7 @@ from compile_gate.worker.observers.attached import Observers
 
 
 def read(observers: Observers) -> CompileCost:
+    """Return the counts, times and hashes of all compiled graphs and AOTInductor packages."""
     observers.dynamo.require("graphs")
     graphs, packages = observers.dynamo.graphs, observers.packages.values()
     return CompileCost(
@@ -17,7 +18,7 @@ def read(observers: Observers) -> CompileCost:
         autotuned=any(graph.autotuned for graph in graphs),
         uncached=tuple(sorted(observers.cache_bypasses)),
         graph_hash=graph_hashes.of_all(graph.hash for graph in graphs),
-        code_hash=graph_hashes.of_all([*observers.code_hashes, *(each.code_hash for each in packages)]),
-        package_bytes=sum(each.size_bytes for each in packages) if packages else None,
-        load_s=round(sum(each.seconds for each in packages), 3) if packages else None,
+        code_hash=graph_hashes.of_all([*observers.code_hashes, *(package.code_hash for package in packages)]),
+        package_bytes=sum(package.size_bytes for package in packages) if packages else None,
+        load_s=round(sum(package.seconds for package in packages), 3) if packages else None,
     )

@@ -1,4 +1,4 @@
-"""The ways in which a compiled build runs eagerly and says nothing."""
+"""Detection of the ways in which a compiled build silently runs eagerly."""
 
 import re
 
@@ -13,7 +13,8 @@ _TOOLCHAIN = re.compile("InvalidCxxCompiler|TritonMissing")
 
 
 def read(observers: Observers) -> tuple[Event, ...]:
-    watch, heard = observers.dynamo, observers.warnings
+    """Return an event for each recompile limit hit and each suppressed error, and one if no graph ran at all."""
+    watch, warning_texts = observers.dynamo, observers.warnings
     watch.require("fallbacks")
     found = [recompiles.explain([message], "limit") for message in watch.limits]
     for error in watch.suppressed:
@@ -26,6 +27,6 @@ def read(observers: Observers) -> tuple[Event, ...]:
             reason = message.text.partition("Explanation:")[2]
             found.append(frames.event(message.stack, "suppressed", details=[quote(frames.headline(reason))]))
     if not watch.runs_in_calls and not observers.captures.replays:
-        said = (f"A warning said: {quote(frames.headline(text))}" for text in list(dict.fromkeys(heard))[:2])
-        found.append(Event(kind="nothing", details=tuple(said)))
+        details = (f"A warning said: {quote(frames.headline(text))}" for text in list(dict.fromkeys(warning_texts))[:2])
+        found.append(Event(kind="nothing", details=tuple(details)))
     return tuple({(event.kind, event.file, event.line): event for event in reversed(found)}.values())[::-1]

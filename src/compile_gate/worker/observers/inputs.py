@@ -1,4 +1,4 @@
-"""Watching which files, folders and environment variables a process reads."""
+"""The observer of the files, folders and environment variables that a process reads."""
 
 import cProfile
 import functools
@@ -40,7 +40,7 @@ def _calling_line() -> tuple[str, int]:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def _asked_by_the_user(callers: list[str]) -> bool:
+def _called_by_project(callers: list[str]) -> bool:
     """Whether the nearest caller outside the standard library is the project's own code."""
     if callers and "importlib" in callers[0]:
         return False
@@ -49,21 +49,24 @@ def _asked_by_the_user(callers: list[str]) -> bool:
 
 
 def _native_libraries() -> set[str]:
-    """All that is mapped into the process, which includes data that native code reads that way."""
+    """Return every file that is mapped into the process: native libraries, and memory-mapped data too."""
     with suppress(OSError):
         return set(re.findall(r"(?m) (/.*)(?<! \(deleted\))$", os.fsdecode(Path("/proc/self/maps").read_bytes())))
     return set()
 
 
 def loaded() -> Inputs:
-    """The code that the process has loaded, which needs no watch."""
+    """Return the modules and native libraries that the process has loaded. This needs no `InputWatch`."""
     modules = {file for file in frames.loaded_files() if file.startswith(os.sep)}
     sources = {file for file in modules if file.endswith(".py") and not frames.is_library(file)}
     return Inputs(files=tuple((modules | _native_libraries()) - sources), sources=tuple(sources))
 
 
 def _working_folder() -> str:
-    """A process whose working folder was deleted can still open files by their absolute paths."""
+    """Return the working folder, or the root folder if that was deleted.
+
+    A process whose working folder was deleted can still open files by their absolute paths.
+    """
     try:
         return os.getcwd()  # noqa: PTH109
     except FileNotFoundError:
@@ -71,7 +74,10 @@ def _working_folder() -> str:
 
 
 class InputWatch:
-    """Python's audit events give the files. A hook for them cannot be removed, so there is one watch for a process."""
+    """An observer of what a process reads, which finds the files through Python's audit events.
+
+    An audit hook cannot be removed, so create only one of these in a process.
+    """
 
     def __init__(self) -> None:
         self._heard: list[tuple[str, tuple[Any, ...], str, list[str]]] = []
@@ -79,10 +85,10 @@ class InputWatch:
         self._variables: set[str] = set()
         self._scanned: set[str] = set()
         self._unseen: set[str] = set()
-        self._ran_in_threads: dict[int, CodeType] = {}  # by id, since like functions of two files compare equal
+        self._ran_in_threads: dict[int, CodeType] = {}  # by id, since identical code in two files compares equal
         self._follows_threads = True
         self._profiler = cProfile.Profile(subcalls=False, builtins=False)
-        # Between watches the hook is a function written in C, which costs the timed calls nothing to speak of.
+        # Outside `watching`, the hook calls a C function, which adds almost nothing to the timed calls.
         self._hook: Any = functools.partial(operator.is_)
         dynamo.never_compile(_working_folder)
         dynamo.never_compile(InputWatch._hear)
@@ -91,17 +97,19 @@ class InputWatch:
         threading.setprofile(self._note_call)  # cProfile sees only its own thread, and only between its start and end
 
     def _note_call(self, frame: FrameType, event: str, _: object) -> None:
+        """Record a function that runs in another thread. This is the profile hook of new threads."""
         if not self._follows_threads:
             sys.setprofile(None)
         elif event == "call":
             self._ran_in_threads[id(frame.f_code)] = frame.f_code
 
     def stop_following_threads(self) -> None:
-        """Take the hook out of every thread, where it would slow compiles and timed calls down."""
+        """Remove the profile hook from every thread, since it would slow down compiles and timed calls."""
         self._follows_threads = False
         threading.setprofile(None)
 
     def _hear(self, event: str, args: tuple[Any, ...]) -> None:
+        """Store a relevant audit event, with the working folder and the files of its nearest callers."""
         if event in _EVENTS:
             callers: list[str] = []
             frame = sys._getframe().f_back
@@ -111,6 +119,7 @@ class InputWatch:
             self._heard.append((event, args[1:] if event == "socket.connect" else args, _working_folder(), callers))
 
     def _watch_paths(self, undo: ExitStack) -> None:
+        """Record the paths that are passed to `os.stat`, for which there is no audit event."""
         stat = os.stat
 
         def watched_stat(path: Any, *args: Any, **kwargs: Any) -> os.stat_result:
@@ -121,13 +130,16 @@ class InputWatch:
         replace(undo, os, "stat", watched_stat)
 
     def _watch_variables(self, undo: ExitStack) -> None:
-        """Note the variables that are read by name, and the files that scan them all. This covers `os.environb` too."""
+        """Record the environment variables that are read by name, and the files that scan them all.
+
+        This covers `os.environb` too.
+        """
         environ: Any = type(os.environ)
         get = environ.__getitem__
         scanning_lines: set[tuple[str, int]] = set()
 
         def watched_get(table: Any, name: Any) -> Any:
-            # A scan reads each value by its name too, which singles out no variable.
+            # A scan also reads each value by name, but that does not show that the code uses this variable.
             if isinstance(name, (str, bytes)) and _calling_line() not in scanning_lines:
                 self._variables.add(os.fsdecode(name))
             return get(table, name)
@@ -148,7 +160,7 @@ class InputWatch:
             replace(undo, environ, method, watched(getattr(environ, method)))
 
     def _watch_processes(self, undo: ExitStack) -> None:
-        """Note a process that `multiprocessing` spawns, for which there is no audit event."""
+        """Record when `multiprocessing` spawns a process, for which there is no audit event."""
         start = multiprocessing.process.BaseProcess.start
 
         def watched_start(process: Any) -> None:
@@ -159,7 +171,11 @@ class InputWatch:
 
     @contextmanager
     def watching(self, *, lookups: bool) -> Iterator[None]:
-        """`lookups` adds variables and questions about paths. Dynamo would trace those hooks, so it must not run."""
+        """Record the audit events of this block.
+
+        If `lookups` is set, also record environment variables, `os.stat` calls and new processes. Dynamo would trace
+        those hooks, so it must not run in such a block.
+        """
         with ExitStack() as undo:
             undo.callback(self._hook.__setstate__, (operator.is_, (), {}, None))
             self._hook.__setstate__((self._hear, (), {}, None))
@@ -170,11 +186,14 @@ class InputWatch:
             yield
 
     def noting_functions(self) -> cProfile.Profile:
-        """A context in which the functions that run are noted. It would slow a compile down by half."""
+        """Return a context that records which functions run. Do not compile in it: that takes 50% longer."""
         return self._profiler
 
     def read(self, traced: Iterable[CodeType] = ()) -> Inputs:
-        """All that the process has read so far. `traced` is the code that Dynamo read without running it."""
+        """Return everything that the process has read so far.
+
+        `traced` is the code that Dynamo traced without running it.
+        """
         code_files = loaded()
         sources = set(code_files.sources)
         files = {*code_files.files, *self._probed} - sources
@@ -191,11 +210,11 @@ class InputWatch:
             elif event == "os.fork":
                 unseen.add(_OTHER_PROCESS)
             elif event in _RUNNING:
-                unseen |= {"it ran another program"} if _asked_by_the_user(callers) else set()
-            elif not isinstance(args[0], int):  # a descriptor was noted when it was opened
+                unseen |= {"it ran another program"} if _called_by_project(callers) else set()
+            elif not isinstance(args[0], int):  # a descriptor's file was recorded when it was opened
                 path = os.path.normpath(Path(cwd, os.fsdecode(args[0] or ".")))
                 if event in _LISTING:
-                    folders |= {path} if path not in searched or _asked_by_the_user(callers) else set()
+                    folders |= {path} if path not in searched or _called_by_project(callers) else set()
                 elif path in sources and callers and "importlib._bootstrap" in callers[0]:
                     continue
                 elif event != "open" or args[2] & os.O_ACCMODE != os.O_WRONLY:

@@ -1,4 +1,4 @@
-"""The warnings in which a library says that it will not compile or capture."""
+"""The observer of warnings in which a library says that it will not compile or capture."""
 
 import re
 import warnings
@@ -7,18 +7,18 @@ from typing import Any
 
 from compile_gate.torch_compat.patches import replace
 
-_TELLING = re.compile(r"without CUDA|CUDA is not available|fall(?:s|ing)? ?back|eager", re.IGNORECASE)
+_FALLBACK_WARNING = re.compile(r"without CUDA|CUDA is not available|fall(?:s|ing)? ?back|eager", re.IGNORECASE)
 
 
 def listen(undo: ExitStack) -> list[str]:
-    """Returns a list that collects them."""
-    heard: list[str] = []
+    """Return a list that collects the text of such warnings until `undo` closes."""
+    collected: list[str] = []
     show = warnings.showwarning
 
     def showwarning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
-        if _TELLING.search(str(message)):
-            heard.append(str(message))
+        if _FALLBACK_WARNING.search(str(message)):
+            collected.append(str(message))
         show(message, *args, **kwargs)
 
     replace(undo, warnings, "showwarning", showwarning)
-    return heard
+    return collected

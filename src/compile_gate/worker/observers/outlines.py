@@ -1,4 +1,4 @@
-"""A rank's graphs without shapes and constants, in which ranks may well differ."""
+"""The operators of a rank's graphs, for comparing ranks. Shapes and constants may differ, so they are left out."""
 
 import functools
 
@@ -8,7 +8,7 @@ from compile_gate.worker.observers.attached import Observers
 
 
 def read(observers: Observers) -> tuple[Event, ...]:
-    """The operators in order. A graph that was only compiled again stands once."""
+    """Return the operators of all graphs in order. A recompiled graph with the same operators is listed once."""
     event = functools.cache(frames.event)
-    graphs = (tuple(event(source.stack, name) for name, source in each.operators) for each in observers.dynamo.graphs)
+    graphs = (tuple(event(source.stack, name) for name, source in graph.operators) for graph in observers.dynamo.graphs)
     return tuple(operator for graph in dict.fromkeys(graphs) for operator in graph)

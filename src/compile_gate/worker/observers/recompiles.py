@@ -1,4 +1,4 @@
-"""Recompiles by call, with the failed guards ranked and put in plain words."""
+"""Recompiles, grouped by call, with their failed guards ranked and put in plain words."""
 
 import dataclasses
 import re
@@ -12,7 +12,8 @@ from compile_gate.torch_compat import frames
 from compile_gate.torch_compat.dynamo import Message, Position
 from compile_gate.worker.observers.attached import Observers
 
-# Likeliest cause first: the first guard that torch names is often a flag that merely flipped on the way.
+# Each row is (kind, pattern, wording), and the likeliest cause comes first. torch's own order is no guide: the first
+# guard that it names is often a flag that changed only as a side effect.
 _GUARDS = (
     ("value", r"(.+?) == (-?[\d.]+(?:e-?\d+)?|'.*')$", "{0} is no longer {1}"),
     ("shape", r"tensor '(.+)' size mismatch at index (\d+)\. expected (\w+), actual (\w+)",
@@ -35,13 +36,15 @@ _GUARDS = (
 )  # fmt: skip
 _FUNCTION = re.compile(r"(?:function \S+ in|function: '.*' \() ?(.+?):(\d+)")
 _COMMENT = re.compile(r"# (\S+\.py):(\d+) in ")
-_SHOWN = 4
+_MAX_REASONS = 4
 # How Dynamo names the result of the operation that broke the graph, when the next graph receives it.
 _BREAK_RESULT = re.compile(r"___stack\d+")
 
 
 @dataclass(frozen=True)
 class _Guard:
+    """A failed guard. `rank` is its row in `_GUARDS`, so a lower rank is a likelier cause."""
+
     rank: int
     kind: str
     words: str
@@ -50,6 +53,7 @@ class _Guard:
 
 
 def _tidy(source: str) -> str:
+    """Return a guard's condition with Dynamo's internal names rewritten as the user would write them."""
     source = re.sub(r"\._(?:modules|buffers|parameters)\['(\w+)'\]", r".\1", source)
     source = re.sub(r"___as_tensor\((.*)\)\.item\(\)", r"\1", source)
     source = _BREAK_RESULT.sub("<result of the break>", source)
@@ -57,6 +61,7 @@ def _tidy(source: str) -> str:
 
 
 def _guards(message: Message) -> Iterator[_Guard]:
+    """Yield the failed guards that a recompile message lists."""
     function = [(found[1], int(found[2]))] if (found := _FUNCTION.search(message.text)) else []
     for entry in re.split(r"^\s*(?:- |last reason: )\d+/\d+\S*: ", message.text, flags=re.MULTILINE)[1:]:
         for part in entry.partition("\n")[0].split("; "):
@@ -77,13 +82,13 @@ def _when(position: Position) -> When:
 
 
 def explain(messages: Sequence[Message], kind: str | None = None, count: int = 1) -> Event:
-    """One event for messages from the same call. Its details are the failed guards, the likeliest cause first."""
+    """Return one event for related recompile messages. Its details are the failed guards, likeliest cause first."""
     guards = sorted((guard for message in messages for guard in _guards(message)), key=lambda guard: guard.rank)
     best = [guard for guard in guards if guard.rank == guards[0].rank]
     stack = next((guard.stack for guard in best if frames.own(guard.stack)), messages[0].stack)
     reasons = list(dict.fromkeys(guard.words for guard in guards))
-    if len(reasons) > _SHOWN:
-        reasons[_SHOWN:] = [f"{len(reasons) - _SHOWN} more guards failed"]
+    if len(reasons) > _MAX_REASONS:
+        reasons[_MAX_REASONS:] = [f"{len(reasons) - _MAX_REASONS} more guards failed"]
     kind = kind or (guards[0].kind if guards else "other")
     return dataclasses.replace(
         frames.event(stack, kind, count=count, details=reasons or ["torch gave no reason"]),
@@ -93,19 +98,26 @@ def explain(messages: Sequence[Message], kind: str | None = None, count: int = 1
 
 
 def read(observers: Observers) -> tuple[Event, ...]:
-    """One cause recompiles every frame between two breaks, so a call counts as often as its busiest frame."""
+    """Return one event for each call that recompiled.
+
+    One cause recompiles every frame between graph breaks, so an event's count is that of the frame that recompiled
+    most.
+    """
     observers.dynamo.require("recompiles")
     calls: dict[Position, list[Message]] = defaultdict(list)
     for message in observers.dynamo.recompiles:
         calls[message.position].append(message)
     return tuple(
-        explain(group, count=max(Counter(each.text.partition("\n")[0] for each in group).values()))
+        explain(group, count=max(Counter(message.text.partition("\n")[0] for message in group).values()))
         for group in calls.values()
     )
 
 
 def unsettled(observers: Observers) -> Event | None:
-    """Compiling in the third pass or later. The second may still see state that the first one made."""
+    """Return an event for the first compile in the third pass or later, or None. Recompiles take priority.
+
+    The second pass may still compile, because it sees state that the first one created.
+    """
     watch = observers.dynamo
     late = [message for message in watch.recompiles if message.position and message.position[0] >= 2]
     if late:

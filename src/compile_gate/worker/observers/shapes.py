@@ -1,4 +1,4 @@
-"""Which sizes the graphs leave open, and which were meant to be open and got fixed."""
+"""The sizes that are dynamic in the graphs, and those that were meant to be dynamic but were specialised."""
 
 from compile_gate.schema.measurement import Event, Shapes
 from compile_gate.torch_compat import frames
@@ -8,6 +8,7 @@ _MAX_NAMES = 50
 
 
 def read(observers: Observers) -> Shapes:
+    """Return the names of the dynamic sizes, and an event at the line that specialised each of the others."""
     observers.dynamo.require("shapes")
     dynamic: set[str] = set()
     specialised: dict[str, Event] = {}

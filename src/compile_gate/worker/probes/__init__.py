@@ -1,1 +1,1 @@
-"""Probes replay a workload's calls in order to measure something. There is a file for each."""
+"""Probes, which replay a workload's calls in order to measure something. Each has its own file."""

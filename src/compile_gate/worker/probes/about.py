@@ -1,4 +1,4 @@
-"""What a case is: its definition, its size, its outputs, and the user's own figures."""
+"""The description of a case: its definition, its size, its outputs, and the user's own metrics."""
 
 from __future__ import annotations
 
@@ -26,17 +26,18 @@ from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 if TYPE_CHECKING:
     from compile_gate.worker.suites import Case
 
-_SUMMARIZED = 3
+_MAX_SUMMARIES = 3
 
 
 def _setting(value: Any) -> str:
+    """Return a compile setting's value as text that is the same in every run."""
     if isinstance(value, dict):
-        return ", ".join(f"{key}={_setting(each)}" for key, each in sorted(value.items()))
+        return ", ".join(f"{key}={_setting(item)}" for key, item in sorted(value.items()))
     return value_name(value) or type(value).__name__
 
 
 def _input_signature(holdings: WorkloadTensors) -> str:
-    """The distinct dtypes and shapes of the inputs."""
+    """Return the distinct dtypes and shapes of the inputs as text, cut short with a checksum if it is long."""
     inputs = (tensor for index in range(len(holdings.calls)) for tensor in holdings.input_tensors(index).values())
     forms = (f"{str(tensor.dtype).removeprefix('torch.')}{tensors.shape_of(tensor)}" for tensor in inputs)
     signature = " ".join(dict.fromkeys(forms)).replace(", ", ",") or "no tensors"
@@ -44,6 +45,7 @@ def _input_signature(holdings: WorkloadTensors) -> str:
 
 
 def definition(case: Case, driver: Driver, process_group: str | None) -> dict[str, str]:
+    """Return what defines the case, as text by name: its settings, parameters, flags, calls and inputs."""
     workload = driver.workload
     flags = {"grad": workload.grad, "self_compiled": workload.self_compiled}
     return {
@@ -58,11 +60,11 @@ def definition(case: Case, driver: Driver, process_group: str | None) -> dict[st
 
 
 class _Moments:
-    """Of one output, over the calls of a pass."""
+    """The running mean and variance of one output, over the calls of a pass."""
 
     def __init__(self, first: Any) -> None:
         self._shape, self._dtype = tuple(first.shape), str(first.dtype).removeprefix("torch.")
-        self._count, self._mean, self._squares = 0, 0.0, 0.0  # the squares are of the distances from the mean
+        self._count, self._mean, self._squares = 0, 0.0, 0.0  # `_squares` sums the squared deviations from the mean
 
     def add(self, leaf: Any) -> None:
         for chunk in chunks.flat_chunks(torch.from_numpy(np.array(leaf)) if isinstance(leaf, np.ndarray) else leaf):
@@ -85,11 +87,11 @@ class _Moments:
 
 
 class OutputNotes:
-    """What is noted of one pass's outputs. They are kept whole only if a metric is a function of them."""
+    """Statistics of one pass's first few outputs. The outputs are kept whole only if a metric needs them."""
 
     def __init__(self, workload: Workload) -> None:
         self._keeps = any(
-            callable(each.value if isinstance(each, Metric) else each) for each in workload.metrics.values()
+            callable(metric.value if isinstance(metric, Metric) else metric) for metric in workload.metrics.values()
         )
         self._moments: dict[str, _Moments] = {}
         self.outputs: list[Any] = []
@@ -97,10 +99,10 @@ class OutputNotes:
     def add(self, output: Any) -> None:
         if self._keeps:
             self.outputs.append(calls.detached(output, clone=True))
-        with suppress(Exception), tensors.unobserved():  # only the scorecard shows them, so no check depends on it
+        with suppress(Exception), tensors.unobserved():  # errors are harmless: only the scorecard shows these
             for path, leaf in trees.leaves(output, "output"):
                 plain = isinstance(leaf, np.ndarray) or (type(leaf) is torch.Tensor and leaf.layout == torch.strided)
-                if plain and (path in self._moments or len(self._moments) < _SUMMARIZED):
+                if plain and (path in self._moments or len(self._moments) < _MAX_SUMMARIES):
                     self._moments.setdefault(path, _Moments(leaf)).add(leaf)
 
     def summaries(self) -> tuple[OutputSummary, ...]:
@@ -108,10 +110,13 @@ class OutputNotes:
 
 
 def describe(driver: Driver, notes: OutputNotes) -> About:
-    parameters = [each for each in driver.holdings.weights().values() if isinstance(each, torch.nn.Parameter)]
+    """Return the workload's parameter counts and output summaries, and what the user declared about it."""
+    parameters = [weight for weight in driver.holdings.weights().values() if isinstance(weight, torch.nn.Parameter)]
     return About(
-        parameters=sum(each.numel() for each in parameters) if parameters else None,
-        trainable_parameters=sum(each.numel() for each in parameters if each.requires_grad) if parameters else None,
+        parameters=sum(parameter.numel() for parameter in parameters) if parameters else None,
+        trainable_parameters=sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        if parameters
+        else None,
         items=driver.workload.items,
         outputs=notes.summaries(),
         info={name: str(value)[:200] for name, value in driver.workload.info.items()},
@@ -121,6 +126,7 @@ def describe(driver: Driver, notes: OutputNotes) -> About:
 
 
 def metrics(replay: Replay) -> dict[str, CustomMetric]:
+    """Evaluate the user's metrics. Raise `BlindError` if one of them raises or is not finite."""
     found = {}
     for name, declared in replay.driver.workload.metrics.items():
         metric = declared if isinstance(declared, Metric) else Metric(declared)

@@ -1,4 +1,4 @@
-"""What only `explain` asks for: all of a call's time by source, what each break leaves eager, and compile time."""
+"""The probe for `explain`: a call's time by source line, the eager time due to each break, and compile times."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,8 +16,10 @@ _MAX_SHARES = 1000
 
 @dataclass
 class _Break:
+    """A graph break, with the lines and the eager time that are attributed to it."""
+
     event: Event
-    lines: set[frames.Frame]  # that lead to it, and all those of the functions that Dynamo gave up on for it
+    lines: set[frames.Frame]  # the lines that lead to it, and all lines of the functions that Dynamo skipped for it
     depth: int  # how many lines lead to it
     eager_us: float = 0.0
 
@@ -27,29 +29,35 @@ def _lines_of(code: CodeType) -> set[frames.Frame]:
 
 
 def _breaks(replay: Replay) -> list[_Break]:
+    """Return each graph break with its rate per call and its lines."""
     found = []
     for event, (_, compiles) in zip(break_rates.read(replay) or (), breaks.sites(replay.observers), strict=True):
         messages = (
-            each for each in replay.observers.dynamo.breaks if frames.event(each.stack, "").location == event.location
+            message
+            for message in replay.observers.dynamo.breaks
+            if frames.event(message.stack, "").location == event.location
         )
-        lines = {line for each in messages if breaks.kind_of(each.text) == event.kind for line in each.stack}
+        lines = {line for message in messages if breaks.kind_of(message.text) == event.kind for line in message.stack}
         depth = len(lines)
-        lines.update(*(_lines_of(each.original) for each in compiles if each.running is each.original))
+        lines.update(*(_lines_of(frame.original) for frame in compiles if frame.running is frame.original))
         found.append(_Break(event, lines, depth))
     return found
 
 
-def _charge(found: Sequence[_Break], stack: Sequence[frames.Frame], time_us: float) -> None:
-    """To the breaks that lie nearest to this eager code, by how often each is met."""
-    nearness = [(len(each.lines.intersection(stack)), -each.depth) for each in found]
-    nearest = [each for each, common in zip(found, nearness, strict=True) if common == max(nearness)]
-    rates = [each.event.per_call or 1e-9 for each in nearest]
-    for each, rate in zip(nearest, rates, strict=True):
-        each.eager_us += time_us * rate / sum(rates)
+def _attribute_eager_time(found: Sequence[_Break], stack: Sequence[frames.Frame], time_us: float) -> None:
+    """Add the time of the eager code at `stack` to the nearest breaks, in proportion to how often each is hit."""
+    nearness = [(len(graph_break.lines.intersection(stack)), -graph_break.depth) for graph_break in found]
+    nearest = [graph_break for graph_break, common in zip(found, nearness, strict=True) if common == max(nearness)]
+    rates = [graph_break.event.per_call or 1e-9 for graph_break in nearest]
+    for graph_break, rate in zip(nearest, rates, strict=True):
+        graph_break.eager_us += time_us * rate / sum(rates)
 
 
 def read(replay: Replay) -> Anatomy:
-    """On a GPU the host runs ahead of the device, so each stretch counts with the longer of the two times."""
+    """Return the breakdown of a call's time that `explain` shows.
+
+    On a GPU the host runs ahead of the device, so each piece of code counts with the longer of its two times.
+    """
     costs = {
         label: dataclasses.replace(cost, host_us=max(cost.host_us, cost.device_us))
         for label, cost in shares.costs(replay).items()
@@ -57,21 +65,21 @@ def read(replay: Replay) -> Anatomy:
     whole_us, found = sum(cost.host_us for cost in costs.values()) or 1, _breaks(replay)
     for label, cost in costs.items():
         if label.under_dynamo and not label.in_a_graph and not label.in_backward:
-            _charge(found, label.stack, cost.host_us)
-    # What runs eagerly has an eager backward too, which is taken to be in proportion to its forward.
+            _attribute_eager_time(found, label.stack, cost.host_us)
+    # Eager code has an eager backward too, whose time is assumed to be proportional to that of its forward.
     eager = [(label.in_backward, cost.host_us) for label, cost in costs.items() if not label.in_a_graph]
     with_backward = sum(time_us for _, time_us in eager) / (sum(us for backward, us in eager if not backward) or 1)
-    by_time = sorted(shares.by_source(costs, len(replay.driver.calls), on_device=False), key=lambda each: -each.time)
+    by_time = sorted(shares.by_source(costs, len(replay.driver.calls), on_device=False), key=lambda share: -share.time)
     return Anatomy(
         compiled_time=round(sum(cost.host_us for label, cost in costs.items() if label.in_a_graph) / whole_us, 4),
         shares=tuple(by_time[:_MAX_SHARES]),
         breaks=tuple(
             BreakCost(
-                event=each.event,
-                eager_time=round(each.eager_us * with_backward / whole_us, 4),
-                page=compile_times.page_for_break(each.event.kind),
+                event=graph_break.event,
+                eager_time=round(graph_break.eager_us * with_backward / whole_us, 4),
+                page=compile_times.page_for_break(graph_break.event.kind),
             )
-            for each in found
+            for graph_break in found
         ),
         compiles=tuple(compile_times.by_frame()),
     )

@@ -1,4 +1,4 @@
-"""How often a call meets each graph break: as often as it enters the code that Dynamo made to stop there."""
+"""How often a call hits each graph break, counted as entries into the code that Dynamo generated up to the break."""
 
 import cProfile
 import dataclasses
@@ -12,6 +12,7 @@ from compile_gate.worker.workload.driver import SEED
 
 
 def read(replay: Replay) -> tuple[Event, ...] | None:
+    """Return the graph breaks with their rates per call, or None if no rank has any."""
     if not ranks.on_any(bool(sites := breaks.sites(replay.observers))):
         return None
     driver, profiler = replay.driver, cProfile.Profile(subcalls=False, builtins=False)
@@ -21,9 +22,9 @@ def read(replay: Replay) -> tuple[Event, ...] | None:
     entered = {id(entry.code): entry.callcount for entry in profiler.getstats()}
     events = []
     for event, compiles in sites:
-        # A break inside a call also stops each function around it, so the function that is entered most often counts.
+        # A break inside a call also stops each function around it, so use the function that is entered most often.
         by_function: Counter[int] = Counter()
-        for original, running in {(id(each.original), id(each.running)) for each in compiles}:
+        for original, running in {(id(frame.original), id(frame.running)) for frame in compiles}:
             by_function[original] += entered.get(running, 0)
         events.append(
             dataclasses.replace(event, per_call=round(max(by_function.values(), default=0) / len(driver.calls), 3))

@@ -1,4 +1,4 @@
-"""The collectives of a steady pass: how many of each kind at each line, and their bytes."""
+"""The collectives of a steady-state pass: how many of each kind run at each line, and their bytes."""
 
 from collections import Counter
 
@@ -9,6 +9,7 @@ from compile_gate.worker.workload.driver import SEED
 
 
 def read(replay: Replay) -> Collectives:
+    """Run one pass, and return the count and bytes of its collectives per call."""
     driver, calls = replay.driver, len(replay.driver.calls)
     counts: Counter[tuple[str, frames.Frame | None]] = Counter()
     sizes: Counter[str] = Counter()

@@ -1,6 +1,6 @@
-"""Device time: how long the GPU's kernels run in a call, with the host taken out.
+"""Device time: how long the GPU's kernels run in a call, not counting time on the host.
 
-It is the sum of the durations that the GPU itself reports. So it does not matter whether the call synchronises, fills
+This is the sum of the durations that the GPU itself reports. So it does not matter whether the call synchronises, fills
 the launch queue or uses other streams, nor how long the GPU waits between two kernels. Kernels that wait for other
 ranks are left out.
 """
@@ -20,10 +20,14 @@ from compile_gate.worker.workload.driver import Driver, WorkloadError
 
 # How long a copy to or from the host takes depends on the host's memory and on its link to the GPU.
 _HOST_COPIES = ("Memcpy HtoD", "Memcpy DtoH", "Memcpy HtoH")
-_RECOVERY_S = 0.3  # after this pause, a Llama 1B's kernels on an H100 read the same whether or not they rest
+_RECOVERY_S = 0.3  # after this pause, a Llama 1B's kernel times on an H100 are the same with or without `rest`
 
 
 def _make_passes(driver: Driver, request: TimeOnDevice) -> None:
+    """Run the requested passes, and mark each call for the profiler.
+
+    If `request.rest` is set, pause after each pass for as long as it took, so that the GPU stays under its power cap.
+    """
     time.sleep(_RECOVERY_S if request.rest else CLOCK_MARGIN_S)
     for _ in range(request.passes):
         began = time.perf_counter()
@@ -37,29 +41,35 @@ def _make_passes(driver: Driver, request: TimeOnDevice) -> None:
     time.sleep(CLOCK_MARGIN_S)
 
 
-def _own_work(call: Launched) -> list[Span]:
+def _timed_spans(call: Launched) -> list[Span]:
+    """Return a call's device operations, except for waits for other ranks and copies to or from the host."""
     return [span for span in profiler.without_waiting(call.device) if not span.name.startswith(_HOST_COPIES)]
 
 
 def summarize(launched: list[Launched], calls: int) -> DeviceTime:
-    """As for wall time: the median of each declared call over the passes, averaged over the calls."""
-    whole = [[call for call in launched[index::calls] if _is_whole(call)] for index in range(calls)]
-    if not all(whole):
+    """Return the device time per call, in total and by kernel family.
+
+    Like wall time, the total is each declared call's median over the passes, averaged over the calls.
+    """
+    complete = [[call for call in launched[index::calls] if _is_complete(call)] for index in range(calls)]
+    if not all(complete):
         return DeviceTime(problem="the profiler saw fewer kernels than launches; is another profiler attached?")
     total_us, kernels_us = 0.0, defaultdict[str, float](float)
-    for passes in whole:
-        sums_us = [sum(span.us for span in _own_work(call)) for call in passes]
+    for passes in complete:
+        sums_us = [sum(span.us for span in _timed_spans(call)) for call in passes]
         total_us += statistics.median(sums_us) / calls
-        for span in _own_work(passes[sums_us.index(statistics.median_low(sums_us))]):
+        for span in _timed_spans(passes[sums_us.index(statistics.median_low(sums_us))]):
             kernels_us[kernels.family(span.name)] += span.us / calls
     return DeviceTime(total_us=total_us, kernels_us=dict(kernels_us))
 
 
-def _is_whole(call: Launched) -> bool:
+def _is_complete(call: Launched) -> bool:
+    """Whether the profiler saw at least as many device operations as launches in this call."""
     return len(call.device) >= sum(bool(LAUNCH.match(name)) for name in call.api)
 
 
 def measure(driver: Driver, request: TimeOnDevice) -> DeviceTime:
+    """Profile the requested passes, and return their device time or the reason why there is none."""
     try:
         return summarize(profiler.launched_by_calls(partial(_make_passes, driver, request)), len(driver.calls))
     except Exception as error:

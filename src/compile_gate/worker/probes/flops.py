@@ -1,4 +1,7 @@
-"""FLOPs of the eager build, by formula. Nothing compiles under a dispatch mode, so the compiled build cannot count."""
+"""The FLOPs of the eager build, computed by formula.
+
+The compiled build cannot be counted, because nothing compiles under a dispatch mode.
+"""
 
 import functools
 from collections import Counter, defaultdict
@@ -15,12 +18,12 @@ from compile_gate.worker.values.recording import dtype_name
 from compile_gate.worker.workload import trees
 from compile_gate.worker.workload.driver import SEED
 
-_MOVING = {"_to_copy", "copy_", "clone", "cat", "stack", "_local_scalar_dense", "fill_", "zero_", "arange"}
-_MAKING = ("zeros", "ones", "full", "new_", "_record_function", "scalar_tensor")
-# Products of two matrices, of which one may be sparse, and the position of the first among the arguments.
+_DATA_MOVEMENT = {"_to_copy", "copy_", "clone", "cat", "stack", "_local_scalar_dense", "fill_", "zero_", "arange"}
+_CREATION_PREFIXES = ("zeros", "ones", "full", "new_", "_record_function", "scalar_tensor")
+# Matrix products that may have a sparse factor, each with the position of its first factor among the arguments.
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "_sparse_addmm": 1, "addmv": 1}
 _ATTENTION_KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
-# Attention over sequences that are packed into one tensor, as for jagged tensors, and its argument with their bounds.
+# Attention over sequences packed into one tensor, as for jagged tensors, with the arguments that hold their bounds.
 _PACKED_ATTENTION = {
     "_flash_attention": ("cum_seq_q", "cum_seq_k"),
     "_efficient_attention": ("cu_seqlens_q", "cu_seqlens_k"),
@@ -29,20 +32,26 @@ Formula = Callable[..., int]
 
 
 def _attention(scores: int, query: Any, value: Any, backward: bool) -> int:
-    """`scores` counts the pairs of a query and a key over all of the query's heads, so grouped queries count in full.
+    """Return the FLOPs of attention's forward or backward.
 
-    The backward computes the scores again, and then two products for each of the forward's two.
+    `scores` is the number of query-key pairs over all query heads, so grouped-query attention counts in full. The
+    backward recomputes the scores, and then does two matrix products for each of the forward's two.
     """
     width, value_width = query.shape[-1], value.shape[-1]
     return int(2 * scores * (3 * width + 2 * value_width if backward else width + value_width))
 
 
 def _padded_attention(*args: Any, backward: bool, **_: Any) -> int:
+    """Return the FLOPs of attention over tensors of shape (batch, heads, length, width)."""
     query, key, value = args[1:4] if backward else args[:3]
     return _attention(query.shape[:-1].numel() * key.shape[-2], query, value, backward)
 
 
 def _packed_attention(*args: Any, names: list[str], bounds: tuple[str, str], backward: bool, **kwargs: Any) -> int:
+    """Return the FLOPs of attention over sequences that may be packed into one tensor.
+
+    `names` are the operator's argument names, and `bounds` names the two that hold the cumulative sequence lengths.
+    """
     given = dict(zip(names, args, strict=False)) | kwargs
     query, key = given["query"], given["key"]
     if given.get(bounds[0]) is None:  # the tensors are (batch, length, heads, width)
@@ -54,7 +63,10 @@ def _packed_attention(*args: Any, names: list[str], bounds: tuple[str, str], bac
 
 
 def _formulas() -> dict[Any, Formula]:
-    """torch's, but for attention: it has none for the CPU's, and some versions raise for grouped queries."""
+    """Return torch's FLOP formulas by operator, with those for attention replaced.
+
+    torch has none for attention on the CPU, and some versions raise for grouped-query attention.
+    """
     found: dict[Any, Formula] = dict(flop_counter.flop_registry)
     for backward in (False, True):
         for kernel in _ATTENTION_KERNELS:
@@ -68,7 +80,10 @@ def _formulas() -> dict[Any, Formula]:
 
 
 def _sparse_product(left: torch.Tensor, right: torch.Tensor) -> int:
-    """Each stored element of the sparse matrix meets one row or column of the other."""
+    """Return the FLOPs of a product of a sparse and a dense matrix.
+
+    Each stored element of the sparse matrix is multiplied by one row or column of the other.
+    """
     if tensors.is_sparse(left) and tensors.is_sparse(right):
         raise ValueError("the work depends on where the stored elements lie")
     if tensors.is_sparse(left):
@@ -77,12 +92,14 @@ def _sparse_product(left: torch.Tensor, right: torch.Tensor) -> int:
 
 
 def _dtype_of(args: Any, kwargs: Any) -> str:
-    """That of the first factor. Under autocast, an operator gets its arguments after they were cast."""
+    """Return the name of the first tensor argument's dtype. Under autocast, this is the dtype after the cast."""
     first = next((tensor for _, tensor in trees.tensors([args, kwargs])), None)
     return dtype_name(first.dtype) if first is not None else "unknown"
 
 
 class _FlopCounter:
+    """Totals of FLOPs by dtype and by line, and the names of the operators that could not be counted."""
+
     def __init__(self) -> None:
         self.formulas = _formulas()
         self.by_dtype: Counter[str] = Counter()
@@ -90,6 +107,7 @@ class _FlopCounter:
         self.uncounted: set[str] = set()
 
     def _count(self, operator: Any, packet: Any, args: Any, kwargs: Any, result: Any) -> int | None:
+        """Return the FLOPs of one operator call, or None if there is no formula for it."""
         name = packet.__name__
         if name in ("matmul", "bmm", "linear") and args[0].is_nested:
             rows = zip(args[0].unbind(), result.unbind(), strict=True)
@@ -99,7 +117,7 @@ class _FlopCounter:
         if packet in self.formulas:
             return int(self.formulas[packet](*args, **kwargs, out_val=result))
         pointwise = torch.Tag.pointwise in getattr(operator, "tags", ())
-        is_free = pointwise or name in _MOVING or name.startswith(_MAKING) or operators.is_free(name)
+        is_free = pointwise or name in _DATA_MOVEMENT or name.startswith(_CREATION_PREFIXES) or operators.is_free(name)
         return 0 if is_free else None
 
     def add(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -117,8 +135,9 @@ class _FlopCounter:
 
 
 def read(replay: Replay) -> Flops:
+    """Run one pass, and return its FLOPs per call, with the line that does the most in each dtype."""
     driver, counter = replay.driver, _FlopCounter()
-    # The fused transformer layer is one operator without a formula.
+    # Turn the fast path off, since its fused transformer layer is one operator without a formula.
     fastpath = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

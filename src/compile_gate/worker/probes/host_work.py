@@ -1,4 +1,4 @@
-"""The calls that the host makes, of Python and of C functions, each put down to the user's line that led to it."""
+"""Counts of the Python and C function calls on the CPU, each attributed to the user's line that led to it."""
 
 import os
 import threading
@@ -16,19 +16,22 @@ from compile_gate.worker import ranks
 from compile_gate.worker.probes.replay import Replay
 from compile_gate.worker.workload.driver import SEED, Driver
 
-Line = tuple[str, str, int]  # its file, its function and its number
+Line = tuple[str, str, int]  # file, function name and line number
 _NO_LINE: Line = ("", "", 0)
 _OUTSIDE, _OTHERS = "(outside your code)", "(others)"
 _MAX_FUNCTIONS = 20
-_MAX_PASSES, _ENOUGH_S = 3, 0.5
+_MAX_PASSES, _TIME_BUDGET_S = 3, 0.5
 
 
 class _CallCounter:
-    """While `counts` is set, it gets each call. The hook calls no Python function, or Dynamo would compile that."""
+    """A profile hook that counts function calls into `counts`, while that is set.
+
+    The hook must call no Python function, since Dynamo would compile it.
+    """
 
     def __init__(self) -> None:
         self._users = {file for file in frames.loaded_files() if not frames.is_library(file)}
-        # What it takes to run a graph is for `kernels` to judge. Inductor's launches depend on its tuning and its
+        # The calls that run a graph are left to the `kernels` check. Inductor's launches depend on its tuning and its
         # caches, and a backend that interprets the graph makes dozens of calls for each operator.
         inductor = f"{Path(torch.__file__).parent / '_inductor'}{os.sep}"
         generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR", inductor)
@@ -36,17 +39,21 @@ class _CallCounter:
         self.counts: defaultdict[Line, int] | None = None
 
     def hear(self, frame: FrameType, event: str, _: Any) -> None:
+        """Count one call at the user's nearest line, unless the gate makes it or it is part of running a graph."""
         counts = self.counts
         if counts is None or event not in ("call", "c_call") or frame.f_code.co_filename.startswith(frames.GATE):
             return
-        at: FrameType | None = frame.f_back if event == "call" else frame
-        while at is not None and at.f_code.co_filename not in self._users:
-            if at.f_code.co_filename.startswith(self._launching):
+        caller: FrameType | None = frame.f_back if event == "call" else frame
+        while caller is not None and caller.f_code.co_filename not in self._users:
+            if caller.f_code.co_filename.startswith(self._launching):
                 return
-            at = at.f_back
-        counts[_NO_LINE if at is None else (at.f_code.co_filename, at.f_code.co_name, at.f_lineno or 0)] += 1
+            caller = caller.f_back
+        counts[
+            _NO_LINE if caller is None else (caller.f_code.co_filename, caller.f_code.co_name, caller.f_lineno or 0)
+        ] += 1
 
     def of_a_pass(self, driver: Driver) -> dict[Line, int]:
+        """Run one pass, and return its number of function calls by line."""
         counts: defaultdict[Line, int] = defaultdict(int)
         for index in driver.one_pass(SEED):
             self.counts = counts
@@ -58,24 +65,26 @@ class _CallCounter:
 
 
 def _passes(driver: Driver) -> list[dict[Line, int]]:
-    """Several if they are short, which shows whether the count repeats."""
+    """Return the call counts of one pass, or of several if they are short, which shows whether the counts repeat."""
     counter, passes = _CallCounter(), list[dict[Line, int]]()
     with threads.profiled(counter.hear):
         if not threads.REACHES_RUNNING_THREADS and threading.active_count() > 1:
             driver.plain_pass()
-        deadline = time.monotonic() + _ENOUGH_S
+        deadline = time.monotonic() + _TIME_BUDGET_S
         while not passes or (len(passes) < _MAX_PASSES and ranks.on_any(time.monotonic() < deadline)):
             passes.append(counter.of_a_pass(driver))
     return passes
 
 
 def _function(line: Line) -> str:
+    """Return the label of the function that contains `line`."""
     return _OUTSIDE if line == _NO_LINE else f"{frames.relative(line[0])}: {dynamo.source_name(line[1])}"
 
 
 def read(replay: Replay) -> HostWork:
+    """Return the function calls per workload call in the pass with the fewest, in total and by user function."""
     passes, calls = _passes(replay.driver), len(replay.driver.calls)
-    totals = [sum(each.values()) for each in passes]
+    totals = [sum(counts.values()) for counts in passes]
     by_line = Counter(passes[totals.index(min(totals))])
     by_function: Counter[str] = Counter()
     busiest: dict[str, Line] = {}

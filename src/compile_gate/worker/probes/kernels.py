@@ -1,4 +1,4 @@
-"""What really ran, read from a profiler session: kernels, launches, and operators outside compiled graphs."""
+"""What really ran, according to the profiler: kernels, launches, and operators outside compiled graphs."""
 
 import re
 from collections import Counter
@@ -23,7 +23,7 @@ _MAX_FAMILIES = 60
 
 
 def family(name: str) -> str:
-    """A kernel's name without its serial number, template arguments and tile sizes."""
+    """Return a kernel's name without its serial number, template arguments and tile sizes."""
     name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
     if name.startswith(("triton_", "cpp_")):
         return re.sub(r"_\d+$", "", name)[:80]
@@ -32,7 +32,10 @@ def family(name: str) -> str:
 
 
 def host_kernels(spans: Sequence[Span], *, outside_only: bool = False) -> Iterator[str]:
-    """The outermost operators that compute or copy, and the generated kernels."""
+    """Yield the names of the generated kernels, and of the outermost operators that compute or copy.
+
+    If `outside_only` is set, skip what runs inside compiled graphs, and autograd's bookkeeping.
+    """
     for span in spans:
         if outside_only and (span.name.startswith(_COMPILED) or span.name.endswith(_BOOKKEEPING)):
             continue
@@ -48,6 +51,7 @@ def host_kernels(spans: Sequence[Span], *, outside_only: bool = False) -> Iterat
 
 
 def counts_per_call(names: list[str], seen: ProfiledPass) -> dict[str, float]:
+    """Return how often each name occurs per call. The rarest beyond `_MAX_FAMILIES` are summed as "(others)"."""
     ranked = sorted(Counter(names).items(), key=lambda item: (-item[1], item[0]))
     if rest := ranked[_MAX_FAMILIES:]:
         ranked[_MAX_FAMILIES:] = [("(others)", sum(count for _, count in rest))]
@@ -55,6 +59,7 @@ def counts_per_call(names: list[str], seen: ProfiledPass) -> dict[str, float]:
 
 
 def read(replay: Replay) -> Kernels:
+    """Return the kernels per call, in total and by family, and on CUDA the launches too."""
     cuda = replay.driver.device.type == "cuda"
     if not cuda and any(graph.cpp_wrapper for graph in replay.observers.dynamo.graphs):
         raise BlindError(

@@ -1,8 +1,8 @@
-"""What calls keep for good.
+"""Detection of memory that calls keep and never free.
 
-Between passes the gate puts a workload's objects back as they were, which would hide a leak. So if a pass keeps any
-memory, further passes leave them alone, and go on until the growth stops or a bound is reached. The bounds are counts
-and not times, so that the answer is the same on every machine.
+Between passes the gate restores a workload's objects, which would hide a leak. So if a pass keeps any memory, further
+passes run without restoring the objects, until the growth stops or a limit is reached. The limits are counts and not
+times, so that the answer is the same on every machine.
 """
 
 import gc
@@ -24,11 +24,15 @@ _MAX_CALLS, _MAX_OPERATORS, _CALLS_IN_A_ROUND = 1100, 200_000, 16
 _MAX_HOST_BYTES, _MAX_DEVICE_SHARE = 2**30, 0.08
 
 
-def _kept_by(driver: Driver, passes: int, *, restored: bool) -> int:
-    """The bytes of tensors, on the device and the host, that these passes add."""
+def _bytes_kept(driver: Driver, passes: int, *, restored: bool) -> int:
+    """Run passes, and return the bytes of CPU and GPU tensors that they leave allocated.
+
+    If `restored` is set, run one pass from the restored start. Otherwise, run `passes` passes and leave the workload's
+    objects as each pass left them.
+    """
     cuda = driver.device.type == "cuda"
     calls = driver.one_pass(SEED)
-    first = [next(calls)] if restored else []  # what restoring frees is not counted
+    first = [next(calls)] if restored else []  # restore first, so that the memory this frees is not counted
 
     def run() -> None:
         for index in itertools.chain(first, calls) if restored else ():
@@ -46,8 +50,9 @@ def _kept_by(driver: Driver, passes: int, *, restored: bool) -> int:
 
 
 def bytes_per_call(replay: Replay) -> float:
+    """Return the bytes that each call leaks, or 0 if the growth stops within the limits."""
     driver, calls = replay.driver, len(replay.driver.calls)
-    if not ranks.on_any((rate := _kept_by(driver, 1, restored=True) / calls) > 0):
+    if not ranks.on_any((rate := _bytes_kept(driver, 1, restored=True) / calls) > 0):
         return 0.0
     operators = sum(session.events for session in replay.profiled().sessions) / calls
     calls_left, bytes_left = (
@@ -56,15 +61,15 @@ def bytes_per_call(replay: Replay) -> float:
     )
     if driver.device.type == "cuda":
         bytes_left = int(_MAX_DEVICE_SHARE * torch.cuda.get_device_properties(driver.device).total_memory)
-    # A container that grows makes Dynamo compile again and again.
+    # Prevent recompiles: a growing container would cause one after another.
     with torch.compiler.set_stance("eager_on_recompile") if replay.observers.dynamo.graphs else nullcontext():
         passes = 1
         while ranks.on_any(rate > 0 and calls_left > 0 and bytes_left > 0):
             try:
-                kept = _kept_by(driver, passes, restored=False)
-            except WorkloadError as error:  # unless memory ran out, it has reached a capacity of its own
+                kept = _bytes_kept(driver, passes, restored=False)
+            except WorkloadError as error:  # unless memory ran out, the workload hit its own size limit: no leak
                 return round(rate, 1) if blame.refusal_for(error).kind == "resources" else 0.0
-            rate = kept / (passes * calls) if rate > 0 else 0.0  # it may go on only for another rank's sake
+            rate = kept / (passes * calls) if rate > 0 else 0.0  # a rank without a leak runs on only to stay in step
             calls_left, bytes_left = calls_left - passes * calls, bytes_left - kept
             passes = max(1, min(math.ceil(_CALLS_IN_A_ROUND / calls), int(bytes_left / max(rate * calls, 1))))
             passes = ranks.least(passes)

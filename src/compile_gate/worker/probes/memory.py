@@ -1,4 +1,4 @@
-"""Memory, including what CUDA graphs hold in their private pools."""
+"""The memory that a build uses, including what CUDA graphs hold in their private pools."""
 
 import dataclasses
 import resource
@@ -17,13 +17,14 @@ from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
 
 def _allocator_counts(device: torch.device) -> bool:
-    """The allocator `cudaMallocAsync`, for one, keeps no count of the bytes that were asked for."""
+    """Whether the CUDA allocator counts the bytes that tensors request. `cudaMallocAsync`, for one, does not."""
     before = requested_bytes("allocated")  # a running total, which frees do not lower
     sample = torch.empty(1024, device=device)
     return requested_bytes("allocated") - before >= sample.nbytes
 
 
 def peaks(replay: Replay) -> Memory:
+    """Return a call's working memory, and its peak, which adds the weights, state and inputs."""
     driver = replay.driver
     if driver.device.type == "cuda" and not _allocator_counts(driver.device):
         raise BlindError(
@@ -35,18 +36,19 @@ def peaks(replay: Replay) -> Memory:
 
 
 def read(replay: Replay) -> Memory:
+    """Return the peak and working memory, and the bytes leaked per call."""
     return dataclasses.replace(peaks(replay), leaked_bytes=leaks.bytes_per_call(replay))
 
 
 def resident_bytes(holdings: WorkloadTensors, device: torch.device) -> int:
-    """Weights, state and the largest call's inputs, each storage once."""
+    """Return the bytes of the weights, the state and the largest call's inputs, counting each storage once."""
 
     def storages(held: Iterable[torch.Tensor]) -> dict[int, int]:
-        parts = (part for each in held for part in tensors.stored_parts(each).values())
+        parts = (part for tensor in held for part in tensors.stored_parts(tensor).values())
         here = [part for part in parts if part.device.type == device.type and part.layout == torch.strided]
-        plain = [each for each in here if type(each) in (torch.Tensor, torch.nn.Parameter)]
-        wrapped = {id(each): each.nbytes for each in here if type(each) not in (torch.Tensor, torch.nn.Parameter)}
-        return wrapped | {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in plain}
+        plain = [part for part in here if type(part) in (torch.Tensor, torch.nn.Parameter)]
+        wrapped = {id(part): part.nbytes for part in here if type(part) not in (torch.Tensor, torch.nn.Parameter)}
+        return wrapped | {part.untyped_storage().data_ptr(): part.untyped_storage().nbytes() for part in plain}
 
     weights = storages(holdings.weights().values())
     calls = (storages(holdings.input_tensors(index).values()) for index in range(len(holdings.inputs)))
@@ -54,7 +56,7 @@ def resident_bytes(holdings: WorkloadTensors, device: torch.device) -> int:
 
 
 def footprint(device: torch.device) -> int:
-    """Roughly what another worker like this one would take of the device's memory."""
+    """Estimate how many bytes of the device's memory another worker like this one would need."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device) + 2**30  # a context and its libraries
+        return torch.cuda.max_memory_reserved(device) + 2**30  # 1 GiB for the CUDA context and its libraries
     return max_rss_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -1,4 +1,4 @@
-"""The sketch of the eager build's outputs, for the baseline."""
+"""The sketch (a compact summary) of the eager build's outputs, which the baseline stores."""
 
 from compile_gate.declare import Context, Workload
 from compile_gate.schema.measurement import Outputs
@@ -7,6 +7,7 @@ from compile_gate.worker.probes.replay import Replay
 
 
 def read(replay: Replay) -> Outputs:
+    """Return the sketch that was made of the first pass's outputs."""
     assert replay.sketched
     return replay.sketched()
 

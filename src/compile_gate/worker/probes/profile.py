@@ -1,4 +1,4 @@
-"""What the profiled pass says about a build as a whole: where its time goes, and how much of it is compiled."""
+"""Whole-build figures from the profiled pass: where the time goes, and how much of the work is compiled."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,11 +13,13 @@ from compile_gate.worker.probes.replay import BlindError, Replay
 
 
 def _in_optimizers(spans: Sequence[Span]) -> Iterator[Span]:
+    """Yield the outermost profiler spans of optimizers, FSDP and gloo."""
     for span in spans:
         yield from [span] if span.name.startswith(("Optimizer.", "FSDP::", "gloo:")) else _in_optimizers(span.children)
 
 
 def summary(replay: Replay) -> Profile:
+    """Return the profiled pass's times and counts per call, and its memory."""
     seen, cuda = replay.profiled(), replay.driver.device.type == "cuda"
     peak_bytes = None
     with suppress(BlindError):
@@ -38,11 +40,15 @@ def summary(replay: Replay) -> Profile:
 
 
 def summary_on_cuda(replay: Replay) -> Profile | None:
-    """The judge of times wants it only on CUDA, to tell whether the GPU waits for the host."""
+    """Return the summary on CUDA, and None elsewhere.
+
+    The timing checks need it only on CUDA, to tell whether the GPU waits for the host.
+    """
     return summary(replay) if replay.driver.device.type == "cuda" else None
 
 
 def coverage(replay: Replay) -> Coverage:
+    """Return how many graphs run per call, and which operators run outside them."""
     seen = replay.profiled()
     outside = list(kernels.host_kernels(seen.host, outside_only=True))
     return Coverage(
@@ -53,5 +59,6 @@ def coverage(replay: Replay) -> Coverage:
 
 
 def cuda_graphs(replay: Replay) -> CudaGraphs:
+    """Return the CUDA graph replays per call, and the reasons for skips and partitions."""
     seen = replay.profiled()
     return cudagraphs.summarize(replay.observers.graph_notes, seen.per_call(seen.replays))

@@ -1,4 +1,4 @@
-"""One steady pass under the profiler, from which the counting probes read."""
+"""One steady-state pass under the profiler, whose results the counting probes share."""
 
 import itertools
 import re
@@ -20,7 +20,8 @@ from compile_gate.worker.observers.captures import live_bytes, requested_bytes
 from compile_gate.worker.workload.driver import SEED, Driver
 
 _ATTEMPTS = 3
-# The profiler drops device events whose time, on another clock, falls outside its session.
+# A pause at both ends of a session. Device events are timed on another clock, and the profiler drops those that
+# seem to fall outside its session.
 CLOCK_MARGIN_S = 0.002
 # Triton and cuBLAS launch through the driver (cu...), torch through the runtime (cuda...).
 LAUNCH = re.compile(r"cu(?:da)?(?:Launch(?:Cooperative)?Kernel|GraphLaunch)")
@@ -28,7 +29,10 @@ LAUNCH = re.compile(r"cu(?:da)?(?:Launch(?:Cooperative)?Kernel|GraphLaunch)")
 
 @dataclass(frozen=True)
 class ProfiledPass:
-    """`sessions` has one entry for each call. `working_bytes` is the most that one call allocated."""
+    """The profiler's results for one pass.
+
+    `sessions` has one entry for each call. `working_bytes` is the highest peak of memory that one call allocated.
+    """
 
     sessions: list[profiler.Session]
     working_bytes: int
@@ -38,27 +42,32 @@ class ProfiledPass:
 
     @cached_property
     def host(self) -> list[profiler.Span]:
+        """The top-level spans on the CPU, of all calls."""
         return [span for session in self.sessions for span in session.host]
 
     @cached_property
     def api(self) -> list[profiler.Span]:
+        """The CUDA API calls, of all calls."""
         return [span for session in self.sessions for span in session.api]
 
     @cached_property
     def device(self) -> list[profiler.Span]:
+        """The operations on the GPU, of all calls."""
         return [span for session in self.sessions for span in session.device]
 
     @cached_property
     def launches(self) -> int:
+        """The number of kernel and CUDA graph launches in the pass."""
         return sum(bool(LAUNCH.match(span.name)) for span in self.api)
 
     def per_call(self, total: float, digits: int = 3) -> float:
+        """Return `total` divided by the number of calls, rounded."""
         return round(total / len(self.sessions), digits)
 
 
 @contextmanager
 def _locating_syncs(lines: list[frames.Frame | None]) -> Iterator[None]:
-    """Append the user's line of each sync that torch notices."""
+    """Append to `lines` the user's line of each sync that torch's sync debug mode reports in this block."""
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def listen(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -76,6 +85,7 @@ def _locating_syncs(lines: list[frames.Frame | None]) -> Iterator[None]:
 
 
 def _attempt(driver: Driver, observers: Observers, trace_file: str | None) -> ProfiledPass:
+    """Run one pass, with a separate profiler session for each call."""
     cuda = driver.device.type == "cuda"
     lines: list[frames.Frame | None] = []
     sessions, working = [], 0
@@ -103,6 +113,7 @@ def _attempt(driver: Driver, observers: Observers, trace_file: str | None) -> Pr
 
 
 def record(driver: Driver, observers: Observers, trace_file: str | None) -> ProfiledPass:
+    """Profile one pass. Retry if the profiler lost device events, and raise `GateError` if it keeps losing them."""
     observers.dynamo.profiling = True
     try:
         with inductor.cpp_kernels_visible(), ranks.in_step() if driver.device.type == "cpu" else nullcontext():

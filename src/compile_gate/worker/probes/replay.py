@@ -1,4 +1,4 @@
-"""What a probe is given, and how it says that it cannot see."""
+"""The input of every probe, and the error that a probe raises when it cannot measure."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +12,10 @@ from compile_gate.worker.workload.driver import Driver
 
 
 class BlindError(Exception):
-    """A probe cannot measure here, and knows why. `users_code`: a function that the user gave it is at fault."""
+    """A probe cannot measure here, for a known reason.
+
+    `fix` says what the user can do about it. `users_code` means that a function supplied by the user is at fault.
+    """
 
     def __init__(self, reason: str, *, fix: str = "", users_code: bool = False) -> None:
         super().__init__(reason)
@@ -21,17 +24,20 @@ class BlindError(Exception):
 
 @dataclass
 class Replay:
-    """A build that has settled. `outputs` are those of its last seeded pass, if a metric reads them."""
+    """A settled build whose calls a probe can replay.
+
+    `outputs` holds the outputs of its last seeded pass, if a metric reads them.
+    """
 
     driver: Driver
     observers: Observers
     outputs: list[Any]
     trace_file: str | None = None
-    sketched: Callable[[], Outputs] | None = None  # gives the sketch of its first pass's outputs, if one was made
+    sketched: Callable[[], Outputs] | None = None  # returns the sketch of the first pass's outputs, if one was made
     _profiled: ProfiledPass | Exception | None = field(default=None, init=False)
 
     def profiled(self) -> ProfiledPass:
-        """One pass under the profiler, which is made once for all the probes that read it."""
+        """Return the profiled pass. It runs only once, and all probes share its result or its exception."""
         if self._profiled is None:
             try:
                 self._profiled = profiled_pass.record(self.driver, self.observers, self.trace_file)
@@ -43,6 +49,6 @@ class Replay:
 
     @property
     def graph_runs(self) -> list[int]:
-        """How many graphs the profiled pass ran, if there was one."""
+        """The number of graphs that the profiled pass ran, as a list that is empty if there was no such pass."""
         seen = self._profiled
         return [seen.dynamo_runs or seen.replays] if isinstance(seen, ProfiledPass) else []

@@ -1,4 +1,4 @@
-"""Each module's and line's share of a call: of its time, its kernels and the memory that it allocates."""
+"""Each module's and line's share of a call's time, kernels and allocated memory."""
 
 import time
 from collections import defaultdict
@@ -14,13 +14,16 @@ from compile_gate.worker.probes.profiled_pass import CLOCK_MARGIN_S
 from compile_gate.worker.probes.replay import Replay
 from compile_gate.worker.workload.driver import SEED
 
-_MAX_REPEATS, _REPEATING_S, _LONG_PASS_S = 4, 0.08, 0.5
-_KEPT = 20  # for each of the three figures
+_MAX_REPEATS, _REPEAT_BUDGET_S, _LONG_PASS_S = 4, 0.08, 0.5
+_MAX_SHARES = 20  # for each of time, kernels and memory
 
 
 @dataclass(frozen=True)
 class Running:
-    """A fused kernel has several `sources`, one for each of its nodes, and they share it evenly."""
+    """A label for the code that is running at one moment, to which cost is attributed.
+
+    A fused kernel has several `sources`, one for each of its nodes, and they share its cost evenly.
+    """
 
     sources: tuple[Source, ...]
     stack: tuple[frames.Frame, ...]
@@ -31,6 +34,8 @@ class Running:
 
 @dataclass
 class Cost:
+    """The time, kernels and allocated memory that are attributed to one label."""
+
     host_us: float = 0.0
     device_us: float = 0.0
     kernels: float = 0.0
@@ -38,14 +43,16 @@ class Cost:
 
 
 class _Labeller:
+    """A callable that returns the `Running` label for a Python frame."""
+
     def __init__(self, replay: Replay) -> None:
         self._named, self._nodes = sources.Sources(replay.driver.holdings), replay.observers.dynamo.nodes
         self._lines = kernel_sources.Lines(replay.observers.buffer_sources)
 
     def __call__(self, frame: FrameType) -> Running:
-        callers = list(_and_its_callers(frame))
+        callers = list(_frame_and_callers(frame))
         stack, module = sources.running(frame)
-        keys = self._lines.running((at.f_code.co_filename, at.f_lineno) for at in callers)
+        keys = self._lines.running((caller.f_code.co_filename, caller.f_lineno) for caller in callers)
         nodes = [self._nodes[key] for key in keys if key in self._nodes]
         return Running(
             sources=tuple(self._named.of(stack, module, node) for node in nodes) or (self._named.of(stack, module),),
@@ -56,13 +63,14 @@ class _Labeller:
         )
 
 
-def _and_its_callers(frame: FrameType | None) -> Iterator[FrameType]:
+def _frame_and_callers(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
-def _of_a_pass(replay: Replay, cutter: stretches.Cutter[Running]) -> dict[Running, Cost]:
+def _profile_pass(replay: Replay, cutter: stretches.Cutter[Running]) -> dict[Running, Cost]:
+    """Profile one pass, and return its cost by label."""
     driver, cuda = replay.driver, replay.driver.device.type == "cuda"
 
     def run() -> None:
@@ -84,13 +92,13 @@ def _of_a_pass(replay: Replay, cutter: stretches.Cutter[Running]) -> dict[Runnin
 
 
 def costs(replay: Replay) -> dict[Running, Cost]:
-    """Of one pass. Each time is the least of several, unless a pass is long."""
+    """Return the cost of one pass by label. Each time is the minimum over several passes, unless a pass is long."""
     cutter, began = stretches.Cutter(_Labeller(replay), replay.observers.buffer_sources), time.monotonic()
     with inductor.cpp_kernels_visible():
-        found = _of_a_pass(replay, cutter)
-        deadline = min(time.monotonic() + _REPEATING_S, began + _LONG_PASS_S)
+        found = _profile_pass(replay, cutter)
+        deadline = min(time.monotonic() + _REPEAT_BUDGET_S, began + _LONG_PASS_S)
         for _ in range(_MAX_REPEATS):
-            again = _of_a_pass(replay, cutter) if ranks.on_any(time.monotonic() < deadline) else {}
+            again = _profile_pass(replay, cutter) if ranks.on_any(time.monotonic() < deadline) else {}
             for label in again.keys() & found.keys():
                 found[label].host_us = min(found[label].host_us, again[label].host_us)
                 found[label].device_us = min(found[label].device_us, again[label].device_us)
@@ -98,6 +106,7 @@ def costs(replay: Replay) -> dict[Running, Cost]:
 
 
 def by_source(found: dict[Running, Cost], calls: int, on_device: bool) -> list[Share]:
+    """Return each source's fraction of the time, and its kernels and allocated bytes per call."""
     sums: dict[tuple[Source, bool], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     for label, cost in found.items():
         figures = (cost.device_us if on_device else cost.host_us, cost.kernels, cost.allocated_bytes)
@@ -118,8 +127,11 @@ def by_source(found: dict[Running, Cost], calls: int, on_device: bool) -> list[S
 
 
 def read(replay: Replay) -> tuple[Share, ...]:
-    """The largest shares, and the largest of each line, so that a later run can tell which of its lines are new."""
+    """Return the largest shares overall, and the largest of each line.
+
+    Every line is included, so that a later run can tell which of its lines are new.
+    """
     driver = replay.driver
     found = by_source(costs(replay), len(driver.calls), driver.device.type == "cuda")
     of_each_line = {share.source.identity[1]: share for share in sorted(found, key=lambda share: share.time)}
-    return tuple(dict.fromkeys((*largest(found, _KEPT), *of_each_line.values())))
+    return tuple(dict.fromkeys((*largest(found, _MAX_SHARES), *of_each_line.values())))

@@ -1,4 +1,4 @@
-"""Where the host waits for the device. The profiler gives the count, and torch's debug mode the lines."""
+"""The places where the host waits for the GPU. The profiler gives the count, and torch's sync debug mode the lines."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ _WAITS = ("StreamSynchronize", "DeviceSynchronize", "EventSynchronize", "CtxSync
 
 
 def read(replay: Replay) -> tuple[Event, ...]:
-    """Syncs per call at each line. Those that only the profiler saw have no line."""
+    """Return the syncs per call at each line. Syncs that only the profiler saw have no line."""
     seen = replay.profiled()
     total = sum(span.name == "cudaMemcpy" or any(wait in span.name for wait in _WAITS) for span in seen.api)
     counts = Counter(seen.sync_lines) + Counter({None: max(0, total - len(seen.sync_lines))})

@@ -1,7 +1,8 @@
-"""Timing a block of whole passes, call by call and stage by stage.
+"""Timing of a block of whole passes, call by call and stage by stage.
 
-Calls run back to back, as in production. On CUDA each stands between two events, and the host never waits between
-them: a sync after every call reads high on small models, and lets the clocks rest on large ones.
+Calls run back to back, as in production. On CUDA each call is timed between two events, and the host never waits
+between calls: a sync after every call overstates the time of small models, and lets the GPU's clocks recover on large
+ones.
 """
 
 import gc
@@ -29,6 +30,8 @@ _RESOLUTION_US = 0.01
 
 
 class _HostClock:
+    """A clock that reads the CPU's performance counter."""
+
     mark: Callable[[], Any] = time.perf_counter_ns
 
     def rewind(self) -> None:
@@ -39,12 +42,15 @@ class _HostClock:
 
 
 class _DeviceClock:
+    """A clock that records CUDA events on the stream that was current at its creation."""
+
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream(device)
         self._events: list[torch.cuda.Event] = []
         self._used = 0
 
     def rewind(self) -> None:
+        """Reuse the events from the first one on, which invalidates all earlier marks."""
         self._used = 0
 
     def mark(self) -> Any:
@@ -60,11 +66,11 @@ class _DeviceClock:
 
 
 @contextmanager
-def _main_thread_apart() -> Iterator[None]:
-    """Give the main thread a core of its own.
+def _pin_main_thread() -> Iterator[None]:
+    """Pin the main thread to a core of its own during this block.
 
-    Beside a busy process, the scheduler may put two of torch's threads on one core, and calls then take many times
-    as long.
+    Beside a busy process, the scheduler may put two of torch's threads on one core, and calls then take many times as
+    long.
     """
     cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
     threads = [int(task.name) for task in Path("/proc/self/task").iterdir()] if len(cores) > 1 else []
@@ -83,6 +89,7 @@ def _main_thread_apart() -> Iterator[None]:
 
 
 def _owner_and_attribute(name: str, stage: Any) -> tuple[Any, str]:
+    """Return the object and the attribute name to patch in order to time a stage."""
     if isinstance(stage, nn.Module):
         return stage, modules.entry_point(stage)
     if inspect.ismethod(stage):
@@ -95,7 +102,7 @@ def _owner_and_attribute(name: str, stage: Any) -> tuple[Any, str]:
 
 
 class Stopwatch:
-    """Wraps the workload's stages until `undo` closes."""
+    """A timer for a workload's calls and stages. It wraps the stages until `undo` closes."""
 
     def __init__(self, undo: ExitStack, workload: Workload, device: torch.device) -> None:
         self._clock = _DeviceClock(device) if device.type == "cuda" else _HostClock()
@@ -113,8 +120,10 @@ class Stopwatch:
                 table[attribute] = self._timed(name, getattr(owner, attribute))
 
     def _timed(self, name: str, inner: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a wrapper of `inner` that records when the stage `name` starts and ends."""
+
         def stage(*args: Any, **kwargs: Any) -> Any:
-            # Dynamo traces straight through, so a stage inside a graph adds no break; it just has no time.
+            # Dynamo traces straight through, so a stage inside a graph adds no break. It is just not timed.
             if torch.compiler.is_compiling() or self._marks is None:
                 return inner(*args, **kwargs)
             start = self._clock.mark()
@@ -125,7 +134,8 @@ class Stopwatch:
         return stage
 
     def block(self, driver: Driver, passes: int, count_graph_runs: Callable[[], Callable[[], int]]) -> Block:
-        with _main_thread_apart() if driver.device.type == "cpu" and torch.get_num_threads() > 1 else nullcontext():
+        """Run `passes` passes, and return the time of every call and the median time per call of each stage."""
+        with _pin_main_thread() if driver.device.type == "cpu" and torch.get_num_threads() > 1 else nullcontext():
             return self._block(driver, passes, count_graph_runs)
 
     def _block(self, driver: Driver, passes: int, count_graph_runs: Callable[[], Callable[[], int]]) -> Block:
@@ -159,11 +169,15 @@ class Stopwatch:
             for name, start, end in group:
                 stages[name][number] += clock.between_us(start, end)
         return Block(
-            calls_us=tuple(tuple(max(clock.between_us(*span), _RESOLUTION_US) for span in each) for each in spans),
+            calls_us=tuple(
+                tuple(max(clock.between_us(*span), _RESOLUTION_US) for span in call_spans) for call_spans in spans
+            ),
             wall_us=pass_s * 1e6 / calls,
             graph_runs=graph_runs() / passes,
             stages_us={name: statistics.median(totals) / calls for name, totals in stages.items()},
-            stage_runs={name: sum(each[0] == name for each in marks[0]) / calls or 1 for name in self._names},
+            stage_runs={
+                name: sum(stage_mark[0] == name for stage_mark in marks[0]) / calls or 1 for name in self._names
+            },
         )
 
 
