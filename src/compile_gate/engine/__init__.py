@@ -1,1 +1,1 @@
-"""The one loop: measure, judge, and measure what the judge still asks for. It never imports torch."""
+"""Runs cases: measures them, checks the results, and measures more if the checks need it. Never imports torch."""

@@ -1,4 +1,4 @@
-"""From suite files to the cases of a run. Everything that can be wrong with them is found here, before any is built."""
+"""Imports the suite files and selects the cases of a run. Mistakes in their declarations are found before any build."""
 
 import importlib.metadata
 from collections.abc import Callable, Sequence
@@ -21,7 +21,11 @@ from compile_gate.text.wording import suggest
 
 @dataclass(frozen=True)
 class Catalogue:
-    """`whole`: these are all the cases that the project has. `selected`: after `-k`. `mine`: after `--shard`."""
+    """The cases that were discovered, and which of them to run.
+
+    `selected` has the ids left after `-k`, and `mine` those left after `--shard` too. `whole` says whether `cases`
+    holds every case of the project.
+    """
 
     loads: dict[str, Load]  # by suite file
     cases: dict[str, CaseSpec]
@@ -33,12 +37,12 @@ class Catalogue:
 
 
 def elsewhere(spec: CaseSpec, machine: Machine) -> str | None:
-    """Why the case's `devices` keep it from running here."""
+    """Return why the case's `devices` keep it from running on this machine, or None if they allow it."""
     return None if machine.device.partition(":")[0] in spec.devices else f"it runs on {' and '.join(spec.devices)} only"
 
 
 def unmet(spec: CaseSpec) -> str | None:
-    """Why the case's `requires` keep it from running here."""
+    """Return why the case's `requires` keep it from running here, or None if they are all met."""
     for text in spec.requires:
         try:
             requirement = Requirement(text)
@@ -53,17 +57,19 @@ def unmet(spec: CaseSpec) -> str | None:
 
 
 def _load(load: Callable[[Load], Loaded], request: Load) -> Loaded | Failure:
+    """Import a suite. Return a failure if it crashes or hangs, and raise `UsageError` for a mistake in it."""
     try:
         return load(request)
     except WorkerError as error:
         if error.refusal.location is None and error.kind in ("error", "resources"):
-            return error.failure  # it crashed or hung, and the other suites can still run
+            return error.failure  # this suite crashed or hung, but the others can still run
         place = error.refusal.location or request.suite_file
         hint = "" if error.kind == "declaration" else f"{request.suite_file} cannot be imported: "
         raise UsageError(f"{place}: {hint}{error}") from None
 
 
 def _check_overrides(workspace: Workspace, ids: Sequence[str]) -> None:
+    """Raise `UsageError` if an override in the config has a pattern that matches no case."""
     for number, override in enumerate(workspace.project.config.overrides):
         for pattern in override.cases:
             if not pick(pattern, ids):
@@ -74,6 +80,10 @@ def _check_overrides(workspace: Workspace, ids: Sequence[str]) -> None:
 
 
 def discover(workspace: Workspace, suites: Sequence[str], ledger: ResultCache | None = None) -> Catalogue:
+    """Import the suites, validate their cases, and apply `-k` and `--shard`.
+
+    If a result cache is given as `ledger`, the suites are loaded through it, so that `--changed` can skip imports.
+    """
     project, options = workspace.project, workspace.options
     tree = Tree(root=str(project.root), pythonpath=project.config.pythonpath)
     load, watched = (ledger.suite, ledger.is_kept) if ledger else (workspace.launcher.load, False)
@@ -82,15 +92,15 @@ def discover(workspace: Workspace, suites: Sequence[str], ledger: ResultCache | 
         for file in suites
     ]
     outcomes = in_parallel(lambda request: _load(load, request), requests, workspace.jobs)
-    errors = tuple(each for each in outcomes if isinstance(each, Failure))
-    loaded = [each for each in outcomes if isinstance(each, Loaded)]
+    errors = tuple(outcome for outcome in outcomes if isinstance(outcome, Failure))
+    loaded = [outcome for outcome in outcomes if isinstance(outcome, Loaded)]
     cases: dict[str, CaseSpec] = {}
-    for spec in (spec for each in loaded for spec in each.cases):
+    for spec in (spec for suite in loaded for spec in suite.cases):
         if (first := cases.setdefault(spec.id, spec)) is not spec:
             raise UsageError(
                 f"{spec.location}: the id {spec.id!r} is taken by {first.location}. Rename one of the two."
             )
-        unmet(spec)
+        unmet(spec)  # raises if a requirement is malformed
     if len(cases) > MAX_CASES:
         raise UsageError(f"There are more than the limit of {MAX_CASES:,} cases. Make the grids smaller.")
     ids = list(cases)
@@ -104,7 +114,7 @@ def discover(workspace: Workspace, suites: Sequence[str], ledger: ResultCache | 
     if not errors:
         if not cases:
             raise UsageError(f"No case is declared in {', '.join(suites)}. Decorate a factory with @case.")
-        for name in options.params.keys() - {name for each in loaded for name in each.used_params}:
+        for name in options.params.keys() - {name for suite in loaded for name in suite.used_params}:
             raise UsageError(
                 f"--param {name}: no case has a parameter of that name. `compile-gate list` shows the cases."
             )
@@ -112,8 +122,8 @@ def discover(workspace: Workspace, suites: Sequence[str], ledger: ResultCache | 
             raise UsageError(f"-k {', '.join(picked)}: matches no case.{suggest(options.patterns[0], ids)}")
     if whole:
         _check_overrides(workspace, ids)
-    wanted = {each for found in picked.values() for each in found} if picked else set(ids)
-    dealt = set(options.shard.take(wanted)) if options.shard else wanted
-    selected, mine = ([case_id for case_id in ids if case_id in chosen] for chosen in (wanted, dealt))
+    wanted = {case_id for found in picked.values() for case_id in found} if picked else set(ids)
+    in_shard = set(options.shard.take(wanted)) if options.shard else wanted
+    selected, mine = ([case_id for case_id in ids if case_id in chosen] for chosen in (wanted, in_shard))
     loads = {request.suite_file: request for request in requests}
     return Catalogue(loads, cases, selected, mine, errors, whole, options.unmatched_patterns(ids))

@@ -1,4 +1,4 @@
-"""Saying what a run is doing, often enough that a CI log never looks hung."""
+"""Reports what a run is doing, often enough that a CI log never looks hung."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ _PERIOD_S = 25.0
 
 
 class Heartbeat:
-    """While `beating`, it says a line for each piece of work that is being `watched`."""
+    """A periodic progress report, with one line for each piece of work in progress."""
 
     def __init__(self, period_s: float = _PERIOD_S) -> None:
         self._period_s = period_s
@@ -17,6 +17,7 @@ class Heartbeat:
 
     @contextmanager
     def watched(self, describe: Callable[[], str]) -> Iterator[None]:
+        """Include the line that `describe` returns in every report, until the block ends."""
         self._watched.append(describe)
         try:
             yield
@@ -25,6 +26,7 @@ class Heartbeat:
 
     @contextmanager
     def beating(self, say: Callable[[str], None]) -> Iterator[None]:
+        """Pass the report's lines to `say` once per period, from a background thread, until the block ends."""
         done, began = threading.Event(), time.monotonic()
 
         def beat() -> None:

@@ -1,4 +1,4 @@
-"""`history`: the baselines of every commit that changed one, and any results files, as trends. It needs no torch."""
+"""Builds the trends for `compile-gate history` from committed baselines and results files. Needs no torch."""
 
 import itertools
 import os
@@ -27,31 +27,41 @@ _BLOBS_AT_ONCE, _BLOBS_FOR_A_PROCESS = 5000, 10_000
 
 
 class _Trends:
+    """The trends collected so far, by runner and case, and a count of the baselines that could not be read."""
+
     def __init__(self) -> None:
         self.by_case: dict[tuple[str, str], dict[str, Trend]] = {}
         self.unreadable = 0
 
     def add(self, runner: str, case: str, facts: BaselineData, revision: HistoryEntry, measured: bool = False) -> None:
+        """Add a point to the trend of each of a case's headline figures.
+
+        A baseline adds a point only if the value or the torch version changed. A `measured` result always adds one.
+        """
         trends, torch = self.by_case.setdefault((runner, case), {}), facts.environment.torch
-        for each in headlines(facts):
-            if each.name not in trends:
-                trends[each.name] = Trend(runner, case, each.name, each.unit, each.higher_is_better)
-            points = trends[each.name].points
-            if measured or not points or (points[-1].value, points[-1].torch) != (each.value, torch):
-                points.append(Point(revision, each.value, torch, measured))
+        for headline in headlines(facts):
+            if headline.name not in trends:
+                trends[headline.name] = Trend(runner, case, headline.name, headline.unit, headline.higher_is_better)
+            points = trends[headline.name].points
+            if measured or not points or (points[-1].value, points[-1].torch) != (headline.value, torch):
+                points.append(Point(revision, headline.value, torch, measured))
 
 
 def _revisions(repository: Repository) -> dict[str, HistoryEntry]:
+    """Return the commits of the first-parent history by their hash, oldest first."""
     entries = (entry.split(" ", 2) for entry in repository.entries(*_LOG, "--format=%H %cs %s"))
     return {commit: HistoryEntry(place, commit, date, subject) for place, (commit, date, subject) in enumerate(entries)}
 
 
-def _changes(repository: Repository, folder: Path) -> Iterator[tuple[str, str, str]]:
-    """The commit, the file and the blob of each baseline written. A merge counts with all that it brought in."""
+def _baseline_changes(repository: Repository, folder: Path) -> Iterator[tuple[str, str, str]]:
+    """Yield the commit, the file and the blob for each time that a baseline was added or modified.
+
+    A merge commit counts as having made all the changes that it brought in.
+    """
     flags = ("--format=%H", "--raw", "--no-abbrev", "--no-renames", "-m", "--root", "--diff-filter=AM")
     entries = iter(repository.entries("--literal-pathspecs", *_LOG, *flags, "--", str(folder)))
     commit = ""
-    for entry in (each.lstrip("\n") for each in entries):
+    for entry in (raw_entry.lstrip("\n") for raw_entry in entries):
         if not entry.startswith(":"):
             commit = entry
         elif (file := next(entries)).endswith(".json"):
@@ -59,13 +69,14 @@ def _changes(repository: Repository, folder: Path) -> Iterator[tuple[str, str, s
 
 
 def _read_part(repository: Repository, changes: list[tuple[HistoryEntry, str]]) -> _Trends:
+    """Parse the baseline blobs in batches, and return their trends."""
     trends, parse = _Trends(), adapter(Baseline).validate_json
     for start in range(0, len(changes), _BLOBS_AT_ONCE):
         revisions, blobs = zip(*changes[start : start + _BLOBS_AT_ONCE], strict=True)
         for revision, data in zip(revisions, repository.contents(blobs), strict=True):
             try:
                 baseline: Baseline | None = parse(data or b"")
-            except ValidationError:  # the usual reader is slower, and takes all that `check` does, such as UTF-16
+            except ValidationError:  # try the slower reader, which accepts all that `check` does, such as UTF-16
                 baseline = readable_baseline(data)
             if baseline:
                 trends.add(baseline.runner, baseline.id, baseline, revision)
@@ -75,9 +86,9 @@ def _read_part(repository: Repository, changes: list[tuple[HistoryEntry, str]]) 
 
 
 def _read_baselines(repository: Repository, folder: Path, revisions: dict[str, HistoryEntry]) -> _Trends:
-    """A long history is dealt out to several processes, file by file."""
+    """Return the trends of all committed baselines. A long history is split by file among several processes."""
     by_file: dict[str, list[tuple[HistoryEntry, str]]] = defaultdict(list)
-    for commit, file, blob in _changes(repository, folder):
+    for commit, file, blob in _baseline_changes(repository, folder):
         by_file[file].append((revisions[commit], blob))
     files = list(by_file.values())
     count = min(os.cpu_count() or 1, 1 + sum(map(len, files)) // _BLOBS_FOR_A_PROCESS)
@@ -93,8 +104,9 @@ def _read_baselines(repository: Repository, folder: Path, revisions: dict[str, H
 
 
 def read_history(root: Path, options: Options, store: Store, runs: Sequence[Results]) -> History:
+    """Return the trends of the selected cases, from the baselines in git and the results in `runs`."""
     trends, revisions, notes = _Trends(), dict[str, HistoryEntry](), []
-    with suppress(GateError):  # without a repository or a commit, there are still the results
+    with suppress(GateError):  # without a repository or a commit, the results files can still be shown
         revisions = _revisions(repository := Repository.around(root))
     if revisions and store.folder.resolve().is_relative_to(repository.top):
         trends = _read_baselines(repository, store.folder.resolve(), revisions)
@@ -102,7 +114,7 @@ def read_history(root: Path, options: Options, store: Store, runs: Sequence[Resu
             notes.append(f"Left out, since damaged or from a later release: {plural(unreadable, 'baseline')}.")
         if repository.is_shallow():
             notes.append("This clone is shallow. `git fetch --unshallow` brings the rest of the history.")
-    for number, run in enumerate(runs):  # those of another branch come last, in the order given
+    for number, run in enumerate(runs):  # runs from another branch come last, in the order given
         revision = revisions.setdefault(run.commit or f"#{number}", HistoryEntry(len(revisions), run.commit or ""))
         for case in run.cases:
             if case.measurement and not case.reused:
@@ -111,7 +123,7 @@ def read_history(root: Path, options: Options, store: Store, runs: Sequence[Resu
     if not ids:
         problem = f"No baseline in {store.folder} has been committed that can be read, and no results were given."
         raise UsageError(" ".join([problem, *notes]))
-    wanted = {each for pattern in options.patterns or ("*",) for each in pick(pattern, ids)}
+    wanted = {case_id for pattern in options.patterns or ("*",) for case_id in pick(pattern, ids)}
     chosen = sorted(key for key in trends.by_case if key[1] in wanted and options.runner in (None, key[0]))
     if not chosen:
         hint = suggest(options.patterns[0], ids) if options.patterns else ""

@@ -1,4 +1,4 @@
-"""What a run was asked to do, checked before anything starts."""
+"""The options of a run, which are validated before anything starts."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from compile_gate.text.masking import remember_arguments, remember_parameters
 from compile_gate.text.wording import quote, suggest
 
 
-def _checks(only: list[str], skip: list[str]) -> frozenset[str]:
+def _parse_checks(only: list[str], skip: list[str]) -> frozenset[str]:
+    """Return the checks that `--only` and `--skip` leave to run."""
     named = [{name.strip() for text in texts for name in text.split(",") if name.strip()} for texts in (only, skip)]
     for name in sorted(named[0] | named[1]):
         if name not in CHECKS:
@@ -26,7 +27,8 @@ def _checks(only: list[str], skip: list[str]) -> frozenset[str]:
     return checks
 
 
-def _params(texts: list[str]) -> dict[str, tuple[str, ...]]:
+def _parse_params(texts: list[str]) -> dict[str, tuple[str, ...]]:
+    """Return the distinct values that the `--param NAME=VALUE` flags give for each name."""
     params: dict[str, tuple[str, ...]] = {}
     for text in texts:
         name, equals, value = text.partition("=")
@@ -38,6 +40,8 @@ def _params(texts: list[str]) -> dict[str, tuple[str, ...]]:
 
 @dataclass(frozen=True)
 class Options:
+    """The command-line options of a run. Creating one registers any secrets in them for masking."""
+
     paths: tuple[Path, ...] = ()
     patterns: tuple[str, ...] = ()
     params: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -54,7 +58,7 @@ class Options:
     artifacts: Path | None = None
     refreshing: bool = False
     explaining: bool = False
-    command: tuple[str, ...] = ()  # to explain, in place of the project's cases
+    command: tuple[str, ...] = ()  # the command that `explain` runs instead of the project's cases
 
     def __post_init__(self) -> None:
         remember_parameters(self.params)
@@ -79,31 +83,37 @@ class Options:
         shard: str | None,
         **others: Any,
     ) -> "Options":
-        """From the flags' own text."""
+        """Build the options from the raw text of the flags."""
         return cls(
             paths=tuple(paths or ()),
             patterns=tuple(patterns or ()),
-            params=_params(params or []),
-            checks=_checks(only or [], skip or []),
+            params=_parse_params(params or []),
+            checks=_parse_checks(only or [], skip or []),
             shard=None if shard is None else Shard.parse(shard),
             **others,
         )
 
     def store(self, project: Project) -> Store:
+        """Return the store of baselines: the folder given by `--baselines`, or else the one in the config."""
         return Store((self.baselines or project.root / project.config.baselines).absolute())
 
     def unmatched_patterns(self, ids: Sequence[str]) -> tuple[Finding, ...]:
-        """A warning for each `-k` that selects nothing while others do."""
-        unmatched = (each for each in self.patterns if not pick(each, ids))
-        messages = (f"-k {quote(each)} matches no case.{suggest(each, ids)}" for each in unmatched)
+        """Return a warning for each `-k` pattern that matches none of the ids."""
+        unmatched = (pattern for pattern in self.patterns if not pick(pattern, ids))
+        messages = (f"-k {quote(pattern)} matches no case.{suggest(pattern, ids)}" for pattern in unmatched)
         return tuple(Finding(check="baseline", severity="warn", message=message) for message in messages)
 
     def to_repeat(self) -> tuple[str, ...]:
-        """The flags without which a case would not be the same case, or not meet the same baseline."""
+        """Return the flags needed to reproduce this run's cases and compare them with the same baselines."""
         flags = {"--baselines": self.baselines, "--runner": self.runner, "--against": self.against}
         flags["--device"] = None if self.device == "auto" else self.device
         words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
         return (
             *words,
-            *(w for name, values in self.params.items() for v in values for w in ("--param", f"{name}={v}")),
+            *(
+                word
+                for name, values in self.params.items()
+                for value in values
+                for word in ("--param", f"{name}={value}")
+            ),
         )

@@ -1,4 +1,4 @@
-"""Doing several things at once, each of which mostly waits for a worker."""
+"""Runs several calls at once in threads, for work that mostly waits for a worker process."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,11 @@ U = TypeVar("U")
 
 
 def in_parallel(function: Callable[[T], U], items: Iterable[T], width: int) -> list[U]:
-    """Every call has ended when this returns, or raises the first item's error. A single item runs on this thread."""
+    """Call `function` on each item in up to `width` threads, and return the results in order.
+
+    Every call has ended before this returns or raises. If several fail, the error of the earliest item is raised. A
+    single item runs on the calling thread.
+    """
     items = list(items)
     if len(items) == 1:
         return [function(items[0])]

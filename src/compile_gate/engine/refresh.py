@@ -1,4 +1,4 @@
-"""Writing the baselines that results make."""
+"""Writes baselines from results, for `compile-gate refresh`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -21,16 +21,22 @@ Action = Literal["created", "updated", "replaced", "moved", "unchanged", "refuse
 
 @dataclass(frozen=True)
 class BaselineChange:
+    """What a refresh did to one baseline. `subject` is the case's id, or the file's path if it has no case."""
+
     action: Action
     subject: str
     details: tuple[str, ...] = ()
 
 
-def _refresh(store: Store, case: CaseResult, checks: frozenset[str], former_file: str | None) -> BaselineChange:
-    """`former_file` is the orphaned baseline that is the case's under its former id."""
+def _refresh_case(store: Store, case: CaseResult, checks: frozenset[str], former_file: str | None) -> BaselineChange:
+    """Write one case's baseline if its result allows that, and return what was done.
+
+    If the case was renamed, `former_file` is the orphaned baseline file under its former id.
+    """
     if case.wrong:
         return BaselineChange("refused", case.id, ("it is wrong or not compiled, which only a rule can allow",))
-    # A probe that failed costs only its own figures, unless nothing is then known about whether the case is right.
+    # A failed probe loses only its own figures. But if the error leaves it unknown whether the case is correct and
+    # compiled, the baseline is not written.
     if case.measurement is None or any(error.check in (None, "fallback", *RIGHT) for error in case.errors):
         return BaselineChange(
             "kept", case.id, (f"skipped: {case.skip_reason}" if case.skip_reason else "it was not measured",)
@@ -64,7 +70,7 @@ def _refresh(store: Store, case: CaseResult, checks: frozenset[str], former_file
 
 
 def from_files(paths: Sequence[Path], options: Options) -> Results:
-    """The part of earlier runs that the options select."""
+    """Read and merge the results files of `refresh --from`, and return the cases that the options select."""
     if options.params or options.cold or options.device != "auto":
         raise UsageError("--from measures nothing, so --param, --cold and --device do not go with it.")
     runs = read_all(paths)
@@ -73,7 +79,9 @@ def from_files(paths: Sequence[Path], options: Options) -> Results:
     results = merge(runs, whole=False)
     cases = [case for case in results.cases if options.runner in (None, case.runner)]
     ids = sorted({case.id for case in cases})
-    wanted = {each for pattern in options.patterns for each in pick(pattern, ids)} if options.patterns else set(ids)
+    wanted = (
+        {case_id for pattern in options.patterns for case_id in pick(pattern, ids)} if options.patterns else set(ids)
+    )
     if not wanted and (options.patterns or options.runner):
         raise UsageError(f"The results hold no such case. They are for {', '.join(results.runners)}.")
     wanted = set(options.shard.take(wanted)) if options.shard else wanted
@@ -87,14 +95,20 @@ def from_files(paths: Sequence[Path], options: Options) -> Results:
 
 
 def as_accepted(results: Results, *, budgets_too: bool = False) -> Results:
-    """The results of a refresh, in which what it accepts has not failed. It accepts a case that is over a budget."""
+    """Return the results with the failures that a refresh accepts turned into warnings.
+
+    A refresh also writes the baseline of a case that is over a budget, but that finding still fails unless
+    `budgets_too` is set. A case that is wrong or not compiled is left as it is.
+    """
 
     def accept(case: CaseResult) -> CaseResult:
         if case.wrong or case.verdict != "fail":
             return case
         findings = tuple(
-            dataclasses.replace(f, severity="warn") if f.severity == "fail" and (f.acceptable or budgets_too) else f
-            for f in case.findings
+            dataclasses.replace(finding, severity="warn")
+            if finding.severity == "fail" and (finding.acceptable or budgets_too)
+            else finding
+            for finding in case.findings
         )
         return dataclasses.replace(case, findings=findings, verdict=verdict_of(findings, case.errors))
 
@@ -108,6 +122,7 @@ def _former_file(case: CaseResult) -> str | None:
 
 
 def _prune(store: Store, file: str) -> BaselineChange:
+    """Remove an orphaned baseline, unless a newer version of compile-gate wrote it."""
     try:
         store.remove(file)
     except NewerSchemaError as error:
@@ -116,19 +131,20 @@ def _prune(store: Store, file: str) -> BaselineChange:
 
 
 def write_baselines(store: Store, results: Results, checks: frozenset[str], prune: bool) -> list[BaselineChange]:
+    """Write the baselines of all cases and return the changes. If `prune` is set, also remove orphaned baselines."""
     with store.updating():
-        # Only files that are really there and belong to no case: the list may come from someone else's run.
+        # The list of orphans may come from someone else's run, so keep only files that exist and belong to no case.
         present = {file for runner in results.runners for file in store.files(runner)}
         owned = {relative_path(case.runner, case.id).as_posix() for case in results.cases}
         orphans, changes = (set(results.orphans) & present) - owned, []
-        # All are looked at first, so that a newer gate's file does not stop the refresh halfway.
+        # Check every file first, so that one from a newer compile-gate does not stop the refresh halfway.
         for needed in sorted(owned | orphans.intersection(map(_former_file, results.cases))):
             refuse_if_newer(store.folder / needed, Baseline)
         for case in results.cases:
             # A renamed case that gets no baseline now still needs its former one.
             former = file if (file := _former_file(case)) in orphans else None
             orphans.discard(former or "")
-            changes.append(_refresh(store, case, checks, former))
+            changes.append(_refresh_case(store, case, checks, former))
         if prune:
             changes += [_prune(store, file) for file in sorted(orphans)]
     return changes

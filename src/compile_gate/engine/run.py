@@ -1,4 +1,4 @@
-"""A whole run, from options to results."""
+"""Carries out a whole run, from options to results."""
 
 import dataclasses
 import shlex
@@ -43,6 +43,8 @@ from compile_gate.verdict import advice
 
 
 class Progress(Protocol):
+    """The callbacks through which a run reports its progress."""
+
     def say(self, text: str) -> None: ...
     def still_working(self, text: str) -> None: ...
     def expect(self, cases: int) -> None: ...
@@ -51,6 +53,7 @@ class Progress(Protocol):
 
 
 def suites_of(project: Project, options: Options) -> list[str]:
+    """Return the suite files to load, or raise `UsageError` if there are none."""
     if options.command:
         return [project.commands_file]
     if not (suites := find_case_files(project, options.paths)):
@@ -63,6 +66,8 @@ def suites_of(project: Project, options: Options) -> list[str]:
 
 
 class _GateRun:
+    """A run in progress, which collects its results as the cases finish."""
+
     def __init__(self, workspace: Workspace, revision: Commit | None, progress: Progress) -> None:
         self._workspace, self._options, self._progress = workspace, workspace.options, progress
         self._store = workspace.options.store(workspace.project)
@@ -86,10 +91,12 @@ class _GateRun:
         )
 
     def _add(self, **more: Sequence[object]) -> None:
+        """Append items to the named tuple fields of `self.results`."""
         grown = {name: (*(getattr(self.results, name) or ()), *items) for name, items in more.items()}
         self.results = dataclasses.replace(self.results, **grown)  # type: ignore[arg-type]
 
     def _stored(self, runner: str, case_id: str) -> Baseline | None:
+        """Return a case's stored baseline, if any. `explain` uses none, and `refresh` ignores a damaged one."""
         if self._options.explaining:
             return None
         try:
@@ -100,7 +107,10 @@ class _GateRun:
             return None
 
     def _self_test(self, runner: Runner) -> tuple[Missing, ...]:
-        """The checks whose probes are blind here. They make the run an error, and the other checks still run."""
+        """Run the self-test unless it has passed before, and return the checks whose probes failed it.
+
+        Each such check makes the run an error, but the other checks still run.
+        """
         if selftest.proven(runner):
             return ()
         self._progress.say("Testing the probes, once for this version of torch and these settings")
@@ -112,11 +122,12 @@ class _GateRun:
         return tuple(Missing(check=check, reason="its probe failed the self-test", blind=True) for check in problems)
 
     def _artifacts(self) -> Path | None:
+        """Return the folder for the logs and traces of failed cases, or None if they are not kept."""
         if self._options.artifacts:
             return self._options.artifacts.absolute()
         if self._options.refreshing:
             return None
-        # Only the last runs' are kept, so that the folder stays small.
+        # Keep only the ten most recent projects' artifacts, so that the folder stays small.
         home = self._workspace.cache.folder / "artifacts"
         with suppress(OSError):
             for old in sorted(home.iterdir(), key=lambda path: path.stat().st_mtime)[:-10]:
@@ -124,13 +135,16 @@ class _GateRun:
         return home / digest(self._workspace.project.root)
 
     def _case_config(self, runner: Runner, spec: CaseSpec, rules: Rules, cases: int) -> CaseConfig:
+        """Collect what is needed to run one case: its rules, its baseline, and how to use the base revision."""
         former_id = self._former_ids.get(spec.id)
         stored = self._stored(runner.key, spec.id) or (self._stored(runner.key, former_id) if former_id else None)
-        # The base may have seen the rename already, and have the baseline under either id.
-        in_base = (self._base.baseline(runner.key, each) for each in (spec.id, former_id) if self._base and each)
+        # The base revision may already include the rename, so its baseline can be under either id.
+        in_base = (
+            self._base.baseline(runner.key, case_id) for case_id in (spec.id, former_id) if self._base and case_id
+        )
         edited = bool(self._base and stored and facts_of(stored) not in map(facts_of, filter(None, in_base)))
         pairing: Pairing = None
-        if self._base and not edited:  # otherwise the change accepts new figures, and is judged against those
+        if self._base and not edited:  # a change that edits the baseline is compared with that baseline alone
             pairing = "against" if self._options.against else "base"
         return CaseConfig(
             spec=spec,
@@ -153,7 +167,10 @@ class _GateRun:
         )
 
     def _with_bisect_commands(self, result: CaseResult) -> CaseResult:
-        """What the base has too came in since its baseline was written."""
+        """Suggest a `bisect` command as the fix for each finding that the base revision has too.
+
+        Such a regression came in after the baseline was last written, so that commit is the start of the search.
+        """
         if not self._base or not any(finding.inherited for finding in result.findings):
             return result
         base, file = self._base.revision, self._store.path(result.runner, result.id)
@@ -164,10 +181,13 @@ class _GateRun:
             command = shlex.join(["compile-gate", "bisect", *ends, "-k", result.id, "--only", finding.check])
             return dataclasses.replace(finding, fix=f"Find the commit with {quote(command)}.")
 
-        findings = (advised(each) if each.inherited and not each.caused_by else each for each in result.findings)
+        findings = (
+            advised(finding) if finding.inherited and not finding.caused_by else finding for finding in result.findings
+        )
         return dataclasses.replace(result, findings=tuple(findings))
 
     def _one(self, runner: Runner, load: Load, case_config: CaseConfig) -> None:
+        """Run one case and record its result. A usage error stops the whole run."""
         if self._workspace.stop.is_set():
             return
         self._progress.started(case_config.spec.id)
@@ -188,25 +208,28 @@ class _GateRun:
             self._progress.finished(result)
 
     def _look_around(self, runner: Runner, catalogue: Catalogue) -> None:
-        """What can be said about the run as a whole before any case is built."""
+        """Record what concerns the run as a whole: a missing GPU, orphaned baselines, renames and loosened rules."""
         self._add(runners=[runner.key], errors=catalogue.errors, findings=catalogue.findings)
         self._add(notes=upkeep.notes_on_gpus(runner, self._store))
         if catalogue.whole:
             self._add(orphans=upkeep.orphans(self._store, runner.key, catalogue))
-        history = lookup.trace(runner, catalogue, self._store, self.results.orphans, self._base)
-        self._former_ids = history.former_ids
+        renames = lookup.trace(runner, catalogue, self._store, self.results.orphans, self._base)
+        self._former_ids = renames.former_ids
         if "baseline" in self._options.checks & self._workspace.project.config.rules.active():
-            followed = {relative_path(runner.key, each).as_posix() for each in history.former_ids.values()}
+            followed = {relative_path(runner.key, former_id).as_posix() for former_id in renames.former_ids.values()}
             self._add(findings=upkeep.warn_of_orphans([file for file in self.results.orphans if file not in followed]))
         if self._base:
             config, ids = self._workspace.project.config, list(catalogue.cases)
-            deleted = [Loosened(subject=each, what="case", old="present", new="deleted") for each in history.deleted]
-            self._add(loosened=[*deleted, *review.loosened(self._base, config, runner.key, ids, history.moved)])
-            self._add(notes=history.notes)
+            deleted = [
+                Loosened(subject=case_id, what="case", old="present", new="deleted") for case_id in renames.deleted
+            ]
+            self._add(loosened=[*deleted, *review.loosened(self._base, config, runner.key, ids, renames.moved)])
+            self._add(notes=renames.notes)
         if self._base and self._options.against:
             self._add(findings=review.warn_of_dependencies(self._base))
 
     def measure(self, suites: Sequence[str]) -> None:
+        """Discover the cases, reuse earlier results where `--changed` allows it, and run the rest in parallel."""
         workspace = self._workspace
         with ThreadPoolExecutor(1) as pool, workspace.heartbeat.watched(lambda: "importing torch and the suites"):
             inspected = pool.submit(
@@ -217,22 +240,22 @@ class _GateRun:
         self._order = catalogue.mine
         self._look_around(runner, catalogue)
         rules = workspace.project.config.rules_for(list(catalogue.cases), runner.key)
-        briefs = [
-            self._case_config(runner, catalogue.cases[i], rules[i], len(catalogue.selected)) for i in catalogue.mine
+        case_configs = [
+            self._case_config(runner, catalogue.cases[case_id], rules[case_id], len(catalogue.selected))
+            for case_id in catalogue.mine
         ]
-        self._done = self._ledger.results(briefs, catalogue.cases, runner.key)
-        briefs = [case_config for case_config in briefs if case_config.spec.id not in self._done]
-        runner = dataclasses.replace(runner, parallel=max(1, min(runner.parallel, len(briefs))))
-        if not all(elsewhere(case_config.spec, runner.machine) for case_config in briefs):
+        self._done = self._ledger.results(case_configs, catalogue.cases, runner.key)
+        case_configs = [case_config for case_config in case_configs if case_config.spec.id not in self._done]
+        runner = dataclasses.replace(runner, parallel=max(1, min(runner.parallel, len(case_configs))))
+        if not all(elsewhere(case_config.spec, runner.machine) for case_config in case_configs):
             blind = self._self_test(runner)
-            briefs = [dataclasses.replace(case_config, blind=blind) for case_config in briefs]
-        self._progress.expect(len(briefs))
-        briefs.sort(
-            key=lambda case_config: case_config.spec.exclusive
-        )  # those wait for an empty device, so they go last
+            case_configs = [dataclasses.replace(case_config, blind=blind) for case_config in case_configs]
+        self._progress.expect(len(case_configs))
+        # Exclusive cases wait for an empty device, so they go last.
+        case_configs.sort(key=lambda case_config: case_config.spec.exclusive)
         in_parallel(
             lambda case_config: self._one(runner, catalogue.loads[case_config.spec.suite_file], case_config),
-            briefs,
+            case_configs,
             runner.parallel,
         )
         if self._usage_error:
@@ -244,6 +267,7 @@ class _GateRun:
         self._add(errors=[failure])
 
     def conclude(self) -> Results:
+        """Return the final results with their verdict, and with secrets masked."""
         cases = tuple(self._done[case_id] for case_id in self._order if case_id in self._done)
         complete = len(cases) == len(self._order) and bool(self.results.runners)
         if self._workspace.stop.is_set() and not complete:
@@ -257,7 +281,10 @@ class _GateRun:
 
 
 def run(project: Project, options: Options, progress: Progress) -> Results:
-    """Wrong usage raises. Whatever else goes wrong is in the results, so that it can be reported."""
+    """Run the selected cases and return the results.
+
+    Wrong usage raises `UsageError`. Other failures are recorded in the results, so that they can be reported.
+    """
     suites = suites_of(project, options)
     ref = options.against or options.base
     revision = Commit.find(project.root, ref) if ref else None

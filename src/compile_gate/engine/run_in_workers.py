@@ -1,4 +1,4 @@
-"""One case of a run: executed in workers, and tried on the base revision if it fails."""
+"""Runs one case in worker processes, and again on the base revision if it fails."""
 
 import dataclasses
 import tempfile
@@ -23,8 +23,11 @@ from compile_gate.schema.results import CaseResult
 from compile_gate.verdict import inheritance
 
 
-def _tried_on_the_base(runner: Runner, case_config: CaseConfig, result: CaseResult, base: BaseRevision) -> CaseResult:
-    """A case that failed is run once more, whole and untimed, as the base revision has it."""
+def _rerun_on_base(runner: Runner, case_config: CaseConfig, result: CaseResult, base: BaseRevision) -> CaseResult:
+    """Rerun a failed case on the base revision, and return the result with any inherited failures marked.
+
+    The base's own version of the case is run in full, but is not timed.
+    """
     against_stored = case_config.pairing == "base"
     checks = inheritance.checks_to_try(result, case_config.checks, against_stored=against_stored)
     if against_stored and result.verdict == "fail" and inheritance.other_software(result):
@@ -34,18 +37,18 @@ def _tried_on_the_base(runner: Runner, case_config: CaseConfig, result: CaseResu
     try:
         if not (found := base.find(case_config.ids_in_base, case_config.spec.suite_file)):
             return base_notes.added(result, base_notes.LACKS_THE_CASE)
-        theirs, inputs = run_in_workers(
+        base_result, inputs = run_in_workers(
             runner, dataclasses.replace(case_config, spec=found[1], checks=checks, pairing=None), found[0]
         )
     except (WorkerError, UsageError) as error:
         return base_notes.added(result, base_notes.could_not_run(str(error)))
     doubt = base.doubt(inputs) if inputs else ""
     result = inheritance.with_inheritance(
-        result, theirs, case_config.rules, checks, may_acquit=against_stored and not doubt
+        result, base_result, case_config.rules, checks, may_acquit=against_stored and not doubt
     )
-    spent = {"trying the base": round(sum(theirs.seconds.values()), 2)}
+    spent = {"trying the base": round(sum(base_result.seconds.values()), 2)}
     result = dataclasses.replace(result, seconds=result.seconds | spent)
-    if problem := next((error.message for error in theirs.errors if error.check is None), theirs.skip_reason):
+    if problem := next((error.message for error in base_result.errors if error.check is None), base_result.skip_reason):
         return base_notes.added(result, base_notes.could_not_run(problem + base.hint()))
     return base_notes.added(result, base_notes.cannot_acquit(doubt)) if doubt else result
 
@@ -53,24 +56,25 @@ def _tried_on_the_base(runner: Runner, case_config: CaseConfig, result: CaseResu
 def _run_workload(
     runner: Runner, case_config: CaseConfig, load: Load, base: BaseRevision | None, artifacts: Path | None
 ) -> tuple[CaseResult, Inputs | None]:
-    host = WorkerBackend(runner, case_config, load, base, traced=artifacts is not None)
-    with runner.workspace.heartbeat.watched(host.activity), closing(host):
-        result = planner.run_case(case_config, Executor(host).execute)
-        result = dataclasses.replace(result, seconds=result.seconds | {"waiting": round(host.waited_s, 2)})
-        result = keep_artifacts(result, artifacts, host.logs, host.trace_dir) if artifacts else result
+    """Run a workload's case. If it fails and `artifacts` is given, save its logs and trace any wrong value."""
+    backend = WorkerBackend(runner, case_config, load, base, traced=artifacts is not None)
+    with runner.workspace.heartbeat.watched(backend.activity), closing(backend):
+        result = planner.run_case(case_config, Executor(backend).execute)
+        result = dataclasses.replace(result, seconds=result.seconds | {"waiting": round(backend.waited_s, 2)})
+        result = keep_artifacts(result, artifacts, backend.logs, backend.trace_dir) if artifacts else result
         if artifacts and result.artifacts:
             seconds = runner.workspace.project.config.locate_timeout / 1e6
             unmasked = Path(tempfile.mkdtemp(dir=runner.workspace.scratch))
-            result = located(host, case_config, result, seconds, unmasked)
-            with suppress(OSError):  # a full disk costs the script, and not the verdict
+            result = located(backend, case_config, result, seconds, unmasked)
+            with suppress(OSError):  # a full disk loses the reproduction script, but does not change the verdict
                 copy_masked(unmasked, artifacts / result.artifacts)
-    return result, combined(host.inputs.values()) if host.inputs else None
+    return result, combined(backend.inputs.values()) if backend.inputs else None
 
 
 def run_in_workers(
     runner: Runner, case_config: CaseConfig, load: Load, base: BaseRevision | None = None, artifacts: Path | None = None
 ) -> tuple[CaseResult, Inputs | None]:
-    """The result, and what the case read if that was watched."""
+    """Run one case, or skip it if it cannot run here. Return its result, and what it read if that was tracked."""
     if reason := elsewhere(case_config.spec, runner.machine):
         return conclusion.not_for_this_device(case_config, reason), None
     if reason := unmet(case_config.spec):
@@ -79,5 +83,5 @@ def run_in_workers(
         runner, case_config, load, base, artifacts
     )
     if base and case_config.pairing:
-        result = _tried_on_the_base(runner, case_config, result, base)
+        result = _rerun_on_base(runner, case_config, result, base)
     return result, inputs

@@ -12,22 +12,28 @@ from compile_gate.engine.workspace import Workspace
 from compile_gate.schema.measurement import BaselineData, Environment
 from compile_gate.schema.protocol import Machine
 
-_USABLE = 0.9  # of the memory. The rest is for comparing values, and for builds that take more than was expected.
+# The rest of the memory is left for comparing values, and for builds that take more than expected.
+_USABLE_MEMORY_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
 class Runner:
+    """The machine of a run, with the device lock (`turns`) and the memory budget (`admission`) that cases share."""
+
     workspace: Workspace
     machine: Machine
-    key: str  # names its folder of baselines
+    key: str  # the name of this runner's folder of baselines
     turns: DeviceLock
     admission: Admission
     parallel: int  # how many cases run at once
 
     @classmethod
     def of(cls, workspace: Workspace, machine: Machine, cases: int) -> "Runner":
+        """Create the runner for a run of `cases` cases on this machine."""
         key, stop = workspace.options.runner or device.runner_key(machine), workspace.stop
-        admission = Admission(int(_USABLE * (machine.memory_bytes or psutil.virtual_memory().available)), stop)
+        admission = Admission(
+            int(_USABLE_MEMORY_FRACTION * (machine.memory_bytes or psutil.virtual_memory().available)), stop
+        )
         return cls(workspace, machine, key, DeviceLock(machine, stop), admission, max(1, min(workspace.jobs, cases)))
 
     @property
@@ -37,18 +43,22 @@ class Runner:
 
     @property
     def room(self) -> Capacity:
-        """Each case's share of two builds for each core, and of half the device's memory."""
+        """Return one case's share of the machine.
+
+        The cases that run at once divide two builds per core, and half of the device's usable memory, among them.
+        """
         memory_bytes, builds = self.admission.capacity_bytes, 2 * device.cores() // self.parallel
         return Capacity(builds=builds, share_bytes=memory_bytes // 2 // self.parallel, device_bytes=memory_bytes)
 
     def expected_footprint(self, case_id: str, baseline: BaselineData | None) -> int | None:
-        """What one of the case's builds took here last time; or else an estimate from its baseline."""
+        """Return the bytes that one build of the case took here last time, or else an estimate from its baseline."""
         if (noted := self.workspace.cache.read("footprints", *self._note_key(case_id))).isdigit():
             return int(noted)
-        # Eager keeps more alive than the compiled build that a baseline describes, and a process needs some itself.
+        # A baseline describes the compiled build. Eager keeps more tensors alive, and the process needs memory too.
         return baseline.memory.peak_bytes * 3 // 2 + 2**30 if baseline and baseline.memory else None
 
     def note_footprint(self, case_id: str, size_bytes: int) -> None:
+        """Remember how much memory one build of the case took, for later runs."""
         self.workspace.cache.write(str(size_bytes), "footprints", *self._note_key(case_id))
 
     def _note_key(self, case_id: str) -> tuple[object, ...]:

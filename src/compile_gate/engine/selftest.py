@@ -1,4 +1,4 @@
-"""The probes prove themselves: each must see a planted fault, and stay quiet without it."""
+"""Tests the probes on canary cases: each probe must detect a planted fault, and report nothing without it."""
 
 import dataclasses
 import os
@@ -21,34 +21,41 @@ from compile_gate.schema.variants import Trait
 from compile_gate.schema.versions import VERSION
 from compile_gate.verdict.steps import judge_case
 
-# Variables with these prefixes configure torch, its compilers and its allocator, and so can blind a probe.
-_SETTINGS = ("TORCH", "PYTORCH", "TRITON", "KINETO")
-_LEAST_SLEEP_US = 10_000  # half of what the timed canary plants
+# Environment variables with these prefixes configure torch, its compilers and its allocator, so can break a probe.
+_SETTING_PREFIXES = ("TORCH", "PYTORCH", "TRITON", "KINETO")
+_MIN_SLEEP_US = 10_000  # half of the sleep that is planted in the timed canary
 
 
 @dataclass(frozen=True)
 class Proof:
+    """The outcome of testing one check on one canary. `problem` is None if it passed."""
+
     check: str
     canary: str
     problem: str | None
 
 
 def _failures(check: str, canary: Canary, now: Measurement, before: Measurement) -> list[Finding]:
+    """Run one check on two measurements, and return its findings of the severity that the canary expects."""
     findings = judge_case(CheckContext(now, before, Rules(), frozenset({check}))).findings
     return [finding for finding in findings if finding.severity == ("warn" if canary.warns else "fail")]
 
 
 def _timing_problem(check: str, clean: Measurement, planted: Measurement) -> str | None:
-    """This tests only that the probe sees a sleep. A verdict would also depend on this machine's noise."""
+    """Return a message if the timing probe missed the planted sleep, and otherwise None.
+
+    The times are compared directly, because the check's verdict would also depend on this machine's noise.
+    """
     slow, fast = planted.timing, clean.timing
     if slow and fast and slow.eager:
         others = fast.subject if check == "latency" else slow.eager
-        if slow.subject.latency_us - others.latency_us > _LEAST_SLEEP_US:
+        if slow.subject.latency_us - others.latency_us > _MIN_SLEEP_US:
             return None
     return "a planted sleep of 20 ms was not seen"
 
 
 def _problem(check: str, canary: Canary, clean: CaseResult, planted: CaseResult) -> str | None:
+    """Return why a check failed its self-test, given the canary's results without and with the fault, or None."""
     for result in (clean, planted):
         for error in (error for error in result.errors if error.check is None):
             return error.message.rstrip(".")
@@ -57,17 +64,28 @@ def _problem(check: str, canary: Canary, clean: CaseResult, planted: CaseResult)
                 return f"{missing.reason}. {missing.fix}".rstrip(". ")
     if not clean.measurement or not planted.measurement:
         findings = (*clean.findings, *planted.findings)
-        return next((" ".join((f.message, *f.details)) for f in findings if f.check == "fallback"), "it did not run")
+        return next(
+            (" ".join((finding.message, *finding.details)) for finding in findings if finding.check == "fallback"),
+            "it did not run",
+        )
     if check in TIMED:
         return _timing_problem(check, clean.measurement, planted.measurement)
-    if quiet := _failures(check, canary, clean.measurement, clean.measurement):
-        return f"it fails correct code: {quiet[0].message}"
-    if not (loud := _failures(check, canary, planted.measurement, clean.measurement)):
+    if false_alarms := _failures(check, canary, clean.measurement, clean.measurement):
+        return f"it fails correct code: {false_alarms[0].message}"
+    if not (detections := _failures(check, canary, planted.measurement, clean.measurement)):
         return "the planted fault was not seen"
-    return "the fault was seen, but not its line" if canary.located and not any(f.location for f in loud) else None
+    return (
+        "the fault was seen, but not its line"
+        if canary.located and not any(finding.location for finding in detections)
+        else None
+    )
 
 
 def prove(runner: Runner, *, quick: bool) -> list[Proof]:
+    """Run the canaries and return their outcomes. If all pass, remember that in the cache.
+
+    If `quick` is set, only the canaries that are marked as quick run.
+    """
     workspace = runner.workspace
     runner = dataclasses.replace(
         runner, workspace=dataclasses.replace(workspace, options=Options()), parallel=workspace.jobs
@@ -104,15 +122,16 @@ def prove(runner: Runner, *, quick: bool) -> list[Proof]:
         for check, canary in trials
     ]
     if not any(proof.problem for proof in proofs):
-        workspace.cache.mark("proven", *_stamp(runner))
+        workspace.cache.mark("proven", *_cache_key(runner))
     return proofs
 
 
-def _stamp(runner: Runner) -> tuple[object, ...]:
-    """All that a passed self-test holds for."""
-    settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+def _cache_key(runner: Runner) -> tuple[object, ...]:
+    """Return the cache key of a passed self-test: the software versions, the device type and torch's settings."""
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTING_PREFIXES))
     return VERSION, runner.environment.software(), runner.machine.device.partition(":")[0], settings
 
 
 def proven(runner: Runner) -> bool:
-    return runner.workspace.cache.has("proven", *_stamp(runner))
+    """Whether the self-test has already passed with this software, device type and settings."""
+    return runner.workspace.cache.has("proven", *_cache_key(runner))

@@ -1,4 +1,4 @@
-"""Looking without measuring a project: its cases, and the health of the machine."""
+"""Lists a project's cases and tests the machine, for `list` and `doctor`. Measures none of the project's cases."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ from compile_gate.schema.results import Failure, Finding
 
 @dataclass(frozen=True)
 class Listed:
+    """One case as `compile-gate list` shows it. `skipped` is the reason why it would not run here, if any."""
+
     spec: CaseSpec
     rules: Rules
     has_baseline: bool
@@ -28,6 +30,8 @@ class Listed:
 
 @dataclass(frozen=True)
 class Listing:
+    """The output of `compile-gate list`: the selected cases, and any problems in discovering them."""
+
     runner: str
     cases: list[Listed]
     errors: tuple[Failure, ...]
@@ -46,13 +50,14 @@ def list_cases(project: Project, options: Options) -> Listing:
     rules = project.config.rules_for(list(catalogue.cases), runner)
     specs = (catalogue.cases[case_id] for case_id in catalogue.mine)
     cases = [
-        Listed(s, rules[s.id], store.path(runner, s.id).exists(), elsewhere(s, machine) or unmet(s)) for s in specs
+        Listed(spec, rules[spec.id], store.path(runner, spec.id).exists(), elsewhere(spec, machine) or unmet(spec))
+        for spec in specs
     ]
     return Listing(runner, cases, catalogue.errors, catalogue.findings)
 
 
 def examine(project: Project, options: Options) -> Iterator[tuple[str, str | None]]:
-    """Each thing that was tested, and what is wrong with it, if anything."""
+    """Test the device, the toolchain and the probes. Yield a label for each test, and its problem or None."""
     try:
         with open_workspace(project, options) as workspace:
             machine = device.inspect(workspace.launcher, options.device, toolchain=True)

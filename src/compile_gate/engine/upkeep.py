@@ -1,4 +1,4 @@
-"""What a run says about the project as a whole: a lost GPU, orphaned baselines, and rules that bind nothing."""
+"""Finds problems of the project as a whole: a missing GPU, orphaned baselines, and rules that apply to nothing."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +14,10 @@ from compile_gate.verdict import unused_rules
 
 
 def notes_on_gpus(runner: Runner, store: Store) -> list[str]:
-    """Raises if `--device auto` chose the CPU on a machine that should have a GPU."""
+    """Return a note if `--device auto` chose the CPU, which leaves existing GPU baselines unchecked.
+
+    Raises `GateError` instead if this machine should have a GPU.
+    """
     if runner.workspace.options.device != "auto" or runner.machine.device != "cpu":
         return []
     for_gpus = any(file.startswith("cuda") for file in store.files())
@@ -27,6 +30,7 @@ def notes_on_gpus(runner: Runner, store: Store) -> list[str]:
 
 
 def orphans(store: Store, runner: str, catalogue: Catalogue) -> list[str]:
+    """Return the runner's baseline files that belong to no case."""
     owned = {relative_path(runner, case_id).as_posix() for case_id in catalogue.cases}
     return [file for file in store.files(runner) if file not in owned]
 
@@ -40,7 +44,10 @@ def warn_of_orphans(files: Sequence[str]) -> list[Finding]:
 
 
 def unbound_rules(runner: Runner, store: Store, catalogue: Catalogue, done: Mapping[str, CaseResult]) -> list[Failure]:
-    """Cases that this run did not measure, as in a shard, are known through their baselines."""
+    """Return an error for each rule about a custom metric or a timed stage that no case declares.
+
+    For a case that this run did not measure, such as one in another shard, its baseline shows what it declares.
+    """
     project, options = runner.workspace.project, runner.workspace.options
     tables = (project.config.rules, *project.config.overrides)
     if not any(rules.custom.metrics or rules.latency.max_stage for rules in tables):

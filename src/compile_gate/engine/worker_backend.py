@@ -1,4 +1,4 @@
-"""Running the builds of one case in workers, in turn with the other cases and runs on the device."""
+"""Runs the builds of one case in worker processes, sharing the device with other cases and other runs."""
 
 import dataclasses
 import shutil
@@ -34,13 +34,15 @@ _MAX_COMPILE_THREADS = 8
 
 
 def _built_alike(ours: CaseSpec, theirs: CaseSpec) -> bool:
+    """Whether two versions of a case agree on `eager_only`, `ranks` and `simulate`."""
     return (ours.eager_only, ours.ranks, ours.simulate) == (theirs.eager_only, theirs.ranks, theirs.simulate)
 
 
 class WorkerBackend:
-    """The `Host` of the commands. `logs` keeps the end of what each variant's workers printed.
+    """The `BuildBackend` that the command line uses, which runs each build in its own worker processes.
 
-    With `traced`, the subject's first build leaves torch's traces in `trace_dir`, in case it fails.
+    `logs` keeps the end of what each variant's workers printed. If `traced` is set, the first build of the gated
+    variant writes torch's traces to `trace_dir`, in case it fails.
     """
 
     def __init__(
@@ -68,10 +70,11 @@ class WorkerBackend:
 
     @property
     def waited_s(self) -> float:
+        """Return the seconds spent so far waiting for the device lock and for memory."""
         return self._turns.waited_s + self._waited_for_room_s
 
     def activity(self) -> str:
-        """What the case is doing, for a line of progress."""
+        """Return a progress line that says what the case is doing."""
         if self._waits_for_room:
             doing = f"waiting for memory, which {listed(self._runner.admission.others(self._spec.id)[:3])} may take"
         elif self._turns.waiting:
@@ -81,6 +84,7 @@ class WorkerBackend:
         return f"{self._spec.id}: {doing or 'starting or stopping its builds'}"
 
     def has_base(self) -> bool:
+        """Whether the base revision has a comparable version of the case. If so, remember how to load it."""
         found = self._base.find(self._ids_in_base, self._spec.suite_file) if self._base else None
         if found and _built_alike(found[1], self._spec):
             self._loads[Revision.BASE], self._ids[Revision.BASE] = found[0], found[1].id
@@ -88,19 +92,27 @@ class WorkerBackend:
 
     @property
     def _has_ranks_on_gpus(self) -> bool:
-        """They cannot take turns with autotuners, for one might wait for a collective that another is kept from."""
+        """Whether the case runs several processes on GPUs.
+
+        Such ranks cannot share the GPU lock with autotuners: one rank might wait in a collective while another is
+        blocked on the lock.
+        """
         return self._spec.processes > 1 and self._runner.machine.device != "cpu"
 
     def admit(self, need: Need) -> None:
+        """Wait until the device has enough memory for the case."""
         need = dataclasses.replace(need, alone=need.alone or self._has_ranks_on_gpus)
         began, self._alone, self._waits_for_room = time.monotonic(), need.alone, True
         self._runner.admission.enter(self._spec.id, need)
         self._waited_for_room_s, self._waits_for_room = self._waited_for_room_s + time.monotonic() - began, False
 
     def working(self) -> AbstractContextManager[None]:
+        """Return the lock to hold during any work that would disturb another case's timing."""
         return self._turns.working()
 
     def in_background(self, work: Callable[[], protocol.Built]) -> Future[protocol.Built]:
+        """Run `work` in a thread. No timing can take place on the device until it ends."""
+
         def in_its_turn() -> protocol.Built:
             try:
                 return work()
@@ -121,6 +133,7 @@ class WorkerBackend:
         return worker
 
     def start(self, variant: Variant) -> BuildGroup:
+        """Start fresh workers for one build, one for each rank."""
         if (count := self._spec.processes) == 1:
             return BuildGroup([self._worker(variant, variant.label)], self.timeout_s)
         workers = in_parallel(lambda rank: self._worker(variant, f"{variant.label}, rank {rank}"), range(count), count)
@@ -128,7 +141,8 @@ class WorkerBackend:
         return RankGroup(workers, self.timeout_s, hang_s, root)
 
     def _compile_threads(self) -> int:
-        # On CUDA a pool of compile processes takes seconds to start, which only an empty cache repays.
+        """Return how many compile threads Inductor may use in one worker."""
+        # On CUDA a pool of compile processes takes seconds to start, which pays off only when the cache is empty.
         warm = not self._workspace.options.cold and self._workspace.cache.has("compiled/seen", *self._cache_key)
         if self._runner.machine.device != "cpu" and (warm or self._compiled_before):
             return 1
@@ -139,6 +153,11 @@ class WorkerBackend:
         return self._folder / f"cache-{revision.name}"
 
     def request(self, order: BuildRequest) -> protocol.Prepare:
+        """Return the message that tells a worker to prepare a build.
+
+        Under `--cold`, the base revision first gets the change's autotuning results, so that both choose the same
+        kernels.
+        """
         variant, cold = order.build.variant, self._workspace.options.cold
         backend, ranks = self._process_group, self._spec.ranks
         if traced := order.build == self._traced:
@@ -164,6 +183,10 @@ class WorkerBackend:
         )
 
     def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
+        """Record what a finished build read and how much memory it took, and return `built`.
+
+        A build of the base revision gets its `doubt` filled in instead: why it may not have run the base's own code.
+        """
         if self._base and built.inputs and variant.revision is Revision.BASE:
             return dataclasses.replace(built, doubt=self._base.doubt(built.inputs))
         if built.inputs:
@@ -177,14 +200,17 @@ class WorkerBackend:
         return built
 
     def quiet(self) -> AbstractContextManager[None]:
+        """Return the lock that keeps all other work off the device while it is held."""
         return self._turns.timing()
 
     def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
+        """Take one timing sample while no other work runs on the device."""
         with self.quiet():
             watch = Interference(self._runner.machine, self._workspace.launcher.pids(), self._gpus)
             return take_sample(timers, tolerance, watch)
 
     def stop(self) -> None:
+        """End all workers, even those still building, keep their logs, and release the case's reserved memory."""
         if not all(future.done() for future in self._building):
             self._stopping = True
             for worker in list(self._workers):
@@ -202,6 +228,7 @@ class WorkerBackend:
             self._runner.admission.leave(self._spec.id)
 
     def close(self) -> None:
+        """Remember the case's memory use for later runs, stop its workers, and remove its scratch folder."""
         if self.footprint_bytes:
             self._runner.note_footprint(self._spec.id, self.footprint_bytes)
         try:

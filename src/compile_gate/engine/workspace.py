@@ -1,4 +1,4 @@
-"""What a run holds from its start to its end: a scratch folder, the caches and the launcher."""
+"""Opens and cleans up the resources of a run: a scratch folder, the caches and the worker launcher."""
 
 import shutil
 import signal
@@ -24,6 +24,8 @@ _MAX_JOBS = 8
 
 @dataclass(frozen=True)
 class Workspace:
+    """The settings and resources that a whole run shares. Setting `stop` cancels the run."""
+
     project: Project
     options: Options
     scratch: Path
@@ -32,15 +34,21 @@ class Workspace:
     stop: threading.Event
     jobs: int  # how many cases may compile at once
     heartbeat: Heartbeat
-    began_ns: int  # by the clock that stamps files
+    began_ns: int  # when the run began, by the file system's clock, so that it can be compared with mtimes
 
 
 @contextmanager
 def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
+    """Set `stop` on SIGINT, SIGTERM or SIGHUP, until the block ends.
+
+    An ignored SIGHUP, as under `nohup`, stays ignored. Outside the main thread this does nothing.
+    """
     numbers: tuple[int, ...] = (
         (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
     )
-    numbers = tuple(each for each in numbers if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN)
+    numbers = tuple(
+        number for number in numbers if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
+    )
     before = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
     try:
         yield

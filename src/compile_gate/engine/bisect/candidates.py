@@ -1,4 +1,4 @@
-"""Which commit of a bisection to try next, and what one trial says of its commit."""
+"""Chooses the next commit of a bisection, and classifies a commit from its results."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -9,47 +9,60 @@ Standing = Literal["good", "bad", "unsure", "cannot run"]
 
 
 def worse_checks(result: CaseResult) -> set[str]:
-    return {each.check for each in result.findings if each.severity == "fail" and not each.caused_by}
+    """Return the checks that failed, leaving out failures that another failure caused."""
+    return {finding.check for finding in result.findings if finding.severity == "fail" and not finding.caused_by}
 
 
 def standing(results: Sequence[CaseResult | None], wanted: frozenset[str]) -> Standing:
-    """A commit is good only if the `wanted` checks were judged beside GOOD. None is a case that could not be tried."""
-    compared = [each for each in results if each and (each.reference or not each.measurement)]
+    """Classify a commit from the results of its cases, in which None is a case that could not be run.
+
+    A commit is good only if every `wanted` check was measured and compared with the GOOD commit.
+    """
+    compared = [result for result in results if result and (result.reference or not result.measurement)]
     if any(map(worse_checks, compared)):
         return "bad"
     for result in results:
         if result not in compared or not result or result.errors or not result.measurement:
             return "cannot run"
-        if any(each.check in wanted and each.status == "not_measured" for each in result.checks):
+        if any(
+            check_status.check in wanted and check_status.status == "not_measured" for check_status in result.checks
+        ):
             return "cannot run"
-    figures = (figure for each in compared for figure in each.figures)
+    figures = (figure for result in compared for figure in result.figures)
     return "unsure" if any(figure.status == "inconclusive" for figure in figures) else "good"
 
 
 class Candidates:
-    """The commits that may be the first bad one. `parents` has each commit after its own parents."""
+    """The commits that may still be the first bad one.
+
+    `parents` maps each commit to its parents. It must list parents before their children, and end with the BAD commit.
+    """
 
     def __init__(self, parents: Mapping[str, Sequence[str]]) -> None:
         self._bits = {commit: 1 << number for number, commit in enumerate(parents)}
-        self._ancestry: dict[str, int] = {}  # each commit and all that come before it, as bits
-        for commit, above in parents.items():
+        self._ancestry: dict[str, int] = {}  # for each commit, a bit mask of itself and its ancestors
+        for commit, commit_parents in parents.items():
             self._ancestry[commit] = self._bits[commit]
-            for parent in above:
+            for parent in commit_parents:
                 self._ancestry[commit] |= self._ancestry.get(parent, 0)
         self.earliest_bad = list(parents)[-1]
         self._left, self._skipped = self._ancestry[self.earliest_bad], set[str]()
 
     @property
     def left(self) -> list[str]:
+        """Return the remaining candidates, oldest first."""
         return [commit for commit, bit in self._bits.items() if bit & self._left]
 
     def next(self) -> str | None:
-        """The commit that comes nearest to halving the suspects."""
-        untried = (each for each in self.left if each != self.earliest_bad and each not in self._skipped)
+        """Return the untried commit that comes closest to halving the candidates, or None if there is none."""
+        untried = (commit for commit in self.left if commit != self.earliest_bad and commit not in self._skipped)
         half = self._left.bit_count() / 2
-        return min(untried, key=lambda each: abs((self._ancestry[each] & self._left).bit_count() - half), default=None)
+        return min(
+            untried, key=lambda commit: abs((self._ancestry[commit] & self._left).bit_count() - half), default=None
+        )
 
     def learn(self, commit: str, found: Standing) -> None:
+        """Narrow the candidates by one commit's outcome. A commit that is neither good nor bad is skipped."""
         if found == "good":
             self._left &= ~self._ancestry[commit]
         elif found == "bad":

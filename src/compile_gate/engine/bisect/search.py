@@ -1,4 +1,4 @@
-"""`bisect`: each commit is laid out beside the working tree, and measured together with GOOD."""
+"""Runs `compile-gate bisect`: checks out each commit outside the working tree, and compares it with the GOOD commit."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,18 +25,24 @@ from compile_gate.schema.results import CaseResult
 from compile_gate.text.wording import listed, plural, quote, suggest
 
 _MAX_LISTED = 20
-_EFFORTS = (1, 3)  # times the rule's processes: a commit that is in doubt is tried again with more
+# Multipliers of the latency rule's `processes` and `time_budget`. An inconclusive commit is retried with the next one.
+_EFFORTS = (1, 3)
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of a bisection: the lines to print, and whether the first bad commit was found."""
+
     lines: list[str]
     found: bool = False
-    context: Sequence[CaseResult] = ()  # of the earliest commit that is known to be bad
+    context: Sequence[CaseResult] = ()  # the failed cases of the earliest commit that is known to be bad
 
 
-def _strict(rules: Rules, effort: int) -> Rules:
-    """What only warns is still worse. An inconclusive time is not."""
+def _strict_rules(rules: Rules, effort: int) -> Rules:
+    """Return the rules with every active check set to fail, and the timing effort multiplied by `effort`.
+
+    A regression that would normally only warn still makes a commit bad. An inconclusive time does not.
+    """
     changed = {check: rules.of(check).model_copy(update={"severity": "fail"}) for check in rules.active()}
     latency = {"processes": rules.latency.processes * effort, "time_budget": rules.latency.time_budget * effort}
     changed["latency"] = changed.get("latency", rules.latency).model_copy(update=latency | {"inconclusive": "warn"})
@@ -44,6 +50,8 @@ def _strict(rules: Rules, effort: int) -> Rules:
 
 
 class _Bisection:
+    """One search for the first bad commit between GOOD and BAD."""
+
     def __init__(self, workspace: Workspace, good: Commit, parents: dict[str, list[str]], progress: Progress) -> None:
         self._workspace, self._parents, self._progress = workspace, parents, progress
         self._runner = Runner.of(workspace, device.inspect(workspace.launcher, workspace.options.device), 1)
@@ -62,19 +70,24 @@ class _Bisection:
         return f"{commit[:12]} {self._repository.text('log', '-1', '--format=%s', commit)}"
 
     def _select(self, bad: BaseRevision) -> None:
+        """Choose the cases of the BAD commit that match `-k`, and look up their rules."""
         cases: dict[str, CaseSpec] = {}
         for file in bad.suites():
-            with suppress(WorkerError):  # if the case is in this suite, the error below says that it is not found
+            with suppress(WorkerError):  # if no other suite has a matching case, the error below reports that
                 cases |= bad.cases_in(file)
         patterns = self._workspace.options.patterns or ("*",)
-        self._cases = [cases[each] for each in dict.fromkeys(i for p in patterns for i in pick(p, list(cases)))]
+        self._cases = [
+            cases[case_id]
+            for case_id in dict.fromkeys(matched for pattern in patterns for matched in pick(pattern, list(cases)))
+        ]
         if not self._cases:
             problem = "matches no case that BAD can import"
             raise UsageError(f"-k {', '.join(patterns)}: {problem}.{suggest(patterns[0], list(cases))}")
         self._rules = self._workspace.project.config.rules_for(list(cases), self._runner.key)
 
     def _measure(self, commit: str, case: CaseSpec, effort: int) -> CaseResult | None:
-        revision, runner, rules = self._revision(commit), self._runner, _strict(self._rules[case.id], effort)
+        """Run one case at a commit and compare it with GOOD. Return None if there is no trustworthy result."""
+        revision, runner, rules = self._revision(commit), self._runner, _strict_rules(self._rules[case.id], effort)
         try:
             if not (found := revision.find([case.id], case.suite_file)):
                 return None
@@ -94,33 +107,41 @@ class _Bisection:
             result, inputs = run_in_workers(runner, case_config, found[0], self._revision(self._good))
         except (WorkerError, UsageError):
             return None
-        return None if inputs and revision.doubt(inputs) else result  # it may have run the working tree's build
+        # Discard the result if the commit may have run code that was built from the working tree.
+        return None if inputs and revision.doubt(inputs) else result
 
     def _try(self, commit: str, efforts: Sequence[int] = _EFFORTS) -> Standing:
+        """Run the cases at a commit and classify it, retrying with more effort while its times are inconclusive."""
         for effort in efforts:
             results = [self._measure(commit, case, effort) for case in self._cases]
-            self._results[commit] = [each for each in results if each and candidates.worse_checks(each)]
+            self._results[commit] = [result for result in results if result and candidates.worse_checks(result)]
             if (found := candidates.standing(results, self._wanted)) != "unsure":
                 break
         self._progress.say(f"{found}: {self._title(commit)}")
         return found
 
     def _keep_to_what_is_worse(self, results: list[CaseResult]) -> None:
-        """Time is costly to judge, and is left out unless nothing else explains it."""
-        self._cases = [case for case in self._cases if case.id in {each.id for each in results}]
+        """Limit the search to the cases that failed at BAD, and note which checks failed.
+
+        Timing is expensive, so the timed checks are dropped unless one of them is among those failures.
+        """
+        self._cases = [case for case in self._cases if case.id in {result.id for result in results}]
         self._wanted = frozenset().union(*map(candidates.worse_checks, results))
         self._checks = self._checks if self._wanted & TIMED else self._checks - TIMED
 
     def cannot_tell(self, reason: str) -> Outcome:
+        """Return the outcome of a search that ended without an answer, with the commits that remain."""
         left = self.suspects.left
         lines = [f"Cannot tell: {reason}.", f"{plural(len(left), 'commit')} left:"]
         lines += [*map(self._title, left[-_MAX_LISTED:]), f"{self._last_good(left[0])}..{left[-1]}"]
         return Outcome(lines, context=self._results.get(self.suspects.earliest_bad, ()))
 
     def _last_good(self, first: str) -> str:
-        return next((each for each in self._parents[first] if each in self._parents), self._good)
+        """Return the commit's first parent within the searched range, or else GOOD."""
+        return next((parent for parent in self._parents[first] if parent in self._parents), self._good)
 
     def run(self) -> Outcome:
+        """Confirm that BAD is bad and GOOD is good, then bisect between them."""
         bad = self.suspects.earliest_bad
         self._select(self._revision(bad))
         if (found := self._try(bad)) != "bad":
@@ -134,7 +155,7 @@ class _Bisection:
         if len(self.suspects.left) > 1:
             return self.cannot_tell("the others cannot run, or their times stay in doubt")
         first = self.suspects.earliest_bad
-        # One lucky reading would have sent the search the wrong way, so the two commits that decide are timed again.
+        # One noisy timing could have misled the search, so time the first bad commit and its parent again.
         if self._wanted & TIMED and (self._try(self._last_good(first)), self._try(first)) != ("good", "bad"):
             self.suspects = Candidates(self._parents)
             return self.cannot_tell(f"the times of {first[:12]} and its parent did not repeat")
@@ -146,7 +167,10 @@ class _Bisection:
 
 
 def search(project: Project, options: Options, good_ref: str, bad_ref: str, progress: Progress) -> Outcome:
-    """Only descendants of GOOD are tried. What an older branch brought in is put down to its merge."""
+    """Find the first commit between `good_ref` and `bad_ref` that is worse than `good_ref`.
+
+    Only descendants of GOOD are tried, so a regression from a branch that forked earlier is blamed on its merge commit.
+    """
     good, bad = (Commit.find(project.root, ref) for ref in (good_ref, bad_ref))
     words = ("rev-list", "--parents", "--ancestry-path", "--topo-order", "--reverse", f"{good.commit}..{bad.commit}")
     parents = {line.split()[0]: line.split()[1:] for line in good.repository.text(*words).splitlines()}

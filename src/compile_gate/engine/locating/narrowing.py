@@ -1,13 +1,16 @@
-"""Narrowing a fault down to the smallest run of lines that still shows it. Every step is confirmed by a trial."""
+"""Narrows a fault down to the smallest range of lines that still shows it. Every step is confirmed by a trial."""
 
 from collections.abc import Callable, Iterator
 
 Span = tuple[int, int]  # the first line, and the one after the last
-Shows = Callable[[Span], bool]
+Shows = Callable[[Span], bool]  # runs a span, and returns whether the fault appears
 
 
 def _halves(span: Span, from_the_end: bool) -> list[Span]:
-    """The third straddles the cut, which may have parted two lines that go wrong only together."""
+    """Return the two halves of a span and, if it has more than three lines, its middle half.
+
+    The middle half covers the cut, which may have separated two lines that go wrong only together.
+    """
     first, end = span
     middle, quarter = (first + end) // 2, (end - first + 2) // 4
     halves = [(first, middle), (middle, end)][:: -1 if from_the_end else 1]
@@ -15,6 +18,7 @@ def _halves(span: Span, from_the_end: bool) -> list[Span]:
 
 
 def _trimmed(span: Span, shows: Shows) -> Iterator[Span]:
+    """Yield ever shorter spans that still show the fault, by cutting lines off the start and then off the end."""
     for direction in (1, -1):
         cut = (span[1] - span[0]) // 2
         while cut:
@@ -26,7 +30,11 @@ def _trimmed(span: Span, shows: Shows) -> Iterator[Span]:
 
 
 def narrowed(lines: int, shows: Shows, *, from_the_end: bool, likely: bool) -> Iterator[Span]:
-    """Ever smaller spans that show the fault, or none. If it is `likely` to be here, the whole is not tried first."""
+    """Yield ever smaller spans that show the fault, or nothing if these lines do not show it.
+
+    If the fault is `likely` to be here, the halves are tried before the whole range. `from_the_end` tries the later
+    half first.
+    """
     span = (0, lines)
     is_confirmed = not likely or lines == 1
     if not lines or (is_confirmed and not shows(span)):

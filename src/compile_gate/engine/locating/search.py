@@ -1,4 +1,4 @@
-"""Tracing a case's wrong value to its line and its stage, in two fresh workers and within a bounded time."""
+"""Traces a case's wrong value to its line and compiler stage, using two fresh builds and within a time limit."""
 
 import dataclasses
 import functools
@@ -20,12 +20,16 @@ from compile_gate.schema.values import Place
 from compile_gate.schema.variants import COMPILED, EAGER, Variant
 
 SCRIPT = "wrong_value.py"
-_COPIES = 4  # of a build's memory: its own, a graph's inputs, and two runs of a region
-_STAGES: dict[str, Stage] = {"aot_eager": "AOTAutograd", "inductor": "Inductor"}
+# The search needs this many times a build's memory: for the build, a graph's inputs, and two runs of a region.
+_MEMORY_FACTOR = 4
+_STAGE_BY_BACKEND: dict[str, Stage] = {"aot_eager": "AOTAutograd", "inductor": "Inductor"}
 
 
 class _Search:
-    """`origin` is always the best that has been confirmed, also when a request fails or the time runs out."""
+    """One search for the origin of a wrong value.
+
+    `origin` always holds the narrowest origin confirmed so far, even if a request fails or the time runs out.
+    """
 
     def __init__(self, host: WorkerBackend, rank: int, place: Place, coarsest_dtype: str, seconds: float) -> None:
         self._rank = rank
@@ -36,23 +40,34 @@ class _Search:
 
     @property
     def seconds_left(self) -> float:
+        """Return the time left for the search. Waiting for memory or for the device does not count."""
         return self._seconds - (time.monotonic() - self._host.waited_s - self._began)
 
     def _ask(self, request: protocol.Request, reply: Any) -> list[Any]:
-        """Every rank does the same, so that its collectives meet those of the rank that is traced."""
+        """Send a request to every rank, and return their replies.
+
+        All ranks must do the same work, so that their collectives match those of the rank being traced.
+        """
         with self._host.working():
             self._group.timeout_s = max(self.seconds_left, 0.0)
             return self._group.ask(request, reply, "tracing the wrong value")
 
     def _follow(self, variant: Variant) -> protocol.Followed:
+        """Build a variant in fresh workers, have it follow the wrong value, and return the traced rank's reply.
+
+        If that rank's origin has no source lines, the value came from elsewhere, and the reply of the first rank that
+        does have some is returned.
+        """
         self._group = self._host.start(variant)
         request = self._host.request(BuildRequest(build=Build(variant=variant, sample=1)))
         self._ask(dataclasses.replace(request, investigating=True), None)
         follow = protocol.Follow(place=self._place, coarsest_dtype=self._dtype)
         followed: list[protocol.Followed] = self._ask(follow, protocol.Followed)
-        ours = followed[self._rank]
-        came_from_elsewhere = ours.origin and not ours.origin.sources
-        return next((each for each in followed if came_from_elsewhere and each.origin and each.origin.sources), ours)
+        traced_reply = followed[self._rank]
+        came_from_elsewhere = traced_reply.origin and not traced_reply.origin.sources
+        return next(
+            (reply for reply in followed if came_from_elsewhere and reply.origin and reply.origin.sources), traced_reply
+        )
 
     def _request(self, execution: int, without_inductor: bool, span: narrowing.Span) -> protocol.TryRegion:
         return protocol.TryRegion(
@@ -65,7 +80,7 @@ class _Search:
         )
 
     def _try(self, request: protocol.TryRegion) -> protocol.RegionTried:
-        """A region that cannot stand alone shows nothing."""
+        """Run one region of a graph by itself. A region that cannot run alone counts as showing no fault."""
         try:
             tried: protocol.RegionTried = self._ask(request, protocol.RegionTried)[self._rank]
         except WorkerError as error:
@@ -75,6 +90,10 @@ class _Search:
         return tried
 
     def _narrow(self, execution: int, lines: int, without_inductor: bool, likely: bool) -> protocol.TryRegion | None:
+        """Narrow the fault within one graph execution, updating `origin` at each step.
+
+        Returns the request for the smallest region that shows the fault, or None if no region does.
+        """
         request, last = functools.partial(self._request, execution, without_inductor), None
 
         def shows(span: narrowing.Span) -> bool:
@@ -83,13 +102,16 @@ class _Search:
 
         for span in narrowing.narrowed(lines, shows, from_the_end=self._place.check == "gradients", likely=likely):
             tried = self._tried(last := request(span))
-            stage = _STAGES.get(tried.backend, "the backend")
+            stage = _STAGE_BY_BACKEND.get(tried.backend, "the backend")
             self.origin = Origin(stage=stage, sources=tried.sources, backward=last.backward)
         return last
 
     def run(self, footprint_bytes: int | None, script: Path) -> None:
-        """The cheapest stage is tried first: tracing, then AOTAutograd, then the case's own backend."""
-        need = Need(size_bytes=footprint_bytes and footprint_bytes * _COPIES)
+        """Search for the origin, and try to write a script that reproduces the fault.
+
+        The cheapest stage is tried first: Dynamo's tracing, then AOTAutograd, then the case's own backend.
+        """
+        need = Need(size_bytes=footprint_bytes and footprint_bytes * _MEMORY_FACTOR)
         self._host.admit(need)
         self._follow(EAGER)
         self._host.stop()
@@ -111,7 +133,10 @@ class _Search:
 def located(
     host: WorkerBackend, case_config: CaseConfig, result: CaseResult, seconds: float, folder: Path
 ) -> CaseResult:
-    """The result, with the origin of its wrong value if it has one. Nothing that happens here changes the verdict."""
+    """Return the result with the origin of its wrong value, if it has one. The verdict never changes.
+
+    The search takes at most `seconds`, and writes its reproduction script into `folder`.
+    """
     if (
         not seconds
         or case_config.subject == EAGER

@@ -1,4 +1,4 @@
-"""Which cases were renamed, moved or deleted, so that none of that hides a regression."""
+"""Finds the cases that were renamed, moved or deleted, so that such a change cannot hide a regression."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -28,14 +28,20 @@ _NOT_READ_BY_SUITES = (".md", ".rst")
 
 @dataclass(frozen=True)
 class RenameLookup:
-    former_ids: dict[str, str]  # by the present ids
-    moved: dict[tuple[str, str], Baseline]  # those that the change has moved already, by runner and former id
-    deleted: list[str]  # cases of the base revision
+    """The renamed and deleted cases of a run, with notes about them for the report."""
+
+    former_ids: dict[str, str]  # each renamed case's former id, by its current id
+    moved: dict[tuple[str, str], Baseline]  # baselines that the change has already moved, by runner and former id
+    deleted: list[str]  # the ids of the base revision's cases that no longer exist
     notes: list[str]
 
 
 def _may_have_deleted_cases(base: BaseRevision, has_baselines: bool) -> bool:
-    """Listing the base's cases means importing its suites. Baselines show a grid that another file has shrunk."""
+    """Whether the changed files could have removed a case, so that the base's suites are worth importing.
+
+    If there are baselines, only changes to suites and the config count: when another file shrinks a parameter grid, the
+    orphaned baselines show it.
+    """
     changed = [path for path in base.changed_files if path.suffix not in _NOT_READ_BY_SUITES]
     if not has_baselines:
         return bool(changed)
@@ -45,7 +51,10 @@ def _may_have_deleted_cases(base: BaseRevision, has_baselines: bool) -> bool:
 def _cases_of_the_base(
     base: BaseRevision, workspace: Workspace, catalogue: Catalogue, has_baselines: bool
 ) -> tuple[dict[str, CaseSpec], list[str]]:
-    """Its cases, if they may be others than the working tree's; and a note for each suite that cannot be listed."""
+    """Return the base revision's cases, and a note for each suite that cannot be listed.
+
+    No cases are returned unless the run covers the whole project and the change may have deleted some.
+    """
     cases: dict[str, CaseSpec] = {}
     problems = []
     if catalogue.whole and _may_have_deleted_cases(base, has_baselines and not workspace.options.against):
@@ -61,7 +70,7 @@ def _cases_of_the_base(
 
 
 def _moved_baselines(base: BaseRevision, store: Store) -> dict[tuple[str, str], Baseline]:
-    """The baselines that the change has under a new id, by their runner and their old id."""
+    """Return the baselines that the change has moved to a new id, by their runner and their old id."""
     gone = [old for path, data in base.baseline_files.items() if not path.exists() and (old := readable_baseline(data))]
     moved = {}
     for runner in {old.runner for old in gone}:
@@ -69,14 +78,17 @@ def _moved_baselines(base: BaseRevision, store: Store) -> dict[tuple[str, str], 
         added = (
             readable_baseline(path.read_bytes()) for path in paths if path.is_file() and path not in base.baseline_files
         )
-        new = {each.id: each for each in added if each}
+        new = {baseline.id: baseline for baseline in added if baseline}
         for new_id, old_id in matching.match(new, {old.id: old for old in gone if old.runner == runner}).items():
             moved[runner, old_id] = new[new_id]
     return moved
 
 
-def _identity(runner: Runner, spec: CaseSpec, load: Load) -> BaselineData | None:
-    """The calls and the numbers of a case, from its eager build alone."""
+def _measure_identity(runner: Runner, spec: CaseSpec, load: Load) -> BaselineData | None:
+    """Return the data by which a case is recognized: its calls and outputs, measured in eager mode only.
+
+    A script is not run, and is recognized by its definition alone.
+    """
     if spec.command:
         return BaselineData(environment=runner.environment, definition=spec.definition(None))
     case_config = CaseConfig(
@@ -88,20 +100,24 @@ def _identity(runner: Runner, spec: CaseSpec, load: Load) -> BaselineData | None
         room=runner.room,
         gpus=len(runner.machine.gpus),
     )
-    with suppress(UsageError):  # the case's own run reports that
+    with suppress(UsageError):  # the case's real run will report the error
         return run_in_workers(runner, case_config, load)[0].measurement
     return None
 
 
-def _identities(runner: Runner, cases: list[tuple[CaseSpec, Load]]) -> dict[str, BaselineData]:
-    found = in_parallel(lambda case: _identity(runner, *case), cases, runner.parallel)
-    return {spec.id: facts for (spec, _), facts in zip(cases, found, strict=True) if facts}
+def _measure_identities(runner: Runner, cases: list[tuple[CaseSpec, Load]]) -> dict[str, BaselineData]:
+    """Measure the identity of each case in parallel, and return those that could be measured by their ids."""
+    found = in_parallel(lambda case: _measure_identity(runner, *case), cases, runner.parallel)
+    return {spec.id: identity for (spec, _), identity in zip(cases, found, strict=True) if identity}
 
 
 def trace(
     runner: Runner, catalogue: Catalogue, store: Store, orphans: Sequence[str], base: BaseRevision | None
 ) -> RenameLookup:
-    """`orphans` are the baseline files that have no case. Nothing is built unless a case has come and another gone."""
+    """Match the cases that have no baseline with those that disappeared, and return the renames and deletions.
+
+    `orphans` are the baseline files that have no case. Nothing is built unless one case is new and another is gone.
+    """
     in_base: dict[str, CaseSpec] = {}
     notes: list[str] = []
     moved = _moved_baselines(base, store) if base else {}
@@ -109,14 +125,16 @@ def trace(
         in_base, notes = _cases_of_the_base(base, runner.workspace, catalogue, bool(store.files(runner.key)))
     former_ids = {new.id: old_id for (key, old_id), new in moved.items() if key == runner.key}
     readable = (readable_baseline((store.folder / file).read_bytes()) for file in orphans)
-    stored: dict[str, BaselineData] = {each.id: each for each in readable if each}
+    stored: dict[str, BaselineData] = {baseline.id: baseline for baseline in readable if baseline}
     gone = [spec for spec in in_base.values() if spec.id not in catalogue.cases and spec.id not in former_ids.values()]
-    without_baseline = (catalogue.cases[each] for each in catalogue.mine if not store.path(runner.key, each).exists())
+    without_baseline = (
+        catalogue.cases[case_id] for case_id in catalogue.mine if not store.path(runner.key, case_id).exists()
+    )
     new = [spec for spec in without_baseline if stored or spec.id not in in_base]
     if new and (stored or gone):
         unknown = (spec for spec in gone if spec.id not in stored)
-        theirs = [(spec, found[0]) for spec in unknown if base and (found := base.find([spec.id], spec.suite_file))]
-        ours = _identities(runner, [(spec, catalogue.loads[spec.suite_file]) for spec in new])
-        former_ids |= matching.match(ours, _identities(runner, theirs) | stored)
+        base_cases = [(spec, found[0]) for spec in unknown if base and (found := base.find([spec.id], spec.suite_file))]
+        new_identities = _measure_identities(runner, [(spec, catalogue.loads[spec.suite_file]) for spec in new])
+        former_ids |= matching.match(new_identities, _measure_identities(runner, base_cases) | stored)
     notes += [f"{quote(new_id)} is {quote(old)} of the base." for new_id, old in former_ids.items() if old in in_base]
     return RenameLookup(former_ids, moved, [spec.id for spec in gone if spec.id not in former_ids.values()], notes)

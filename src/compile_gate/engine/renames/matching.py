@@ -1,4 +1,4 @@
-"""Telling which of the cases that are gone a case with a new id is. Pure."""
+"""Matches cases that have a new id with cases that disappeared. All functions here are pure."""
 
 from collections.abc import Mapping
 from difflib import SequenceMatcher
@@ -7,39 +7,47 @@ from compile_gate.checks.outputs import changed_starts
 from compile_gate.schema.measurement import BaselineData
 
 
-def _parts(case_id: str) -> tuple[str, str]:
-    """The factory's name and its parameters."""
+def _split_id(case_id: str) -> tuple[str, str]:
+    """Return the factory's name and the parameters from a case's id."""
     function, _, params = case_id.partition("/")[2].partition("[")
     return function, params
 
 
 def _definition(facts: BaselineData) -> dict[str, str]:
-    """A library may set the precision only when it compiles, and a new case is known by its eager build."""
+    """Return a case's definition without its matmul precision.
+
+    A library may set the precision only when it compiles, and a new case is measured in eager mode only.
+    """
     return {name: value for name, value in facts.definition.items() if name != "matmul_precision"}
 
 
-def _sizes(facts: BaselineData) -> list[str]:
+def _output_magnitudes(facts: BaselineData) -> list[str]:
+    """Return the root mean square of each output, to three significant digits."""
     return [f"{sketch.rms:.3g}" for sketch in (facts.outputs.sketches if facts.outputs else ())]
 
 
-def _likeness(new_id: str, new: BaselineData, old_id: str, old: BaselineData) -> tuple[float, ...] | None:
-    """Higher is more alike. None unless two of these agree: the name, the calls, and the parameters or the numbers."""
-    same_name, same_params = _parts(new_id) == _parts(old_id), _parts(new_id)[1] == _parts(old_id)[1]
+def _similarity(new_id: str, new: BaselineData, old_id: str, old: BaselineData) -> tuple[float, ...] | None:
+    """Return a sort key that is higher for more similar cases, or None if the two are not the same case.
+
+    At least two of these three must agree: the name with its parameters; the calls; and either the parameters or the
+    starting values (inputs, initial weights and random numbers).
+    """
+    same_name, same_params = _split_id(new_id) == _split_id(old_id), _split_id(new_id)[1] == _split_id(old_id)[1]
     same_calls = _definition(new) == _definition(old)
     same_start = bool(new.outputs and old.outputs and not changed_starts(new.outputs, old.outputs))
     if same_name + same_calls + (same_params or same_start) < 2:
         return None
-    same_results = same_start and _sizes(new) == _sizes(old)
+    same_results = same_start and _output_magnitudes(new) == _output_magnitudes(old)
     return same_name, same_params, same_start, same_results, SequenceMatcher(None, new_id, old_id).ratio()
 
 
 def match(new: Mapping[str, BaselineData], gone: Mapping[str, BaselineData]) -> dict[str, str]:
-    """For each new id that has one, its former id. The likeliest pairs are made first, and no id is in two."""
+    """Return the former id of each new id that has one. The most similar pairs come first, and no id is used twice."""
     pairs = [
         (likeness, new_id, old_id)
-        for new_id, ours in new.items()
-        for old_id, theirs in gone.items()
-        if (likeness := _likeness(new_id, ours, old_id, theirs))
+        for new_id, new_data in new.items()
+        for old_id, old_data in gone.items()
+        if (likeness := _similarity(new_id, new_data, old_id, old_data))
     ]
     former: dict[str, str] = {}
     for _, new_id, old_id in sorted(pairs, reverse=True):

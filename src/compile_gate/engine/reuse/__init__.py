@@ -1,1 +1,1 @@
-"""`check --changed`: using an earlier result again if nothing that went into it has changed."""
+"""Reuses an earlier result if nothing that went into it has changed, for `check --changed`."""

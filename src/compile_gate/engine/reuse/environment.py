@@ -1,4 +1,4 @@
-"""Which variables count for a case that scans the whole environment."""
+"""Decides which environment variables a case depends on if it scans the whole environment."""
 
 import os
 import re
@@ -7,8 +7,8 @@ from pathlib import Path
 from compile_gate.engine.workers.launcher import without_secrets
 from compile_gate.schema.cases import matches
 
-# These only say which job, commit or terminal a run belongs to. They differ from run to run, so that a case which
-# counted them would never be reused. They are from each system's list of the variables that it sets.
+# These variables only identify a run's job, commit or terminal. They differ from run to run, so a case that depended
+# on them would never be reused. The names come from each system's list of the variables that it sets.
 _PER_RUN = (
     *("GITHUB_RUN_*", "GITHUB_SHA", "GITHUB_WORKFLOW_SHA", "GITHUB_WORKFLOW_REF", "GITHUB_REF", "GITHUB_REF_*"),
     *("GITHUB_HEAD_REF", "GITHUB_BASE_REF", "GITHUB_ACTOR", "GITHUB_ACTOR_ID", "GITHUB_TRIGGERING_ACTOR"),
@@ -22,7 +22,8 @@ _PER_RUN = (
     *("HOSTNAME", "OLDPWD", "SHLVL", "_", "PYTEST_CURRENT_TEST"),
 )
 _WORD = re.compile(r"\w{2,}")
-# Such as "GITHUB_" or "CI_". Quoted words in lower case, such as "build", are too common to be taken for one.
+# Matches a quoted part of a variable's name, such as "GITHUB_" or "CI_". A lower-case word must end in an underscore,
+# because plain ones such as "build" are too common.
 _QUOTED_PART = re.compile(r"""["']\^?([A-Z_]{3,}|[a-z_]+_(?=["']))""")
 
 
@@ -31,15 +32,18 @@ def _is_per_run(name: str) -> bool:
 
 
 def lasting_names() -> set[str]:
-    """Return the variables that a worker gets, but for those that differ in every run."""
+    """Return the names of the variables that a worker gets, except those that differ in every run."""
     return {name for name in without_secrets() if not _is_per_run(name)}
 
 
 def picked_by(source: Path) -> set[str]:
-    """Return the per-run variables that a source may pick from a scan: by their name, or by a quoted part of it."""
+    """Return the per-run variables that a source file may pick from a scan of the environment.
+
+    The file counts as picking a variable if it contains the name, or a quoted part of the name.
+    """
     try:
         text = source.read_text(encoding="utf-8", errors="replace")
-    except OSError:  # it was generated, as by `exec`
+    except OSError:  # the code has no file, as when it comes from `exec`
         return set()
     words = set(_WORD.findall(text.upper()))
     parts = {part.upper() for part in _QUOTED_PART.findall(text)}

@@ -1,4 +1,4 @@
-"""The present state of what a case has read, and of all that every case depends on. This imports no torch."""
+"""Hashes the current state of what a case has read, and of what every case depends on. Imports no torch."""
 
 import dataclasses
 import functools
@@ -21,19 +21,20 @@ from compile_gate.engine.workers.device import cores
 from compile_gate.schema.files import adapter
 from compile_gate.schema.inputs import Inputs, is_installed
 
-# Native code reads these, where no hook sees it.
-_NATIVE_VARIABLES = (
+# Native code reads environment variables with these prefixes, and Python's hooks cannot see those reads.
+_NATIVE_VARIABLE_PREFIXES = (
     *("TORCH", "PYTORCH", "TRITON", "ATEN_", "KINETO", "CUDA", "CUBLAS", "CUDNN", "NCCL_", "NVIDIA_"),
     *("OMP_", "GOMP_", "KMP_", "MKL", "DNNL_", "ONEDNN_", "OPENBLAS_", "MALLOC_", "LD_", "PYTHON", "CC", "CXX", "PATH"),
 )
-_OUTLINES = "compiled/outlines"  # parsing a large project takes seconds, so they are kept
-_NOT_FILES = ("/proc/", "/sys/", "/dev/")
-# A checkout gives every file a new time, so files are told by their contents, unless that would take long.
-_HASHED_BYTES = 64 * 2**20
+_OUTLINES = "compiled/outlines"  # parsing a large project takes seconds, so outlines are cached
+_VIRTUAL_FILE_SYSTEMS = ("/proc/", "/sys/", "/dev/")
+# A checkout gives every file a new mtime, so files are compared by their contents. Above this size that is too slow.
+_MAX_HASHED_BYTES = 64 * 2**20
 _QUOTED_NAME = re.compile(rb"""["'](\w+)["']""")
 
 
 def _gpus() -> list[str]:
+    """Return the NVIDIA driver's version and each GPU's UUID, or an empty list if NVML is unavailable."""
     import pynvml
 
     with suppress(pynvml.NVMLError):
@@ -50,23 +51,29 @@ def _entries(folder: str) -> list[str]:
 
 
 class Fingerprints:
-    """Each path is looked at once. `ignored` are the gate's own folders, and `began_ns` is when the run began."""
+    """Fingerprints of files, folders and environment variables. Each file is hashed only once in a run.
+
+    `ignored` are the gate's own folders, and `began_ns` is when the run began.
+    """
 
     def __init__(self, ignored: Sequence[Path], began_ns: int, cache: Cache) -> None:
         self._cache = cache
         self._outlines: dict[str, Outline | None] = {}
-        self._ignored, self._began_ns = (*_NOT_FILES, *(f"{folder}{os.sep}" for folder in ignored)), began_ns
+        self._ignored, self._began_ns = (*_VIRTUAL_FILE_SYSTEMS, *(f"{folder}{os.sep}" for folder in ignored)), began_ns
         self._files: dict[str, tuple[str, frozenset[str]]] = {}
         self._picked: dict[str, set[str]] = {}
 
     def _look_at(self, path: str) -> tuple[str, frozenset[str]]:
-        """Its state, and the names of the variables that it mentions if it is a source of the user's."""
+        """Return a file's fingerprint and, for the user's Python source, the environment variables that it quotes.
+
+        Installed and very large files are identified by their size and mtime, and others by a hash of their contents.
+        """
         try:
-            facts = os.stat(path)  # noqa: PTH116
-            if not stat.S_ISREG(facts.st_mode):
+            status = os.stat(path)  # noqa: PTH116
+            if not stat.S_ISREG(status.st_mode):
                 return "no file", frozenset()
-            if is_installed(path) or facts.st_size > _HASHED_BYTES:
-                return f"{facts.st_size} bytes, of {facts.st_mtime_ns}", frozenset()
+            if is_installed(path) or status.st_size > _MAX_HASHED_BYTES:
+                return f"{status.st_size} bytes, of {status.st_mtime_ns}", frozenset()
             data = Path(path).read_bytes()
         except (OSError, ValueError):
             return "absent", frozenset()
@@ -80,10 +87,11 @@ class Fingerprints:
         return self._files[path][0]
 
     def _parse(self, path: str) -> Outline | None:
+        """Return a source file's outline, from the cache if possible, or None if it cannot be read or parsed."""
         key, kind = (self.of_file(path), self.of_the_machine), adapter(Outline | None)
-        with suppress(ValueError):  # there is no note
-            noted: Outline | None = kind.validate_json(self._cache.read(_OUTLINES, *key))
-            return noted
+        with suppress(ValueError):  # it is not in the cache
+            cached: Outline | None = kind.validate_json(self._cache.read(_OUTLINES, *key))
+            return cached
         try:
             outline = outline_of(Path(path).read_bytes())
         except OSError:
@@ -97,22 +105,26 @@ class Fingerprints:
         return self._outlines[path]
 
     def narrowed(self, inputs: Inputs) -> Inputs:
-        """Without the gate's own folders, and with only those files among `sources` that were merely imported."""
+        """Return the inputs in the form in which they are stored, without the gate's own folders.
+
+        Source files that the case uses move to `files`, where any edit counts. Those that were only imported stay in
+        `sources`, where only the code that runs on import counts.
+        """
 
         def kept(paths: Iterable[str]) -> tuple[str, ...]:
             return tuple(sorted(path for path in paths if not f"{path}{os.sep}".startswith(self._ignored)))
 
-        # Without a function that ran, as for a suite's list of cases, nothing shows what is used.
+        # If no function was recorded as running, as for a suite's list of cases, every source counts as used.
         outlines = {path: outline for path in inputs.sources if inputs.ran and (outline := self._outline(path))}
-        idle = unused(outlines, inputs.ran) - set(inputs.files)
+        only_imported = unused(outlines, inputs.ran) - set(inputs.files)
         scanned = set(inputs.scanned)
         if scanned or may_scan_environment(outlines, inputs.ran):
-            scanned.update(inputs.sources)  # any of them may pick a variable from a copy
+            scanned.update(inputs.sources)  # any source may read a variable from a copy of the environment
         return dataclasses.replace(
             inputs,
-            files=kept({*inputs.files, *inputs.sources} - idle),
+            files=kept({*inputs.files, *inputs.sources} - only_imported),
             scanned=tuple(sorted(scanned)),
-            sources=kept(idle),
+            sources=kept(only_imported),
             ran=(),
             folders=kept(inputs.folders),
             module_folders=kept(inputs.module_folders),
@@ -130,7 +142,11 @@ class Fingerprints:
         return self._picked[path]
 
     def of(self, inputs: Inputs) -> str:
-        """A variable also counts if a source only names it, since code that Dynamo traces reads it unseen."""
+        """Return one hash of the current state of all the inputs.
+
+        An environment variable counts even if a source file only quotes its name, because reads in code that Dynamo
+        traces are not recorded.
+        """
         files = {path: self.of_file(path) for path in inputs.files}
         variables = set(inputs.variables).union(*(self._files[path][1] for path in files))
         if inputs.scanned:
@@ -145,17 +161,21 @@ class Fingerprints:
         )
 
     def changed_during_the_run(self, inputs: Inputs) -> bool:
-        """If so, the result may be of what a file held before."""
+        """Whether an input was modified after the run began, so that the result may reflect its earlier contents."""
         for path in (*inputs.files, *inputs.sources, *inputs.folders):
             with suppress(OSError, ValueError):
-                facts = os.stat(path)  # noqa: PTH116
-                if facts.st_mtime_ns > self._began_ns and (stat.S_ISREG(facts.st_mode) or path in inputs.folders):
+                status = os.stat(path)  # noqa: PTH116
+                if status.st_mtime_ns > self._began_ns and (stat.S_ISREG(status.st_mode) or path in inputs.folders):
                     return True
         return False
 
     @functools.cached_property
     def of_the_machine(self) -> str:
-        """The hardware, the compilers, Python, every installed package, the gate's own code, and native settings."""
+        """Return a hash of what every case depends on.
+
+        That is the hardware, the compilers, Python, every installed package, the gate's own code, and the environment
+        variables that native code reads.
+        """
         cpu = ""
         with suppress(OSError):
             cpu = next(iter(re.findall(r"model name.*", Path("/proc/cpuinfo").read_text())), "")
@@ -166,5 +186,5 @@ class Fingerprints:
             [self.of_file(path) for path in compilers],
             sorted(name for name in installed if name != "__pycache__"),
             [self.of_file(str(path)) for path in sorted(Path(__file__).parents[2].rglob("*.py"))],
-            sorted(item for item in os.environ.items() if item[0].startswith(_NATIVE_VARIABLES)),
+            sorted(item for item in os.environ.items() if item[0].startswith(_NATIVE_VARIABLE_PREFIXES)),
         )

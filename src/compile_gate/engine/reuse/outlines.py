@@ -1,8 +1,8 @@
-"""Which of the sources that a case imported it also uses.
+"""Works out which of the source files that a case imported it actually uses.
 
-A suite or a package imports many models, and a case runs one. Of the others, only what runs on import can affect it.
-A source is used if code in it ran, or if code that is used names one of its functions or classes. The names cover
-what only the compiled build reaches.
+A suite or a package may import many models, of which a case runs one. The others can affect it only through code that
+runs on import. A file is used if code in it ran, or if used code names one of its functions or classes. Following names
+covers the code that only the compiled build reaches.
 """
 
 import ast
@@ -12,19 +12,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from compile_gate.engine.cache import digest
 from compile_gate.schema.record import Record
 
-# Any other decorator may call or register what it decorates, which then counts as used.
+# These decorators are harmless. Any other may call or register what it decorates, which then counts as used.
 _INERT_DECORATORS = {
     *("case", "dataclass", "property", "setter", "cached_property", "staticmethod", "classmethod", "abstractmethod"),
     *("overload", "override", "cache", "lru_cache", "contextmanager", "no_grad", "inference_mode", "disable"),
 }
 _ENVIRONMENTS = ("environ", "environb")
 _METHODS_FOR_ONE_NAME = ("get", "pop", "setdefault", "update")
-_SCAN = "<scan of the environment>"  # it stands among the names that code mentions
+# This marker is added to the names that code mentions if that code may scan the environment.
+_SCAN = "<scan of the environment>"
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Definition(Record):
-    """A function or a class at the top of a file."""
+    """A top-level function or class, with its lines and the names that it mentions."""
 
     name: str
     first_line: int
@@ -33,6 +34,8 @@ class Definition(Record):
 
 
 class Outline(Record):
+    """A summary of a source file: what runs on import, and what it defines."""
+
     on_import: str  # the digest of the code that importing the file runs
     mentions: frozenset[str]  # the names in that code
     definitions: tuple[Definition, ...]
@@ -53,7 +56,10 @@ def _may_scan_environment(tree: ast.AST) -> bool:
 
 
 def _mentions(tree: ast.AST, *, strings: bool) -> Iterator[str]:
-    """An import alone uses nothing. One under another name does, since that name is not followed."""
+    """Yield the names that code mentions, including string literals that look like names if `strings` is set.
+
+    A plain import does not count as a mention. `import ... as` does, because the alias is not followed.
+    """
     if _may_scan_environment(tree):
         yield _SCAN
     for node in ast.walk(tree):
@@ -65,14 +71,17 @@ def _mentions(tree: ast.AST, *, strings: bool) -> Iterator[str]:
 
 
 def _is_inert(node: _Function | ast.ClassDef) -> bool:
-    called = (each.func if isinstance(each, ast.Call) else each for each in node.decorator_list)
-    return all(getattr(each, "id", getattr(each, "attr", "")) in _INERT_DECORATORS for each in called)
+    """Whether none of a definition's decorators can call or register it."""
+    called = (decorator.func if isinstance(decorator, ast.Call) else decorator for decorator in node.decorator_list)
+    return all(getattr(decorator, "id", getattr(decorator, "attr", "")) in _INERT_DECORATORS for decorator in called)
 
 
-def _strip(node: _Function | ast.ClassDef) -> None:
-    """Leave only the part of a definition that runs on import."""
+def _strip_to_import_time(node: _Function | ast.ClassDef) -> None:
+    """Remove, in place, the parts of a definition that do not run on import."""
     if isinstance(node, ast.ClassDef):
-        node.body = [each for each in node.body if not (isinstance(each, _Function) and _is_inert(each))]
+        node.body = [
+            statement for statement in node.body if not (isinstance(statement, _Function) and _is_inert(statement))
+        ]
     else:
         node.body, node.decorator_list, node.returns = [], [], None
         for argument in ast.walk(node.args):
@@ -81,6 +90,7 @@ def _strip(node: _Function | ast.ClassDef) -> None:
 
 
 def outline_of(source: bytes) -> Outline | None:
+    """Return the outline of Python source, or None if it cannot be parsed."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
@@ -88,19 +98,19 @@ def outline_of(source: bytes) -> Outline | None:
     definitions, registered = [], set()
     for node in tree.body:
         if isinstance(node, _Function | ast.ClassDef):
-            first = min(each.lineno for each in (node, *node.decorator_list))
+            first = min(part.lineno for part in (node, *node.decorator_list))
             names = frozenset(_mentions(node, strings=True))
             last = node.end_lineno or first
             definitions.append(Definition(name=node.name, first_line=first, last_line=last, mentions=names))
             if _is_inert(node):
-                _strip(node)
+                _strip_to_import_time(node)
             else:
                 registered.add(node.name)
     mentions = frozenset({*_mentions(tree, strings=False), *registered})
     return Outline(on_import=digest(ast.dump(tree)), mentions=mentions, definitions=tuple(definitions))
 
 
-def _reached(outlines: Mapping[str, Outline], ran: Iterable[tuple[str, int]]) -> tuple[set[str], set[str]]:
+def _reachable(outlines: Mapping[str, Outline], ran: Iterable[tuple[str, int]]) -> tuple[set[str], set[str]]:
     """Return the files with code that may run, and the names that such code mentions."""
     by_name: dict[str, list[tuple[str, Definition]]] = defaultdict(list)
     for file, outline in outlines.items():
@@ -122,12 +132,12 @@ def _reached(outlines: Mapping[str, Outline], ran: Iterable[tuple[str, int]]) ->
 
 
 def unused(outlines: Mapping[str, Outline], ran: Iterable[tuple[str, int]]) -> set[str]:
-    """The files that were only imported. `ran` holds the file and first line of each function that ran."""
-    used, _ = _reached(outlines, ran)
+    """Return the files that were only imported. `ran` holds the file and first line of each function that ran."""
+    used, _ = _reachable(outlines, ran)
     return outlines.keys() - used
 
 
 def may_scan_environment(outlines: Mapping[str, Outline], ran: Iterable[tuple[str, int]]) -> bool:
-    """Whether code that may run scans the environment. This covers the compiled build, in which no hook watches."""
-    _, names = _reached(outlines, ran)
+    """Whether code that may run scans the environment. This covers the compiled build, whose reads are not recorded."""
+    _, names = _reachable(outlines, ran)
     return _SCAN in names

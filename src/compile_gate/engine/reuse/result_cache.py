@@ -1,7 +1,7 @@
-"""What earlier checks found out on this runner, each thing with all that went into it.
+"""Caches the results of earlier checks on this runner, each with a record of everything that went into it.
 
-Every `check` writes to the ledger, and only `check --changed` reads it. It also holds the device's description and
-each suite's cases, so that a run in which every case is reused never imports torch.
+Every `check` writes to the cache, and only `check --changed` reads it. It also holds the device's description and each
+suite's cases, so that a run in which every case is reused never imports torch.
 """
 
 import dataclasses
@@ -25,24 +25,27 @@ from compile_gate.schema.record import Record
 from compile_gate.schema.results import CaseResult
 
 T = TypeVar("T")
-# Among the compile caches, so that the config's `cache_size` bounds it.
+# These are stored among the compile caches, so that the config's `cache_size` limits them too.
 _ENTRIES, _SNAPSHOTS = "compiled/ledger", "compiled/ledger-files"
-# A case can use these only through Python, where it is seen.
-_SEEN_SUFFIXES = (".py", ".pyi", ".md", ".rst", ".txt")
+# A case can read files with these suffixes only through Python, where the read is recorded.
+_PYTHON_READ_SUFFIXES = (".py", ".pyi", ".md", ".rst", ".txt")
 
 
 class _CachedResult(Record):
+    """A cached value, with what is needed to tell whether it is still valid."""
+
     value: Any
     conditions: str  # the digest of what was asked, and of the machine
     inputs: Inputs
-    state: str  # of the inputs
-    other_files: str  # names the snapshot of tracked files that native code could have read unseen
+    state: str  # the fingerprint of the inputs
+    other_files: str  # the key of a snapshot of the tracked files that native code could have read unrecorded
 
 
 def _is_complete(result: CaseResult) -> bool:
-    """A failure is never reused, and nor is a result with a blind probe.
+    """Whether a result may be reused: it passed or only warned, and all of its probes worked.
 
-    An inconclusive time is, with its warning: timing the same code again and again invites a false alarm.
+    A result with an inconclusive time is reused, with its warning, because timing the same code again and again invites
+    a false alarm.
     """
     if result.verdict not in ("pass", "warn") or result.measurement is None:
         return False
@@ -50,7 +53,10 @@ def _is_complete(result: CaseResult) -> bool:
 
 
 class ResultCache:
-    """`base` is the commit that `--against` or `--base` names."""
+    """The cache of case results, suite listings and the device's description.
+
+    `commit` is the checked-out commit, and `base` is the one that `--against` or `--base` names.
+    """
 
     def __init__(self, workspace: Workspace, baselines: Path, commit: str | None, base: str | None) -> None:
         self._workspace, self._cache, self._options = workspace, workspace.cache, workspace.options
@@ -60,23 +66,25 @@ class ResultCache:
 
     @functools.cached_property
     def _other_files(self) -> dict[str, str]:
+        """Return a fingerprint, by path, of each tracked file that native code could read without being recorded."""
         found = {}
         for name, blob in tracked_files(self._root).items():
             path = self._root / name
-            is_the_gates = name in CONFIG_FILES or path.is_relative_to(self._baselines)
-            if not name.startswith(".") and not name.endswith(_SEEN_SUFFIXES) and not is_the_gates:
+            is_gate_file = name in CONFIG_FILES or path.is_relative_to(self._baselines)
+            if not name.startswith(".") and not name.endswith(_PYTHON_READ_SUFFIXES) and not is_gate_file:
                 found[str(path)] = blob or self._prints.of_file(str(path))
         return found
 
     @functools.cached_property
     def _snapshot(self) -> str:
+        """Store `_other_files` in the cache, and return its key."""
         name = digest(self._other_files)
         if not self._cache.has(_SNAPSHOTS, name):
             self._cache.write(json.dumps(self._other_files), _SNAPSHOTS, name)
         return name
 
     def _entry(self, *key: object) -> _CachedResult | None:
-        with suppress(ValueError):  # there is none, or it is damaged
+        with suppress(ValueError):  # the entry is missing or damaged
             entry: _CachedResult = adapter(_CachedResult).validate_python(
                 json.loads(self._cache.read(_ENTRIES, self._root, *key))
             )
@@ -84,21 +92,27 @@ class ResultCache:
         return None
 
     def _conditions(self, asked: object) -> str:
+        """Return a hash of the request, the options that affect it, and the machine."""
         options, config = self._options, self._workspace.project.config
         return digest(asked, options.device, options.params, config.pythonpath, self._prints.of_the_machine)
 
     def _holds(self, entry: _CachedResult, asked: object, known_to_be_read: frozenset[str] = frozenset()) -> bool:
-        """A tracked file that changed, and that no case is known to read, may have been read unseen by any."""
+        """Whether a cached entry is still valid.
+
+        A changed file among `_other_files` invalidates the entry unless some case is known to read it, because any case
+        may have read it through native code.
+        """
         if entry.conditions != self._conditions(asked) or entry.state != self._prints.of(entry.inputs):
             return False
         if entry.other_files == self._snapshot:
             return True
         with suppress(ValueError):
-            then = json.loads(self._cache.read(_SNAPSHOTS, entry.other_files))
-            return {path for path, _ in then.items() ^ self._other_files.items()} <= known_to_be_read
+            old_files = json.loads(self._cache.read(_SNAPSHOTS, entry.other_files))
+            return {path for path, _ in old_files.items() ^ self._other_files.items()} <= known_to_be_read
         return False
 
     def _write(self, value: object, inputs: Inputs | None, asked: object, *key: object) -> None:
+        """Store a value with its inputs. Clear the entry instead if they are not fully known, or changed mid-run."""
         text, inputs = "", self._prints.narrowed(inputs) if inputs else None
         if inputs is not None and not inputs.unseen and not self._prints.changed_during_the_run(inputs):
             entry = _CachedResult(
@@ -112,6 +126,7 @@ class ResultCache:
         self._cache.write(text, _ENTRIES, self._root, *key)
 
     def _remembered(self, kind: type[T], find: Callable[[], tuple[T, Inputs | None]], *key: object) -> T:
+        """Return the cached value if `--changed` is set and it is still valid. Otherwise call `find` and cache that."""
         if self._options.changed and (entry := self._entry(*key)) and self._holds(entry, None):
             value: T = adapter(kind).validate_python(entry.value)
             return value
@@ -121,20 +136,27 @@ class ResultCache:
         return value
 
     def machine(self, inspect: Callable[[], Machine]) -> Machine:
+        """Return the device's description, from the cache or else from `inspect`."""
         return self._remembered(Machine, lambda: (inspect(), Inputs()), "device", self._options.device)
 
     def suite(self, request: Load) -> Loaded:
+        """Return a suite's cases, from the cache or else by importing the suite."""
+
         def load() -> tuple[Loaded, Inputs | None]:
             loaded = self._workspace.launcher.load(request)
-            # The list of cases depends on decorators and lines too, so every source counts whole.
+            # The list of cases also depends on decorators and line numbers, so any edit to any source counts.
             inputs = loaded.inputs and dataclasses.replace(loaded.inputs, ran=())
             return dataclasses.replace(loaded, inputs=None), inputs
 
         return self._remembered(Loaded, load, "suite", request.suite_file)
 
     def _asked(self, case_config: CaseConfig, result: CaseResult) -> object:
+        """Return the settings that a case's result depends on. The base commit is included only if it was used."""
         timing = result.measurement.timing if result.measurement else None
-        about_the_base = any(f.inherited or (f.check, f.severity) == ("baseline", "warn") for f in result.findings)
+        about_the_base = any(
+            finding.inherited or (finding.check, finding.severity) == ("baseline", "warn")
+            for finding in result.findings
+        )
         used_the_base = case_config.against or about_the_base or (timing is not None and timing.base is not None)
         base = (self._base, self._workspace.project.config.build_base) if used_the_base else None
         rules = case_config.rules.model_dump()
@@ -150,7 +172,7 @@ class ResultCache:
         )
 
     def results(self, briefs: Iterable[CaseConfig], all_ids: Iterable[str], runner: str) -> dict[str, CaseResult]:
-        """The earlier results that still hold, marked as reused."""
+        """Return the earlier results that are still valid for the cases in `briefs`, by id and marked as reused."""
         if not self._options.changed:
             return {}
         entries = {case_id: entry for case_id in all_ids if (entry := self._entry("case", runner, case_id))}
@@ -165,7 +187,10 @@ class ResultCache:
         return found
 
     def keep(self, case_config: CaseConfig, result: CaseResult, inputs: Inputs | None) -> None:
-        """A result that cannot be reused also removes the earlier one, so that a pass never hides a later failure."""
+        """Store a case's result for later runs.
+
+        A result that cannot be reused clears the earlier one, so that an old pass never hides a later failure.
+        """
         if self.is_kept:
             marked = dataclasses.replace(result, reused=True, measured_on=self._commit, seconds={}, build_seconds={})
             key = ("case", case_config.runner, case_config.spec.id)

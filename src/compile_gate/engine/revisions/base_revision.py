@@ -26,7 +26,10 @@ T = TypeVar("T")
 
 
 class BaseRevision:
-    """It is laid out when first needed. Whatever keeps it from running is raised as a `WorkerError`."""
+    """Another commit of the project, which is checked out and built when it is first needed.
+
+    Anything that keeps it from running is raised as a `WorkerError`.
+    """
 
     def __init__(self, workspace: Workspace, revision: Commit, store: Store, folder: str = "base") -> None:
         self._workspace, self.revision, self._store = workspace, revision, store
@@ -48,6 +51,7 @@ class BaseRevision:
 
     @cached_property
     def _project(self) -> Project:
+        """Return the project as this revision configures it, or with defaults if it has no valid config."""
         for path in (self._workspace.project.root / name for name in CONFIG_FILES):
             try:
                 data = self.revision.files(path).get(path)
@@ -59,13 +63,16 @@ class BaseRevision:
 
     @cached_property
     def changed_files(self) -> dict[Path, str]:
-        """But for the baselines."""
+        """Return the files that differ in the working tree, except baselines, each with git's status letter."""
         baselines = self._store.folder.resolve()
         changed = self.revision.changed_files()
         return {path: letter for path, letter in changed.items() if not path.is_relative_to(baselines)}
 
     def _once(self, name: str, work: Callable[[], T]) -> T:
-        """A failure is kept too, so that what it left half done is never taken for the whole."""
+        """Run `work` once for each `name`, and return its result or raise its error on every call.
+
+        Failures are remembered too, so that half-finished work is never mistaken for finished work.
+        """
         with self._lock:
             if name not in self._outcomes:
                 try:
@@ -73,17 +80,18 @@ class BaseRevision:
                 except WorkerError as error:
                     self._outcomes[name] = error
                 except (GateError, OSError) as error:
-                    refusal = WorkerFailure(kind="error", message=str(error))
-                    self._outcomes[name] = WorkerError(refusal, "laying out the base revision", "")
+                    failure = WorkerFailure(kind="error", message=str(error))
+                    self._outcomes[name] = WorkerError(failure, "laying out the base revision", "")
         if isinstance(outcome := self._outcomes[name], WorkerError):
             raise outcome
         return cast(T, outcome)
 
     def _lay_out(self) -> None:
+        """Check out the revision, run `build_base`, give it the working tree's ignored files, and isolate it."""
         workspace, config = self._workspace, self._workspace.project.config
         with workspace.heartbeat.watched(lambda: "laying out and building the base revision"):
             self._layout.check_out(self.revision)
-            # The build comes first, or it would take the working tree's products for its own.
+            # Build before sharing ignored files, or the build would mistake the working tree's outputs for its own.
             if config.build_base and self._root.is_dir():
                 command = isolated_command(self._layout.isolate(), config.build_base)
                 products.build(command, self._root, config.timeout / 1e6, workspace.stop)
@@ -100,13 +108,13 @@ class BaseRevision:
         return Load(tree=tree, suite_file=suite_file, params=params, watch_inputs=True, commands=commands)
 
     def _is_in_ignored_folder(self, path: Path) -> bool:
-        """Whether it lies in a folder that came from the working tree, such as `build/`."""
+        """Whether a path lies in a folder that came from the working tree, such as `build/`."""
         return not set(self._layout.mirror.folders.values()).isdisjoint(path.parents)
 
     def suites(self) -> list[str]:
-        """The suite files that its own config names, and that config if it has commands."""
+        """Return the suite files that this revision's config names, and the config itself if it has commands."""
         self._once("", self._lay_out)
-        paths = [path for each in self.config.paths if (path := self._root / each).exists()]
+        paths = [path for configured in self.config.paths if (path := self._root / configured).exists()]
         commands = [self._project.commands_file] if self.config.commands else []
         suites = find_suites(self._project, paths) if paths else []
         return [*(suite for suite in suites if not self._is_in_ignored_folder(self._root / suite)), *commands]
@@ -117,7 +125,10 @@ class BaseRevision:
         return {case.id: case for case in loaded.cases}
 
     def _file_of(self, case_id: str, beside: str) -> str | None:
-        """The suite that would have the case: in the same folder as the file `beside`, or wherever it was before."""
+        """Return the file that would declare the case in this revision, or None.
+
+        A suite is looked for first in the same folder as the file `beside`, and then anywhere in the project.
+        """
         if any(spec.id == case_id for spec in self._project.commands(self._project.commands_file)):
             return self._project.commands_file
         name = f"gate_{case_id.partition('/')[0]}.py"
@@ -128,7 +139,10 @@ class BaseRevision:
         )
 
     def find(self, ids: Sequence[str], suite_file: str) -> tuple[Load, CaseSpec] | None:
-        """The case with one of these ids, and how to load it. `suite_file` is where the working tree has it."""
+        """Return the load request and the spec for the first of these ids that this revision has, or None.
+
+        `suite_file` is the case's suite in the working tree.
+        """
         self._once("", self._lay_out)
         for case_id in ids:
             if (file := self._file_of(case_id, suite_file)) and (spec := self.cases_in(file).get(case_id)):
@@ -136,11 +150,11 @@ class BaseRevision:
         return None
 
     def doubt(self, inputs: Inputs) -> str:
-        """Why a worker that read these may not have run the base's own work; or nothing."""
+        """Return why a worker that read `inputs` may not have run this revision's own code and data, or `""`."""
         return products.doubt(self._layout, self.revision.top, self.changed_files, inputs)
 
     def hint(self) -> str:
-        """What may be behind a case that raises here."""
+        """Return a sentence about missing files that may explain why a case raises here, or an empty string."""
         count = len(self._layout.lacking)
         if count:
             return f" For {count} of its files in Git LFS, this clone has only the pointer."

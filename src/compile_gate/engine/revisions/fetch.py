@@ -1,4 +1,4 @@
-"""For CI: which commit a checkout is based on, and getting all of it while there are credentials."""
+"""Finds the base commit of a CI checkout, and fetches all of it while credentials are available."""
 
 import tempfile
 from pathlib import Path
@@ -19,7 +19,10 @@ def is_merge_of(repository: Repository, head: str | None) -> bool:
 
 
 def base_of(repository: Repository, base: str, head: str | None) -> str:
-    """The first parent of a pull request's merge is its base. The event's own idea of that may lag behind."""
+    """Return the first parent if the checkout is a pull request's merge commit, and otherwise `base`.
+
+    The base commit that GitHub's event names may be out of date.
+    """
     return repository.parents()[0] if is_merge_of(repository, head) else base
 
 
@@ -41,8 +44,8 @@ def _merge_base(repository: Repository, other: str) -> str | None:
 def fork_point(repository: Repository, other: str) -> str:
     """Return the merge base of the checkout and `other`, but never the checkout itself.
 
-    A commit that `other` already holds, such as a tagged release, would inherit every fault from itself. Its base is
-    its first parent.
+    If `other` already contains the checkout, as with a tagged release, its first parent is returned. Compared with
+    itself, every failure would look inherited.
     """
     merge_base = _merge_base(repository, other)
     if merge_base is None:
@@ -93,19 +96,20 @@ def _fetch(repository: Repository, commit: str) -> None:
 
 
 def _fetch_commits(revision: Commit) -> bool:
-    """Fetch it and its submodules. Returns whether any of them is a partial clone."""
+    """Fetch a commit and its submodules' commits, and return whether any of the repositories is a partial clone."""
     _fetch(revision.repository, revision.commit)
     return any([_is_partial(revision.repository), *map(_fetch_commits, revision.submodules().values())])
 
 
 def fetch_whole(revision: Commit) -> None:
+    """Fetch everything needed to check out a commit later, including its submodules and files."""
     if _fetch_commits(revision):  # a partial clone gets its files only when they are needed
         with tempfile.TemporaryDirectory() as folder:
             Checkout(Path(folder)).check_out(revision)
 
 
 def fetch_head(repository: Repository, head: str | None) -> None:
-    """As much of a pull request's head as it takes to find a line of the merge in it."""
+    """Fetch enough of a pull request's head to map the merge commit's line numbers to it."""
     if head and is_merge_of(repository, head):
         _fetch(repository, head)
         if _is_partial(repository):

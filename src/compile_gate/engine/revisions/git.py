@@ -1,4 +1,4 @@
-"""Running git, and reading commits and the working tree without changing either."""
+"""Runs git, and reads commits and the working tree without changing either."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ from compile_gate.errors import GateError, UsageError
 
 _SUBMODULE_MODE = "160000"
 _SETTINGS = (
-    # No hook or monitor of the user's is to run, and an index of the gate's own is to be one plain file.
+    # Do not run the user's hooks or file monitor, and keep the gate's temporary index a single plain file.
     *("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.splitIndex=false", "index.sparse=false"),
     *("submodule.recurse=false", "maintenance.auto=false", "gc.auto=0", "fetch.prune=false"),
     # The gate parses what `log` and `diff` print, so these are git's defaults whatever the user has chosen.
@@ -21,7 +21,8 @@ _SETTINGS = (
     *("diff.algorithm=myers", "diff.indentHeuristic=true", "diff.orderFile=/dev/null", "diff.autoRefreshIndex=true"),
     *("core.ignoreStat=false", "core.trustctime=true", "core.checkStat=default"),
 )
-# These override the gate's arguments. git itself sets the first for its hooks, and it would apply to submodules too.
+# These environment variables would override the gate's arguments. git itself sets GIT_INDEX_FILE for its hooks, and
+# that index would then be used for submodules too.
 _DROPPED_VARIABLES = (
     *("GIT_INDEX_FILE", "GIT_CONFIG", "GIT_DIFF_OPTS"),
     *("GIT_LITERAL_PATHSPECS", "GIT_GLOB_PATHSPECS", "GIT_NOGLOB_PATHSPECS", "GIT_ICASE_PATHSPECS"),
@@ -29,6 +30,7 @@ _DROPPED_VARIABLES = (
 
 
 def _run(*words: str | Path, feed: bytes = b"", env: Mapping[str, str] | None = None) -> bytes:
+    """Run git with `feed` as its standard input, and return its output. Raise `GateError` if it fails."""
     settings = [word for setting in _SETTINGS for word in ("-c", setting)]
     inherited = {name: value for name, value in os.environ.items() if name not in _DROPPED_VARIABLES}
     environment = {**inherited, "GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", **(env or {})}
@@ -44,7 +46,7 @@ def _run(*words: str | Path, feed: bytes = b"", env: Mapping[str, str] | None = 
 
 @dataclass(frozen=True)
 class Repository:
-    """`top` is its working tree. `env` goes to every command, and may hold credentials."""
+    """A git repository whose working tree is `top`. `env` is passed to every command, and may hold credentials."""
 
     top: Path
     git_dir: Path
@@ -52,12 +54,14 @@ class Repository:
 
     @classmethod
     def around(cls, folder: Path) -> "Repository":
-        """git refuses to look for another user's repository, as in a container job, but accepts one that is named.
+        """Return the repository that contains a folder.
 
-        The owner of the project's folder is trusted, since the gate runs that code. Anyone else is left to git.
+        git refuses to discover another user's repository, as in a container job, but accepts one that is named
+        explicitly. So it is named if it has the same owner as the project's folder, whose code the gate runs anyway.
+        For any other owner, git decides.
         """
         folder = folder.resolve()
-        top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+        top = next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), None)
         if top and (top / ".git").stat().st_uid == folder.stat().st_uid:
             return cls(top, top / ".git")
         found = os.fsdecode(_run("-C", folder, "rev-parse", "--show-toplevel", "--absolute-git-dir"))
@@ -65,28 +69,30 @@ class Repository:
         return cls(top, git_dir)
 
     def git(self, *words: str, feed: bytes = b"") -> bytes:
+        """Run a git command in this repository, with `feed` as its standard input, and return its output."""
         place = ("-C", self.top, "--git-dir", self.git_dir, "--work-tree", self.top)
         return _run(*place, *words, feed=feed, env=self.env)
 
     def with_index(self, index: Path, top: Path | None = None) -> "Repository":
-        """The same objects with another index, and perhaps another working tree."""
+        """Return this repository with another index file, and optionally another working tree."""
         return Repository(top or self.top, self.git_dir, {**self.env, "GIT_INDEX_FILE": str(index)})
 
     def text(self, *words: str) -> str:
+        """Run a git command, and return its output as stripped text."""
         return os.fsdecode(self.git(*words)).strip()
 
     def entries(self, *words: str) -> list[str]:
-        """The output of a command that was given `-z`."""
+        """Run a git command that includes `-z`, and return the NUL-separated entries of its output."""
         return [os.fsdecode(entry) for entry in self.git(*words).split(b"\0") if entry]
 
     def contents(self, blobs: Sequence[str]) -> Iterator[bytes | None]:
-        """None stands for a blob that this clone lacks."""
-        output, at = self.git("cat-file", "--batch", "--buffer", feed="\n".join(blobs).encode()), 0
+        """Yield the contents of each blob, or None for a blob that this clone lacks."""
+        output, offset = self.git("cat-file", "--batch", "--buffer", feed="\n".join(blobs).encode()), 0
         for _ in blobs:
-            start = output.index(b"\n", at) + 1
-            size = output[at:start].split()[-1]
-            at = start if size == b"missing" else start + int(size) + 1
-            yield None if size == b"missing" else output[start : at - 1]
+            start = output.index(b"\n", offset) + 1
+            size = output[offset:start].split()[-1]
+            offset = start if size == b"missing" else start + int(size) + 1
+            yield None if size == b"missing" else output[start : offset - 1]
 
     def setting(self, name: str, default: str) -> str:
         return self.text("config", "--default", default, "--get", name)
@@ -96,7 +102,7 @@ class Repository:
         return self.text("config", "--type=bool", "--default", "false", "--get", name) == "true"
 
     def path_of(self, name: str) -> Path:
-        """A file or folder that git keeps for all working trees of the repository."""
+        """Return the path of a file or folder in the git directory that all working trees share."""
         return self.top / self.text("rev-parse", "--git-common-dir") / name
 
     def is_shallow(self) -> bool:
@@ -110,11 +116,12 @@ class Repository:
         return True
 
     def parents(self) -> list[str]:
-        """Of the checked-out commit, even if a shallow clone lacks them."""
+        """Return the parents of the checked-out commit, even if a shallow clone lacks them."""
         header = self.git("cat-file", "commit", "HEAD").partition(b"\n\n")[0].split(b"\n")
         return [line.split()[1].decode() for line in header if line.startswith(b"parent ")]
 
     def outside_sparse_checkout(self) -> set[str]:
+        """Return the tracked files that a sparse checkout leaves out."""
         skipped = (entry[2:] for entry in self.entries("ls-files", "-t", "-z") if entry.startswith("S "))
         return {name for name in skipped if not os.path.lexists(self.top / name)}
 
@@ -122,7 +129,7 @@ class Repository:
     def seeing_every_change(self) -> Iterator["Repository"]:
         """Yield this repository with a copy of its index, in which no file on disk is assumed to be unchanged.
 
-        git also writes what it learns of unchanged files to the index, which must not be the user's.
+        The copy also protects the user's index, since git writes to the index when it finds that a file is unchanged.
         """
         with tempfile.TemporaryDirectory() as folder:
             index = shutil.copy2(self.top / self.text("rev-parse", "--git-path", "index"), folder)
@@ -137,6 +144,7 @@ class Repository:
 
 
 def head_commit(folder: Path) -> str | None:
+    """Return the checked-out commit, or `GITHUB_SHA` if git cannot tell."""
     try:
         return Repository.around(folder).text("rev-parse", "--verify", "HEAD")
     except GateError:
@@ -144,11 +152,11 @@ def head_commit(folder: Path) -> str | None:
 
 
 def tracked_files(folder: Path) -> dict[str, str | None]:
-    """The files under a folder that git tracks, each with its blob, or None if it is modified. Empty without git."""
+    """Return the blob of each tracked file under a folder, or None for a modified file. Empty without git."""
     try:
         repository, here = Repository.around(folder), ("-C", str(folder), "ls-files", "-z")
         staged = (entry.split("\t", 1) for entry in repository.entries(*here, "--stage"))
-        blobs: dict[str, str | None] = {name: facts.split()[1] for facts, name in staged}
+        blobs: dict[str, str | None] = {name: metadata.split()[1] for metadata, name in staged}
         with repository.seeing_every_change() as copy:
             return blobs | dict.fromkeys(copy.entries(*here, "--modified"))
     except (GateError, FileNotFoundError):  # a new repository has no index
@@ -157,11 +165,14 @@ def tracked_files(folder: Path) -> dict[str, str | None]:
 
 @dataclass(frozen=True)
 class Commit:
+    """A commit's hash, together with its repository."""
+
     repository: Repository
     commit: str
 
     @classmethod
     def find(cls, folder: Path, ref: str) -> "Commit":
+        """Resolve `ref` in the repository that contains `folder`, or raise a `UsageError` that says what to do."""
         try:
             repository = Repository.around(folder)
             shallow = repository.is_shallow()
@@ -182,15 +193,15 @@ class Commit:
         return self.repository.top
 
     def _tree(self, *paths: str) -> Iterator[tuple[str, str, str]]:
-        """The name, mode and object of each entry, but for those that a sparse checkout leaves out."""
+        """Yield the name, mode and object of each tree entry, except those that a sparse checkout leaves out."""
         absent = self.repository.outside_sparse_checkout()
         for entry in self.repository.entries("--literal-pathspecs", "ls-tree", "-r", "-z", self.commit, "--", *paths):
-            facts, _, name = entry.partition("\t")
+            metadata, _, name = entry.partition("\t")
             if name not in absent:
-                yield name, facts.split()[0], facts.split()[2]
+                yield name, metadata.split()[0], metadata.split()[2]
 
     def files(self, path: Path) -> dict[Path, bytes]:
-        """The contents, in this revision, of the file or the files under a path of the working tree."""
+        """Return the contents at this commit of the file, or of all files, under a path of the working tree."""
         if not path.resolve().is_relative_to(self.top):
             return {}
         tree = self._tree(path.resolve().relative_to(self.top).as_posix())
@@ -203,13 +214,13 @@ class Commit:
         return found
 
     def last_change_of(self, path: Path) -> str:
-        """The latest commit up to this one that changed a file of the working tree, if there is one."""
+        """Return the latest commit, up to this one, that changed a file, or an empty string if there is none."""
         if not path.resolve().is_relative_to(self.top):
             return ""
         return self.repository.text("--literal-pathspecs", "rev-list", "-1", self.commit, "--", str(path.resolve()))
 
     def _kept_aside(self, name: str) -> Path | None:
-        """Where git still has a submodule that has since been moved or removed."""
+        """Return the git directory of a submodule that has been moved or removed since this commit."""
         words = ("config", "-z", "--blob", f"{self.commit}:.gitmodules", "--list")
         for key, _, value in (entry.partition("\n") for entry in self.repository.entries(*words)):
             if key.endswith(".path") and value == name:
@@ -217,7 +228,7 @@ class Commit:
         return None
 
     def submodules(self) -> dict[str, "Commit"]:
-        """By their paths: those that this clone has too. It may lack the commits."""
+        """Return this commit's submodules by path, for those that the clone has. It may still lack their commits."""
         found = {}
         for name, _, commit in (entry for entry in self._tree() if entry[1] == _SUBMODULE_MODE):
             folder, env = self.top / name, self.repository.env
@@ -232,7 +243,10 @@ class Commit:
         return self.top != self.repository.git_dir
 
     def changed_files(self) -> dict[Path, str]:
-        """The tracked files that differ in the working tree and its submodules, with git's letter: A is for added."""
+        """Return the tracked files that differ from this commit in the working tree and its submodules.
+
+        Each comes with git's status letter, such as A for added.
+        """
         words = ("diff", "--name-status", "--no-renames", "--no-relative", "--ignore-submodules=all", "-z")
         with self.repository.seeing_every_change() as copy:
             entries = copy.entries(*words, self.commit, "--")

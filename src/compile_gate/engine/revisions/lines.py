@@ -1,4 +1,4 @@
-"""Finding a line of the checked-out commit in another commit."""
+"""Maps a line number of the checked-out commit to another commit."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ _HUNK = re.compile(rb"^@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@", re.MULTILINE
 
 
 def line_in(other: Commit, file: Path, line: int) -> int:
-    """If the other commit lacks that line, this is the nearest one that it has."""
+    """Return the number that a line of HEAD has in `other`, or that of the nearest line if `other` lacks it."""
     words = ("--literal-pathspecs", "diff", "--unified=0", "--inter-hunk-context=0", "--no-color", "--no-ext-diff")
     changes = other.repository.git(*words, "--no-textconv", "--text", "HEAD", other.commit, "--", str(file))
     shift = 0

@@ -1,4 +1,4 @@
-"""Turning a laid-out revision's links into folders and copies of its own, so that its writes stay with it."""
+"""Replaces the symlinks in a revision's checkout with its own folders and copies, so that its writes stay inside it."""
 
 import os
 import shutil
@@ -9,18 +9,19 @@ from pathlib import Path
 
 from compile_gate.system import isolation
 
-# Making this many entries takes a few seconds. A folder that would exceed it stays one link.
+# Creating this many entries takes a few seconds. A folder that would exceed the limit stays a single link.
 _MAX_ENTRIES = 10_000
-# Copying a GiB takes a few seconds. Under an overlay a copy protects nothing more, so only small files get one.
+# Copying a GiB takes a few seconds. An overlay mount already protects the originals, so less is copied under one.
 _MAX_COPIED_BYTES, _MAX_COPIED_BYTES_UNDER_OVERLAY = 2**30, 2**26
 
 
 def _is_environment(folder: Path) -> bool:
+    """Whether a folder is a virtual environment or a conda environment."""
     return any(os.path.lexists(folder / sign) for sign in ("pyvenv.cfg", "conda-meta"))
 
 
 def _is_read_only(path: Path) -> bool:
-    """Whether this user can write neither to a file, nor anywhere in a folder."""
+    """Whether this user cannot write to a file or, for a folder, whether it is on a read-only mount."""
     if path.is_dir():
         return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
     return not os.access(path, os.W_OK)
@@ -32,10 +33,10 @@ def _repoint(link: Path, target: Path) -> None:
 
 
 class Mirror:
-    """The links that lead out of `folder`, which is a checkout that stands for `working_tree`.
+    """The handling of symlinks that lead out of `folder`, which is another revision's checkout of `working_tree`.
 
-    Folders become real ones, and files are copied, the smallest first. What is too large for that stays a link, and
-    Linux is asked to protect its target. If it cannot, the link is withheld.
+    Links to folders become real folders, and linked files are copied, the smallest first. What is too large stays a
+    link, and Linux is asked to protect its target from writes. If it cannot, the link is withheld from the revision.
     """
 
     def __init__(self, folder: Path, working_tree: Path, writable: Sequence[Path] = ()) -> None:
@@ -43,13 +44,13 @@ class Mirror:
         self._changes = folder.with_name(f"{folder.name}-changes")
         self._protected = {working_tree}
         self._entries = self._copied_bytes = 0
-        self.folders: dict[Path, Path] = {}  # the real folder that stands for each original
+        self.folders: dict[Path, Path] = {}  # for each original folder, the folder that mirrors it
         self.originals: dict[Path, Path] = {}  # the original of each copy
         self.linked: dict[Path, Path] = {}  # the target of each link that is left
-        self.withheld: set[Path] = set()
+        self.withheld: set[Path] = set()  # the links that were cut because their targets could not be protected
 
     def _own_version(self, link: Path, target: Path) -> Path | None:
-        """Return another place in the checkout that already stands for a link's target, if there is one."""
+        """Return another path in the checkout that already corresponds to a link's target, if there is one."""
         if target.is_relative_to(self._working_tree):
             counterpart = self._folder / target.relative_to(self._working_tree)
             if counterpart != link and os.path.lexists(counterpart):
@@ -57,7 +58,7 @@ class Mirror:
         return self.folders.get(target)
 
     def _is_no_part_of_the_project(self, target: Path) -> bool:
-        """Whether a link to it stays as it is: a device, the gate's cache, or a folder such as /tmp or the home."""
+        """Whether a link to `target` is left alone: a device, the gate's cache, or a folder such as /tmp or home."""
         if any(target == path.resolve() for path in self._writable):
             return True
         if target.is_relative_to(self._working_tree):
@@ -67,12 +68,12 @@ class Mirror:
         return not target.is_file()
 
     def _cut(self, link: Path) -> None:
-        """Point a link at an absent file of the revision's own: it can be written, and reading it first fails."""
+        """Point a link at a missing file that belongs to the revision. Writing works, but reading first fails."""
         self._entries += 1
         _repoint(link, self._changes / f"absent-{self._entries}")
 
     def _names_in(self, folder: Path) -> list[str] | None:
-        """Return a folder's entries, or None if it is to stay one link."""
+        """Return the names in a folder, or None if the folder should stay a single link."""
         if _is_environment(folder) or self._folder.is_relative_to(folder) or not os.access(folder, os.R_OK | os.X_OK):
             return None
         names: list[str] = []
@@ -84,7 +85,7 @@ class Mirror:
         return sorted(name for name in names if name != "__pycache__")
 
     def _expand(self, link: Path, target: Path) -> list[Path]:
-        """Replace a link to a folder by a folder of links, and return those."""
+        """Replace a link to a folder with a folder of links, and return the new links."""
         if self._protected.isdisjoint((target, *target.parents)):
             self._protected.add(target)
         names = self._names_in(target)
@@ -100,7 +101,7 @@ class Mirror:
         return [link / name for name in names]
 
     def _follow(self, links: Iterable[Path]) -> dict[Path, int]:
-        """Expand folders, the outermost first. Returns the links to files, with their sizes."""
+        """Expand links to folders, the outermost first, and return the size of each linked file by its link."""
         waiting, sizes = deque(links), {}
         while waiting:
             link = waiting.popleft()
@@ -122,6 +123,7 @@ class Mirror:
         return sizes
 
     def _copy(self, sizes: dict[Path, int], max_bytes: int) -> None:
+        """Replace links with copies of their files, the smallest first, up to `max_bytes` in total."""
         copy = self._changes / "copy"
         for link in sorted(sizes, key=sizes.__getitem__):
             if self._copied_bytes + sizes[link] > max_bytes:
@@ -136,7 +138,10 @@ class Mirror:
             self._copied_bytes += sizes[link]
 
     def _withhold_writable_links(self) -> None:
-        """A Python environment stays, since a command may need it in order to start."""
+        """Cut the remaining links whose targets the revision could write to.
+
+        A link to a Python environment stays, since a command may need it in order to start.
+        """
         for link, target in list(self.linked.items()):
             if not _is_environment(target) and not _is_read_only(target):
                 self._cut(link)
@@ -154,7 +159,7 @@ class Mirror:
         )
 
     def detach(self, links: Iterable[Path]) -> str:
-        """Take these links in. Returns the file of the `Isolation` that the revision's processes must enter."""
+        """Replace or protect these links. Return the file of the `Isolation` that the revision's processes enter."""
         self._changes.mkdir(exist_ok=True)
         sizes = self._follow(links)
         method = isolation.best_method(self._isolation(self._protected, use_mounts=True, required=False))

@@ -18,7 +18,8 @@ _DEPENDENCY_FILES = (
 
 
 def warn_of_dependencies(base: BaseRevision) -> list[Finding]:
-    changed = [path for path in base.changed_files if any(matches(each, path.name) for each in _DEPENDENCY_FILES)]
+    """Return a warning if dependency files changed, since both revisions run with the same installed packages."""
+    changed = [path for path in base.changed_files if any(matches(pattern, path.name) for pattern in _DEPENDENCY_FILES)]
     if not changed:
         return []
     names = ", ".join(quote(path.relative_to(base.revision.top).as_posix()) for path in changed)
@@ -36,7 +37,10 @@ def _read(path: Path) -> bytes | None:
 def loosened(
     base: BaseRevision, config: Config, runner: str, ids: list[str], moved: Mapping[tuple[str, str], Baseline]
 ) -> Iterator[Loosened]:
-    """This covers the baselines of every runner, because there may be no run on the others."""
+    """Yield each way in which the change loosens a baseline or a rule of the base revision.
+
+    The baselines of every runner are covered, because the other runners may have no run of their own.
+    """
     ids_by_runner = {runner: set(ids)}
     for path, data in base.baseline_files.items():
         if old := readable_baseline(data):
