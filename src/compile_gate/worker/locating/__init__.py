@@ -1,1 +1,1 @@
-"""Finding where a wrong value begins. It runs in workers of its own, once a Right check has failed."""
+"""Finds where a wrong value begins. This runs in workers of its own, after a correctness check has failed."""

@@ -1,4 +1,7 @@
-"""A build's answers to the engine's search. Its graphs are run as eager code, and only regions of them are compiled."""
+"""The worker's side of the engine's search for the origin of a wrong value.
+
+The build's graphs are run eagerly, and only the regions that the engine asks for are compiled.
+"""
 
 import sys
 from collections.abc import Callable
@@ -25,7 +28,10 @@ _MAX_RUNS_OF_A_GRAPH = 2  # of a graph that runs many times, the first and the l
 
 
 class Minifier:
-    """Make it before the factory runs, and give it the driver afterwards."""
+    """Traces a wrong value, and compiles regions of the graphs that led to it.
+
+    Create it before the case's factory runs, and pass the driver to `follow` afterwards.
+    """
 
     def __init__(self, undo: ExitStack, device: torch.device, folder: Path) -> None:
         self._device, self._folder = device, folder
@@ -37,11 +43,12 @@ class Minifier:
         dynamo.stop_caching_graphs(undo)  # a cache's key does not cover a patch to the compiler
 
     def _interpreted(self, module: torch.fx.GraphModule, backend: graphs.Backend) -> Callable[..., Any]:
+        """Replace a backend: return a function that runs the graph eagerly, and saves its inputs during `follow`."""
         interpret = graphs.interpreted(module)
 
         def run(*inputs: Any) -> Any:
             if self._following:
-                kept = [copied(each) if isinstance(each, torch.Tensor) else each for each in inputs]
+                kept = [copied(value) if isinstance(value, torch.Tensor) else value for value in inputs]
                 runs = self._runs.setdefault(id(module), [])
                 ambient, running = graphs.Ambient.now(self._device.type), sources.running(sys._getframe())
                 runs[_MAX_RUNS_OF_A_GRAPH - 1 :] = [Execution(module, backend, kept, ambient, running)]
@@ -50,6 +57,7 @@ class Minifier:
         return run
 
     def _call(self, driver: Driver, index: int, place: Place, recorder: OpTraceRecorder) -> None:
+        """Run one call and its backward under `recorder`, and mark the wrong value if this call produces it."""
         is_last, leaves = index == place.call, calls.leaves_of(driver, index)
         leaf = leaves.get(place.path.removesuffix(".grad"))
         with ExitStack() as hooks, dispatch.Listening(recorder.hear):
@@ -62,6 +70,7 @@ class Minifier:
             call.backward(output)
 
     def _trail(self, driver: Driver, place: Place) -> OpTrace:
+        """Replay the passes up to the wrong value at `place`, and return the operator trace of the last one."""
         for _ in range(place.pass_index):
             for index in driver.one_pass(SEED + 1):
                 self._call(driver, index, place, OpTraceRecorder(self._named, self._nodes))
@@ -79,19 +88,23 @@ class Minifier:
         return recorder.trail
 
     def follow(self, driver: Driver, request: protocol.Follow, *, compiled: bool) -> protocol.Followed:
-        """The eager build goes first, and leaves its trail for the compiled one."""
+        """Trace the operators up to a wrong value, and in the compiled build find where they diverge from eager's.
+
+        The eager build must go first: it saves its trace in a file, which the compiled build reads.
+        """
         self._named, file = sources.Sources(driver.holdings), self._folder / "eager.trail"
-        trail = self._trail(driver, request.place)
+        trace = self._trail(driver, request.place)
         if not compiled:
-            save(trail, file)
+            save(trace, file)
             return protocol.Followed()
         self._executions = [execution for runs in self._runs.values() for execution in runs]
         return protocol.Followed(
-            origin=divergence.origin(trail, load(file), rtol_of(request.coarsest_dtype)),
+            origin=divergence.origin(trace, load(file), rtol_of(request.coarsest_dtype)),
             lines=tuple(len(graphs.lines_of(execution.module)) for execution in self._executions),
         )
 
     def try_region(self, request: protocol.TryRegion) -> protocol.RegionTried:
+        """Compile a range of a graph's lines alone and compare it with eager, or write a script that does so."""
         execution = self._executions[request.execution]
         lines = graphs.lines_of(execution.module)[request.first : request.end]
         trial = Trial(execution, [node for line in lines for node in line], request.backward)

@@ -1,4 +1,4 @@
-"""The trail of one value: every operator of a pass, with its line, what it read, and a mark of what it gave."""
+"""Records every operator of a pass up to one value, with its source line, its inputs and a sketch of its result."""
 
 import math
 import sys
@@ -14,12 +14,12 @@ from compile_gate.torch_compat import autograd, dispatch, frames, graphs, tensor
 from compile_gate.worker import sources
 from compile_gate.worker.values import sketch
 
-_MARK_NUMBERS = 128
+_SKETCH_NUMBERS = 128
 
 
 @dataclass
 class Mark:
-    """A sketch of a tensor, from which its distance to another follows."""
+    """A small sketch of a tensor, from which its distance to another tensor can be estimated."""
 
     shape: tuple[int, ...]
     numbers: torch.Tensor
@@ -27,22 +27,22 @@ class Mark:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Mark":
-        block = max(2, sketch.block_for(tensor.numel(), _MARK_NUMBERS))
+        block = max(2, sketch.block_for(tensor.numel(), _SKETCH_NUMBERS))
         tensor = tensor.float() if tensor.element_size() == 1 else tensor  # float8 has few operators
         return cls(tuple(tensor.shape), sketch.sketch_of(tensor, block).cpu(), (~tensor.isfinite()).sum().cpu())
 
     def distance(self, other: "Mark") -> float:
-        """The RMS of the difference, as a share of the larger RMS."""
+        """Return the RMS of the difference, as a share of the larger of the two tensors' RMS."""
         if self.shape != other.shape or self.nonfinite != other.nonfinite:
             return math.inf
         ours, theirs = self.numbers.double(), other.numbers.double()
-        size = max(float(each[:, 1].norm()) for each in (ours, theirs))
+        size = max(float(numbers[:, 1].norm()) for numbers in (ours, theirs))
         return float((ours[:, 0] - theirs[:, 0]).norm()) / size if size else 0.0
 
 
 @dataclass
 class Step:
-    """One result of one operator. `inputs` holds the step that gave each tensor argument, if any did."""
+    """One result of one operator. `inputs` holds the index of the step that produced each tensor argument, or None."""
 
     source: Source
     backward: bool
@@ -57,21 +57,24 @@ class Step:
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """Steps of one kind correspond to each other, in their order, between two builds."""
+        """The key by which steps are matched between two builds. Steps with the same key are matched in order."""
         return self.backward, self.source.module, self.line, self.operator, self.mark.shape
 
 
 @dataclass
 class OpTrace:
+    """The operators that one pass ran, in order, and the wrong value that they led to."""
+
     steps: list[Step] = field(default_factory=list)
     detaches: list[Source] = field(default_factory=list)  # where the forward cut a tensor off from its gradient
     end: int | None = None  # the step that gave the wrong value
     end_mark: Mark | None = None
 
 
-def _plain(values: list[Any]) -> list[torch.Tensor]:
-    found = (each for each in values if type(each) in (torch.Tensor, torch.nn.Parameter))
-    return [each for each in found if each.layout == torch.strided and each.numel() and not each.is_meta]
+def _plain_tensors(values: list[Any]) -> list[torch.Tensor]:
+    """Return the values that are ordinary strided tensors and hold data."""
+    found = (value for value in values if type(value) in (torch.Tensor, torch.nn.Parameter))
+    return [tensor for tensor in found if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta]
 
 
 def _in_own_backward_code(frame: FrameType | None) -> bool:
@@ -84,6 +87,8 @@ def _in_own_backward_code(frame: FrameType | None) -> bool:
 
 
 class OpTraceRecorder:
+    """Builds an `OpTrace` from the operators that the dispatcher reports to `hear`."""
+
     def __init__(self, named: sources.Sources, nodes: list[torch.fx.Node]) -> None:
         self.trail, self._named, self._nodes = OpTrace(), named, nodes
         self._made_by = WeakIdKeyDictionary()
@@ -91,10 +96,12 @@ class OpTraceRecorder:
         self._forwards: dict[int, Source] = {}
 
     def _step_of(self, tensor: torch.Tensor) -> int | None:
+        """Return the index of the last step that produced the tensor or wrote to its storage, or None."""
         steps = (self._made_by.get(tensor), self._written_by.get(dispatch.storage_of(tensor)))
         return max((step for step in steps if step is not None), default=None)
 
     def _source(self, backward: int | None) -> Source:
+        """Return the running operator's source line. One of torch's backward formulas gets its forward's line."""
         frame = sys._getframe()
         if backward is not None and not self._nodes and not _in_own_backward_code(frame):
             return self._forwards.get(backward, Source())
@@ -104,20 +111,23 @@ class OpTraceRecorder:
         return source
 
     def hear(self, name: str, arguments: list[Any], results: list[Any], written: list[Any]) -> None:
-        backward, given = dispatch.running_autograd_node(), _plain(arguments)
-        source, inputs = self._source(backward), [self._step_of(each) for each in given]
-        if name.startswith(("detach", "alias", "wait_tensor")):  # torch makes these itself, so they are looked through
-            for result in _plain(results) if given and inputs[0] is not None else ():
+        """Record one operator call, as a step for each tensor that it returns or writes to."""
+        backward, given = dispatch.running_autograd_node(), _plain_tensors(arguments)
+        source, inputs = self._source(backward), [self._step_of(tensor) for tensor in given]
+        if name.startswith(("detach", "alias", "wait_tensor")):  # torch inserts these itself, so they are not steps
+            for result in _plain_tensors(results) if given and inputs[0] is not None else ():
                 self._made_by[result] = inputs[0]
             if name.startswith("detach") and backward is None and given and given[0].requires_grad:
                 self.trail.detaches.append(source)
             return
         if "empty" in name:
             return
-        constants = repr([each for each in arguments if isinstance(each, (int, float, str, torch.dtype))])
-        read = {dispatch.storage_of(each) for each in given}
+        constants = repr([argument for argument in arguments if isinstance(argument, (int, float, str, torch.dtype))])
+        read = {dispatch.storage_of(tensor) for tensor in given}
         with tensors.unobserved():
-            for number, tensor in enumerate({id(each): each for each in _plain(results + written)}.values()):
+            for number, tensor in enumerate(
+                {id(output): output for output in _plain_tensors(results + written)}.values()
+            ):
                 index, storage = len(self.trail.steps), dispatch.storage_of(tensor)
                 self._made_by[tensor] = index
                 if written or storage not in read:
@@ -126,6 +136,7 @@ class OpTraceRecorder:
                 self.trail.steps.append(step)
 
     def end_at(self, value: object) -> None:
-        for tensor in _plain([value]):
+        """Mark `value` as the wrong value, at which the trace ends."""
+        for tensor in _plain_tensors([value]):
             with tensors.unobserved():
                 self.trail.end, self.trail.end_mark = self._step_of(tensor), Mark.of(tensor)

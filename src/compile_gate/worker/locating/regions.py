@@ -1,4 +1,4 @@
-"""Compiling one region of a graph by itself, and comparing it with eager from the very same inputs."""
+"""Compiles one region of a graph by itself, and compares it with eager on the same inputs."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ _NUMBERS_PER_VALUE = 2**20
 
 
 def copied(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """A leaf with the same values, and the same strides unless its elements overlap."""
+    """Return a new leaf tensor with the same values, and the same strides unless its elements overlap."""
     dtype = dtype if dtype and tensor.is_floating_point() and tensor.element_size() > 1 else tensor.dtype
     with tensors.unobserved():
         if (
@@ -48,6 +48,7 @@ class Execution:
 
     @contextmanager
     def as_it_ran(self) -> Iterator[None]:
+        """Set the grad mode and autocast that the graph ran under, and a fixed seed."""
         before = graphs.Ambient.now(self.ambient.device)
         self.ambient.set()
         torch.manual_seed(0)
@@ -57,8 +58,9 @@ class Execution:
             before.set()
 
     def region(self, nodes: Sequence[torch.fx.Node]) -> tuple[torch.fx.GraphModule, list[torch.Tensor]]:
+        """Return a module that holds only these nodes, and the inputs that they get in this run."""
         with self.as_it_ran():
-            inputs = [copied(each).clone() if isinstance(each, torch.Tensor) else each for each in self.inputs]
+            inputs = [copied(value).clone() if isinstance(value, torch.Tensor) else value for value in self.inputs]
             return graphs.region(self.module, nodes, inputs, self.ambient, copied)
 
 
@@ -68,27 +70,36 @@ def _values(
     leaves: list[torch.Tensor],
     backward: bool,
 ) -> dict[str, torch.Tensor]:
-    """The region's outputs and the inputs that it writes to; or, with `backward`, the gradients of its inputs."""
+    """Run a region, and return its outputs and the inputs that it may have written to.
+
+    With `backward`, return the gradients of its inputs instead.
+    """
     with execution.as_it_ran():
         inputs = [leaf.clone() if leaf.requires_grad else leaf for leaf in leaves]  # a leaf may not be written to
-        function, writes = prepare(inputs), [tensors.writes_to(each) for each in inputs]
+        function, writes = prepare(inputs), [tensors.writes_to(tensor) for tensor in inputs]
         torch.manual_seed(0)
         outputs = list(function(*inputs))
     if not backward:
-        written = (n for n, each in enumerate(inputs) if tensors.writes_to(each) != writes[n] or not each.requires_grad)
-        return {f"output {n}": each for n, each in enumerate(outputs)} | {f"input {n}": inputs[n] for n in written}
-    roots, wanted = ([each for each in group if each.requires_grad] for group in (outputs, leaves))
+        written = (
+            index
+            for index, tensor in enumerate(inputs)
+            if tensors.writes_to(tensor) != writes[index] or not tensor.requires_grad
+        )
+        return {f"output {index}": output for index, output in enumerate(outputs)} | {
+            f"input {index}": inputs[index] for index in written
+        }
+    roots, wanted = ([tensor for tensor in group if tensor.requires_grad] for group in (outputs, leaves))
     if not roots or not wanted:
         return {}
     generator = torch.Generator().manual_seed(0)
     # Sixteenths are exact in every dtype.
-    cotangents = [torch.randint(-24, 25, each.shape, generator=generator).to(each) / 16 for each in roots]
+    cotangents = [torch.randint(-24, 25, root.shape, generator=generator).to(root) / 16 for root in roots]
     found = torch.autograd.grad(roots, wanted, cotangents, allow_unused=True, materialize_grads=True)
-    return {f"gradient {n}": each for n, each in enumerate(found)}
+    return {f"gradient {index}": gradient for index, gradient in enumerate(found)}
 
 
 class Trial:
-    """One region, and the values that eager code gives for it."""
+    """One region of a graph with its inputs, ready to be run eagerly and compiled."""
 
     def __init__(self, execution: Execution, nodes: Sequence[torch.fx.Node], backward: bool) -> None:
         self.execution, self.backward = execution, backward
@@ -97,26 +108,29 @@ class Trial:
     def _kept(
         self, file: ValueFile, backend: graphs.Backend | None, dtype: torch.dtype | None = None
     ) -> dict[Key, Leaf]:
+        """Run the region through `backend`, or eagerly if that is None, and store its values in `file`."""
+
         def prepare(inputs: list[torch.Tensor]) -> Callable[..., Any]:
             return backend(graphs.copy_of(self.module), inputs) if backend else self.module
 
         check = "gradients" if self.backward else "numerics"
-        found = _values(self.execution, prepare, [copied(each, dtype) for each in self.given], self.backward)
+        found = _values(self.execution, prepare, [copied(tensor, dtype) for tensor in self.given], self.backward)
         with tensors.unobserved():
             named = ((Key(check, 0, name), value) for name, value in found.items())
             return dict(leaf for key, value in named for leaf in to_leaves(key, value, file, _NUMBERS_PER_VALUE))
 
     def compare(self, backend: graphs.Backend, coarsest: str, folder: Path) -> Comparison:
+        """Compare the compiled region with eager, and with a reference in a wider dtype if they differ."""
         device = torch.device(self.execution.ambient.device)
-        wide = reference.dtype_for(sum(each.numel() for each in self.given), rtol_of(coarsest) > rtol_of("float32"))
+        wide = reference.dtype_for(sum(tensor.numel() for tensor in self.given), rtol_of(coarsest) > rtol_of("float32"))
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             file = ValueFile(Path(scratch))
-            theirs, ours = self._kept(file, None), self._kept(file, backend)
-            noise = closeness.noise_among(theirs.values()) if self.backward else 0.0
+            eager, compiled = self._kept(file, None), self._kept(file, backend)
+            noise = closeness.noise_among(eager.values()) if self.backward else 0.0
 
             def differences(exact: dict[Key, Leaf]) -> Iterator[Difference]:
-                for key in (key for key in theirs if key in ours and ours[key].digest != theirs[key].digest):
-                    got, want = ours[key], theirs[key]
+                for key in (key for key in eager if key in compiled and compiled[key].digest != eager[key].digest):
+                    got, want = compiled[key], eager[key]
                     if got.form != want.form:
                         yield Difference(place=key.place(), kind="form", compiled_form=got.form, eager_form=want.form)
                     elif elements := closeness.wrong_elements(

@@ -1,4 +1,4 @@
-"""A standalone script that shows a region's fault, for a bug report."""
+"""Writes a standalone script that reproduces a region's fault, for a bug report."""
 
 import subprocess
 import sys
@@ -49,8 +49,8 @@ _BACKWARD = """    roots = [each for each in outputs if each.requires_grad]
     return [each.grad for each in leaves if each.grad is not None]"""
 
 
-def _made_up(tensor: torch.Tensor) -> str:
-    """Random values of the same size, for a tensor that is too large to hand on."""
+def _random_tensor_code(tensor: torch.Tensor) -> str:
+    """Return code that makes a random tensor of the same shape and magnitude, for an input too large to save."""
     where = f"dtype={tensor.dtype}, device={tensor.device.type!r}"
     if not tensor.is_floating_point():
         return f"torch.randint({int(tensor.min())}, {int(tensor.max()) + 1}, {tuple(tensor.shape)}, {where})"
@@ -59,14 +59,14 @@ def _made_up(tensor: torch.Tensor) -> str:
 
 
 def write(trial: Trial, backend: graphs.Backend, rtol: float, path: Path, timeout_s: float) -> bool:
-    """Returns whether the script shows the fault when it is run. If it does not, nothing is left."""
+    """Write the script, run it, and return whether it reproduces the fault. If it does not, delete its files."""
     ambient, saved = trial.execution.ambient, path.with_suffix(".pt")
     path.parent.mkdir(parents=True, exist_ok=True)
-    if sum(each.nbytes for each in trial.given) <= _MAX_SAVED_BYTES:
+    if sum(tensor.nbytes for tensor in trial.given) <= _MAX_SAVED_BYTES:
         torch.save(trial.given, saved)
         inputs = 'torch.load(Path(__file__).with_suffix(".pt"))'
     else:
-        inputs = f"[{', '.join(map(_made_up, trial.given))}]"
+        inputs = f"[{', '.join(map(_random_tensor_code, trial.given))}]"
     options = graphs.settings_of(backend)
     text = _SCRIPT.format(
         version=torch.__version__,
@@ -83,14 +83,17 @@ def write(trial: Trial, backend: graphs.Backend, rtol: float, path: Path, timeou
     path.write_text(text, encoding="utf-8")
     shown = False
     try:
-        shown = f"AssertionError: {_DIFFERS}".encode() in _errors_of(path, timeout_s)
+        shown = f"AssertionError: {_DIFFERS}".encode() in _stderr_of(path, timeout_s)
     finally:
         for file in () if shown else (path, saved):
             file.unlink(missing_ok=True)
     return shown
 
 
-def _errors_of(path: Path, timeout_s: float) -> bytes:
-    """With the project's import path, since a pass of the user's own may be among the settings."""
+def _stderr_of(path: Path, timeout_s: float) -> bytes:
+    """Run the script, and return its stderr.
+
+    It gets the project's import path, since the settings may name a compiler pass of the user's own.
+    """
     start = f"import runpy, sys; sys.path[:] = {sys.path!r}; runpy.run_path({str(path)!r}, run_name='__main__')"
     return subprocess.run([sys.executable, "-c", start], capture_output=True, timeout=timeout_s).stderr

@@ -1,1 +1,1 @@
-"""Recording the outputs, gradients and state of each build, and measuring how the recordings differ."""
+"""Records the outputs, gradients and state of each build, and measures how the recordings differ."""

@@ -1,4 +1,4 @@
-"""Running one call so that its output and its gradients can be read, whoever runs the backward."""
+"""Runs one call so that its output and gradients can be read, whether the call or the gate runs the backward."""
 
 import copy
 import functools
@@ -20,7 +20,10 @@ Gradient = torch.Tensor | dict[str, TensorSummary] | None
 
 
 def detached(output: Any, *, clone: bool) -> Any:
-    """An output with its structure, for the user's own functions. With `clone`, the next call cannot overwrite it."""
+    """Return a copy of an output with its tensors detached, to pass to the user's own functions.
+
+    With `clone`, the tensors are copied too, so that the next call cannot overwrite them.
+    """
     try:
         found = [tensor for _, tensor in trees.tensors(output)]
         copies = {id(tensor): tensor.detach().clone() if clone else tensor.detach() for tensor in found}
@@ -33,7 +36,7 @@ def detached(output: Any, *, clone: bool) -> Any:
 
 
 def picked(workload: Workload, output: Any) -> Any:
-    """The part of an output that is compared."""
+    """Return the part of an output that is compared: what the workload's `compare` selects, or else all of it."""
     try:
         return workload.compare(detached(output, clone=False)) if workload.compare else output
     except Exception as error:
@@ -41,14 +44,17 @@ def picked(workload: Workload, output: Any) -> Any:
 
 
 def leaves_of(driver: Driver, index: int) -> dict[str, torch.Tensor]:
-    """The named tensors that can get a gradient in this call."""
+    """Return the named tensors that can get a gradient in this call."""
     named = (driver.holdings.weights() | driver.holdings.input_tensors(index)) if driver.workload.grad else {}
     return {path: leaf for path, leaf in named.items() if leaf.requires_grad and leaf.is_leaf}
 
 
 @dataclass
 class WatchedCall:
-    """First `forward`, then `backward`. `condense` says what to keep of a gradient that arrives during the call."""
+    """One call, timed and with hooks that catch its gradients. Call `forward`, and then `backward`.
+
+    `condense` decides what to keep of a gradient that arrives during the call.
+    """
 
     driver: Driver
     index: int
@@ -86,7 +92,7 @@ class WatchedCall:
             return self._timed(lambda: self.driver.forward(self.index))
 
     def backward(self, output: Any) -> tuple[dict[str, Gradient], bool]:
-        """The gradient of each leaf, and whether the gate ran the backward that gave them."""
+        """Return the gradient of each leaf, and whether it was the gate that ran the backward."""
         driver, found = self.driver, None
         if driver.workload.grad:
             differentiated = bool(self.arrived)

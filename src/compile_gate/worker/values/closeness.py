@@ -1,4 +1,4 @@
-"""How far one compiled value lies from the eager one, and both from the reference, in one walk through their chunks."""
+"""Measures how far a compiled value is from the eager one, and both from the reference, reading each chunk once."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -14,23 +14,27 @@ from compile_gate.worker.values.recording import Leaf
 from compile_gate.worker.values.sketch import wide
 from compile_gate.worker.values.store import Piece
 
-# What cancellation leaves of values near 1 in float32.
+# The default absolute tolerances. The first is the error that cancellation leaves of float32 values near 1.
 _ATOL, _ATOL_FLOAT64 = 1e-6, 1e-12
-_LARGEST = 1e300  # records hold no infinities
+_LARGEST = 1e300  # figures are capped at this, because records cannot hold infinities
 # If every element of a block is within its tolerance, the block's weighted sum is within this many times the norm of
 # those tolerances, in all but one block in 10^7; and the RMS over many blocks is within little more than once.
 _BLOCK_BOUND, _RMS_BOUND = 7.0, 1.2
-# Adam gives a gradient that is only rounding noise a step of full size. One that differs by this share is such noise.
+# Adam takes a full-size step even for a gradient that is only rounding noise. A gradient counts as such noise if it
+# differs between the builds by more than this share.
 _NOISY_GRADIENT = 0.1
 _SHARE_OF_GRADIENTS = 0.01
 
 
 def noise_among(gradients: Iterable[Leaf]) -> float:
-    """A gradient that is zero in exact arithmetic holds noise in proportion to the others: this much, times `rtol`."""
+    """Return the size which, times `rtol`, is the rounding noise to expect in any of these gradients.
+
+    A gradient that is zero in exact arithmetic still holds noise, in proportion to the other gradients.
+    """
     return max((leaf.traits.scale for leaf in gradients), default=0.0) * _SHARE_OF_GRADIENTS
 
 
-def _squares(values: torch.Tensor) -> float:
+def _sum_of_squares(values: torch.Tensor) -> float:
     return min(float(values.nan_to_num(0, 0, 0).abs().square().sum()), _LARGEST)
 
 
@@ -39,7 +43,7 @@ def _rms(squares: float, count: int) -> float:
 
 
 @dataclass
-class _Excess:
+class _ToleranceCounter:
     """Counts the elements, or the blocks, that are beyond one tolerance."""
 
     atol: float
@@ -52,7 +56,7 @@ class _Excess:
     limit_squares: float = 0.0
 
     def add(self, errors: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
-        """Returns where the error is beyond the tolerance of a single element."""
+        """Count one chunk, and return a mask of where the error is beyond the tolerance of a single element."""
         root = math.sqrt(self.block)
         limits = self.atol * root + self.rtol * sizes.nan_to_num(0, 0, 0)
         beyond = errors > limits / root
@@ -60,29 +64,34 @@ class _Excess:
         if self.block > 1:
             self.beyond_typical += int((errors > limits).count_nonzero())
             self.beyond_bound += int((errors > min(1.25 * root, _BLOCK_BOUND) * limits).count_nonzero())
-            self.error_squares += _squares(errors)
-            self.limit_squares += _squares(limits)
+            self.error_squares += _sum_of_squares(errors)
+            self.limit_squares += _sum_of_squares(limits)
         return beyond
 
     @property
     def proven(self) -> int:
-        """How many prove that some element is beyond the tolerance."""
+        """The number of elements or blocks which prove that some element is beyond the tolerance."""
         if self.block == 1:
             return self.beyond_an_element
         return self.beyond_typical if self.error_squares > _RMS_BOUND**2 * self.limit_squares else self.beyond_bound
 
 
-def _excess(want: Leaf, tolerance: Tolerance, block: int, least_rtol: float, least_atol: float) -> _Excess:
+def _new_counter(
+    want: Leaf, tolerance: Tolerance, block: int, least_rtol: float, least_atol: float
+) -> _ToleranceCounter:
+    """Return a counter for the stated tolerance, with defaults from the dtype and scale of `want`."""
     if not rtol_of(want.label) and not tolerance.stated:
-        return _Excess(0.0, 0.0, block)
+        return _ToleranceCounter(0.0, 0.0, block)
     rtol = max(rtol_of(want.label), least_rtol) if tolerance.rtol is None else tolerance.rtol
     floor = _ATOL_FLOAT64 if "64" in want.label and "complex64" not in want.label else _ATOL
     atol = max(rtol * want.traits.scale, least_atol or floor) if tolerance.atol is None else tolerance.atol
-    return _Excess(atol, rtol, block)
+    return _ToleranceCounter(atol, rtol, block)
 
 
 @dataclass
 class _DistanceSums:
+    """Running sums of a value's absolute and relative errors."""
+
     squares: float = 0.0
     relative_squares: float = 0.0
     relative_max: float = 0.0
@@ -90,8 +99,8 @@ class _DistanceSums:
 
     def add(self, errors: torch.Tensor, sizes: torch.Tensor) -> None:
         relative = (errors / sizes).nan_to_num(0, _LARGEST)
-        self.squares += _squares(errors)
-        self.relative_squares += _squares(relative)
+        self.squares += _sum_of_squares(errors)
+        self.relative_squares += _sum_of_squares(relative)
         self.relative_max = max(self.relative_max, float(relative.max()))
 
     def result(self, count: int, block: int, reference_squares: float) -> Distance:
@@ -106,7 +115,10 @@ class _DistanceSums:
 
 @dataclass
 class _ReferenceSums:
-    """Errors are relative to each element's size, so that large elements hide no small ones."""
+    """Running sums of how far the compiled and eager values are from the reference.
+
+    Errors are relative to each element's size, so that large elements do not hide small ones.
+    """
 
     scale: float
     block: int
@@ -121,9 +133,9 @@ class _ReferenceSums:
         usable = wide(exact.values).isfinite() & theirs.isfinite() & counts
         truth, sizes = torch.where(usable, wide(exact.values), 0.0), exact.sizes
         self.count += int(usable.count_nonzero())
-        self.reference_squares += _squares(sizes * usable)
-        self.eager_squares += _squares(eager.sizes * usable)
-        self.truth_squares += _squares(truth * usable)
+        self.reference_squares += _sum_of_squares(sizes * usable)
+        self.eager_squares += _sum_of_squares(eager.sizes * usable)
+        self.truth_squares += _sum_of_squares(truth * usable)
         sizes = torch.where(usable, sizes + self.scale * math.sqrt(self.block), 1.0)
         for distance, values in ((self.compiled, ours), (self.eager, theirs)):
             distance.add(torch.where(usable, (values - truth).abs(), 0.0), sizes)
@@ -141,7 +153,7 @@ class _ReferenceSums:
 
 @dataclass
 class _DeviationSums:
-    """Adds up how far a value lies from eager's."""
+    """Running sums of how far a value is from eager's."""
 
     least_size: float  # an error is taken relative to its element's size plus this
     count: int = 0
@@ -151,8 +163,8 @@ class _DeviationSums:
 
     def add(self, errors: torch.Tensor, got: Piece, eager: Piece, counts: torch.Tensor) -> None:
         self.count += int(counts.count_nonzero())
-        self.squares += _squares(got.sizes * counts)
-        self.eager_squares += _squares(eager.sizes * counts)
+        self.squares += _sum_of_squares(got.sizes * counts)
+        self.eager_squares += _sum_of_squares(eager.sizes * counts)
         self.distance.add(errors * counts, eager.sizes + self.least_size)
 
     def result(self, elements: int) -> Deviation:
@@ -167,15 +179,18 @@ def _new_deviation(want: Leaf, block: int) -> _DeviationSums:
     return _DeviationSums((want.traits.scale or 1.0) * math.sqrt(block))
 
 
-def _not_matching_fills(errors: torch.Tensor, eager: Piece, has_fills: bool, rtol: float) -> torch.Tensor:
-    """Which entries count. A fill value that both builds have says nothing, and would swamp every statistic."""
+def _counted_entries(errors: torch.Tensor, eager: Piece, has_fills: bool, rtol: float) -> torch.Tensor:
+    """Return a mask of the entries that count, which are all but the fill values that both builds have.
+
+    A matching fill value says nothing, and would swamp every statistic.
+    """
     if not has_fills:
         return torch.ones_like(errors, dtype=torch.bool)
     return ~eager.is_large | (errors > rtol * eager.sizes)
 
 
 def _errors(got: Piece, want: Piece, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
-    """Zero where both hold the same NaN or Inf, and infinite where only one does."""
+    """Return the absolute errors: zero where both hold the same NaN or Inf, and infinite where only one does."""
     errors = (ours - theirs).abs().nan_to_num(math.inf, math.inf)
     if not got.values.is_floating_point() and not got.values.is_complex():  # float64 cannot tell large integers apart
         return torch.where(got.values != want.values, errors.clamp(min=1), 0.0)
@@ -185,9 +200,9 @@ def _errors(got: Piece, want: Piece, ours: torch.Tensor, theirs: torch.Tensor) -
 def _without_noise_steps(
     ours: torch.Tensor, theirs: torch.Tensor, gradients: Sequence[Piece], largest_step: float
 ) -> torch.Tensor:
-    """The compiled weights, with eager's wherever the builds' gradients differed by much of their own size.
+    """Return the compiled weights, with eager's wherever the gradients differed by a large share of their size.
 
-    Whether such gradients differ by more than rounding is for `gradients` to say.
+    The `gradients` check decides whether such gradients differ by more than rounding.
     """
     could_be_a_step = (ours - theirs).abs() <= largest_step
     for compiled, eager in zip(gradients[::2], gradients[1::2], strict=True):
@@ -208,9 +223,10 @@ def wrong_elements(
     gradients: Sequence[Leaf] = (),
     largest_step: float = math.inf,
 ) -> WrongElements | None:
-    """For values of the same form. `gradients` are a weight's own, compiled and eager by turns.
+    """Describe the elements of `got` that are beyond the tolerance of eager's `want`, or return None if none are.
 
-    Noise in those gradients excuses a difference of up to `largest_step` in an element of the weight.
+    Both must have the same dtype and shape. `exact` is the reference's value. For a weight, `gradients` are its own,
+    alternating compiled and eager. Noise in them explains a difference of up to `largest_step` in an element.
     """
     if got.stored is None or want.stored is None or want.shape is None:
         return None
@@ -218,27 +234,28 @@ def wrong_elements(
     block = store.common_block(compared)
     if block > 1 or (gradients and store.common_block(gradients) > 1):
         gradients = ()  # a sketch does not say which elements were noise
-    strict, coarse = (_excess(want, tolerance, block, rtol, least_atol) for rtol in (0.0, coarsest_rtol))
+    strict, coarse = (_new_counter(want, tolerance, block, rtol, least_atol) for rtol in (0.0, coarsest_rtol))
     reference = _ReferenceSums(max(exact.traits.scale, want.traits.scale) or 1.0, block) if exact else None
     worst, deviation, has_fills = (-1.0, 0, "", ""), _new_deviation(want, block), want.traits.has_fills
     for first, pieces in store.side_by_side([*compared, *gradients], device, fills_apart=has_fills):
-        theirs = wide(pieces[1].values)
-        ours = _without_noise_steps(wide(pieces[0].values), theirs, pieces[len(compared) :], largest_step)
-        errors = _errors(pieces[0], pieces[1], ours, theirs)
-        counts = _not_matching_fills(errors, pieces[1], has_fills, strict.rtol / math.sqrt(block))
-        errors, sizes = errors * counts, pieces[1].sizes * counts
+        eager = wide(pieces[1].values)
+        compiled = _without_noise_steps(wide(pieces[0].values), eager, pieces[len(compared) :], largest_step)
+        errors = _errors(pieces[0], pieces[1], compiled, eager)
+        counted = _counted_entries(errors, pieces[1], has_fills, strict.rtol / math.sqrt(block))
+        errors, sizes = errors * counted, pieces[1].sizes * counted
         coarse.add(errors, sizes)
         at = int(torch.where(strict.add(errors, sizes), errors, -1.0).argmax())
         if strict.beyond_an_element and float(errors[at]) > worst[0]:
             blocks = len(errors) // 2 if has_fills and block > 1 else len(errors)
             index = first + at % blocks * block
-            worst = (float(errors[at]), index, f"{ours[at].item():.6g}", f"{theirs[at].item():.6g}")
-        deviation.add(errors, pieces[0], pieces[1], counts)
+            worst = (float(errors[at]), index, f"{compiled[at].item():.6g}", f"{eager[at].item():.6g}")
+        deviation.add(errors, pieces[0], pieces[1], counted)
         if reference:
-            reference.add(ours, theirs, pieces[1], pieces[2], counts)
+            reference.add(compiled, eager, pieces[1], pieces[2], counted)
     nonfinite = [(leaf.traits.nans, leaf.traits.infinities, leaf.traits.negative_infinities) for leaf in (got, want)]
     broken = worst[0] == math.inf or nonfinite[0] != nonfinite[1]
-    # Without a stated tolerance this only screens for the reference, so it can be as strict as for one element.
+    # Without a stated tolerance, this only selects the values to check against the reference. So a block can be held to
+    # the tolerance of a single element.
     wrong = strict.proven if tolerance.stated else strict.beyond_an_element
     if not wrong and not broken:
         return None
@@ -260,15 +277,15 @@ def wrong_elements(
 
 
 def largest_deviation(pairs: Sequence[tuple[Leaf, Leaf]], device: torch.device) -> Deviation | None:
-    """The most, in each figure, that the first value of a pair lies from the second, which is eager's."""
+    """Return the maximum of each figure of `Deviation` over the pairs. The second value of a pair is eager's."""
     found = []
     for got, want in pairs:
         block, has_fills = store.common_block([got, want]), want.traits.has_fills
         deviation = _new_deviation(want, block)
-        for _, (ours, theirs) in store.side_by_side([got, want], device, fills_apart=has_fills):
-            errors = _errors(ours, theirs, wide(ours.values), wide(theirs.values)).nan_to_num(0, 0)
-            counts = _not_matching_fills(errors, theirs, has_fills, rtol_of(want.label) / math.sqrt(block))
-            deviation.add(errors, ours, theirs, counts)
+        for _, (got_piece, want_piece) in store.side_by_side([got, want], device, fills_apart=has_fills):
+            errors = _errors(got_piece, want_piece, wide(got_piece.values), wide(want_piece.values)).nan_to_num(0, 0)
+            counted = _counted_entries(errors, want_piece, has_fills, rtol_of(want.label) / math.sqrt(block))
+            deviation.add(errors, got_piece, want_piece, counted)
         found.append(deviation.result(want.size))
     if not found:
         return None
@@ -280,7 +297,8 @@ def largest_deviation(pairs: Sequence[tuple[Leaf, Leaf]], device: torch.device) 
 
 
 def distance_rms(a: Leaf, b: Leaf | None, device: torch.device) -> float | None:
+    """Return the RMS of the difference of two values, or None if one is not stored or their shapes differ."""
     if a.stored is None or b is None or b.stored is None or a.shape != b.shape:
         return None
     pairs = store.side_by_side([a, b], device)
-    return _rms(sum(_squares(wide(ours.values) - wide(theirs.values)) for _, (ours, theirs) in pairs), a.size)
+    return _rms(sum(_sum_of_squares(wide(first.values) - wide(second.values)) for _, (first, second) in pairs), a.size)

@@ -1,4 +1,4 @@
-"""Measuring how the recordings of the builds differ, pass by pass. What is rounding is for the judge to say."""
+"""Measures how the recordings of the builds differ, pass by pass. The checks decide later what is rounding."""
 
 import dataclasses
 import functools
@@ -29,19 +29,19 @@ from compile_gate.worker.values.recording import Leaf, Recording, file_of, load,
 
 _FORM_LENGTH = 80
 _PASSES_TO_VARY = 3  # the first pass alone may differ from the others, as when it fills a cache
-# Noise in a gradient can turn a step around, but cannot make it many times longer than those of all other weights.
+# Noise in a gradient can reverse an optimizer step, but cannot make it many times longer than all other weights' steps.
 _NOISE_STEPS = 10
 
 
 def _may_be_one_sided(key: Key) -> bool:
-    """Whether a value that only one build has is no fault: a wrapper's own tensors, or a cache on a module."""
+    """Whether it is harmless for only one build to have this value, as for a wrapper's tensors or a module's cache."""
     if key.check == "gradients":
         return True
     return key.check == "state" and key.call == END and not key.path.partition("]")[2].startswith("[")
 
 
 def _is_mask(leaf: Leaf) -> bool:
-    """Whether it holds negative infinity, and nothing else that is not finite."""
+    """Whether the value holds negative infinity, and no other non-finite number."""
     return not leaf.traits.nans and leaf.traits.infinities == leaf.traits.negative_infinities > 0
 
 
@@ -50,6 +50,8 @@ def _gradient_keys(recording: Recording) -> set[Key]:
 
 
 class _Comparer:
+    """Loads the recordings that one request names, and compares them."""
+
     def __init__(self, folder: Path, request: Compare, device: torch.device) -> None:
         def recording(variant: Variant | None) -> Recording | None:
             return load(file_of(folder, variant)) if variant else None
@@ -69,20 +71,29 @@ class _Comparer:
         return self._draws is not None and (self._draws.varies(key) or self._draws.changes_shape(key))
 
     def _value(self, recording: Recording, pass_index: int, key: Key) -> Leaf | None:
-        """State that a build left alone still holds its initial value. A reference may have made only one pass."""
+        """Return a value as it was in one pass, or None if the recording lacks it.
+
+        State that a build did not change still holds its initial value. A reference may have made only one pass, so a
+        recording's last pass stands for any later one.
+        """
         found = recording.passes[min(pass_index, len(recording.passes) - 1)].get(key)
         if found is None and key in recording.watched:
             return recording.initial.get(key) or self._eager.initial.get(key) or self._subject.initial.get(key)
         return found
 
     def _gradients_of(self, key: Key, weight: Leaf) -> list[Leaf]:
-        """All that both builds have for a weight, the compiled one and the eager one by turns."""
+        """Return the distinct gradients that both builds have for a weight, alternating compiled and eager."""
         keys = [Key("gradients", call, f"{key.path}.grad") for call in self._eager.calls]
         passes = zip(self._subject.passes, self._eager.passes, strict=True)
         pairs = (
-            (ours[each], theirs[each]) for ours, theirs in passes for each in keys if each in ours and each in theirs
+            (compiled[gradient_key], eager[gradient_key])
+            for compiled, eager in passes
+            for gradient_key in keys
+            if gradient_key in compiled and gradient_key in eager
         )
-        distinct = {(a.digest, b.digest): (a, b) for a, b in pairs if a.shape == b.shape == weight.shape}
+        distinct = {
+            (got.digest, want.digest): (got, want) for got, want in pairs if got.shape == want.shape == weight.shape
+        }
         return [leaf for pair in distinct.values() for leaf in pair]
 
     @functools.cached_property
@@ -93,7 +104,7 @@ class _Comparer:
         return _NOISE_STEPS * max(filter(None, moves), default=math.inf)
 
     def _perturbed_pairs(self, key: Key) -> list[tuple[Leaf, Leaf]]:
-        """The value in each pass with perturbed rounding, beside eager's value in the same pass."""
+        """Pair the value in each pass with perturbed rounding with eager's value in the same pass."""
         if self._perturbed is None or self._other_start(self._perturbed):
             return []
         in_eager = [self._value(self._eager, index, key) for index in range(len(self._eager.passes))]
@@ -107,13 +118,14 @@ class _Comparer:
         return pairs
 
     def _elements(self, pass_index: int, key: Key, got: Leaf, want: Leaf, least_atol: float) -> WrongElements | None:
+        """Return the elements of `got` that are beyond the tolerance, with figures for the checks, or None."""
         tolerance = self._tolerances[key.check]
         is_weight = (got.trained or want.trained) and key.check == "state"
         exact = self._value(self._reference, pass_index, key) if self._reference and not tolerance.stated else None
         # After a training step, each build computes with slightly different weights.
         after_training = not is_weight and self._eager.trains[pass_index] and (pass_index > 0 or key.call != 0)
         if (seen := (key, got.digest, want.digest, exact and exact.digest)) in self._measured:
-            return None  # an earlier pass had the same values, and stands for this one
+            return None  # the same values were already measured in an earlier pass
         self._measured.add(seen)
         found = closeness.wrong_elements(
             got,
@@ -140,14 +152,20 @@ class _Comparer:
     def _beyond_rounding(
         self, got: Leaf, want: Leaf, tolerance: Tolerance, least_atol: float = 0.0
     ) -> WrongElements | None:
-        """For values that no reference can arbitrate."""
+        """Return the wrong elements, if they are wrong even at the tolerance of the workload's coarsest dtype.
+
+        This is for values that have no reference to be compared with.
+        """
         found = closeness.wrong_elements(
             got, want, tolerance, self._device, coarsest_rtol=self._coarsest_rtol, least_atol=least_atol
         )
         return found if found and (found.wrong_at_coarsest_dtype or found.largest_error is None) else None
 
     def _nonfinite(self, key: Key, leaf: Leaf) -> int:
-        """In the state, infinities that were there from the start are masks, and buffers may hold them freely."""
+        """Count the NaNs and infinities of a value that may be a fault.
+
+        In the state, infinities that were there from the start are masks, and buffers may hold any number of them.
+        """
         nans, infinities = leaf.traits.nans, leaf.traits.infinities
         if key.check != "state" or not nans + infinities:
             return nans + infinities
@@ -184,16 +202,19 @@ class _Comparer:
                 yield Difference(place=place, kind=kind, compiled_nonfinite=count, eager_nonfinite=in_eager)
 
     def _wanted_keys(self, pass_index: int) -> list[Key]:
+        """Return the keys of the values to compare in a pass, without gradients that could not be observed."""
         keys = self._eager.passes[pass_index] | self._subject.passes[pass_index]
         hidden = {key for key in keys if key.check == "gradients" and key.call in self._unseen_gradients}
         return [key for key in keys if key.check in self._tolerances and key not in hidden]
 
     def _noise_in_gradients(self, pass_index: int) -> dict[Key, float]:
+        """Return, for each gradient, the absolute error that rounding noise alone may cause."""
         eager = {key: leaf for key, leaf in self._eager.passes[pass_index].items() if key.check == "gradients"}
         noise = closeness.noise_among(eager.values())
         return {key: noise * rtol_of(leaf.label) for key, leaf in eager.items()}
 
     def _pass(self, pass_index: int) -> Iterator[Difference]:
+        """Yield the differences in the values of one pass."""
         noise = self._noise_in_gradients(pass_index)
         for key in self._wanted_keys(pass_index):
             yield from self._differences_of(pass_index, key, noise.get(key, 0.0))
@@ -204,34 +225,41 @@ class _Comparer:
             yield Difference(place=key.place(), kind="nonfinite", compiled_nonfinite=count, eager_nonfinite=in_eager)
 
     def _unrepeated(self) -> Iterator[Difference]:
-        """Outputs that eager repeats exactly, and the compiled build does not once it is steady."""
+        """Yield the outputs that eager repeats exactly, but that differ between the last two compiled passes."""
         *_, earlier, later = self._subject.passes
         tolerance = self._tolerances.get("numerics", Tolerance())
         for key, leaf in later.items():
             if key.check != "numerics" or key not in earlier or same(leaf, earlier[key]) or self._is_random(key):
                 continue
-            if not all(same(self._eager.passes[0].get(key), each.get(key)) for each in self._eager.passes):
+            if not all(same(self._eager.passes[0].get(key), values.get(key)) for values in self._eager.passes):
                 continue
             if leaf.form != earlier[key].form or self._beyond_rounding(leaf, earlier[key], tolerance):
                 yield Difference(place=key.place(), kind="unrepeated")
 
     def _frozen(self) -> Iterator[Difference]:
-        """Outputs that are new in each of eager's seeded passes, and the same in all of the compiled build's.
+        """Yield the outputs that differ in each of eager's seeded passes, but are the same in all compiled passes.
 
-        The gate's seed does not reach a private generator, so this is how noise from one shows that it was frozen.
+        The gate's seed does not reach a private generator, so this is how frozen noise from such a generator shows.
         """
         for key, leaf in self._subject.passes[0].items():
             if key.check != "numerics" or self._is_random(key):
                 continue
-            theirs = [each[key] for each in self._eager.passes if key in each and each[key].form == leaf.form]
-            if len(theirs) < _PASSES_TO_VARY or not all(same(leaf, each.get(key)) for each in self._subject.passes):
+            in_eager = [values[key] for values in self._eager.passes if key in values and values[key].form == leaf.form]
+            if len(in_eager) < _PASSES_TO_VARY or not all(
+                same(leaf, values.get(key)) for values in self._subject.passes
+            ):
                 continue
-            pairs = itertools.combinations(theirs, 2)
-            if all(not same(a, b) and self._beyond_rounding(a, b, Tolerance()) for a, b in pairs):
+            pairs = itertools.combinations(in_eager, 2)
+            if all(
+                not same(first, second) and self._beyond_rounding(first, second, Tolerance()) for first, second in pairs
+            ):
                 yield Difference(place=key.place(), kind="frozen")
 
     def _unaligned(self, aligned: Recording) -> Iterator[Difference]:
-        """Trained weights are left out. Their gradients are compared, and an optimizer magnifies the noise in them."""
+        """Yield the random values that differ from eager's in the build whose random numbers are aligned to eager's.
+
+        Trained weights are left out: their gradients are compared, and an optimizer magnifies the noise in those.
+        """
         noise = self._noise_in_gradients(0)
         for key, want in self._eager.passes[0].items():
             got = aligned.passes[0].get(key)
@@ -249,16 +277,19 @@ class _Comparer:
                 yield Difference(place=key.place(), kind="aligned", elements=elements)
 
     def _slopes(self) -> Iterator[Difference]:
+        """Yield the finite-difference results of each group of gradients that both builds tried."""
         for group, trials in self._subject.slopes.items():
             if in_eager := self._eager.slopes.get(group):
                 found = Slopes(tensors=len(group), compiled=tuple(trials), eager=tuple(in_eager))
                 yield Difference(place=group[0].place(), kind="slope", slopes=found)
 
     def _sloped(self) -> int:
-        """How many gradients the slopes could judge, since eager's agreed with theirs."""
+        """Count the gradients that finite differences can check, which are those for which eager passed."""
         tolerance = slope_tolerance(self._eager.coarsest_dtype)
         tried = (difference.slopes for difference in self._slopes() if difference.slopes)
-        return sum(each.tensors for each in tried if all(abs(trial.ratio - 1) <= tolerance for trial in each.eager))
+        return sum(
+            slopes.tensors for slopes in tried if all(abs(trial.ratio - 1) <= tolerance for trial in slopes.eager)
+        )
 
     def _differences(self) -> Iterator[Difference]:
         for pass_index in range(len(self._eager.passes)):
@@ -269,17 +300,18 @@ class _Comparer:
             yield from self._frozen()
             yield from self._slopes()
             yield from effects.differences(self._subject.effects, self._eager.effects, self._draws is not None)
-            for index, (ours, theirs) in enumerate(zip(self._subject.layouts, self._eager.layouts, strict=True)):
-                yield from layout.differences(ours, theirs, index)
+            for index, (compiled, eager) in enumerate(zip(self._subject.layouts, self._eager.layouts, strict=True)):
+                yield from layout.differences(compiled, eager, index)
         if self._draws:
             yield from self._draws.faults(self._coarsest_rtol, comparable=self._eager.repeats)
         if self._aligned:
             yield from self._unaligned(self._aligned)
 
     def _tallies(self) -> dict[str, Tally]:
-        ours, theirs = self._subject.passes[0], self._eager.passes[0]
-        filled = {key for key, leaf in theirs.items() if not leaf.blank and not leaf.opaque}
-        keys = {key for key in self._wanted_keys(0) if key in filled and (key in ours or key.check != "gradients")}
+        """Count the values that each check had to compare in the first pass."""
+        compiled, eager = self._subject.passes[0], self._eager.passes[0]
+        filled = {key for key, leaf in eager.items() if not leaf.blank and not leaf.opaque}
+        keys = {key for key in self._wanted_keys(0) if key in filled and (key in compiled or key.check != "gradients")}
         keys |= {key for key in self._eager.start if key in self._subject.start}  # state that stayed as it was counts
         tallies = {}
         for check in self._tolerances:
@@ -291,8 +323,11 @@ class _Comparer:
         return tallies | {"randomness": Tally(compared=len(filled), random=sum(map(self._is_random, filled)))}
 
     def _other_start(self, other: Recording | None) -> Place | None:
-        theirs = other.start if other else {}
-        return next((key.place() for key, mark in self._eager.start.items() if theirs.get(key, mark) != mark), None)
+        """Return the first tensor whose initial value in `other` differs from eager's, or None."""
+        digests = other.start if other else {}
+        return next(
+            (key.place() for key, digest in self._eager.start.items() if digests.get(key, digest) != digest), None
+        )
 
     def comparison(self) -> Comparison:
         eager, subject = self._eager, self._subject
@@ -316,5 +351,6 @@ class _Comparer:
 
 
 def compare(folder: Path, request: Compare, device: torch.device) -> Comparison:
+    """Compare the recordings in `folder` of the variants that `request` names."""
     with tensors.unobserved():
         return _Comparer(folder, request, device).comparison()

@@ -1,4 +1,4 @@
-"""Making many passes without reseeding, and keeping a sample of each value's elements from each."""
+"""Makes many passes without reseeding, and keeps a sample of each value's elements from every pass."""
 
 import functools
 from collections import Counter
@@ -12,32 +12,35 @@ from compile_gate.worker.values.recorder import Recorder
 from compile_gate.worker.values.recording import Leaf, TensorSummary, save
 from compile_gate.worker.workload import chunks
 
-_RUN = 16
-_MAX_IN_FULL = 128  # values of each check, so that the draws take little memory however many calls there are
+_RUN_LENGTH = 16
+_MAX_IN_FULL = 128  # values per check, so that the samples take little memory however many calls there are
 
 
 @functools.cache
-def _positions(size: int, width: int, device: torch.device) -> torch.Tensor:
-    """Runs of elements at the halves, thirds and quarters, where `cat` and `stack` put twins."""
+def _sample_indices(size: int, width: int, device: torch.device) -> torch.Tensor:
+    """Return the flat indices to sample from a tensor.
+
+    They are runs of elements at the halves, thirds and quarters, where `cat` and `stack` put matching elements.
+    """
     starts = {size * part // 12 for part in range(12)} | {width * part // 4 for part in range(4)}
     return torch.tensor(
-        sorted({min(start + step, size - 1) for start in starts for step in range(_RUN)}), device=device
+        sorted({min(start + step, size - 1) for start in starts for step in range(_RUN_LENGTH)}), device=device
     )
 
 
 def _sample_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A small tensor whole; or some of a large one's elements, and then the mean of all."""
+    """Return all elements of a small tensor, or some elements of a large one followed by the mean of all."""
     tensor = tensor.real if tensor.is_complex() else tensor
-    if (size := tensor.numel()) <= 16 * _RUN:
+    if (size := tensor.numel()) <= 16 * _RUN_LENGTH:
         return tensor.flatten().to(torch.float64).nan_to_num(0, 0, 0).clamp(-1e30, 1e30)
     width, tensor = tensor.shape[-1], tensor.reshape(-1)
     total = sum(chunk.float().nan_to_num(0, 0, 0).sum(dtype=torch.float64) for chunk in chunks.flat_chunks(tensor))
-    picked = tensor[_positions(size, width, tensor.device)].to(torch.float64)
+    picked = tensor[_sample_indices(size, width, tensor.device)].to(torch.float64)
     return torch.cat([picked, torch.as_tensor(total / size).reshape(1)]).nan_to_num(0, 0, 0).clamp(-1e30, 1e30)
 
 
 class _Sampler:
-    """The `TensorStore` of passes that draw."""
+    """A `TensorStore` for passes without reseeding, which keeps only a sample of each tensor."""
 
     def condense(self, tensor: torch.Tensor, limit: int) -> TensorSummary:
         return TensorSummary(_sample_of(tensor), tensor.dtype, tuple(tensor.shape))
@@ -48,7 +51,10 @@ class _Sampler:
 
 
 class _DrawTable:
-    """The draws of one value. Unless `in_full`, each is kept as one number, which still shows whether it varies."""
+    """The samples of one value, with a row for each pass.
+
+    Unless `in_full`, each sample is reduced to one number, which still shows whether the value varies.
+    """
 
     def __init__(self, first: Leaf, passes: int, in_full: bool) -> None:
         self._form, self._in_full, self._filled = first.form, in_full, 0
@@ -62,10 +68,12 @@ class _DrawTable:
             self._filled += 1
 
     def is_whole(self, passes: int) -> bool:
+        """Whether every pass had the value, with the same dtype and shape."""
         return self._filled == passes
 
 
 def draw(recorder: Recorder, passes: int, path: Path) -> None:
+    """Make `passes` passes without reseeding, and save the samples of every value to `path`."""
     tables: dict[Key, _DrawTable] = {}
     counts: Counter[str] = Counter()
     for _ in range(passes):
@@ -78,7 +86,7 @@ def draw(recorder: Recorder, passes: int, path: Path) -> None:
                     counts[key.check] += 1
                     tables[key] = _DrawTable(leaf, passes, counts[key.check] <= _MAX_IN_FULL)
                 tables[key].add(leaf)
-    # None stands for a value whose very shape or presence is random.
-    found = {key: None for key, table in tables.items() if not table.is_whole(passes)}
+    # None marks a value whose shape or presence is itself random.
+    irregular = {key: None for key, table in tables.items() if not table.is_whole(passes)}
     drawn = {key: table.rows.cpu().numpy() for key, table in tables.items() if table.rows is not None}
-    save(drawn | found, path)
+    save(drawn | irregular, path)

@@ -1,7 +1,9 @@
-"""Python side effects: the numbers, strings and containers that a pass changes on the objects in its reach.
+"""Records and compares Python side effects: the numbers, strings and containers that a pass changes.
 
-A cache is filled once and then left alone, and it is no fault if only one build fills it. Nothing in the code marks a
-cache, so `_is_a_cache` goes by how a variable changes, by what it holds, and by its name.
+All objects that can be reached from the workload are watched.
+
+A cache is filled once and then left alone, and it is not a fault if only one build fills it. Nothing in the code marks
+a cache, so `_is_a_cache` guesses from how a variable changes, what it holds, and its name.
 """
 
 import enum
@@ -21,17 +23,18 @@ from compile_gate.worker.values.keys import END, Key
 from compile_gate.worker.workload import objects, reach
 from compile_gate.worker.workload.containers import Snapshot
 
-_NAMES_A_CACHE = re.compile(r"cache|memo(?!ry)|(?<![a-z])(?:lru|hits|miss(?:es)?|warned)(?![a-z])", re.IGNORECASE)
+_CACHE_NAME = re.compile(r"cache|memo(?!ry)|(?<![a-z])(?:lru|hits|miss(?:es)?|warned)(?![a-z])", re.IGNORECASE)
 _PLAIN = (bool, int, float, str, np.generic, enum.Enum, type(None))
 _UNSET, _OBJECT = "unset", "an object"
 _MAX_DEPTH, _MAX_ENTRIES = 3, 200  # for one variable
-# A count may depend on values, and so on rounding. The compiled build loses part of it if it moves by less than this.
-_SHARE_OF_A_COUNT = 0.9
+# A counter may depend on tensor values, and so on rounding. Its update counts as lost only if the compiled build moves
+# it by less than this share of eager's step.
+_MIN_COUNT_RATIO = 0.9
 
 
 @dataclass(frozen=True)
 class VariableEntry:
-    """A value as it is shown. `count` is an integer's value, or a container's length."""
+    """A Python value as reports show it. `count` is an integer's value, or a container's length."""
 
     text: str
     count: int | None = None
@@ -46,12 +49,16 @@ class EntryChange:
 
     @property
     def step(self) -> int | None:
+        """The change in `count`, or None if either side has no count."""
         return None if self.before.count is None or self.after.count is None else self.after.count - self.before.count
 
 
 @dataclass
 class Effects:
-    """Paths name entries: a variable, or something that a container in it holds."""
+    """The Python side effects of one build, pass by pass.
+
+    A path names an entry, which is a variable or an item of a container in that variable.
+    """
 
     start: dict[str, VariableEntry] = field(default_factory=dict)
     owners: set[str] = field(default_factory=set)
@@ -63,6 +70,7 @@ class Effects:
 
 
 def _entries(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, VariableEntry]]:
+    """Yield the path and entry of a value, and those of the items in it if it is a small container."""
     if value is reach.ABSENT:
         return
     if issubclass(type(value), _PLAIN):
@@ -78,50 +86,57 @@ def _entries(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Varia
         yield path, VariableEntry(_OBJECT)
 
 
-def _stored(value: Any, depth: int = 0) -> int:
-    """How many things of the kinds that caches hold are in it: objects, and entries whose keys are not names."""
+def _count_cache_items(value: Any, depth: int = 0) -> int:
+    """Count what looks like cached data in a value: objects, and dict entries whose keys are not identifiers."""
     if value is reach.ABSENT or issubclass(type(value), _PLAIN) or depth > _MAX_DEPTH:
         return 0
     if not reach.is_container(value):
         return 1
     keys = [key for key, _ in objects.items(value)] if isinstance(value, dict) else []
     keyed = sum(not (type(key) is str and key.isidentifier()) for key in keys)
-    return keyed + sum(_stored(child, depth + 1) for _, child in reach.children(value))
+    return keyed + sum(_count_cache_items(child, depth + 1) for _, child in reach.children(value))
 
 
-class _Seen:
-    """One variable, at one moment."""
+class _VariableState:
+    """The state of one variable at one moment."""
 
     def __init__(self, path: str, value: Any) -> None:
-        self.snapshot, self.entries, self.stored = Snapshot(value), dict(_entries(path, value)), _stored(value)
+        self.snapshot, self.entries, self.stored = (
+            Snapshot(value),
+            dict(_entries(path, value)),
+            _count_cache_items(value),
+        )
 
 
-def _is_a_librarys(variables: reach.Attributes | reach.Variables) -> bool:
+def _belongs_to_library(variables: reach.Attributes | reach.Variables) -> bool:
     owner = variables.owner
     is_a_definition = issubclass(type(owner), (type, types.ModuleType, types.FunctionType))
     return not reach.is_the_users(owner if is_a_definition else type(owner))
 
 
 class EffectWatch:
-    """Call `begin` before the first call of a pass, and `end` after the last."""
+    """Records into `effects` how each pass changes Python variables.
+
+    Call `begin` before the first call of a pass, and `end` after the last.
+    """
 
     def __init__(self, roots: Mapping[str, Any], effects: Effects) -> None:
         self._effects, self._owners = effects, dict(reversed(list(reach.owners(roots, to_read=True))))
         self._roots = {id(root) for root in roots.values()}
-        self._of_libraries = {path for path, variables in self._owners.items() if _is_a_librarys(variables)}
+        self._of_libraries = {path for path, variables in self._owners.items() if _belongs_to_library(variables)}
         functions = (variables for variables in self._owners.values() if isinstance(variables, reach.Variables))
         self._named_by_the_user = {name for function in functions for name in function.names_in_code()}
-        self._seen: dict[tuple[str, str], _Seen] = {}
+        self._seen: dict[tuple[str, str], _VariableState] = {}
         self._restored: set[tuple[str, str]] = set()
         self._look()
         effects.owners = set(self._owners)
         effects.start = {path: entry for seen in self._seen.values() for path, entry in seen.entries.items()}
 
     def _is_internal(self, path: str, name: str) -> bool:
-        """Whether a variable is a library's own business, which often depends on whether the code is compiled.
+        """Whether a variable is internal to a library. Such variables often depend on whether the code is compiled.
 
-        Of a library's object, only public attributes count: those of a module or of declared state, and those that the
-        user's code names.
+        On a library's object, only public attributes are watched: those of an `nn.Module` or of declared state, and
+        those that the user's code names.
         """
         if path not in self._of_libraries:
             return False
@@ -129,21 +144,23 @@ class EffectWatch:
         is_state = isinstance(owner, (nn.Module, *reach.STANDARD_OWNERS)) or id(owner) in self._roots
         return name.startswith("_") or not (is_state or name in self._named_by_the_user)
 
-    def _look(self) -> dict[tuple[str, str], _Seen]:
+    def _look(self) -> dict[tuple[str, str], _VariableState]:
         """Bring `_seen` up to date, and return the earlier state of the variables that changed."""
         earlier = {}
         for owner, variables in self._owners.items():
             for name, value in variables.read().items():
                 seen = self._seen.get((owner, name))
                 if not self._is_internal(owner, name) and (seen is None or seen.snapshot.differs_from(value)):
-                    earlier[owner, name] = seen or _Seen("", reach.ABSENT)
-                    self._seen[owner, name] = _Seen(f"{owner}.{name}", value)
+                    earlier[owner, name] = seen or _VariableState("", reach.ABSENT)
+                    self._seen[owner, name] = _VariableState(f"{owner}.{name}", value)
         return earlier
 
     def begin(self) -> None:
+        """Note which variables changed between passes, which means that they were restored."""
         self._restored = set(self._look())
 
     def end(self, *, drawing: bool) -> None:
+        """Record what the pass changed. `drawing` says that the pass was made without reseeding."""
         effects, changes = self._effects, {}
         for variable, before in self._look().items():
             after = self._seen[variable]
@@ -161,18 +178,19 @@ class EffectWatch:
 
 
 def _is_a_cache(path: str, eager: Effects, compiled: Effects) -> bool:
+    """Whether an entry that eager changed looks like part of a cache."""
     owner, name = variable = eager.variables[path]
-    if _NAMES_A_CACHE.search(path):
+    if _CACHE_NAME.search(path):
         return True
     if variable in eager.keeps_changing:
         return False
-    # What is set once beside a cache that only eager fills, such as its length, belongs to that cache.
+    # A variable that is set once beside a cache that only eager fills, such as its length, belongs to that cache.
     one_sided = eager.filled - eager.keeps_changing - compiled.filled
     return name[:1] == "_" or variable in eager.filled or any(owner == other for other, _ in one_sided)
 
 
 def _is_watched(path: str, eager: Effects, compiled: Effects) -> bool:
-    """Whether the compiled build has the same place at all."""
+    """Whether the compiled build has this entry too, or the object or container to which eager added it."""
     owner, name = eager.variables[path]
     parent = path.rpartition("[")[0]
     is_new = path not in eager.start and (
@@ -181,33 +199,37 @@ def _is_watched(path: str, eager: Effects, compiled: Effects) -> bool:
     return path in compiled.start or is_new
 
 
-def _lost(path: str, eager: Effects, compiled: Effects, random: bool) -> tuple[int, EntryChange] | None:
-    """The first pass in which the compiled build lost a change, and what it did there instead."""
-    theirs = [each.get(path) for each in eager.passes]
+def _first_lost_change(path: str, eager: Effects, compiled: Effects, random: bool) -> tuple[int, EntryChange] | None:
+    """Return the first pass in which the compiled build lost one of eager's changes, and what it did instead."""
+    eager_changes = [pass_changes.get(path) for pass_changes in eager.passes]
     now = compiled.start.get(path, VariableEntry(_UNSET))
-    if random and path in compiled.changed_while_drawing and not any(path in each for each in compiled.passes):
-        return None  # the builds draw other numbers, and so may take other branches
-    steps = {change.step if change else None for change in theirs}
-    for index, (want, changes) in enumerate(zip(theirs, compiled.passes, strict=False)):
+    if (
+        random
+        and path in compiled.changed_while_drawing
+        and not any(path in pass_changes for pass_changes in compiled.passes)
+    ):
+        return None  # the builds draw different random numbers, and so may take different branches
+    steps = {change.step if change else None for change in eager_changes}
+    for index, (want, changes) in enumerate(zip(eager_changes, compiled.passes, strict=False)):
         got = changes.get(path, EntryChange(now, now))
         now = got.after
-        if want is None or any(change and change.after == now for change in theirs[index:]):
+        if want is None or any(change and change.after == now for change in eager_changes[index:]):
             continue
         steady_count = len(steps) == 1 and not random and want.step and got.step is not None
-        if path not in changes or (steady_count and (got.step or 0) / (want.step or 1) < _SHARE_OF_A_COUNT):
+        if path not in changes or (steady_count and (got.step or 0) / (want.step or 1) < _MIN_COUNT_RATIO):
             return index, got
     return None
 
 
 def differences(compiled: Effects, eager: Effects, random: bool) -> Iterator[Difference]:
-    """At most one for each variable."""
+    """Yield the side effects that eager has and the compiled build lost, at most one for each variable."""
     paths: dict[tuple[str, str], list[str]] = defaultdict(list)
     for path, variable in eager.variables.items():
         if _is_watched(path, eager, compiled) and not _is_a_cache(path, eager, compiled):
             paths[variable].append(path)
     for candidates in paths.values():
         for path in candidates:
-            if found := _lost(path, eager, compiled, random):
+            if found := _first_lost_change(path, eager, compiled, random):
                 index, got = found
                 want = eager.passes[index][path]
                 yield Difference(

@@ -1,7 +1,7 @@
-"""Proving that a backward agrees with its own forward, where random numbers keep it from being compared with eager's.
+"""Checks a backward against its own forward, for gradients that randomness keeps from being compared with eager's.
 
-Under one seed a forward is an ordinary function. So a small step of the weights along their gradient must change the
-loss by as much as the gradient says. A backward that draws a new dropout mask fails that.
+With a fixed seed, a forward is a deterministic function. So a small step of the weights along their gradient must
+change the loss by as much as the gradient predicts. A backward that draws a new dropout mask fails this test.
 """
 
 import functools
@@ -18,9 +18,10 @@ from compile_gate.worker.values import calls
 from compile_gate.worker.values.keys import Key
 from compile_gate.worker.workload.driver import SEED, Driver
 
-# How far a step moves the loss, as a share of its size. Small steps drown in rounding, and large ones meet curvature.
+# How far a step moves the loss, as a share of its size. Rounding swamps small steps, and curvature distorts large ones.
 _STEPS = (1e-2, 1e-1, 1e-3, 1.0, 1e-4)
-# A fault in one group stands out more than in all gradients at once. In a small model the ratio is partly luck.
+# A fault stands out more in one group of gradients than in all at once. In a small model the ratio is noisy, so it gets
+# more groups and more seeds.
 _SMALL_ELEMENTS = 2**20
 _GROUPS_IF_SMALL, _SEEDS_IF_SMALL, _GROUPS, _SEEDS = 8, 4, 3, 2
 _CALLS_FOR_ALL_GROUPS = 64
@@ -28,7 +29,10 @@ _MAX_GROUP_ELEMENTS = 2**27  # a group's weights and gradients are copied
 
 
 def _groups(leaves: dict[str, torch.Tensor], count: int) -> list[dict[str, torch.Tensor]]:
-    """Neighbours, which in a model belong to the same layers."""
+    """Split the leaves into at most `count` groups of neighbours, which in a model belong to the same layers.
+
+    A group drops its largest leaves until it fits in `_MAX_GROUP_ELEMENTS`.
+    """
     named, groups = list(leaves.items()), []
     for number in range(count):
         group = sorted(named[len(named) * number // count : len(named) * (number + 1) // count], key=_size)
@@ -44,7 +48,7 @@ def _size(named: tuple[str, torch.Tensor]) -> int:
 
 @dataclass
 class _Experiment:
-    """One call, one group of its leaves, and one seed."""
+    """A finite-difference test of one call, for one group of its leaves and with one seed."""
 
     driver: Driver
     call: int
@@ -54,7 +58,7 @@ class _Experiment:
     def __post_init__(self) -> None:
         self._gradients: dict[int, torch.Tensor] = {}
         self._size = self._run(0.0)[1]
-        self._squares = sum(float(each.double().square().sum()) for each in self._gradients.values())
+        self._squares = sum(float(gradient.double().square().sum()) for gradient in self._gradients.values())
 
     def _on_gradient(self, key: int, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
@@ -62,7 +66,7 @@ class _Experiment:
                 self._gradients[key] = gradient.to_dense() + self._gradients.get(key, 0)
 
     def _move(self, undo: ExitStack, rate: float) -> float:
-        """Step along the gradient. Returns the change in the loss that it predicts for the step as it was rounded."""
+        """Step the leaves along the gradient, and return the loss change predicted for the step as it was rounded."""
         predicted = 0.0
         with tensors.unobserved():
             for leaf in self.leaves:
@@ -74,7 +78,10 @@ class _Experiment:
         return predicted
 
     def _run(self, rate: float) -> tuple[float, float, float]:
-        """The loss, its size and its predicted change. Without a step, this notes the gradients."""
+        """Run a pass with a step of `rate`, and return the loss, its size and its predicted change.
+
+        If `rate` is zero, the pass records the gradients.
+        """
         on_gradient, loss, size, predicted = torch.compiler.disable(self._on_gradient), 0.0, 0.0, 0.0
         with ExitStack() as after_the_pass:
             for index in self.driver.one_pass(self.seed):
@@ -86,10 +93,14 @@ class _Experiment:
                     for leaf in () if rate else self.leaves:
                         hooks.callback(leaf.register_hook(functools.partial(on_gradient, id(leaf))).remove)
                     self.driver.invoke(index)
-                loss, size = sum(each[0] for each in objectives), sum(each[1] for each in objectives)
+                loss, size = (
+                    sum(objective[0] for objective in objectives),
+                    sum(objective[1] for objective in objectives),
+                )
         return loss, size, predicted
 
     def ratio(self, step: float) -> float:
+        """Return the measured change in the loss over the predicted one, or NaN. A correct backward gives about 1."""
         if not 0 < self._size * self._squares < math.inf:
             return math.nan
         rate = min(step * self._size / self._squares, 1e30)
@@ -98,19 +109,26 @@ class _Experiment:
 
 
 def _plateaus(ratios: list[float]) -> list[float]:
-    """The ratios on which two neighbouring sizes of step agree.
+    """Return the ratios on which two neighbouring step sizes agree.
 
     Steps that are too long agree too, on a ratio near zero, since the loss cannot follow them. So a plateau does not
     count if another two neighbours are both much nearer to 1.
     """
     neighbours = list(itertools.pairwise(ratios))
-    best_pair = min((max(abs(a - 1), abs(b - 1)) for a, b in neighbours), default=0.0)
-    level = [(a + b) / 2 for a, b in neighbours if abs(a - b) < min(abs(a - 1), abs(b - 1), 1) / 3]
+    best_pair = min((max(abs(left - 1), abs(right - 1)) for left, right in neighbours), default=0.0)
+    level = [
+        (left + right) / 2
+        for left, right in neighbours
+        if abs(left - right) < min(abs(left - 1), abs(right - 1), 1) / 3
+    ]
     return [ratio for ratio in level if abs(ratio - 1) <= 2 * best_pair]
 
 
 def _trial(experiment: _Experiment, steps: list[float], tolerance: float) -> SlopeTrial | None:
-    """The ratio nearest to 1 over the sizes of step. One that works moves to the front of `steps`."""
+    """Try the step sizes until one gives a ratio within `tolerance` of 1, and move that one to the front of `steps`.
+
+    If none does, return the ratio nearest to 1, preferring one on which two step sizes agree.
+    """
     ratios: dict[float, float] = {}
     for step in list(steps):
         if math.isfinite(ratio := experiment.ratio(step)):
@@ -124,8 +142,11 @@ def _trial(experiment: _Experiment, steps: list[float], tolerance: float) -> Slo
 
 
 def measure(driver: Driver, call: int, tolerance: float, *, compiled: bool) -> dict[tuple[Key, ...], list[SlopeTrial]]:
-    """The compiled build tries further seeds while it disagrees. Eager tries them while it agrees, which shows that the
-    method suits the code: it does not where a gradient is stopped on purpose, or where the loss has jumps."""
+    """Return the finite-difference trials for each group of a call's gradients.
+
+    The compiled build tries further seeds if its first trial fails. Eager tries them as long as it passes, which shows
+    that the method suits the code. It does not where a gradient is stopped on purpose, or where the loss has jumps.
+    """
     leaves = {
         path: leaf
         for path, leaf in (calls.leaves_of(driver, call) | driver.unnamed).items()

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 from compile_gate.schema.values import Place
 
-END = -1  # in place of a call's index: after the last call
+END = -1  # used as a call's index, it means "after the last call"
 
 
 class Key(NamedTuple):
+    """Names a value by the check that covers it, the index of its call, and its path."""
+
     check: str
     call: int
     path: str

@@ -1,4 +1,4 @@
-"""Where outputs lie: their strides, whether they require grad, and what they share memory with."""
+"""Records and compares the layout of outputs: their strides, `requires_grad`, and what they share memory with."""
 
 import math
 import types
@@ -23,6 +23,8 @@ _OVERLAP_WORK = 10_000  # deciding whether strided arrays overlap is hard in gen
 
 @dataclass(frozen=True)
 class Layout:
+    """The layout of one output. `shares` names the inputs, state and other outputs whose memory it overlaps."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     itemsize: int
@@ -31,7 +33,7 @@ class Layout:
 
 
 class _Extent:
-    """The addresses of an array's elements, on any device. They are never read."""
+    """The addresses of an array's elements, on any device. The memory itself is never read."""
 
     def __init__(self, array: Any) -> None:
         if isinstance(array, torch.Tensor):
@@ -46,17 +48,20 @@ class _Extent:
         self._end = address + sum(max(reach, 0) for reach in reaches) + size
 
     def overlaps(self, other: "_Extent") -> bool:
-        """Two slices of one buffer do not, even if they interleave."""
+        """Whether two arrays share an element. Disjoint slices of one buffer do not, even if they interleave."""
         if self._first >= other._end or other._first >= self._end or self.device != other.device:
             return False
-        a, b = (np.asarray(types.SimpleNamespace(__array_interface__=each._described)) for each in (self, other))
+        this_array, other_array = (
+            np.asarray(types.SimpleNamespace(__array_interface__=extent._described)) for extent in (self, other)
+        )
         try:
-            return bool(np.shares_memory(a, b, max_work=_OVERLAP_WORK))  # type: ignore[arg-type,unused-ignore]
+            return bool(np.shares_memory(this_array, other_array, max_work=_OVERLAP_WORK))  # type: ignore[arg-type,unused-ignore]
         except RuntimeError:  # the search gave up
             return True
 
 
 def _arrays(check: str, call: int, named: dict[str, Any]) -> Iterator[tuple[Key, Any]]:
+    """Yield each non-empty strided tensor or array among the named values, with its key."""
     for path, leaf in named.items():
         for step, part in stored_arrays(leaf).items():
             if 0 not in part.shape and getattr(part, "layout", torch.strided) == torch.strided:
@@ -64,7 +69,7 @@ def _arrays(check: str, call: int, named: dict[str, Any]) -> Iterator[tuple[Key,
 
 
 class LayoutWatch:
-    """Looks at the outputs of one pass. It keeps none of them alive."""
+    """Records the layouts of the outputs of one pass, without keeping any output alive."""
 
     def __init__(self, holdings: WorkloadTensors) -> None:
         self._holdings = holdings
@@ -72,7 +77,11 @@ class LayoutWatch:
         self.layouts: dict[Key, Layout] = {}
 
     def add(self, index: int, output: Any, *, in_a_cuda_graph: bool) -> None:
-        """A CUDA graph writes to the same buffers on each replay, so there only inputs and declared state count."""
+        """Record the layouts of one call's output.
+
+        A CUDA graph writes to the same buffers on each replay. So inside one, overlaps with earlier calls' outputs and
+        with undeclared state are ignored.
+        """
         holdings, leaves = self._holdings, dict(trees.leaves(output, "output"))
         outputs = [(key, part, _Extent(part)) for key, part in _arrays("layout", index, leaves)]
         if not outputs:
@@ -84,7 +93,7 @@ class LayoutWatch:
             earlier = []
             if isinstance(part, torch.Tensor) and not in_a_cuda_graph:
                 same_storage = self._earlier.setdefault(StorageWeakRef(part.untyped_storage()), [])
-                earlier = [each for each in same_storage if each[0].call != index][-len(outputs) :]
+                earlier = [entry for entry in same_storage if entry[0].call != index][-len(outputs) :]
                 same_storage.append((key, extent))
             shares = tuple(name for name, other in (*others, *earlier) if name != key and extent.overlaps(other))
             strides = tuple(stride // part.itemsize for stride in extent.strides)
@@ -92,9 +101,12 @@ class LayoutWatch:
             self.layouts[key] = Layout(tuple(part.shape), strides, part.itemsize, requires_grad, shares)
 
 
-def _new_partner(key: Key, ours: Layout, theirs: Layout, eager: dict[Key, Layout]) -> Key | None:
-    """State may have other names in a build that wraps its model, so any state stands for any other."""
-    shares_state = any(each.call == END for each in theirs.shares)
+def _new_alias(key: Key, ours: Layout, theirs: Layout, eager: dict[Key, Layout]) -> Key | None:
+    """Return a value that the output shares memory with when compiled (`ours`) but not in eager (`theirs`).
+
+    State may have other names in a build that wraps its model, so all state is treated as interchangeable.
+    """
+    shares_state = any(alias.call == END for alias in theirs.shares)
     for partner in ours.shares:
         is_output = partner.path.startswith("output")
         reported_there = is_output and partner.call == key.call and partner > key
@@ -106,27 +118,35 @@ def _new_partner(key: Key, ours: Layout, theirs: Layout, eager: dict[Key, Layout
 
 
 def _same_but_for_padding(ours: Layout, theirs: Layout) -> bool:
-    """Inductor pads a row to an aligned length if it finds that faster, so the padding can come and go between runs."""
-    pairs = sorted((b, a) for a, b, length in zip(ours.strides, theirs.strides, ours.shape, strict=True) if length > 1)
-    if (first := next(((b, a) for b, a in pairs if a != b), None)) is None:
+    """Whether the compiled strides (`ours`) equal eager's (`theirs`), apart from padded rows.
+
+    Inductor pads a row to an aligned length if it finds that faster, so the padding can come and go between runs.
+    """
+    pairs = sorted(
+        (eager, compiled)
+        for compiled, eager, length in zip(ours.strides, theirs.strides, ours.shape, strict=True)
+        if length > 1
+    )
+    if (first := next(((eager, compiled) for eager, compiled in pairs if compiled != eager), None)) is None:
         return True
     row, padded = first
     alignment = max(1, _PRODUCT_ALIGNMENT_BYTES // ours.itemsize)
     aligned = padded == math.ceil(row / alignment) * alignment
     small = aligned or 0 < padded - row <= min(_PADDING_ELEMENTS, _PADDING_SHARE * row)
-    return small and all(a * row == b * padded for b, a in pairs if b >= row)
+    return small and all(compiled * row == eager * padded for eager, compiled in pairs if eager >= row)
 
 
 def differences(compiled: dict[Key, Layout], eager: dict[Key, Layout], pass_index: int) -> Iterator[Difference]:
-    for key, theirs in eager.items():
-        if (ours := compiled.get(key)) is None or ours.shape != theirs.shape:
-            continue  # that is for `numerics` to say
+    """Yield the outputs whose aliasing, strides or `requires_grad` differ from eager's."""
+    for key, eager_layout in eager.items():
+        if (compiled_layout := compiled.get(key)) is None or compiled_layout.shape != eager_layout.shape:
+            continue  # the `numerics` check reports this
         place = key.place(pass_index)
-        if partner := _new_partner(key, ours, theirs, eager):
+        if partner := _new_alias(key, compiled_layout, eager_layout, eager):
             yield Difference(place=place, kind="aliased", partner=partner.place())
-        if not _same_but_for_padding(ours, theirs):
-            forms = str(ours.strides), str(theirs.strides)
+        if not _same_but_for_padding(compiled_layout, eager_layout):
+            forms = str(compiled_layout.strides), str(eager_layout.strides)
             yield Difference(place=place, kind="strides", compiled_form=forms[0], eager_form=forms[1])
-        if ours.requires_grad != theirs.requires_grad:
-            forms = str(ours.requires_grad), str(theirs.requires_grad)
+        if compiled_layout.requires_grad != eager_layout.requires_grad:
+            forms = str(compiled_layout.requires_grad), str(eager_layout.requires_grad)
             yield Difference(place=place, kind="requires_grad", compiled_form=forms[0], eager_form=forms[1])

@@ -1,7 +1,7 @@
-"""Judging random values on the real build, whose random numbers are not eager's.
+"""Checks the random values of the compiled build, whose random numbers differ from eager's.
 
-Both builds make many passes without reseeding. A sample of each value's elements then shows which values are
-random, and whether compiling froze them, merged two draws into one, or changed their distribution.
+Both builds make many passes without reseeding. A sample of each value's elements then shows which values are random,
+and whether compiling froze them, merged two independent draws into one, or changed their distribution.
 """
 
 import math
@@ -18,60 +18,83 @@ from compile_gate.worker.values.keys import Key
 from compile_gate.worker.values.recording import file_of, load
 
 _MAX_PAIRED = 4096
-# Each test is set so that chance trips it in fewer than one case in 10,000.
-_CHANCE = 1e-4
+# Each statistical test is set to fail by chance in fewer than one case in 10,000.
+_FALSE_ALARM_RATE = 1e-4
 _T_ELEMENT, _T_POOLED, _T_BIAS = 10.0, 7.0, 3.0
-_BIASES = 3  # as for values that are not random, compiled may lie this many times as far from the reference as eager
+# As for values that are not random, the compiled build may be this many times as far from the reference as eager is.
+_BIAS_FACTOR = 3
 
 
-def _moving(draws: torch.Tensor) -> torch.Tensor:
+def _varying_elements(draws: torch.Tensor) -> torch.Tensor:
+    """Return a mask of the elements that are not the same in every draw."""
     return (draws != draws[0]).any(0)
 
 
 def _surprise_of_constant(constant: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """-log of the chance that, by luck, all of one build's draws hit the value that the other seldom has."""
-    n, m = len(constant), len(other)
+    """Return, for each element, -log of the probability that `constant` stayed constant by chance.
+
+    That is the probability that all of its draws hit one value, given how seldom `other` has its most common value. The
+    result is zero for an element that varies in `constant`.
+    """
+    constant_count, other_count = len(constant), len(other)
     hits = (other == other.mode(0).values).sum(0).double()
-    chosen = torch.lgamma(hits + n + 1) - torch.lgamma(hits + 1)
-    return torch.where(_moving(constant), 0.0, math.lgamma(n + m + 1) - math.lgamma(m + 1) - chosen)
+    chosen = torch.lgamma(hits + constant_count + 1) - torch.lgamma(hits + 1)
+    return torch.where(
+        _varying_elements(constant),
+        0.0,
+        math.lgamma(constant_count + other_count + 1) - math.lgamma(other_count + 1) - chosen,
+    )
 
 
-def _t(a: torch.Tensor, b: torch.Tensor, allowance: torch.Tensor | float = 0.0) -> torch.Tensor:
+def _t_statistic(a: torch.Tensor, b: torch.Tensor, allowance: torch.Tensor | float = 0.0) -> torch.Tensor:
+    """Return Welch's t statistic for the part of the difference between the means that exceeds `allowance`."""
     error = (a.var(0) / len(a) + b.var(0) / len(b)).sqrt()
     return ((a.mean(0) - b.mean(0)).abs() - allowance).clamp(min=0) / error.clamp(min=1e-300)
 
 
 def _standardized(draws: torch.Tensor) -> torch.Tensor:
+    """Center each element's draws and scale them to unit norm, so that dot products are correlations."""
     centered = draws - draws.mean(0)
     return torch.nn.functional.normalize(centered, dim=0, eps=1e-300)
 
 
 def _well_mixed(draws: torch.Tensor) -> torch.Tensor:
-    """Elements whose draws could be ordered in so many ways that no other matches them by chance."""
-    n = len(draws)
+    """Return a mask of the elements whose draws have so many possible orders that none match another's by chance."""
+    draw_count = len(draws)
     hits = (draws == draws.mode(0).values).sum(0).double()
-    orders = math.lgamma(n + 1) - torch.lgamma(hits + 1)
+    orders = math.lgamma(draw_count + 1) - torch.lgamma(hits + 1)
     two_valued = ((draws == draws.amax(0)) | (draws == draws.amin(0))).all(0)
-    orders = orders - two_valued * torch.lgamma(n - hits + 1)
+    orders = orders - two_valued * torch.lgamma(draw_count - hits + 1)
     heavy_tailed = _standardized(draws).square().amax(0) > 0.5
     return (orders > math.log(_MAX_PAIRED / 1e-2)) & ~heavy_tailed
 
 
 @dataclass(frozen=True)
 class Draws:
-    """For each value, a table of draws by elements, or None if its shape varies."""
+    """The samples of each build's values, over passes without reseeding.
+
+    Each value has a table with a row for each draw and a column for each element, or None if its shape varies.
+    """
 
     eager: dict[Key, torch.Tensor | None]
     compiled: dict[Key, torch.Tensor | None]
-    reference: dict[Key, torch.Tensor | None]  # empty unless a reference has drawn
+    reference: dict[Key, torch.Tensor | None]  # empty unless the reference was sampled too
 
     @classmethod
     def load(cls, folder: Path, eager: Variant, subject: Variant) -> "Draws | None":
-        theirs, ours, exact = (load(file_of(folder, variant, "draws")) for variant in (eager, subject, REFERENCE))
-        if theirs is None or ours is None:
+        """Load the samples from `folder`, or return None if eager or the subject has none."""
+        eager_draws, compiled_draws, reference_draws = (
+            load(file_of(folder, variant, "draws")) for variant in (eager, subject, REFERENCE)
+        )
+        if eager_draws is None or compiled_draws is None:
             return None
-        sides = (theirs, ours, exact or {})
-        return cls(*({k: None if v is None else torch.from_numpy(v) for k, v in each.items()} for each in sides))
+        sides = (eager_draws, compiled_draws, reference_draws or {})
+        return cls(
+            *(
+                {key: None if table is None else torch.from_numpy(table) for key, table in side.items()}
+                for side in sides
+            )
+        )
 
     @property
     def passes(self) -> int:
@@ -81,85 +104,108 @@ class Draws:
         return key in self.eager and self.eager[key] is None
 
     def varies(self, key: Key) -> bool:
+        """Whether the value differs from draw to draw, in eager or in the compiled build."""
         tables = (side.get(key) for side in (self.eager, self.compiled))
-        return any(table is not None and bool(_moving(table).any()) for table in tables)
+        return any(table is not None and bool(_varying_elements(table).any()) for table in tables)
 
     def room_for_rounding(self, key: Key) -> float:
-        """How far the value may lie from the reference's, given how far rounding moves eager's on average.
+        """Return how far the value may be from the reference's, given how far rounding moves eager's on average.
 
-        It is zero if chance explains eager's distance, or if the reference computes something else.
+        The result is zero if chance explains eager's distance, or if the reference computes something else.
         """
-        theirs, exact = self.eager.get(key), self.reference.get(key)
-        if theirs is None or exact is None or theirs.shape[1] != exact.shape[1]:
+        eager, exact = self.eager.get(key), self.reference.get(key)
+        if eager is None or exact is None or eager.shape[1] != exact.shape[1]:
             return 0.0
-        bias = (theirs.mean(0) - exact.mean(0)).square().mean().sqrt()
-        chance = (theirs.var(0) / len(theirs) + exact.var(0) / len(exact)).mean().sqrt()
-        return _BIASES * float(bias) if _T_BIAS * chance < bias < 0.5 * exact.square().mean().sqrt() else 0.0
+        bias = (eager.mean(0) - exact.mean(0)).square().mean().sqrt()
+        standard_error = (eager.var(0) / len(eager) + exact.var(0) / len(exact)).mean().sqrt()
+        return (
+            _BIAS_FACTOR * float(bias) if _T_BIAS * standard_error < bias < 0.5 * exact.square().mean().sqrt() else 0.0
+        )
 
     def _agrees_with_reference(self, key: Key, ours: torch.Tensor, rounding: torch.Tensor) -> bool:
         exact, room = self.reference.get(key), self.room_for_rounding(key)
-        return exact is not None and room > 0 and _skew(ours, exact, rounding + room) is None
+        return exact is not None and room > 0 and _differing_statistic(ours, exact, rounding + room) is None
 
     def _pairs(self) -> dict[Key, tuple[torch.Tensor, torch.Tensor]]:
+        """Return the compiled and eager tables of each random value that both builds have, with outputs first."""
         both = ((key, self.compiled.get(key), eager) for key, eager in self.eager.items() if self.varies(key))
-        found = {key: (a, b) for key, a, b in both if a is not None and b is not None and a.shape[1] == b.shape[1]}
+        found = {
+            key: (compiled_rows, eager_rows)
+            for key, compiled_rows, eager_rows in both
+            if compiled_rows is not None and eager_rows is not None and compiled_rows.shape[1] == eager_rows.shape[1]
+        }
         return dict(sorted(found.items(), key=lambda item: item[0].check != "numerics"))
 
     def faults(self, rtol: float, comparable: bool) -> Iterator[Difference]:
-        """`comparable`: every pass starts from the same state, so that distributions must agree."""
+        """Yield a difference for each value whose randomness differs between the compiled build and eager.
+
+        `comparable` says that every pass starts from the same state, so that the distributions must agree.
+        """
         pairs = self._pairs()
-        elements = sum(ours.shape[1] for ours, _ in pairs.values())
-        enough = math.log(max(elements, 1) / _CHANCE)
-        merged = dict(_merged(pairs))
-        for key, (ours, theirs) in pairs.items():
-            rounding = 4 * max(rtol, 1e-4) * (theirs.mean(0).abs() + sketch.scale_of(theirs.flatten())) + 1e-6
-            frozen = (_surprise_of_constant(ours, theirs) > enough) & (theirs.std(0) > rounding)
-            thawed = (_surprise_of_constant(theirs, ours) > enough) & (ours.std(0) > rounding)
+        elements = sum(compiled_rows.shape[1] for compiled_rows, _ in pairs.values())
+        threshold = math.log(max(elements, 1) / _FALSE_ALARM_RATE)
+        merged = dict(_merged_draws(pairs))
+        for key, (compiled_rows, eager_rows) in pairs.items():
+            rounding = 4 * max(rtol, 1e-4) * (eager_rows.mean(0).abs() + sketch.scale_of(eager_rows.flatten())) + 1e-6
+            frozen = (_surprise_of_constant(compiled_rows, eager_rows) > threshold) & (eager_rows.std(0) > rounding)
+            thawed = (_surprise_of_constant(eager_rows, compiled_rows) > threshold) & (compiled_rows.std(0) > rounding)
             if frozen.any():
-                yield Difference(place=key.place(), kind="partly_frozen" if _moving(ours).any() else "frozen")
+                yield Difference(
+                    place=key.place(), kind="partly_frozen" if _varying_elements(compiled_rows).any() else "frozen"
+                )
             elif key in merged:
                 yield Difference(place=key.place(), kind="merged", partner=merged[key].place())
             elif thawed.any():
                 yield Difference(place=key.place(), kind="thawed")
-            elif comparable and (skew := _skew(ours, theirs, rounding)):
-                if self._agrees_with_reference(key, ours, rounding):
+            elif comparable and (differing := _differing_statistic(compiled_rows, eager_rows, rounding)):
+                if self._agrees_with_reference(key, compiled_rows, rounding):
                     continue
-                kind, compiled, eager = skew
+                kind, compiled, eager = differing
                 statistic = Statistic(compiled=float(compiled.mean()), eager=float(eager.mean()))
                 yield Difference(place=key.place(), kind=kind, statistic=statistic)
 
 
-def _skew(
+def _differing_statistic(
     ours: torch.Tensor, theirs: torch.Tensor, rounding: torch.Tensor
 ) -> tuple[DifferenceKind, torch.Tensor, torch.Tensor] | None:
-    """The first statistic in which the builds differ, with its samples from each."""
-    shifts = _t(ours, theirs, rounding)
+    """Return the first statistic that differs between two builds' draws, with its samples from each, or None."""
+    shifts = _t_statistic(ours, theirs, rounding)
     if float(shifts.max()) > _T_ELEMENT:
         worst = int(shifts.argmax())
         return "element_mean", ours[:, worst], theirs[:, worst]
-    if float(_t(ours.mean(1), theirs.mean(1), rounding.mean())) > _T_POOLED:
+    if float(_t_statistic(ours.mean(1), theirs.mean(1), rounding.mean())) > _T_POOLED:
         return "mean", ours, theirs
     center = torch.cat([ours, theirs]).mean(0)
-    a, b = ((draws - center).square().mean(1).sqrt() for draws in (ours, theirs))
-    return ("spread", a, b) if float(_t(a, b, rounding.mean() + 0.02 * b.mean())) > _T_POOLED else None
+    our_spread, their_spread = ((draws - center).square().mean(1).sqrt() for draws in (ours, theirs))
+    return (
+        ("spread", our_spread, their_spread)
+        if float(_t_statistic(our_spread, their_spread, rounding.mean() + 0.02 * their_spread.mean())) > _T_POOLED
+        else None
+    )
 
 
-def _merged(pairs: dict[Key, tuple[torch.Tensor, torch.Tensor]]) -> Iterator[tuple[Key, Key]]:
-    """Values whose elements move in lockstep with another's when compiled and not in eager, each with that other."""
+def _merged_draws(pairs: dict[Key, tuple[torch.Tensor, torch.Tensor]]) -> Iterator[tuple[Key, Key]]:
+    """Yield each value that moves in lockstep with another when compiled but not in eager, and that other value."""
     owners: list[Key] = []
     columns: list[tuple[torch.Tensor, torch.Tensor]] = []
-    for key, (ours, theirs) in pairs.items():
-        usable = _well_mixed(ours) & _well_mixed(theirs)
+    for key, (compiled, eager) in pairs.items():
+        usable = _well_mixed(compiled) & _well_mixed(eager)
         if len(owners) < _MAX_PAIRED and usable.any():
             owners += [key] * int(usable.sum())
-            columns.append((_standardized(ours[:, usable]), _standardized(theirs[:, usable])))
+            columns.append((_standardized(compiled[:, usable]), _standardized(eager[:, usable])))
     if not columns:
         return
-    a, b = (torch.cat(side, 1).float() for side in zip(*columns, strict=True))
-    together, apart = (a.T @ a).abs(), (b.T @ b).abs()
-    twins, eager_twins = (together > 0.999) & (apart < 0.8), (apart > 0.999) & (together < 0.8)
+    compiled_columns, eager_columns = (torch.cat(side, 1).float() for side in zip(*columns, strict=True))
+    compiled_correlation, eager_correlation = (
+        (compiled_columns.T @ compiled_columns).abs(),
+        (eager_columns.T @ eager_columns).abs(),
+    )
+    compiled_twins, eager_twins = (
+        (compiled_correlation > 0.999) & (eager_correlation < 0.8),
+        (eager_correlation > 0.999) & (compiled_correlation < 0.8),
+    )
     for key in dict.fromkeys(owners):
         rows = torch.tensor([owner == key for owner in owners])
-        # Chance makes twins in both builds alike.
-        if twins[rows].any(1).float().mean() - eager_twins[rows].any(1).float().mean() >= 0.25:
-            yield key, owners[int(twins[rows].any(0).nonzero()[-1])]
+        # Chance correlates elements equally often in both builds, so subtract eager's share.
+        if compiled_twins[rows].any(1).float().mean() - eager_twins[rows].any(1).float().mean() >= 0.25:
+            yield key, owners[int(compiled_twins[rows].any(0).nonzero()[-1])]

@@ -1,4 +1,4 @@
-"""Making the passes in which a build's outputs, gradients and state are recorded, each as soon as it is there."""
+"""Makes the passes that record a build's outputs, gradients and state. Each is stored as soon as it exists."""
 
 import pickle
 import random
@@ -43,7 +43,7 @@ def _sizes(value: Any) -> list[int]:
 
 
 class Recorder:
-    """Records the values of `checks`. If the recording itself fails, `problem` says why, and the passes go on."""
+    """Records the values that `checks` need. If the recording itself fails, `problem` says why and the passes go on."""
 
     def __init__(
         self, driver: Driver, checks: frozenset[str], folder: Path, label: str, graph_activity: Callable[[], int]
@@ -72,6 +72,7 @@ class Recorder:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
+        """Run the recorder's own code unobserved. If it raises, set `problem` and stop recording."""
         try:
             with tensors.unobserved():
                 yield
@@ -81,11 +82,13 @@ class Recorder:
             self.problem, self._checks = blame.probe_failure(error), frozenset()
 
     def _limit(self, check: str, index: int, values: dict[Any, Any]) -> int:
+        """Return the most numbers to keep of each of these values, given the check's budget."""
         budget = _BUDGETS[check] // (1 if index == END else len(self._driver.calls))
         return sketch.limit_for((size for value in values.values() for size in _sizes(value)), budget)
 
     def _kept(self, keeper: TensorStore, values: dict[Key, Any], limit: int) -> dict[Key, Leaf]:
-        return dict(each for key, value in values.items() for each in to_leaves(key, value, keeper, limit))
+        """Store the values with `keeper`, and return their leaves."""
+        return dict(item for key, value in values.items() for item in to_leaves(key, value, keeper, limit))
 
     def _outputs(self, keeper: TensorStore, index: int, output: Any) -> dict[Key, Leaf]:
         output = calls.picked(self._driver.workload, output)
@@ -150,6 +153,7 @@ class Recorder:
         before_call: Callable[[int], None],
         on_output: Callable[[Any], None],
     ) -> tuple[dict[Key, Leaf], float]:
+        """Make one pass, and return what is kept of its values and the seconds spent in its calls."""
         leaves: dict[Key, Leaf] = {}
         total_s = 0.0
         for index in self._driver.one_pass(seed):
@@ -190,13 +194,13 @@ class Recorder:
         return seconds
 
     def sample(self, keeper: TensorStore) -> dict[Key, Leaf]:
-        """Make one pass without seeding."""
+        """Make one pass without seeding, and return what `keeper` kept of its values."""
         leaves = self._pass(keeper, None, lambda _: None, lambda _: None)[0]
         self._driver.restorer.learn()  # a random path may change what no earlier pass did
         return leaves
 
     def measure_slopes(self, *, compiled: bool) -> None:
-        """In the first call that both draws random numbers and gives gradients."""
+        """Check gradients by finite differences, in the first call that draws random numbers and gives gradients."""
         first = self.recording.passes[0] if self.recording.passes else {}
         with_gradients = {key.call for key, leaf in first.items() if key.check == "gradients" and not leaf.blank}
         if (call := min(with_gradients & self._random_calls, default=None)) is not None:
@@ -204,7 +208,7 @@ class Recorder:
             self.recording.slopes = finite_differences.measure(self._driver, call, tolerance, compiled=compiled)
 
     def _dtypes(self) -> set[torch.dtype]:
-        """All that the workload computes in, whatever it returns."""
+        """Return all dtypes that the workload computes in, whatever it returns."""
         device = self._driver.device.type
         left_on = {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
         held = {tensor.dtype for tensor in self._driver.holdings.all_tensors()}
@@ -216,18 +220,22 @@ class Recorder:
 
     @property
     def coarsest_dtype(self) -> str:
+        """The name of the least precise dtype that the workload computes in. TF32 counts as float16."""
         driver, dtypes = self._driver, self._dtypes()
         convolutions = any("Conv" in type(module).__name__ for module in driver.holdings.modules())
         if driver.device.type == "cuda" and (convolutions or machine.allows_tf32()):
-            dtypes.add(torch.float16)  # TF32 has the same ten bits
-        return recording.dtype_name(next((each for each in (*_HALF, torch.float32) if each in dtypes), torch.float64))
+            dtypes.add(torch.float16)  # TF32 has the same ten bits of mantissa
+        return recording.dtype_name(
+            next((dtype for dtype in (*_HALF, torch.float32) if dtype in dtypes), torch.float64)
+        )
 
     def save_again(self, path: Path) -> None:
-        """With what the passes that draw have added."""
+        """Save the recording again, with what the passes that check random values have added."""
         if self._checks:
             recording.save(self.recording, path)
 
     def save(self, path: Path) -> None:
+        """Complete the recording with what is known only after the passes, and save it."""
         if self._checks:
             with self._guarded():
                 self.recording.weights = set(self._state.weights())  # an optimizer has made its state by now

@@ -1,4 +1,4 @@
-"""The index of a build's values: what each is, and where its numbers lie."""
+"""The index of a build's recorded values: what each value is, and where its numbers are stored."""
 
 import dataclasses
 import math
@@ -25,7 +25,7 @@ from compile_gate.worker.workload import trees
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """`count` numbers in a file: a tensor's elements if `block` is 1, and otherwise its sketch."""
+    """The location of `count` numbers in a file: a tensor's elements if `block` is 1, and otherwise its sketch."""
 
     file: str
     offset: int
@@ -37,17 +37,17 @@ class Stored:
 
 @dataclass(frozen=True, slots=True)
 class Leaf:
-    """One value. `label` is its dtype, or all of it if it is not a number."""
+    """One recorded value. `label` is its dtype, or its `repr` if it is not numeric, or its type if it is opaque."""
 
     label: str
     shape: tuple[int, ...] | None = None
     digest: str = ""
     stored: Stored | None = None
     traits: Traits = field(default_factory=Traits)
-    sample: torch.Tensor | None = None  # while random values are drawn, in place of `stored`
+    sample: torch.Tensor | None = None  # replaces `stored` in passes that sample random values
     trained: bool = False
     opaque: bool = False
-    blank: bool = False  # None, or something empty: its being equal in both builds proves nothing
+    blank: bool = False  # None or empty, so its being equal in both builds proves nothing
 
     @property
     def size(self) -> int:
@@ -55,13 +55,13 @@ class Leaf:
 
     @property
     def form(self) -> str:
-        """All that can be said of it without its numbers."""
+        """The label and the shape, such as `float32[4, 8]`."""
         return f"{self.label}{list(self.shape or ()) or ''}"
 
 
 @dataclass(frozen=True)
 class TensorSummary:
-    """What is kept of a gradient that arrives during a call, which may free it before it returns."""
+    """A copy, sketch or sample of a gradient, taken on arrival because the call may free it before returning."""
 
     numbers: torch.Tensor
     dtype: torch.dtype
@@ -83,7 +83,10 @@ class TensorStore(Protocol):
 
 @dataclass
 class Recording:
-    """All values of one build. Of the state, `passes` holds only what changed, and `initial` what that was before."""
+    """All recorded values of one build.
+
+    For the state, `passes` holds only what changed, and `initial` holds what those values were before.
+    """
 
     passes: list[dict[Key, Leaf]] = field(default_factory=list)
     initial: dict[Key, Leaf] = field(default_factory=dict)
@@ -97,7 +100,7 @@ class Recording:
     unlisted_state: list[str] = field(default_factory=list)
     coarsest_dtype: str = "float64"
     tf32: bool = False  # float32 matrix products may round to fewer bits
-    widened_to: str = ""  # for the reference
+    widened_to: str = ""  # the dtype that a reference computed in
     refutations: list[VerifyFailure] = field(default_factory=list)
     layouts: list[dict[Key, Layout]] = field(default_factory=list)  # for each pass
     effects: Effects = field(default_factory=Effects)
@@ -105,18 +108,22 @@ class Recording:
 
     @cached_property
     def calls(self) -> set[int]:
-        return {key.call for each in self.passes for key in each}
+        """The indices of the calls that have recorded values."""
+        return {key.call for values in self.passes for key in values}
 
     @cached_property
     def trains(self) -> list[bool]:
-        """For each pass, whether it changed a trained weight."""
-        return [any(key.check == "state" and leaf.trained for key, leaf in each.items()) for each in self.passes]
+        """Whether each pass changed a trained weight."""
+        return [any(key.check == "state" and leaf.trained for key, leaf in values.items()) for values in self.passes]
 
     @property
     def repeats(self) -> bool:
         """Whether every pass gave the same values, bit for bit."""
         first = self.passes[0] if self.passes else {}
-        return all(each.keys() == first.keys() and all(same(each[k], first[k]) for k in first) for each in self.passes)
+        return all(
+            values.keys() == first.keys() and all(same(values[key], first[key]) for key in first)
+            for values in self.passes
+        )
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -124,7 +131,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def _parts(value: Any) -> dict[str, torch.Tensor | TensorSummary]:
-    if isinstance(value, dict):  # a gradient whose parts were condensed as it arrived
+    """Return the dense tensors or summaries that make up a value, by path suffix."""
+    if isinstance(value, dict):  # a gradient whose parts were summarized as it arrived
         return value
     if not isinstance(value, torch.Tensor):
         shareable = isinstance(value, np.ndarray) and value.flags.writeable and value.flags.c_contiguous
@@ -133,7 +141,7 @@ def _parts(value: Any) -> dict[str, torch.Tensor | TensorSummary]:
 
 
 def to_leaves(key: Key, value: Any, keeper: TensorStore, limit: int) -> Iterator[tuple[Key, Leaf]]:
-    """One leaf; or, for a tensor that is made of several, one for each part."""
+    """Store a value with `keeper` and yield its leaf, or one leaf for each part of a tensor made of several."""
     if isinstance(value, trees.Opaque):
         yield key, Leaf(value.type_name, opaque=True)
         return
@@ -159,6 +167,7 @@ def to_leaves(key: Key, value: Any, keeper: TensorStore, limit: int) -> Iterator
 
 
 def same(a: Leaf | None, b: Leaf | None) -> bool:
+    """Whether both values exist and are equal, bit for bit."""
     return a is not None and b is not None and (a.label, a.digest) == (b.label, b.digest)
 
 
@@ -167,7 +176,7 @@ def file_of(folder: Path, variant: Variant, kind: str = "values") -> Path:
 
 
 def save(value: object, path: Path) -> None:
-    """In one step, so that a worker which dies here does not spoil an earlier recording of the variant."""
+    """Pickle a value atomically, so that a worker that dies here does not corrupt an earlier recording."""
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
         pickle.dump(value, file)
@@ -175,5 +184,5 @@ def save(value: object, path: Path) -> None:
 
 
 def load(path: Path) -> Any:
-    """What a worker of this run saved in the run's private folder, or None."""
+    """Return what a worker of this run saved in the run's private folder, or None if there is no such file."""
     return pickle.loads(path.read_bytes()) if path.exists() else None

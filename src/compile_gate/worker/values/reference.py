@@ -1,4 +1,7 @@
-"""The precision of the reference. It depends on the workload alone, and never on what else is on the device."""
+"""Chooses and applies the precision of the reference, the eager build that tells rounding from faults.
+
+The precision depends on the workload alone, and never on what else is on the device.
+"""
 
 from contextlib import AbstractContextManager
 
@@ -9,7 +12,7 @@ from compile_gate.worker import ranks
 from compile_gate.worker.workload import chunks
 from compile_gate.worker.workload.driver import Driver
 
-# With more weights than this, a model in half precision is arbitrated in float32, which has 13 bits more than it.
+# A half-precision model with more weight elements than this gets a float32 reference, which has 13 more bits.
 _LARGE_ELEMENTS = 2**26
 _IN_PLACE_BYTES = 8 * 2**30
 
@@ -19,21 +22,29 @@ def weight_elements(driver: Driver) -> int:
 
 
 def dtype_for(elements: int, half_precision: bool) -> torch.dtype:
+    """Return the reference's dtype for a model with this many weight elements."""
     return torch.float32 if half_precision and elements > _LARGE_ELEMENTS else torch.float64
 
 
 def widened(driver: Driver, dtype: torch.dtype, *, own_build: bool) -> AbstractContextManager[None]:
-    """A large model's matrices stay as they are, and each is widened only while it is used.
+    """Return a context in which the workload computes in `dtype`.
 
-    Some code refuses a narrow weight before any operator sees it. So small parameters such as biases are always
-    widened in place, and a build of its own widens all that it can afford to. So does one that needs gradients.
+    A large model's matrices keep their dtype, and each is upcast only while it is used. But some code rejects a
+    low-precision weight before any operator sees it. So small parameters such as biases are always upcast in place. All
+    tensors are upcast in place if the workload needs gradients, or if the reference has a build of its own
+    (`own_build`) and they fit in `_IN_PLACE_BYTES`.
     """
     weights = weight_elements(driver)
     affordable = own_build and weights * dtype.itemsize <= _IN_PLACE_BYTES
-    as_used = weights > _LARGE_ELEMENTS and not affordable and not driver.workload.grad
+    widen_on_use = weights > _LARGE_ELEMENTS and not affordable and not driver.workload.grad
 
     def stays(tensor: torch.Tensor) -> bool:
-        return as_used and isinstance(tensor, torch.nn.Parameter) and tensor.dim() > 1 and tensor.numel() > chunks.SMALL
+        return (
+            widen_on_use
+            and isinstance(tensor, torch.nn.Parameter)
+            and tensor.dim() > 1
+            and tensor.numel() > chunks.SMALL
+        )
 
     if own_build and ranks.in_a_group():
         parallelism.widen(driver.holdings.modules(), dtype)

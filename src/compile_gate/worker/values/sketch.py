@@ -17,18 +17,18 @@ import torch
 
 from compile_gate.worker.workload import chunks
 
-_PERIOD = 2**20  # of the weights, and so the longest block
+_PERIOD = 2**20  # the weights repeat after this many elements, so it is also the longest block
 _LEAST_NUMBERS, _MOST_NUMBERS = 256, 2**24  # for one tensor
 _LARGEST = 1e30  # so that the fill values of masks leave a block's sum and norm finite in float32
 _SCALE_SAMPLE, _MASK_FILL = 65521, 1e4
-# Elements of this magnitude or more are summed apart. They are taken for fill values if no element lies in the gap
-# around it, so that rounding cannot carry one across. The smallest fill value in common use that swamps is 1,000.
+# Elements of this magnitude or more are summed separately. They count as fill values if no magnitude lies in
+# `_EMPTY_RANGE`, so that rounding cannot carry one across. The smallest common fill value that swamps a sum is 1,000.
 LARGE = 512.0
-_GAP = (256.0, 960.0)
+_EMPTY_RANGE = (256.0, 960.0)
 
 
 def limit_for(sizes: Iterable[int], budget: int) -> int:
-    """The most numbers to keep of each of these tensors, so that all fit the budget. Small ones are kept whole."""
+    """Return the most numbers to keep of each tensor, so that all fit the budget. Small tensors are kept whole."""
     ordered = sorted(sizes)
     for index, size in enumerate(ordered):
         if size > (share := budget // (len(ordered) - index)):
@@ -38,7 +38,10 @@ def limit_for(sizes: Iterable[int], budget: int) -> int:
 
 
 def block_for(size: int, limit: int) -> int:
-    """A power of two, so that a sketch can be folded into a coarser one. 1 means that the tensor is kept whole."""
+    """Return the block length for a tensor of `size` elements, where 1 means that it is kept whole.
+
+    The length is a power of two, so that a sketch can be folded into a coarser one.
+    """
     if size <= limit:
         return 1
     blocks = max(1, min(limit, _MOST_NUMBERS) // 2)
@@ -46,29 +49,35 @@ def block_for(size: int, limit: int) -> int:
 
 
 def wide(values: torch.Tensor) -> torch.Tensor:
+    """Convert to float64, or to complex128 if the values are complex."""
     return values.to(torch.complex128 if values.is_complex() else torch.float64)
 
 
 @functools.cache
 def _weights(device: torch.device) -> torch.Tensor:
-    """Of either sign and near 1 in size, but all different, so that swapping two elements changes the sum."""
+    """Return the seeded weights of the sums.
+
+    They have either sign and a magnitude near 1, but all differ, so that swapping two elements changes the sum.
+    """
     generator = np.random.default_rng(0)
     return torch.from_numpy(generator.uniform(0.75, 1.25, _PERIOD) * generator.choice([-1, 1], _PERIOD)).to(device)
 
 
-def _in_rows(values: torch.Tensor, length: int) -> torch.Tensor:
+def _padded_rows(values: torch.Tensor, length: int) -> torch.Tensor:
     padding = -len(values) % length
     return (torch.cat([values, values.new_zeros(padding)]) if padding else values).view(-1, length)
 
 
 def _sums_and_norms(values: torch.Tensor, block: int) -> torch.Tensor:
     weights = _weights(values.device)[: len(values)]
-    weighted = (_in_rows(values, len(weights)) * weights).view(-1)[: len(values)]
-    return torch.stack([_in_rows(weighted, block).sum(1), torch.linalg.vector_norm(_in_rows(values, block), dim=1)], 1)
+    weighted = (_padded_rows(values, len(weights)) * weights).view(-1)[: len(values)]
+    return torch.stack(
+        [_padded_rows(weighted, block).sum(1), torch.linalg.vector_norm(_padded_rows(values, block), dim=1)], 1
+    )
 
 
 def pairs_of(chunk: torch.Tensor, block: int, *, large_apart: bool) -> torch.Tensor:
-    """The sum and the norm of each block of a chunk, which must begin at a multiple of the weights' period.
+    """Return the sum and the norm of each block of a chunk, which must begin at a multiple of the weights' period.
 
     With `large_apart`, each row has two such pairs: one of the ordinary elements, and one of the large ones.
     """
@@ -87,7 +96,10 @@ def with_both_pairs(pairs: torch.Tensor) -> torch.Tensor:
 
 
 def added(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """The sketch of the sum of two tensors. The norms only set the scale of errors, so an estimate will do."""
+    """Return the sketch of the sum of two tensors, given their sketches.
+
+    The norms are estimates, which is enough because they only set the scale of errors.
+    """
     if first.shape != second.shape:
         first, second = with_both_pairs(first), with_both_pairs(second)
     total = first + second
@@ -96,14 +108,14 @@ def added(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def folded(pairs: torch.Tensor, factor: int) -> torch.Tensor:
-    """The sketch with blocks that are `factor` times as long."""
-    sums, norms = (_in_rows(column.contiguous(), factor) for column in pairs.to(torch.float64).unbind(1))
+    """Return the sketch with blocks that are `factor` times as long."""
+    sums, norms = (_padded_rows(column.contiguous(), factor) for column in pairs.to(torch.float64).unbind(1))
     return torch.stack([sums.sum(1), torch.linalg.vector_norm(norms, dim=1)], 1)
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What is noted of every element, whether or not the tensor is kept whole."""
+    """Statistics of all of a tensor's elements, which are recorded whether or not the tensor is kept whole."""
 
     nans: int = 0
     infinities: int = 0  # of either sign
@@ -124,6 +136,7 @@ class Traits:
 
 
 def scale_of(sample: torch.Tensor) -> float:
+    """Return the median magnitude of the finite, non-zero elements, without a mask's fill values if others exist."""
     sizes = wide(sample).abs()
     sizes = sizes[sizes.isfinite() & (sizes > 0)]
     if (ordinary := sizes[sizes < _MASK_FILL]).numel():
@@ -132,9 +145,13 @@ def scale_of(sample: torch.Tensor) -> float:
 
 
 def magnitude_counts(chunk: torch.Tensor) -> torch.Tensor:
-    """Count the finite elements that are ordinary, that lie in the gap, and that are large."""
+    """Count the finite elements whose magnitude is below `_EMPTY_RANGE`, is within it, and is `LARGE` or more."""
     sizes = chunk.abs() if chunk.is_floating_point() or chunk.is_complex() else chunk.float().abs()
-    groups = (sizes < _GAP[0], (sizes >= _GAP[0]) & (sizes < _GAP[1]), (sizes >= LARGE) & sizes.isfinite())
+    groups = (
+        sizes < _EMPTY_RANGE[0],
+        (sizes >= _EMPTY_RANGE[0]) & (sizes < _EMPTY_RANGE[1]),
+        (sizes >= LARGE) & sizes.isfinite(),
+    )
     return torch.stack([group.count_nonzero() for group in groups])
 
 
@@ -150,13 +167,13 @@ def traits_of(tensor: torch.Tensor) -> Traits:
         chunk = chunk.float() if chunk.element_size() == 1 else chunk  # float8 has few operators
         infinite = chunk.isinf()
         negative = chunk.isneginf() if chunk.is_floating_point() else torch.zeros_like(infinite)
-        nonfinite = torch.stack([each.count_nonzero() for each in (chunk.isnan(), infinite, negative)])
+        nonfinite = torch.stack([mask.count_nonzero() for mask in (chunk.isnan(), infinite, negative)])
         counts.append(torch.cat([nonfinite, magnitude_counts(chunk)]))
         samples.append(chunk[::stride].clone())
     if not counts:
         return Traits()
-    nans, infinities, negative_infinities, ordinary, in_the_gap, large = torch.stack(counts).sum(0).tolist()
-    has_fills = tensor.is_floating_point() and shows_fills(ordinary, in_the_gap, large)
+    nans, infinities, negative_infinities, ordinary, in_between, large = torch.stack(counts).sum(0).tolist()
+    has_fills = tensor.is_floating_point() and shows_fills(ordinary, in_between, large)
     sample = torch.cat(samples)
     if has_fills:
         sample = sample[sample.abs() < LARGE]
@@ -164,6 +181,7 @@ def traits_of(tensor: torch.Tensor) -> Traits:
 
 
 def sketch_of(tensor: torch.Tensor, block: int, *, large_apart: bool = False) -> torch.Tensor:
+    """Return a tensor's sketch, with a row for each block. `pairs_of` describes the columns."""
     dtype = torch.float64 if tensor.element_size() >= 8 or not tensor.is_floating_point() else torch.float32
     parts = (pairs_of(chunk, block, large_apart=large_apart) for chunk in chunks.flat_chunks(tensor))
     return torch.cat([part.to(dtype) for part in parts])

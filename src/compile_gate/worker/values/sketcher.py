@@ -1,7 +1,8 @@
-"""A sketch of a build's outputs that is small enough for a baseline, and that rounding hardly moves.
+"""Makes a sketch of a build's outputs that is small enough for a baseline, and that rounding hardly changes.
 
-It holds a few sums of each output's elements with fixed signs. They are linear, so a change of the output moves each by
-about the change's RMS. Baselines hold these numbers, so the way they are made must stay as it is.
+The sketch holds a few sums of each output's elements, with fixed random signs. The sums are linear, so a change in the
+output moves each by about the RMS of the change. Baselines store these numbers, so the way they are computed must not
+change.
 """
 
 import dataclasses
@@ -34,12 +35,16 @@ _WEIGHT_SAMPLE = 2**14
 
 @functools.cache
 def _signs(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """An element's sign is that of its column times that of its row. `RandomState` is the same in every numpy."""
+    """Return the fixed signs of columns and of rows. An element's sign is the product of the two.
+
+    `RandomState` gives the same numbers in every version of numpy.
+    """
     signs = torch.from_numpy(np.random.RandomState(0).choice([-1.0, 1.0], (_WIDTH + _ROWS, _SUMS))).to(device)
     return signs[:_WIDTH], signs[_WIDTH:]
 
 
-def _numbers(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def _numeric_parts(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the dense tensors that hold a value's numbers, each with its path suffix."""
     if isinstance(value, torch.Tensor):
         yield from tensors.dense_parts(value).items()
     elif isinstance(value, (np.ndarray, *trees.NUMBERS)) and np.asarray(value).dtype.kind in "biufc":
@@ -47,7 +52,10 @@ def _numbers(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 class _Sums:
-    """Of the tensors that one output holds in the calls of a pass. Elements as large as `largest` count as zero."""
+    """The signed sums of the tensors that one output holds over the calls of a pass.
+
+    Elements whose magnitude is `largest` or more count as zero.
+    """
 
     def __init__(self, largest: float = math.inf) -> None:
         self._largest = largest
@@ -79,13 +87,14 @@ class _Sums:
         self._totals += totals.cpu()
 
     def sketch(self, path: str) -> OutputSketch:
+        """Return the sketch. A scalar output keeps its values, from at most `_MAX_STEPS` calls, instead of sums."""
         found = OutputSketch(path=path, dtype=self.dtype, elements=self.elements)
         if len(self.steps) == self.tensors:
             kept = np.unique(np.linspace(0, self.tensors - 1, _MAX_STEPS).round().astype(int))
             return dataclasses.replace(found, steps=tuple(self.steps[index] for index in kept))
         squares, *sums = self._totals.tolist()
         root = math.sqrt(self.elements)
-        return dataclasses.replace(found, rms=math.sqrt(squares) / root, sums=tuple(each / root for each in sums))
+        return dataclasses.replace(found, rms=math.sqrt(squares) / root, sums=tuple(total / root for total in sums))
 
 
 class _UnmaskedSums:
@@ -107,7 +116,7 @@ class _UnmaskedSums:
 
 
 def _merged(sketches: list[OutputSketch]) -> OutputSketch:
-    """Each counts the same in it, however large its numbers are."""
+    """Merge several sketches into one, in which each has the same weight however large its numbers are."""
     sizes, sums = [], np.zeros(_SUMS)
     for sketch, signs in zip(
         sketches, np.resize(_signs(torch.device("cpu"))[1].numpy(), (len(sketches), _SUMS)), strict=True
@@ -117,25 +126,29 @@ def _merged(sketches: list[OutputSketch]) -> OutputSketch:
     rms = math.exp(np.mean([math.log(size) for size in sizes if size] or [0]))
     return OutputSketch(
         path=OTHER_OUTPUTS,
-        dtype=max((each.dtype for each in sketches), key=rtol_of),
-        elements=sum(each.elements for each in sketches),
+        dtype=max((sketch.dtype for sketch in sketches), key=rtol_of),
+        elements=sum(sketch.elements for sketch in sketches),
         rms=rms,
         sums=tuple((sums * rms / math.sqrt(len(sketches))).tolist()),
     )
 
 
 def _rounded(sketch: OutputSketch) -> OutputSketch:
-    steps, sums = (tuple(significant(each, _DIGITS) for each in numbers) for numbers in (sketch.steps, sketch.sums))
+    steps, sums = (tuple(significant(number, _DIGITS) for number in numbers) for numbers in (sketch.steps, sketch.sums))
     return dataclasses.replace(sketch, steps=steps, sums=sums, rms=significant(sketch.rms, _DIGITS))
 
 
-def _marks(values: Iterable[tuple[float, Any]], limit: int | None) -> tuple[float, float]:
-    """Two numbers that move if a value's pattern or its size does, whatever the values are named and ordered."""
+def _fingerprint(values: Iterable[tuple[float, Any]], limit: int | None) -> tuple[float, float]:
+    """Return two numbers that change if the pattern or the magnitude of any of the weighted values does.
+
+    They do not depend on the names or the order of the values. With `limit`, only about that many elements of each
+    tensor are read.
+    """
     pattern = size = 0.0
     for weight, value in values:
         if isinstance(value, str):
             pattern += weight * zlib.crc32(value.encode(errors="replace")) / 2**30
-        for _, tensor in _numbers(value):
+        for _, tensor in _numeric_parts(value):
             sums = _Sums()
             sums.add(tensor.reshape(-1)[:: tensor.numel() // limit | 1] if limit else tensor)
             if sums.elements and (sketch := sums.sketch("")) and (rms := sketch.rms or math.hypot(*sketch.steps)):
@@ -144,13 +157,19 @@ def _marks(values: Iterable[tuple[float, Any]], limit: int | None) -> tuple[floa
 
 
 def _random_state(device: torch.device) -> bytes:
-    """On a GPU, how far a draw moves the generator depends on the model of GPU, which a runner's name fixes."""
+    """Return the state of torch's generators, and the next number from Python's and from numpy's.
+
+    On a GPU, how far a draw advances the generator depends on the GPU model, which a runner's name fixes.
+    """
     cuda = torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else b""
     return torch.get_rng_state().numpy().tobytes() + cuda + repr((random.random(), np.random.random())).encode()
 
 
 class OutputSketcher:
-    """Make it before the first pass. It sketches that pass, and keeps any exception of its own for `result`."""
+    """Sketches the outputs of the first pass, and so must be created before it.
+
+    An exception in the sketching itself is kept, and raised by `result`.
+    """
 
     def __init__(self, driver: Driver) -> None:
         self._driver, holdings = driver, driver.holdings
@@ -164,8 +183,8 @@ class OutputSketcher:
             inputs = (
                 (1 + call / count, leaf) for call in range(count) for leaf in holdings.input_leaves(call).values()
             )
-            self._inputs = _marks(inputs, None)
-            self._weights = _marks(((1, weight) for weight in holdings.weights().values()), _WEIGHT_SAMPLE)
+            self._inputs = _fingerprint(inputs, None)
+            self._weights = _fingerprint(((1, weight) for weight in holdings.weights().values()), _WEIGHT_SAMPLE)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -177,7 +196,10 @@ class OutputSketcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around a pass. A step may run its backward and return no loss, so the backward is listened to."""
+        """Wrap a pass, to note its losses and the state of the random generators after it.
+
+        A training step may run its own backward and return no loss, so the loss is read from the backward.
+        """
         with ExitStack() as stack:
             if self._driver.workload.grad and not self._done:
                 self._losses = stack.enter_context(autograd.noting_objectives())
@@ -187,11 +209,12 @@ class OutputSketcher:
                 self._done, self._draws = True, f"{zlib.crc32(_random_state(self._driver.device)):08x}"
 
     def add(self, output: Any) -> None:
+        """Add the output of one call to the sums."""
         if self._done or self._error:
             return
         named = list(trees.leaves(calls.picked(self._driver.workload, output), "output"))
         with self._guarded():
-            found = [(path + step, part) for path, leaf in named for step, part in _numbers(leaf) if part.numel()]
+            found = [(path + step, part) for path, leaf in named for step, part in _numeric_parts(leaf) if part.numel()]
             if self._driver.has_own_backward and self._losses and all(part.numel() > 1 for _, part in found):
                 found.append(("loss", torch.tensor(self._losses[-1][0], dtype=torch.float32, device="cpu")))
             for path, part in found:
@@ -202,7 +225,7 @@ class OutputSketcher:
     def result(self, coarsest_dtype: str, drew_random: bool) -> Outputs:
         if self._error:
             raise self._error
-        sketches = sorted((sums.sketch(path) for path, sums in self._sums.items()), key=lambda each: not each.steps)
+        sketches = sorted((sums.sketch(path) for path, sums in self._sums.items()), key=lambda sketch: not sketch.steps)
         if len(sketches) > _MAX_NAMED + 1:
             sketches[_MAX_NAMED:] = [_merged(sketches[_MAX_NAMED:])]
         masked = [(path, unmasked.sums) for path, unmasked in self._unmasked.items() if unmasked.has_fills]

@@ -1,4 +1,4 @@
-"""Watching a workload's state and inputs, to find what the calls change."""
+"""Watches a workload's state and inputs, to find what the calls change."""
 
 from typing import Any
 
@@ -16,7 +16,10 @@ _ABSENT = object()
 
 
 def current_state(driver: Driver, index: int) -> dict[Key, Any]:
-    """The state, or the inputs of one call. A tensor that is made of several is watched through its parts."""
+    """Return the state if `index` is `END`, and otherwise the inputs of that call.
+
+    A tensor that is made of several is returned as its parts.
+    """
     leaves = driver.holdings.state_leaves() if index == END else driver.holdings.input_leaves(index)
     return {
         Key("state", index, path + step): part
@@ -33,12 +36,14 @@ def _all_state(driver: Driver) -> dict[Key, Any]:
 
 
 def start_digests(driver: Driver) -> dict[Key, str]:
-    """They show whether two builds began from the same tensors."""
+    """Return the digest of each tensor's initial value, which shows whether two builds began from the same tensors."""
     starts = {key: driver.restorer.start_of(leaf) for key, leaf in _all_state(driver).items()}
     return {key: start.digest for key, start in starts.items() if start}
 
 
 class StateWatch:
+    """Finds the state and inputs that have changed since it was created."""
+
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self.before = _all_state(driver)
@@ -53,21 +58,24 @@ class StateWatch:
         return now is before and start is not None and not start.changed()
 
     def changed(self, index: int) -> dict[Key, Any]:
+        """Return the changed inputs of call `index`, or the changed state if `index` is `END`."""
         now = current_state(self._driver, index)
         return {key: leaf for key, leaf in now.items() if not self._is_unchanged(leaf, self.before.get(key, _ABSENT))}
 
     def initial(self, keys: list[Key]) -> dict[Key, Any]:
-        """What these held at the start, where that is known."""
+        """Return the initial values of these keys, where they are known."""
         starts = {key: self._driver.restorer.start_of(self.before[key]) for key in keys if key in self.before}
         known = {key: start for key, start in starts.items() if start is None or start.saved is not None}
         return {key: start.saved if start else self.before[key] for key, start in known.items()}
 
     def weights(self) -> dict[Key, torch.Tensor]:
-        """The parameters and the optimizers' state."""
+        """Return the parameters and the optimizers' state."""
         ids = self._driver.holdings.weight_ids()
         held = {path: leaf for path, leaf in self._driver.holdings.state_leaves().items() if id(leaf) in ids}
         return {
-            Key("state", END, p + step): part for p, leaf in held.items() for step, part in stored_arrays(leaf).items()
+            Key("state", END, path + step): part
+            for path, leaf in held.items()
+            for step, part in stored_arrays(leaf).items()
         }
 
     def nans_in_weights(self) -> dict[Key, int]:
@@ -75,11 +83,11 @@ class StateWatch:
         for key, weight in self.weights().items():
             parts = tensors.dense_parts(weight).values() if weight.is_floating_point() else ()
             counts[key] = int(
-                sum((each != each).count_nonzero() for part in parts for each in chunks.flat_chunks(part))
+                sum((chunk != chunk).count_nonzero() for part in parts for chunk in chunks.flat_chunks(part))
             )
         return {key: count for key, count in counts.items() if count}
 
     def unlisted_changes(self) -> list[str]:
-        """Tensors in reach that were written, although they are not part of the state."""
+        """Return the paths of a few reachable tensors that were written, although they are not part of the state."""
         written = [path for path, (tensor, writes) in self._unlisted.items() if tensors.writes_to(tensor) != writes]
         return written[:_MAX_UNLISTED]

@@ -1,4 +1,4 @@
-"""The file in which a build's numbers are written as they are produced, and from which they are read in chunks."""
+"""Writes a build's numbers to a file as they are produced, and reads them back in chunks."""
 
 import os
 import tempfile
@@ -14,7 +14,7 @@ from compile_gate.worker.workload import chunks
 
 
 class ValueFile:
-    """The `TensorStore` of recorded passes. A value that repeats, as from one pass to the next, is written once."""
+    """A `TensorStore` that writes to a file. A value that repeats, as from one pass to the next, is written once."""
 
     def __init__(self, folder: Path) -> None:
         descriptor, self._path = tempfile.mkstemp(dir=folder, suffix=".numbers")
@@ -30,6 +30,7 @@ class ValueFile:
         return stored
 
     def condense(self, tensor: torch.Tensor, limit: int) -> TensorSummary:
+        """Return a copy of the tensor, or its sketch if it has more than `limit` elements."""
         if (block := sketch.block_for(tensor.numel(), limit)) == 1:
             return TensorSummary(tensor.clone(), tensor.dtype, tuple(tensor.shape))
         traits = sketch.traits_of(tensor)
@@ -37,6 +38,7 @@ class ValueFile:
         return TensorSummary(numbers, tensor.dtype, tuple(tensor.shape), block, traits)
 
     def keep(self, value: torch.Tensor | TensorSummary, limit: int) -> Leaf:
+        """Write the value or its sketch to the file, unless it is there already, and return its leaf."""
         if isinstance(value, TensorSummary) and value.block > 1:
             digest, block = f"{value.shape}{chunks.digest(value.numbers)}", value.block
         else:
@@ -64,7 +66,7 @@ def _read(stored: Stored, first: int, count: int) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Piece:
-    """A stretch of one value: its elements as they were kept; or, for each block, its weighted sum and its norm.
+    """One chunk of a stored value: its elements, or the weighted sum and the norm of each of its blocks.
 
     If a sketch is read with its fill values apart, the blocks of ordinary elements come first, and then the same blocks
     of large elements.
@@ -75,18 +77,19 @@ class Piece:
 
     @property
     def sizes(self) -> torch.Tensor:
+        """The magnitude of each element, or the norm of each block."""
         return sketch.wide(self.values).abs() if self.norms is None else self.norms
 
     @property
     def is_large(self) -> torch.Tensor:
-        """Which entries may be fill values, if the piece was read with those apart."""
+        """A mask of the entries that may be fill values, if the piece was read with `fills_apart`."""
         if self.norms is None:
             return self.sizes >= sketch.LARGE
         return torch.arange(len(self.norms), device=self.norms.device) >= len(self.norms) // 2
 
 
 def _piece(stored: Stored, first: int, length: int, block: int, device: torch.device, fills_apart: bool) -> Piece:
-    """`first` and `length` count the tensor's elements."""
+    """Read one chunk in blocks of `block` elements. `first` and `length` count the tensor's elements."""
     if stored.block == 1:
         values = _read(stored, first, length).to(device)
         if block == 1:
@@ -103,17 +106,17 @@ def _piece(stored: Stored, first: int, length: int, block: int, device: torch.de
 
 
 def common_block(leaves: Sequence[Leaf]) -> int:
-    """Values of one shape are compared in the longest blocks in which any of them was kept."""
+    """Return the block length in which to compare values of one shape: the longest in which any was stored."""
     return max(leaf.stored.block for leaf in leaves if leaf.stored)
 
 
 def side_by_side(
     leaves: Sequence[Leaf], device: torch.device, *, fills_apart: bool = False
 ) -> Iterator[tuple[int, list[Piece]]]:
-    """The same stretch of each of these values, chunk by chunk, with the index of its first element."""
+    """Yield the same chunk of all these values, chunk by chunk, with the index of its first element."""
     stored = [leaf.stored for leaf in leaves if leaf.stored]
-    if max(each.count for each in stored) <= chunks.SMALL:
+    if max(entry.count for entry in stored) <= chunks.SMALL:
         device = torch.device("cpu")
-    length, block = chunks.chunk_length(device) * min(each.block for each in stored), common_block(leaves)
+    length, block = chunks.chunk_length(device) * min(entry.block for entry in stored), common_block(leaves)
     for first in range(0, leaves[0].size, length):
-        yield first, [_piece(each, first, length, block, device, fills_apart) for each in stored]
+        yield first, [_piece(entry, first, length, block, device, fills_apart) for entry in stored]

@@ -1,4 +1,4 @@
-"""Running a workload's own `verify` on the outputs of a pass."""
+"""Runs a workload's own `verify` function on the outputs of a pass."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +12,10 @@ from compile_gate.worker.workload import trees
 
 
 def _require_all_true(verdict: object) -> None:
-    """None and text say nothing either way, so a function that only asserts passes."""
+    """Raise `AssertionError` if what `verify` returned holds a False or a zero.
+
+    None and strings are ignored, so a function that only asserts passes.
+    """
     for path, leaf in trees.leaves(list(verdict) if isinstance(verdict, Iterator) else verdict):
         if isinstance(leaf, (torch.Tensor, np.ndarray, *trees.NUMBERS)):
             false = torch.as_tensor(leaf == 0)
@@ -24,6 +27,7 @@ def _require_all_true(verdict: object) -> None:
 def refute(
     verify: Callable[[list[Any]], object], outputs: list[Any], build: str, pass_index: int
 ) -> VerifyFailure | None:
+    """Run `verify` eagerly on the outputs, and return its failure, or None if it passes."""
     try:
         with torch.compiler.set_stance("force_eager"):
             _require_all_true(verify(outputs))

@@ -1,1 +1,1 @@
-"""Feeding a workload its calls, and putting back what they change."""
+"""Runs a workload's calls, and restores what they change."""

@@ -1,4 +1,4 @@
-"""Walking through a tensor of any size in pieces, where it lies, so that the gate's temporaries stay small."""
+"""Reads a tensor of any size in chunks, on its own device, so that the gate's temporaries stay small."""
 
 import functools
 import hashlib
@@ -10,28 +10,32 @@ import torch
 
 from compile_gate.torch_compat import tensors
 
-# Up to this many elements, copying a tensor to the host costs less than launching kernels for it.
+# Up to this many elements, copying a tensor to the CPU costs less than launching kernels for it.
 SMALL = 2**16
 _ROW_WORDS = 2**14
 
 
 def chunk_length(device: torch.device) -> int:
-    """A power of two: 8 MiB of float64 on the host, and enough on a GPU for its launches not to matter."""
+    """Return the number of elements in a chunk, which is a power of two.
+
+    That is 8 MiB of float64 on the CPU, and on a GPU enough for the cost of launches not to matter.
+    """
     return 2**20 if device.type == "cpu" else 2**23
 
 
 def _pieces(tensor: torch.Tensor, length: int) -> Iterator[torch.Tensor]:
+    """Yield a tensor's elements in order, in flat pieces of at most `length`."""
     if tensor.is_contiguous() or tensor.numel() <= length or tensor.dim() == 1:
         yield from tensor.reshape(-1).split(length)
     elif (row := tensor[0].numel()) > length:
-        for each in tensor:
-            yield from _pieces(each, length)
+        for subtensor in tensor:
+            yield from _pieces(subtensor, length)
     else:
         yield from (rows.reshape(-1) for rows in tensor.split(length // row))
 
 
 def flat_chunks(tensor: torch.Tensor, length: int | None = None) -> Iterator[torch.Tensor]:
-    """Its elements in order, `length` at a time. A tensor that is not contiguous is never copied whole."""
+    """Yield a tensor's elements in order, `length` at a time. A large non-contiguous tensor is never copied whole."""
     length = length or chunk_length(tensor.device)
     rest = None
     for piece in _pieces(tensor, length):
@@ -44,6 +48,7 @@ def flat_chunks(tensor: torch.Tensor, length: int | None = None) -> Iterator[tor
 
 
 def bytes_of(chunk: torch.Tensor) -> torch.Tensor:
+    """Return a flat chunk's bytes as a uint8 tensor."""
     return (chunk if chunk.stride(0) == 1 else chunk.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
 
 
@@ -53,26 +58,29 @@ def _multipliers(device: torch.device) -> torch.Tensor:
     return torch.from_numpy(odd).to(device)
 
 
-def _condensed(data: torch.Tensor) -> torch.Tensor:
-    """One 64-bit sum for each row of words. The multipliers are odd, so any change of one word changes its sum."""
+def _row_checksums(data: torch.Tensor) -> torch.Tensor:
+    """Reduce each row of 32-bit words to one 64-bit sum, and append the bytes that are left over.
+
+    The multipliers are odd, so any change of one word changes its row's sum.
+    """
     whole = len(data) - len(data) % (4 * _ROW_WORDS)
     rows = (data.clone() if data.storage_offset() % 4 else data)[:whole].view(torch.int32).view(-1, _ROW_WORDS)
     return torch.cat([(rows * _multipliers(data.device)).sum(1).view(torch.uint8), data[whole:]])
 
 
 def digest(value: torch.Tensor | np.ndarray[Any, Any]) -> str:
-    """A hash of the dtype, the shape and every bit of every element."""
-    found = hashlib.sha256(f"{value.dtype}".encode())
+    """Return a hash of the dtype, the shape and every bit of every element."""
+    hasher = hashlib.sha256(f"{value.dtype}".encode())
     if isinstance(value, np.ndarray):
-        found.update(f"{value.shape}".encode())
-        found.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-        return found.hexdigest()[:32]
+        hasher.update(f"{value.shape}".encode())
+        hasher.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        return hasher.hexdigest()[:32]
     with tensors.unobserved():
         for part in tensors.dense_parts(value).values():
-            found.update(f"{tuple(part.shape)}".encode())
+            hasher.update(f"{tuple(part.shape)}".encode())
             pieces = map(bytes_of, flat_chunks(part))
             if not part.is_cpu and part.numel() > SMALL:
-                pieces = map(bytes_of, [torch.cat([_condensed(piece) for piece in pieces])])
+                pieces = map(bytes_of, [torch.cat([_row_checksums(piece) for piece in pieces])])
             for piece in pieces:
-                found.update(piece.cpu().numpy().data)
-    return found.hexdigest()[:32]
+                hasher.update(piece.cpu().numpy().data)
+    return hasher.hexdigest()[:32]

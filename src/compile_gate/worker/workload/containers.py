@@ -1,4 +1,4 @@
-"""Restoring the queues, lists and dicts that a workload keeps on its objects, in its closures and in its globals.
+"""Restores the queues, lists and dicts that a workload keeps on its objects, in its closures and in its globals.
 
 A container that is filled once and then left alone is a cache, and emptying it would make every pass pay for filling
 it. So one is restored only if it behaves like a queue: it is a deque, it lost items, or it changed in two passes. The
@@ -26,14 +26,14 @@ from compile_gate.worker.workload.reach import (
 
 
 def _items(container: Any) -> list[Any]:
-    """For a dict, its keys and then its values."""
+    """Return a container's items, or a dict's keys followed by its values."""
     pairs = list(objects.items(container))
     keys = [key for key, _ in pairs] if isinstance(container, dict) else []
     return keys + [value for _, value in pairs]
 
 
 class Contents:
-    """What one dict, list, deque or set refers to."""
+    """A shallow snapshot of one dict, list, deque or set."""
 
     def __init__(self, container: Any) -> None:
         self.container, self._saved = container, _items(container)
@@ -43,7 +43,7 @@ class Contents:
         return len(now) != len(self._saved) or not all(map(operator.is_, now, self._saved))
 
     def is_consumed(self) -> bool:
-        """Whether it changed as only a queue does."""
+        """Whether the container changed as only a queue does: it lost items, or it is a deque and changed at all."""
         if isinstance(self.container, deque):
             return self.changed()
         return len(_items(self.container)) < len(self._saved)
@@ -58,23 +58,25 @@ class Contents:
             (self.container.update if isinstance(self.container, set) else self.container.extend)(self._saved)
 
 
-def _nested(value: Any, seen: set[int], depth: int = 0) -> Iterator[Contents]:
+def _nested_contents(value: Any, seen: set[int], depth: int = 0) -> Iterator[Contents]:
+    """Yield a snapshot of each mutable container in a value, down to `MAX_DEPTH`."""
     if is_container(value) and id(value) not in seen and depth <= MAX_DEPTH:
         seen.add(id(value))
         if isinstance(value, MUTABLE):
             yield Contents(value)
         for _, child in children(value):
-            yield from _nested(child, seen, depth + 1)
+            yield from _nested_contents(child, seen, depth + 1)
 
 
 class Snapshot:
     """The value of one variable, with the contents of the containers in it."""
 
     def __init__(self, value: Any) -> None:
-        self.value, self.contents = value, list(_nested(value, set()))
+        self.value, self.contents = value, list(_nested_contents(value, set()))
 
     def differs_from(self, value: Any) -> bool:
-        return value is not self.value or any(each.changed() for each in self.contents)
+        """Whether `value` is another object than the saved one, or a container in it has changed."""
+        return value is not self.value or any(contents.changed() for contents in self.contents)
 
 
 class _Owner:
@@ -93,6 +95,7 @@ class _Owner:
         )
 
     def learn(self) -> None:
+        """Find what the last pass changed, and add to `restored` the variables that belong to a queue."""
         now = self._variables.read()
         changed = [name for name, value in now.items() if self._last[name].differs_from(value)]
         if not changed:
@@ -101,12 +104,12 @@ class _Owner:
         for name in changed:
             repeatedly = self._changes[name] > 1 and is_container(now[name])
             is_a_deque = issubclass(type(now[name]), deque)
-            consumed = is_a_deque or any(each.is_consumed() for each in self._start[name].contents)
+            consumed = is_a_deque or any(contents.is_consumed() for contents in self._start[name].contents)
             self._keeps_a_queue |= repeatedly or consumed
             if consumed:
                 self.restored.add(name)
         if self._keeps_a_queue:
-            # An owner that has also built something, such as a CUDA graph, keeps all that it set only once.
+            # If the owner has also built an object, such as a CUDA graph, variables that it set only once are kept.
             only_data = all(issubclass(type(now.get(name)), DATA) for name in self._changes)
             self.restored |= {name for name, passes in self._changes.items() if only_data or passes > 1}
         self._last = self._snapshots()
@@ -119,14 +122,14 @@ class _Owner:
 
 
 class Queues:
-    """All owners that can be reached from some values."""
+    """Finds and restores the queues of all objects and functions that can be reached from `roots`."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._owners = [_Owner(variables) for _, variables in owners(roots)]
         self._restoring: list[_Owner] = []
 
     def learn(self) -> bool:
-        """Look at what the last pass changed. Returns whether more is restored from now on."""
+        """Find what the last pass changed, and return whether more variables are restored from now on."""
         before = sum(len(owner.restored) for owner in self._restoring)
         for owner in self._owners:
             owner.learn()

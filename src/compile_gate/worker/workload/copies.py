@@ -1,4 +1,4 @@
-"""The start of one tensor or array, kept so that a change can be seen and undone."""
+"""Saves the initial value of a tensor or array, so that a change can be detected and undone."""
 
 import enum
 import mmap
@@ -12,18 +12,21 @@ import torch
 from compile_gate.torch_compat import tensors
 from compile_gate.worker.workload import chunks
 
-# A tensor of this size whose copy does not stay on a GPU is copied to a file, which costs no memory until it is read.
+# A copy of this size or more that does not stay on a GPU goes to a file, which costs no memory until it is read.
 _FILE_BYTES = 32 * 2**20
 
 
 class Keep(enum.Enum):
-    BESIDE_IT = enum.auto()  # on its own device, from where it is restored fastest
+    """Where the copy of an initial value is kept, if there is one."""
+
+    BESIDE_IT = enum.auto()  # on the tensor's own device, from where it is restored fastest
     OFF_DEVICE = enum.auto()
-    ZEROS = enum.auto()  # it started as zeros
-    NOTHING = enum.auto()  # a change is seen, but cannot be undone
+    ZEROS = enum.auto()  # no copy: the tensor started as zeros
+    NOTHING = enum.auto()  # no copy: a change is detected, but cannot be undone
 
 
-def _in_a_file(tensor: torch.Tensor, folder: Path) -> torch.Tensor:
+def _copy_to_file(tensor: torch.Tensor, folder: Path) -> torch.Tensor:
+    """Return a copy of the tensor that is memory-mapped from a temporary file."""
     with tempfile.TemporaryFile(dir=folder) as file:
         for chunk in chunks.flat_chunks(tensor):
             file.write(chunks.bytes_of(chunk).cpu().numpy().data)
@@ -41,10 +44,12 @@ def _copy(leaf: torch.Tensor | np.ndarray[Any, Any], keep: Keep, folder: Path) -
         if keep is Keep.BESIDE_IT and not tensor.is_cpu:
             return tensor.clone()
         is_large = tensor.layout == torch.strided and not tensor.is_quantized and tensor.nbytes >= _FILE_BYTES
-        return _in_a_file(tensor.resolve_conj(), folder) if is_large else tensor.to("cpu", copy=True)
+        return _copy_to_file(tensor.resolve_conj(), folder) if is_large else tensor.to("cpu", copy=True)
 
 
 class InitialValue:
+    """The digest of a tensor or array before the first pass, and a copy of it as `keep` says."""
+
     def __init__(self, leaf: torch.Tensor | np.ndarray[Any, Any], keep: Keep, folder: Path) -> None:
         self.leaf, self.keep = leaf, keep
         self.saved = _copy(leaf, keep, folder)

@@ -1,4 +1,4 @@
-"""Feeding a workload its calls. Every probe watches passes that run through here."""
+"""Runs a workload's calls. Every pass that a probe measures goes through this module."""
 
 import random
 import zlib
@@ -35,12 +35,13 @@ def seed_everything(seed: int) -> None:
 
 
 def seed_new_generators(undo: ExitStack) -> None:
-    """A numpy generator that is made without a seed follows the gate's, so that every build gets the same one."""
+    """Make unseeded numpy generators follow the gate's seed, so that every build gets the same numbers."""
     replace(undo, np.random.bit_generator, "randbits", random.getrandbits)
 
 
 @contextmanager
 def seeds_kept() -> Iterator[None]:
+    """Restore the random state of Python, numpy and torch on exit."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
@@ -51,7 +52,7 @@ def seeds_kept() -> Iterator[None]:
 
 
 def _unnamed_leaves(outputs: list[torch.Tensor], known: set[int]) -> dict[str, torch.Tensor]:
-    """Tensors that get gradients although the gate found no name for them. Each is named after its values."""
+    """Return the leaves of the outputs' autograd graph that are not `known`, each named by its shape and digest."""
     found, seen = {}, set()
     nodes: list[Any] = [output.grad_fn for output in outputs]
     while nodes:
@@ -78,6 +79,7 @@ class Driver:
         self.remember_start()
 
     def remember_start(self) -> None:
+        """Save the current state, inputs and gradients as the start of every pass."""
         self.restorer = Restorer(self.holdings, self.workload.grad, self.device, self._folder)
         self._leaves = [tensor for tensor in self.holdings.all_tensors() if tensor.requires_grad and tensor.is_leaf]
         self._start_grads = [(leaf, leaf.grad, leaf.grad.clone()) for leaf in self._leaves if leaf.grad is not None]
@@ -104,19 +106,20 @@ class Driver:
             self.synchronize()
 
     def rewind(self) -> None:
-        """Leave the workload as it was found, for another driver or for its owner."""
+        """Restore the workload to how it was found, for another driver or for its owner."""
         self.restorer.learn()
         with torch.no_grad():
             self._restore()
         self.restorer.drop_new_optimizer_state()
 
     def _untimed(self, action: Callable[[], object]) -> None:
+        """Run one of the user's actions eagerly, and wait until the device has finished it."""
         try:
             with torch.compiler.set_stance("force_eager"):
                 action()
         except Exception as error:
             raise WorkloadError from error
-        self.synchronize()  # or the next call's launches would hide behind this work
+        self.synchronize()  # otherwise this work would overlap the next call's launches and hide their cost
 
     def one_pass(self, seed: int | None = None, *, values_only: bool = False) -> Iterator[int]:
         """Restore the start, run the `Do`s, and yield the index of each call for the caller to `invoke`.
@@ -151,23 +154,28 @@ class Driver:
             raise WorkloadError from error
 
     def invoke(self, index: int) -> Any:
+        """Run one call, and its backward if the workload has gradients. Return the call's output."""
         output = self.forward(index)
         if self.workload.grad:
             self.backward(index, output)
         return output
 
     def plain_pass(self) -> None:
+        """Make one pass without seeding or recording."""
         for index in self.one_pass():
             self.invoke(index)
 
     @property
     def has_own_backward(self) -> bool:
+        """Whether any call runs the backward itself."""
         return bool(self._own_backward)
 
     def ran_own_backward(self, index: int) -> None:
+        """Note that this call runs the backward itself, so that the gate does not run another."""
         self._own_backward.add(index)
 
     def _cotangent(self, path: str, output: torch.Tensor) -> torch.Tensor:
+        """Return the gradient to backpropagate from an output, which is pseudo-random and the same in every build."""
         key = (path, output.shape, output.dtype, output.device)
         if key not in self._cotangents:
             # Sixteenths are exact in every dtype, so the float64 reference gets the same numbers. None is near
@@ -200,8 +208,8 @@ class Driver:
             found = _unnamed_leaves(outputs, {id(leaf) for leaf in self._leaves} | parallelism.gathered_ids())
             self.unnamed |= found
             self._leaves += found.values()
-        aside = [(leaf, leaf.grad) for leaf in self._leaves]
-        for leaf, grad in aside:
+        saved_grads = [(leaf, leaf.grad) for leaf in self._leaves]
+        for leaf, grad in saved_grads:
             if grad is not None:
                 leaf.grad = None
         try:
@@ -215,5 +223,5 @@ class Driver:
                 return None
             raise WorkloadError from error
         finally:
-            for leaf, grad in aside:
+            for leaf, grad in saved_grads:
                 leaf.grad = grad

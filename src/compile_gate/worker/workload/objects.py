@@ -1,4 +1,4 @@
-"""Looks at the user's objects without relying on their own methods, which may raise or have side effects."""
+"""Inspects the user's objects without relying on their own methods, which may raise or have side effects."""
 
 from collections import OrderedDict, deque
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ _SEQUENCES = (list, tuple, deque, set, frozenset)
 
 
 def is_readable(value: Any) -> bool:
-    """Whether its class and its attributes can be asked for. A dead proxy or a lazy object may raise for either."""
+    """Whether a value's class and attributes can be read. A dead proxy or a lazy object may raise for either."""
     try:
         attributes = getattr(value, "__dict__", {})
         return isinstance(value.__class__, type) and isinstance(attributes, (dict, MappingProxyType))
@@ -23,12 +23,12 @@ def _built_in_type(container: Any) -> Any:
 
 
 def length(container: Any) -> int:
-    """How many items a container stores, whatever its own `__len__` says."""
+    """Return how many items a container stores, whatever its own `__len__` says."""
     return int(_built_in_type(container).__len__(container))
 
 
 def items(container: Any) -> Iterator[tuple[Any, Any]]:
-    """What a container stores, each item with its key or its index, whatever its own `__iter__` does."""
+    """Yield each item that a container stores with its key or index, whatever its own `__iter__` does."""
     kind = _built_in_type(container)
     if kind in _DICTS:
         yield from kind.items(container)

@@ -1,4 +1,4 @@
-"""The Python objects and functions that can be reached from a workload, each with a path that names it."""
+"""Finds the Python objects and functions that can be reached from a workload, each with a path that names it."""
 
 import collections
 import functools
@@ -24,35 +24,35 @@ MUTABLE = (dict, list, deque, set)
 CONTAINERS = (*MUTABLE, tuple)
 DATA = (*CONTAINERS, torch.Tensor, np.ndarray, *trees.NUMBERS, *trees.WORDS)
 ABSENT = object()
-# These bound the search, which may come upon a data set or a vocabulary.
+# These limit the search, which may run into a data set or a vocabulary.
 MAX_DEPTH, _MAX_CHILDREN, _MAX_OBJECTS = 8, 1000, 200_000
 STANDARD_OWNERS = (types.SimpleNamespace, collections.UserList, collections.UserDict, queue.Queue)
 _SHARED_BETWEEN_THREADS = (threading.Thread, threading.Condition, type(threading.Lock()), type(threading.RLock()))
 
 
 def is_container(value: Any) -> bool:
-    """A proxy that only claims to be one is not."""
+    """Whether a value's real type is one of `CONTAINERS`. A proxy that only claims to be one does not count."""
     return issubclass(type(value), CONTAINERS)
 
 
 def children(container: Any) -> Iterable[tuple[Any, Any]]:
-    """The first items, each with its key or its index."""
+    """Return a container's first `_MAX_CHILDREN` items, each with its key or its index."""
     return itertools.islice(objects.items(container), _MAX_CHILDREN)
 
 
-def _home_of(definition: Any) -> str:
-    """The name of the Python module in which a class or a function was defined."""
+def _module_name_of(definition: Any) -> str:
+    """Return the name of the Python module in which a class or a function was defined."""
     return str(getattr(definition, "__module__", ""))
 
 
 def is_the_users(value: Any) -> bool:
     """Whether a Python module, a class or a function is the project's own."""
-    home = value if inspect.ismodule(value) else sys.modules.get(_home_of(value))
+    home = value if inspect.ismodule(value) else sys.modules.get(_module_name_of(value))
     return not frames.is_library(getattr(home, "__dict__", {}).get("__file__") or "<")
 
 
 class Attributes:
-    """The variables of an object."""
+    """Reads and writes the attributes of an object."""
 
     def __init__(self, owner: object) -> None:
         self.owner, self._table = owner, getattr(owner, "__dict__", {})
@@ -71,7 +71,7 @@ class Attributes:
 
 
 class Variables:
-    """The variables that a function closes over, and the globals that it names."""
+    """Reads and writes the variables that a function closes over, and the globals that it names."""
 
     def __init__(self, function: Any) -> None:
         self.owner = function
@@ -87,7 +87,7 @@ class Variables:
         return found
 
     def names_in_code(self) -> set[str]:
-        """The names of all attributes and globals that the function's code mentions."""
+        """Return the names of all attributes and globals that the function's code mentions."""
         found: set[str] = set()
         codes = [self.owner.__code__]
         while codes:
@@ -104,7 +104,8 @@ class Variables:
 
 
 def _has_variables(value: Any) -> bool:
-    package = _home_of(type(value)).partition(".")[0]
+    """Whether a value is an object whose attributes may be watched and restored."""
+    package = _module_name_of(type(value)).partition(".")[0]
     if not isinstance(getattr(value, "__dict__", None), dict) or isinstance(value, (torch.optim.Optimizer, *DATA)):
         return False
     held_types = map(type, vars(value).values())
@@ -113,10 +114,10 @@ def _has_variables(value: Any) -> bool:
     return isinstance(value, (nn.Module, *STANDARD_OWNERS)) or package not in (*sys.stdlib_module_names, "torch")
 
 
-def _look_into(value: Any, to_read: bool) -> tuple[Attributes | Variables | None, list[tuple[str, Any]]]:
-    """The variables that a value has, if any, and the other values that it leads to, each with a step of a path."""
+def _inspect_value(value: Any, to_read: bool) -> tuple[Attributes | Variables | None, list[tuple[str, Any]]]:
+    """Return a value's variables, if it has any, and the other values that it refers to, each with a path suffix."""
     if is_container(value):
-        return None, [(f"[{key!r}]" if isinstance(key, (str, int)) else "[]", each) for key, each in children(value)]
+        return None, [(f"[{key!r}]" if isinstance(key, (str, int)) else "[]", child) for key, child in children(value)]
     if isinstance(value, functools.partial):
         return None, [("", value.func), (".args", value.args), (".keywords", value.keywords)]
     if inspect.ismethod(value):
@@ -130,7 +131,7 @@ def _look_into(value: Any, to_read: bool) -> tuple[Attributes | Variables | None
         readable = to_read and is_the_users(value if is_namespace else type(value))
         return Attributes(value) if readable else None, []
     others: list[tuple[str, Any]] = [
-        (f".{name}", each) for name, each in vars(type(value)).items() if inspect.isfunction(each)
+        (f".{name}", member) for name, member in vars(type(value)).items() if inspect.isfunction(member)
     ]
     if isinstance(value, nn.Module):
         others += [(f".{name}", child) for name, child in value.named_children()]
@@ -139,13 +140,16 @@ def _look_into(value: Any, to_read: bool) -> tuple[Attributes | Variables | None
     return Attributes(value), others + ([(".__class__", type(value))] if to_read else [])
 
 
-def _may_lead_on(value: Any) -> bool:
+def _may_have_children(value: Any) -> bool:
     kind = type(value)
     return issubclass(kind, type) or not issubclass(kind, (*trees.NUMBERS, *trees.WORDS))
 
 
 def owners(roots: Mapping[str, Any], *, to_read: bool = False) -> Iterator[tuple[str, Attributes | Variables]]:
-    """`to_read` adds those whose variables are never put back: classes, Python modules, hooks, slots."""
+    """Yield the path and the variables of each object and function that can be reached from `roots`.
+
+    `to_read` adds those whose variables are never restored: classes, Python modules, hooks and objects with slots.
+    """
     waiting = deque(roots.items())
     seen: dict[int, Any] = {}
     while waiting and len(seen) < _MAX_OBJECTS:
@@ -154,11 +158,11 @@ def owners(roots: Mapping[str, Any], *, to_read: bool = False) -> Iterator[tuple
             continue
         seen[id(value)] = value  # kept alive, so that no other value gets its id
         try:
-            variables, others = _look_into(value, to_read)
+            variables, others = _inspect_value(value, to_read)
             if variables:
                 others += [(f".{name}", child) for name, child in variables.read().items()]
         except Exception:  # the object's own code raised, so it is left alone
             continue
         if variables:
             yield modules.plain_name(path), variables
-        waiting += ((path + step, child) for step, child in others if _may_lead_on(child))
+        waiting += ((path + step, child) for step, child in others if _may_have_children(child))

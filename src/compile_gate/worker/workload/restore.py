@@ -1,4 +1,4 @@
-"""Putting back, in place, what a pass mutates, so that every pass does the same work at the same addresses."""
+"""Restores, in place, what a pass mutates, so that every pass does the same work at the same addresses."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -27,14 +27,14 @@ _MAX_DEPTH = 8
 
 
 def stored_arrays(leaf: object) -> dict[str, Any]:
-    """The plain tensors or the array in which a leaf keeps its data, by the path to each."""
+    """Return the plain tensors or the array in which a leaf keeps its data, by the path to each."""
     if isinstance(leaf, torch.Tensor):
         return {path: part for path, part in tensors.stored_parts(leaf).items() if not part.is_meta}
     return {"": leaf} if isinstance(leaf, np.ndarray) else {}
 
 
-class _Loadable:
-    """An object whose state is plain numbers, such as a scheduler."""
+class _SavedStateDict:
+    """The saved `state_dict` of an object whose state is plain numbers, such as a scheduler."""
 
     def __init__(self, holder: Any) -> None:
         self.holder = holder
@@ -47,11 +47,11 @@ class _Loadable:
         self.holder.load_state_dict(copy.deepcopy(self.saved))
 
 
-class _Hooks:
-    """A module's hooks.
+class _SavedHooks:
+    """The saved hooks of a module.
 
-    A call may install or remove hooks once, and note elsewhere that it did: transformers and lazy modules do. So the
-    first change by a call is kept. What a `Do` changes, or a later pass, is put back.
+    A call may install or remove hooks once, and note elsewhere that it did, as transformers and lazy modules do. So the
+    first change by a call is kept. A change by a `Do`, or by a later pass, is undone.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -76,8 +76,11 @@ class _Hooks:
                 table.restore()
 
 
-class _Module:
-    """A module's mode. If its tensors change, also its attributes, which may be a cache's position."""
+class _SavedModule:
+    """The saved training mode and attributes of a module.
+
+    The attributes, which may hold a cache's position, are restored only if the module's tensors change too.
+    """
 
     def __init__(self, module: nn.Module, values: dict[int, InitialValue]) -> None:
         self.module, self.training = module, module.training
@@ -101,8 +104,11 @@ class _Module:
                 slots.restore()
 
 
-class _Groups:
-    """An optimizer's rates, which a scheduler moves. Its flags are left alone: compiling sets some."""
+class _SavedParamGroups:
+    """The saved hyperparameters of an optimizer, such as the learning rate, which a scheduler changes.
+
+    The optimizer's flags are left alone, because compiling sets some of them.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.saved = [
@@ -119,6 +125,7 @@ class _Groups:
 
 
 def _containers(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
+    """Yield the mutable containers in a value, including the `__dict__` of each object in it."""
     atoms = (torch.Tensor, np.ndarray, nn.Module, torch.optim.Optimizer, *trees.NUMBERS, *trees.WORDS, *trees.CODE)
     if id(value) in seen or depth > _MAX_DEPTH or not objects.is_readable(value) or isinstance(value, atoms):
         return
@@ -130,17 +137,17 @@ def _containers(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
         yield from _containers(child, seen, depth + 1)
 
 
-_Part = InitialValue | Contents | _Loadable | _Hooks | _Module | _Groups
+_Part = InitialValue | Contents | _SavedStateDict | _SavedHooks | _SavedModule | _SavedParamGroups
 
 
-def _bytes(leaves: Iterable[Any]) -> int:
+def _total_bytes(leaves: Iterable[Any]) -> int:
     return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray) or leaf.layout == torch.strided)
 
 
 class Restorer:
-    """Remembers the start. `learn` finds what passes change, so that `restore` has only that to do.
+    """Saves a workload's initial state and inputs, and restores them between passes.
 
-    Large copies go into `folder`.
+    `learn` finds what passes change, so that `restore` touches nothing else. Large copies go into `folder`.
     """
 
     def __init__(self, holdings: WorkloadTensors, grad: bool, device: torch.device, folder: Path) -> None:
@@ -149,7 +156,7 @@ class Restorer:
         device_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
         self._room_bytes = max(_ON_DEVICE_BYTES, _ON_DEVICE_SHARE * device_bytes)
         leaves = self._leaves()
-        too_large = _bytes(leaves) > _COPY_LIMIT_BYTES and not grad
+        too_large = _total_bytes(leaves) > _COPY_LIMIT_BYTES and not grad
         parameters = (leaf for leaf in holdings.state_leaves().values() if too_large and isinstance(leaf, nn.Parameter))
         uncopied = {id(part) for leaf in parameters for part in stored_arrays(leaf).values()}
         keep = self._place_for([leaf for leaf in leaves if id(leaf) not in uncopied])
@@ -162,16 +169,16 @@ class Restorer:
         seen: set[int] = set()
         for holder in holdings.state.values():
             if isinstance(holder, nn.Module):
-                self._clean += [_Module(module, self._values) for module in holder.modules()]
-                self._clean += map(_Hooks, holder.modules())
+                self._clean += [_SavedModule(module, self._values) for module in holder.modules()]
+                self._clean += map(_SavedHooks, holder.modules())
             elif isinstance(holder, torch.optim.Optimizer):
-                self._clean.append(_Groups(holder))
+                self._clean.append(_SavedParamGroups(holder))
             elif hasattr(holder, "load_state_dict") and not any(trees.tensors(holder.state_dict())):
-                self._clean.append(_Loadable(holder))
+                self._clean.append(_SavedStateDict(holder))
             else:
                 self._clean += map(Contents, _containers(holder, seen))
         for inputs in holdings.inputs:
-            self._clean += [Contents(each) for value in inputs.values() for each in _containers(value, seen)]
+            self._clean += [Contents(container) for value in inputs.values() for container in _containers(value, seen)]
 
     def _leaves(self) -> list[Any]:
         inputs = (self._holdings.input_leaves(index) for index in range(len(self._holdings.inputs)))
@@ -179,7 +186,8 @@ class Restorer:
         return list({id(part): part for leaf in found for part in stored_arrays(leaf).values()}.values())
 
     def _place_for(self, leaves: list[Any]) -> Keep:
-        if (needed := _bytes(leaves)) > self._room_bytes:
+        """Choose where to keep copies of these leaves, and reserve the room if that is on the device."""
+        if (needed := _total_bytes(leaves)) > self._room_bytes:
             return Keep.OFF_DEVICE
         self._room_bytes -= needed
         return Keep.BESIDE_IT
@@ -193,19 +201,20 @@ class Restorer:
 
     @property
     def cannot_restore(self) -> bool:
+        """Whether a pass changed a tensor that was too large to copy."""
         return any(isinstance(part, InitialValue) and part.keep is Keep.NOTHING for part in self._dirty)
 
     @contextmanager
     def watching_action(self) -> Iterator[None]:
-        """Around a `Do` of the first pass, to find the hooks that it changes."""
-        watched = [(part, part.snapshot()) for part in self._clean if isinstance(part, _Hooks)]
+        """Wrap a `Do` of the first pass, to find the hooks that it changes."""
+        watched = [(part, part.snapshot()) for part in self._clean if isinstance(part, _SavedHooks)]
         yield
         for hooks, tables in watched:
             if any(table.changed() for table in tables):
                 hooks.keeps_first_change = False
 
     def learn(self) -> bool:
-        """Look at what the last pass changed. Returns whether a queue was found that no earlier pass showed."""
+        """Find what the last pass changed, and return whether it showed a queue that no earlier pass did."""
         changed = [part.changed() for part in self._clean]
         self._dirty += [part for part, dirty in zip(self._clean, changed, strict=True) if dirty]
         self._clean = [part for part, dirty in zip(self._clean, changed, strict=True) if not dirty]
@@ -215,17 +224,25 @@ class Restorer:
         return self._queues.learn()
 
     def _learn_new_state(self, optimizer: torch.optim.Optimizer) -> None:
-        """An optimizer makes its state on the first step. Dropping it would recompile, and would break a captured
-        graph, so later passes start from what the first one left in it."""
+        """Save the state that an optimizer created on its first step.
+
+        Dropping that state would recompile, and would break a captured graph. So later passes start from what the first
+        pass left in it, or from zeros if it is Adam's and too large to copy.
+        """
         state = [tensor for _, tensor in trees.tensors(list(optimizer.state.values())) if id(tensor) not in self._late]
-        new = [each for each in state if any(id(part) not in self._values for part in stored_arrays(each).values())]
+        new = [
+            tensor for tensor in state if any(id(part) not in self._values for part in stored_arrays(tensor).values())
+        ]
         parts = [part for tensor in new for part in stored_arrays(tensor).values()]
-        from_zero = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and _bytes(parts) > _ADAM_COPY_LIMIT_BYTES
+        from_zero = (
+            type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and _total_bytes(parts) > _ADAM_COPY_LIMIT_BYTES
+        )
         keep = Keep.ZEROS if from_zero else self._place_for(parts)
         self._late.update(map(id, new))
         self._dirty += [InitialValue(part, keep, self._folder) for part in parts]
 
     def drop_new_optimizer_state(self) -> None:
+        """Remove the optimizer state that the passes created."""
         for holder in self._holdings.state.values():
             if isinstance(holder, torch.optim.Optimizer):
                 for key, entry in list(holder.state.items()):
@@ -233,13 +250,16 @@ class Restorer:
                         del holder.state[key]
 
     def restore(self, *, values_only: bool = False) -> bool:
-        """Returns whether that may have given the device work."""
+        """Restore all that passes are known to change, and return whether that may have queued work on the device.
+
+        With `values_only`, queues, hooks and the attributes of modules are left as they are.
+        """
         if not values_only:
             self._queues.restore()
         for part in self._dirty:
-            if isinstance(part, _Hooks) and values_only:
+            if isinstance(part, _SavedHooks) and values_only:
                 continue
-            if isinstance(part, _Module) and values_only:
+            if isinstance(part, _SavedModule) and values_only:
                 part.module.training = part.training
             else:
                 part.restore()

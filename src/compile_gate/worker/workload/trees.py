@@ -1,4 +1,4 @@
-"""Looking into any nesting of values, with a readable path to each leaf."""
+"""Walks any nesting of values, and gives a readable path to each leaf."""
 
 import dataclasses
 import enum
@@ -23,12 +23,13 @@ EMPTY = "empty container"
 
 @dataclasses.dataclass(frozen=True)
 class Opaque:
-    """Stands for a value that cannot be looked into."""
+    """A placeholder for a value whose contents cannot be inspected."""
 
     type_name: str
 
 
 def attributes(value: object) -> dict[str, Any]:
+    """Return an object's attributes, from its `__slots__` and its `__dict__`."""
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
     found = {}
     for name in slots:
@@ -39,7 +40,10 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def _tensors_in_attributes(value: Any, items: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """A subclass of a container, or a tensor, can carry tensors as attributes beside its items."""
+    """Return the public attributes that hold tensors and are not among `items`.
+
+    A subclass of a container, or a tensor, can carry tensors as attributes beside its items.
+    """
     held = {id(child) for _, child in items}
     return [
         (f".{name}", child)
@@ -54,6 +58,7 @@ def _holds_tensors(value: Any) -> bool:
 
 
 def _items(value: Any) -> list[tuple[str, Any]] | None:
+    """Return a container's items, each with its path suffix, or None if the value is not a container."""
     if isinstance(value, Mapping):
         return [(f"[{objects.safe_repr(key)}]", child) for key, child in value.items()]
     fields = getattr(type(value), "_fields", None)
@@ -67,6 +72,7 @@ def _items(value: Any) -> list[tuple[str, Any]] | None:
 
 
 def _children(value: Any) -> list[tuple[str, Any]] | None:
+    """Return the values inside a value, each with its path suffix, or None if it is opaque."""
     if (items := _items(value)) is not None:
         return items + _tensors_in_attributes(value, items)
     if isinstance(value, torch.nn.Module):
@@ -83,7 +89,10 @@ def _children(value: Any) -> list[tuple[str, Any]] | None:
 
 
 def _children_or_none(value: Any) -> list[tuple[str, Any]] | None:
-    """Listing them runs the object's own code, as for a mapping that loads its items. If that raises, it is opaque."""
+    """Return a value's children, or None if listing them raises, which makes the value opaque.
+
+    Listing them runs the object's own code, as for a mapping that loads its items lazily.
+    """
     try:
         return _children(value)
     except Exception:
@@ -91,7 +100,10 @@ def _children_or_none(value: Any) -> list[tuple[str, Any]] | None:
 
 
 def leaves(value: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Tensors, arrays, numbers, words and `Opaque`s. An empty container is the word `EMPTY`."""
+    """Yield the path and value of each leaf: a tensor, an array, one of `NUMBERS` or `WORDS`, or an `Opaque`.
+
+    An empty container yields `EMPTY`. `above` holds the ids of the enclosing values, to stop at cycles.
+    """
     if not objects.is_readable(value):
         yield path, Opaque(type(value).__name__)
         return
@@ -114,4 +126,5 @@ def leaves(value: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[
 
 
 def tensors(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the path and value of each tensor in a value."""
     return ((where, leaf) for where, leaf in leaves(value, path) if isinstance(leaf, torch.Tensor))

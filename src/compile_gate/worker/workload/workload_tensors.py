@@ -17,7 +17,7 @@ _SEARCH_DEPTH = 3
 
 
 def contents(holder: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """The leaves of one entry of a workload's state."""
+    """Yield the path and value of each leaf in one entry of a workload's state."""
     if isinstance(holder, nn.Module):
         for prefix, module in holder.named_modules(prefix=path):
             for name, tensor in modules.own_tensors(module).items():
@@ -34,22 +34,26 @@ def contents(holder: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _unwrapped(function: Any) -> Any:
-    """It stops at a bound method, since the function under that method's own decorators has lost its owner."""
-    return inspect.unwrap(function, stop=lambda each: not inspect.isfunction(each))
+    """Return the function under its decorators, but stop at a bound method.
+
+    The function under a bound method's own decorators no longer knows its `self`.
+    """
+    return inspect.unwrap(function, stop=lambda wrapper: not inspect.isfunction(wrapper))
 
 
-def _referred_to(function: Any) -> dict[str, Any]:
+def _references(function: Any) -> dict[str, Any]:
+    """Return the values that a callable, a container or another object refers to directly, by name."""
     if isinstance(function, functools.partial):
         return {
             "func": function.func,
-            **{f"args[{i}]": arg for i, arg in enumerate(function.args)},
+            **{f"args[{index}]": arg for index, arg in enumerate(function.args)},
             **function.keywords,
         }
     if inspect.ismethod(function):
         return {"self": function.__self__}
     if inspect.isfunction(function):
         if (inner := _unwrapped(function)) is not function:
-            return {"wrapped": inner} if isinstance(inner, nn.Module) else _referred_to(inner)
+            return {"wrapped": inner} if isinstance(inner, nn.Module) else _references(inner)
         with suppress(ValueError):  # an empty closure cell
             found = inspect.getclosurevars(function)
             return {**found.globals, **found.nonlocals}
@@ -59,8 +63,11 @@ def _referred_to(function: Any) -> dict[str, Any]:
 
 
 def _reachable(function: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Modules and tensors that a function closes over. They are not state, but have gradients and take memory."""
-    for name, value in _referred_to(function).items():
+    """Yield the modules and tensors that a function closes over.
+
+    They are not state, but they have gradients and take memory.
+    """
+    for name, value in _references(function).items():
         if not objects.is_readable(value):
             continue
         if isinstance(value, (nn.Module, torch.Tensor)):
@@ -91,17 +98,17 @@ class WorkloadTensors:
         parallelism.note_shards(self.modules())
 
     def state_leaves(self) -> dict[str, Any]:
-        """Each leaf of the state once, under its first name."""
+        """Return each leaf of the state. A tensor that has several names appears once, under the first."""
         seen: set[int] = set()
         found = {}
-        for path, leaf in (each for name, holder in self.state.items() for each in contents(holder, name)):
+        for path, leaf in (named_leaf for name, holder in self.state.items() for named_leaf in contents(holder, name)):
             if not isinstance(leaf, torch.Tensor) or id(leaf) not in seen:
                 seen.add(id(leaf))
                 found[path] = leaf
         return found
 
     def declared_state(self) -> dict[str, Any]:
-        """The state without the tensors that modules hold as plain attributes."""
+        """Return the state without the tensors that modules hold as plain attributes."""
         loose = {id(value) for module in self.modules() for value in vars(module).values()}
         return {path: leaf for path, leaf in self.state_leaves().items() if id(leaf) not in loose}
 
@@ -109,8 +116,8 @@ class WorkloadTensors:
         return {path: leaf for name, value in self.inputs[index].items() for path, leaf in trees.leaves(value, name)}
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """Every tensor in reach that is not an input."""
-        nearby = (each for name, holder in self._nearby.items() for each in contents(holder, name))
+        """Return the tensors of the state and those that the function can reach, each once. Inputs are not searched."""
+        nearby = (named_leaf for name, holder in self._nearby.items() for named_leaf in contents(holder, name))
         named: dict[int, tuple[str, torch.Tensor]] = {}
         for path, leaf in (*self.state_leaves().items(), *nearby):
             if isinstance(leaf, torch.Tensor):
@@ -125,15 +132,15 @@ class WorkloadTensors:
         return list({id(tensor): tensor for tensor in (*self.weights().values(), *inputs)}.values())
 
     def weight_ids(self) -> set[int]:
-        """The ids of the parameters and of the optimizers' state, as opposed to buffers and inputs."""
+        """Return the ids of the parameters and of the optimizers' state, as opposed to buffers and inputs."""
         optimizers = (holder for holder in self.state.values() if isinstance(holder, torch.optim.Optimizer))
         found = {id(tensor) for optimizer in optimizers for _, tensor in contents(optimizer, "")}
         return found | {id(leaf) for leaf in self.state_leaves().values() if isinstance(leaf, nn.Parameter)}
 
     def named_modules(self) -> list[tuple[str, nn.Module]]:
-        """Each with its path in the model that holds it, which compiling does not change."""
+        """Return each module with its path in the model that holds it, which compiling does not change."""
         holders = (holder for holder in (*self.state.values(), *self._nearby.values()) if isinstance(holder, nn.Module))
-        found = (each for holder in holders for each in holder.named_modules())
+        found = (named_module for holder in holders for named_module in holder.named_modules())
         return [(f"{path}.".replace("_orig_mod.", "").rstrip("."), module) for path, module in found]
 
     def modules(self) -> list[nn.Module]:
