@@ -1,1 +1,1 @@
-"""Holds a file for each check. A check turns a measurement and a baseline into findings, without any I/O."""
+"""The checks, one to a file. A check turns a measurement and a baseline into findings, without any I/O."""

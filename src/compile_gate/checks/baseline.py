@@ -1,4 +1,4 @@
-"""`baseline`: a case needs one, and what differs from it beside the code is said."""
+"""The `baseline` check: requires a baseline, and reports a changed case definition or environment."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from compile_gate.text.wording import quote
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Report a missing baseline, or note how the case's definition and the software differ from the baseline's."""
     now, before = context.now, context.before
     yield LookedAt(count=1, unit="case")
     if before is None:
@@ -21,11 +22,12 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         "The case's definition": differences(before.definition, now.definition),
         "The environment": differences(before.environment.software(), now.environment.software()),
     }
-    for what, moved in changes.items():
-        if moved and not context.refreshing:
-            message = f"{what} differs from the baseline's, and was still compared: {', '.join(map(quote, moved))}."
+    for what, changed in changes.items():
+        if changed and not context.refreshing:
+            message = f"{what} differs from the baseline's, and was still compared: {', '.join(map(quote, changed))}."
             yield context.finding("baseline", message, severity="info", acceptable=True)
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield nothing, since this check has no figures."""
     yield from ()

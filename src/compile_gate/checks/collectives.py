@@ -1,4 +1,4 @@
-"""`collectives`: their count and bytes by kind, and that all ranks compile the same graphs."""
+"""The `collectives` check: gates their count and bytes by kind, and requires all ranks to compile the same graphs."""
 
 from collections.abc import Iterator
 
@@ -18,21 +18,25 @@ _FIXES = {
 }
 
 
-def _step(rank: int, event: Event | None) -> str:
+def _describe_step(rank: int, event: Event | None) -> str:
+    """Return a clause that says what one rank does at the point where the ranks diverge."""
     if event is None:
         return f"rank {rank} has nothing more"
-    size = "".join(f" of {each}" for each in event.details)
+    size = "".join(f" of {detail}" for detail in event.details)
     return f"rank {rank} has {quote(event.kind)}{size}" + (f" at {quote(event.location)}" if event.location else "")
 
 
 def describe_parting(context: CheckContext, parting: RankDivergence, how: str) -> Finding:
-    first, second = (_step(rank, event) for rank, event in zip(parting.ranks, parting.steps, strict=True))
+    """Return the finding for two ranks that diverge. `how` is a key of `_FIXES`, and completes "The ranks ..."."""
+    first, second = (_describe_step(rank, event) for rank, event in zip(parting.ranks, parting.steps, strict=True))
     at = next((event for event in parting.steps if event and event.location), None)
     message = f"The ranks {how}: {first}, where {second}."
     return context.finding("collectives", message, at, fix=_FIXES[how], ranks=parting.ranks)
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Report ranks that compile different graphs, new collectives, and a rise in the bytes of each kind."""
+
     def describe(event: Event) -> Finding:
         fix = "Let the value ride along in a collective that is there already, or issue this one less often."
         return context.finding(check, f"Collective: {quote(event.kind)}, {event.count:g} per call.", event, fix=fix)
@@ -50,6 +54,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield the number of collectives in a call, and their bytes."""
     if facts.collectives:
         yield Headline(name="collectives", value=total(facts.collectives.events))
         yield Headline(name="bytes in collectives", value=sum(facts.collectives.size_bytes.values()), unit="B")

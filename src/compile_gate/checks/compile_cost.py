@@ -1,4 +1,4 @@
-"""`compile_cost`: gated on what repeats. The time of a cold compile stands beside it."""
+"""The `compile_cost` check: gates repeatable figures such as operators and guards, and reports compile time too."""
 
 from collections.abc import Iterator
 
@@ -12,9 +12,9 @@ from compile_gate.text.wording import quote
 
 
 def _growth_from_fixed_breaks(context: CheckContext) -> float:
-    """The factor by which the graphs may grow because breaks were fixed, or 1 if none was.
+    """Return the factor by which the graphs may grow because graph breaks were fixed, or 1 if none was or one is new.
 
-    They can take in what ran eagerly before, and a copy of a graph for each time that a call ran it.
+    The graphs can now capture what ran eagerly before, and inline a copy of a graph for each time that a call ran it.
     """
     before = context.before
     if not before or not before.compile_cost or before.graph_breaks is None or context.now.graph_breaks is None:
@@ -30,7 +30,8 @@ def _growth_from_fixed_breaks(context: CheckContext) -> float:
     return waivers.FIXED_BREAK.bound * copies + waivers.NEWLY_CAPTURED.bound * ran_eagerly
 
 
-def _size_of_the_graphs(context: CheckContext, now: CompileCost, before: CompileCost | None, growth: float) -> Outcomes:
+def _check_graph_size(context: CheckContext, now: CompileCost, before: CompileCost | None, growth: float) -> Outcomes:
+    """Compare the captured operators and the guards with the baseline's. A rise by up to the factor `growth` passes."""
     rule = context.rules.compile_cost
     was_ops, was_guards = (before.ops, before.guards) if before else (None, None)
     ops = Amount("compile_cost", "captured operators", now.ops, was_ops, rule.tolerance, rule.floor, most=rule.max)
@@ -44,8 +45,11 @@ def _size_of_the_graphs(context: CheckContext, now: CompileCost, before: Compile
     yield from guards.judge(context, excused=guards.factor <= growth, severity=severity)
 
 
-def _no_longer_cached(context: CheckContext, now: CompileCost, before: CompileCost) -> Outcomes:
-    """A reason may hold the user's own names, so one that only replaces another is not new."""
+def _check_cacheability(context: CheckContext, now: CompileCost, before: CompileCost) -> Outcomes:
+    """Warn if torch gives more reasons not to cache a graph than it did for the baseline.
+
+    A reason may contain the user's own names, so a reason that only replaces another does not count as new.
+    """
     if now.uncached is not None and before.uncached is not None and len(now.uncached) > len(before.uncached):
         yield context.finding(
             "compile_cost",
@@ -57,7 +61,8 @@ def _no_longer_cached(context: CheckContext, now: CompileCost, before: CompileCo
         )
 
 
-def _package(context: CheckContext, now: CompileCost, before: CompileCost | None) -> Outcomes:
+def _check_package(context: CheckContext, now: CompileCost, before: CompileCost | None) -> Outcomes:
+    """Compare the size and the load time of an AOTInductor package with the baseline's and with their budgets."""
     rule = context.rules.compile_cost
     if now.package_bytes is None or now.load_s is None:
         return
@@ -78,6 +83,7 @@ def _same_machine(context: CheckContext) -> bool:
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Check graph size, package size and cacheability. Compile time is compared only after a cold compile."""
     now, rule = context.now.compile_cost, context.rules.compile_cost
     before = context.before.compile_cost if context.before else None
     if now is None:
@@ -86,10 +92,10 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     yield LookedAt(count=graphs, unit="graph") if graphs else NotApplicable(reason="Dynamo made no graph")
     yield from context.unrecorded("compile_cost", before)
     growth = _growth_from_fixed_breaks(context)
-    yield from _size_of_the_graphs(context, now, before, growth)
-    yield from _package(context, now, before)
+    yield from _check_graph_size(context, now, before, growth)
+    yield from _check_package(context, now, before)
     if before:
-        yield from _no_longer_cached(context, now, before)
+        yield from _check_cacheability(context, now, before)
     if not now.cold and rule.max_time is not None and rule.time_severity != "off":
         yield NotMeasured(reason="`max_time` is for a cold compile, and this run kept its caches", fix="Pass `--cold`.")
     if not now.cold or rule.time_severity == "off":
@@ -111,6 +117,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield the captured operators, the guards and any package's size."""
     if facts.compile_cost:
         yield Headline(name="captured operators", value=facts.compile_cost.ops)
         yield Headline(name="guards", value=facts.compile_cost.guards)

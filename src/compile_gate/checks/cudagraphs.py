@@ -1,4 +1,4 @@
-"""`cudagraphs`: skips and partitions, and graphs that are no longer replayed."""
+"""The `cudagraphs` check: finds new skips and partitions of CUDA graphs, and graphs that are no longer replayed."""
 
 from collections.abc import Iterator
 
@@ -18,9 +18,11 @@ _FIXES = (
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Report new skips and partitions, or that replays have stopped without any new one to explain it."""
+
     def describe(event: Event) -> Finding:
         what = "Skip of a CUDA graph" if event.kind == "skip" else "Partition of a CUDA graph"
-        fix = next((fix for sign, fix in _FIXES if sign in event.operation.lower()), "")
+        fix = next((fix for keyword, fix in _FIXES if keyword in event.operation.lower()), "")
         return context.finding("cudagraphs", f"{what}: {quote(event.operation)}.", event, fix=fix)
 
     now, before = context.now.cudagraphs, context.before.cudagraphs if context.before else None
@@ -33,6 +35,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield the number of skips and partitions, and whether any CUDA graph is replayed."""
     if facts.cudagraphs:
         yield Headline(name="CUDA graph gaps", value=total(facts.cudagraphs.events))
         replays = float(facts.cudagraphs.replays_per_call > 0)

@@ -1,4 +1,4 @@
-"""`custom`: the user's own figures."""
+"""The `custom` check: gates the metrics that the user's workload reports."""
 
 from collections.abc import Iterator
 
@@ -11,10 +11,12 @@ from compile_gate.text.wording import quote
 
 
 def _rule_of(context: CheckContext, name: str) -> CustomRule:
+    """Return the `custom` rule, with the settings for this one metric applied on top."""
     return layer(context.rules.custom, context.rules.custom.metrics.get(name, MetricRule()))
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Compare each metric with its baseline and budgets, and report one that is gone or declared differently."""
     now = context.now.custom
     if now is None:
         return
@@ -46,6 +48,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield each of the user's metrics."""
     for name, metric in (facts.custom or {}).items():
         higher = metric.better == "higher"
         yield Headline(name=f"metric {name}", value=metric.value, unit=metric.unit, higher_is_better=higher)

@@ -1,4 +1,4 @@
-"""`fallback`: code that was meant to be compiled and runs eagerly, in whole or in part."""
+"""The `fallback` check: finds code that was meant to be compiled but runs eagerly, in whole or in part."""
 
 from collections.abc import Iterator
 
@@ -32,17 +32,20 @@ _FAULTS = {
 }
 
 
-# A case with fewer operators outside graphs than this is so small that its share says little.
+# With fewer operators outside graphs than this, a case is too small for its eager share to mean much.
 _FEW_OPERATORS = 20
 
 
 def describe_fault(context: CheckContext, event: Event) -> Finding:
+    """Return the finding for one fallback event, with the fix that suits its cause."""
     now, (message, fix), details = context.now, _FAULTS[event.kind], event.details
     if event.kind == "limit" and not context.of_a_command:
         details = (f"On {describe_when(event.when)}: {'; '.join(details)}.",)
     elif event.kind == "nothing" and (details or now.graph_breaks or len(now.fallbacks or ()) > 1):
         fix = ""
-    elif event.kind == "suppressed" and event.location in {each.location for each in now.graph_breaks or ()}:
+    elif event.kind == "suppressed" and event.location in {
+        graph_break.location for graph_break in now.graph_breaks or ()
+    }:
         fix = "Move that operation out of the compiled function."  # Dynamo itself swallowed the error
     elif event.output_overwritten:
         fix = "Clone an output of a CUDA graph before keeping it: the next call overwrites it."
@@ -50,12 +53,13 @@ def describe_fault(context: CheckContext, event: Event) -> Finding:
 
 
 def lost_a_graph(context: CheckContext) -> bool:
+    """Whether a call runs compiled graphs less often than it did in the baseline."""
     now, before = context.now.coverage, context.before.coverage if context.before else None
     return now is not None and before is not None and now.graph_runs < before.graph_runs
 
 
 def mostly_eager(now: Measurement) -> Finding | None:
-    """The warning for a baseline that would make a mostly eager case the standard.
+    """Return a warning if most operators run outside compiled graphs, since a baseline would record that as normal.
 
     An optimizer's many small operators do not count here, since it is normal to leave it uncompiled.
     """
@@ -77,8 +81,11 @@ def mostly_eager(now: Measurement) -> Finding | None:
     )
 
 
-def _inside_graphs(context: CheckContext, now: Coverage, before: Coverage | None) -> Outcomes:
-    """For a command. A smaller model lowers this too, so it only warns unless little is left."""
+def _check_ops_inside_graphs(context: CheckContext, now: Coverage, before: Coverage | None) -> Outcomes:
+    """Report a script that runs fewer operators inside compiled graphs than its baseline did.
+
+    A smaller model lowers this count too, so a drop only warns unless little is left.
+    """
     rule, earlier = context.rules.fallback, before.inside_ops if before else None
     name, fix = "operators run in graphs", "If the command does as much as before, a part is no longer compiled."
     amount = Amount("fallback", name, now.inside_ops or 0, earlier, rule.tolerance, rule.floor, higher_is_better=True)
@@ -87,6 +94,10 @@ def _inside_graphs(context: CheckContext, now: Coverage, before: Coverage | None
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Report fallback events, and a rise in the operators that run outside compiled graphs.
+
+    If a call also runs fewer graphs, the default tolerance and floor do not apply.
+    """
     now, rule = context.now, context.rules.fallback
     for event in now.fallbacks or ():
         yield describe_fault(context, event)
@@ -96,7 +107,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     before = context.before.coverage if context.before else None
     yield from context.unrecorded("fallback", before)
     if now.coverage.outside_ops is None:
-        yield from _inside_graphs(context, now.coverage, before)
+        yield from _check_ops_inside_graphs(context, now.coverage, before)
         return
     if (context.refreshing or before is None) and (warning := mostly_eager(now)):
         yield warning
@@ -118,6 +129,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield the operators inside and outside compiled graphs, whichever were counted."""
     if facts.coverage and facts.coverage.inside_ops is not None:
         yield Headline(name="operators run in graphs", value=facts.coverage.inside_ops, higher_is_better=True)
     if facts.coverage and facts.coverage.outside_ops is not None:

@@ -1,4 +1,4 @@
-"""`flops`: the arithmetic of a call, and the dtypes that it is done in."""
+"""The `flops` check: gates the arithmetic of a call, and the dtypes that it is done in."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,41 +11,47 @@ from compile_gate.text.wording import quote
 
 
 def _bits(dtype: str) -> int:
+    """Return the width in a dtype's name, such as 16 for "bfloat16", or 0 if it has none."""
     found = re.search(r"\d+", dtype)
     return int(found[0]) if found else 0
 
 
-def _split(by_dtype: Mapping[str, float], bits: int) -> tuple[float, float]:
-    """The work in dtypes with fewer bits than this, and in the others."""
+def _split_by_width(by_dtype: Mapping[str, float], bits: int) -> tuple[float, float]:
+    """Return the FLOPs in dtypes narrower than `bits`, and the FLOPs in all others."""
     narrow = sum(flops for dtype, flops in by_dtype.items() if _bits(dtype) < bits)
     return narrow, sum(by_dtype.values()) - narrow
 
 
-def _widened(context: CheckContext, now: Flops, before: Flops) -> Outcomes:
-    """Work has moved if the narrow dtypes lost some and the wide ones gained some.
+def _check_wider_dtypes(context: CheckContext, now: Flops, before: Flops) -> Outcomes:
+    """Report work that moved to a wider dtype: the narrow dtypes lost some FLOPs, and the wide ones gained some.
 
-    A small share counts too if both are the same amount, since a wide product can take many times as long.
+    A small share of the call counts too if the loss equals the gain, since a matrix product in a wide dtype can take
+    many times as long.
     """
     if now.by_dtype is None or before.by_dtype is None:
         return
-    ours, theirs, rule = now.by_dtype, before.by_dtype, context.rules.flops
-    for bits in sorted(set(map(_bits, ours)), reverse=True):
-        (narrow, wide), (was_narrow, was_wide) = _split(ours, bits), _split(theirs, bits)
+    flops_now, flops_before, rule = now.by_dtype, before.by_dtype, context.rules.flops
+    for bits in sorted(set(map(_bits, flops_now)), reverse=True):
+        (narrow, wide), (was_narrow, was_wide) = _split_by_width(flops_now, bits), _split_by_width(flops_before, bits)
         moved, most = sorted((was_narrow - narrow, wide - was_wide))
         is_the_same_work = moved > rule.floor and most - moved <= rule.tolerance * moved
         if moved > rule.tolerance * before.per_call or is_the_same_work:
-            change = {dtype: ours.get(dtype, 0) - theirs.get(dtype, 0) for dtype in sorted({*ours, *theirs})}
+            change = {
+                dtype: flops_now.get(dtype, 0) - flops_before.get(dtype, 0)
+                for dtype in sorted({*flops_now, *flops_before})
+            }
             source = min((dtype for dtype in change if _bits(dtype) < bits), key=change.__getitem__)
             target = max((dtype for dtype in change if _bits(dtype) >= bits), key=change.__getitem__)
             share = f"{show(moved, 'FLOP')} of {show(now.per_call, 'FLOP')}"
             message = f"Matrix work moved from {quote(source)} to {quote(target)}: {share} in a call."
-            # The heaviest line is surely part of what moved only if the dtype had less work than that before.
-            lines = (line for line in now.heaviest if line.kind == target and line.count > theirs.get(target, 0))
+            # Blame the heaviest line only if it alone does more work than the whole dtype did before.
+            lines = (line for line in now.heaviest if line.kind == target and line.count > flops_before.get(target, 0))
             yield context.finding("flops", message, next(lines, None), acceptable=True)
             return
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Compare the FLOPs of a call with the baseline and the budget, and report work that moved to a wider dtype."""
     now, before, rule = context.now.flops, context.before.flops if context.before else None, context.rules.flops
     if now is None:
         return
@@ -56,10 +62,11 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     uncounted = (f"Not counted: {', '.join(map(quote, now.uncounted))}.",) if now.uncounted else ()
     yield from amount.judge(context, details=uncounted)
     if before:
-        yield from _widened(context, now, before)
+        yield from _check_wider_dtypes(context, now, before)
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield the FLOPs of a call, and the mean width of their dtypes."""
     if facts.flops:
         yield Headline(name="FLOPs", value=facts.flops.per_call, unit="FLOP")
         by_dtype = facts.flops.by_dtype

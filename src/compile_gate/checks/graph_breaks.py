@@ -1,4 +1,4 @@
-"""`graph_breaks`: by kind and offending operation, not by total."""
+"""The `graph_breaks` check: matches breaks with the baseline's by kind and operation, and not by their total."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ _FIXES = (
 
 
 def _rates(events: Sequence[Event]) -> dict[tuple[str, str, bool], float] | None:
-    """How often a call meets the breaks of each identity."""
+    """Return how often a call hits the breaks of each kind and operation, or None if that was not counted."""
     rates: dict[tuple[str, str, bool], float] = defaultdict(float)
     for event in events:
         if event.per_call is None:
@@ -35,27 +35,30 @@ def _rates(events: Sequence[Event]) -> dict[tuple[str, str, bool], float] | None
     return rates
 
 
-def _met_more_often(context: CheckContext, now: Sequence[Event], before: Sequence[Event] | None) -> Outcomes:
-    ours, theirs = _rates(now), None if before is None else _rates(before)
-    if ours is None:
+def _check_break_rates(context: CheckContext, now: Sequence[Event], before: Sequence[Event] | None) -> Outcomes:
+    """Report each known break that a call hits more often than in the baseline, and yield the total as a figure."""
+    rates, old_rates = _rates(now), None if before is None else _rates(before)
+    if rates is None:
         yield NotMeasured(reason="the gate's own probe could not count how often the breaks are met")
         return
     if not now:
         return
-    yield from context.newer_than_the_baseline(theirs)
+    yield from context.newer_than_the_baseline(old_rates)
     new = {(event.kind, event.operation, event.internal) for event in unmatched(now, before or ())[0]}
-    hotter = [key for key, rate in ours.items() if theirs and rate > theirs.get(key, rate) + _EPSILON]
-    if not context.torch_changed:  # a new break fails by itself, unless another torch excuses it
-        hotter = [key for key in hotter if key not in new]
-    for key in hotter:
-        assert theirs and before
+    more_frequent = [key for key, rate in rates.items() if old_rates and rate > old_rates.get(key, rate) + _EPSILON]
+    if not context.torch_changed:  # a new break has its own finding, which only a torch change can waive
+        more_frequent = [key for key in more_frequent if key not in new]
+    for key in more_frequent:
+        assert old_rates and before
         stored = {(event.file, event.code): event.per_call or 0 for event in before}
         same = (event for event in now if (event.kind, event.operation, event.internal) == key)
-        event = max(same, key=lambda each: (each.per_call or 0) - stored.get((each.file, each.code), 0))
-        torch_explains = context.torch_changed and ours[key] <= waivers.OTHER_TORCH.bound * max(theirs[key], 1)
+        event = max(
+            same, key=lambda candidate: (candidate.per_call or 0) - stored.get((candidate.file, candidate.code), 0)
+        )
+        torch_explains = context.torch_changed and rates[key] <= waivers.OTHER_TORCH.bound * max(old_rates[key], 1)
         yield context.finding(
             "graph_breaks",
-            f"A known graph break is met {ours[key]:g} times in a call, up from {theirs[key]:g}: {name_of(event)}.",
+            f"A known graph break is met {rates[key]:g} times in a call, up from {old_rates[key]:g}: {name_of(event)}.",
             event,
             severity="warn" if torch_explains else context.rules.graph_breaks.severity,
             subject=f"rate of {event.kind} {event.operation}",
@@ -63,31 +66,36 @@ def _met_more_often(context: CheckContext, now: Sequence[Event], before: Sequenc
             fix="Move it out of the code that repeats, so that a call meets it once.",
             acceptable=True,
         )
-    met, was_met = sum(ours.values()), None if theirs is None else sum(theirs.values())
+    met, was_met = sum(rates.values()), None if old_rates is None else sum(old_rates.values())
     status: Status = "new" if was_met is None else "better" if met < was_met - _EPSILON else "unchanged"
     yield Figure(
-        check="graph_breaks", name="breaks met", now=met, baseline=was_met, status="worse" if hotter else status
+        check="graph_breaks", name="breaks met", now=met, baseline=was_met, status="worse" if more_frequent else status
     )
 
 
 def of_the_users(facts: BaselineData | None) -> list[Event] | None:
-    """The breaks that someone could fix."""
+    """Return the breaks, except those that FSDP2 or DDP makes by design, or None if breaks were not measured."""
     if facts is None or facts.graph_breaks is None:
         return None
     return [event for event in facts.graph_breaks if not event.by_design]
 
 
 def name_of(event: Event) -> str:
+    """Return a break's kind for a message, with its operation unless the kind already names it."""
     return quote(event.kind) + (f" ({quote(event.operation)})" if event.operation not in event.kind else "")
 
 
 def fix_for(event: Event) -> str:
+    """Return advice on how to remove this break, or "" if there is none."""
     text = f"{event.kind} {event.operation}".lower()
-    return next((fix for signs, fix in _FIXES if any(sign in text for sign in signs)), "")
+    return next((fix for keywords, fix in _FIXES if any(keyword in text for keyword in keywords)), "")
 
 
-def _torch_explains_its_breaks(context: CheckContext, now: Sequence[Event], before: Sequence[Event]) -> bool:
-    """A new torch may break inside itself where the old one did not, and the user can do nothing about it."""
+def _torch_change_explains_breaks(context: CheckContext, now: Sequence[Event], before: Sequence[Event]) -> bool:
+    """Whether torch's version changed, and the new breaks inside torch itself are few enough to only warn.
+
+    A new torch may break inside its own code where the old one did not, and the user can do nothing about that.
+    """
     if not context.torch_changed:
         return False
     new, _ = unmatched(now, before, reworded=True)
@@ -95,8 +103,9 @@ def _torch_explains_its_breaks(context: CheckContext, now: Sequence[Event], befo
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Report new, fixed and more frequent graph breaks, and note those that FSDP2 or DDP makes by design."""
     now, before = of_the_users(context.now), of_the_users(context.before)
-    torch_explains = _torch_explains_its_breaks(context, now or (), before or ())
+    torch_explains = _torch_change_explains_breaks(context, now or (), before or ())
 
     def describe(event: Event) -> Finding:
         milder = {"severity": "warn"} if event.internal and torch_explains else {}
@@ -111,7 +120,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
 
     yield from judge_events(context, "graph_breaks", "graph break", now, before, describe)
     if now is not None and not context.of_a_command:
-        yield from _met_more_often(context, now, before)
+        yield from _check_break_rates(context, now, before)
     if by_design := [event for event in context.now.graph_breaks or () if event.by_design]:
         message = f"Not counted: {plural(total(by_design), 'graph break')} that FSDP2 or DDP makes by design."
         details = dict.fromkeys(
@@ -121,6 +130,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield the number of graph breaks, and how often a call hits them."""
     if (events := of_the_users(facts)) is not None:
         yield Headline(name="graph breaks", value=total(events))
         if (rates := _rates(events)) is not None:

@@ -1,4 +1,4 @@
-"""`host_syncs`: how often a call waits for the device, and where."""
+"""The `host_syncs` check: counts how often a call waits for the GPU, and finds the lines that wait."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,8 @@ from compile_gate.schema.results import Finding
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Report each wait for the GPU that is new or fixed since the baseline."""
+
     def describe(event: Event) -> Finding:
         return context.finding(
             "host_syncs",
@@ -22,5 +24,6 @@ def judge(context: CheckContext, check: str) -> Outcomes:
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield the number of host syncs in a call."""
     if facts.host_syncs is not None:
         yield Headline(name="host syncs", value=total(facts.host_syncs))

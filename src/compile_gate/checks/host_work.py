@@ -1,4 +1,4 @@
-"""`host_work`: the calls of Python and C functions that one call of the workload takes."""
+"""The `host_work` check: counts the Python and C function calls that one call of the workload makes."""
 
 from collections.abc import Iterator
 
@@ -9,11 +9,12 @@ from compile_gate.schema.measurement import BaselineData, Event, HostWork
 from compile_gate.schema.results import Figure
 
 _NAME = "host calls"
-_SPREADS = 3  # a count that does not repeat, as beside a thread that polls, gets this much more room
+# A count that varies between passes, as it does beside a polling thread, may rise by this many times its spread.
+_ALLOWED_SPREADS = 3
 
 
 def _line_that_grew(now: HostWork, before: HostWork) -> Event | None:
-    """The busiest line of the function that grew most, if the user's code has a real share of the rise."""
+    """Return the busiest line of the user's function that grew most, if it makes over a quarter of the rise."""
 
     def growth(line: Event) -> float:
         return now.functions[line.kind] - before.functions.get(line.kind, 0)
@@ -23,18 +24,21 @@ def _line_that_grew(now: HostWork, before: HostWork) -> Event | None:
 
 
 def _other_python_explains(context: CheckContext, now: HostWork, before: HostWork) -> bool:
+    """Whether Python's version changed, and the count is within what another version can explain."""
     assert context.before
     if context.before.environment.python == context.now.environment.python:
         return False
     return now.per_call <= waivers.OTHER_PYTHON.bound * before.per_call + context.rules.host_work.floor
 
 
-def _room_for_spread(now: HostWork, before: HostWork) -> float:
+def _allowance_for_spread(now: HostWork, before: HostWork) -> float:
+    """Return how many extra function calls to allow because the count varies from pass to pass."""
     most = (waivers.UNSTEADY_HOST_CALLS.bound - 1) * before.per_call
-    return min(_SPREADS * max(now.spread, before.spread), most)
+    return min(_ALLOWED_SPREADS * max(now.spread, before.spread), most)
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Compare the count of function calls with the baseline and the budget, and name the functions that changed."""
     now, before, rule = context.now.host_work, context.before and context.before.host_work, context.rules.host_work
     if now is None:
         return
@@ -44,7 +48,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         message = "Host calls were not compared: another version of Python makes other calls for the same code."
         yield context.finding(check, message, severity="warn", acceptable=True)
         before = None
-    floor = rule.floor + (_room_for_spread(now, before) if before else 0)
+    floor = rule.floor + (_allowance_for_spread(now, before) if before else 0)
     earlier = before.per_call if before else None
     count = Amount(check, _NAME, now.per_call, earlier, rule.tolerance, floor, most=rule.max, stands_in_for_time=True)
     where = {"at": _line_that_grew(now, before), "details": diff(before.functions, now.functions)} if before else {}
@@ -52,11 +56,12 @@ def judge(context: CheckContext, check: str) -> Outcomes:
 
 
 def moved(context: CheckContext) -> bool:
-    """Whether the host may have more to do than for the baseline. If that was not counted, it may."""
-    statuses = {each.status for each in judge(context, "host_work") if isinstance(each, Figure)}
+    """Whether a call may make more function calls than in the baseline. True also if the counts cannot be compared."""
+    statuses = {outcome.status for outcome in judge(context, "host_work") if isinstance(outcome, Figure)}
     return statuses.isdisjoint({"unchanged", "better"})
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield the number of function calls in one call of the workload."""
     if facts.host_work:
         yield Headline(name=_NAME, value=facts.host_work.per_call)

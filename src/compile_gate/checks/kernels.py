@@ -1,4 +1,4 @@
-"""`kernels`: what runs in a call, and on CUDA how many launches that takes."""
+"""The `kernels` check: counts the kernels that a call runs, and on CUDA the launches that they take."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt,
 from compile_gate.schema.measurement import BaselineData, Kernels
 from compile_gate.text.wording import quote
 
-_TORCHS_OWN = ("aten::", "prims::", "inductor::", "mkl", "onednn::", "quantized::", "c10d", "_c10d")
+_TORCH_OP_PREFIXES = ("aten::", "prims::", "inductor::", "mkl", "onednn::", "quantized::", "c10d", "_c10d")
 # The fields of a finding about a rise that the autotuner may have caused.
 AUTOTUNED: dict[str, Any] = {
     "severity": "warn",
@@ -17,22 +17,24 @@ AUTOTUNED: dict[str, Any] = {
 }
 
 
-def _if_autotuned(context: CheckContext, count: Amount) -> dict[str, Any]:
+def _fields_if_autotuned(context: CheckContext, count: Amount) -> dict[str, Any]:
+    """Return the fields that make a finding a warning if the autotuner can explain the rise, or else no fields."""
     if context.before and tuning_explains_kernels(context.now, context.before, count.factor):
         return AUTOTUNED
     return {}
 
 
 def _fix(now: Kernels, before: Kernels | None) -> str:
-    """A custom operator is the one cause that the kernels' names prove."""
+    """Return advice if a custom operator runs more often, or else "". No other cause shows in the kernels' names."""
     grown = (name for name, count in now.families.items() if before and count > before.families.get(name, 0))
-    custom = next((name for name in grown if "::" in name and not name.startswith(_TORCHS_OWN)), None)
+    custom = next((name for name in grown if "::" in name and not name.startswith(_TORCH_OP_PREFIXES)), None)
     return (
         f"Inductor cannot fuse across the custom op {quote(custom)}: write it with torch's operators." if custom else ""
     )
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Compare the kernels and launches of a call with the baseline's, and the kernels with their budget."""
     now, before, rule = (
         context.now.kernels,
         context.before.kernels if context.before else None,
@@ -58,17 +60,18 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         most=rule.max,
         stands_in_for_time=True,
     )
-    fields = _if_autotuned(context, count) or {"fix": _fix(now, before)}
+    fields = _fields_if_autotuned(context, count) or {"fix": _fix(now, before)}
     yield from count.judge(context, details=moved, **fields)
     if now.launches_per_call is not None:
         earlier = before.launches_per_call if before else None
         launches = Amount(
             "kernels", "launches", now.launches_per_call, earlier, rule.tolerance, rule.floor, stands_in_for_time=True
         )
-        yield from launches.judge(context, **_if_autotuned(context, launches))
+        yield from launches.judge(context, **_fields_if_autotuned(context, launches))
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield the kernels of a call, and on CUDA its launches."""
     if facts.kernels:
         yield Headline(name="kernels", value=facts.kernels.per_call)
         if facts.kernels.launches_per_call is not None:

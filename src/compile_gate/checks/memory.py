@@ -1,4 +1,4 @@
-"""`memory`: what a call needs, which large weights would hide, and the peak with them."""
+"""The `memory` check: gates peak memory, leaks, and a call's own memory, which large weights would hide in the peak."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,8 @@ from compile_gate.schema.measurement import BaselineData
 from compile_gate.text.quantities import show
 
 
-def _floor_of_a_command(context: CheckContext, was_peak: float) -> float:
+def _floor_for_script(context: CheckContext, was_peak: float) -> float:
+    """Return the bytes by which a script's peak may rise: the rule's floor if set, or else its old peak, clamped."""
     rule = context.rules.memory
     if "floor" in rule.model_fields_set:
         return rule.floor
@@ -19,14 +20,18 @@ def _floor_of_a_command(context: CheckContext, was_peak: float) -> float:
 
 
 def _tuning_explains(context: CheckContext, amount: Amount) -> bool:
-    """Other kernels change only what a call needs, so that sets the room for the peak too."""
+    """Whether the autotuner's choice of kernels can explain this rise in memory.
+
+    Other kernels change only the memory that a call needs, so the allowance for the peak is a share of that too.
+    """
     before = context.before
     if not (before and before.memory and amount.before is not None and same_graph_autotuned(context.now, before)):
         return False
     return amount.now - amount.before < (waivers.TUNED_MEMORY.bound - 1) * before.memory.working_bytes
 
 
-def _leak(context: CheckContext, now: float, before: float | None) -> Outcomes:
+def _check_leak(context: CheckContext, now: float, before: float | None) -> Outcomes:
+    """Compare the bytes that each call leaks with the baseline's, or warn of a leak if the baseline has no figure."""
     rule = context.rules.memory
     yield from context.newer_than_the_baseline(before)
     fix = "Something holds on to each call's tensors. A tensor that is kept without `.detach()` holds its whole graph."
@@ -41,6 +46,7 @@ def _leak(context: CheckContext, now: float, before: float | None) -> Outcomes:
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Compare memory per call, peak memory and leaks with the baseline's. A script has only a peak."""
     now, before, rule = context.now.memory, context.before.memory if context.before else None, context.rules.memory
     if now is None:
         return
@@ -48,7 +54,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     yield from context.unrecorded("memory", before)
     was_working, was_peak = (before.working_bytes, before.peak_bytes) if before else (None, None)
     if context.of_a_command:
-        floor = _floor_of_a_command(context, was_peak or 0)
+        floor = _floor_for_script(context, was_peak or 0)
         peak = Amount("memory", "peak memory", now.peak_bytes, was_peak, rule.tolerance, floor, "B", most=rule.max)
         yield from peak.judge(context)
         return
@@ -58,10 +64,11 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         fields = AUTOTUNED if _tuning_explains(context, amount) else {}
         yield from amount.judge(context, **fields)
     if now.leaked_bytes is not None:
-        yield from _leak(context, now.leaked_bytes, before.leaked_bytes if before else None)
+        yield from _check_leak(context, now.leaked_bytes, before.leaked_bytes if before else None)
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield memory per call, peak memory and the bytes that each call leaks, whichever the case has."""
     if facts.memory:
         if "command" not in facts.definition:
             yield Headline(name="memory per call", value=facts.memory.working_bytes, unit="B")

@@ -1,4 +1,4 @@
-"""`outputs`: whether the eager build still computes what it did."""
+"""The `outputs` check: tests whether the eager build still computes what it did for the baseline."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,29 +10,30 @@ from compile_gate.schema.values import rtol_of
 from compile_gate.text.quantities import show
 from compile_gate.text.wording import listed, quote
 
-# Ten times what reordered float32 sums do to a deep model, and a tenth of the smallest faults that people report.
+# Ten times the error that reordered float32 sums cause in a deep model, and a tenth of the smallest reported bugs.
 _LEAST_TOLERANCE = 1e-3
-# A sketch's estimate of a change is more than twice too high about once in a thousand times, and two roundings of one
-# computation lie up to 1.4 times as far apart as the compiled build does from eager.
-_ROUNDINGS = 4
-_ATOL = 1e-6  # what cancellation leaves of values near 1 in float32
-_SAME_MARK = 0.01
-_SHOWN = 3
+# The tolerance is this many times the measured rounding error. A sketch overestimates a change more than twofold about
+# once in a thousand times, and two roundings of one computation differ up to 1.4 times as much as compiled and eager.
+_ROUNDING_MULTIPLE = 4
+_ATOL = 1e-6  # the error left when float32 values near 1 cancel
+_FINGERPRINT_TOLERANCE = 0.01  # fingerprints of inputs or weights that are this close count as equal
+_MAX_SHOWN = 3
 
 
 def _tolerance(context: CheckContext, now: OutputSketch, before: OutputSketch) -> float:
+    """Return the relative tolerance for one output: the rule's, or else what rounding in its dtypes can explain."""
     if (stated := context.rules.outputs.tolerance) is not None:
         return stated
     sides = [facts for facts in (context.now, context.before) if facts]
     dtypes = [now.dtype, before.dtype, *(facts.outputs.dtype for facts in sides if facts.outputs)]
     dtypes += [dtype for facts in sides if facts.flops for dtype in facts.flops.by_dtype or ()]
     rtol = max(map(rtol_of, dtypes))
-    if not rtol_of(now.dtype):  # a near tie may fall either way, and changes a share of the elements by all their size
+    if not rtol_of(now.dtype):  # integers: near ties may go either way, and then some elements change entirely
         return min(math.sqrt(10 * rtol), waivers.INTEGER_OUTPUT_TIES.bound)
-    measured = [each.rounding for each in (now, before) if each.rounding is not None]
+    measured = [sketch.rounding for sketch in (now, before) if sketch.rounding is not None]
     # Rounding adds up through the layers, by an amount that is not known unless it was measured.
     assumed = 2 * rtol if measured or now.steps else 10 * rtol
-    rounding = max(_LEAST_TOLERANCE, assumed, _ROUNDINGS * max(measured, default=0))
+    rounding = max(_LEAST_TOLERANCE, assumed, _ROUNDING_MULTIPLE * max(measured, default=0))
     waiver = waivers.COARSE_OUTPUT_ROUNDING if rtol >= rtol_of("bfloat16") else waivers.FINE_OUTPUT_ROUNDING
     return min(rounding, waiver.bound)
 
@@ -41,23 +42,24 @@ def _rms(numbers: tuple[float, ...] | list[float]) -> float:
     return math.hypot(*numbers) / math.sqrt(len(numbers) or 1)
 
 
-def _has_the_form(now: OutputSketch, before: OutputSketch) -> bool:
+def _same_size(now: OutputSketch, before: OutputSketch) -> bool:
+    """Whether two sketches cover as many elements, steps and sums, so that they can be compared."""
     return (now.elements, len(now.steps), len(now.sums)) == (before.elements, len(before.steps), len(before.sums))
 
 
-def _moved(context: CheckContext, now: OutputSketch, before: OutputSketch) -> str | None:
-    """How it moved beyond its tolerance, as the rest of a sentence."""
-    if not _has_the_form(now, before):
+def _describe_change(context: CheckContext, now: OutputSketch, before: OutputSketch) -> str | None:
+    """Return how an output changed, as the rest of a sentence, or None if it is within its tolerance."""
+    if not _same_size(now, before):
         return f"has {now.elements:,} elements in a pass, where it had {before.elements:,}"
     tolerance = _tolerance(context, now, before)
-    for index, (ours, theirs) in enumerate(zip(now.steps, before.steps, strict=True)):
-        size = abs(theirs) + 0.1 * printed_numbers.typical_size([abs(value) for value in before.steps])
+    for index, (value_now, value_before) in enumerate(zip(now.steps, before.steps, strict=True)):
+        size = abs(value_before) + 0.1 * printed_numbers.typical_size([abs(value) for value in before.steps])
         # A script that now prints fewer digits than it did cannot widen its own tolerance by much.
         resolution = min(now.resolution, max(before.resolution, waivers.FINE_OUTPUT_ROUNDING.bound * size))
-        if abs(ours - theirs) > tolerance * size + _ATOL + 1.01 * resolution:
+        if abs(value_now - value_before) > tolerance * size + _ATOL + 1.01 * resolution:
             step = round(index * (now.elements - 1) / max(len(now.steps) - 1, 1)) + 1
-            return f"went from {theirs:.6g} to {ours:.6g}" + (f" in step {step}" if now.elements > 1 else "")
-    change = max(_rms([a - b for a, b in zip(now.sums, before.sums, strict=True)]), abs(now.rms - before.rms))
+            return f"went from {value_before:.6g} to {value_now:.6g}" + (f" in step {step}" if now.elements > 1 else "")
+    change = max(_rms([new - old for new, old in zip(now.sums, before.sums, strict=True)]), abs(now.rms - before.rms))
     if change > tolerance * before.rms + _ATOL * min(1, 1000 * before.rms or 1):
         amount = f"{show(change / before.rms, '%')} of its size" if before.rms else f"{change:.3g}"
         return f"moved by about {amount} (its RMS went from {before.rms:.4g} to {now.rms:.4g})"
@@ -65,11 +67,15 @@ def _moved(context: CheckContext, now: OutputSketch, before: OutputSketch) -> st
 
 
 def _first_equal(context: CheckContext, old: OutputSketch, candidates: Sequence[OutputSketch]) -> OutputSketch | None:
-    return next((new for new in candidates if not _moved(context, new, old)), None)
+    """Return the first candidate that matches the old output within its tolerance, or None."""
+    return next((new for new in candidates if not _describe_change(context, new, old)), None)
 
 
 def _changes(context: CheckContext, now: Outputs, before: Outputs) -> Iterator[str]:
-    """A sentence for each output that changed. One is only renamed if its name is gone, and a new name holds it."""
+    """Yield a sentence for each output that changed.
+
+    An output counts as renamed, and not as changed, if its name is gone and a new name holds the same value.
+    """
     by_path = {sketch.path: sketch for sketch in now.sketches}
     old_paths = {sketch.path for sketch in before.sketches}
     newly_named = [sketch for sketch in now.sketches if sketch.path not in old_paths]
@@ -79,17 +85,17 @@ def _changes(context: CheckContext, now: Outputs, before: Outputs) -> Iterator[s
                 newly_named.remove(renamed)
             else:
                 yield f"{quote(old.path)} is no longer returned."
-        elif how := _moved(context, by_path[old.path], old):
+        elif how := _describe_change(context, by_path[old.path], old):
             holder = _first_equal(context, old, now.sketches)
             whereabouts = f" Its earlier value is now in {quote(holder.path)}." if holder else ""
             yield f"{quote(old.path)} {how}.{whereabouts}"
 
 
 def changed_starts(now: Outputs, before: Outputs) -> list[str]:
-    """Which of the things that the outputs are computed from have changed."""
+    """Return which of the inputs, the initial weights and the random numbers differ from the baseline's."""
 
     def differ(ours: tuple[float, ...], theirs: tuple[float, ...]) -> bool:
-        return any(abs(a - b) > _SAME_MARK for a, b in zip(ours, theirs, strict=False))
+        return any(abs(new - old) > _FINGERPRINT_TOLERANCE for new, old in zip(ours, theirs, strict=False))
 
     causes = {
         "inputs": differ(now.inputs, before.inputs),
@@ -100,6 +106,10 @@ def changed_starts(now: Outputs, before: Outputs) -> list[str]:
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Report eager outputs that changed since the baseline.
+
+    This only warns if the inputs, the initial weights or the random numbers changed too.
+    """
     now, before = context.now.outputs, context.before.outputs if context.before else None
     if now is None:
         return
@@ -113,10 +123,10 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         yield context.finding(check, message, severity="warn", subject="start", acceptable=True)
         return
     first, *rest = changes
-    if len(rest) > _SHOWN:
-        rest[_SHOWN:] = [f"And {len(rest) - _SHOWN} more."]
+    if len(rest) > _MAX_SHOWN:
+        rest[_MAX_SHOWN:] = [f"And {len(rest) - _MAX_SHOWN} more."]
     yield context.finding(check, f"Eager computes something else: {first}", details=tuple(rest), acceptable=True)
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
-    yield from ()  # no direction of change is the worse one
+    yield from ()  # an output has no better or worse direction

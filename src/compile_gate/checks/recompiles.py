@@ -1,4 +1,4 @@
-"""`recompiles`: over the declared calls, and when they are replayed."""
+"""The `recompiles` check: finds recompiles over the declared calls, and when the same calls are replayed."""
 
 from collections.abc import Iterator
 
@@ -20,15 +20,18 @@ _FIXES = {
 }
 
 
-def _specialised(context: CheckContext, now: Shapes, before: Shapes) -> Outcomes:
-    """Sizes are told by their names. If those changed too, there must be fewer dynamic ones than there were."""
+def _check_specialised_sizes(context: CheckContext, now: Shapes, before: Shapes) -> Outcomes:
+    """Report sizes that were dynamic in the baseline, and are now specialised to one value.
+
+    Sizes are matched by name. If the names changed too, there must be fewer dynamic and more specialised sizes.
+    """
     known = {event.operation for event in before.specialised}
     new = [event for event in now.specialised if event.operation not in known]
-    fixed = [event for event in new if event.operation in before.dynamic]
-    if not fixed and len(now.dynamic) < len(before.dynamic) and len(now.specialised) > len(before.specialised):
-        fixed = new
+    made_static = [event for event in new if event.operation in before.dynamic]
+    if not made_static and len(now.dynamic) < len(before.dynamic) and len(now.specialised) > len(before.specialised):
+        made_static = new
     consequence = "so each further value compiles again"
-    for event in {event.location: event for event in reversed(fixed)}.values():
+    for event in {event.location: event for event in reversed(made_static)}.values():
         function, _, name = event.operation.partition(": ")
         yield context.finding(
             "recompiles",
@@ -41,12 +44,14 @@ def _specialised(context: CheckContext, now: Shapes, before: Shapes) -> Outcomes
             acceptable=True,
         )
     on_shape = next((event for event in context.now.recompiles or () if event.kind == "shape"), None)
-    if not fixed and on_shape and before.dynamic and not now.dynamic:
+    if not made_static and on_shape and before.dynamic and not now.dynamic:
         message = f"No graph is dynamic any more, although the shapes vary, {consequence}."
         yield context.finding("recompiles", message, on_shape, acceptable=True)
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Report new recompiles, sizes that are no longer dynamic, and calls that never reach a steady state."""
+
     def describe(event: Event, opening: str = "Recompile") -> Finding:
         why, *others = (*event.details, "")
         when = "" if context.of_a_command else f" on {describe_when(event.when)}"
@@ -65,16 +70,17 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     if now.shapes and now.shapes.dynamic:
         yield from context.newer_than_the_baseline(earlier)
     if now.shapes and earlier:
-        yield from _specialised(context, now.shapes, earlier)
+        yield from _check_specialised_sizes(context, now.shapes, earlier)
     if now.unsettled:
         yield describe(now.unsettled, "No steady state: the same calls, replayed, compile again")
     differences = now.values.differences if now.values else ()
-    if unrepeated := next((each for each in differences if each.kind == "unrepeated"), None):
+    if unrepeated := next((difference for difference in differences if difference.kind == "unrepeated"), None):
         message = "changes from one pass to the next, although eager repeats it exactly"
         yield context.finding("recompiles", f"No steady state: {describe_place(unrepeated.place)} {message}.")
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield the number of recompiles and of dynamic sizes."""
     if facts.recompiles is not None:
         yield Headline(name="recompiles", value=total(facts.recompiles))
     if facts.shapes is not None:

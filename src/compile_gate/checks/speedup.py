@@ -1,4 +1,4 @@
-"""`speedup`: compiled against eager, timed in alternation."""
+"""The `speedup` check: compares the compiled build's time with eager's, timed in alternation."""
 
 import dataclasses
 import math
@@ -15,11 +15,12 @@ from compile_gate.text.quantities import show, show_change
 
 
 def _inverse(speedups: tuple[float, ...]) -> list[float]:
-    """So that more is worse, as for a time."""
-    return [1 / each for each in speedups]
+    """Return the reciprocals of the speedups, so that more is worse, as it is for a time."""
+    return [1 / speedup for speedup in speedups]
 
 
 def _advice(context: CheckContext) -> str:
+    """Return what to try when the compiled build is slower than eager."""
     graphs = context.now.cudagraphs
     if not context.now.environment.cuda:
         return (
@@ -31,7 +32,11 @@ def _advice(context: CheckContext) -> str:
 
 
 def _compiled_slowed(timed: TimedCase) -> bool:
-    """A speedup also falls when eager gets faster, or when the base has drifted. Neither is this change's fault."""
+    """Whether the compiled build itself got slower, against the base revision if timed or else the baseline.
+
+    A speedup also falls when eager gets faster, or when the base revision was already slower. Neither is a regression
+    of this change.
+    """
     assert timed.stored
     rules, before_us = timed.context.rules, timed.stored.timings[1].subject.latency_us
     ratios = timed.timing.base_ratios or [timed.timing.subject.latency_us / before_us]
@@ -40,6 +45,7 @@ def _compiled_slowed(timed: TimedCase) -> bool:
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Compare the speedup with the baseline's and the rule's minimum. Without a minimum, warn if eager is faster."""
     timing, rule = context.now.timing, context.rules.speedup
     if timing is None or not timing.speedups:
         return
@@ -67,7 +73,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         if (met := timed.status(change)) in ("worse", "inconclusive"):
             status = "worse" if "worse" in (met, status) else met
             yield from [finding] if met == "worse" else timed.undecided("speedup", finding.message, change)
-    # A single process cannot show how much the ratio varies, so it must be clear of the tolerance too.
+    # A single process cannot show how much the ratio varies, so then it must be below 1 by the tolerance too.
     elif high < (1 if timing.processes > 1 else 1 - rule.tolerance) and not context.now.fallbacks:
         message = f"Compiled is slower than eager: {show(now, 'x')} its speed."
         yield context.finding("speedup", message, severity="warn", fix=_advice(context))
@@ -86,4 +92,4 @@ def judge(context: CheckContext, check: str) -> Outcomes:
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
-    yield from ()  # it follows from the times, which `latency` lists
+    yield from ()  # the speedup follows from the times, which `latency` lists

@@ -1,4 +1,7 @@
-"""The Right checks: all five are judged from the differences that a worker measured."""
+"""The five correctness checks: `numerics`, `gradients`, `state`, `randomness` and `layout`.
+
+All of them work from the differences between compiled and eager values that a worker measured.
+"""
 
 from collections.abc import Iterator
 
@@ -9,7 +12,7 @@ from compile_gate.schema.values import Comparison, Tally
 from compile_gate.schema.variants import Builder
 from compile_gate.text.wording import listed, plural, quote
 
-_SHOWN = 4
+_MAX_SHOWN = 4
 _FIXES = {
     "nonfinite": "If that is meant, set `allow_nonfinite = true` in the rule.",
     "masked": "If that is a mask, set `allow_nonfinite = true` in the rule.",
@@ -26,7 +29,8 @@ def _sentence(mismatch: Mismatch) -> str:
     return f"{mismatch.where}{' failed:' if mismatch.kind == 'verify' else ''} {mismatch.message}."
 
 
-def _without_outputs(comparison: Comparison, eager_only: bool) -> NotMeasured | NotApplicable:
+def _why_no_outputs(comparison: Comparison, eager_only: bool) -> NotMeasured | NotApplicable:
+    """Return why no output was compared, as either not applicable or not measured."""
     if comparison.outputs_picked:
         return NotMeasured(
             reason="`compare` picks nothing from the outputs", fix="Return the tensors to compare from it."
@@ -43,7 +47,8 @@ def _without_outputs(comparison: Comparison, eager_only: bool) -> NotMeasured | 
     return NotMeasured(reason="the calls return nothing, and change no state that the gate compares", fix=fix)
 
 
-def _without_gradients(comparison: Comparison) -> NotMeasured | NotApplicable:
+def _why_no_gradients(comparison: Comparison) -> NotMeasured | NotApplicable:
+    """Return why no gradient was compared, as either not applicable or not measured."""
     if comparison.gradients_named_apart:
         return NotMeasured(
             reason="the gradients have other names in the compiled build", fix="List the model in `state=`."
@@ -54,12 +59,12 @@ def _without_gradients(comparison: Comparison) -> NotMeasured | NotApplicable:
     return NotMeasured(reason="`grad=True` gave no gradient", fix=fix)
 
 
-def _basis(context: CheckContext, check: str, comparison: Comparison, eager_only: bool) -> Outcomes:
-    """What the check had to look at."""
+def _what_was_compared(context: CheckContext, check: str, comparison: Comparison, eager_only: bool) -> Outcomes:
+    """Yield how many values the check compared, or why it compared none."""
     tally = comparison.tallies.get(check, Tally())
     if check == "randomness":
         no_draws = NotApplicable(reason="the workload draws no random numbers")
-        varies = comparison.draws or any(each.kind == "frozen" for each in comparison.differences)
+        varies = comparison.draws or any(difference.kind == "frozen" for difference in comparison.differences)
         yield LookedAt(count=tally.compared, unit="value") if varies else no_draws
         return
     if check == "layout":
@@ -78,25 +83,29 @@ def _basis(context: CheckContext, check: str, comparison: Comparison, eager_only
     elif check == "state":
         yield NotApplicable(reason="the workload has neither state nor tensors as inputs")
     elif check == "gradients":
-        yield _without_gradients(comparison)
-    elif not any(each.kind == "opaque" for each in comparison.differences):
-        yield _without_outputs(comparison, eager_only)
+        yield _why_no_gradients(comparison)
+    elif not any(difference.kind == "opaque" for difference in comparison.differences):
+        yield _why_no_outputs(comparison, eager_only)
 
 
 def _details(kind: str, rest: list[Mismatch], comparison: Comparison) -> tuple[str, ...]:
+    """Return the details of a finding: a likely cause, or the other mismatches of the same kind."""
     if kind == "differs" and comparison.other_start:
         why = "already differed before the first call, so the factory may not follow the gate's seed"
         return (f"{quote(comparison.other_start.path)} {why}.",)
     if kind == "verify" or not rest:
         return tuple(map(_sentence, rest))
-    return (f"Also {', '.join(each.where for each in rest[:_SHOWN])}{', and more' if rest[_SHOWN:] else ''}.",)
+    return (
+        f"Also {', '.join(other.where for other in rest[:_MAX_SHOWN])}{', and more' if rest[_MAX_SHOWN:] else ''}.",
+    )
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
+    """Yield one finding for each kind of mismatch that belongs to `check`."""
     if (comparison := context.now.values) is None:
         return
     eager_only = Builder.of(context.now.definition) is Builder.EAGER
-    yield from _basis(context, check, comparison, eager_only)
+    yield from _what_was_compared(context, check, comparison, eager_only)
     yield from distances.judge(context, check)
     groups: dict[str, list[Mismatch]] = {}
     for mismatch in value_messages.mismatches(comparison, context.rules, eager_only):
@@ -108,8 +117,8 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     if allow_nonfinite:
         groups = {kind: found for kind, found in groups.items() if kind not in ("nonfinite", "masked")}
     only_warn = ("aligned", "strides", "requires_grad", *(["masked"] if allow_nonfinite is None else []))
-    if groups.keys() - {"aligned", "masked"} or any(each.slopes for each in comparison.differences):
-        groups.pop("aligned", None)  # the real build has shown the fault
+    if groups.keys() - {"aligned", "masked"} or any(difference.slopes for difference in comparison.differences):
+        groups.pop("aligned", None)  # the ordinary compiled build already shows the fault
     for kind, (first, *rest) in groups.items():
         yield context.finding(
             check,
@@ -122,6 +131,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:
+    """Yield the largest distance from eager that is far beyond rounding, leaving out ill-conditioned values."""
     if facts.distances:
         found = (distance for of_a_check in facts.distances.values() for distance in of_a_check)
         far = [distance.share for distance in found if distance.is_far and not distance.ill_conditioned]

@@ -1,4 +1,4 @@
-"""What `explain` says to fix, the most costly first."""
+"""Builds the list of things to fix that `explain` prints, with the most costly first."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,12 +9,13 @@ from compile_gate.schema.results import RIGHT, CaseResult, Finding, verdict_of
 from compile_gate.text.quantities import show
 from compile_gate.text.wording import plural, quote
 
-_WORTH_SAYING = 0.1  # of a call's time
-_LAUNCH_BOUND = 0.7  # the GPU is busy for less than this share of a call
-_PRODUCTS = ("gemm", "nvjet", "cutlass", "conv", "xmma")  # in the names of cuBLAS's and cuDNN's kernels
+_MIN_TIME_SHARE = 0.1  # a smaller share of a call's time is not worth reporting
+_LAUNCH_BOUND = 0.7  # a call is launch-bound if the GPU is busy for less than this share of it
+_MATMUL_CONV_KEYWORDS = ("gemm", "nvjet", "cutlass", "conv", "xmma")  # in the names of cuBLAS's and cuDNN's kernels
 
 
-def _at(event: Event, check: str, message: str, fix: str, *more: str) -> Finding:
+def _warning_at(event: Event, check: str, message: str, fix: str, *more: str) -> Finding:
+    """Return a warning at the event's line, with `more` added to the event's details."""
     details = (*event.details, *more)
     return Finding(
         check=check,
@@ -27,8 +28,11 @@ def _at(event: Event, check: str, message: str, fix: str, *more: str) -> Finding
     )
 
 
-def _breaks(anatomy: Anatomy) -> Iterator[Finding]:
-    for cost in sorted(anatomy.breaks, key=lambda each: (-each.eager_time, -(each.event.per_call or each.met))):
+def _break_advice(anatomy: Anatomy) -> Iterator[Finding]:
+    """Yield a warning for each graph break, starting with the one that leaves the most time in eager."""
+    for cost in sorted(
+        anatomy.breaks, key=lambda break_cost: (-break_cost.eager_time, -(break_cost.event.per_call or break_cost.met))
+    ):
         if (event := cost.event).by_design:
             continue
         message = (
@@ -39,28 +43,29 @@ def _breaks(anatomy: Anatomy) -> Iterator[Finding]:
             met = f", met {plural(cost.met, 'time')}" if cost.met else ""
             message = f"A graph break{met}: {graph_breaks.name_of(event)}."
         page = [f"torch's page on this kind: {cost.page}"] if cost.page else []
-        yield _at(event, "graph_breaks", message, graph_breaks.fix_for(event), *page)
+        yield _warning_at(event, "graph_breaks", message, graph_breaks.fix_for(event), *page)
 
 
-def _events(now: Measurement) -> Iterator[Finding]:
+def _event_advice(now: Measurement) -> Iterator[Finding]:
+    """Yield a warning for each recompile, each skip or partition of a CUDA graph, and each host sync."""
     for event in now.recompiles or ():
         fix = "Pad or bucket the shapes, or mark them dynamic." if event.kind == "shape" else ""
         fix = fix or ("Pass the value as a tensor." if event.kind == "value" else "Keep it the same in every call.")
-        yield _at(event, "recompiles", f"It compiles again, {plural(event.count, 'time')}.", fix)
+        yield _warning_at(event, "recompiles", f"It compiles again, {plural(event.count, 'time')}.", fix)
     for event in now.cudagraphs.events if now.cudagraphs else ():
-        yield _at(event, "cudagraphs", f"A {event.kind} of a CUDA graph: {quote(event.operation)}.", "")
+        yield _warning_at(event, "cudagraphs", f"A {event.kind} of a CUDA graph: {quote(event.operation)}.", "")
     for event in now.host_syncs or ():
         message = f"The host waits for the GPU, {plural(event.count, 'time')} in a call."
-        yield _at(event, "host_syncs", message, "Keep the value on the GPU, or read it less often.")
+        yield _warning_at(event, "host_syncs", message, "Keep the value on the GPU, or read it less often.")
 
 
-def _uncompiled(anatomy: Anatomy) -> Iterator[Finding]:
-    """Eager time that no break accounts for."""
+def _uncompiled_advice(anatomy: Anatomy) -> Iterator[Finding]:
+    """Warn if much of a call runs eagerly, and no graph break explains that."""
     if anatomy.compiled_time is None:
         return
-    rest = 1 - anatomy.compiled_time - sum(each.eager_time for each in anatomy.breaks)
+    rest = 1 - anatomy.compiled_time - sum(break_cost.eager_time for break_cost in anatomy.breaks)
     top = next((share for share in anatomy.shares if not share.compiled and any(share.source.identity)), None)
-    if rest > _WORTH_SAYING and top and top.time > _WORTH_SAYING / 2:
+    if rest > _MIN_TIME_SHARE and top and top.time > _MIN_TIME_SHARE / 2:
         yield Finding(
             check="fallback",
             severity="warn",
@@ -72,14 +77,17 @@ def _uncompiled(anatomy: Anatomy) -> Iterator[Finding]:
         )
 
 
-def _mode(now: Measurement) -> str:
+def _mode_advice(now: Measurement) -> str:
+    """Return a sentence on which `torch.compile` mode could help, or "" if the case was not compiled and timed."""
     if not now.timing or not now.compile_cost:
         return ""
     times = now.timing.subject
     if not times.busy_us:
         return "On a CPU, `reduce-overhead` does nothing, and `max-autotune` helps only with frozen weights."
     busy = times.busy_us / times.latency_us
-    products = sum(us for name, us in times.kernels_us.items() if any(sign in name.lower() for sign in _PRODUCTS))
+    products = sum(
+        us for name, us in times.kernels_us.items() if any(keyword in name.lower() for keyword in _MATMUL_CONV_KEYWORDS)
+    )
     if busy < _LAUNCH_BOUND and not (now.cudagraphs and now.cudagraphs.replays_per_call):
         first = ", once the breaks and syncs are gone" if now.graph_breaks or now.host_syncs else ""
         return f'The GPU is busy for {show(busy, "%")} of a call. Try `mode="reduce-overhead"`{first}.'
@@ -88,19 +96,23 @@ def _mode(now: Measurement) -> str:
     return "Another mode is not likely to help."
 
 
-def _ranked(result: CaseResult) -> tuple[Finding, ...]:
-    """A wrong result comes before any cost. Findings that only say that something is new are left out."""
+def _ranked_findings(result: CaseResult) -> tuple[Finding, ...]:
+    """Return the findings and advice in order of importance: wrong results and fallbacks come before any cost.
+
+    Findings that only say that something changed since the baseline are left out.
+    """
     now = result.measurement
-    kept = [each for each in result.findings if each.severity != "info" and not each.acceptable]
-    urgent = [each for each in kept if each.severity == "fail" and each.check in (*RIGHT, "fallback")]
-    others = [each for each in kept if each not in urgent and each.check not in ("graph_breaks", "latency")]
+    kept = [finding for finding in result.findings if finding.severity != "info" and not finding.acceptable]
+    urgent = [finding for finding in kept if finding.severity == "fail" and finding.check in (*RIGHT, "fallback")]
+    others = [finding for finding in kept if finding not in urgent and finding.check not in ("graph_breaks", "latency")]
     if now is None or now.anatomy is None:
         return (*urgent, *others)
-    mode = [Finding(check="speedup", severity="info", message=text) for text in [_mode(now)] if text]
-    return (*urgent, *_breaks(now.anatomy), *_events(now), *_uncompiled(now.anatomy), *others, *mode)
+    mode = [Finding(check="speedup", severity="info", message=text) for text in [_mode_advice(now)] if text]
+    return (*urgent, *_break_advice(now.anatomy), *_event_advice(now), *_uncompiled_advice(now.anatomy), *others, *mode)
 
 
 def explained(result: CaseResult) -> CaseResult:
-    findings = _ranked(result)
+    """Return the result with `explain`'s ranked advice as its findings, and a verdict to match."""
+    findings = _ranked_findings(result)
     verdict = result.verdict if result.verdict == "skip" else verdict_of(findings, result.errors)
     return dataclasses.replace(result, findings=findings, verdict=verdict)

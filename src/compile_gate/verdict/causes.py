@@ -1,4 +1,4 @@
-"""Putting each cost under its cause, so that one cause is one finding."""
+"""Groups each finding under the failure that caused it, so that one cause is reported once."""
 
 import dataclasses
 import functools
@@ -8,12 +8,12 @@ from compile_gate.config.checks import CHECKS
 from compile_gate.schema.measurement import Measurement
 from compile_gate.schema.results import Finding
 
-_RANK = {"fail": 0, "warn": 1, "info": 2}
+_SEVERITY_ORDER = {"fail": 0, "warn": 1, "info": 2}
 
 
 @functools.cache
 def _deepest_cause_first() -> list[str]:
-    """Each check comes after all that can explain it, and otherwise in the order of the table."""
+    """Return the checks so that each comes after all that can explain it, and otherwise in the order of `CHECKS`."""
     left, order = list(CHECKS), []
     while left:
         order.append(next(check for check in left if not any(check in CHECKS[other].explains for other in left)))
@@ -31,15 +31,18 @@ def _stands_alone(finding: Finding, cause: Finding, now: Measurement, lost_a_gra
             return not any(event.on_break_result and event.location == finding.location for event in events)
         case "flops", "fallback":  # more work explains more operators, but not a lost graph
             return not finding.acceptable or lost_a_graph
-        case (_, "fallback") | ("graph_breaks", "host_syncs"):  # it is at another line than its supposed cause
+        case (_, "fallback") | ("graph_breaks", "host_syncs"):  # separate if it is on another line than the cause
             return finding.location is not None and finding.location != cause.location
         case "fallback", "recompiles":
             return cause.location is None
     return False
 
 
-def _tell_as_one_story(findings: list[Finding]) -> None:
-    """A further failure of the same check, without a line of its own, goes under the first."""
+def _group_within_checks(findings: list[Finding]) -> None:
+    """Group a check's further failures under its first one, if they have no line of their own.
+
+    This changes `findings` in place, and applies only to checks that are marked `one_story`.
+    """
     leading: set[str] = set()
     for index, finding in enumerate(findings):
         if CHECKS[finding.check].one_story and finding.severity == "fail" and finding.caused_by is None:
@@ -50,13 +53,19 @@ def _tell_as_one_story(findings: list[Finding]) -> None:
 
 
 def with_causes(given: Sequence[Finding], now: Measurement, lost_a_graph: bool) -> list[Finding]:
-    """The findings with `caused_by` set: causes first, and the most severe first."""
+    """Return the findings with `caused_by` set, sorted with causes first and then by severity."""
     findings = list(given)
     for check in _deepest_cause_first():
-        causes = [f for f in findings if f.check == check and f.severity == "fail" and f.caused_by is None]
+        causes = [
+            finding
+            for finding in findings
+            if finding.check == check and finding.severity == "fail" and finding.caused_by is None
+        ]
         for index, finding in enumerate(findings if causes else ()):
-            open_cost = finding.check in CHECKS[check].explains and not finding.caused_by and finding.severity != "info"
-            if open_cost and not all(_stands_alone(finding, cause, now, lost_a_graph) for cause in causes):
+            may_be_effect = (
+                finding.check in CHECKS[check].explains and not finding.caused_by and finding.severity != "info"
+            )
+            if may_be_effect and not all(_stands_alone(finding, cause, now, lost_a_graph) for cause in causes):
                 findings[index] = dataclasses.replace(finding, caused_by=check)
-    _tell_as_one_story(findings)
-    return sorted(findings, key=lambda finding: (finding.caused_by is not None, _RANK[finding.severity]))
+    _group_within_checks(findings)
+    return sorted(findings, key=lambda finding: (finding.caused_by is not None, _SEVERITY_ORDER[finding.severity]))

@@ -1,4 +1,7 @@
-"""A gain that came from luckier tuning or a faster machine is no improvement, and pays for nothing."""
+"""Discounts gains that come from the autotuner's choices or from a faster machine.
+
+Such a gain is not reported as an improvement, and cannot offset a rise in another figure.
+"""
 
 import dataclasses
 import math
@@ -12,15 +15,15 @@ from compile_gate.schema.timing import DEVICE_TIME
 
 
 def _nothing_else_changed(now: BaselineData, before: BaselineData) -> bool:
-    """As far as the case's definition, the installed software and the host's calls show."""
-    ours, theirs = now.host_work, before.host_work
-    no_fewer_calls = bool(ours and theirs and ours.per_call >= 0.99 * theirs.per_call)
+    """Whether the case's definition and the software are the same, and host calls have not fallen by over 1%."""
+    work_now, work_before = now.host_work, before.host_work
+    no_fewer_calls = bool(work_now and work_before and work_now.per_call >= 0.99 * work_before.per_call)
     same_software = now.environment.software() == before.environment.software()
     return no_fewer_calls and same_software and now.definition == before.definition
 
 
 def _machine_explains(times: StoredTimes, gain: float) -> float:
-    """The log of the gain in wall time that a slower machine in the baseline's run can explain."""
+    """Return the log of the gain in wall time that a slower machine in the baseline's run can explain."""
     if times.eager_change is not None and -times.eager_change < gain / 2:
         return 0.0
     if times.timings[1].disturbances:
@@ -28,7 +31,8 @@ def _machine_explains(times: StoredTimes, gain: float) -> float:
     return max(0.0, -times.cpu_change(min, max))
 
 
-def _is_lucky(figure: Figure, context: CheckContext) -> bool:
+def _is_chance_gain(figure: Figure, context: CheckContext) -> bool:
+    """Whether the machine or the autotuner can explain this figure's improvement."""
     now, before = context.now, context.before
     if not (before and figure.baseline and figure.now):
         return False
@@ -40,12 +44,13 @@ def _is_lucky(figure: Figure, context: CheckContext) -> bool:
         return True
     if not _nothing_else_changed(now, before):
         return False
-    # The gain is luck if tuning would explain the same change as a slowdown, from this run back to the baseline.
+    # The gain is chance if tuning would explain the same change as a slowdown, from this run back to the baseline.
     if figure.check == "latency":
         return autotuning.tuning_explains(before, now, gain, limit, figure.now)
     return autotuning.other_kernels_explain(before, now, gain, limit)
 
 
 def discounted(figure: Figure, context: CheckContext) -> Figure:
-    is_luck = figure.status == "better" and _is_lucky(figure, context)
-    return dataclasses.replace(figure, status="unchanged") if is_luck else figure
+    """Return the figure, marked as unchanged if its improvement is only chance."""
+    is_chance = figure.status == "better" and _is_chance_gain(figure, context)
+    return dataclasses.replace(figure, status="unchanged") if is_chance else figure

@@ -1,4 +1,7 @@
-"""The rule that no check passes without evidence: each ends as judged, not applicable, left out or not measured."""
+"""Gives each check a status, so that none passes without evidence.
+
+A check ends as `judged`, `not_applicable`, `left_out` or `not_measured`.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,11 +13,12 @@ from compile_gate.schema.results import CheckStatus, Failure, Finding
 from compile_gate.schema.variants import Trait
 from compile_gate.text.wording import listed, quote
 
-# A change to a case's declaration can take these away. The others come and go with the machine, or are in plain sight.
-_DECLARED = (Trait.COMPILED, Trait.DYNAMO, Trait.RANKS, Trait.REAL_RANKS, Trait.VALUES)
+# The traits that an edit to a case's declaration can remove. The others depend on the machine, or are obvious if lost.
+_DECLARED_TRAITS = (Trait.COMPILED, Trait.DYNAMO, Trait.RANKS, Trait.REAL_RANKS, Trait.VALUES)
 
 
 def left_out(check: str, rules: Rules, checks: frozenset[str]) -> CheckStatus | None:
+    """Return the status of a check that its rule or a flag turns off, or None if it is on."""
     if rules.of(check).severity == "off":
         return CheckStatus(check=check, status="left_out", reason="its rule is off", left_out_by="rule")
     if check not in checks:
@@ -25,83 +29,93 @@ def left_out(check: str, rules: Rules, checks: frozenset[str]) -> CheckStatus | 
 
 
 def unjudged(check: str, context: CheckContext) -> CheckStatus | None:
-    """The account of a check whose judge need not run."""
-    if account := left_out(check, context.rules, context.checks):
-        return account
+    """Return the status of a check that is left out or does not apply, or None if the check must run."""
+    if status := left_out(check, context.rules, context.checks):
+        return status
     if trait := lacking_trait(check, context.now.traits):
         return CheckStatus(check=check, status="not_applicable", reason=trait.value)
     return None
 
 
 def gaps_of(check: str, context: CheckContext, outcomes: Sequence[Outcome]) -> list[NotMeasured]:
-    """What the check should have examined and did not. If it shows no evidence at all, there is always a gap."""
-    gaps = [outcome for outcome in outcomes if isinstance(outcome, NotMeasured)]
-    gaps += [NotMeasured(reason=each.reason, fix=each.fix) for each in context.now.missing if each.check == check]
-    if not gaps and _proof(check, context, outcomes) is None:
-        gaps.append(NotMeasured(reason="there was nothing to look at"))
-    return list(dict.fromkeys(gaps))
+    """Return what the check should have examined and did not. The list is never empty if it showed no evidence."""
+    unmeasured = [outcome for outcome in outcomes if isinstance(outcome, NotMeasured)]
+    unmeasured += [
+        NotMeasured(reason=missing.reason, fix=missing.fix) for missing in context.now.missing if missing.check == check
+    ]
+    if not unmeasured and _evidence(check, context, outcomes) is None:
+        unmeasured.append(NotMeasured(reason="there was nothing to look at"))
+    return list(dict.fromkeys(unmeasured))
 
 
-def _proof(check: str, context: CheckContext, outcomes: Sequence[Outcome]) -> LookedAt | NotApplicable | None:
+def _evidence(check: str, context: CheckContext, outcomes: Sequence[Outcome]) -> LookedAt | NotApplicable | None:
+    """Return the check's record of what it examined or why it does not apply; None if that or its data is missing."""
     if any(getattr(context.now, field) is None for field in needed_fields(check)):
         return None
-    proofs = (
-        each for each in outcomes if isinstance(each, NotApplicable) or (isinstance(each, LookedAt) and each.count)
+    evidence = (
+        outcome
+        for outcome in outcomes
+        if isinstance(outcome, NotApplicable) or (isinstance(outcome, LookedAt) and outcome.count)
     )
-    return next(proofs, None)
+    return next(evidence, None)
 
 
 def account_of(
     check: str, context: CheckContext, outcomes: Sequence[Outcome], gaps: Sequence[NotMeasured]
 ) -> CheckStatus:
-    proof, reason = _proof(check, context, outcomes), "; ".join(gap.reason for gap in gaps)
-    if isinstance(proof, LookedAt):
-        return CheckStatus(check=check, status="judged", looked_at=proof.count, unit=proof.unit, reason=reason)
-    if proof and not gaps:
-        return CheckStatus(check=check, status="not_applicable", reason=proof.reason)
+    """Return the status of a check that ran. `gaps` holds what it could not measure."""
+    evidence, reason = _evidence(check, context, outcomes), "; ".join(unmeasured.reason for unmeasured in gaps)
+    if isinstance(evidence, LookedAt):
+        return CheckStatus(check=check, status="judged", looked_at=evidence.count, unit=evidence.unit, reason=reason)
+    if evidence and not gaps:
+        return CheckStatus(check=check, status="not_applicable", reason=evidence.reason)
     return CheckStatus(check=check, status="not_measured", reason=reason)
 
 
 def _is_an_error(check: str, context: CheckContext) -> bool:
-    """A probe that fails is a warning, so that a case the gate cannot fully measure is still gated on the rest.
+    """Whether a failed probe of this check is an error, and not just a warning.
 
-    It is an error where that would let something through: nothing else says that the case is right and compiled, or
-    the baseline has the figures that are now lost.
+    A failed probe normally warns, so that a case that cannot be fully measured is still gated on the rest. It is an
+    error if a regression could slip through: the check is one that shows that the case is correct and compiled, or the
+    baseline has the figures that are now lost. It is also an error if the user's own function failed.
     """
-    blind = [each for each in context.now.missing if each.check == check and each.blind]
-    if not blind:
+    failed_probes = [missing for missing in context.now.missing if missing.check == check and missing.blind]
+    if not failed_probes:
         return False
     recorded = all(getattr(context.before, field, None) is not None for field in needed_fields(check))
     essential = CHECKS[check].group is Group.RIGHT or check == "fallback"
-    return essential or recorded or any(each.users_code for each in blind)
+    return essential or recorded or any(missing.users_code for missing in failed_probes)
 
 
 def reports_of(
     gaps: Mapping[str, Sequence[NotMeasured]], accounts: Sequence[CheckStatus], context: CheckContext
 ) -> Iterator[Finding | Failure]:
-    """One warning for each gap, however many checks it affects; or an error for each check that it blinds."""
-    partly = {account.check for account in accounts if account.status == "judged"}
+    """Yield one warning for each thing that was not measured, however many checks it affects.
+
+    Where a failed probe is an error, yield a `Failure` for each affected check instead.
+    """
+    partly = {status.check for status in accounts if status.status == "judged"}
     warned: dict[NotMeasured, list[str]] = defaultdict(list)
-    for check, gap in ((check, gap) for check, found in gaps.items() for gap in found):
+    for check, unmeasured in ((check, unmeasured) for check, found in gaps.items() for unmeasured in found):
         if _is_an_error(check, context):
-            message = f"{quote(check)} could not be measured: {gap.reason}. {gap.fix}".rstrip()
+            message = f"{quote(check)} could not be measured: {unmeasured.reason}. {unmeasured.fix}".rstrip()
             yield Failure(phase="probe", message=message, check=check)
         else:
-            warned[gap].append(check)
-    for gap, checks in warned.items():
+            warned[unmeasured].append(check)
+    for unmeasured, checks in warned.items():
         extent = " in full" if partly.issuperset(checks) else ""
-        message = f"{listed([quote(check) for check in checks])} could not be measured{extent}: {gap.reason}."
-        yield context.finding(checks[0], message, severity="warn", fix=gap.fix)
+        message = f"{listed([quote(check) for check in checks])} could not be measured{extent}: {unmeasured.reason}."
+        yield context.finding(checks[0], message, severity="warn", fix=unmeasured.fix)
 
 
 def lost_checks(now: BaselineData, before: BaselineData) -> dict[str, Trait]:
-    """Those that applied to the case as it was declared before, each with the reason why it no longer does."""
+    """Return the checks that no longer apply because the case's declaration changed, each with the trait it lacks."""
     lacking = {check: lacking_trait(check, now.traits) for check in CHECKS if not lacking_trait(check, before.traits)}
-    return {check: trait for check, trait in lacking.items() if trait and trait in _DECLARED}
+    return {check: trait for check, trait in lacking.items() if trait and trait in _DECLARED_TRAITS}
 
 
 def no_longer_judged(context: CheckContext) -> Iterator[Finding]:
-    """Checks that stop applying take their figures with them, so that must be accepted like any other loss."""
+    """Report checks that have stopped applying. Their figures are lost, which must be accepted like any regression."""
     lost = lost_checks(context.now, context.before) if context.before else {}
     checks = [check for check in lost if check in context.checks and CHECKS[check].group is not Group.RIGHT]
     if checks:
@@ -113,7 +127,7 @@ def no_longer_judged(context: CheckContext) -> Iterator[Finding]:
 
 
 def limits_of_the_group(context: CheckContext) -> Iterator[Finding]:
-    """What a pass does not cover, since a reader would assume that it does."""
+    """Note what is not checked when ranks are simulated or share a device, since a reader would assume that it is."""
     traits, ranks = context.now.traits, context.now.definition.get("ranks")
     if Trait.REAL_RANKS not in traits:
         message = f"One process played rank 0 of {ranks}, so values and times are not judged."

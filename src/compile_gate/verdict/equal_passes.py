@@ -1,4 +1,4 @@
-"""Figures count only if the passes that gave them did the work of the first pass."""
+"""Flags or drops the figures of passes that did other work than the first pass."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -8,13 +8,13 @@ from compile_gate.config.checks import CHECKS, TIMED
 from compile_gate.schema.measurement import GraphRuns, Measurement, Missing
 from compile_gate.text.wording import plural
 
-# Every pass gives these the same answer, or they are read from the first passes.
+# These fields are the same in every pass, or are read from the first passes.
 _INDEPENDENT_OF_LATER_PASSES = ("values", "custom", "outputs")
 _FIX = "The workload keeps state that the gate cannot restore. Put it back in `reset=`."
 
 
 def _replayed_fields(check: str) -> list[str]:
-    """The check's figures that come from the counted or the timed passes."""
+    """Return the check's measurement fields that come from the counted or the timed passes."""
     return [
         figures.field
         for figures in CHECKS[check].figures
@@ -25,12 +25,16 @@ def _replayed_fields(check: str) -> list[str]:
 
 
 def _reason(runs: GraphRuns) -> str:
+    """Return a clause that says how many compiled graphs the first pass and the later passes ran."""
     later = f"{min(runs.later):g}" + (f" to {max(runs.later):g}" if len(runs.later) > 1 else "")
     return f"the first pass ran {plural(runs.first, 'compiled graph')}, and the counted and timed passes {later}"
 
 
 def without_other_work(now: Measurement, checks: Iterable[str]) -> Measurement:
-    """The measurement without figures that unequal passes gave, and with the reason for each check that lost them."""
+    """Return the measurement, with a reason in `missing` for each check whose passes did other work than the first.
+
+    Their figures are dropped too if a later pass ran no graph, or if the later passes differ from each other.
+    """
     runs = now.graph_runs
     if runs is None or not runs.later or now.unsettled or now.fallbacks:  # those findings explain unequal passes
         return now
@@ -41,5 +45,5 @@ def without_other_work(now: Measurement, checks: Iterable[str]) -> Measurement:
     affected = {check: fields for check in checks if (fields := _replayed_fields(check))}
     missing = [Missing(check=check, reason=_reason(runs), fix=_FIX) for check in affected]
     # Passes that agree with each other, as after work that is done only once, still give figures that repeat.
-    void: dict[str, Any] = {field: None for fields in affected.values() for field in fields if idle or uneven}
-    return dataclasses.replace(now, missing=(*now.missing, *missing), **void)
+    dropped: dict[str, Any] = {field: None for fields in affected.values() for field in fields if idle or uneven}
+    return dataclasses.replace(now, missing=(*now.missing, *missing), **dropped)

@@ -1,4 +1,4 @@
-"""Where a case got slower, or gained kernels or memory: the sources whose share grew most."""
+"""Finds where a case got slower, or gained kernels or memory: the modules and lines whose share grew most."""
 
 import dataclasses
 import itertools
@@ -10,14 +10,14 @@ from compile_gate.schema.measurement import BaselineData
 from compile_gate.schema.results import Figure
 from compile_gate.schema.sources import SHARE_FIELDS, Growth, Share, ShareOf, largest
 
-STORED = 6  # sources for each figure. A baseline stays short, and any other source was smaller than these.
-_SHOWN = 3
+STORED = 6  # a baseline keeps only this many of the largest sources for each figure, to stay short
+_MAX_SHOWN = 3
 # From run to run, shares of time move by nearly this much: on a shared CPU, and on a GPU with a baseline's rounding.
 _CPU_NOISE, _GPU_NOISE = 0.04, 0.015
 
 
 def to_store(shares: Sequence[Share], *, timed: bool) -> tuple[Share, ...]:
-    """Without line numbers, and with no more digits than mean something."""
+    """Return the largest shares for a baseline, without line numbers and with times rounded to whole percents."""
 
     def stored(share: Share) -> Share:
         source = dataclasses.replace(share.source, line=None, inside=share.source.inside.rpartition(":")[0])
@@ -31,37 +31,54 @@ def _hash(code: str) -> str:
 
 
 def line_hashes(shares: Sequence[Share] | None) -> str:
-    """By these, a later run tells a new line from one whose share was too small to be stored."""
+    """Return a short hash of each line that has a share, joined by spaces.
+
+    A later run uses them to tell a new line from one whose share was too small to be stored.
+    """
     return " ".join(sorted({_hash(share.source.identity[1]) for share in shares or ()}))
 
 
 def _totals(shares: Sequence[Share], of: ShareOf) -> Counter[tuple[str, str]]:
+    """Return the sum of one figure's shares for each source."""
     totals: Counter[tuple[str, str]] = Counter()
     for share in shares:
         totals[share.source.identity] += getattr(share, SHARE_FIELDS[of])
     return totals
 
 
-def _grown(
+def _largest_rises(
     now: Sequence[Share], before: Sequence[Share], lines: str, of: ShareOf, time_noise: float
 ) -> Iterator[Growth]:
-    """`lines` holds the `line_hashes` from before, and is empty if those are not known."""
-    ours, theirs = _totals(now, of), _totals(before, of)
-    if not any(theirs.values()):
+    """Yield the few sources whose share of one figure grew most.
+
+    `lines` holds the baseline's `line_hashes`, and is empty if those are not known.
+    """
+    totals_now, totals_before = _totals(now, of), _totals(before, of)
+    if not any(totals_before.values()):
         return
-    theirs.update({key: 0 for key in ours if lines and _hash(key[1]) not in lines})
+    totals_before.update({key: 0 for key in totals_now if lines and _hash(key[1]) not in lines})
     ranked = sorted((getattr(share, SHARE_FIELDS[of]) for share in before), reverse=True)
     at_most = ranked[STORED - 1] if len(ranked) >= STORED else 0
-    rises = {key: value - theirs.get(key, at_most) for key, value in ours.items() if any(key)}
+    rises = {key: value - totals_before.get(key, at_most) for key, value in totals_now.items() if any(key)}
     least = max(max(rises.values(), default=0) / 4, time_noise if of == "time" else 0)
     sources = {share.source.identity: share.source for share in now}
-    for key in sorted((key for key, rise in rises.items() if rise > least), key=lambda key: -rises[key])[:_SHOWN]:
-        is_bound = key not in theirs and bool(at_most)
-        yield Growth(figure=of, source=sources[key], now=ours[key], before=theirs.get(key, at_most), at_most=is_bound)
+    for key in sorted((key for key, rise in rises.items() if rise > least), key=lambda key: -rises[key])[:_MAX_SHOWN]:
+        is_bound = key not in totals_before and bool(at_most)
+        yield Growth(
+            figure=of,
+            source=sources[key],
+            now=totals_now[key],
+            before=totals_before.get(key, at_most),
+            at_most=is_bound,
+        )
 
 
 def where(now: BaselineData, before: BaselineData | None, figures: Sequence[Figure]) -> tuple[Growth, ...]:
-    """Shares do not depend on the machine's speed, so time is placed also where only another figure proves the cost."""
+    """Return the sources that grew most, for each of time, kernels and memory that got worse.
+
+    Shares of time do not depend on the machine's speed. So they are also reported when the times prove nothing, and
+    only kernels, FLOPs or memory show the cost.
+    """
     if not (now.shares and before and before.shares):
         return ()
     worse = {figure.check for figure in figures if figure.status == "worse"}
@@ -69,5 +86,7 @@ def where(now: BaselineData, before: BaselineData | None, figures: Sequence[Figu
     is_slower |= any(figure.check == "latency" and figure.status == "inconclusive" for figure in figures)
     wanted: dict[ShareOf, bool] = {"time": is_slower, "kernels": "kernels" in worse, "memory": "memory" in worse}
     noise = _GPU_NOISE if now.environment.cuda else _CPU_NOISE
-    grown = (_grown(now.shares, before.shares, before.share_lines, of, noise) for of, rose in wanted.items() if rose)
+    grown = (
+        _largest_rises(now.shares, before.shares, before.share_lines, of, noise) for of, rose in wanted.items() if rose
+    )
     return tuple(itertools.chain.from_iterable(grown))

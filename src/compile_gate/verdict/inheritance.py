@@ -1,4 +1,4 @@
-"""Telling the failures that a change brings from those that its base revision already has. Pure."""
+"""Tells the failures that a change introduces from those that its base revision already has. It does no I/O."""
 
 import dataclasses
 
@@ -16,25 +16,34 @@ _BEYOND = "Against the base revision:"
 
 
 def _inheritable(findings: tuple[Finding, ...]) -> list[Finding]:
-    """Times have their own way to the base revision, which is a pair."""
-    return [each for each in findings if each.severity != "info" and each.check not in (*TIMED, "baseline")]
+    """Return the failures and warnings that the base revision could have too.
+
+    Skip those of `baseline`, and timing findings, which are checked by timing both revisions side by side.
+    """
+    return [finding for finding in findings if finding.severity != "info" and finding.check not in (*TIMED, "baseline")]
 
 
-def _failures(findings: tuple[Finding, ...]) -> list[Finding]:
-    return [each for each in _inheritable(findings) if each.severity == "fail"]
+def _inheritable_failures(findings: tuple[Finding, ...]) -> list[Finding]:
+    return [finding for finding in _inheritable(findings) if finding.severity == "fail"]
 
 
 def other_software(result: CaseResult) -> list[str]:
-    """Both revisions share this environment, so the base cannot acquit a package that is not the baseline's."""
+    """Return the software versions that changed since the baseline.
+
+    Both revisions run with today's packages. So if any changed, running the base revision cannot show whether a failure
+    was there before.
+    """
     if not result.reference or not result.measurement:
         return []
     return differences(result.reference.environment.software(), result.measurement.environment.software())
 
 
 def checks_to_try(result: CaseResult, checks: frozenset[str], *, against_stored: bool) -> frozenset[str]:
-    """What to run on the base revision in order to learn whose failures these are; perhaps nothing."""
-    may_acquit = against_stored and not other_software(result)
-    failed = {each.check for each in _failures(result.findings) if may_acquit or not each.acceptable}
+    """Return the checks to run on the base revision to learn whether it has the same failures; perhaps none."""
+    may_inherit = against_stored and not other_software(result)
+    failed = {
+        finding.check for finding in _inheritable_failures(result.findings) if may_inherit or not finding.acceptable
+    }
     compares_values = not failed.isdisjoint((*RIGHT, "outputs"))
     return checks - TIMED - (frozenset() if compares_values else RIGHT) if failed else frozenset()
 
@@ -46,25 +55,30 @@ def _covers(ours: Finding, other: Finding) -> bool:
 
 
 def _covers_in_place(ours: Finding, other: Finding) -> bool:
-    """As `_covers`, for two findings of one revision, whose lines can be compared."""
+    """Whether `ours` covers `other` and is on the same line. Both must be of one revision, since lines move."""
     return _covers(ours, other) and ours.location == other.location
 
 
 def _acceptable(findings: tuple[Finding, ...]) -> list[Finding]:
+    """Return the inheritable findings that refreshing the baseline would accept."""
     return [finding for finding in _inheritable(findings) if finding.acceptable]
 
 
-def _beyond_the_base(result: CaseResult, base: CaseResult, rules: Rules, checks: frozenset[str]) -> list[Finding]:
-    """What the change itself brings: its findings if the base revision were the baseline."""
+def _findings_against_base(result: CaseResult, base: CaseResult, rules: Rules, checks: frozenset[str]) -> list[Finding]:
+    """Return what the change itself introduces: its findings if the base revision were the baseline."""
     assert result.measurement and base.measurement
     judgement = judge_case(CheckContext(result.measurement, facts_of(base.measurement), rules, checks))
     found = _acceptable(judgement.findings)
     return [dataclasses.replace(finding, location=finding.location or result.location) for finding in found]
 
 
-def _settled(finding: Finding, of_the_base: list[Finding], beyond_the_base: list[Finding]) -> Finding:
-    """The base must fail by itself. Two steps that are each within the tolerance add up to a failure of the second."""
-    if not finding.acceptable or not any(_covers(theirs, finding) for theirs in of_the_base):
+def _mark_if_inherited(finding: Finding, of_the_base: list[Finding], beyond_the_base: list[Finding]) -> Finding:
+    """Return the finding as an inherited warning if the base revision has it too, and the change adds nothing to it.
+
+    The base revision must itself fail against the baseline. If two changes are each within the tolerance but exceed it
+    together, the second one fails.
+    """
+    if not finding.acceptable or not any(_covers(base_finding, finding) for base_finding in of_the_base):
         return finding
     own = next((added for added in beyond_the_base if _covers_in_place(added, finding)), None)
     if own is None:
@@ -75,10 +89,10 @@ def _settled(finding: Finding, of_the_base: list[Finding], beyond_the_base: list
     return dataclasses.replace(finding, details=(f"{_BEYOND} {own.message}", *finding.details))
 
 
-def _acquitted(findings: list[Finding], base: CaseResult, beyond_the_base: list[Finding]) -> list[Finding]:
-    """The findings with the inherited ones marked, and with those of the change that an inherited one had hidden."""
+def _mark_inherited(findings: list[Finding], base: CaseResult, beyond_the_base: list[Finding]) -> list[Finding]:
+    """Return the findings with the inherited ones marked, plus those of the change that an inherited one had hidden."""
     of_the_base = _acceptable(base.findings)
-    findings = [_settled(finding, of_the_base, beyond_the_base) for finding in findings]
+    findings = [_mark_if_inherited(finding, of_the_base, beyond_the_base) for finding in findings]
     inherited_checks = {finding.check for finding in findings if finding.inherited and not finding.gain}
     own = [finding for finding in findings if not finding.inherited]
     for added in beyond_the_base:
@@ -89,7 +103,7 @@ def _acquitted(findings: list[Finding], base: CaseResult, beyond_the_base: list[
 
 
 def _wrong_values(case: CaseResult, check: str) -> dict[object, float]:
-    """Each value that a check found wrong, with the RMS of its error, or 0 where it has none."""
+    """Return each value that a check found wrong, with the RMS of its error, or 0 where it has none."""
     errors: dict[object, float] = {}
     for rank, measured in enumerate(by_rank(case.measurement) if case.measurement else ()):
         for mismatch in measured.mismatches:
@@ -101,30 +115,42 @@ def _wrong_values(case: CaseResult, check: str) -> dict[object, float]:
     return errors
 
 
-def _is_there_too(finding: Finding, result: CaseResult, base: CaseResult) -> bool:
-    """Whether the base has the same fault; or each of the wrong values, with an error of about the same size."""
-    ours, theirs = _wrong_values(result, finding.check), _wrong_values(base, finding.check)
-    if ours and finding.check in RIGHT:
+def _base_has_same_fault(finding: Finding, result: CaseResult, base: CaseResult) -> bool:
+    """Whether the base revision has the same failure.
+
+    Where values are wrong, each must be wrong in the base revision too, and its error must not have grown much.
+    """
+    errors, base_errors = _wrong_values(result, finding.check), _wrong_values(base, finding.check)
+    if errors and finding.check in RIGHT:
         most = waivers.SAME_WRONG_VALUE.bound
-        return all(value in theirs and error <= most * theirs[value] for value, error in ours.items())
-    alike = {(other.check, other.message, other.code) for other in _failures(base.findings)}
+        return all(value in base_errors and error <= most * base_errors[value] for value, error in errors.items())
+    alike = {(other.check, other.message, other.code) for other in _inheritable_failures(base.findings)}
     return (finding.check, finding.message, finding.code) in alike
 
 
 def with_inheritance(
     result: CaseResult, base: CaseResult, rules: Rules, checks: frozenset[str], *, may_acquit: bool
 ) -> CaseResult:
-    """`base` is the base revision's result for `checks`, against the same baseline."""
+    """Return the result with the findings marked that the base revision has too, and with its verdict updated.
+
+    `base` is the base revision's result for `checks`, against the same baseline. Only with `may_acquit` can an
+    inherited failure become a warning.
+    """
     findings = list(result.findings)
     for index, finding in enumerate(findings):
-        if _failures((finding,)) and not finding.acceptable and _is_there_too(finding, result, base):
+        if _inheritable_failures((finding,)) and not finding.acceptable and _base_has_same_fault(finding, result, base):
             findings[index] = dataclasses.replace(finding, details=(_THERE_TOO, *finding.details))
     if may_acquit and not other_software(result) and result.measurement and base.measurement:
-        findings = _acquitted(findings, base, _beyond_the_base(result, base, rules, checks))
-    # A failure whose cause turned out to be inherited is the change's own, and must be seen.
-    causes = {None, *(each.check for each in findings if each.severity == "fail" and each.caused_by is None)}
+        findings = _mark_inherited(findings, base, _findings_against_base(result, base, rules, checks))
+    # If a failure was grouped under a cause that turned out to be inherited, ungroup it so that it is still shown.
+    causes = {
+        None,
+        *(finding.check for finding in findings if finding.severity == "fail" and finding.caused_by is None),
+    }
     findings = [
-        dataclasses.replace(each, caused_by=None) if each.severity == "fail" and each.caused_by not in causes else each
-        for each in findings
+        dataclasses.replace(finding, caused_by=None)
+        if finding.severity == "fail" and finding.caused_by not in causes
+        else finding
+        for finding in findings
     ]
     return dataclasses.replace(result, findings=tuple(findings), verdict=verdict_of(findings, result.errors))

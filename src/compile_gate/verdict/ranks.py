@@ -1,4 +1,4 @@
-"""Each rank is judged by itself. This divides the evidence, and joins what comes of it."""
+"""Splits a case by rank so that each rank is checked by itself, and merges the results."""
 
 import dataclasses
 import re
@@ -11,14 +11,17 @@ from compile_gate.schema.measurement import by_rank
 from compile_gate.schema.results import CheckStatus, Failure, Figure, Finding
 from compile_gate.text.wording import capital, name_ranks
 
-_OF_THE_WHOLE_CASE = frozenset({*TIMED, "baseline"})
+_CASE_WIDE_CHECKS = frozenset({*TIMED, "baseline"})
 _SEVERITIES = ("fail", "warn", "info")
 _STATUSES = ("better", "new", "unchanged", "inconclusive", "worse")
-_NUMBER = re.compile(r"(`[^`]*`)|[-+]?\d[\d.,]*(?:e[-+]?\d+)?")  # but those in names
+_NUMBER = re.compile(r"(`[^`]*`)|[-+]?\d[\d.,]*(?:e[-+]?\d+)?")  # group 1 keeps quoted names, with their digits
 
 
 def evidence_by_rank(context: CheckContext) -> Iterator[CheckContext]:
-    """Every rank gets the case's times, which may pay for its other costs. One that is new is held to rank 0."""
+    """Yield a context for each rank. A rank that the baseline lacks is compared with the baseline's rank 0.
+
+    Every rank gets the times of the whole case, since a faster call may offset a rise in its other costs.
+    """
     earlier = by_rank(context.before) if context.before else []
     for rank, now in enumerate(by_rank(context.now)):
         before = None
@@ -30,24 +33,33 @@ def evidence_by_rank(context: CheckContext) -> Iterator[CheckContext]:
 
 
 def merged_findings(by_ranks: Sequence[Sequence[Finding]]) -> tuple[Finding, ...]:
-    """Findings that differ only in their numbers stand once, in the words of the first rank that has them."""
+    """Return the findings of all ranks. Those that differ only in numbers are merged, in the first rank's words."""
     alike: dict[object, dict[int, Finding]] = defaultdict(dict)
     for rank, findings in enumerate(by_ranks):
-        for each in findings:
-            if rank == 0 or each.check not in _OF_THE_WHOLE_CASE:
-                key = (each.check, each.severity, each.location, each.caused_by, _NUMBER.sub(r"\1", each.message))
-                alike[each if rank in alike.get(key, ()) else key].setdefault(rank, each)
+        for finding in findings:
+            if rank == 0 or finding.check not in _CASE_WIDE_CHECKS:
+                key = (
+                    finding.check,
+                    finding.severity,
+                    finding.location,
+                    finding.caused_by,
+                    _NUMBER.sub(r"\1", finding.message),
+                )
+                alike[finding if rank in alike.get(key, ()) else key].setdefault(rank, finding)
     merged = []
     for found in alike.values():
         first = next(iter(found.values()))
-        if first.check not in _OF_THE_WHOLE_CASE and not first.ranks:
+        if first.check not in _CASE_WIDE_CHECKS and not first.ranks:
             message = f"{capital(name_ranks(list(found), len(by_ranks)))}: {first.message}"
             first = dataclasses.replace(first, message=message, ranks=tuple(found))
         merged.append(first)
-    return tuple(sorted(merged, key=lambda each: (each.caused_by is not None, _SEVERITIES.index(each.severity))))
+    return tuple(
+        sorted(merged, key=lambda finding: (finding.caused_by is not None, _SEVERITIES.index(finding.severity)))
+    )
 
 
 def merged_errors(by_ranks: Sequence[Sequence[Failure]]) -> tuple[Failure, ...]:
+    """Return each distinct error once, prefixed with the ranks that had it."""
     alike: dict[Failure, list[int]] = defaultdict(list)
     for rank, errors in enumerate(by_ranks):
         for error in errors:
@@ -59,22 +71,34 @@ def merged_errors(by_ranks: Sequence[Sequence[Failure]]) -> tuple[Failure, ...]:
 
 
 def worst_figures(by_ranks: Sequence[Sequence[Figure]]) -> tuple[Figure, ...]:
+    """Return each figure from the rank with the worst status, and among those with the largest value."""
     rows: dict[tuple[str, str], list[Figure]] = defaultdict(list)
     for figure in (figure for figures in by_ranks for figure in figures):
         rows[figure.check, figure.name].append(figure)
-    return tuple(max(row, key=lambda each: (_STATUSES.index(each.status), each.now)) for row in rows.values())
+    return tuple(max(row, key=lambda figure: (_STATUSES.index(figure.status), figure.now)) for row in rows.values())
 
 
 def weakest_accounts(by_ranks: Sequence[Sequence[CheckStatus]]) -> tuple[CheckStatus, ...]:
-    """A check counts as not measured if it was not on any one rank, and else as judged if it was on any."""
+    """Return one status for each check: `not_measured` if any rank has that, or else `judged` if any rank has that."""
     return tuple(
-        max(row, key=lambda each: (each.status == "not_measured", each.status == "judged", bool(each.reason)))
+        max(
+            row,
+            key=lambda rank_status: (
+                rank_status.status == "not_measured",
+                rank_status.status == "judged",
+                bool(rank_status.reason),
+            ),
+        )
         for row in zip(*by_ranks, strict=True)
     )
 
 
 def worst_headlines(headlines: Sequence[Headline]) -> list[Headline]:
+    """Return the worst headline of each name."""
     rows: dict[str, list[Headline]] = defaultdict(list)
     for headline in headlines:
         rows[headline.name].append(headline)
-    return [max(row, key=lambda each: -each.value if each.higher_is_better else each.value) for row in rows.values()]
+    return [
+        max(row, key=lambda headline: -headline.value if headline.higher_is_better else headline.value)
+        for row in rows.values()
+    ]

@@ -1,4 +1,4 @@
-"""What a change does to the gate itself: the baselines and rules that are more lenient than at its base."""
+"""Finds where a change loosens the gate itself: baselines and rules that are more lenient than at its base."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -19,16 +19,18 @@ _NONFINITE = (False, None, True)  # from strict to lenient, like the levels
 
 
 def _spread(baseline: Baseline) -> float:
+    """Return the spread of a baseline's wall times between processes."""
     times = baseline.timing.subject.typical_us if baseline.timing else (1.0,)
     return statistics.against_value(times, 1.0, noise_of(baseline)).spread
 
 
 def baselines(old: Baseline, new: Baseline | None) -> Iterator[Loosened]:
+    """Yield each way in which the new baseline is more lenient than the old. `new` is None if it was deleted."""
     subject = f"{old.id} on {old.runner}"
     if new is None:
         yield Loosened(subject=subject, what="baseline", old="present", new="deleted")
         return
-    now = {each.name: each for each in headlines(new)}
+    now = {headline.name: headline for headline in headlines(new)}
     for was in headlines(old):
         figure, before = now.get(was.name), show(was.value, was.unit)
         if figure and figure.higher_is_better != was.higher_is_better:
@@ -38,15 +40,15 @@ def baselines(old: Baseline, new: Baseline | None) -> Iterator[Loosened]:
             after = show(figure.value, was.unit) if figure else "deleted"
             if after != before:
                 yield Loosened(subject=subject, what=was.name, old=before, new=after)
-    for what, ours, theirs in (
+    for what, new_events, old_events in (
         ("known graph break", new.graph_breaks, old.graph_breaks),
         ("known recompile", new.recompiles, old.recompiles),
         ("known CUDA graph gap", new.cudagraphs and new.cudagraphs.events, old.cudagraphs and old.cudagraphs.events),
     ):
-        for event in unmatched(ours or (), theirs or ())[0]:
+        for event in unmatched(new_events or (), old_events or ())[0]:
             yield Loosened(subject=subject, what=what, old="none", new=f"{event.kind} {event.operation}".strip())
     if len(new.other_ranks) < len(old.other_ranks):
-        ranks = [str(1 + len(each.other_ranks)) for each in (old, new)]
+        ranks = [str(1 + len(baseline.other_ranks)) for baseline in (old, new)]
         yield Loosened(subject=subject, what="ranks", old=ranks[0], new=ranks[1])
     if old.outputs and old.outputs != new.outputs:
         yield Loosened(subject=subject, what="outputs", old="recorded", new="changed" if new.outputs else "deleted")
@@ -60,6 +62,7 @@ def baselines(old: Baseline, new: Baseline | None) -> Iterator[Loosened]:
 
 
 def _looser(key: str, old: Any, new: Any) -> bool:
+    """Whether the new value of the rule setting `key` is more lenient than the old."""
     words = key.split(".")
     if old in _LEVELS and new in _LEVELS:
         return _LEVELS.index(new) > _LEVELS.index(old)
@@ -72,13 +75,15 @@ def _looser(key: str, old: Any, new: Any) -> bool:
         or key == "outputs.tolerance"
         or (words[-1] in ("tolerance", "floor") and "metrics" in words)
     ):
-        return new is not None and (old is None or new > old)  # what it replaces depends on the case
+        # The default depends on the case, so any value that replaces it may be looser.
+        return new is not None and (old is None or new > old)
     if old is None or new is None:
         return new is None
     return bool(new < old if words[-1] == "min" else new > old)
 
 
-def _rule_changes(old: Rules, new: Rules) -> Iterator[tuple[str, str, str]]:
+def _loosened_settings(old: Rules, new: Rules) -> Iterator[tuple[str, str, str]]:
+    """Yield the key, the old text and the new text of each setting that became more lenient."""
     for check in CHECKS if old != new else ():
         before, now = flatten(old.of(check), check), flatten(new.of(check), check)
         for key in sorted(before.keys() | now.keys()):
@@ -88,12 +93,16 @@ def _rule_changes(old: Rules, new: Rules) -> Iterator[tuple[str, str, str]]:
 
 
 def rules(old: Config, new: Config, ids_by_runner: Mapping[str, Sequence[str]]) -> Iterator[Loosened]:
-    """By their effect on each case, so that reordered or re-aimed overrides are seen too."""
+    """Yield each rule that became more lenient, and any change to the config's `paths` or `baselines`.
+
+    Rules are compared by their effect on each case, so that overrides that were reordered or now match other cases are
+    seen too.
+    """
     cases: dict[tuple[str, str, str], set[str]] = {}
     for runner, ids in ids_by_runner.items():
         before, now = old.rules_for(ids, runner), new.rules_for(ids, runner)
         for case_id in ids:
-            for change in _rule_changes(before[case_id], now[case_id]):
+            for change in _loosened_settings(before[case_id], now[case_id]):
                 cases.setdefault(change, set()).add(case_id)
     for (key, was, value), ids_hit in cases.items():
         first, *rest = sorted(ids_hit)

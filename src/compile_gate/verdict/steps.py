@@ -1,4 +1,4 @@
-"""Running every check on one case."""
+"""Runs every check on one case, and joins their outcomes."""
 
 import importlib
 from collections.abc import Iterator
@@ -14,13 +14,13 @@ from compile_gate.verdict import causes, chance_gains, check_statuses, ranks, tr
 
 
 class Judge(Protocol):
-    """What each module in `checks/` holds."""
+    """The interface of each check's module in `checks/`."""
 
     def judge(self, context: CheckContext, check: str) -> Outcomes:
-        """Findings and figures, and what they rest on: `LookedAt`, `NotApplicable` or a `NotMeasured`."""
+        """Yield findings and figures, and what was examined: a `LookedAt`, `NotApplicable` or `NotMeasured`."""
 
     def headlines(self, facts: BaselineData) -> Iterator[Headline]:
-        """The check's gated figures in a baseline."""
+        """Yield the check's gated figures in a baseline."""
 
 
 JUDGES = {
@@ -29,6 +29,8 @@ JUDGES = {
 
 
 class Judgement(Record):
+    """The outcome of all checks on one case. `accounts` has each check's status, and `more` asks for more timing."""
+
     findings: tuple[Finding, ...]
     figures: tuple[Figure, ...]
     errors: tuple[Failure, ...]
@@ -36,23 +38,24 @@ class Judgement(Record):
     more: MoreProcesses | None
 
 
-def _judge_rank(context: CheckContext) -> Judgement:
+def _check_rank(context: CheckContext) -> Judgement:
+    """Run every check on one rank, then apply trade-offs and group the findings by cause."""
     outcomes: list[Outcome | Failure] = [
         *check_statuses.no_longer_judged(context),
         *check_statuses.limits_of_the_group(context),
     ]
-    ended: list[CheckStatus] = []
-    gaps: dict[str, list[NotMeasured]] = {}
+    statuses: list[CheckStatus] = []
+    unmeasured: dict[str, list[NotMeasured]] = {}
     for check in CHECKS:
-        if account := check_statuses.unjudged(check, context):
-            ended.append(account)
+        if status := check_statuses.unjudged(check, context):
+            statuses.append(status)
             continue
         found = list(JUDGES[check].judge(context, check))
-        gaps[check] = check_statuses.gaps_of(check, context, found)
-        ended.append(check_statuses.account_of(check, context, found, gaps[check]))
+        unmeasured[check] = check_statuses.gaps_of(check, context, found)
+        statuses.append(check_statuses.account_of(check, context, found, unmeasured[check]))
         outcomes += found
-    outcomes += check_statuses.reports_of(gaps, ended, context)
-    # Luck is taken out first, so that it pays for nothing.
+    outcomes += check_statuses.reports_of(unmeasured, statuses, context)
+    # Discount chance gains first, so that they cannot offset a rise in another figure.
     outcomes = [
         chance_gains.discounted(outcome, context) if isinstance(outcome, Figure) else outcome for outcome in outcomes
     ]
@@ -63,27 +66,28 @@ def _judge_rank(context: CheckContext) -> Judgement:
         findings=tuple(causes.with_causes(findings, context.now, lost_a_graph(context))),
         figures=tuple(outcome for outcome in outcomes if isinstance(outcome, Figure)),
         errors=tuple(outcome for outcome in outcomes if isinstance(outcome, Failure)),
-        accounts=tuple(ended),
+        accounts=tuple(statuses),
         more=max(requests, key=lambda more: (more.paired, more.processes), default=None),
     )
 
 
 def judge_case(context: CheckContext) -> Judgement:
+    """Run every check on each rank of a case, and return the merged outcome."""
     if not context.now.other_ranks:
-        return _judge_rank(context)
-    judged = [_judge_rank(each) for each in ranks.evidence_by_rank(context)]
+        return _check_rank(context)
+    judgements = [_check_rank(rank_context) for rank_context in ranks.evidence_by_rank(context)]
     return Judgement(
-        findings=ranks.merged_findings([each.findings for each in judged]),
-        figures=ranks.worst_figures([each.figures for each in judged]),
-        errors=ranks.merged_errors([each.errors for each in judged]),
-        accounts=ranks.weakest_accounts([each.accounts for each in judged]),
-        more=judged[0].more,
+        findings=ranks.merged_findings([judgement.findings for judgement in judgements]),
+        figures=ranks.worst_figures([judgement.figures for judgement in judgements]),
+        errors=ranks.merged_errors([judgement.errors for judgement in judgements]),
+        accounts=ranks.weakest_accounts([judgement.accounts for judgement in judgements]),
+        more=judgements[0].more,
     )
 
 
 def headlines(facts: BaselineData) -> list[Headline]:
-    """A baseline's gated figures, each from the rank on which it is worst."""
-    judges = dict.fromkeys(JUDGES.values())
+    """Return a baseline's gated figures, each from the rank on which it is worst."""
+    modules = dict.fromkeys(JUDGES.values())
     return ranks.worst_headlines(
-        [each for rank in by_rank(facts) for judge in judges for each in judge.headlines(rank)]
+        [headline for rank in by_rank(facts) for module in modules for headline in module.headlines(rank)]
     )

@@ -1,4 +1,7 @@
-"""Some counts, and device time, stand in for wall time. A change that pays for a rise in them only warns."""
+"""Turns a rise in a proxy for wall time into a warning, if the same change gains enough elsewhere.
+
+The proxies are device time and some counts, such as kernels. The gains are less wall time, memory or FLOPs.
+"""
 
 import dataclasses
 import math
@@ -13,31 +16,34 @@ from compile_gate.text.quantities import show
 from compile_gate.text.wording import listed
 
 
-def _hides_work(context: CheckContext) -> bool:
-    """FLOPs also fall when a product moves into an operator that has no formula."""
+def _has_new_uncounted_ops(context: CheckContext) -> bool:
+    """Whether an operator without a FLOP formula is new. FLOPs also fall when a matrix product moves into one."""
     now, before = context.now.flops, context.before.flops if context.before else None
     return bool(now and before and set(now.uncounted) - set(before.uncounted))
 
 
 def _gains(outcomes: Sequence[Outcome | Failure], context: CheckContext) -> list[Figure]:
-    """What the change bought. Nothing counts if it may be slower, or if it broke or lost some compilation."""
-    figures = [each for each in outcomes if isinstance(each, Figure)]
-    failed = {each.check for each in outcomes if isinstance(each, Finding) and each.severity == "fail"}
+    """Return the improved figures that can offset a rise.
+
+    There are none if the call may be slower, or if a check of correctness or of compilation failed.
+    """
+    figures = [outcome for outcome in outcomes if isinstance(outcome, Figure)]
+    failed = {outcome.check for outcome in outcomes if isinstance(outcome, Finding) and outcome.severity == "fail"}
     if any(CHECKS[check].group in (Group.RIGHT, Group.COMPILED) for check in failed):
         return []
     times = {figure.name: figure.status for figure in figures if figure.check == "latency"}
-    if times.get(WALL_TIME) == "better":  # only that pays for more device time, as it does for a CUDA graph's copies
+    if times.get(WALL_TIME) == "better":  # only this offsets more device time, such as a CUDA graph's copies
         times.pop(DEVICE_TIME, None)
     if "worse" in times.values() or "inconclusive" in (times.get(WALL_TIME), times.get(DEVICE_TIME)):
         return []
-    paying = {"memory"} if _hides_work(context) else {"memory", "flops"}
+    offsetting = {"memory"} if _has_new_uncounted_ops(context) else {"memory", "flops"}
     better = (figure for figure in figures if figure.status == "better")
     # A stage that got faster proves nothing of the whole call.
-    return [figure for figure in better if figure.check in paying or figure.check == figure.name == "latency"]
+    return [figure for figure in better if figure.check in offsetting or figure.check == figure.name == "latency"]
 
 
-def _pays_for(gain: Figure) -> float:
-    """The largest factor by which a stand-in may rise in return for this gain."""
+def _allowed_rise(gain: Figure) -> float:
+    """Return the largest factor by which a proxy may rise in return for this gain."""
     assert gain.baseline is not None
     if gain.check == "latency":
         return waivers.FASTER_CALL.bound
@@ -46,7 +52,8 @@ def _pays_for(gain: Figure) -> float:
     return min(fell_by, waiver.bound)
 
 
-def _falls(gains: Sequence[Figure]) -> str:
+def _describe_gains(gains: Sequence[Figure]) -> str:
+    """Return a clause that lists how far each figure fell."""
     falls = []
     for gain in gains:
         assert gain.baseline is not None
@@ -54,20 +61,21 @@ def _falls(gains: Sequence[Figure]) -> str:
     return listed(falls)
 
 
-def _settled(stand_in: StandIn, gains: Sequence[Figure]) -> Finding:
+def _weigh_against_gains(stand_in: StandIn, gains: Sequence[Figure]) -> Finding:
+    """Return the finding for a rise: a warning if a gain offsets it, and otherwise at its own severity."""
     rise = stand_in.rise
     if not gains:
         return rise
-    most = max(map(_pays_for, gains))
+    most = max(map(_allowed_rise, gains))
     if stand_in.factor <= most:
-        details = (f"The change pays for that: {_falls(gains)}.", *rise.details)
+        details = (f"The change pays for that: {_describe_gains(gains)}.", *rise.details)
         return dataclasses.replace(rise, severity="warn", details=details, fix="")
-    shortfall = f"The change pays for no more than {show(most, 'x')} as much: {_falls(gains)}."
+    shortfall = f"The change pays for no more than {show(most, 'x')} as much: {_describe_gains(gains)}."
     return dataclasses.replace(rise, details=(*rise.details, shortfall))
 
 
 def settled(outcomes: Sequence[Outcome | Failure], context: CheckContext) -> Iterator[Outcome | Failure]:
-    """The outcomes, with each `StandIn` turned into its finding: a warning that shows the trade, if there is one."""
+    """Yield the outcomes, with each `StandIn` turned into its finding, which only warns if a gain offsets it."""
     gains = _gains(outcomes, context)
     for outcome in outcomes:
-        yield _settled(outcome, gains) if isinstance(outcome, StandIn) else outcome
+        yield _weigh_against_gains(outcome, gains) if isinstance(outcome, StandIn) else outcome

@@ -1,4 +1,4 @@
-"""A rule that names a metric or a stage must find it in one of its cases. If not, it gates nothing, in silence."""
+"""Finds rules that name a metric or a stage that none of their cases has, and so would silently gate nothing."""
 
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
@@ -11,14 +11,17 @@ from compile_gate.text.wording import suggest
 
 @dataclass(frozen=True)
 class Declared:
-    """The names that one case has, by the check whose rule can refer to them."""
+    """The metric and stage names of one case, each under the check whose rule can refer to them."""
 
     custom: frozenset[str]
     latency: frozenset[str]
 
     @classmethod
     def of(cls, about: About | None, baseline: BaselineData | None) -> "Declared | None":
-        """From this run and from the baseline, where a name that has just vanished is its own finding."""
+        """Return the names from this run and from the baseline, or None if they are not known.
+
+        The baseline's names count too, since a name that has just vanished gets a finding of its own.
+        """
         if about is None and (baseline is None or baseline.custom is None or baseline.timing is None):
             return None
         metrics, stages = (set(about.metrics), set(about.stages)) if about else (set(), set())
@@ -28,7 +31,8 @@ class Declared:
         return cls(frozenset(metrics), frozenset(stages))
 
 
-def _unbound(place: str, rules: Rules, cases: list[Declared | None], checks: Set[str]) -> Iterator[str]:
+def _unknown_names(place: str, rules: Rules, cases: list[Declared | None], checks: Set[str]) -> Iterator[str]:
+    """Yield a message for each metric or stage in `rules` that none of `cases` has. `place` is the config's table."""
     if not cases or None in cases:  # a case that was not measured here may have the name
         return
     for check, key, noun, names in (
@@ -45,8 +49,11 @@ def _unbound(place: str, rules: Rules, cases: list[Declared | None], checks: Set
 def unbound_rules(
     config: Config, runner: str, declared: Mapping[str, Declared | None], checks: Set[str]
 ) -> Iterator[str]:
-    """A message for each such rule. `declared` has an entry for every case of the project."""
-    yield from _unbound("rules", config.rules, list(declared.values()), checks)
+    """Yield a message for each rule that names an unknown metric or stage.
+
+    `declared` has an entry for every case of the project.
+    """
+    yield from _unknown_names("rules", config.rules, list(declared.values()), checks)
     for number, override in enumerate(config.overrides):
         cases = [declared[case_id] for case_id in override.cases_among(list(declared), runner)]
-        yield from _unbound(f"overrides[{number}]", override, cases, checks)
+        yield from _unknown_names(f"overrides[{number}]", override, cases, checks)

@@ -1,1 +1,1 @@
-"""Holds what several checks use: their context, the ways to compare, and the table of waivers."""
+"""The code that several checks share: their context, ways to compare figures, and the table of waivers."""

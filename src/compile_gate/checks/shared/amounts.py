@@ -1,4 +1,4 @@
-"""Judging a figure that repeats exactly: against the baseline within tolerance and floor, and against a budget."""
+"""Compares a figure that repeats exactly with its baseline, within a tolerance and a floor, and with its budgets."""
 
 import math
 from collections.abc import Mapping
@@ -15,6 +15,12 @@ _DIFF_ROWS = 6
 
 @dataclass(frozen=True)
 class Amount:
+    """One measured number, with its baseline value and its limits.
+
+    A change counts if it exceeds both the relative `tolerance` and the absolute `floor`. `most` and `least` are
+    budgets. With `stands_in_for_time`, a rise is yielded as a `StandIn`, which a gain elsewhere can make a warning.
+    """
+
     check: str
     name: str
     now: float
@@ -29,6 +35,7 @@ class Amount:
 
     @property
     def status(self) -> Status:
+        """Return how the number compares with the baseline's, ignoring budgets."""
         if self.before is None:
             return "new"
         rise = self.now - self.before
@@ -38,7 +45,7 @@ class Amount:
 
     @property
     def factor(self) -> float:
-        """How many times worse the figure is than the baseline's, or than the floor if that is more.
+        """Return how many times worse the number is than the baseline's, dividing by no less than the floor.
 
         A rise within the floor is harmless, so a count that starts far below it must not look multiplied.
         """
@@ -49,6 +56,7 @@ class Amount:
         return worse / better if better else math.inf
 
     def moved(self) -> str:
+        """Return a sentence that says how the number changed since the baseline."""
         assert self.before is not None
         change = f" ({show_change((self.now - self.before) / abs(self.before))})" if self.before else ""
         verb = "rose" if self.now > self.before else "fell"
@@ -57,7 +65,10 @@ class Amount:
         )
 
     def judge(self, context: CheckContext, *, excused: bool = False, **fields: Any) -> Outcomes:
-        """The figure's row, and findings. `fields` go into the finding about a change for the worse."""
+        """Yield a finding for a regression and for each missed budget, and then the figure's row.
+
+        `fields` go into the finding about the regression. With `excused`, a regression passes, but budgets still apply.
+        """
         status: Status = "unchanged" if excused and self.status == "worse" else self.status
         if status == "worse":
             rise = context.finding(self.check, self.moved(), subject=self.name, acceptable=True, **fields)
@@ -90,12 +101,13 @@ def over_budget(
     word: str = "over",
     **fields: Any,
 ) -> Finding:
+    """Return the finding for a number that misses its budget. Pass "under" as `word` for a minimum."""
     message = f"{capital(name)}: {show(now, unit)} is {word} the budget of {show(budget, unit)}."
     return context.finding(check, message, **fields)
 
 
 def diff(before: Mapping[str, float], now: Mapping[str, float], unit: str = "") -> tuple[str, ...]:
-    """The names whose amounts moved most."""
+    """Return a "name: before → now" line for each of the names whose amounts changed most."""
 
     def shown(value: float) -> str:
         return show(value, unit) if unit else f"{value:g}"

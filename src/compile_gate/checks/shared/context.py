@@ -1,4 +1,4 @@
-"""What a check is given, and what it may yield."""
+"""Defines what a check is given, and what it may yield."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,37 +11,37 @@ from compile_gate.schema.results import Figure, Finding
 
 
 class MoreProcesses(Record):
-    """A request for times from this many fresh processes in all; if `paired`, each beside the base revision."""
+    """A request to time this many fresh processes in all. If `paired`, each is timed beside the base revision."""
 
     processes: int
     paired: bool = False
 
 
 class LookedAt(Record):
-    """The check examined this many of something. Without that, or with a count of zero, it cannot pass."""
+    """A record of how many items a check examined. A check cannot pass without one whose count is above zero."""
 
     count: float
     unit: str
 
 
 class NotApplicable(Record):
-    """The case has nothing of the kind that the check judges."""
+    """A record that the case has nothing for this check to examine."""
 
     reason: str
 
 
 class NotMeasured(Record):
-    """Something that the check should have examined, and could not. `reason` is a clause."""
+    """A record of something that a check should have examined, and could not. `reason` is a clause."""
 
     reason: str
     fix: str = ""
 
 
 class StandIn(Record):
-    """A rise in a figure that only stands in for time. How severe it is depends on what the other checks find."""
+    """A rise in a proxy for wall time, such as the kernel count. Its severity depends on what the other checks find."""
 
     rise: Finding
-    factor: float  # the figure over the baseline's
+    factor: float  # the figure divided by the baseline's
 
 
 Pairing = Literal["against", "base"] | None
@@ -60,34 +60,36 @@ class Headline(Record):
 
 @dataclass(frozen=True)
 class CheckContext:
-    """All that the checks of one case are judged on."""
+    """The input of every check of one case: the measurement, the baseline, the rules and the state of the run."""
 
     now: Measurement
     before: BaselineData | None
     rules: Rules
-    checks: frozenset[str]  # those that neither a flag nor a rule leaves out
-    cases: int = 1  # the size of the whole run, over which false alarms are controlled
+    checks: frozenset[str]  # the checks that neither a flag nor a rule leaves out
+    cases: int = 1  # the number of cases in the run, which share one allowance of false alarms
     pairing: Pairing = None  # "against": `before` is a revision timed alongside; "base": one can be, on request
     final: bool = True  # no more processes can be timed
     refreshing: bool = False  # the measurement is about to become the baseline
 
     @property
     def of_a_command(self) -> bool:
+        """Whether the case is a script that runs as a command, and not a declared workload."""
         return "command" in self.now.definition
 
     @property
     def calls(self) -> LookedAt:
+        """Return the `LookedAt` for a check that examined all of the case's calls, or a script's runs."""
         return LookedAt(count=self.now.calls, unit="run" if self.of_a_command else "call")
 
     def finding(self, check: str, message: str, at: Event | None = None, **fields: Any) -> Finding:
-        """A finding at the rule's severity, or at a milder one given in `fields`."""
+        """Return a finding located at the event `at`. It has the rule's severity, unless `fields` gives another."""
         severity = fields.pop("severity", self.rules.of(check).severity)
         location = fields.pop("location", at.location if at else None)
         code = at.code if at else ""
         return Finding(check=check, severity=severity, message=message, location=location, code=code, **fields)
 
     def unrecorded(self, check: str, section: object) -> Iterator[Finding]:
-        """Warn if there is no figure to compare with, unless the `baseline` check says so for the whole case."""
+        """Warn if the baseline lacks `section`, unless the `baseline` check already reports a missing baseline."""
         baseline_unchecked = "baseline" not in self.checks and not self.refreshing
         baseline_unchecked &= self.rules.baseline.severity != "off"
         if section is None and (self.before is not None or baseline_unchecked):
@@ -97,11 +99,15 @@ class CheckContext:
             yield self.finding(check, message, severity="warn", acceptable=True)
 
     def newer_than_the_baseline(self, figure: object) -> Iterator[Finding]:
-        """For a figure that earlier releases did not record. Their baselines stay valid, so this is only a note."""
+        """Yield a note if the baseline lacks a figure that earlier releases of the gate did not record.
+
+        Their baselines stay valid, so this is not a warning.
+        """
         if figure is None and self.before is not None and not self.refreshing:
             message = "The baseline lacks some newer figures, which were not compared. A `refresh` would record them."
             yield Finding(check="baseline", severity="info", message=message)
 
     @property
     def torch_changed(self) -> bool:
+        """Whether the baseline was recorded with another version of torch."""
         return self.before is not None and self.before.environment.torch != self.now.environment.torch

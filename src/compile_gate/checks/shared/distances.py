@@ -1,7 +1,7 @@
-"""Bounds what rounding may excuse: the distance of the compiled values from eager's.
+"""Limits how far compiled values may lie from eager's, even when the difference passes as rounding.
 
-A compiled value can be nearer to float64 than eager's and still be another result than the one that the model was
-trained and tested with. So a distance that is far beyond the dtype's rounding warns, and fails when it is new.
+A compiled value can be nearer to float64 than eager's, and still differ from the result that the model was trained and
+tested with. So a distance that is far beyond the dtype's rounding warns, and fails when it is new.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -17,8 +17,9 @@ from compile_gate.text.wording import listed, quote
 CHECKS = ("numerics", "gradients", "state")
 Distances = dict[str, tuple[EagerDistance, ...]]
 
-_NEW_FACTOR = waivers.KNOWN_DISTANCE.bound
-# Near ties decide some indices in any model, and an index that differs is simply another one.
+_ALLOWED_GROWTH = waivers.KNOWN_DISTANCE.bound
+# Integers are far if over this share of them differ. Near ties flip some indices in any model, and the size of the
+# difference between two indices means nothing.
 _FAR_SHARE_OF_INTEGERS = 0.25
 _MOST_STORED, _MOST_NAMED = 20, 4
 _FIXES = {
@@ -31,22 +32,25 @@ _FIXES = {
 
 
 def _only_eager_is_off(elements: WrongElements, comparison: Comparison) -> bool:
-    """Whether the compiled value agrees with the reference, and eager's half precision took its value elsewhere."""
+    """Whether the compiled value agrees with the reference, and only eager's low precision causes the difference."""
     if elements.is_eagers_bias:
         return True
-    found = rounding.deciding_reference(elements, comparison)
-    if found is None or rtol_of(comparison.coarsest_dtype) <= rtol_of("float32") or not rtol_of(elements.dtype):
+    reference = rounding.deciding_reference(elements, comparison)
+    if reference is None or rtol_of(comparison.coarsest_dtype) <= rtol_of("float32") or not rtol_of(elements.dtype):
         return False
-    agrees = found.compiled.rms <= rounding.far_share(elements.dtype, comparison) * found.reference_rms
-    return agrees and 3 * found.compiled.rms < found.eager.rms
+    agrees = reference.compiled.rms <= rounding.far_share(elements.dtype, comparison) * reference.reference_rms
+    return agrees and 3 * reference.compiled.rms < reference.eager.rms
 
 
 def _is_meaningful(difference: Difference, comparison: Comparison) -> bool:
-    """Whether the distance of this value says anything. Training turns noise in gradients into whole steps."""
+    """Whether this value's distance from eager is worth tracking.
+
+    Gradients and trained values are mostly left out, since training turns noise in gradients into whole steps.
+    """
     elements = difference.elements
     assert elements
     if not elements.is_eagers_bias and not rounding.is_cleared_by_reference(elements, comparison):
-        return True  # only its ill-conditioning lets it pass
+        return True  # the value passed only because it is ill-conditioned
     if difference.place.check == "gradients":
         return False
     is_trained = elements.after_training or elements.of_an_optimizer
@@ -54,6 +58,7 @@ def _is_meaningful(difference: Difference, comparison: Comparison) -> bool:
 
 
 def _distance(difference: Difference, comparison: Comparison) -> EagerDistance:
+    """Return how far one value lies from eager's, with the limit beyond which that counts as far."""
     elements, path = difference.elements, difference.place.path
     assert elements
     if not rtol_of(elements.dtype):
@@ -69,15 +74,16 @@ def _distance(difference: Difference, comparison: Comparison) -> EagerDistance:
 
 
 def _worth_storing(distances: Iterable[EagerDistance]) -> tuple[EagerDistance, ...]:
-    """The largest distance, and each other one that would be far if it doubled. Each path stands once."""
+    """Return the distance that is largest for its limit, and the others that would be far if doubled, one per path."""
     by_path: dict[str, EagerDistance] = {}
     for distance in sorted(distances, key=lambda distance: (-distance.share / distance.limit, distance.path)):
-        if not by_path or _NEW_FACTOR * distance.share > distance.limit:
+        if not by_path or _ALLOWED_GROWTH * distance.share > distance.limit:
             by_path.setdefault(distance.path, distance)
     return tuple(by_path.values())[:_MOST_STORED]
 
 
 def _by_check(differences: Sequence[Difference], comparison: Comparison, checks: Collection[str]) -> Distances:
+    """Return the distances worth storing, for each of `checks` that tracks distances."""
     found = {}
     for check in CHECKS:
         if check in checks:
@@ -86,24 +92,26 @@ def _by_check(differences: Sequence[Difference], comparison: Comparison, checks:
     return found
 
 
-def _excused(comparison: Comparison, rules: Rules) -> list[Difference]:
+def _passed_as_rounding(comparison: Comparison, rules: Rules) -> list[Difference]:
+    """Return the differences that pass as rounding, and whose distance is worth tracking."""
     excused = rounding.put_down_to_rounding(comparison, rules)
     return [difference for difference in excused if _is_meaningful(difference, comparison)]
 
 
 def measure(comparison: Comparison, rules: Rules, checks: Collection[str]) -> Distances:
-    """The distances of the values that pass as rounding."""
-    return _by_check(_excused(comparison, rules), comparison, checks)
+    """Return the distances of the values that pass as rounding, by check."""
+    return _by_check(_passed_as_rounding(comparison, rules), comparison, checks)
 
 
 def measure_in_base(comparison: Comparison, checks: Collection[str]) -> Distances:
-    """The distances of the base revision's values. It has no reference, so every difference counts."""
+    """Return the distances of the base revision's values. No reference is run for it, so every difference counts."""
     differences = [difference for difference in comparison.differences if difference.kind == "elements"]
     return _by_check(differences, comparison, checks)
 
 
 def _far_and_unexplained(comparison: Comparison, rules: Rules) -> Iterator[WrongElements]:
-    for difference in _excused(comparison, rules):
+    """Yield the values that pass as rounding, lie far from eager's, and are not known to be ill-conditioned."""
+    for difference in _passed_as_rounding(comparison, rules):
         distance = _distance(difference, comparison)
         if difference.elements and distance.is_far and not distance.ill_conditioned:
             yield difference.elements
@@ -123,10 +131,13 @@ def wants_perturbation(comparison: Comparison, rules: Rules) -> bool:
     return any(not _only_eager_is_off(elements, comparison) for elements in _far_and_unexplained(comparison, rules))
 
 
-def _earlier(
+def _baseline_distance(
     distance: EagerDistance, now: Sequence[EagerDistance], before: Sequence[EagerDistance]
 ) -> EagerDistance | None:
-    """The earlier distance of the same value. One that is gone may be this value under its former name."""
+    """Return the baseline's distance for the same value, or None.
+
+    If the baseline lacks this path, use the largest distance whose path is gone: the value may have been renamed.
+    """
     paths_now = {other.path for other in now}
     same = [earlier for earlier in before if earlier.path == distance.path]
     gone = [earlier for earlier in before if earlier.path not in paths_now]
@@ -134,14 +145,16 @@ def _earlier(
 
 
 def _is_new(distance: EagerDistance, earlier: EagerDistance | None) -> bool:
+    """Whether a distance is missing from the baseline, or has grown by more than is allowed."""
     if earlier is None:
         return True
-    if earlier.is_far and earlier.ill_conditioned:  # its distance was luck
+    if earlier.is_far and earlier.ill_conditioned:  # the earlier distance was a matter of chance
         return False
-    return distance.share > _NEW_FACTOR * earlier.share
+    return distance.share > _ALLOWED_GROWTH * earlier.share
 
 
-def _others(distances: Sequence[EagerDistance]) -> tuple[str, ...]:
+def _describe_others(distances: Sequence[EagerDistance]) -> tuple[str, ...]:
+    """Return a line of details that names further values and their distances, if there are any."""
     names = [f"{quote(distance.path)} ({show(distance.share, '%')})" for distance in distances[:_MOST_NAMED]]
     if len(distances) > _MOST_NAMED:
         names.append(f"{len(distances) - _MOST_NAMED} more")
@@ -158,7 +171,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         yield from context.newer_than_the_baseline(before)
     known, ill_conditioned = [], []
     for distance in (distance for distance in now if distance.is_far):
-        earlier = _earlier(distance, now, before or ())
+        earlier = _baseline_distance(distance, now, before or ())
         if distance.ill_conditioned:
             ill_conditioned.append(distance)
         elif before is None or not _is_new(distance, earlier):
@@ -176,7 +189,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
             f"Compiled, {quote(first.path)} lies {show(first.share, '%')} from eager's value. "
             f"Rounding explains up to {show(first.limit, '%')}."
         )
-        yield context.finding(check, message, severity="warn", details=_others(rest), fix=_FIXES["far"])
+        yield context.finding(check, message, severity="warn", details=_describe_others(rest), fix=_FIXES["far"])
     if ill_conditioned:
         first, *rest = ill_conditioned
         message = (
@@ -184,11 +197,11 @@ def judge(context: CheckContext, check: str) -> Outcomes:
             f"it differs by {show(first.share, '%')}, and rounding alone moves it as far."
         )
         fix = _FIXES["ill-conditioned"] if check == "numerics" else ""
-        yield context.finding(check, message, severity="warn", details=_others(rest), fix=fix)
+        yield context.finding(check, message, severity="warn", details=_describe_others(rest), fix=fix)
 
 
 def to_store(new: Distances, old: Distances, checks: Collection[str]) -> Distances:
-    """The distances for a baseline. Those of a check stay as they are unless one of them is new or has gone."""
+    """Return the distances for a new baseline. A check keeps its old ones unless a large one is new or has gone."""
     stored = dict(old)
     for check in new.keys() & set(checks):
         before = old.get(check)
@@ -198,6 +211,6 @@ def to_store(new: Distances, old: Distances, checks: Collection[str]) -> Distanc
 
 
 def _has_moved(now: Sequence[EagerDistance], before: Sequence[EagerDistance]) -> bool:
-    """Whether a distance that matters has doubled. The smaller ones do not repeat from compile to compile."""
-    large = (distance for distance in now if _NEW_FACTOR * distance.share > distance.limit)
-    return any(_is_new(distance, _earlier(distance, now, before)) for distance in large)
+    """Whether a large distance is new or has doubled. Small ones do not repeat from compile to compile."""
+    large = (distance for distance in now if _ALLOWED_GROWTH * distance.share > distance.limit)
+    return any(_is_new(distance, _baseline_distance(distance, now, before)) for distance in large)

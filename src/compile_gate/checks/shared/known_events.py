@@ -1,4 +1,7 @@
-"""Judging events by identity: known ones pass, new ones fail, and fixed ones warn until they are refreshed away."""
+"""Matches events, such as graph breaks, with the baseline's.
+
+Known events pass, new ones fail, and fixed ones warn until the baseline is refreshed.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -15,15 +18,17 @@ _EPSILON = 0.005  # counts per call are rounded
 
 
 def total(events: Sequence[Event]) -> float:
+    """Return the sum of the events' counts."""
     return round(sum(event.count for event in events), 3)
 
 
 def unmatched(
     now: Sequence[Event], before: Sequence[Event], *, reworded: bool = False
 ) -> tuple[list[Event], list[Event]]:
-    """The new events and the fixed ones. Place only decides which of several of one identity is the new one.
+    """Return the new events and the fixed ones.
 
-    `reworded`: another torch version may have another name for the same event on the same line of code.
+    Events match by kind and operation. File and code only decide which of several such events is the new one. With
+    `reworded`, events on the same line of code match too, since another torch version may name them differently.
     """
     keys: list[Callable[[Event], object]] = [
         lambda event: (event.kind, event.operation, event.internal, event.file, event.code),
@@ -31,18 +36,25 @@ def unmatched(
         lambda event: (event.kind, event.operation, event.internal),
         *([lambda event: (event.file, event.code)] if reworded else []),
     ]
-    left, spare = [event.count for event in now], [event.count for event in before]
+    left_now, left_before = [event.count for event in now], [event.count for event in before]
     for key in keys:
-        for i, ours in enumerate(now):
-            for j, theirs in enumerate(before):
-                if left[i] and spare[j] and key(ours) == key(theirs):
-                    shared = min(left[i], spare[j])
-                    left[i], spare[j] = left[i] - shared, spare[j] - shared
+        for now_index, event_now in enumerate(now):
+            for before_index, event_before in enumerate(before):
+                if left_now[now_index] and left_before[before_index] and key(event_now) == key(event_before):
+                    shared = min(left_now[now_index], left_before[before_index])
+                    left_now[now_index], left_before[before_index] = (
+                        left_now[now_index] - shared,
+                        left_before[before_index] - shared,
+                    )
 
     def remaining(events: Sequence[Event], counts: list[float]) -> list[Event]:
-        return [dataclasses.replace(e, count=round(n, 3)) for e, n in zip(events, counts, strict=True) if n > _EPSILON]
+        return [
+            dataclasses.replace(event, count=round(count, 3))
+            for event, count in zip(events, counts, strict=True)
+            if count > _EPSILON
+        ]
 
-    return remaining(now, left), remaining(before, spare)
+    return remaining(now, left_now), remaining(before, left_before)
 
 
 def judge_events(
@@ -53,6 +65,10 @@ def judge_events(
     before: Sequence[Event] | None,
     describe: Callable[[Event], Finding],
 ) -> Outcomes:
+    """Report the events that are new or fixed since the baseline, check their budget, and yield their total.
+
+    `noun` names one event in messages, and `describe` makes the finding for one.
+    """
     if now is None:
         return
     yield context.calls
@@ -63,7 +79,7 @@ def judge_events(
     if before is not None:
         new, fixed = unmatched(now, before, reworded=context.torch_changed)
         status = "worse" if new else "better" if fixed else "unchanged"
-        yield from _new(new, describe)
+        yield from _report_new_events(new, describe)
         if fixed and not context.now.fallbacks:  # code that is no longer compiled has no breaks, but fixed none
             message = f"Fixed: {plural(total(fixed), noun)}. Refresh the baseline, so that this cannot come back."
             yield context.finding(check, message, severity="warn", subject="fixed", acceptable=True, gain=True)
@@ -90,13 +106,13 @@ def judge_events(
     )
 
 
-def _new(events: list[Event], describe: Callable[[Event], Finding]) -> Iterator[Finding]:
-    """Events of one kind at one place have one cause, and make one finding."""
+def _report_new_events(events: list[Event], describe: Callable[[Event], Finding]) -> Iterator[Finding]:
+    """Yield one finding for each group of new events with the same kind, operation and line, which share a cause."""
     groups: dict[tuple[str, str, Location | None], list[Finding]] = {}
     for event in sorted(events, key=lambda event: event.location is None):
         groups.setdefault((event.kind, event.operation, event.location), []).append(describe(event))
     for (kind, operation, _), (first, *rest) in groups.items():
-        again = [each.message for each in rest if each.message != first.message]
+        again = [finding.message for finding in rest if finding.message != first.message]
         again[3:] = [f"and {len(again) - 3} more like it"] if len(again) > 3 else []
         yield dataclasses.replace(
             first,

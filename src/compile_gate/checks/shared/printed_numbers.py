@@ -1,4 +1,4 @@
-"""The numbers that a command prints, step by step: beside eager's, and as a sketch for the baseline."""
+"""Compares the numbers that a script prints with its eager run's, step by step, and sketches them for a baseline."""
 
 import math
 import statistics
@@ -13,18 +13,21 @@ from compile_gate.schema.values import Comparison, Difference, Place, Tally, Wro
 _LEAST_TOLERANCE = 1e-3  # as for `outputs`: there is no reference that could tell rounding from a smaller fault
 # Near zero a relative tolerance allows nothing, so it also applies to this share of the series' size.
 _SHARE_OF_SIZE = 0.1
-# A placeholder such as `best=1e9` must not set that size. Up to 1 it stands, for a loss that falls to zero.
+# That size is capped at this many medians, so that a placeholder such as `best=1e9` cannot set it. The cap is at
+# least 1, for a loss that falls to zero.
 _MOST_SIZE_IN_MEDIANS = 10
 _STORED_STEPS = 24
 
 
 class PrintedNumber(Record):
+    """One number that a script printed, and the precision that it was printed with."""
+
     value: float
     resolution: float  # what its last printed digit is worth
 
 
 class PrintedNoise(Record):
-    """How far the numbers of one name may differ between two correct runs."""
+    """The amount by which the numbers of one name may differ between two correct runs."""
 
     distance: float = 0.0
     in_length: bool = False  # the runs print different counts of them
@@ -35,11 +38,12 @@ Values = Mapping[str, PrintedSeries]  # by name
 
 
 def _magnitudes(series: PrintedSeries) -> list[float]:
+    """Return the absolute values of the finite numbers, or a single zero if there are none."""
     return [abs(number.value) for number in series if math.isfinite(number.value)] or [0.0]
 
 
 def typical_size(magnitudes: Sequence[float]) -> float:
-    """Return the RMS, unless a few large numbers make it up."""
+    """Return the RMS, capped so that a few very large numbers cannot dominate it."""
     rms = math.hypot(*magnitudes) / math.sqrt(len(magnitudes))
     return min(rms, max(1.0, _MOST_SIZE_IN_MEDIANS * statistics.median_low(magnitudes)))
 
@@ -48,15 +52,18 @@ def _size(series: PrintedSeries) -> float:
     return typical_size(_magnitudes(series))
 
 
-def _last_digit(compiled: PrintedNumber, eager: PrintedNumber, size: float) -> float:
-    """Return what printing may have added to their distance. Either run may have left zeros out at the end."""
+def _printing_allowance(compiled: PrintedNumber, eager: PrintedNumber, size: float) -> float:
+    """Return how far rounding for print may move two numbers apart. Either run may have dropped trailing zeros."""
     most = waivers.LAST_DIGIT.bound * max(abs(eager.value), size)
     printed = [number.resolution for number in (compiled, eager) if number.resolution]  # "1" may stand for "1.00"
     return 1.01 * min(min(printed, default=0.0), most)
 
 
-def _rounding(step: int, eager: PrintedNumber, size: float, dtype: str, rule: ClosenessRule) -> float:
-    """Return what arithmetic may have added. Each run trains weights of its own, so it adds up from step to step."""
+def _rounding_allowance(step: int, eager: PrintedNumber, size: float, dtype: str, rule: ClosenessRule) -> float:
+    """Return how far floating-point rounding may move two numbers apart at this step.
+
+    Each run trains its own weights, so the default allowance grows from step to step.
+    """
     if rule.atol is not None or rule.rtol is not None:
         return (rule.atol or 0) + (rule.rtol or 0) * abs(eager.value)
     first_step = max(_LEAST_TOLERANCE, 2 * rtol_of(dtype))
@@ -67,6 +74,7 @@ def _rounding(step: int, eager: PrintedNumber, size: float, dtype: str, rule: Cl
 def _differences(
     name: str, ours: PrintedSeries, theirs: PrintedSeries, dtype: str, rule: ClosenessRule, noise: PrintedNoise
 ) -> Iterator[Difference]:
+    """Yield the differences between the compiled run's numbers of one name (`ours`) and eager's (`theirs`)."""
     size = _size(theirs)
     if len(ours) != len(theirs) and not noise.in_length:
         place = Place(check="numerics", path=name, call=min(len(ours), len(theirs)), printed=True)
@@ -77,7 +85,11 @@ def _differences(
         if not math.isfinite(compiled.value) and repr(compiled.value) == repr(eager.value):
             yield Difference(place=place, kind="nonfinite", compiled_nonfinite=1, eager_nonfinite=1)
             continue
-        allowed = _rounding(step, eager, size, dtype, rule) + _last_digit(compiled, eager, size) + noise.distance
+        allowed = (
+            _rounding_allowance(step, eager, size, dtype, rule)
+            + _printing_allowance(compiled, eager, size)
+            + noise.distance
+        )
         if not math.isfinite(error) or error > allowed:
             elements = WrongElements(
                 dtype=dtype,
@@ -97,7 +109,7 @@ def _differences(
 def compare(
     ours: Values, theirs: Values, dtype: str, rule: ClosenessRule, noise: Mapping[str, PrintedNoise] | None = None
 ) -> Comparison:
-    """Compare a compiled run's numbers with eager's. The names in `noise` may differ by that much more."""
+    """Compare a compiled run's numbers (`ours`) with eager's (`theirs`). `noise` widens the tolerance, by name."""
     differences: list[Difference] = []
     for name in {**ours, **theirs}:
         own_noise = (noise or {}).get(name, PrintedNoise())
@@ -115,6 +127,7 @@ def differing_names(comparison: Comparison) -> set[str]:
 
 
 def _noise_multiple(count: int) -> float:
+    """Return the safety factor on noise that was estimated from `count` numbers. Fewer numbers need a larger one."""
     return max(waivers.SCRIPT_NOISE.bound, waivers.SINGLE_NUMBER_NOISE.bound / max(count, 1) ** 2)
 
 
@@ -123,14 +136,17 @@ def noise_of_eager(first: Values, second: Values, dtype: str, rule: ClosenessRul
     noise = {}
     for name in differing_names(compare(second, first, dtype, rule)):
         one, other = first.get(name, ()), second.get(name, ())
-        distances = [abs(a.value - b.value) for a, b in zip(one, other, strict=False)]
+        distances = [abs(number.value - rerun.value) for number, rerun in zip(one, other, strict=False)]
         largest = max(filter(math.isfinite, distances), default=0.0)
         noise[name] = PrintedNoise(distance=_noise_multiple(len(distances)) * largest, in_length=len(one) != len(other))
     return noise
 
 
 def noise_of_other_draws(ours: Values, theirs: Values, of_eager: Mapping[str, PrintedNoise]) -> dict[str, PrintedNoise]:
-    """Add to eager's own noise what other random numbers may do: move a number by about its size in both runs."""
+    """Return eager's own noise, widened for a compiled run (`ours`) that draws other random numbers.
+
+    Other random numbers may move a printed number by about the size that it has in both runs.
+    """
     noise = {}
     for name in {**ours, **theirs}:
         compiled, eager = ours.get(name, ()), theirs.get(name, ())
@@ -143,13 +159,17 @@ def noise_of_other_draws(ours: Values, theirs: Values, of_eager: Mapping[str, Pr
 
 
 def _resolution(series: PrintedSeries) -> float:
-    """Return one resolution for all steps. That of a few large numbers, as in "1.2e+03", would excuse the rest."""
+    """Return one resolution for all steps.
+
+    The result is capped, so that a few large numbers such as "1.2e+03" cannot loosen the tolerance of the rest.
+    """
     resolutions = [number.resolution for number in series if math.isfinite(number.value)] or [0.0]
     for_most = max(min(resolutions), waivers.LAST_DIGIT.bound * statistics.median_low(_magnitudes(series)))
     return min(max(resolutions), for_most, waivers.LAST_DIGIT.bound * _size(series))
 
 
 def _sketch(name: str, series: PrintedSeries) -> OutputSketch:
+    """Return a sketch that keeps a few evenly spaced steps of the series."""
     count = min(len(series), _STORED_STEPS)
     kept = [series[round(index * (len(series) - 1) / max(count - 1, 1))] for index in range(count)]
     return OutputSketch(
@@ -162,5 +182,6 @@ def _sketch(name: str, series: PrintedSeries) -> OutputSketch:
 
 
 def outputs(values: Values, dtype: str) -> Outputs:
+    """Return the printed numbers in the form that the `outputs` check stores and compares."""
     sketches = tuple(_sketch(name, series) for name, series in values.items())
     return Outputs(sketches=sketches, dtype=dtype, inputs=(), weights=())

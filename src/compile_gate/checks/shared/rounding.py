@@ -1,4 +1,8 @@
-"""Telling rounding from faults: which of the differences that a worker measured are real."""
+"""Tells rounding from faults, by deciding which of the differences that a worker measured are real.
+
+The reference is the eager build in a wider precision. A perturbed pass is an eager pass with slightly different
+rounding, which shows whether a value is ill-conditioned.
+"""
 
 import dataclasses
 import math
@@ -18,61 +22,68 @@ from compile_gate.schema.values import (
 )
 from compile_gate.text.quantities import significant
 
-# With fewer elements, the ratio of two errors is itself too noisy to judge by.
-_FEW = 32
+# With fewer elements, the ratio of two errors is itself too noisy to rely on.
+_FEW_ELEMENTS = 32
 # Trained weights may differ by this share of how far training moved them, or by this many roundings if that is more.
 _SHARE_OF_UPDATE, _ROUNDINGS = 0.01, 3
 _MAX_PER_KIND = 20
 _SLOPE_TOLERANCES = 3
 _FLOAT32_ROUNDING = 1e-6
 # In a well-conditioned result, perturbed rounding moves eager's value by up to twice eager's own error.
-_UNLUCKY_ROUNDING = 3
+_TYPICAL_PERTURBATION_FACTOR = 3
 
 
 def far_share(dtype: str, comparison: Comparison) -> float:
-    """The share of a value's RMS beyond which a distance is far more than rounding."""
+    """Return the share of a value's RMS beyond which a distance is far more than rounding."""
     return waivers.NEAR_THE_REFERENCE.bound * max(rtol_of(dtype), rtol_of(comparison.coarsest_dtype))
 
 
 def _far_apart(error_rms: float, rms: float, dtype: str, comparison: Comparison) -> bool:
-    """Whether two values differ by more than rounding can explain, where no reference can say."""
+    """Whether two values differ by more than rounding can explain. This test needs no reference."""
     return error_rms > far_share(dtype, comparison) * rms + 1e-6
 
 
 def computed_something_else(found: AgainstReference) -> bool:
-    """Whether the reference is so far from both builds that its being equally far from them means nothing."""
+    """Whether the reference is so far from both builds that comparing their errors against it means nothing."""
     nearest = min(found.compiled.rms, found.eager.rms)
     return not found.elements or (found.reference_rms > 0.3 * found.eager_rms and nearest > 0.5 * found.reference_rms)
 
 
 def usable_reference(elements: WrongElements, comparison: Comparison) -> AgainstReference | None:
-    """A reference in float32 cannot arbitrate a value that eager itself computed in float32 throughout."""
-    found = elements.reference
-    if found and elements.dtype.endswith(comparison.reference_dtype) and comparison.reference_dtype == "float32":
-        return found if found.eager.relative_rms > _FLOAT32_ROUNDING else None
-    return found
+    """Return the value's errors against the reference, or None if there is none or it is no more precise than eager.
+
+    A float32 reference says nothing about a value that eager itself computed in float32 throughout.
+    """
+    reference = elements.reference
+    if reference and elements.dtype.endswith(comparison.reference_dtype) and comparison.reference_dtype == "float32":
+        return reference if reference.eager.relative_rms > _FLOAT32_ROUNDING else None
+    return reference
 
 
 def started_elsewhere(elements: WrongElements, comparison: Comparison) -> bool:
-    """Whether the reference had other weights. Memory that is never set differs too, but leaves the results close."""
-    found = elements.reference
-    if found is None or not comparison.reference_other_start:
+    """Whether the reference started from other weights.
+
+    Uninitialized memory also differs at the start, but leaves the results close. So the results must be far apart too.
+    """
+    reference = elements.reference
+    if reference is None or not comparison.reference_other_start:
         return False
-    return _far_apart(found.eager.rms, found.eager_rms, elements.dtype, comparison)
+    return _far_apart(reference.eager.rms, reference.eager_rms, elements.dtype, comparison)
 
 
 def deciding_reference(elements: WrongElements, comparison: Comparison) -> AgainstReference | None:
-    """The reference, if it is wide enough for this value and computed the same thing as the builds."""
-    found = usable_reference(elements, comparison)
-    if found is None or started_elsewhere(elements, comparison) or computed_something_else(found):
+    """Return the value's errors against the reference, if that is precise enough and computed the same thing."""
+    reference = usable_reference(elements, comparison)
+    if reference is None or started_elsewhere(elements, comparison) or computed_something_else(reference):
         return None
-    return found
+    return reference
 
 
 def is_rescaled(elements: WrongElements, found: AgainstReference, comparison: Comparison) -> bool:
-    """Rounding errs in all directions. A wrong factor errs in one, so it stands out although its RMS does not.
+    """Whether the compiled value is off by a constant factor.
 
-    The gradients of a Llama 1B in mixed precision lie 4% from the reference, and their scale 0.1%.
+    Rounding errs in all directions. A wrong factor errs in one, so it stands out even when its RMS error does not. The
+    gradients of a Llama 1B in mixed precision lie 4% from the reference, but their scale only 0.1%.
     """
     if found.elements < 1000 or elements.after_training or not found.reference_rms:
         return False
@@ -82,30 +93,30 @@ def is_rescaled(elements: WrongElements, found: AgainstReference, comparison: Co
 
 
 def excess_error(elements: WrongElements, found: AgainstReference, comparison: Comparison) -> float | None:
-    """How many times eager's error the compiled build has against the reference, or None if that is acceptable.
+    """Return the compiled build's error against the reference as a multiple of eager's, or None if it is acceptable.
 
     The factors on the RMS error are those of PyTorch's own accuracy tests. An RMS hides a few wrong elements, so the
-    largest error is bounded too. After a training step each build has weights of its own, so the ratio of their
-    errors is partly luck, and the ratio of their largest errors is only luck.
+    largest error is bounded too. After a training step each build has weights of its own, so the ratio of their errors
+    is partly chance, and the ratio of their largest errors is only chance.
     """
     own_rtol = rtol_of(elements.dtype)
     rtol = max(own_rtol, rtol_of(comparison.coarsest_dtype)) if own_rtol else 0.0
     factor = 3 if rtol > rtol_of("float32") or found.elements < 1000 else 2
-    slack = rtol if found.elements < _FEW or elements.after_training else own_rtol / 10
-    ours, theirs = found.compiled, found.eager
-    if ours.relative_rms > factor * theirs.relative_rms + slack:
-        return ours.relative_rms / (theirs.relative_rms or 1e-300)
+    slack = rtol if found.elements < _FEW_ELEMENTS or elements.after_training else own_rtol / 10
+    compiled, eager = found.compiled, found.eager
+    if compiled.relative_rms > factor * eager.relative_rms + slack:
+        return compiled.relative_rms / (eager.relative_rms or 1e-300)
     if is_rescaled(elements, found, comparison):
-        return ours.rms / (theirs.rms or 1e-300)
+        return compiled.rms / (eager.rms or 1e-300)
     # One element is a smaller share of a block's size than of its own.
-    largest = 2 * factor * theirs.relative_max + rtol / math.sqrt(elements.block)
-    if not elements.after_training and ours.relative_max > largest:
-        return ours.relative_max / (theirs.relative_max or 1e-300)
+    largest = 2 * factor * eager.relative_max + rtol / math.sqrt(elements.block)
+    if not elements.after_training and compiled.relative_max > largest:
+        return compiled.relative_max / (eager.relative_max or 1e-300)
     return None
 
 
-def _is_of_the_size_of_rounding(elements: WrongElements, comparison: Comparison) -> bool:
-    """Judge a value that has no reference: on the whole within `rtol`, and no element far beyond that."""
+def _looks_like_rounding(elements: WrongElements, comparison: Comparison) -> bool:
+    """Whether a value without a reference is within `rtol` on the whole, and has no element far beyond that."""
     if not elements.wrong_at_coarsest_dtype:
         return True
     deviation, far = elements.compiled_deviation, far_share(elements.dtype, comparison)
@@ -116,14 +127,15 @@ def _is_of_the_size_of_rounding(elements: WrongElements, comparison: Comparison)
 
 
 def is_cleared_by_reference(elements: WrongElements, comparison: Comparison) -> bool:
-    found = deciding_reference(elements, comparison)
-    if found is None:
-        return _is_of_the_size_of_rounding(elements, comparison)
-    return excess_error(elements, found, comparison) is None
+    """Whether the reference shows that the difference is rounding. Without a usable one, its size alone decides."""
+    reference = deciding_reference(elements, comparison)
+    if reference is None:
+        return _looks_like_rounding(elements, comparison)
+    return excess_error(elements, reference, comparison) is None
 
 
 def is_within_perturbation(elements: WrongElements, comparison: Comparison) -> bool:
-    """Whether other rounding moves eager's own value about as far as the compiled value lies from it."""
+    """Whether perturbed rounding moves eager's own value about as far as the compiled value lies from it."""
     compiled, perturbed = elements.compiled_deviation, elements.perturbed_deviation
     if compiled is None or perturbed is None:
         return False
@@ -139,41 +151,52 @@ def is_within_perturbation(elements: WrongElements, comparison: Comparison) -> b
 
 
 def _is_cleared_by_perturbation(elements: WrongElements, comparison: Comparison) -> bool:
-    """The reference has the last word, unless eager was lucky to lie so near to it."""
-    found, perturbed = deciding_reference(elements, comparison), elements.perturbed_deviation
-    if found and perturbed:
-        is_typical_rms = perturbed.relative_rms <= _UNLUCKY_ROUNDING * found.eager.relative_rms
-        is_typical_max = perturbed.relative_max <= _UNLUCKY_ROUNDING * found.eager.relative_max
+    """Whether the perturbed passes show that the difference comes from ill-conditioning.
+
+    They overrule the reference only if they move eager's value far more than its own error, which means that eager lay
+    so near to the reference by chance.
+    """
+    reference, perturbed = deciding_reference(elements, comparison), elements.perturbed_deviation
+    if reference and perturbed:
+        is_typical_rms = perturbed.relative_rms <= _TYPICAL_PERTURBATION_FACTOR * reference.eager.relative_rms
+        is_typical_max = perturbed.relative_max <= _TYPICAL_PERTURBATION_FACTOR * reference.eager.relative_max
         if is_typical_rms and is_typical_max:
             return False
     return is_within_perturbation(elements, comparison)
 
 
 def is_final(difference: Difference, rules: Rules) -> bool:
-    """Whether no reference could acquit these elements: NaN or Inf is involved, or the user set the tolerance."""
+    """Whether the mismatch fails whatever a reference shows: NaN or Inf is involved, or the user set the tolerance."""
     rule = rules.of(difference.place.check)
     assert difference.elements and isinstance(rule, ClosenessRule)
     return difference.elements.largest_error is None or rule.atol is not None or rule.rtol is not None
 
 
 def _within_update(elements: WrongElements, comparison: Comparison) -> bool:
+    """Whether a trained weight's error is small beside how far training moved that weight."""
     share = max(_SHARE_OF_UPDATE, _ROUNDINGS * rtol_of(comparison.coarsest_dtype))
     return elements.update_rms is not None and elements.error_rms <= share * elements.update_rms
 
 
-def _is_open(difference: Difference, comparison: Comparison, rules: Rules) -> bool:
-    """Whether it takes a reference to judge it."""
+def _needs_reference(difference: Difference, comparison: Comparison, rules: Rules) -> bool:
+    """Whether only a reference can tell if this difference is rounding."""
     if difference.kind != "elements" or difference.elements is None:
         return False
     return not is_final(difference, rules) and not _within_update(difference.elements, comparison)
 
 
 def wants_reference(comparison: Comparison, rules: Rules) -> bool:
-    return not comparison.reference_dtype and any(_is_open(each, comparison, rules) for each in comparison.differences)
+    """Whether some difference needs a reference, and the comparison has none yet."""
+    return not comparison.reference_dtype and any(
+        _needs_reference(difference, comparison, rules) for difference in comparison.differences
+    )
 
 
 def _slopes_disagree(slopes: Slopes, comparison: Comparison, rules: Rules) -> bool:
-    """Eager must agree with its forward under every seed, and the compiled build clearly not under most."""
+    """Whether finite differences show that the compiled backward is wrong.
+
+    Eager's gradient must agree with its forward under every seed, and the compiled one clearly disagree under most.
+    """
     tolerance = slope_tolerance(comparison.coarsest_dtype)
     if any(abs(trial.ratio - 1) > tolerance for trial in slopes.eager) or len(slopes.compiled) < 2:
         return False
@@ -183,6 +206,7 @@ def _slopes_disagree(slopes: Slopes, comparison: Comparison, rules: Rules) -> bo
 
 
 def _is_real(difference: Difference, comparison: Comparison, rules: Rules) -> bool:
+    """Whether a difference is a fault, and not rounding or ill-conditioning."""
     if difference.slopes:
         return _slopes_disagree(difference.slopes, comparison, rules)
     if (elements := difference.elements) is None:
@@ -190,17 +214,19 @@ def _is_real(difference: Difference, comparison: Comparison, rules: Rules) -> bo
     if difference.kind == "aligned":
         is_far = _far_apart(elements.error_rms, elements.eager_rms, elements.dtype, comparison)
         return is_far and not elements.is_eagers_bias
-    if not _is_open(difference, comparison, rules):
+    if not _needs_reference(difference, comparison, rules):
         return is_final(difference, rules)
     return not is_cleared_by_reference(elements, comparison) and not _is_cleared_by_perturbation(elements, comparison)
 
 
 def put_down_to_rounding(comparison: Comparison, rules: Rules) -> list[Difference]:
-    """The differences that are beyond the tolerance, and that pass all the same."""
+    """Return the differences that are beyond the tolerance, but pass as rounding."""
     found = []
     for difference in comparison.differences:
         is_biased = difference.elements is not None and difference.elements.is_eagers_bias
-        if is_biased or (_is_open(difference, comparison, rules) and not _is_real(difference, comparison, rules)):
+        if is_biased or (
+            _needs_reference(difference, comparison, rules) and not _is_real(difference, comparison, rules)
+        ):
             found.append(difference)
     return found
 
@@ -208,16 +234,25 @@ def put_down_to_rounding(comparison: Comparison, rules: Rules) -> list[Differenc
 def differs_at_random(comparison: Comparison, rules: Rules) -> bool:
     """Whether a random value differs in a way that rounding could cause too."""
     kinds = ("element_mean", "mean", "spread", "aligned")
-    return any(each.kind in kinds and _is_real(each, comparison, rules) for each in comparison.differences)
+    return any(
+        difference.kind in kinds and _is_real(difference, comparison, rules) for difference in comparison.differences
+    )
 
 
 def convicted_by_reference(comparison: Comparison, rules: Rules) -> bool:
+    """Whether some difference that needs a reference still counts as a fault."""
     differences = comparison.differences
-    return any(_is_open(each, comparison, rules) and _is_real(each, comparison, rules) for each in differences)
+    return any(
+        _needs_reference(difference, comparison, rules) and _is_real(difference, comparison, rules)
+        for difference in differences
+    )
 
 
 def proves_a_fault(comparison: Comparison) -> bool:
-    """For one region of a graph. A difference that the reference cannot arbitrate counts only if it is gross."""
+    """Whether the comparison of one region of a graph shows a fault.
+
+    A difference without a usable reference counts only if it is far beyond rounding.
+    """
 
     def is_proof(elements: WrongElements | None) -> bool:
         if elements is None or elements.largest_error is None:
@@ -231,7 +266,7 @@ def proves_a_fault(comparison: Comparison) -> bool:
 
 
 def real_differences(comparison: Comparison, rules: Rules) -> Comparison:
-    """The comparison without what is only rounding. Each value stands once, and only the first few of a kind."""
+    """Return the comparison with only its real differences: no repeats, and only the first few of each kind."""
     kept: dict[object, Difference] = {}
     counts: Counter[tuple[str, str]] = Counter()
     for difference in comparison.differences:
@@ -247,7 +282,10 @@ def real_differences(comparison: Comparison, rules: Rules) -> Comparison:
 
 
 def with_rounding(outputs: Outputs, comparison: Comparison, rules: Rules) -> Outputs:
-    """The compiled build is another rounding of the same computation, and so shows how far rounding moves it."""
+    """Return the outputs, each with how far rounding was seen to move it.
+
+    A correct compiled build is another rounding of the same computation, so its distance from eager measures that.
+    """
     named = {sketch.path for sketch in outputs.sketches}
     rounding: dict[str, float] = {}
     for difference in comparison.differences:

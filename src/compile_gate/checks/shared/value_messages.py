@@ -1,4 +1,4 @@
-"""Places and differences, in words. Words are made last, and nothing reads them."""
+"""Puts differences between values into words. This is the last step: no decision depends on the wording."""
 
 from collections.abc import Iterator
 from statistics import median
@@ -32,6 +32,7 @@ _STATISTICS = {"element_mean": "has an element that averages", "mean": "averages
 
 
 def describe_when(when: When | None) -> str:
+    """Return a phrase for when an event happened, such as "call 2 of pass 3"."""
     if when is None:
         return "a timed pass"
     if when.call is None:
@@ -40,6 +41,7 @@ def describe_when(when: When | None) -> str:
 
 
 def describe_place(place: Place) -> str:
+    """Return a phrase that names a value and its call, such as "`output` of call 1"."""
     if place.printed and place.call is not None:
         return f"{quote(place.path)} in step {place.call + 1}"
     when = "after the last call"
@@ -48,7 +50,8 @@ def describe_place(place: Place) -> str:
     return f"{quote(place.path)} {when}" + (f" (pass {place.pass_index + 1})" if place.pass_index else "")
 
 
-def _elements(elements: WrongElements) -> str:
+def _describe_elements(elements: WrongElements) -> str:
+    """Return how many elements differ and which is the worst, as the rest of a sentence."""
     pair = f"{elements.worst_compiled} compiled and {elements.worst_eager} eager"
     if not elements.worst_index:
         return f"is {pair}"
@@ -60,35 +63,37 @@ def _elements(elements: WrongElements) -> str:
     return f"differs in {share}, {size}: at {list(elements.worst_index)} it is {pair}"
 
 
-def _arbitration(elements: WrongElements, comparison: Comparison) -> str:
-    """What the reference said, as a further sentence."""
-    found, dtype = rounding.usable_reference(elements, comparison), comparison.reference_dtype
-    if found is None:
+def _describe_reference(elements: WrongElements, comparison: Comparison) -> str:
+    """Return what the reference showed, as a further sentence with a leading ". ", or "" if there is nothing to add."""
+    reference, dtype = rounding.usable_reference(elements, comparison), comparison.reference_dtype
+    if reference is None:
         return f". No reference: {comparison.reference_problem}" if comparison.reference_problem else ""
     if rounding.started_elsewhere(elements, comparison):
         return ""
-    if rounding.computed_something_else(found):
+    if rounding.computed_something_else(reference):
         return f". In {dtype} the code gives something else again"
-    scale = found.compiled.scale_error
+    scale = reference.compiled.scale_error
     if (
-        rounding.is_rescaled(elements, found, comparison)
-        and abs(scale) * found.reference_rms > 0.9 * found.compiled.rms
+        rounding.is_rescaled(elements, reference, comparison)
+        and abs(scale) * reference.reference_rms > 0.9 * reference.compiled.rms
     ):
         return f". On the whole it is {1 + scale:.3g} times what {dtype} gives"
-    ratio = rounding.excess_error(elements, found, comparison) or 0
+    ratio = rounding.excess_error(elements, reference, comparison) or 0
     return f". Against {dtype} the error is {f'{ratio:,.0f}' if ratio < 1000 else 'over 1,000'} times eager's"
 
 
-def _went(change: tuple[str, ...]) -> str:
+def _describe_change(change: tuple[str, ...]) -> str:
+    """Return how a Python value changed during a pass, as the rest of a sentence."""
     before, after = map(quote, change)
     return f"stayed {after}" if before == after else f"went from {before} to {after}"
 
 
 def _what_differs(difference: Difference, comparison: Comparison, rules: Rules, eager_only: bool) -> str:
+    """Return how a value differs from eager's, as the rest of a sentence that begins with its name."""
     kind, compiled, eager = difference.kind, difference.compiled_form, difference.eager_form
     if elements := difference.elements:
         final = kind == "aligned" or rounding.is_final(difference, rules)
-        return _elements(elements) + ("" if final else _arbitration(elements, comparison))
+        return _describe_elements(elements) + ("" if final else _describe_reference(elements, comparison))
     if statistic := difference.statistic:
         return f"{_STATISTICS[kind]} {statistic.compiled:.4g} compiled and {statistic.eager:.4g} eager"
     if slopes := difference.slopes:
@@ -103,8 +108,10 @@ def _what_differs(difference: Difference, comparison: Comparison, rules: Rules, 
         other = describe_place(partner) if earlier else quote(partner.path)
         return f"shares its memory with {other}, and eager's does not"
     if kind == "lost":
-        ours, theirs = (_went(change) for change in (difference.compiled_change, difference.eager_change))
-        return f"{theirs} in eager, and {ours} when compiled"
+        compiled_change, eager_change = (
+            _describe_change(change) for change in (difference.compiled_change, difference.eager_change)
+        )
+        return f"{eager_change} in eager, and {compiled_change} when compiled"
     if kind in ("strides", "requires_grad"):
         return f"has {quote(f'{kind}={compiled}')} compiled and {quote(eager)} eager"
     if partner := difference.partner:
@@ -127,7 +134,7 @@ def _what_differs(difference: Difference, comparison: Comparison, rules: Rules, 
 
 
 def _fix(difference: Difference, comparison: Comparison, rules: Rules) -> str:
-    """Only what the evidence shows. Most differences show nothing of their cause."""
+    """Return advice if the difference itself points to a fix, or else "". Most show nothing of their cause."""
     elements = difference.elements
     if difference.kind == "written":
         return "If the compiled build must write there, let it write to a copy."
@@ -148,10 +155,12 @@ def _fix(difference: Difference, comparison: Comparison, rules: Rules) -> str:
 
 
 def mismatches(comparison: Comparison, rules: Rules, eager_only: bool) -> Iterator[Mismatch]:
-    """Each refutation and each real difference, in words and under the check that it belongs to."""
-    for each in comparison.refutations:
-        where = f"`verify` on pass {each.pass_index + 1} of the {each.build}"
-        yield Mismatch(check="numerics", kind="verify", where=where, message=quote(each.error), location=each.location)
+    """Yield each failure of `verify` and each real difference, in words and under the check that it belongs to."""
+    for failure in comparison.refutations:
+        where = f"`verify` on pass {failure.pass_index + 1} of the {failure.build}"
+        yield Mismatch(
+            check="numerics", kind="verify", where=where, message=quote(failure.error), location=failure.location
+        )
     for difference in rounding.real_differences(comparison, rules).differences:
         kind = _MISMATCH_KINDS.get(difference.kind, "skewed")
         check = difference.place.check

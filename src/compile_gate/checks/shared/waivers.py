@@ -9,7 +9,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Waiver:
-    """One allowance. Its `bound` is a factor ("x"), a fraction ("%"), bytes ("B") or a count ("")."""
+    """One rule that softens a verdict. Its `bound` is a factor ("x"), a fraction ("%"), bytes ("B") or a count ("")."""
 
     name: str
     waives: str
@@ -18,7 +18,7 @@ class Waiver:
     unit: Literal["x", "%", "B", ""] = "x"
 
 
-# Trades. Kernels, launches, host calls, guards and device time only stand in for wall time.
+# Trade-offs. Kernels, launches, host calls, guards and device time are only proxies for wall time.
 
 FASTER_CALL = Waiver(
     name="faster call",

@@ -1,4 +1,4 @@
-"""What `latency` and `speedup` share: when a time fails, when to ask for more processes, and when to give up."""
+"""Decides for `latency` and `speedup` when a time fails, when to time more processes, and when to give up."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,11 @@ _SLOWER_MACHINE = "The machine is slower than for the baseline"
 
 @dataclass(frozen=True)
 class TimeChange:
-    """One time against one basis. Its `doubts` blame something other than the code, and make it inconclusive."""
+    """The change in one time against the baseline, the base revision or a budget.
+
+    `limit` is the logarithm of the allowed ratio. `doubts` lists causes other than the code, which make a slowdown
+    inconclusive.
+    """
 
     basis: Basis
     estimate: Estimate
@@ -29,7 +33,7 @@ class TimeChange:
 
 @dataclass(frozen=True)
 class TimedCase:
-    """The times of one case, with all that decides what they prove."""
+    """The times of one case, with the context that decides what they prove."""
 
     context: CheckContext
     timing: Timing
@@ -40,33 +44,39 @@ class TimedCase:
 
     @property
     def _most(self) -> int:
+        """Return the largest number of processes that may be timed."""
         return statistics.LOOKS * self.context.rules.latency.processes
 
     @property
     def alpha(self) -> float:
-        """The run's allowance of false alarms, shared out over its cases, their timed figures and the looks."""
+        """Return one test's significance level: the run's false alarm rate, split over cases, figures and looks."""
         rules, subject = self.context.rules, self.timing.subject
         budgets = (rules.latency.max, rules.latency.max_p95, rules.speedup.min, *rules.latency.max_stage.values())
-        figures = 2 + bool(subject.device_us) + len(subject.stages_us) + sum(each is not None for each in budgets)
+        figures = 2 + bool(subject.device_us) + len(subject.stages_us) + sum(budget is not None for budget in budgets)
         return statistics.RUN_FALSE_ALARMS / (self.context.cases * figures * statistics.LOOKS)
 
     @property
     def other_hardware(self) -> list[str]:
+        """Return how the hardware differs from the baseline's, which is empty if it is the same."""
         before, now = self.context.before, self.context.now
         return differences(before.environment.hardware(), now.environment.hardware()) if before else []
 
     @property
     def stored(self) -> StoredTimes | None:
-        """If the baseline's wall times can be compared with these."""
+        """Return the comparison with the baseline's wall times, or None if it has none from this hardware."""
         before = self.context.before
         return StoredTimes(self.context.now, before) if before and before.timing and not self.other_hardware else None
 
     def limit(self, before_us: float) -> float:
+        """Return the logarithm of the largest allowed ratio to `before_us`, from the rule's tolerance and floor."""
         rule = self.context.rules.latency
         return math.log1p(max(rule.tolerance, rule.floor / before_us))
 
     def _slow_core(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
-        """Says so if a move from the baseline's fastest core to today's slowest explains it, and eager slowed too."""
+        """Return a reason for doubt if a slower CPU core can explain the slowdown, and eager, if timed, slowed too.
+
+        This assumes the worst case: the baseline ran on its fastest core, and this run on its slowest.
+        """
         if not self.stored or ((eager := self.stored.eager_change) is not None and eager < estimate.mean / 2):
             return ()
         most = self.stored.cpu_change(max, min)
@@ -74,7 +84,10 @@ class TimedCase:
         return (reason,) if limit < estimate.mean <= limit + most else ()
 
     def _disturbances(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
-        """Those of this run, if they can explain the slowdown. They slow eager too, where that can be seen."""
+        """Return this run's disturbances, if they can explain the slowdown.
+
+        A disturbance slows eager too. So if eager was timed, it cannot explain a slowdown far beyond eager's.
+        """
         eager = self.stored.eager_change if self.stored else None
         if eager is not None and estimate.mean > limit + max(eager, 0) + math.log(waivers.DISTURBANCE.bound):
             return ()
@@ -83,7 +96,7 @@ class TimedCase:
     def against_stored(
         self, estimate: Estimate, limit: float, before_us: float, *, on_device: bool = False
     ) -> TimeChange:
-        """The change in a time that was `before_us`, with all that casts doubt on it."""
+        """Return the change in a stored time that was `before_us`, with every reason to doubt it."""
         assert self.context.before
         doubts = self._disturbances(estimate, limit) if self.timing.device_disturbed or not on_device else ()
         doubts += self._slow_core(estimate, limit)
@@ -94,11 +107,13 @@ class TimedCase:
         )
 
     def against_budget(self, times: Sequence[float], budget: float) -> TimeChange:
+        """Return how the times compare with a budget, which has no tolerance."""
         return TimeChange("budget", statistics.against_value(times, budget, self.noise), 0.0, self.timing.disturbances)
 
     def status(self, change: TimeChange) -> Status:
+        """Return whether the change is worse, better, unchanged or inconclusive."""
         estimate = change.estimate
-        if estimate.is_past_all_doubt(change.limit):  # still, a second process must agree if one can be timed
+        if estimate.is_past_all_doubt(change.limit):  # even so, wait for a second process if one can be timed
             return "worse" if estimate.processes > 1 or self.context.final else "inconclusive"
         answer = estimate.answer(change.limit, self.alpha)
         if answer == "beyond" and not change.doubts:
@@ -111,18 +126,21 @@ class TimedCase:
         return "better" if is_better else "unchanged"
 
     def detectable(self, change: TimeChange) -> float:
+        """Return the smallest relative slowdown that this comparison would reliably catch."""
         return change.estimate.detectable(change.limit, self.alpha, self._most)
 
     def _more_could_settle(self, change: TimeChange) -> bool:
+        """Whether timing more processes could decide an inconclusive change."""
         estimate = change.estimate
         if estimate.is_past_all_doubt(change.limit):
             return True
-        if change.doubts:  # a disturbance may pass, so it gets one more look
+        if change.doubts:  # a disturbance may end, so try one more round of processes
             return bool(self.timing.disturbances) and estimate.processes < self.context.rules.latency.processes
         out_of_reach = estimate.mean + estimate.error() < estimate.needed(change.limit, self.alpha, self._most)
         return estimate.processes < self._most and not (out_of_reach and estimate.drift > estimate.spread / 2)
 
     def undecided(self, check: str, claim: str, change: TimeChange) -> Outcomes:
+        """Ask for more processes if they could help, and report the inconclusive change unless the rule says not to."""
         rule, processes = self.context.rules.latency, change.estimate.processes
         if not self.context.final and self._more_could_settle(change):
             yield MoreProcesses(

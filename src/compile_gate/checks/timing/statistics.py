@@ -1,4 +1,7 @@
-"""Estimates of a change in time, and when they are evidence. Everything is a logarithm, and a process is a sample."""
+"""Estimates a change in time, and tests whether it is significant.
+
+The statistics work on logarithms of times, and each process is one sample.
+"""
 
 import math
 import statistics
@@ -9,17 +12,17 @@ from typing import Literal
 from compile_gate.checks.shared import waivers
 
 RUN_FALSE_ALARMS = 0.01
-LOOKS = 3  # a verdict is tried after 1, 2 and 3 times the rule's number of processes
+LOOKS = 3  # the significance test runs after 1, 2 and 3 times the rule's number of processes
 Answer = Literal["within", "beyond", "open"]
 
 
 @dataclass(frozen=True)
 class Noise:
-    """What is believed about a kind of device where the samples cannot say.
+    """The timing noise that is assumed for a kind of device, where the samples cannot show it.
 
-    `least`: the smallest spread between processes that is believed. `assumed`: the spread, given one process.
-    `drift`: how far a whole run may lie from another run. All processes of a run are timed within seconds, so their
-    spread does not show how the machine varies between runs.
+    `least` is a lower bound on the spread between processes. `assumed` is the spread to use if there is only one
+    process. `drift` is how far a whole run may lie from another run. All processes of a run are timed within seconds,
+    so their spread does not show how the machine varies between runs.
     """
 
     least: float
@@ -36,6 +39,7 @@ KERNELS = Noise(least=0.002, assumed=0.005, drift=waivers.DEVICE_DRIFT.bound)
 
 
 def quantile(probability: float, degrees: float) -> float:
+    """Return a quantile of Student's t distribution with these degrees of freedom."""
     from scipy.special import stdtrit  # imported late: it takes a third of a second, and `report` never needs it
 
     return float(stdtrit(degrees, probability))
@@ -43,7 +47,11 @@ def quantile(probability: float, degrees: float) -> float:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean over `processes`, less a baseline's mean over `others` (infinite for a budget or a paired ratio)."""
+    """A change in log time: the mean over `processes`, minus a baseline's mean over `others` processes.
+
+    `others` is infinite for a budget or a paired ratio. `fresh_mean` leaves out the first process. `spread` is the
+    standard deviation between processes, and `degrees` its degrees of freedom.
+    """
 
     mean: float
     fresh_mean: float | None
@@ -52,14 +60,15 @@ class Estimate:
     processes: int
     others: float = math.inf
     drift: float = 0.0
-    excused: float = 0.0  # the part of the mean that a slower machine accounts for; only the rest is evidence
+    excused: float = 0.0  # the part of the mean that a slower machine explains; only the rest is evidence
 
     def error(self, processes: int | None = None) -> float:
+        """Return the standard error of the mean, drift included, for these `processes` or else for those timed."""
         share = 1 / (processes or self.processes) + 1 / self.others
         return math.hypot(self.spread * math.sqrt(share), self.drift)
 
     def _degrees(self, processes: int | None = None) -> float:
-        """Satterthwaite's, where a drift that is not estimated from the spread counts as known."""
+        """Return Satterthwaite's degrees of freedom. A drift that is not estimated from the spread counts as known."""
         degrees = max(1.0, self.degrees + (processes or self.processes) - self.processes)
         if self.drift <= self.spread / 2:
             return degrees
@@ -67,19 +76,20 @@ class Estimate:
         return min(1e6, degrees * (self.error(processes) ** 2 / sampled) ** 2)
 
     def interval(self) -> tuple[float, float]:
-        """95%, as relative changes."""
+        """Return the 95% confidence interval, as relative changes."""
         margin = (quantile(0.975, self._degrees()) if self.degrees else 1.96) * self.error()
         return math.expm1(self.mean - margin), math.expm1(min(self.mean + margin, 50))
 
     def needed(self, limit: float, alpha: float, processes: int | None = None) -> float:
-        """The least mean that fails: above zero at the run's strict level, and above the limit with 95%."""
+        """Return the smallest mean that fails: above zero at the level `alpha`, and above `limit` at the 5% level."""
         error, degrees = self.error(processes), self._degrees(processes)
         return self.excused + max(quantile(1 - alpha, degrees) * error, limit + quantile(0.95, degrees) * error)
 
     def answer(self, limit: float, alpha: float) -> Answer:
+        """Return "within" if the mean is within the limit, "beyond" if a slowdown is proven, and else "open"."""
         if self.mean <= limit:
             return "within"
-        # The first process raised the suspicion, so it is biased. The later ones must show the slowdown by themselves.
+        # More processes are timed because the first looked slow, so it is biased. The rest must show the slowdown too.
         holds = self.fresh_mean is not None and self.fresh_mean > limit + self.excused
         return "beyond" if holds and self.mean > self.needed(limit, alpha) else "open"
 
@@ -89,7 +99,7 @@ class Estimate:
         return least > limit + math.log(waivers.NOISY_TIME.bound)
 
     def detectable(self, limit: float, alpha: float, most: int) -> float:
-        """The smallest slowdown that nine runs in ten would both suspect at first and then confirm."""
+        """Return the smallest slowdown that nine runs in ten would see in one process, and prove with `most`."""
         suspected = limit + 1.28 * self.error(1)
         return math.expm1(min(max(suspected, self.needed(limit, alpha, most) + 1.28 * self.error(most)), 50))
 
@@ -99,6 +109,7 @@ def _logs(values: Sequence[float]) -> list[float]:
 
 
 def _estimate(now: list[float], reference: float, noise: Noise, before: Sequence[float] = ()) -> Estimate:
+    """Return the estimate of the log times `now` minus `reference`, with the spread pooled over `now` and `before`."""
     groups = [group for group in (now, before) if group]
     degrees = sum(len(group) - 1 for group in groups)
     squares = sum(statistics.pvariance(group) * len(group) for group in groups)
@@ -115,9 +126,13 @@ def _estimate(now: list[float], reference: float, noise: Noise, before: Sequence
 
 
 def against_stored(now: Sequence[float], before: Sequence[float], noise: Noise) -> Estimate:
+    """Estimate the change from the times of an earlier run, allowing for drift between runs."""
     return _estimate(_logs(now), statistics.fmean(_logs(before)), noise, _logs(before))
 
 
 def against_value(now: Sequence[float], value: float, noise: Noise) -> Estimate:
-    """For budgets and for ratios of two live processes. Neither involves another run, so there is no drift."""
+    """Estimate the change from a fixed value, for a budget or for ratios of processes timed side by side.
+
+    Neither involves another run, so there is no drift.
+    """
     return _estimate(_logs(now), math.log(max(value, 1e-9)), noise)
