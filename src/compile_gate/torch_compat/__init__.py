@@ -1,1 +1,1 @@
-"""Holds all use of torch's private API. `compile-gate doctor` proves that it works on the installed version."""
+"""All use of torch's private API. `compile-gate doctor` checks that it works on the installed version."""

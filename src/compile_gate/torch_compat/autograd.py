@@ -1,4 +1,4 @@
-"""Seeing where a backward is called and what it starts from, whoever runs it."""
+"""Hooks that find where a backward is called and what it differentiates, on whichever thread it runs."""
 
 import itertools
 import sys
@@ -16,11 +16,15 @@ from compile_gate.torch_compat.patches import replace
 
 
 def runs_a_backward(frame: FrameType) -> bool:
+    """Whether this frame is the call into autograd's engine."""
     return frame.f_code.co_name == "_engine_run_backward"
 
 
 def waiting_stack() -> list[tuple[FrameType, int]]:
-    """On another thread: the main thread's frames from the backward that it is in, outward. Else nothing."""
+    """Return the main thread's frames, from the backward that it is waiting for outward.
+
+    The list is empty if this is the main thread, or if the main thread is not in a backward.
+    """
     main = threading.main_thread().ident
     if main is None or main == threading.get_ident():
         return []
@@ -30,20 +34,23 @@ def waiting_stack() -> list[tuple[FrameType, int]]:
 
 @contextmanager
 def noting_objectives() -> Iterator[list[tuple[float, float]]]:
-    """For each backward: the number that it differentiates, and the norm of the terms that this number is a sum of."""
+    """Yield a list that gets one pair for each backward: the scalar that it differentiates, and a norm.
+
+    The scalar is the sum of the outputs times their cotangents, and the norm is that of the terms of this sum.
+    """
     objectives: list[tuple[float, float]] = []
     running: list[None] = []
     run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     def noted(roots: Any, cotangents: Any, keep_graph: bool, create_graph: bool, *args: Any, **kwargs: Any) -> Any:
-        plain = all(type(each) is torch.Tensor and each.is_floating_point() for each in (*roots, *cotangents))
+        plain = all(type(tensor) is torch.Tensor and tensor.is_floating_point() for tensor in (*roots, *cotangents))
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         # Checkpointing runs a backward inside a backward.
         if plain and not running and not create_graph and not capturing:
             with tensors.unobserved():
                 terms = [root.double() * cotangent for root, cotangent in zip(roots, cotangents, strict=True)]
-                squares = sum(float(each.square().sum()) for each in terms)
-                objectives.append((sum(float(each.sum()) for each in terms), squares**0.5))
+                squares = sum(float(term.square().sum()) for term in terms)
+                objectives.append((sum(float(term.sum()) for term in terms), squares**0.5))
         running.append(None)
         try:
             return run(roots, cotangents, keep_graph, create_graph, *args, **kwargs)

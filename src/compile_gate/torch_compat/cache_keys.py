@@ -1,8 +1,8 @@
-"""Adding to the keys of torch's graph caches what they leave out: the code that is plugged into the compiler.
+"""Additions to the keys of torch's graph caches, which leave out code that is plugged into the compiler.
 
-torch knows a custom pass only by its `uuid()`, and a custom pattern, lowering or decomposition not at all. An installed
-library's code is known here by its version and its file. A project's own may depend on any state, so its graphs get a
-key that no other build has. Kernels stay cached either way, by their source.
+torch identifies a custom pass only by its `uuid()`, and a custom pattern, lowering or decomposition not at all. Here,
+an installed library's code is identified by its version and its file's contents. The project's own code may depend on
+any state, so its graphs get a key that no other build has. Kernels stay cached either way, by their source.
 """
 
 import contextvars
@@ -28,11 +28,12 @@ from compile_gate.torch_compat import frames
 from compile_gate.torch_compat.patches import replace
 
 _PROJECT_CODE = "project code"
-_COMPILER = ("torch._inductor", "torch._functorch", "torch._decomp")
-# Generated code, and the loader of packages, which the gate's `sitecustomize` wraps from outside the gate's folder.
-_NOT_THE_COMPILER = ("torch._inductor.runtime.compile_tasks.", "torch._inductor.package")
+_COMPILER_MODULES = ("torch._inductor", "torch._functorch", "torch._decomp")
+# These modules are not searched for patches: generated code, and the loader of AOTInductor packages. The gate's
+# `sitecustomize` wraps that loader from outside the gate's folder.
+_SKIPPED_MODULES = ("torch._inductor.runtime.compile_tasks.", "torch._inductor.package")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-# The compiler's modules import functions of these packages, which is no patch. Which modules are loaded depends on
+# The compiler's modules import functions of these packages, which is not a patch. Which modules are loaded depends on
 # whether the last graph came from the cache, so counting them would make keys differ from run to run.
 _DEPENDENCIES = (
     "torchgen",
@@ -51,7 +52,11 @@ _SEQUENCES = (list, tuple, set, frozenset)
 
 @functools.cache
 def _origin(file: str) -> str | None:
-    """Return None for torch, Python and the gate, a hash for a library's file, and otherwise `_PROJECT_CODE`."""
+    """Return a text that identifies a file's code in a cache key, or None for torch, Python and the gate.
+
+    torch's dependencies give None too. Any other library's file gives its package, version and hash. All remaining
+    files give `_PROJECT_CODE`.
+    """
     if frames.in_torch(file) or file.startswith((frames.GATE, "<frozen")):
         return None
     if not is_installed(file):
@@ -77,7 +82,7 @@ def _file_of(value: object) -> str | None:
     return file if isinstance(file, str) else None
 
 
-def _held_by(value: Any) -> Iterator[object]:
+def _wrapped_objects(value: Any) -> Iterator[object]:
     """Yield what a function or a pattern wraps. torch wraps whatever is registered with it several times."""
     kind = type(value)
     if kind is types.FunctionType:
@@ -97,12 +102,13 @@ def _held_by(value: Any) -> Iterator[object]:
 
 
 def _reachable(root: object) -> Iterable[object]:
+    """Return `root` and all that it wraps, at any depth."""
     found, waiting = {}, [root]
     while waiting:
         value = waiting.pop()
         if id(value) not in found:
             found[id(value)] = value
-            waiting.extend(_held_by(value))
+            waiting.extend(_wrapped_objects(value))
     return found.values()
 
 
@@ -114,6 +120,7 @@ def _name(value: object) -> str:
 
 
 def _holds_code(setting: object) -> bool:
+    """Whether a setting is or contains a callable, or an object of a class from the project or a library."""
     if isinstance(setting, Mapping):
         return any(map(_holds_code, setting.values()))
     if isinstance(setting, _SEQUENCES):
@@ -123,7 +130,10 @@ def _holds_code(setting: object) -> bool:
 
 
 def _settings() -> Iterator[object]:
-    """Yield the settings that were assigned or given as `options`. Reading them by name warns of deprecated ones."""
+    """Yield the compiler settings that were assigned or given as `options`, and the custom backend passes.
+
+    The config's entries are read directly, because reading a deprecated setting by name gives a warning.
+    """
     configs: list[Any] = [torch._inductor.config, torch._functorch.config]
     for config in configs:
         for entry in config._config.values():
@@ -146,10 +156,10 @@ def _patterns(value: Any) -> Iterator[object]:
             yield from entries
 
 
-def _members_of_the_compiler() -> Iterator[object]:
+def _compiler_members() -> Iterator[object]:
     """Yield the functions, classes, methods and patterns in the compiler's modules, any of which may be patched."""
     for name, module in list(sys.modules.items()):
-        if not name.startswith(_COMPILER) or name.startswith(_NOT_THE_COMPILER):
+        if not name.startswith(_COMPILER_MODULES) or name.startswith(_SKIPPED_MODULES):
             continue
         for value in list(getattr(module, "__dict__", {}).values()):
             if not callable(value):
@@ -171,7 +181,10 @@ def _other_extensions() -> Iterator[object]:
 
 
 class _Extensions:
-    """Finds what is plugged into the compiler. It looks into each object once, and holds it so that its id stays."""
+    """A finder of the code that is plugged into the compiler.
+
+    Each object is inspected once. A reference to it is kept, so that its id cannot be reused.
+    """
 
     def __init__(self) -> None:
         self.implicit_fallbacks: set[object] = set()
@@ -194,6 +207,7 @@ class _Extensions:
         return self._descriptions[key][1]
 
     def key(self, decompositions: Mapping[Any, Any]) -> str:
+        """Return a hash of the compiler's extensions, or a key unique to this build if no hash can cover them."""
         if any(map(_holds_code, _settings())):
             return self._unique
         origins: set[str] = set()
@@ -203,7 +217,7 @@ class _Extensions:
                 if operator not in self.implicit_fallbacks:
                     origins |= self._origins_of(function)
                     descriptions.append(self._describe(operator, function))
-        for member in (*_members_of_the_compiler(), *_other_extensions()):
+        for member in (*_compiler_members(), *_other_extensions()):
             origins |= self._origins_of(member)
         if _PROJECT_CODE in origins:
             return self._unique
@@ -222,11 +236,14 @@ def cover_extensions(undo: ExitStack) -> None:
         aot_config = getattr(details, "aot_config", None)
         try:
             details.gate_extensions = extensions.key(getattr(aot_config, "decompositions", None) or {})
-        except Exception:  # nothing is known then, so no cached graph may be used
+        except Exception:  # the extensions are unknown, so no cached graph may be used
             details.gate_extensions = uuid.uuid4().hex
 
     def note_implicit_fallback(operator: object, *args: Any, **kwargs: Any) -> Any:
-        """Inductor adds these while it compiles, so a process whose graphs were all cached lacks them."""
+        """Note a fallback that Inductor adds while it compiles, so that the key can leave it out.
+
+        A process whose graphs all came from the cache lacks these fallbacks, and would get another key.
+        """
         extensions.implicit_fallbacks.add(operator)
         return make_fallback(operator, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""What torch itself notes of each compile, and its page for each kind of graph break."""
+"""Readers of torch's own compile-time metrics, and of its documentation links for graph breaks."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -11,24 +11,29 @@ from compile_gate.torch_compat import dynamo, frames
 
 
 def by_frame() -> Iterator[FrameCompile]:
-    """A backward is compiled later, and has a record of its own under the forward's id."""
+    """Yield the compile time of each function, split by phase.
+
+    A backward is compiled later than its forward, and has a record of its own under the forward's compile id.
+    """
     metrics = utils.get_compilation_metrics()
     names = {
-        str(each.compile_id): (each.co_name or "", each.co_filename, each.co_firstlineno or 1)
-        for each in metrics
-        if each.co_filename
+        str(metric.compile_id): (metric.co_name or "", metric.co_filename, metric.co_firstlineno or 1)
+        for metric in metrics
+        if metric.co_filename
     }
     phases: dict[tuple[str, str, int], Counter[str]] = defaultdict(Counter)
-    for each in (each for each in metrics if str(each.compile_id) in names):
-        spent, whole = phases[names[str(each.compile_id)]], each.dynamo_cumulative_compile_time_us or 0
-        backend, inductor = (
-            each.aot_autograd_cumulative_compile_time_us or 0,
-            each.inductor_cumulative_compile_time_us or 0,
+    for metric in (metric for metric in metrics if str(metric.compile_id) in names):
+        spent, total_us = phases[names[str(metric.compile_id)]], metric.dynamo_cumulative_compile_time_us or 0
+        backend_us, inductor_us = (
+            metric.aot_autograd_cumulative_compile_time_us or 0,
+            metric.inductor_cumulative_compile_time_us or 0,
         )
-        if each.co_filename:
-            spent.update({"tracing": whole - backend, "AOTAutograd": backend - inductor, "Inductor": inductor})
+        if metric.co_filename:
+            spent.update(
+                {"tracing": total_us - backend_us, "AOTAutograd": backend_us - inductor_us, "Inductor": inductor_us}
+            )
         else:
-            spent["backward" if each.is_forward is False else "at run time"] += each.duration_us or 0
+            spent["backward" if metric.is_forward is False else "at run time"] += metric.duration_us or 0
     for (function, file, line), spent in phases.items():
         shown, _, _ = frames.shorten((file, line)).rpartition(":")
         seconds = {phase: round(time_us / 1e6, 3) for phase, time_us in spent.items() if time_us > 0}
@@ -38,4 +43,5 @@ def by_frame() -> Iterator[FrameCompile]:
 
 
 def page_for_break(kind: str) -> str:
+    """Return the URL of torch's page on this kind of graph break, or "" if there is none."""
     return exc.get_gbid_documentation_link(kind) or ""

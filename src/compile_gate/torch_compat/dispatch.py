@@ -1,4 +1,4 @@
-"""Listening to every operator that runs: outside graphs, in graphs that are interpreted, and in the backward."""
+"""A dispatch mode that reports every operator that runs: outside graphs, in interpreted graphs, and in the backward."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +11,13 @@ from torch.utils._pytree import tree_leaves
 from compile_gate.torch_compat import dynamo, operators, process_groups
 
 Listener = Callable[[str, list[Any], list[Any], list[Any]], None]  # name, arguments, results, arguments written
-COLLECTIVE = "collective"  # the name of each, since eager code and graphs issue them through other operators
+# All collectives are reported under this one name, since eager code and graphs use different operators for them.
+COLLECTIVE = "collective"
 
 
 class Listening(TorchDispatchMode):
+    """A dispatch mode that calls a `Listener` after each operator."""
+
     supports_higher_order_operators = True
 
     def __init__(self, listener: Listener) -> None:
@@ -24,7 +27,7 @@ class Listening(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Or Dynamo would trace nothing while the mode is on."""
+        """Let Dynamo trace while the mode is on. By default it would trace nothing."""
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -33,10 +36,12 @@ class Listening(TorchDispatchMode):
             return NotImplemented
         result = func(*args, **kwargs)
         declared = schema.arguments if schema else ()
-        given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
-        written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+        given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+        written = [
+            given.get(argument.name) for argument in declared if argument.alias_info and argument.alias_info.is_write
+        ]
         if "batch_norm" in func.__name__ and "backward" not in func.__name__ and given.get("training"):
-            written += [given.get("running_mean"), given.get("running_var")]  # its schema does not say so
+            written += [given.get("running_mean"), given.get("running_var")]  # written, despite the schema
         name = func.__name__
         if (gathered := process_groups.results_of(func, args, result)) is not None:
             name, written = COLLECTIVE, gathered
@@ -45,15 +50,19 @@ class Listening(TorchDispatchMode):
 
 
 def storage_of(tensor: torch.Tensor) -> object:
-    """Equal for tensors that share memory, and never for a later tensor at the same address."""
+    """Return a key that is equal for tensors that share a storage.
+
+    A later tensor at the same address gets a different key.
+    """
     return StorageWeakRef(tensor.untyped_storage())
 
 
 def last_autograd_node() -> int:
-    """The number of the backward that the forward operator which is running has just been given."""
+    """Return the sequence number of the autograd node that was just made for the running forward operator."""
     return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 def running_autograd_node() -> int | None:
+    """Return the sequence number of the autograd node that is running, or None outside a backward."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())

@@ -1,4 +1,4 @@
-"""Watching Dynamo during the real compile: graphs made and run, breaks, recompiles and swallowed errors."""
+"""Hooks that watch Dynamo in the real compile: graphs made and run, breaks, recompiles and suppressed errors."""
 
 import functools
 import logging
@@ -18,7 +18,7 @@ from compile_gate.torch_compat import frames, graph_hashes, graphs, stance
 from compile_gate.torch_compat.patches import replace, tap
 
 GRAPH_RANGE = "compile_gate::graph"
-_OWN_NAMESPACES = ("aten", "prims", "prim", "inductor", "mkldnn", "quantized")
+_TORCH_NAMESPACES = ("aten", "prims", "prim", "inductor", "mkldnn", "quantized")
 _SCOPE, _SCOPED_NAME = r"\b[LG]\['(\w+)'\]", r"\1"
 Position = tuple[int, int] | None
 Topic = Literal["graphs", "breaks", "recompiles", "fallbacks", "shapes"]
@@ -26,16 +26,23 @@ Topic = Literal["graphs", "breaks", "recompiles", "fallbacks", "shapes"]
 
 @dataclass
 class CompiledFrame:
-    """One compile of a function: its own code, and the code that runs in its place unless Dynamo gave up on it."""
+    """One compile of a function.
+
+    `original` is the function's own code. `running` is the code that runs in its place, which is the original if Dynamo
+    gave up on the function.
+    """
 
     original: CodeType
     running: CodeType
-    runs: int = 0  # of its graph
+    runs: int = 0  # how often its graph ran
 
 
 @dataclass(frozen=True)
 class Symbol:
-    """A size or an integer that a graph was to leave open. `stack` leads to the line that fixed it, if one did."""
+    """A size or an integer that was traced as dynamic.
+
+    If it was specialized to a constant after all, `stack` leads to the line that did so. Otherwise `stack` is None.
+    """
 
     name: str
     stack: list[frames.Frame] | None
@@ -43,7 +50,7 @@ class Symbol:
 
 @dataclass(frozen=True)
 class Message:
-    """What Dynamo logged, the user's stack (outermost first), and the (pass, call) that was running."""
+    """A message that Dynamo logged, with the user's stack (outermost first) and the (pass, call) that was running."""
 
     text: str
     stack: list[frames.Frame]
@@ -53,41 +60,45 @@ class Message:
 
 @dataclass(frozen=True)
 class Graph:
+    """A summary of one graph that was compiled."""
+
     ops: int
     guards: int
     autotuned: bool
     cpp_wrapper: bool
     position: Position
     hash: str
-    operators: tuple[tuple[str, graphs.NodeSource], ...]  # those that give tensors, by name
-    dtypes: frozenset[str] = frozenset()  # of those tensors
+    operators: tuple[tuple[str, graphs.NodeSource], ...]  # the name and source of each operator that returns a tensor
+    dtypes: frozenset[str] = frozenset()  # the dtypes of those tensors
     frame: CompiledFrame | None = None
 
 
-def _nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
+def _call_nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    """Return the call nodes of a graph and of its subgraphs."""
     parts = (part for part in module.modules() if isinstance(part, torch.fx.GraphModule))
     return [node for part in parts for node in part.graph.nodes if node.op.startswith("call_")]
 
 
-def _hides_user_code(target: Any) -> bool:
-    """Whether the compile caches' keys name this operation but do not cover its backward or its fake."""
+def _is_custom_operator(target: Any) -> bool:
+    """Whether this is a custom operator. The compile caches' keys name one, but do not cover its backward or fake."""
     if isinstance(target, torch._ops.OpOverloadPacket):
-        return target._qualified_op_name.partition("::")[0] not in _OWN_NAMESPACES
-    return isinstance(target, torch._ops.OpOverload) and target.namespace not in _OWN_NAMESPACES
+        return target._qualified_op_name.partition("::")[0] not in _TORCH_NAMESPACES
+    return isinstance(target, torch._ops.OpOverload) and target.namespace not in _TORCH_NAMESPACES
 
 
-def _is_on(compiler: Any, *options: str) -> bool:
+def _any_option_enabled(compiler: Any, *options: str) -> bool:
     """Whether one of these Inductor options is on, for this call of `torch.compile` or for the whole process."""
     settings: dict[str, Any] = getattr(compiler, "get_compiler_config", dict)() or {}
     return any(settings.get(option) or getattr(torch._inductor.config, option) for option in options)
 
 
 def source_name(function: str) -> str:
-    """A function's name in its source, also for the part of it that Dynamo resumes after a graph break."""
+    """Return a function's name as in its source, also for the part that Dynamo resumes after a graph break."""
     return re.sub(r"torch_dynamo_resume_in_|_at_\d+", "", function)
 
 
 def _symbols(output: Any, fixed_at: dict[Any, list[frames.Frame]]) -> Iterator[Symbol]:
+    """Yield the dynamic sizes and integers of a graph, without strides, storage offsets and internal symbols."""
     shapes = output.shape_env
     function = source_name(output.co_fields["co_name"])
     for symbol, sources in shapes.var_to_sources.items():
@@ -99,7 +110,10 @@ def _symbols(output: Any, fixed_at: dict[Any, list[frames.Frame]]) -> Iterator[S
 
 
 def stop_caching_graphs(undo: ExitStack) -> None:
-    """Through the slot of the variables such as TORCHINDUCTOR_FX_GRAPH_CACHE, since that wins over any assignment."""
+    """Turn off the graph caches of Inductor and AOTAutograd, until `undo` closes.
+
+    This sets the slot that variables such as TORCHINDUCTOR_FX_GRAPH_CACHE fill, since it overrides any assignment.
+    """
     configs: list[tuple[Any, tuple[str, ...]]] = [
         (torch._functorch.config, ("enable_autograd_cache", "enable_remote_autograd_cache")),
         (torch._inductor.config, ("fx_graph_cache", "fx_graph_remote_cache")),
@@ -110,7 +124,10 @@ def stop_caching_graphs(undo: ExitStack) -> None:
 
 
 class DynamoWatch:
-    """Collects what Dynamo does, until `undo` closes. `while_compiling` is entered around each run of a backend."""
+    """A collector of what Dynamo does, until `undo` closes.
+
+    The context that `while_compiling` returns is entered around each call of a compiler backend.
+    """
 
     def __init__(self, undo: ExitStack, while_compiling: Callable[[], AbstractContextManager[None]]) -> None:
         self._undo = undo
@@ -142,14 +159,14 @@ class DynamoWatch:
         def call_user_compiler(output: Any, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
             described = []
             with self._listening("graphs"):
-                nodes, compiler = _nodes(module), output.compiler_fn
+                nodes, compiler = _call_nodes(module), output.compiler_fn
                 self.nodes |= {source.key: source for source in map(graphs.source_of, nodes)}
                 self.traced_code.update(output.tracing_context.traced_code)
-                if any(_hides_user_code(node.target) for node in nodes):
-                    # It stays off, because the backward compiles later. Kernels are still cached, by their source.
+                if any(_is_custom_operator(node.target) for node in nodes):
+                    # Caching stays off, because the backward compiles later. Kernels are still cached, by their source.
                     stop_caching_graphs(undo)
-                autotuned = _is_on(compiler, "max_autotune", "max_autotune_gemm")
-                cpp_wrapper, digest = _is_on(compiler, "cpp_wrapper"), graph_hashes.of_graph(module)
+                autotuned = _any_option_enabled(compiler, "max_autotune", "max_autotune_gemm")
+                cpp_wrapper, digest = _any_option_enabled(compiler, "cpp_wrapper"), graph_hashes.of_graph(module)
                 contents = (graphs.tensor_operators(nodes), graphs.dtypes(nodes), self._frame)
                 described.append(
                     Graph(len(nodes), len(output.guards), autotuned, cpp_wrapper, self.position, digest, *contents)
@@ -168,11 +185,17 @@ class DynamoWatch:
         self._watch_specialising(undo)
 
     def note_exported(self, module: torch.fx.GraphModule, settings: dict[str, Any]) -> None:
+        """Add an exported graph to `graphs`, since it does not pass through Dynamo's backend hook."""
         autotuned = any(settings.get(option) for option in ("max_autotune", "max_autotune_gemm"))
-        self.graphs.append(Graph(len(_nodes(module)), 0, autotuned, False, None, graph_hashes.of_graph(module), ()))
+        self.graphs.append(
+            Graph(len(_call_nodes(module)), 0, autotuned, False, None, graph_hashes.of_graph(module), ())
+        )
 
     def count_code_that_ignores_the_stance(self) -> None:
-        """Count its runs in `optimized_runs`. This is for an eager build, which must have none."""
+        """Count in `optimized_runs` each run of compiled code that ignores the stance `force_eager`.
+
+        This is for an eager build, which must have no such runs.
+        """
 
         def count() -> None:
             if self.position:
@@ -181,6 +204,7 @@ class DynamoWatch:
         stance.report_compiled_runs(self._undo, count)
 
     def _watch_frames(self, undo: ExitStack) -> None:
+        """Keep `_frame` set to the frame that Dynamo is compiling."""
         compile_frame = convert_frame._compile
 
         def watched(code: CodeType, *args: Any, **kwargs: Any) -> Any:
@@ -197,37 +221,43 @@ class DynamoWatch:
         replace(undo, convert_frame, "_compile", watched)
 
     def _watch_specialising(self, undo: ExitStack) -> None:
+        """Record the stack at which each dynamic symbol becomes a constant."""
         set_replacement = ShapeEnv._set_replacement
 
         def watched(shapes: Any, symbol: Any, *args: Any, **kwargs: Any) -> None:
             set_replacement(shapes, symbol, *args, **kwargs)
             with self._listening("shapes"):
-                for each, value in shapes.replacements.items():
-                    if each not in self._fixed_at and value.xreplace(shapes.replacements).is_number:
+                for replaced, value in shapes.replacements.items():
+                    if replaced not in self._fixed_at and value.xreplace(shapes.replacements).is_number:
                         traced = torch._guards.TracingContext.extract_stack()
-                        self._fixed_at[each] = [*frames.live(), *((f.filename, f.lineno or 0) for f in traced)]
+                        self._fixed_at[replaced] = [
+                            *frames.live(),
+                            *((frame.filename, frame.lineno or 0) for frame in traced),
+                        ]
 
         replace(undo, ShapeEnv, "_set_replacement", watched)
 
     @contextmanager
     def _listening(self, topic: Topic) -> Iterator[None]:
-        """Keep an exception of the gate's own out of the compile, where it would look like the user's."""
+        """Catch and store an error of the gate's hooks. Raised inside the compile, it would look like the user's."""
         try:
             yield
         except Exception as error:
             self._faults.setdefault(topic, error)
 
     def require(self, topic: Topic) -> None:
-        """Raise what went wrong while listening for this topic, since its list is then incomplete."""
+        """Raise the first error that the hooks for this topic had, if any, since their records are then incomplete."""
         if topic in self._faults:
             raise self._faults[topic]
 
     @property
     def activity(self) -> int:
-        """Rises whenever Dynamo compiles."""
+        """Return a count that rises whenever Dynamo compiles."""
         return len(self.graphs) + len(self.recompiles)
 
     def counted(self, compiled: Callable[..., Any], graph: Graph | None, *, optimized: bool) -> Callable[..., Any]:
+        """Wrap a compiled graph so that its runs are counted, and marked for the profiler while `profiling` is set."""
+
         @functools.wraps(compiled, updated=())
         def run(*args: Any, **kwargs: Any) -> Any:
             self.runs += 1
@@ -260,6 +290,7 @@ class DynamoWatch:
             self.breaks.append(self._break(record))
 
     def _break(self, record: logging.LogRecord) -> Message:
+        """Return a logged graph break as a `Message`, with the stack of the code that was being traced."""
         text = record.getMessage()
         error = sys.exc_info()[1]
         stack = getattr(error, "real_stack", None)
@@ -273,6 +304,7 @@ class DynamoWatch:
         return Message(text, [*frames.live(), *traced], self.position, self._frame)
 
     def _on_warning(self, record: logging.LogRecord) -> None:
+        """Record Dynamo's warnings that it reached a recompile limit or suppressed an error."""
         with self._listening("fallbacks"):
             if "hit config." in str(record.msg):
                 self.limits.append(self._message(record))
@@ -285,7 +317,10 @@ def forget_compiled_code() -> None:
 
 
 def never_compile(function: Callable[..., Any]) -> None:
-    """For a hook that may be called in the middle of compiled code. Unlike `disable`, this adds no wrapper."""
+    """Make Dynamo skip a function, such as a hook that may be called in the middle of compiled code.
+
+    Unlike `torch.compiler.disable`, this adds no wrapper.
+    """
     torch._dynamo.eval_frame.skip_code(function.__code__)
 
 

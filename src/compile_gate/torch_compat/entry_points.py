@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-Patch = Callable[[Any, str, Any], None]  # `setattr`, or one that can be undone
+Patch = Callable[[Any, str, Any], None]  # `setattr`, or a version of it that can be undone
 
 # For each module, the function whose first call means that compiled code is about to run.
 COMPILED_CODE = {"torch._dynamo.convert_frame": "_compile", "torch._inductor.package": "load_package"}
@@ -44,16 +44,16 @@ def _let_higher_order_operators_trace(eval_frame: Any, patch: Patch) -> None:
     """
     callback_from_stance = eval_frame._callback_from_stance
     torch_folder = Path(eval_frame.__file__).parents[1]
-    their_sources = (str(torch_folder / "_higher_order_ops"), str(torch_folder / "nn/attention/flex_attention.py"))
+    operator_sources = (str(torch_folder / "_higher_order_ops"), str(torch_folder / "nn/attention/flex_attention.py"))
 
     def choose_callback(callback: Any) -> Any:
-        # The caller of the wrapper that `torch.compile` returned. On autograd's thread it may have none.
+        # Find the caller of the wrapper that `torch.compile` returned. On autograd's thread there may be none.
         frame = sys._getframe(1).f_back
         if callback is None or frame is None:
             return callback_from_stance(callback)
         caller = frame.f_code
-        is_theirs = caller.co_filename.startswith(their_sources) and caller.co_name != "create_block_mask"
-        if is_theirs and sys.modules["torch"].is_grad_enabled():
+        called_by_operator = caller.co_filename.startswith(operator_sources) and caller.co_name != "create_block_mask"
+        if called_by_operator and sys.modules["torch"].is_grad_enabled():
             return callback
         return callback_from_stance(callback)
 
@@ -65,7 +65,9 @@ def ignore_precompiled_frames(package: Any, patch: Patch) -> None:
     patch(package.DiskDynamoCache, "load", lambda *args, **kwargs: None)
 
 
-def _reporting(method: Callable[..., Any], report: Callable[[], None]) -> Callable[..., Any]:
+def _wrap_with_report(method: Callable[..., Any], report: Callable[[], None]) -> Callable[..., Any]:
+    """Wrap a method so that `report` is called before it."""
+
     @functools.wraps(method)
     def run(*args: Any, **kwargs: Any) -> Any:
         report()
@@ -75,11 +77,11 @@ def _reporting(method: Callable[..., Any], report: Callable[[], None]) -> Callab
 
 
 def report_compiled_runs(module: Any, patch: Patch, report: Callable[[], None]) -> None:
-    """Call `report` whenever this module of `IGNORING_THE_STANCE` runs compiled code."""
+    """Call `report` whenever this module, a key of `IGNORING_THE_STANCE`, runs compiled code."""
     for path in IGNORING_THE_STANCE[module.__name__]:
         *parents, name = path.split(".")
         owner = module
         for parent in parents:
             owner = getattr(owner, parent, None)
         if owner is not None and hasattr(owner, name):
-            patch(owner, name, _reporting(getattr(owner, name), report))
+            patch(owner, name, _wrap_with_report(getattr(owner, name), report))

@@ -1,4 +1,4 @@
-"""From stacks to the user's own line."""
+"""Helpers that find the user's own line in a stack, and format frames and exceptions for messages."""
 
 import functools
 import linecache
@@ -27,19 +27,24 @@ _root = Path.cwd()
 
 
 def set_root(root: Path) -> None:
+    """Set the project's root, to which reported paths are relative."""
     global _root
     _root = root
 
 
 @functools.cache
 def is_library(file: str) -> bool:
+    """Whether a file is not the user's: an installed package, torch, the gate, Python or generated code."""
     generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "<")
     return is_installed(file) or file.startswith((*_LIBRARIES, generated, "<")) or not Path(file).is_file()
 
 
 @functools.cache
 def is_model_code(file: str) -> bool:
-    """The project's own, or a library's such as transformers; but not torch, the gate, Python or generated code."""
+    """Whether a file may hold model code: the project's own, or that of a library such as transformers.
+
+    torch, the gate, Python's standard library and generated code do not count.
+    """
     in_a_library = is_installed(file) and not file.startswith((_TORCH, GATE, "<"))
     return in_a_library or not is_library(file)
 
@@ -49,39 +54,47 @@ def in_torch(file: str) -> bool:
 
 
 def live() -> list[Frame]:
-    """The stack, outermost frame first. A GPU's backward has a thread of its own, so its caller's is put before."""
+    """Return the current stack, outermost frame first.
+
+    A backward on a GPU runs on a thread of its own. There, the stack of the backward's caller is put in front.
+    """
     stack = [*traceback.walk_stack(sys._getframe()), *autograd.waiting_stack()]
     return [(frame.f_code.co_filename, line) for frame, line in reversed(stack)]
 
 
 def in_text(text: str) -> list[Frame]:
+    """Return the frames of the tracebacks that are printed in a text."""
     return [(file, int(line)) for file, line in _FRAME.findall(text)]
 
 
 def loaded_files() -> list[str]:
-    """The file of each module that has been imported."""
+    """Return the file of each module that has been imported."""
     files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     return [file for file in files if isinstance(file, str)]
 
 
 def by_suffix(short: str) -> str | None:
-    """The loaded file of the user's that torch abbreviated to `short`."""
+    """Return the user's imported file whose path torch abbreviated to `short`, if there is one."""
     return next((file for file in loaded_files() if file.endswith(short) and not is_library(file)), None)
 
 
 def own(stack: Sequence[Frame]) -> Frame | None:
-    """The innermost frame in the project, else the innermost in code that is not installed."""
+    """Return the innermost frame in the project, or else the innermost one that is not in a library."""
     candidates = [frame for frame in reversed(stack) if not is_library(frame[0])]
     inside = (frame for frame in candidates if Path(frame[0]).absolute().is_relative_to(_root))
     return next(inside, candidates[0] if candidates else None)
 
 
 def relative(file: str) -> str:
+    """Return a path relative to the project's root."""
     return os.path.relpath(file, _root)
 
 
 def shorten(frame: Frame) -> str:
-    """A library's frame, without the path of the environment. One in a checkout is given from the project's root."""
+    """Return a frame as "file:line", with a short path.
+
+    A library's path loses the folder of the environment. Any other path is relative to the project's root.
+    """
     if not is_library(frame[0]):
         return f"{relative(frame[0])}:{frame[1]}"
     return f"{re.split(r'(?:site|dist)-packages/|lib/python[0-9.]+/', frame[0])[-1]}:{frame[1]}"
@@ -96,7 +109,7 @@ def event(
     internal: bool = False,
     details: Iterable[str] = (),
 ) -> Event:
-    """An event at the user's innermost frame of a stack, outermost frame first."""
+    """Return an event at the user's innermost frame. `stack` has its outermost frame first."""
     frame = own(stack)
     return Event(
         kind=kind,
@@ -111,6 +124,7 @@ def event(
 
 
 def of_exception(error: BaseException, kind: str = "raised", details: Iterable[str] = ()) -> Event:
+    """Return an event at the user's line that led to an exception."""
     stack = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         stack.append((error.filename, error.lineno or 0))
@@ -119,20 +133,23 @@ def of_exception(error: BaseException, kind: str = "raised", details: Iterable[s
 
 
 def print_traceback(error: BaseException) -> None:
-    """Without the gate's own frames above the user's, which would crowd their output out of the log's end."""
-    told = traceback.TracebackException.from_exception(error)
-    first = next((index for index, frame in enumerate(told.stack) if not frame.filename.startswith(GATE)), 0)
-    del told.stack[:first]
-    sys.stderr.write(mask_message("".join(told.format())))  # the suite may have set variables that the gate lacks
+    """Print an exception to stderr, with secrets masked and without the gate's own outer frames.
+
+    Only the end of a worker's log is kept, and those frames would push the user's output out of it.
+    """
+    summary = traceback.TracebackException.from_exception(error)
+    first = next((index for index, frame in enumerate(summary.stack) if not frame.filename.startswith(GATE)), 0)
+    del summary.stack[:first]
+    sys.stderr.write(mask_message("".join(summary.format())))  # the suite may have set variables that the gate lacks
 
 
 def headline(text: str) -> str:
-    """The start of a long error message, without the advice that torch appends."""
+    """Return the start of an error message on one line, without secrets or the advice that torch appends."""
     text = re.split(r"\n\s*(?:from user code|Set TORCH|Hint:|Stack trace:)", mask_message(text).strip())[0]
     text = " ".join(text.replace(f"{_root}{os.sep}", "").split())
     return text if len(text) <= 300 else f"{text[:299]}…"
 
 
 def quoted(error: BaseException) -> str:
-    """An exception, for use in a message."""
+    """Return an exception's type and the start of its text, quoted for use in a message."""
     return quote(headline(f"{type(error).__name__}: {error}"))

@@ -1,4 +1,4 @@
-"""Telling one program from another: hashes of a captured graph and of generated code, free of names and places."""
+"""Hashes of captured graphs and of generated code, which do not depend on variable names or source locations."""
 
 import hashlib
 import re
@@ -11,7 +11,7 @@ _SYMBOL = re.compile(r"\b[su]\d+\b")  # Dynamo numbers a symbol after the name o
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _COMMENT = re.compile(r'(?ms)^\s*(?:#(?!pragma|include|if|el|endif|define)|//)[^\n]*|^r?""".*?"""')
 
-# Each way to name a GPU in a graph or in generated code. The index follows it.
+# Matches each way to name a GPU in a graph or in generated code, and then the GPU's index.
 _GPU_INDEX = re.compile(
     r"""(
         type='cuda',\ index= | ['"]cuda: | \bcuda\.(?:set_device|_DeviceGuard)\( | \bget_raw_stream\(
@@ -23,8 +23,8 @@ _GPU_INDEX = re.compile(
 _STREAM = re.compile(r"(\b(?:raw_)?stream)(\d+)\b")  # Inductor names a GPU's stream after its index
 
 
-def _on_the_first_gpu(text: str) -> str:
-    """Renumber the GPUs so that the lowest is 0. A program that spans several keeps their distances."""
+def _renumber_gpus(text: str) -> str:
+    """Renumber the GPUs so that the lowest index is 0. The differences between indexes stay the same."""
     indexes = {int(index) for _, index in _GPU_INDEX.findall(text)}
     lowest = min(indexes, default=0)
 
@@ -36,42 +36,48 @@ def _on_the_first_gpu(text: str) -> str:
 
 
 def _digest(text: str) -> str:
+    """Hash a text, after removing memory addresses and numbering its symbols in order of appearance."""
     numbers: dict[str, int] = {}
     text = _SYMBOL.sub(lambda found: f"s{numbers.setdefault(found[0], len(numbers))}", _ADDRESS.sub("", text))
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
-def _form(value: Any) -> str:
+def _describe_value(value: Any) -> str:
+    """Describe a value: a tensor by its metadata, an integer by its value, and anything else by its type."""
     if isinstance(value, torch.Tensor):
         strides = value.stride() if value.layout == torch.strided and not value.is_nested else value.layout
         return f"{value.dtype} {value.device.type} {tuple(value.shape)} {strides} {value.requires_grad}"
     return str(value) if isinstance(value, (int, torch.SymInt)) else type(value).__name__
 
 
-def _lines(module: torch.fx.GraphModule) -> Iterator[str]:
-    places = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
+def _graph_lines(module: torch.fx.GraphModule) -> Iterator[str]:
+    """Yield a graph as lines of text, in which nodes are named by their position."""
+    positions = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
     for node in module.graph.nodes:
         if node.op == "placeholder":
-            yield _form(node.meta.get("example_value", node.meta.get("val")))
+            yield _describe_value(node.meta.get("example_value", node.meta.get("val")))
         elif node.op in ("get_attr", "call_module"):
             part = module
             for name in str(node.target).split("."):
                 part = getattr(part, name)
-            yield from _lines(part) if isinstance(part, torch.fx.GraphModule) else [_form(part)]
+            yield from _graph_lines(part) if isinstance(part, torch.fx.GraphModule) else [_describe_value(part)]
         elif callable(node.target):
             yield f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__name__', node.target)}"
         else:
             yield str(node.target)
-        yield repr(torch.fx.node.map_arg((node.args, node.kwargs), places.__getitem__))
+        yield repr(torch.fx.node.map_arg((node.args, node.kwargs), positions.__getitem__))
 
 
 def of_graph(module: torch.fx.GraphModule) -> str:
-    return _digest(_on_the_first_gpu("\n".join(_lines(module))))
+    """Return the hash of a captured graph."""
+    return _digest(_renumber_gpus("\n".join(_graph_lines(module))))
 
 
 def of_code(source: str) -> str:
-    return _digest(_on_the_first_gpu(" ".join(_COMMENT.sub("", source).split())))
+    """Return the hash of generated code, ignoring comments and the amount of white space."""
+    return _digest(_renumber_gpus(" ".join(_COMMENT.sub("", source).split())))
 
 
 def of_all(hashes: Iterable[str]) -> str:
+    """Combine hashes into one, ignoring order and repeats. Return "" if there are none."""
     return _digest(" ".join(known)) if (known := sorted(set(hashes))) else ""

@@ -1,4 +1,4 @@
-"""Dynamo's graphs: where each node comes from, running them node by node, and cutting regions out of them."""
+"""Helpers for Dynamo's graphs: find a node's source, run a graph node by node, and extract a region of it."""
 
 import copy
 import functools
@@ -18,7 +18,7 @@ from compile_gate.torch_compat import frames
 from compile_gate.torch_compat.patches import replace
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
-_SWITCHES = (
+_MODE_SETTERS = (
     "_enter_autocast",
     "_exit_autocast",
     "_set_grad_enabled",
@@ -34,6 +34,8 @@ _KEPT_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 @dataclass(frozen=True)
 class NodeSource:
+    """The stack and the module that a graph's node was traced from."""
+
     stack: tuple[frames.Frame, ...]
     module_id: int = 0
     module_path: str = ""  # as Dynamo spells it
@@ -41,8 +43,8 @@ class NodeSource:
 
     @property
     def key(self) -> tuple[str, str]:
-        """It holds in any process, also after lines have moved."""
-        # All collectives of a kind end on the same line of torch's.
+        """Return the module's path and the line's text, which are the same in any process and after lines move."""
+        # Skip torch.distributed, since all collectives of one kind end on the same line there.
         lines = (linecache.getline(*frame) for frame in reversed(self.stack) if "/torch/distributed/" not in frame[0])
         return self.module_path, next(lines, "").strip()
 
@@ -63,22 +65,29 @@ def source_of(node: fx.Node) -> NodeSource:
 
 
 def tensor_operators(nodes: Sequence[fx.Node]) -> tuple[tuple[str, NodeSource], ...]:
-    """Without arithmetic on sizes, which a graph has only where its shapes are dynamic."""
+    """Return the name and source of each node that gives a tensor.
+
+    This leaves out arithmetic on sizes, which a graph has only where its shapes are dynamic.
+    """
     named = ((getattr(node.target, "__name__", str(node.target)), node) for node in nodes if _is_tensor(node))
     return tuple((name.removesuffix(".default"), source_of(node)) for name, node in named)
 
 
 def dtypes(nodes: Sequence[fx.Node]) -> frozenset[str]:
+    """Return the names of the dtypes of the tensors that these nodes give."""
     return frozenset(str(node.meta["example_value"].dtype).removeprefix("torch.") for node in nodes if _is_tensor(node))
 
 
 def all_graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
-    """With the bodies of its checkpoints, conditions and autograd functions."""
+    """Return a graph and its subgraphs: the bodies of its checkpoints, conditions and autograd functions."""
     return [part for part in module.modules() if isinstance(part, fx.GraphModule)]
 
 
 def replace_backends(undo: ExitStack, substitute: Callable[[fx.GraphModule, Backend], Callable[..., Any]]) -> None:
-    """`substitute` is given each graph and the backend that was meant for it, and returns what is to run."""
+    """Compile every graph with `substitute` in place of its backend, until `undo` closes.
+
+    `substitute` is given the graph and the original backend, and returns the function to run.
+    """
     compile_graph = output_graph.OutputGraph.call_user_compiler
 
     def call_user_compiler(output: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,11 +100,12 @@ def replace_backends(undo: ExitStack, substitute: Callable[[fx.GraphModule, Back
 
 
 def copy_of(module: fx.GraphModule) -> fx.GraphModule:
-    """For a backend, which may change the graph that it is given."""
+    """Return a copy of a graph to give to a backend, since a backend may change its graph."""
     return fx.GraphModule(module, copy.deepcopy(module.graph))
 
 
 def without_inductor() -> Backend:
+    """Return the backend `aot_eager`, which runs AOTAutograd but not Inductor."""
     backend: Backend = torch._dynamo.lookup_backend("aot_eager")
     return backend
 
@@ -105,18 +115,20 @@ def name_of(backend: Backend) -> str:
 
 
 def settings_of(backend: Backend) -> dict[str, Any]:
-    """The options that `mode=` and `options=` gave Inductor."""
+    """Return the options that `mode=` and `options=` gave Inductor."""
     return dict(getattr(getattr(backend, "_torchdynamo_orig_backend", backend), "config", None) or {})
 
 
 def changed_configs() -> str:
-    """Code that sets each of torch's compiler settings that is not at its default."""
+    """Return Python code that sets each Inductor and AOTAutograd setting that is not at its default."""
     configs: tuple[Any, ...] = (torch._inductor.config, torch._functorch.config)
-    return "\n".join([*(f"import {each.__name__}" for each in configs), *(each.codegen_config() for each in configs)])
+    return "\n".join(
+        [*(f"import {config.__name__}" for config in configs), *(config.codegen_config() for config in configs)]
+    )
 
 
 def watch_nodes(undo: ExitStack) -> list[fx.Node]:
-    """The nodes that are being interpreted, the innermost last."""
+    """Return a list that always holds the nodes that `fx.Interpreter` is running, the innermost last."""
     nodes: list[fx.Node] = []
     run_node = fx.Interpreter.run_node
 
@@ -132,6 +144,7 @@ def watch_nodes(undo: ExitStack) -> list[fx.Node]:
 
 
 def interpreted(module: fx.GraphModule) -> Callable[..., Any]:
+    """Return a function that runs a graph node by node. Its subgraphs are changed in place to run that way too."""
     for part in all_graphs(module)[1:]:
         part.forward = fx.Interpreter(part).run
     return fx.Interpreter(module).run
@@ -139,7 +152,7 @@ def interpreted(module: fx.GraphModule) -> Callable[..., Any]:
 
 @dataclass(frozen=True)
 class Ambient:
-    """The switches that a graph's nodes may turn, and that decide what the others compute."""
+    """The grad mode and autocast state. Some nodes of a graph change them, which affects what the others compute."""
 
     device: str
     grad: bool
@@ -148,9 +161,11 @@ class Ambient:
 
     @classmethod
     def now(cls, device: str) -> "Ambient":
+        """Return the current state for a device type."""
         return cls(device, torch.is_grad_enabled(), torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
 
     def calls(self) -> list[tuple[Callable[..., Any], tuple[Any, ...]]]:
+        """Return the functions and arguments that put this state into effect."""
         return [
             (torch._C._set_grad_enabled, (self.grad,)),
             (torch.set_autocast_enabled, (self.device, self.autocast)),
@@ -158,24 +173,27 @@ class Ambient:
         ]
 
     def set(self) -> None:
+        """Put this state into effect, and clear autocast's cache."""
         for function, arguments in self.calls():
             function(*arguments)
         torch.clear_autocast_cache()
 
 
-def _computes(node: fx.Node) -> bool:
+def _is_computation(node: fx.Node) -> bool:
+    """Whether a node is a call that does not just change the grad mode or autocast state."""
     name = getattr(node.target, "__name__", "")
-    return node.op.startswith("call_") and name not in _SWITCHES
+    return node.op.startswith("call_") and name not in _MODE_SETTERS
 
 
 def lines_of(module: fx.GraphModule) -> list[list[fx.Node]]:
-    """Its nodes, in runs that come from one line of one module."""
-    nodes = [node for node in module.graph.nodes if _computes(node)]  # torch's iterator starts over once it has ended
+    """Return a graph's computing nodes, in groups of consecutive nodes from the same line of the same module."""
+    # Make a list first, since torch's iterator over nodes starts over once it has ended.
+    nodes = [node for node in module.graph.nodes if _is_computation(node)]
     return [list(run) for _, run in itertools.groupby(nodes, key=source_of)]
 
 
-class _Prefix(fx.Interpreter):
-    """Runs a graph through a region, and keeps what the region starts from."""
+class _RegionRecorder(fx.Interpreter):
+    """An interpreter that records the inputs of a region, and the grad mode and autocast state at each node."""
 
     def __init__(
         self, module: fx.GraphModule, region: Sequence[fx.Node], device: str, keep: Callable[..., Any]
@@ -187,11 +205,11 @@ class _Prefix(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         if node is self._region[0]:
-            needed = {each for member in self._region for each in member.all_input_nodes if each.op != "get_attr"}
+            needed = {source for member in self._region for source in member.all_input_nodes if source.op != "get_attr"}
             self.given = {
-                each: tree_map_only(torch.Tensor, self._keep, value)
-                for each, value in self.env.items()
-                if each in needed
+                source: tree_map_only(torch.Tensor, self._keep, value)
+                for source, value in self.env.items()
+                if source in needed
             }
         self.ambient[node] = Ambient.now(self._device)
         return super().run_node(node)
@@ -200,16 +218,19 @@ class _Prefix(fx.Interpreter):
 def region(
     module: fx.GraphModule, nodes: Sequence[fx.Node], inputs: Sequence[Any], start: Ambient, keep: Callable[..., Any]
 ) -> tuple[fx.GraphModule, list[torch.Tensor]]:
-    """A graph of these neighbouring nodes alone, and the values that eager code brings to them from `inputs`."""
-    prefix, graph, members = _Prefix(module, nodes, start.device, keep), fx.Graph(), set(nodes)
-    prefix.run(*inputs)
+    """Return a graph of only these consecutive nodes, and the tensors that it takes.
+
+    The tensors come from running the whole graph eagerly on `inputs`. Each is passed through `keep`.
+    """
+    recorder, graph, members = _RegionRecorder(module, nodes, start.device, keep), fx.Graph(), set(nodes)
+    recorder.run(*inputs)
     given: list[torch.Tensor] = []
 
     def placeholder(tensor: torch.Tensor) -> fx.Node:
         given.append(tensor)
         return graph.placeholder(f"x{len(given)}")
 
-    values = {node: tree_map_only(torch.Tensor, placeholder, value) for node, value in prefix.given.items()}
+    values = {node: tree_map_only(torch.Tensor, placeholder, value) for node, value in recorder.given.items()}
 
     def switch(old: Ambient, new: Ambient) -> None:
         for function, arguments in (call for call in new.calls() if call not in old.calls()):
@@ -217,8 +238,10 @@ def region(
 
     ambient = start
     for node in nodes:
-        switch(ambient, ambient := prefix.ambient[node])
-        values[node] = graph.node_copy(node, lambda each: values[each] if each in values else graph.node_copy(each))
+        switch(ambient, ambient := recorder.ambient[node])
+        values[node] = graph.node_copy(
+            node, lambda source: values[source] if source in values else graph.node_copy(source)
+        )
         values[node].meta = {name: node.meta[name] for name in _KEPT_META if name in node.meta}
     switch(ambient, start)
     used = (node for node in nodes if not members.issuperset(node.users) and _is_tensor(node))

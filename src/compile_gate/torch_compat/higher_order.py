@@ -1,4 +1,4 @@
-"""Carries a dispatch mode into higher-order operators, such as `cond`, `while_loop` and `flex_attention`."""
+"""Support for dispatch modes inside higher-order operators, such as `cond`, `while_loop` and `flex_attention`."""
 
 import functools
 import types
@@ -29,11 +29,12 @@ class HigherOrderMode(TorchDispatchMode):
     def call_higher_order(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call a higher-order operator so that the functions among its arguments run under this mode.
 
-        torch leaves a mode while the mode handles an operator, so branches and loop bodies would escape it.
+        torch turns a mode off while the mode handles an operator, so branches and loop bodies would escape it.
         """
         return operator(*tree_map(self._under_this_mode, args), **kwargs)
 
     def _under_this_mode(self, argument: Any) -> Any:
+        """Wrap a function or module so that it runs under this mode. Return any other argument unchanged."""
         if not isinstance(argument, (types.FunctionType, types.MethodType, functools.partial, torch.nn.Module)):
             return argument
 

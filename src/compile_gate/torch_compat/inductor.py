@@ -1,4 +1,4 @@
-"""Inductor's settings, its autotuner, its generated C++ kernels, and why it leaves work out of CUDA graphs."""
+"""Hooks for Inductor: its settings, its autotuner, its generated code, and why it leaves work out of CUDA graphs."""
 
 import functools
 import logging
@@ -24,18 +24,19 @@ _generated_modules: list[ModuleType] = []
 
 
 def configure(compile_threads: int) -> None:
+    """Set the number of compile threads unless the environment does, and stop remembering dynamic shapes."""
     if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
         config.compile_threads = compile_threads
     forget_shapes_between_runs()
 
 
 def forget_shapes_between_runs() -> None:
-    """Remembered shapes would make the second run recompile less than the first."""
+    """Stop Dynamo from storing which shapes were dynamic, or a second run would recompile less than the first."""
     torch._dynamo.config.automatic_dynamic_local_pgo = False
 
 
 def align_random_numbers(undo: ExitStack) -> None:
-    """Make compiled code draw with eager's operators."""
+    """Make compiled code draw its random numbers with eager's operators."""
     replace(undo, config, "fallback_random", True)
 
 
@@ -51,13 +52,16 @@ def has_cpp_compiler() -> bool:
 
 
 def stop_compile_pool() -> None:
-    """Its processes would otherwise still be starting, or polling, while calls are timed."""
+    """Shut down Inductor's compile processes, which would otherwise be starting or polling while calls are timed."""
     config.compile_threads = 1
     async_compile.shutdown_compile_workers()
 
 
 def around_autotuning(undo: ExitStack, context: Callable[[], AbstractContextManager[None]]) -> None:
-    """The configurations of one kernel are timed in one go, since entering `context` may mean a long wait."""
+    """Run each of the autotuner's GPU benchmarks inside `context`, until `undo` closes.
+
+    All configurations of one kernel are timed in one go, since entering `context` may mean a long wait.
+    """
 
     def within_context(benchmark: Callable[..., Any]) -> Callable[..., Any]:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -72,7 +76,7 @@ def around_autotuning(undo: ExitStack, context: Callable[[], AbstractContextMana
 
 @contextmanager
 def cpp_kernels_visible() -> Iterator[None]:
-    """Show generated C++ kernels to the profiler. Inductor's own switch for that changes the code."""
+    """Show generated C++ kernels to the profiler. Inductor's own option for that would change the generated code."""
 
     def visible(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any) -> Any:
@@ -110,7 +114,7 @@ def _remember_generated_modules(undo: ExitStack) -> None:
 
 
 def watch_code(undo: ExitStack) -> list[str]:
-    """A list that gets the hash of each graph's generated code, whether that is compiled or loaded from the cache."""
+    """Return a list that gets the hash of each graph's generated code, whether compiled or loaded from the cache."""
     hashes: list[str] = []
     graph_type: Any = output_code.CompiledFxGraph
     post_compile = graph_type.post_compile
@@ -127,14 +131,14 @@ def watch_code(undo: ExitStack) -> list[str]:
 
 @dataclass(frozen=True)
 class GraphNote:
-    """A skip or a partition, with torch's reason and any stack that it printed."""
+    """A skipped or partitioned CUDA graph, with torch's reason and any stack that it printed."""
 
     kind: str
     text: str
 
 
 def watch_cudagraphs(undo: ExitStack) -> list[GraphNote]:
-    """A list that fills as graphs are compiled, or loaded from the cache, and run."""
+    """Return a list of CUDA graph skips and partitions, which fills as graphs are compiled or loaded, and run."""
     notes: list[GraphNote] = []
     partitions: list[str] = []
 
@@ -175,7 +179,7 @@ def watch_cudagraphs(undo: ExitStack) -> list[GraphNote]:
         before = len(notes)
         post_compile(graph, *args, **kwargs)
         reasons = getattr(graph.cudagraph_info, "cudagraph_fail_reasons", None)
-        if reasons and len(notes) == before and "cuda" in graph.device_types:  # some versions skip in silence
+        if reasons and len(notes) == before and "cuda" in graph.device_types:  # some versions log no skip
             notes.extend(GraphNote("skip", reason) for reason in reasons)
         notes.extend(GraphNote("partition", text) for text in getattr(graph, "gate_partitions", ()))
 

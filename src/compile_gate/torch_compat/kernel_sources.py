@@ -1,4 +1,4 @@
-"""Which nodes of the model each line of Inductor's generated Python runs."""
+"""A map from each line of Inductor's generated Python to the model's graph nodes that it runs."""
 
 import functools
 import itertools
@@ -14,29 +14,39 @@ from torch._inductor import ir, output_code
 from compile_gate.torch_compat import graphs
 from compile_gate.torch_compat.patches import replace
 
-Keys = tuple[tuple[str, str], ...]  # of `NodeSource`s, one for each node that a kernel holds
+Keys = tuple[tuple[str, str], ...]  # the `NodeSource.key` of each node in a kernel
 _BUFFER = re.compile(r"\bbuf\d+\b")
-_MAKES_ROOM = re.compile(r"empty_strided|alloc_from_pool|# reuse|# alias")
+_ALLOCATION = re.compile(r"empty_strided|alloc_from_pool|# reuse|# alias")
 _COLLECTIVE = re.compile(r"torch\.ops\._c10d_functional\.(?!wait_tensor)")
-_ONLY_MENTIONS = ("#", "del ", "assert", "return")
+_NON_COMPUTING_PREFIXES = ("#", "del ", "assert", "return")
 
 
 def _keys_of(buffer: Any) -> Keys:
-    """A library's kernel is one node. The views on the way to it, and those in a fused kernel, cost nothing."""
+    """Return the keys of the nodes that compute a buffer.
+
+    An external kernel counts as one node. Views cost nothing, whether they lead to such a kernel or are part of a fused
+    one, so they are left out unless there is no other node.
+    """
     nodes = [buffer.origin_node] if isinstance(buffer, ir.ExternKernel) and buffer.origin_node else buffer.origins
     working = [node for node in nodes if node.op == "call_function" and not getattr(node.target, "is_view", False)]
     return tuple(graphs.source_of(node).key for node in working or nodes)
 
 
 def _collectives(lowered: Any) -> dict[str, Keys]:
-    """Most work in place, so their lines name no buffer of their own. They are known by their order."""
-    scheduled = (each.node for each in lowered.scheduler.nodes)
-    issuing = (each for each in scheduled if _COLLECTIVE.search(str(getattr(each, "python_kernel_name", ""))))
-    return {f"collective{number}": (graphs.source_of(each.fx_node).key,) for number, each in enumerate(issuing)}
+    """Return the source of each collective, under a name that gives its position among the graph's collectives.
+
+    Most collectives work in place, so their lines name no buffer of their own.
+    """
+    scheduled = (entry.node for entry in lowered.scheduler.nodes)
+    issuing = (node for node in scheduled if _COLLECTIVE.search(str(getattr(node, "python_kernel_name", ""))))
+    return {f"collective{number}": (graphs.source_of(node.fx_node).key,) for number, node in enumerate(issuing)}
 
 
 def watch(undo: ExitStack) -> dict[str, dict[str, Keys]]:
-    """For each generated module, by its name, the nodes behind each buffer. They are cached with the graph."""
+    """Return a dict that fills with the nodes behind each buffer, under the name of each generated module.
+
+    The nodes are stored on the compiled graph, so they are cached with it.
+    """
     found: dict[str, dict[str, Keys]] = {}
     graph_type: Any = output_code.CompiledFxGraph
     create, post_compile = graph_type.__init__, graph_type.post_compile
@@ -44,7 +54,7 @@ def watch(undo: ExitStack) -> dict[str, dict[str, Keys]]:
     @functools.wraps(create)
     def remember(graph: Any, function: Any, lowered: Any, *args: Any, **kwargs: Any) -> None:
         create(graph, function, lowered, *args, **kwargs)
-        with suppress(Exception):  # the graph's time then has no lines, and the user's compile goes on
+        with suppress(Exception):  # the user's compile goes on; this graph's time is just not split by line
             graph.gate_buffers = {buffer.get_name(): _keys_of(buffer) for buffer in lowered.buffers} | _collectives(
                 lowered
             )
@@ -60,15 +70,18 @@ def watch(undo: ExitStack) -> dict[str, dict[str, Keys]]:
 
 
 def by_line(file: str, buffers: dict[str, Keys]) -> dict[int, Keys]:
-    """A kernel is known by the buffers that it is the first to be given, which are those that it writes."""
+    """Return the keys of the nodes that each line of a generated file runs, by line number.
+
+    A kernel is identified by the buffers that it is the first to be given, since those are the ones that it writes.
+    """
     found, written, buffers = {}, set[str](), dict(buffers)
     collectives = (f"collective{number}" for number in itertools.count())
     for number, line in enumerate(linecache.getlines(file), 1):
-        if _COLLECTIVE.search(line) and not line.lstrip().startswith(_ONLY_MENTIONS):
+        if _COLLECTIVE.search(line) and not line.lstrip().startswith(_NON_COMPUTING_PREFIXES):
             found[number] = buffers.get(next(collectives), ())
             written.update(_BUFFER.findall(line))
-        elif (names := _BUFFER.findall(line)) and not line.lstrip().startswith(_ONLY_MENTIONS):
-            if _MAKES_ROOM.search(line):
+        elif (names := _BUFFER.findall(line)) and not line.lstrip().startswith(_NON_COMPUTING_PREFIXES):
+            if _ALLOCATION.search(line):
                 own = names[:1]
                 # A kernel that computes one buffer and then another in its place is given only the second.
                 if names[1:] and names[1] not in written:
@@ -81,7 +94,7 @@ def by_line(file: str, buffers: dict[str, Keys]) -> dict[int, Keys]:
 
 
 class Lines:
-    """The lines of all generated modules that `watch` has seen."""
+    """A lookup of the nodes behind the lines of all generated modules that `watch` has seen."""
 
     def __init__(self, watched: dict[str, dict[str, Keys]]) -> None:
         self._watched = watched
@@ -89,5 +102,6 @@ class Lines:
         self._stem = functools.cache(lambda file: Path(file).stem)
 
     def running(self, innermost_first: Iterable[tuple[str, int]]) -> Keys:
+        """Return the keys for the innermost generated line of a stack that has any."""
         generated = ((file, line) for file, line in innermost_first if self._stem(file) in self._watched)
         return next(filter(None, (self._of_file(file).get(line) for file, line in generated)), ())

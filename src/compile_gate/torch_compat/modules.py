@@ -1,4 +1,4 @@
-"""The tables inside an `nn.Module`."""
+"""Access to the private tables of an `nn.Module`: its parameters, buffers and hooks."""
 
 from types import FrameType
 from typing import Any
@@ -17,38 +17,47 @@ def _is_a_tensor(value: Any) -> bool:
 
 
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters, buffers (persistent or not) and plain tensor attributes, without those of submodules."""
+    """Return a module's parameters, buffers (persistent or not) and tensor attributes, without its submodules'."""
     tables = [*attribute_tables(module), *([module._parameters] if parallelism.shards_of(module) else [])]
     found = {name: value for table in tables for name, value in table.items() if _is_a_tensor(value)}
     return found | parallelism.shards_of(module)
 
 
 def attribute_tables(module: nn.Module) -> list[dict[str, Any]]:
-    """Without a table of parameters that FSDP2 keeps changing."""
+    """Return the dicts that hold a module's attributes, parameters and buffers.
+
+    The parameters of a module that FSDP2 shards are left out, since FSDP2 keeps swapping them.
+    """
     names = ("_buffers",) if parallelism.shards_of(module) else ("_parameters", "_buffers")
-    return [vars(module), *(vars(module).get(name, {}) for name in names if _plain(module))]
+    return [vars(module), *(vars(module).get(name, {}) for name in names if _is_ordinary_module(module))]
 
 
-def _plain(module: nn.Module) -> bool:
+def _is_ordinary_module(module: nn.Module) -> bool:
+    """Whether a module is neither a `torch.compile` wrapper nor a TorchScript module."""
     return not isinstance(module, (torch._dynamo.eval_frame.OptimizedModule, torch.jit.ScriptModule))
 
 
 def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """Return the dicts that hold a module's forward and backward hooks."""
     names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     return [vars(module)[name] for name in names if name in vars(module)]
 
 
 def plain_name(path: str) -> str:
+    """Return a module's or parameter's path without the `._orig_mod` that `torch.compile` adds."""
     return path.replace("._orig_mod", "")
 
 
 def entry_point(module: nn.Module) -> str:
-    """The attribute that a call of the module goes through before it reaches any compiled code."""
+    """Return the name of the attribute that a call of the module goes through before it reaches any compiled code."""
     return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
 def called_in(frame: FrameType) -> nn.Module | None:
-    """The module that this frame is calling, if it is such a frame. A compiler's graph is no part of the model."""
+    """Return the module whose call this frame runs, or None.
+
+    A `GraphModule` gives None, since a compiler's graph is not part of the model.
+    """
     module = frame.f_locals.get("self") if frame.f_code.co_name in ("_call_impl", "forward") else None
-    is_models = isinstance(module, nn.Module) and not isinstance(module, torch.fx.GraphModule)
-    return getattr(module, "_orig_mod", module) if is_models else None
+    in_model = isinstance(module, nn.Module) and not isinstance(module, torch.fx.GraphModule)
+    return getattr(module, "_orig_mod", module) if in_model else None

@@ -1,4 +1,4 @@
-"""What kind of work an operator does, and a way to see each one that runs eagerly."""
+"""Helpers that classify operators, and a dispatch mode that reports each one that runs eagerly."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 from compile_gate.torch_compat.higher_order import HigherOrderMode
 
 _ALLOCATING = ("empty", "new_empty", "resize_", "resize_as_", "set_", "record_stream")
-_RELABELLING = {
+_METADATA_ONLY = {
     *("_unsafe_view", "detach_", "lift_fresh", "result_type", "is_nonzero", "is_same_size", "type_as", "as_strided_"),
     *("squeeze_", "unsqueeze_", "t_", "transpose_", "size", "stride", "numel", "dropout", "broadcast_tensors"),
     *("_has_compatible_shallow_copy_type", "_fused_sdp_choice", "is_pinned", "meshgrid"),
@@ -20,23 +20,30 @@ _RELABELLING = {
 @functools.cache
 def is_free(name: str) -> bool:
     """Whether an ATen operator by itself only allocates or makes a view."""
-    if name.startswith(_ALLOCATING) or name in _RELABELLING:
+    if name.startswith(_ALLOCATING) or name in _METADATA_ONLY:
         return True
     packet = getattr(torch.ops.aten, name, None)
     return packet is not None and any(getattr(packet, overload).is_view for overload in packet.overloads())
 
 
 def argument_names(packet: Any) -> list[str]:
+    """Return the names of the arguments of an operator's default overload."""
     return [argument.name for argument in packet.default._schema.arguments]
 
 
 def holds_subclass(func: Any, types: Any) -> bool:
-    """Whether a dispatch mode should step aside. The subclass then runs plain operators, which the mode does see."""
+    """Whether an operator was given a wrapper tensor subclass, such as a DTensor.
+
+    A dispatch mode should then return `NotImplemented`. The subclass runs plain operators, which the mode does see.
+    """
     return isinstance(func, torch._ops.OpOverload) and any(map(is_traceable_wrapper_subclass_type, types))
 
 
 class EachOperator(HigherOrderMode):
-    """Calls `seen(operator, args, kwargs, result)`, after taking apart the composite operators not in `whole`."""
+    """A dispatch mode that calls `seen(operator, args, kwargs, result)` after each operator.
+
+    Composite operators are decomposed first, unless they are in `whole`.
+    """
 
     def __init__(self, seen: Callable[..., None], whole: set[Any]) -> None:
         super().__init__()
@@ -47,7 +54,8 @@ class EachOperator(HigherOrderMode):
             return NotImplemented
         kwargs = kwargs or {}
         packet = getattr(func, "overloadpacket", func)
-        nested = any(isinstance(arg, torch.Tensor) and arg.is_nested for arg in args)  # they have kernels of their own
+        # Nested tensors have kernels of their own, so their operators are not decomposed.
+        nested = any(isinstance(arg, torch.Tensor) and arg.is_nested for arg in args)
         if packet not in self._whole and getattr(func, "namespace", "") == "aten" and not nested:
             with self:
                 result = func.decompose(*args, **kwargs)

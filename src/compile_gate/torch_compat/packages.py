@@ -1,4 +1,4 @@
-"""AOTInductor: exporting a program, making a package of it, and watching the packages that anyone loads and runs."""
+"""Helpers for AOTInductor: package an exported program, and watch the packages that any code loads and runs."""
 
 import functools
 import os
@@ -26,8 +26,10 @@ _KERNEL_CALL = re.compile(r"^\s+(cpp_\w+)\(", re.MULTILINE)
 
 @dataclass
 class LoadedPackage:
+    """An AOTInductor package that was loaded from a file."""
+
     size_bytes: int
-    seconds: float  # the least of all its loads
+    seconds: float  # the time of its quickest load
     code: str  # generated C++
 
     @property
@@ -42,10 +44,13 @@ def _generated_code(path: Path) -> str:
 
 
 def watch(undo: ExitStack, graphs: dynamo.DynamoWatch) -> dict[Path, LoadedPackage]:
-    """The packages that are loaded from files. Each run of any package counts as that of a graph."""
+    """Return a dict that fills with the packages that are loaded from files.
+
+    Each run of any package is counted in `graphs` as the run of a compiled graph.
+    """
     found: dict[Path, LoadedPackage] = {}
-    home: Any = torch._inductor.package
-    load, call = home.load_package, home.AOTICompiledModel.__call__
+    package_module: Any = torch._inductor.package
+    load, call = package_module.load_package, package_module.AOTICompiledModel.__call__
 
     @functools.wraps(load)
     def noted(path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,33 +70,37 @@ def watch(undo: ExitStack, graphs: dynamo.DynamoWatch) -> dict[Path, LoadedPacka
                 pass
         return call(model, *args, **kwargs)
 
-    replace(undo, home, "load_package", noted)
-    replace(undo, home.AOTICompiledModel, "__call__", graphs.counted(run, None, optimized=True))
+    replace(undo, package_module, "load_package", noted)
+    replace(undo, package_module.AOTICompiledModel, "__call__", graphs.counted(run, None, optimized=True))
     return found
 
 
 def check_fit(program: ExportedProgram, example: Call, call: Call) -> None:
-    """A package checks nothing, and would read a tensor of another shape or dtype as if it were the example."""
+    """Raise if a call does not fit the program that was exported with `example`.
+
+    A package checks nothing, and would read a tensor of another shape or dtype as if it were the example.
+    """
     kwargs = {name: call.kwargs[name] for name in example.kwargs if name in call.kwargs} | call.kwargs
-    (ours, form), (theirs, expected) = (
-        pytree.tree_flatten_with_path(each) for each in ((call.args, kwargs), (example.args, example.kwargs))
+    (leaves, structure), (example_leaves, example_structure) = (
+        pytree.tree_flatten_with_path(arguments) for arguments in ((call.args, kwargs), (example.args, example.kwargs))
     )
-    if form != expected:
+    if structure != example_structure:
         raise ValueError("it has other arguments")
-    for (path, value), (_, model) in zip(ours, theirs, strict=True):
-        if isinstance(value, torch.Tensor) and isinstance(model, torch.Tensor) and value.dtype != model.dtype:
-            raise ValueError(f"{pytree.keystr(path)} is {value.dtype}, and not {model.dtype}")
-    program._check_input_constraints(ours)
+    for (path, value), (_, expected) in zip(leaves, example_leaves, strict=True):
+        if isinstance(value, torch.Tensor) and isinstance(expected, torch.Tensor) and value.dtype != expected.dtype:
+            raise ValueError(f"{pytree.keystr(path)} is {value.dtype}, and not {expected.dtype}")
+    program._check_input_constraints(leaves)
 
 
 def settings_for(compile_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Inductor's options for a `mode` or `options`. A package has no CUDA graphs."""
-    of_the_mode = torch._inductor.list_mode_options(compile_kwargs.get("mode", "default"))
+    """Return Inductor's options for a `mode` or `options`, without CUDA graphs, which a package does not have."""
+    mode_options = torch._inductor.list_mode_options(compile_kwargs.get("mode", "default"))
     given = {name.replace("-", "_"): value for name, value in compile_kwargs.get("options", {}).items()}
-    return {name: value for name, value in (of_the_mode | given).items() if name != "triton.cudagraphs"}
+    return {name: value for name, value in (mode_options | given).items() if name != "triton.cudagraphs"}
 
 
 def make(program: ExportedProgram, settings: dict[str, Any], path: Path) -> None:
+    """Compile an exported program into a package. The file appears at `path` only once it is complete."""
     unfinished = path.with_name(f"{os.getpid()}-{path.name}")
     torch._inductor.aoti_compile_and_package(program, package_path=str(unfinished), inductor_configs=dict(settings))
     unfinished.replace(path)

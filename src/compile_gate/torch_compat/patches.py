@@ -1,4 +1,4 @@
-"""Changing torch for a while, and listening to its loggers. Each change is undone when its `ExitStack` closes."""
+"""Helpers that patch torch and listen to its loggers. Each change is undone when its `ExitStack` closes."""
 
 import logging
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 
 def replace(undo: ExitStack, owner: object, name: str, value: object) -> None:
+    """Set an attribute, and restore its old value when `undo` closes."""
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
 
@@ -13,7 +14,10 @@ def replace(undo: ExitStack, owner: object, name: str, value: object) -> None:
 def tap(
     undo: ExitStack, logger: logging.Logger, listen: Callable[[logging.LogRecord], None], level: int = logging.DEBUG
 ) -> None:
-    """Listen in a way that `TORCH_LOGS`, `set_logs` and `logging.disable` cannot switch off."""
+    """Pass a logger's records of at least `level` to `listen`, until `undo` closes.
+
+    `TORCH_LOGS`, `set_logs` and `logging.disable` cannot switch this off.
+    """
     enabled, handle = logger.isEnabledFor, logger.handle
 
     def hear(record: logging.LogRecord) -> None:

@@ -1,4 +1,4 @@
-"""Runs a workload with slightly different rounding, to find out how far rounding alone moves its results.
+"""A dispatch mode that rounds slightly differently, to find out how far rounding alone moves a workload's results.
 
 The results of arithmetic are moved by their last bits, as another correct kernel might move them. Operators that only
 copy or select are exact in every kernel, so they are left alone.
@@ -24,7 +24,8 @@ _ROUNDING_FAMILIES = ("conv", "attention", "_norm", "rnn", "lstm", "gru", "trans
 _INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _rounds(operator: Any) -> bool:
+def _rounds_result(operator: Any) -> bool:
+    """Whether this is an out-of-place ATen operator whose result is rounded."""
     if operator.namespace != "aten" or operator.is_view or operator._schema.is_mutable:
         return False
     name = operator.overloadpacket.__name__.removesuffix("_backward").removesuffix("_backward_data")
@@ -32,7 +33,9 @@ def _rounds(operator: Any) -> bool:
 
 
 def _perturb(tensor: torch.Tensor, seed: int) -> None:
-    """Move the elements in place. Equal elements move alike, and whole numbers stay, since they may be exact.
+    """Change the last bits of a tensor's elements, in place.
+
+    Equal elements move alike. Whole numbers stay, since they may be exact.
 
     In half precision one element in eight moves by one unit in the last place, which is about as much as one more
     rounding. Kernels in wider dtypes differ by their order of summation too, so there elements move by up to three.
@@ -66,7 +69,7 @@ class PerturbedRounding(higher_order.HigherOrderMode):
         if operators.holds_subclass(func, types):
             return NotImplemented
         result = func(*args, **kwargs)
-        if _rounds(func):
+        if _rounds_result(func):
             # Some operators hand an argument back, or one number expanded to many elements.
             given = {id(argument) for argument in tree_leaves((args, kwargs))}
             for tensor in filter(_is_plain_float, tree_leaves(result)):

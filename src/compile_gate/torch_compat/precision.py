@@ -1,4 +1,4 @@
-"""Running a workload in a wider dtype, whatever dtypes its code names; and seeing the autocasts inside it."""
+"""Helpers that run a workload in a wider dtype, whatever dtypes its code names, and record its autocast regions."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,23 +18,27 @@ _COUNTERS = {"found_inf", "inv_scale", "grad_scale", "state_steps", "lr"}
 
 
 def _converted(value: Any, sources: Collection[torch.dtype], target: torch.dtype) -> Any:
+    """Convert a tensor or a dtype to `target` if its dtype is in `sources`. Return any other value unchanged."""
     if isinstance(value, torch.Tensor):
         return value.to(target) if value.dtype in sources else value
     return target if isinstance(value, torch.dtype) and value in sources else value
 
 
 def _call_in(dtype: torch.dtype, sources: Collection[torch.dtype], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call an operator with its arguments converted, but for those that it writes to."""
-    written = {each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write}
+    """Call an operator with its arguments converted to `dtype`, except those that it writes to."""
+    written = {
+        argument.name for argument in func._schema.arguments if argument.alias_info and argument.alias_info.is_write
+    }
 
     def passed(name: str, value: Any) -> Any:
         return value if name in written else tree_map(lambda leaf: _converted(leaf, sources, dtype), value)
 
-    positional = [passed(each.name, value) for each, value in zip(func._schema.arguments, args, strict=False)]
+    positional = [passed(argument.name, value) for argument, value in zip(func._schema.arguments, args, strict=False)]
     return func(*positional, **{name: passed(name, value) for name, value in kwargs.items()})
 
 
 def _with_float32_counters(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an operator with float32 copies of its counters and flags, and copy back those that it changed."""
     copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def narrow(tensor: torch.Tensor) -> torch.Tensor:
@@ -45,7 +49,7 @@ def _with_float32_counters(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_scale = name == "self" and "update_scale" in func._schema.name
         return tree_map_only(torch.Tensor, narrow, value) if name in _COUNTERS or is_scale else value
 
-    positional = [passed(each.name, value) for each, value in zip(func._schema.arguments, args, strict=False)]
+    positional = [passed(argument.name, value) for argument, value in zip(func._schema.arguments, args, strict=False)]
     result = func(*positional, **{name: passed(name, value) for name, value in kwargs.items()})
     for original, copy in copies:
         if not torch.equal(original.float(), copy):
@@ -54,7 +58,10 @@ def _with_float32_counters(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _scaled_product(dtype: torch.dtype, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
-    """A product of float8 matrices, whose kernel takes no wide dtype. None unless it is scaled by tensor or by row."""
+    """Compute `_scaled_mm` of float8 matrices in `dtype`, which torch's kernel does not accept.
+
+    Return None unless the matrices are scaled by tensor or by row.
+    """
     given = dict(zip(operators.argument_names(func.overloadpacket), args, strict=False)) | kwargs
     left, right, left_scale, right_scale = (given[name] for name in ("self", "mat2", "scale_a", "scale_b"))
     if left_scale.numel() not in (1, len(left)) or right_scale.numel() not in (1, right.shape[1]):
@@ -66,12 +73,12 @@ def _scaled_product(dtype: torch.dtype, func: Any, args: Any, kwargs: dict[str, 
 
 
 class _Widening(higher_order.HigherOrderMode):
-    """Widens each tensor on its way into an operator, and each dtype that the code names."""
+    """A dispatch mode that widens each tensor on its way into an operator, and each dtype that the code names."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype = dtype
-        self.narrower = [each for each in _NARROW if each.itemsize < dtype.itemsize]
+        self.narrower = [narrow for narrow in _NARROW if narrow.itemsize < dtype.itemsize]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -80,14 +87,14 @@ class _Widening(higher_order.HigherOrderMode):
             return self.call_higher_order(func, wide_args, kwargs)
         if operators.holds_subclass(func, types):
             return NotImplemented
-        if func.namespace == "c10d":  # they write to their arguments, although their schemas do not say so
+        if func.namespace == "c10d":  # collectives write to their arguments, although their schemas do not say so
             return func(*args, **kwargs)
         if func._schema.is_mutable and func._schema.name.startswith(_NEED_FLOAT32_COUNTERS):
             return _with_float32_counters(func, args, kwargs)
         if func.is_view and func.overloadpacket is not torch.ops.aten.to:
             return func(*args, **kwargs)
         if func._schema.is_mutable:
-            # It may write to a tensor that was not widened, which the other arguments must then match.
+            # The operator may write to a tensor that was not widened, which the other arguments must then match.
             narrow_target = isinstance(args[0], torch.Tensor) and args[0].dtype in self.narrower if args else False
             return func(*args, **kwargs) if narrow_target else _call_in(self._dtype, self.narrower, func, args, kwargs)
         if func is torch.ops.aten._scaled_mm.default:
@@ -108,6 +115,7 @@ class _Widening(higher_order.HigherOrderMode):
 
 
 def _set_data(tensor: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | None) -> None:
+    """Replace a tensor's data and gradient, keeping the tensor object."""
     with torch.inference_mode(tensor.is_inference()):
         tensor.data = data
     if tensor.is_leaf and tensor.requires_grad:
@@ -115,7 +123,10 @@ def _set_data(tensor: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | Non
 
 
 def _without_tf32(undo: ExitStack) -> None:
-    """torch has two sets of switches for it, and refuses to read the older one once the newer one was used."""
+    """Turn TF32 off for matrix products and convolutions, until `undo` closes.
+
+    torch has two sets of flags for TF32, and refuses to read the older set once the newer one was used.
+    """
     backends: Any = torch.backends
     for older, newer in ((backends.cuda.matmul, backends.cuda.matmul), (backends.cudnn, backends.cudnn.conv)):
         try:
@@ -142,7 +153,10 @@ def _widen_while_tracing(undo: ExitStack, narrower: Collection[torch.dtype], dty
 
 @contextmanager
 def widened(dtype: torch.dtype, in_place: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Widen these tensors in place, and every other for as long as an operator uses it."""
+    """Run the block in `dtype`. The tensors of `in_place` are converted, and restored afterwards.
+
+    Every other tensor is widened only while an operator uses it.
+    """
     mode = _Widening(dtype)
     with ExitStack() as undo:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -161,7 +175,10 @@ def widened(dtype: torch.dtype, in_place: Iterable[torch.Tensor]) -> Iterator[No
 
 @contextmanager
 def noting_autocasts(dtypes: set[torch.dtype]) -> Iterator[None]:
-    """Add the dtype of each autocast region that is entered. Not for compiled code: Dynamo would trace the hook."""
+    """Add to `dtypes` the dtype of each enabled autocast region that is entered.
+
+    Do not use this around compiled code: Dynamo would trace the hook.
+    """
     region: Any = torch.autocast
     enter = region.__enter__
 

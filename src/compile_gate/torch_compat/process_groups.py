@@ -1,4 +1,4 @@
-"""Hearing each collective that a process issues, and torch's fake process group."""
+"""Hooks around each collective that a process issues, and access to torch's fake process group."""
 
 import functools
 import importlib
@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-# Every collective ends in an operator of one of these: eager's, a graph's functional one, and those of DDP's C++
-# reducer in `c10d`; those on symmetric memory, which bypass the process group, in `symm_mem`.
+# Every collective ends in an operator of one of these namespaces. `c10d` gets eager collectives, the functional ones
+# of graphs, and those of DDP's C++ reducer. `symm_mem` gets those on symmetric memory, which bypass the process group.
 _NAMESPACES = ("c10d", "symm_mem")
 # An operator has the kind of the first pattern that matches whole words of its name.
 _KINDS = {
@@ -34,18 +34,21 @@ _KINDS = {
     "get": "(nccl|nvshmem)_get",
 }
 BETWEEN_TWO = ("send", "recv", "put", "get")
-_LETTING_GO_S = 0.002
+_RELEASE_WAIT_S = 0.002  # time for the thread that ran a collective to release its tensors
 
 
 @dataclass(frozen=True)
 class Collective:
+    """One collective that a process issued."""
+
     kind: str
-    size_bytes: int  # of the larger of what goes in and what comes out
+    size_bytes: int  # the size of its input or its output, whichever is larger
     group: Any  # None if the operator names no process group
-    device_type: str | None  # of its tensors, if it has any
+    device_type: str | None  # None if it has no tensors
 
 
 def simulate(world_size: int) -> None:
+    """Make this process rank 0 of a fake process group, which exchanges no data."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
@@ -53,7 +56,7 @@ def simulate(world_size: int) -> None:
 
 @functools.cache
 def kind_of(name: str) -> str | None:
-    """The kind of collective that an operator's name stands for, such as "all_reduce" for `two_shot_all_reduce_`."""
+    """Return the kind of collective for an operator's name, such as "all_reduce" for `two_shot_all_reduce_`."""
     for kind, words in _KINDS.items():
         if re.search(f"(^|_)({words})(_|$)", name):
             return kind
@@ -62,7 +65,7 @@ def kind_of(name: str) -> str | None:
 
 @functools.cache
 def _operators() -> dict[Any, str]:
-    """Each operator that communicates, with its kind. They are read from torch, since its releases add some."""
+    """Return each operator that communicates, with its kind. They are read from torch, since releases add some."""
     importlib.import_module("torch.distributed._symmetric_memory")  # it defines some operators in Python
     found = {}
     for qualified_name in torch._C._dispatch_get_all_op_names():
@@ -84,25 +87,29 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _size_bytes(value: Any) -> int:
-    """A sparse tensor counts as if it were dense, which is the same on every rank."""
+    """Return the total size of the tensors in a value.
+
+    A sparse tensor counts as if it were dense, so that its size is the same on every rank.
+    """
     return sum(tensor.numel() * tensor.element_size() for tensor in _tensors(value))
 
 
-def _by_name(operator: Any, args: Any) -> dict[str, Any]:
+def _arguments_by_name(operator: Any, args: Any) -> dict[str, Any]:
     return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
 
 
 def _group(given: dict[str, Any]) -> Any:
+    """Return the process group that an operator's arguments name, or None."""
     if "process_group" in given:
         return dist.ProcessGroup.unbox(given["process_group"])
     try:
         return torch._C._distributed_c10d._resolve_process_group(given["group_name"])
-    except (KeyError, RuntimeError):  # it names a peer, or a group that only symmetric memory knows
+    except (KeyError, RuntimeError):  # the operator names a peer, or a group that only symmetric memory knows
         return None
 
 
 def _symmetric_size_bytes(kind: str, given: dict[str, Any], group: Any) -> int:
-    """What a `symm_mem` operator exchanges. Its other arguments are weights and workspaces, which stay local."""
+    """Return the bytes that a `symm_mem` operator exchanges. Its weights and workspaces stay local and do not count."""
     if kind == "reduce_scatter" and "B" in given:  # fused with a matmul, whose product is scattered
         rows, columns = given["A"].shape[:-1].numel(), given["B"].shape[-1]
         dtype = given.get("out_dtype") or given["A"].dtype
@@ -114,12 +121,12 @@ def _symmetric_size_bytes(kind: str, given: dict[str, Any], group: Any) -> int:
     return size
 
 
-def _described(kind: str, operator: Any, args: tuple[Any, ...]) -> Collective | None:
-    """None while a graph is traced."""
+def _describe_collective(kind: str, operator: Any, args: tuple[Any, ...]) -> Collective | None:
+    """Return the `Collective` for an operator's call, or None for meta tensors, as while a graph is traced."""
     tensors = _tensors(args)
     if any(tensor.is_meta for tensor in tensors):
         return None
-    given = _by_name(operator, args)
+    given = _arguments_by_name(operator, args)
     group = _group(given)
     if kind == "barrier":
         size = 0
@@ -131,10 +138,11 @@ def _described(kind: str, operator: Any, args: tuple[Any, ...]) -> Collective | 
 
 
 @contextmanager
-def _around_each(before: Callable[[Collective], None], after: Callable[[Collective, Any], None]) -> Iterator[None]:
-    """Call these around each collective. Unlike under a dispatch mode, code still compiles meanwhile.
+def _hook_collectives(before: Callable[[Collective], None], after: Callable[[Collective, Any], None]) -> Iterator[None]:
+    """Call `before` and `after` around each collective.
 
-    A collective that is made of others, as some of `symm_mem` are, is heard once.
+    This registers kernels, so code still compiles meanwhile, unlike under a dispatch mode. A collective that is made of
+    others, as some of `symm_mem` are, is reported once.
     """
     key = torch._C.DispatchKey.BackendSelect
     busy_threads: set[int] = set()
@@ -142,7 +150,7 @@ def _around_each(before: Callable[[Collective], None], after: Callable[[Collecti
     def kernel(kind: str, operator: Any) -> Callable[..., Any]:
         def heard(keys: Any, *args: Any, **kwargs: Any) -> Any:
             thread = threading.get_ident()
-            collective = None if thread in busy_threads else _described(kind, operator, args)
+            collective = None if thread in busy_threads else _describe_collective(kind, operator, args)
             if collective is None:
                 return operator.redispatch(keys.remove(key), *args, **kwargs)
             before(collective)
@@ -168,19 +176,22 @@ def _around_each(before: Callable[[Collective], None], after: Callable[[Collecti
 
 
 def listening(hear: Callable[[Collective], None]) -> AbstractContextManager[None]:
-    """`hear` is called before the collective begins."""
-    return _around_each(hear, lambda collective, result: None)
+    """Return a context in which `hear` is called before each collective begins."""
+    return _hook_collectives(hear, lambda collective, result: None)
 
 
 def one_at_a_time() -> AbstractContextManager[None]:
-    """Each collective ends, and the thread that ran it lets go of its tensors, before the caller goes on."""
+    """Return a context in which each collective ends before its caller goes on.
+
+    A short sleep lets the thread that ran the collective release its tensors. Point-to-point operators are not awaited.
+    """
 
     def wait(collective: Collective, result: Any) -> None:
         if collective.kind not in BETWEEN_TWO:
             _wait_for(result)
-            time.sleep(_LETTING_GO_S)
+            time.sleep(_RELEASE_WAIT_S)
 
-    return _around_each(lambda collective: None, wait)
+    return _hook_collectives(lambda collective: None, wait)
 
 
 def _wait_for(result: Any) -> None:
@@ -191,19 +202,23 @@ def _wait_for(result: Any) -> None:
             work.wait()
 
 
-def _written(operator: Any, args: Any) -> list[Any]:
+def _written_arguments(operator: Any, args: Any) -> list[Any]:
+    """Return the arguments that an operator writes to, according to its schema."""
     pairs = zip(operator._schema.arguments, args, strict=False)
     return [value for argument, value in pairs if argument.alias_info and argument.alias_info.is_write]
 
 
 def results_of(operator: Any, args: Any, result: Any) -> list[Any] | None:
-    """If this operator began a collective, wait for that and return the tensors that it wrote."""
+    """Wait for the collective that this operator began, and return the tensors that it wrote.
+
+    Return None if the operator began no collective, or only sends.
+    """
     namespace, name = getattr(operator, "namespace", ""), operator.__name__
     if namespace == "_c10d_functional" and not name.startswith(("wait_tensor", "_wrap")):
         return [torch.ops._c10d_functional.wait_tensor(tensor) for tensor in tree_leaves(result)]
     if namespace not in _NAMESPACES or _operators().get(operator) in (None, "send", "put"):
         return None
     if namespace == "symm_mem":
-        return _tensors([result, _written(operator, args)])
+        return _tensors([result, _written_arguments(operator, args)])
     _wait_for(result)
     return tree_leaves(args[0])

@@ -1,4 +1,4 @@
-"""One profiler session as plain spans. The raw events are read directly, which is far quicker than torch's tree."""
+"""Profiler sessions as plain spans. The raw events are read directly, which is far quicker than torch's tree."""
 
 import bisect
 import re
@@ -23,6 +23,8 @@ _WAITS_FOR_PEERS = re.compile(
 
 @dataclass
 class Span:
+    """A named interval of a profile, with the spans nested inside it."""
+
     name: str
     start_ns: int
     end_ns: int
@@ -30,12 +32,13 @@ class Span:
 
     @property
     def us(self) -> float:
+        """Return the duration in microseconds."""
         return (self.end_ns - self.start_ns) / 1e3
 
 
 @dataclass(frozen=True)
 class Session:
-    """What happened during one call: trees of host operators, CUDA API calls, device operations, CPU allocations."""
+    """The profile of one call: trees of CPU operators, CUDA API calls, device operations and CPU allocations."""
 
     wall_us: float
     host: list[Span]
@@ -47,9 +50,10 @@ class Session:
 
 
 def nest(spans: list[Span]) -> list[Span]:
+    """Add each span to the children of the span that encloses it, and return the outermost spans."""
     roots: list[Span] = []
     open_spans: list[Span] = []
-    for span in sorted(spans, key=lambda each: (each.start_ns, -each.end_ns)):
+    for span in sorted(spans, key=lambda span: (span.start_ns, -span.end_ns)):
         while open_spans and (open_spans[-1].end_ns < span.end_ns or open_spans[-1].end_ns <= span.start_ns):
             open_spans.pop()
         (open_spans[-1].children if open_spans else roots).append(span)
@@ -58,21 +62,23 @@ def nest(spans: list[Span]) -> list[Span]:
 
 
 def is_device_work(event: Any) -> bool:
-    """Of the device's events, those that are not just a range of the host's, drawn over its kernels."""
+    """Whether a device event is real work, and not just a CPU range that the profiler draws over its kernels."""
     return not event.is_user_annotation() and not event.name().startswith(("compile_gate::", "## "))
 
 
 def without_waiting(device: Iterable[Span]) -> list[Span]:
-    """Leave out the kernels that wait for other ranks. How long they run says how late those were."""
+    """Return the spans without kernels that wait for other ranks, whose time only shows how late those ranks were."""
     return [span for span in device if not _WAITS_FOR_PEERS.match(span.name)]
 
 
 def is_api_call(name: str) -> bool:
+    """Whether an event's name is that of a CUDA API call."""
     return name.startswith("cu") and "::" not in name
 
 
 @contextmanager
-def _operators_unrecorded() -> Iterator[None]:
+def _without_operator_events() -> Iterator[None]:
+    """Keep the profiler from recording operators within the block."""
     torch._C._autograd._enable_record_function(False)
     try:
         yield
@@ -134,13 +140,16 @@ class Launched:
 
 @contextmanager
 def marking_a_call() -> Iterator[None]:
-    """For `launched_by_calls`, which has no use for the host's operators."""
-    with torch._C._profiler._RecordFunctionFast(CALL_RANGE), _operators_unrecorded():
+    """Mark the block as one call for `launched_by_calls`. CPU operators are not recorded, since it needs none."""
+    with torch._C._profiler._RecordFunctionFast(CALL_RANGE), _without_operator_events():
         yield
 
 
 def launched_by_calls(run: Callable[[], object]) -> list[Launched]:
-    """For each call that `run` marks, what any thread launched meanwhile, on any stream and whenever it then ran."""
+    """Profile `run`, and return what was launched during each call that it marks with `marking_a_call`.
+
+    Launches count from any thread and on any stream, whenever their kernels then ran.
+    """
     with torch.autograd.profiler.profile(use_device="cuda", use_kineto=True) as session:
         run()
     results: Any = session.kineto_results
@@ -160,11 +169,14 @@ def launched_by_calls(run: Callable[[], object]) -> list[Launched]:
 
 
 def host_bytes_kept(run: Callable[[], object]) -> int:
-    """What `run` allocates for tensors on the host, less what it frees. Only blocks that a session saw count."""
-    with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as session, _operators_unrecorded():
+    """Return the bytes of CPU tensors that `run` allocates, less those that it frees.
+
+    Only blocks whose allocation a profiler session saw are counted.
+    """
+    with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as session, _without_operator_events():
         run()
     results: Any = session.kineto_results
     on_host = torch._C._autograd.DeviceType.CPU
     return sum(
-        each.nbytes() for each in results.events() if each.name() == "[memory]" and each.device_type() == on_host
+        event.nbytes() for event in results.events() if event.name() == "[memory]" and event.device_type() == on_host
     )

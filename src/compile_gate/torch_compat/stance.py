@@ -1,4 +1,4 @@
-"""Keeping an eager build eager, and noticing compiled code that runs in it all the same."""
+"""Helpers that keep an eager build eager, and detect compiled code that still runs in it."""
 
 import functools
 import importlib

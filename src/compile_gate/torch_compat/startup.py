@@ -1,4 +1,4 @@
-"""Work that every worker would repeat, done once before forking."""
+"""Work that is done once before forking so that workers need not repeat it, and a test that forking is safe."""
 
 import ctypes
 import importlib
@@ -30,17 +30,21 @@ _LATE_IMPORTS = (
 _COMMON_LAYERS = ("activation", "container", "conv", "dropout", "linear", "normalization", "sparse")
 
 
-def _warm(x: torch.Tensor) -> torch.Tensor:
+def _warm_up_function(x: torch.Tensor) -> torch.Tensor:
+    """Do a tiny computation, for `warm_up` to compile."""
     return (x * x).sum()  # too small to start a pool of threads, which would forbid forking
 
 
 def warm_up() -> None:
-    """Only speed depends on this, so whatever fails here is left for the worker that needs it to report."""
+    """Import torch's compiler and fill its in-memory caches, so that forked workers start faster.
+
+    Only speed depends on this. Errors are ignored here, and the worker that needs the failing part reports them.
+    """
     for name in _LATE_IMPORTS:
         with suppress(Exception):
             importlib.import_module(name)
     if tqdm := sys.modules.get("tqdm"):
-        tqdm.tqdm.monitor_interval = 0  # or any progress bar, even a disabled one of torch's, leaves a thread
+        tqdm.tqdm.monitor_interval = 0  # otherwise any progress bar, even torch's disabled ones, leaves a thread
     with suppress(Exception):
         torch._inductor.codecache.torch_key()
         torch._dynamo.trace_rules.get_torch_obj_rule_map()
@@ -56,14 +60,17 @@ def warm_up() -> None:
     used_inductor = thorough and Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "fxgraph").is_dir()
     with suppress(Exception), torch._inductor.config.patch(compile_threads=1):
         backend = "inductor" if used_inductor else "aot_eager"
-        torch.compile(_warm, backend=backend)(torch.ones(2, 2, requires_grad=thorough))
+        torch.compile(_warm_up_function, backend=backend)(torch.ones(2, 2, requires_grad=thorough))
     torch._dynamo.reset()
     torch._dynamo.utils.reset_frame_count()
 
 
 def survived_fork() -> bool:
-    """For a trial child, in which this may raise, and which it kills if it hangs."""
-    # Without a driver, merely asking a CUDA build for a GPU marks the fork as bad, though it has nothing to lose.
+    """Whether CUDA, autograd and OpenMP still work in this forked process.
+
+    Call this only in a trial child: it may raise, and an alarm kills the process if OpenMP hangs.
+    """
+    # Without a driver, merely asking a CUDA build for a GPU marks the fork as bad, though no CUDA state is lost.
     if torch.cuda._is_in_bad_fork() and torch.cuda.is_available():
         return False
     if torch.cuda.is_available() and torch.version.cuda:

@@ -1,4 +1,4 @@
-"""Cutting a profiled call into stretches, at every line of model code and of generated code."""
+"""A profiler that splits a call into stretches, with a cut at every line of model code and of generated code."""
 
 import bisect
 import functools
@@ -21,13 +21,13 @@ from compile_gate.torch_compat.profiler import Span
 
 T = TypeVar("T")
 _CUT = "compile_gate::cut"
-_MAX_CUTS = 20_000  # each takes some 30 µs. What comes after them is left out.
+_MAX_CUTS = 20_000  # a cut takes about 30 µs; whatever runs after this many cuts is left out
 _AOT_RUNTIME = f"_aot_autograd{os.sep}runtime_wrappers.py"
 
 
 @dataclass
 class Stretch(Generic[T]):
-    """What the host did between two cuts, and what that launched on the device."""
+    """What the CPU did between two cuts, and what that launched on the device."""
 
     label: T
     host_us: float
@@ -37,22 +37,28 @@ class Stretch(Generic[T]):
 
 
 def runs_a_graph(frame: FrameType) -> bool:
+    """Whether this frame runs a compiled graph, forward or backward."""
     code = frame.f_code
     is_backward = code.co_name == "backward" and code.co_filename.endswith(_AOT_RUNTIME)
     return is_backward or (code.co_name == "run" and code.co_filename == dynamo.__file__)
 
 
 def enters_dynamo(frame: FrameType) -> bool:
+    """Whether this frame is the wrapper that `torch.compile` puts around a function."""
     return frame.f_code.co_name == "compile_wrapper"
 
 
 class Cutter(Generic[T]):
-    """`label` says what runs from a frame onward. Its own time lies in the cuts, and so in no stretch."""
+    """A line tracer that splits a profile into labelled stretches.
+
+    `label` is given a frame, and returns the label of the stretch that starts there. It runs inside the cut, so its own
+    time counts in no stretch. `generated` has the names of Inductor's generated modules.
+    """
 
     def __init__(self, label: Callable[[FrameType], T], generated: Collection[str]) -> None:
         self._label, self._labels = label, list[T | None]()
         self._cut = torch.compiler.disable(self._make_cut)
-        # The cache is outermost, since this is asked at every call of any function, within a stretch.
+        # The cache is the outer wrapper, since this runs at every function call and its time counts in a stretch.
         self._has_lines = functools.cache(
             torch.compiler.disable(lambda file: frames.is_model_code(file) or Path(file).stem in generated)
         )
@@ -60,6 +66,7 @@ class Cutter(Generic[T]):
             dynamo.never_compile(hook)
 
     def _make_cut(self, frame: FrameType | None) -> None:
+        """End the current stretch, and start one at `frame` unless that is None."""
         if len(self._labels) <= _MAX_CUTS:
             with torch._C._profiler._RecordFunctionFast(_CUT):
                 self._labels.append(self._label(frame) if frame and len(self._labels) < _MAX_CUTS else None)
@@ -88,13 +95,16 @@ class Cutter(Generic[T]):
 
     @contextmanager
     def cutting(self) -> Iterator[None]:
-        """Around one call. On a GPU, compiled backwards run on a thread of autograd's own."""
+        """Trace and cut the one call that the block makes.
+
+        On a GPU, compiled backwards run on autograd's own thread, so that thread is traced too.
+        """
         owner: Any = torch.autograd.function.BackwardCFunction
-        apply, home = owner.apply, threading.current_thread()
+        apply, calling_thread = owner.apply, threading.current_thread()
 
         def apply_traced(*args: Any) -> Any:
             with ExitStack() as stack:
-                if threading.current_thread() is not home:
+                if threading.current_thread() is not calling_thread:
                     stack.enter_context(self._tracing())
                 return apply(*args)
 
@@ -106,7 +116,7 @@ class Cutter(Generic[T]):
             yield
 
     def record(self, run: Callable[[], object], cuda: bool) -> list[Stretch[T]]:
-        """Profile `run`, which makes each call within `cutting`."""
+        """Profile `run` and return its stretches. `run` must make each call within `cutting`."""
         self._labels.clear()
         with torch.autograd.profiler.profile(
             use_device="cuda" if cuda else None, use_kineto=True, profile_memory=True

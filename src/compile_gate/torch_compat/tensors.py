@@ -1,4 +1,4 @@
-"""The plain tensors inside tensors of other kinds: subclasses, nested, sparse and quantized ones.
+"""Access to the plain tensors inside tensors of other kinds: subclasses, nested, sparse and quantized ones.
 
 A subclass, such as a quantized weight or a DTensor, supports only the operators that its model needs. So the gate
 runs none on it, and works on its inner tensors.
@@ -17,7 +17,10 @@ _DENSE_LIMIT = 2**24
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """For the gate's own arithmetic, which the reference's widening and the user's modes must leave alone."""
+    """Turn off dispatch modes, torch function overrides and gradients, for the gate's own arithmetic.
+
+    Neither the reference's widening nor the user's modes may affect that arithmetic.
+    """
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
         yield
 
@@ -27,7 +30,7 @@ def is_sparse(tensor: torch.Tensor) -> bool:
 
 
 def stored_parts(tensor: torch.Tensor, path: str = "") -> dict[str, torch.Tensor]:
-    """The tensors that hold its data, by the path to each. Writing to them changes the tensor."""
+    """Return the tensors that hold a tensor's data, by the path to each. Writing to them changes the tensor."""
     inner: dict[str, Any]
     if wait := getattr(type(tensor), "trigger_wait", None):  # eager's result of a collective that may still be running
         return stored_parts(wait(tensor), path)
@@ -48,7 +51,7 @@ def stored_parts(tensor: torch.Tensor, path: str = "") -> dict[str, torch.Tensor
 
 
 def dense_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Its contents as plain, dense, detached tensors, by the path to each. Some may be copies."""
+    """Return a tensor's contents as plain, dense, detached tensors, by the path to each. Some may be copies."""
     found: dict[str, torch.Tensor] = {}
     for path, part in stored_parts(tensor).items():
         with torch._C.DisableTorchFunctionSubclass():
@@ -62,7 +65,7 @@ def dense_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
 
 
 def differentiable_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Tensors of regular shape through which a gradient reaches all of it."""
+    """Return regularly shaped parts through which a gradient reaches all of a tensor, by the path to each."""
     if tensor.layout == torch.jagged:
         return {".values": tensor.values()}
     if to_local := getattr(tensor, "to_local", None):  # a DTensor
@@ -71,16 +74,19 @@ def differentiable_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
 
 
 def shape_of(tensor: torch.Tensor) -> list[int]:
-    """A nested tensor has no shape that is the same in every process, so its data's shape stands in."""
+    """Return a tensor's shape.
+
+    A nested tensor has no shape that is the same in every process, so the shape of its first stored part is used.
+    """
     parts = stored_parts(tensor).values() if tensor.is_nested else [tensor]
     return next((list(part.shape) for part in parts), [])
 
 
 def stored_elements(tensor: torch.Tensor) -> int:
-    """How many elements a sparse tensor stores."""
+    """Return how many elements a sparse tensor stores."""
     return (tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()).numel()
 
 
 def writes_to(tensor: torch.Tensor) -> int:
-    """A number that rises when the tensor is written in place."""
+    """Return a tensor's version, which rises when it is written in place. An inference tensor always gives 0."""
     return 0 if tensor.is_inference() else tensor._version

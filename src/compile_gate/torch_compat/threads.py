@@ -1,4 +1,4 @@
-"""A profile function on every thread: those that start, those that wait in a pool, and autograd's own."""
+"""A way to set a profile function on every thread: new ones, those that wait in a pool, and autograd's own."""
 
 import concurrent.futures.thread
 import functools
@@ -13,8 +13,8 @@ import torch
 from compile_gate.torch_compat import dynamo
 from compile_gate.torch_compat.patches import replace
 
-# Before Python 3.12 a running thread must set its profile function itself, which it does when it next comes by here.
-_ENTRIES = (
+# Before Python 3.12 a running thread must set its own profile function. It does so when it next calls one of these.
+_THREAD_ENTRY_POINTS = (
     (concurrent.futures.thread._WorkItem, "run"),
     (threading.Condition, "wait"),
     (torch.autograd.function.BackwardCFunction, "apply"),
@@ -22,7 +22,9 @@ _ENTRIES = (
 REACHES_RUNNING_THREADS = hasattr(threading, "setprofile_all_threads")
 
 
-def _setting(hook: Any, entry: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_with_setprofile(hook: Any, entry: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `entry` so that it first sets `hook` as the calling thread's profile function."""
+
     @functools.wraps(entry)
     def enter(*args: Any, **kwargs: Any) -> Any:
         sys.setprofile(hook)
@@ -34,12 +36,15 @@ def _setting(hook: Any, entry: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def profiled(hook: Callable[..., None]) -> Iterator[None]:
-    """Another thread may keep the hook afterwards, so the hook must be able to fall silent."""
+    """Set `hook` as the profile function of every thread, within the block.
+
+    Another thread may keep the hook afterwards, so the hook needs its own way to be switched off.
+    """
     dynamo.never_compile(hook)
     set_for_threads = getattr(threading, "setprofile_all_threads", threading.setprofile)
     with ExitStack() as undo:
-        for owner, name in () if REACHES_RUNNING_THREADS else _ENTRIES:
-            replace(undo, owner, name, _setting(hook, getattr(owner, name)))
+        for owner, name in () if REACHES_RUNNING_THREADS else _THREAD_ENTRY_POINTS:
+            replace(undo, owner, name, _wrap_with_setprofile(hook, getattr(owner, name)))
         for set_hook in (set_for_threads, sys.setprofile):
             undo.callback(set_hook, None)
             set_hook(hook)
