@@ -1,4 +1,7 @@
-"""What suites import. Every declaration is validated where it is made, so that an error names its line."""
+"""The API with which suites declare their cases and workloads.
+
+Each declaration is validated where it is made, so that an error names the user's line.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ class DeclarationError(TypeError):
 
 
 class Skipped(BaseException):
-    """Raised by `ctx.skip`. Not an `Exception`, so that a factory's own handlers let it through."""
+    """The signal that `ctx.skip` raises. It is not an `Exception`, so a factory's own handlers let it through."""
 
 
 def _require(condition: object, message: str) -> None:
@@ -57,7 +60,7 @@ class Do:
 
 @dataclass(frozen=True)
 class Metric:
-    """A figure of the user's own: a number, or a function from the outputs of a pass to one."""
+    """A figure of your own to gate: a number, or a function that computes one from the outputs of a pass."""
 
     value: float | Callable[[list[Any]], float]
     unit: str = ""
@@ -86,7 +89,7 @@ class Reported:
 
 @dataclass(frozen=True)
 class Context:
-    """What a factory is told about the build that it makes."""
+    """The `ctx` argument of a factory, which describes the build that the factory is making."""
 
     device: torch.device
     compiled: bool
@@ -95,6 +98,7 @@ class Context:
     world_size: int = 1
 
     def skip(self, reason: str) -> NoReturn:
+        """Skip the case, and show the reason in the report."""
         raise Skipped(str(reason))
 
 
@@ -105,12 +109,13 @@ class Workload:
     Args:
         fn: Any callable or module, uncompiled.
         calls: `Call(...)` or tuples of positional arguments, in order. A `Do(action)` among them is not timed.
-        self_compiled: The factory has compiled or captured if `ctx.compiled`, so the gate does not compile.
+        self_compiled: The gate does not compile. The factory itself compiles or captures a CUDA graph when
+            `ctx.compiled` is true.
         grad: Turns autograd on. Unless the call runs `backward()`, the gate backpropagates from its outputs.
         state: Tensors, and objects with a `state_dict()`, to compare after the calls and restore between passes.
         reset: Runs before each later pass, to restore state that the gate cannot reach.
-        context: Gives a context manager to enter around each call, such as `torch.inference_mode`.
-        compare: Picks from an output what is compared.
+        context: Returns a context manager to enter around each call, such as `torch.inference_mode`.
+        compare: Takes an output, and returns the part of it to compare.
         verify: Gets the outputs of a pass. `numerics` fails if it raises, or if anything that it returns is false.
         items: The number of items in a call, for throughput.
         stages: Parts to time, by name: a module, a bound method, `(owner, "attribute")` or `Reported(...)`.
@@ -162,7 +167,7 @@ def _is_positive(value: object) -> bool:
 
 
 def value_name(value: object) -> str | None:
-    """The name of a parameter value in a case's id, or None if it has none that is the same in every process."""
+    """Return a parameter value's name in a case's id, or None if it has no name that is the same in every process."""
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, (bool, int, float, str)):
@@ -176,8 +181,8 @@ def value_name(value: object) -> str | None:
     return name if isinstance(name, str) and name.isidentifier() else None
 
 
-def _axis(name: str, values: object) -> dict[str, Any]:
-    """An axis of the grid as {name in the id: value}."""
+def _parse_axis(name: str, values: object) -> dict[str, Any]:
+    """Validate one axis of the grid, and return it as {name in the id: value}."""
     if isinstance(values, Mapping):
         pairs: list[tuple[str | None, Any]] = [(value_name(key), value) for key, value in values.items()]
     elif isinstance(values, (list, tuple, range)):
@@ -216,23 +221,24 @@ class Declaration:
 
 
 def grid(axes: Mapping[str, Mapping[str, Any]]) -> Iterable[dict[str, str]]:
-    """Every combination, as {axis: name of the value}."""
+    """Return every combination of the axes' values, each as {axis: name of the value}."""
     return (dict(zip(axes, labels, strict=True)) for labels in itertools.product(*axes.values()))
 
 
 declared: list[Declaration] = []
 
 
-def _strings(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
+def _as_strings(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
+    """Return an option that is a string or a list of strings as a tuple."""
     values = (value,) if isinstance(value, str) else value
     _require(
-        isinstance(values, (list, tuple)) and all(isinstance(each, str) for each in values),
+        isinstance(values, (list, tuple)) and all(isinstance(item, str) for item in values),
         f"case: {name} is a string or a list of strings",
     )
     return tuple(values)
 
 
-def _seconds(timeout: float | str | None) -> float | None:
+def _timeout_in_seconds(timeout: float | str | None) -> float | None:
     try:
         seconds = parse_quantity(timeout, "us") / 1e6 if isinstance(timeout, str) else timeout
     except ValueError as error:
@@ -245,10 +251,10 @@ def _seconds(timeout: float | str | None) -> float | None:
 
 def _check_ranks(ranks: int | None, simulate: bool) -> None:
     _require(ranks is not None or not simulate, "case: simulate=True needs ranks=N, the size of the job")
-    most = MAX_SIMULATED_RANKS if simulate else MAX_RANKS
+    max_ranks = MAX_SIMULATED_RANKS if simulate else MAX_RANKS
     _require(
-        ranks is None or (type(ranks) is int and 1 <= ranks <= most),
-        f"case: ranks is a whole number from 1 to {most:,}, not {ranks!r}",
+        ranks is None or (type(ranks) is int and 1 <= ranks <= max_ranks),
+        f"case: ranks is a whole number from 1 to {max_ranks:,}, not {ranks!r}",
     )
 
 
@@ -313,13 +319,13 @@ def case(
         requires: Requirements such as "torch>=2.11". If one is not met, the case is skipped.
         timeout: Seconds, or a duration such as "5min", for each step of a worker.
         eager_only: There is no compiled build. Cost, NaN and `verify` are still gated.
-        exclusive: The case fits on the device only once, so its builds take turns and no other case runs beside it.
+        exclusive: The case fits on the device only once, so its builds run one at a time, with no other case.
         ranks: Each build is this many processes, whose default process group is ready when the factory runs.
-        simulate: One process plays rank 0 of `ranks`. Values and times are not judged.
+        simulate: One process acts as rank 0 of `ranks`. Values and times are not checked.
         compiler: "compile" for `torch.compile`, or "aoti" for `torch.export` and AOTInductor. A list is an axis.
     """
     _require(params is None or isinstance(params, Mapping), 'case: params is a dict, such as {"batch": [1, 8]}')
-    axes = {name: _axis(name, values) for name, values in (params or {}).items()}
+    axes = {name: _parse_axis(name, values) for name, values in (params or {}).items()}
     settings: dict[str, Any] = {"backend": backend, "mode": mode, "dynamic": dynamic, "options": options}
     settings = {name: value for name, value in settings.items() if value is not None}
     if fullgraph:
@@ -331,10 +337,10 @@ def case(
     )
     for name in compile_axes:
         _require(name not in axes, f"case: {name} is an axis twice, in params and as {name}=")
-        axes[name] = _axis(name, settings.pop(name))
-    for name in () if mode is None else _strings("mode", mode):
+        axes[name] = _parse_axis(name, settings.pop(name))
+    for name in () if mode is None else _as_strings("mode", mode):
         _require(name in MODES, f"case: unknown mode {name!r}.{suggest(name, MODES)}")
-    for name in _strings("compiler", compiler):
+    for name in _as_strings("compiler", compiler):
         _require(name in COMPILERS, f"case: unknown compiler {name!r}.{suggest(name, COMPILERS)}")
         _require(name != "aoti" or not eager_only, 'case: eager_only has no compiler, so drop compiler="aoti"')
         _require(name != "aoti" or backend in (None, "inductor"), 'case: compiler="aoti" takes no other backend')
@@ -343,14 +349,16 @@ def case(
     _require(options is None or isinstance(options, Mapping), "case: options is a dict")
     _require(dynamic is None or isinstance(dynamic, bool), "case: dynamic is True, False or None")
     _require(math.prod(map(len, axes.values())) <= MAX_GRID, f"case: the grid has more than {MAX_GRID:,} cases")
-    places = _strings("devices", devices)
-    _require(places and set(places) <= {"cpu", "cuda"}, f'case: devices holds "cpu" or "cuda", not {devices!r}')
-    needs, timeout_s = _strings("requires", requires), _seconds(timeout)
+    device_types = _as_strings("devices", devices)
+    _require(
+        device_types and set(device_types) <= {"cpu", "cuda"}, f'case: devices holds "cpu" or "cuda", not {devices!r}'
+    )
+    requirements, timeout_s = _as_strings("requires", requires), _timeout_in_seconds(timeout)
 
     def register(function: Factory) -> Factory:
         _check_signature(function, list(params or {}))
-        running = (places, needs, timeout_s, eager_only, exclusive, ranks, bool(simulate))
-        declared.append(Declaration(function, axes, compile_axes, settings, *running))
+        run_settings = (device_types, requirements, timeout_s, eager_only, exclusive, ranks, bool(simulate))
+        declared.append(Declaration(function, axes, compile_axes, settings, *run_settings))
         return function
 
     return register if factory is None else register(factory)

@@ -2,12 +2,12 @@
 
 
 class GateError(Exception):
-    """Ends the command with one message and no traceback."""
+    """An error that ends the command with one message and no traceback."""
 
     exit_code = 3
 
 
 class UsageError(GateError):
-    """The command line, or a config, suite, baseline or results file, is wrong."""
+    """An error in the command line, or in a config, suite, baseline or results file."""
 
     exit_code = 2

@@ -1,4 +1,7 @@
-"""`pytest --compile-gate`. Every pytest run imports this file, so it only adds the flags, as any pytest allows."""
+"""The pytest plugin behind `pytest --compile-gate`.
+
+Every pytest run imports this file. So it only adds the flags, in a way that works with any version of pytest.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,18 @@ import pytest
 from compile_gate.system.platforms import is_posix
 
 _OLDEST_PYTEST = 7
-_PASSED_ON = ("device", "runner", "baselines", "only", "skip", "against")
+_FORWARDED_FLAGS = ("device", "runner", "baselines", "only", "skip", "against")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("compile-gate")
     group.addoption("--compile-gate", action="store_true", help="Run each case of the gate_*.py suites as a test.")
-    for name in _PASSED_ON:
+    for name in _FORWARDED_FLAGS:
         group.addoption(f"--compile-gate-{name}", metavar=name.upper(), help=f"As `compile-gate check --{name}`.")
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Register the plugin that runs the cases, if `--compile-gate` was given."""
     if config.getoption("--compile-gate"):
         if getattr(pytest, "version_tuple", (0,))[0] < _OLDEST_PYTEST:
             raise pytest.UsageError(
@@ -28,5 +32,5 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError("--compile-gate needs Linux or macOS.")
         from compile_gate.cli.pytest_cases import Gate
 
-        flags = {name: config.getoption(f"--compile-gate-{name}") for name in _PASSED_ON}
+        flags = {name: config.getoption(f"--compile-gate-{name}") for name in _FORWARDED_FLAGS}
         config.pluginmanager.register(Gate(config, flags), "compile-gate-cases")

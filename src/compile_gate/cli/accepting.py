@@ -1,4 +1,4 @@
-"""Turning results into baselines, and saying what moved. This starts no worker, and so runs on Windows too."""
+"""Functions that turn results into baselines, and print what changed. They start no worker, so they run on Windows."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,8 +16,8 @@ from compile_gate.schema.results import Results
 from compile_gate.schema.results_files import requiring_a_case
 
 
-def _about_sources(project: Project, results: Results) -> Iterator[str]:
-    """What to know about results that were measured elsewhere, since no report of them is printed."""
+def _notes_on_imported_results(project: Project, results: Results) -> Iterator[str]:
+    """Yield the warnings and errors of results that were measured elsewhere, since no report of them is printed."""
     head = head_commit(project.root)
     if head and results.commit != head:
         # On GitHub a pull request is measured as a merge commit, so this cannot be an error.
@@ -28,6 +28,7 @@ def _about_sources(project: Project, results: Results) -> Iterator[str]:
 
 
 def _report(results: Results, files: Files, *, measured: bool) -> None:
+    """Write the output files as if the results were accepted, and print the report if this command measured them."""
     try:
         files.write(baselines.as_accepted(results), Setting())
     finally:
@@ -36,17 +37,23 @@ def _report(results: Results, files: Files, *, measured: bool) -> None:
 
 
 def accept(project: Project, results: Results, options: Options, files: Files, *, prune: bool, measured: bool) -> int:
-    """`measured`: by this command, and not elsewhere."""
+    """Write the results as baselines, print what changed, and return the exit code.
+
+    `measured` is true if this command measured the results, and false if they were read from files.
+    """
     results = requiring_a_case(results)
     try:
         _report(results, files, measured=measured)
-    finally:  # an hour of measuring is not lost to a report that cannot be written or printed
+    finally:  # write the baselines even if the report fails, since measuring may have taken an hour
         store = options.store(project)
         changes = baselines.write_baselines(store, results, options.checks, prune)
     lines = [f"\nBaselines in {store.folder}:"]
     for change in changes:
-        lines += [f"  {change.action:9} {one_line(change.subject)}", *(f"{'':14}{one_line(d)}" for d in change.details)]
-    terminal.write([*lines, *(() if measured else _about_sources(project, results))])
+        lines += [
+            f"  {change.action:9} {one_line(change.subject)}",
+            *(f"{'':14}{one_line(detail)}" for detail in change.details),
+        ]
+    terminal.write([*lines, *(() if measured else _notes_on_imported_results(project, results))])
     if any(error.usage for error in results.errors):
         return UsageError.exit_code
     if any(change.action == "refused" for change in changes):
@@ -55,5 +62,6 @@ def accept(project: Project, results: Results, options: Options, files: Files, *
 
 
 def from_files(options: Options, files: Files, sources: Sequence[Path], prune: bool) -> int:
+    """Run `compile-gate refresh --from`, and return its exit code."""
     project, results = find_project(Path.cwd()), baselines.from_files([*sources, *options.paths], options)
     return accept(project, results, options, files, prune=prune, measured=False)

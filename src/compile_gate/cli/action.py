@@ -1,4 +1,7 @@
-"""The action's steps that measure and publish. Inputs arrive as INPUT_* variables, and never pass through a shell."""
+"""The GitHub action's steps that measure and publish.
+
+Inputs arrive as INPUT_* variables, and never pass through a shell.
+"""
 
 import dataclasses
 import functools
@@ -29,7 +32,7 @@ from compile_gate.schema.results import Failure, Results, Upload
 from compile_gate.schema.results_files import dump_results, merge, read_all
 from compile_gate.text.wording import suggest
 
-_COUNTED = {"pass": "passed", "warn": "warned", "fail": "failed", "error": "errors", "skip": "skipped"}
+_OUTPUT_FOR_VERDICT = {"pass": "passed", "warn": "warned", "fail": "failed", "error": "errors", "skip": "skipped"}
 _CHOICES = {
     "command": ("check", "report", "refresh"),
     "comment": ("always", "on-change", "never"),
@@ -38,6 +41,7 @@ _CHOICES = {
 
 
 def _input(name: str) -> str:
+    """Return an input of the action. An input with fixed choices is validated, and defaults to the first."""
     value = os.environ.get(f"INPUT_{name.upper()}", "").strip()
     if name in _CHOICES:
         value = value.replace(" ", "-").replace("_", "-") or _CHOICES[name][0]
@@ -46,26 +50,27 @@ def _input(name: str) -> str:
     return value
 
 
-def _words(name: str) -> list[str]:
+def _input_words(name: str) -> list[str]:
     try:
         return shlex.split(_input(name))
     except ValueError as error:
         raise UsageError(f"The input {name} cannot be split into words: {error}.") from None
 
 
-def _base(event: WorkflowEvent | None) -> str:
-    """The event's base commit. Raises unless at least its baselines can be read."""
+def _readable_base_commit(event: WorkflowEvent | None) -> str:
+    """Return the event's base commit. Raise unless at least its baselines can be read."""
     repository, project = Repository.around(Path.cwd()), find_project(Path.cwd())
     base = action_fetch.base_commit(repository, event)
     Commit(repository, base).files(project.root / project.config.baselines)
     return base
 
 
-def _other_revision(event: WorkflowEvent | None) -> list[str]:
+def _revision_flags(event: WorkflowEvent | None) -> list[str]:
+    """Return the `--against` or `--base` flag for the check, or none if no base commit is available."""
     if (against := _input("against")) not in ("", "base"):
         return [f"--against={against}"]
     try:
-        return [f"--{'against' if against else 'base'}={_base(event)}"]
+        return [f"--{'against' if against else 'base'}={_readable_base_commit(event)}"]
     except GateError as error:
         if against:
             reason = os.environ.get("FETCH_PROBLEM") or error
@@ -73,8 +78,8 @@ def _other_revision(event: WorkflowEvent | None) -> list[str]:
         return []
 
 
-def _about_the_base(event: WorkflowEvent | None, results: Results) -> list[str]:
-    """A note if a check could not have all of the base revision that its event names."""
+def _base_revision_notes(event: WorkflowEvent | None, results: Results) -> list[str]:
+    """Return a note if all or part of the event's base revision was not available to the check."""
     problem = os.environ.get("FETCH_PROBLEM", "")
     if os.environ.get("INPUT_COMMAND") not in (None, "", "check") or not results.cases or not event:
         return []
@@ -84,10 +89,11 @@ def _about_the_base(event: WorkflowEvent | None, results: Results) -> list[str]:
 
 
 def _arguments(folder: Path, event: WorkflowEvent | None) -> list[str]:
+    """Return the arguments of `compile-gate` that the action's inputs ask for."""
     command = _input("command")
     _input("comment")  # a wrong value is refused before the run, not after it
     words = [command, f"--json={folder / 'results.json'}"]
-    paths = _words("paths")
+    paths = _input_words("paths")
     if command == "report":
         found = [
             str(match)
@@ -98,18 +104,18 @@ def _arguments(folder: Path, event: WorkflowEvent | None) -> list[str]:
             raise UsageError(
                 "The command report needs `paths`: results files, or the folder that they were downloaded to."
             )
-        return [*words, *_words("args"), "--", *found]
+        return [*words, *_input_words("args"), "--", *found]
     words += [f"--{name}={value}" for name in ("device", "shard", "runner") if (value := _input(name))]
     words += [word for line in _input("select").splitlines() if line.strip() for word in ("-k", line.strip())]
     if command == "check":
         words.append(f"--artifacts={folder / 'failures'}")
         words += ["--changed"] if _input("changed") == "true" else []
-        words += _other_revision(event)
-    return [*words, *_words("args"), "--", *paths]
+        words += _revision_flags(event)
+    return [*words, *_input_words("args"), "--", *paths]
 
 
 def measure() -> None:
-    """Run the command. Whatever happens leaves results, so that no older comment stays as if it were true."""
+    """Run the command, and write a results file even if it raises, so that an outdated comment gets replaced."""
     folder = Path(tempfile.mkdtemp(prefix="compile-gate-", dir=os.environ.get("RUNNER_TEMP")))
     step.write_outputs({"folder": folder})
     try:
@@ -129,7 +135,10 @@ def measure() -> None:
 
 
 def _upload(results: Results, prefix: str, attempt: int) -> Upload:
-    """Names must differ within a run, also between the calls of a reusable workflow, whose jobs have one name."""
+    """Return the `Upload` that names this job's artifact.
+
+    Names must differ within a run, even between the calls of a reusable workflow, whose jobs all have the same name.
+    """
     identity = [os.environ.get(key, "") for key in ("GITHUB_JOB", "GITHUB_ACTION", "MATRIX_INDEX", "OTHER_INPUTS")]
     digest = hashlib.sha256(repr([*identity, _input("shard"), prefix]).encode()).hexdigest()[:10]
     shard = [f"{results.shard.index}-of-{results.shard.count}"] if results.shard else []
@@ -138,7 +147,10 @@ def _upload(results: Results, prefix: str, attempt: int) -> Upload:
 
 
 def _annotations(results: Results, event: WorkflowEvent | None) -> Iterator[str]:
-    """A pull request is measured as a merge, and GitHub shows annotations on the lines of its head."""
+    """Return the annotations, with line numbers translated to the pull request's head.
+
+    A pull request is measured as a merge commit, but GitHub shows annotations on the lines of its head.
+    """
     root = find_project(Path.cwd()).root if results.cases else Path.cwd()
 
     @functools.cache
@@ -154,24 +166,30 @@ def _annotations(results: Results, event: WorkflowEvent | None) -> Iterator[str]
 
 
 def publish() -> None:
+    """Write the reports, the step's outputs and summary, and the annotations, and post the comment."""
     folder, name, event = Path(os.environ["RESULTS_FOLDER"]), _input("name"), WorkflowEvent.read(os.environ)
     command, shard = os.environ.get("INPUT_COMMAND"), _input("shard")
     results = merge(read_all([folder / "results.json"]), whole=False)
     prefix = "compile-gate-merged." if command == "report" else outputs.artifact_prefix(name)
-    upload, notes = _upload(results, prefix, event.attempt if event else 1), _about_the_base(event, results)
+    upload, notes = _upload(results, prefix, event.attempt if event else 1), _base_revision_notes(event, results)
     uploads = results.uploads if command == "report" else (upload,)
     results = dataclasses.replace(results, notes=(*notes, *results.notes), uploads=uploads)
     for note in notes:
         print(job.annotation("warning", "compile-gate", note))
     setting = outputs.setting_on_github(event, name, results) if event else markdown.Setting(name)
-    files = outputs.Files(*(folder / each for each in ("results.json", "comment.md", "report.html", "junit.xml")))
+    files = outputs.Files(
+        *(folder / file_name for file_name in ("results.json", "comment.md", "report.html", "junit.xml"))
+    )
     files.write(results, setting)
     body, counts = markdown.render(results, setting), view.counts(results)
     step.write_outputs(
         {
             "verdict": results.verdict,
             "cases": len(results.cases),
-            **{name: sum(case.verdict == verdict for case in results.cases) for verdict, name in _COUNTED.items()},
+            **{
+                name: sum(case.verdict == verdict for case in results.cases)
+                for verdict, name in _OUTPUT_FOR_VERDICT.items()
+            },
             "results": folder / "results.json",
             "markdown": files.markdown,
             "html": files.html,
@@ -180,10 +198,10 @@ def publish() -> None:
         }
     )
     step.write_summary(body)
-    if not event or event.name != "workflow_run":  # there they would land on the default branch
+    if not event or event.name != "workflow_run":  # there, annotations would land on the default branch
         for line in _annotations(results, event):
             print(line)
-    # A shard is not the verdict: the job that merges the shards comments.
+    # One shard does not give the whole verdict, so only the job that merges the shards comments.
     if _input("comment") != "never" and command != "refresh" and (not shard or shard == "1/1"):
         changed = (
             results.verdict in ("fail", "error")
@@ -195,6 +213,7 @@ def publish() -> None:
 
 
 def main(name: str) -> None:
+    """Run the step with this name: "measure" or "publish"."""
     sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]  # as the runner reads it
     try:
         {"measure": measure, "publish": publish}[name]()

@@ -1,6 +1,7 @@
-"""The action's first step: it fetches the base revision with the job's token, which the step that measures lacks.
+"""The GitHub action's first step, which fetches the base revision with the job's token.
 
-It runs without the job's packages, so that none of the user's code can run in it. Import only the standard library.
+The step that measures does not get the token. This step runs without the job's packages, so that none of the user's
+code can run in it. It may import only the standard library.
 """
 
 import base64
@@ -17,7 +18,10 @@ from compile_gate.github.step import write_outputs
 
 
 def _credentials(server_url: str, token: str) -> dict[str, str]:
-    """Settings for git, as variables: they reach no file and no list of arguments, and hold for this server alone."""
+    """Return the environment variables that make git use the token.
+
+    As variables, the settings reach no file and no list of arguments. They apply only to this server.
+    """
     header = "Authorization: Basic " + base64.b64encode(f"x-access-token:{token}".encode()).decode()
     settings = [
         (f"http.{server_url}/.extraheader", ""),  # drops a header that the runner has
@@ -32,7 +36,7 @@ def _credentials(server_url: str, token: str) -> dict[str, str]:
 
 
 def base_commit(repository: Repository, event: WorkflowEvent | None) -> str:
-    """Return the commit whose faults the checkout may inherit."""
+    """Return the base commit, which is the one from which the checkout may have inherited failures."""
     if event and event.target_branch:
         return fetch.fork_point(repository, fetch.branch_tip(repository, event.target_branch))
     if not event or not event.base_sha:
@@ -52,6 +56,7 @@ def _fetch_base(repository: Repository, event: WorkflowEvent) -> None:
 
 
 def _fetch(repository: Repository, event: WorkflowEvent) -> None:
+    """Fetch the revision to compare with, and the event's head commit."""
     if (against := os.environ.get("INPUT_AGAINST", "").strip()) not in ("", "base"):
         fetch.fetch_whole(Commit(repository, Commit.find(repository.top, against).commit))
     elif event.has_base:
@@ -60,18 +65,19 @@ def _fetch(repository: Repository, event: WorkflowEvent) -> None:
 
 
 def _fetch_with(token: str, event: WorkflowEvent) -> None:
+    """Fetch with the token. If that fails, try again with the checkout's own credentials."""
     repository = Repository.around(Path.cwd())
     try:
         _fetch(dataclasses.replace(repository, env=_credentials(event.server_url, token) if token else {}), event)
-    except GateError as with_the_token:
-        try:  # the checkout may have kept credentials that reach further, as for private submodules
+    except GateError as token_error:
+        try:  # the checkout may have kept credentials with more access, as for private submodules
             _fetch(repository, event)
         except GateError:
-            raise with_the_token from None
+            raise token_error from None
 
 
 def main() -> None:
-    """A failure is passed on as the output `problem`. The later steps know what it costs."""
+    """Fetch the base revision. Report a failure in the output `problem`, and leave it to the later steps."""
     token, event = os.environ.pop("GITHUB_TOKEN", "").strip(), WorkflowEvent.read(os.environ)
     try:
         if event and (event.has_base or os.environ.get("INPUT_AGAINST")):

@@ -125,7 +125,7 @@ def refresh(
     from compile_gate.engine.options import Options
 
     files = outputs.Files(json, markdown, html, junit, scorecard, csv)
-    if not sources:  # one of those may be an output too
+    if not sources:  # with `--from`, an output file may also be a source, so it must not be removed
         require_posix("refresh")
         files.remove_older()
     options = Options.parse(
@@ -158,8 +158,8 @@ def report(
     raise typer.Exit(outputs.report(results, files, comment, name))
 
 
-class _TakingACommand(TyperCommand):
-    """What follows `--` is a command, unless it names only suites and folders."""
+class _CommandAfterDashes(TyperCommand):
+    """A typer command that takes the words after `--` as a command to run, unless they are all suites or folders."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         words = args[args.index("--") + 1 :] if "--" in args else []
@@ -168,7 +168,7 @@ class _TakingACommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-@app.command(cls=_TakingACommand)
+@app.command(cls=_CommandAfterDashes)
 def explain(
     context: typer.Context,
     paths: Paths = None,
@@ -183,7 +183,7 @@ def explain(
     markdown: Annotated[Path | None, _option("--markdown", "FILE", "Write it as markdown.")] = None,
     html: Html = None,
 ) -> None:
-    """Say what to fix first. It needs no baseline, and with `-- python train.py` no suite either."""
+    """Say what to fix first. No baseline is needed, and with `-- python train.py` no suite either."""
     require_posix("explain")
     from compile_gate.cli import commands, outputs
     from compile_gate.engine.options import Options
@@ -274,6 +274,7 @@ def init() -> None:
 
 
 def main() -> None:
+    """Run the command line, and turn errors into messages and exit codes."""
     remember_arguments(sys.argv[1:])
     try:
         app(prog_name="compile-gate")

@@ -47,8 +47,8 @@ def explain(options: Options, files: Files) -> int:
         terminal.write(explanation.lines(results))
     if any(error.usage for error in results.errors):
         return results.exit_code
-    is_lost = (case.errors or (case.verdict != "skip" and not case.measurement) for case in results.cases)
-    return 3 if results.errors or any(is_lost) else 0
+    unmeasured = (case.errors or (case.verdict != "skip" and not case.measurement) for case in results.cases)
+    return 3 if results.errors or any(unmeasured) else 0
 
 
 def bisect(options: Options, good: str, bad: str) -> int:
@@ -60,6 +60,7 @@ def bisect(options: Options, good: str, bad: str) -> int:
 
 
 def _changed_rules(rules: Rules) -> Iterator[str]:
+    """Yield "key = value" for each setting that differs from its default."""
     for check in CHECKS:
         default = flatten(Rules().of(check), check)
         yield from (

@@ -1,4 +1,4 @@
-"""Where a project compiles, read from its source without running it."""
+"""A search of a project's source for the places where it compiles. None of the project's code is run."""
 
 import ast
 import warnings
@@ -14,17 +14,40 @@ from compile_gate.text.masking import mask
 
 MAX_SITES = 5  # of each kind, which is enough to start from
 _MAX_SOURCE_BYTES = 2**20  # a larger file is generated, and parsing takes about a hundred times a file's size
-# The one command that is no guess. It is enabled if it compiles by itself and shows no sign of harm.
+# The only command that `init` enables, and only if the script itself compiles and shows no sign of side effects.
 _USUAL_COMMAND = ["python", "train.py"]
-# Words in the name of a script.
-_WORKLOADS = {"train", "training", "pretrain", "finetune", "bench", "benchmark", "test"}
-_CHORES = {"push", "upload", "publish", "deploy", "release", "sync", "clean", "cleanup", "delete", "remove", "purge"}
+# Words in a script's name that suggest that it runs a model, or that it does maintenance.
+_WORKLOAD_WORDS = {"train", "training", "pretrain", "finetune", "bench", "benchmark", "test"}
+_MAINTENANCE_WORDS = {
+    "push",
+    "upload",
+    "publish",
+    "deploy",
+    "release",
+    "sync",
+    "clean",
+    "cleanup",
+    "delete",
+    "remove",
+    "purge",
+}
 _SETTINGS = ("backend", "mode", "dynamic", "fullgraph", "options")
-_DECLARING = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign, ast.If, ast.Try)
+_DECLARATION_NODES = (
+    ast.Import,
+    ast.ImportFrom,
+    ast.FunctionDef,
+    ast.ClassDef,
+    ast.Assign,
+    ast.AnnAssign,
+    ast.If,
+    ast.Try,
+)
 
 
 @dataclass(frozen=True)
 class CompileCall:
+    """A place in the source that compiles, with those of its settings that are constants."""
+
     file: str
     line: int
     code: str
@@ -33,7 +56,10 @@ class CompileCall:
 
 @dataclass(frozen=True)
 class Script:
-    """A suggested script stands in the config as a comment. `reason` says why it is not enabled."""
+    """A script that leads to a compile, and what `init` does with it.
+
+    A suggested script is written to the config as a comment. `reason` says why a script is not enabled.
+    """
 
     file: str
     run: list[str]
@@ -52,7 +78,7 @@ class Sites:
 
 @dataclass(frozen=True)
 class _SourceFile:
-    """What one file holds, or the `problem` that kept it from being read."""
+    """The facts found in one Python file, or the `problem` that kept it from being read."""
 
     calls: list[CompileCall] = field(default_factory=list)
     imports: set[str] = field(default_factory=set)
@@ -63,7 +89,7 @@ class _SourceFile:
 
 
 def _compiles(node: ast.AST) -> bool:
-    """`torch.compile`, a module's own `compile()`, and the switches of Hugging Face's libraries."""
+    """Whether the node is `torch.compile`, a module's own `compile()`, or a Hugging Face option that compiles."""
     if isinstance(node, ast.keyword):
         return node.arg == "torch_compile" and getattr(node.value, "value", True) is not False
     if not isinstance(node, ast.Attribute):
@@ -75,20 +101,20 @@ def _compiles(node: ast.AST) -> bool:
     return node.attr == "compile_repeated_blocks" or (node.attr == "compile" and is_of_a_model)
 
 
-def _calls(file: str, tree: ast.Module) -> Iterator[CompileCall]:
+def _compile_calls(file: str, tree: ast.Module) -> Iterator[CompileCall]:
     applied = {id(node.func): node for node in ast.walk(tree) if isinstance(node, ast.Call)}
     for node in filter(_compiles, ast.walk(tree)):
         call, settings = applied.get(id(node)), dict[str, object]()
         for keyword in call.keywords if call else ():
             if keyword.arg in _SETTINGS:
-                with suppress(ValueError, TypeError):  # it is not a constant, or one such as 1e999 whose repr is none
+                with suppress(ValueError, TypeError):  # not a constant, or one such as 1e999 whose repr is no literal
                     settings[keyword.arg] = ast.literal_eval(repr(ast.literal_eval(keyword.value)))
         code = " ".join(mask(ast.unparse(call or node)).split())[:100]
         yield CompileCall(file, getattr(node, "lineno", 1), code, settings)
 
 
 def _imported(tree: ast.Module) -> set[str]:
-    """Each part of each name that it imports."""
+    """Return each part of each dotted name that the file imports."""
     imports = (node for node in ast.walk(tree) if isinstance(node, (ast.Import, ast.ImportFrom)))
     names = (f"{getattr(node, 'module', '')}.{alias.name}" for node in imports for alias in node.names)
     return {part for name in names for part in name.split(".")}
@@ -99,7 +125,7 @@ def _is_main_guard(node: ast.AST) -> bool:
 
 
 def _needs_a_launcher(node: ast.AST) -> bool:
-    """Return whether it always starts a process group. A script that does so under a condition also runs alone."""
+    """Whether the code always starts a process group. A script that does so under a condition also runs alone."""
     if isinstance(node, ast.If) and not _is_main_guard(node):
         return False
     if getattr(node, "attr", getattr(node, "id", "")) == "init_process_group":
@@ -108,16 +134,18 @@ def _needs_a_launcher(node: ast.AST) -> bool:
 
 
 def _how_to_run(file: str, tree: ast.Module) -> list[str] | None:
+    """Return the command that probably runs the file, or None if the file only declares things."""
     if file.startswith("-"):  # Python would take it for a flag
         file = f"./{file}"
     if Path(file).name.startswith("test_"):
         return ["python", "-m", "pytest", file]
     has_main = any(map(_is_main_guard, tree.body))
-    # A string by itself is a docstring, and anything else that does not declare is work.
-    works = any(
-        not isinstance(n, _DECLARING) and not isinstance(getattr(n, "value", n), ast.Constant) for n in tree.body
+    # A string by itself is a docstring, and any other statement that is not a declaration does work.
+    does_work = any(
+        not isinstance(node, _DECLARATION_NODES) and not isinstance(getattr(node, "value", node), ast.Constant)
+        for node in tree.body
     )
-    if not has_main and not works:
+    if not has_main and not does_work:
         return None
     if _needs_a_launcher(tree):
         return ["torchrun", "--standalone", "--nproc-per-node", "2", file]
@@ -125,7 +153,7 @@ def _how_to_run(file: str, tree: ast.Module) -> list[str] | None:
 
 
 def _parse(path: Path, file: str) -> ast.Module:
-    """Raises `ValueError`, with the reason, for a file that is left out."""
+    """Parse a Python file. Raise `ValueError`, with the reason, for a file that is left out."""
     if not file.isprintable():
         raise ValueError("its name is not UTF-8, or holds a control character")
     if path.is_symlink() or not path.is_file():
@@ -141,7 +169,7 @@ def _read(path: Path, file: str) -> _SourceFile:
     try:
         tree = _parse(path, file)
         return _SourceFile(
-            calls=list(_calls(file, tree)),
+            calls=list(_compile_calls(file, tree)),
             imports=_imported(tree),
             run=_how_to_run(file, tree),
             effect=first_effect(tree),
@@ -171,9 +199,9 @@ class _SourceFiles:
             self._by_module.setdefault(module, []).append(file)
 
     def reached_from(self, file: str) -> list[str]:
-        """Return the file and all that it may import, directly or not."""
+        """Return the file and all project files that it may import, directly or not."""
         reached, seen = [file], {file}
-        for importer in reached:  # it grows meanwhile
+        for importer in reached:  # the list grows during the loop
             modules = self.by_file[importer].imports
             new = {imported for module in modules for imported in self._by_module.get(module, ())} - seen
             reached += sorted(new)
@@ -182,7 +210,7 @@ class _SourceFiles:
 
 
 def _hazard(reached: list[str], sources: _SourceFiles) -> str:
-    """Return why running the first of these files may do harm; or nothing."""
+    """Return why running the first of these files may do harm, or an empty string."""
     for file in reached:
         source = sources.by_file[file]
         subject = "it" if file == reached[0] else f"it imports {file}, which"
@@ -193,13 +221,13 @@ def _hazard(reached: list[str], sources: _SourceFiles) -> str:
     return ""
 
 
-def _script(file: str, run: list[str], reached: list[str], sources: _SourceFiles) -> Script:
-    """Decide what to do with a script that leads to a compile."""
+def _classify_script(file: str, run: list[str], reached: list[str], sources: _SourceFiles) -> Script:
+    """Decide whether to enable, suggest or leave out a script that leads to a compile."""
     source, words = sources.by_file[file], words_in(Path(file).stem)
     hazard = _hazard(reached, sources)
-    if words & _CHORES:
+    if words & _MAINTENANCE_WORDS:
         return Script(file, run, "left out", "by its name, it does something other than run the model")
-    if not words & _WORKLOADS:
+    if not words & _WORKLOAD_WORDS:
         if hazard:
             return Script(file, run, "left out", hazard)
         if not source.calls:
@@ -218,6 +246,7 @@ def _script(file: str, run: list[str], reached: list[str], sources: _SourceFiles
 
 
 def look_through(root: Path) -> Sites:
+    """Search the project for code that compiles, and for the scripts and tests that lead to it."""
     sources = _SourceFiles(root)
     compiling = [file for file, source in sources.by_file.items() if source.calls]
     runs = {file: source.run for file, source in sources.by_file.items() if source.run and compiling}
@@ -227,7 +256,7 @@ def look_through(root: Path) -> Sites:
         reached = sources.reached_from(file)
         if not any(sources.by_file[imported].calls for imported in reached):
             continue
-        script = _script(file, runs[file], reached, sources)
+        script = _classify_script(file, runs[file], reached, sources)
         if script.status == "suggested" and offered >= MAX_SITES:
             script = Script(file, script.run, "left out", f"only {MAX_SITES} scripts are written to the config")
         if script.status != "left out":

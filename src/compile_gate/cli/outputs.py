@@ -1,4 +1,4 @@
-"""Sending results where they were asked for: files, the terminal and the pull request."""
+"""Functions that send results to files, the terminal and the pull request."""
 
 import hashlib
 import os
@@ -25,14 +25,17 @@ from compile_gate.schema.results_files import dump_results, merge, read_all, req
 from compile_gate.text.masking import mask, mask_message
 
 _ARTIFACT = re.compile(r"compile-gate[\w.~=+,\]-]{1,240}", re.ASCII)
-_MAX_NAMED = 32  # with more, the command fetches by pattern, and `refresh` picks each job's last attempt
+# With more artifacts, the command fetches by pattern, and `refresh` picks each job's last attempt.
+_MAX_NAMED_ARTIFACTS = 32
 
 
 def _write(path: Path, contents: str) -> None:
+    """Write a file atomically. A link to a regular file is followed, and not replaced."""
     write_whole(path.resolve() if path.is_file() or not path.exists() else path, contents)
 
 
 def write_file(path: Path | None, render: Callable[[], str]) -> None:
+    """Render a report and write it with secrets masked, if a path was given."""
     if path:
         _write(path, mask(render()))
 
@@ -45,6 +48,8 @@ def write_results(path: Path | None, results: Results) -> None:
 
 @dataclass(frozen=True)
 class Files:
+    """The output files that the command line asked for."""
+
     json: Path | None = None
     markdown: Path | None = None
     html: Path | None = None
@@ -53,11 +58,11 @@ class Files:
     csv: Path | None = None
 
     def __post_init__(self) -> None:
-        """A path that cannot be written is refused before the run, and not after an hour of it."""
+        """Reject a path that cannot be written now, and not after a run that may take an hour."""
         given = {f"--{flag}": path for flag, path in vars(self).items() if path}
         for flag, path in given.items():
-            place = next(each for each in (path, *path.absolute().parents) if each.exists())
-            if place.is_dir() == (place == path) or not os.access(place, os.W_OK):
+            existing = next(candidate for candidate in (path, *path.absolute().parents) if candidate.exists())
+            if existing.is_dir() == (existing == path) or not os.access(existing, os.W_OK):
                 raise UsageError(f"{flag} {path}: no file can be written there.")
             if sum(other.absolute() == path.absolute() for other in given.values()) > 1:
                 raise UsageError(f"{flag} {path}: another output goes to the same file.")
@@ -65,7 +70,7 @@ class Files:
                 refuse_if_newer(path, Results)
 
     def remove_older(self) -> None:
-        """So that a run which ends early leaves no earlier run's report to be taken for its own."""
+        """Remove existing output files, so that an old report is not mistaken for that of a run that ends early."""
         for path in filter(None, vars(self).values()):
             if path.is_file() and not path.absolute().is_relative_to("/dev"):
                 path.resolve().unlink()
@@ -73,7 +78,7 @@ class Files:
     def write(self, results: Results, setting: Setting) -> None:
         write_results(self.json, results)
         for path, render in (
-            (self.markdown, lambda each: markdown.render(each, setting)),
+            (self.markdown, lambda run_results: markdown.render(run_results, setting)),
             (self.html, html.render),
             (self.junit, junit.render),
             (self.scorecard, scorecard.render_markdown),
@@ -83,17 +88,20 @@ class Files:
 
 
 def artifact_prefix(name: str) -> str:
-    """The artifacts of one gate begin with this, and those of no other gate do."""
+    """Return the prefix of this gate's artifact names, which no other gate's artifacts begin with."""
     return f"compile-gate.{portable(name).replace('.', '_').replace('[', '_') if name else 'results'}."
 
 
 def setting_on_github(event: WorkflowEvent, name: str, results: Results) -> Setting:
-    """The command fetches just the artifacts that these results came in, to a folder that no other attempt uses."""
+    """Return the report's `Setting` for a GitHub run, including the command that downloads the results.
+
+    That command fetches only the artifacts that hold these results, into a folder that no other attempt uses.
+    """
     if event.run_id is None:
         return Setting(name=name, from_fork=event.from_fork)
     names = sorted(upload.name for upload in results.uploads)
-    wanted = [word for each in names for word in ("-n", each)]
-    if not 0 < len(names) <= _MAX_NAMED or not all(map(_ARTIFACT.fullmatch, names)):
+    wanted = [word for artifact in names for word in ("-n", artifact)]
+    if not 0 < len(names) <= _MAX_NAMED_ARTIFACTS or not all(map(_ARTIFACT.fullmatch, names)):
         wanted = ["-p", f"{artifact_prefix(name)}*"]
     folder = f"/tmp/compile-gate-{event.run_id}-{event.attempt}-{hashlib.sha256(repr(wanted).encode()).hexdigest()[:6]}"
     fetch = text.command("gh", "run", "download", str(event.run_id), *wanted, "-D", folder)
@@ -101,6 +109,7 @@ def setting_on_github(event: WorkflowEvent, name: str, results: Results) -> Sett
 
 
 def show(results: Results, files: Files, setting: Setting) -> None:
+    """Write the output files, and print the report even if that fails."""
     try:
         files.write(results, setting)
     finally:
@@ -109,7 +118,7 @@ def show(results: Results, files: Files, setting: Setting) -> None:
 
 
 def post_comment(body: str, event: WorkflowEvent | None, name: str, *, create: bool = True) -> None:
-    """A failure to post is a warning, and never changes the verdict."""
+    """Post or update the pull request's comment. A failure to post is a warning, and never changes the verdict."""
     from compile_gate.github.api import Api, ApiError
     from compile_gate.github.comment import StickyComment, find_pull
 
@@ -134,6 +143,7 @@ def post_comment(body: str, event: WorkflowEvent | None, name: str, *, create: b
 
 
 def history(options: Options, paths: Sequence[Path], files: Files) -> int:
+    """Run `compile-gate history`, and return its exit code."""
     project = find_project(Path.cwd())
     found = read_history(project.root, options, options.store(project), read_all(paths) if paths else [])
     try:
@@ -145,6 +155,7 @@ def history(options: Options, paths: Sequence[Path], files: Files) -> int:
 
 
 def report(paths: Sequence[Path], files: Files, comment: bool, name: str) -> int:
+    """Run `compile-gate report`, and return its exit code."""
     results = requiring_a_case(merge(read_all(paths)))
     event = WorkflowEvent.read(os.environ)
     setting = setting_on_github(event, name, results) if event else Setting(name, sources=tuple(map(str, paths)))

@@ -1,4 +1,7 @@
-"""Suites as pytest files and cases as tests. The engine runs them, in workers, as it does for `check`."""
+"""The pytest collectors that present suites as files and cases as tests.
+
+The engine runs the cases in workers, as it does for `check`.
+"""
 
 import dataclasses
 import warnings
@@ -24,6 +27,8 @@ class CompileGateWarning(UserWarning):
 
 
 class Gate:
+    """The pytest plugin that collects the suites, runs their cases and keeps the results."""
+
     def __init__(self, config: pytest.Config, flags: dict[str, Any]) -> None:
         self._config = config
         self._listed: dict[str, list[CaseSpec]] = {}
@@ -40,18 +45,24 @@ class Gate:
         except UsageError as error:
             raise pytest.UsageError(for_log(str(error))) from None
 
-    @pytest.hookimpl(hookwrapper=True)  # the style of wrapper that pytest 7 knows too
+    @pytest.hookimpl(hookwrapper=True)  # the style of wrapper that pytest 7 supports too
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Generator[None, Any, None]:
         outcome = yield
-        if file_path.match("gate_*.py"):  # pytest must not import it itself
+        if file_path.match("gate_*.py"):  # pytest itself must not import a suite
             outcome.force_result([SuiteFile.from_parent(parent, path=file_path, gate=self)])
 
     def cases_in(self, path: Path) -> list[CaseSpec]:
-        """Listing imports torch, so the first file lists all the suites that pytest was pointed at."""
+        """Return the cases of a suite file.
+
+        Listing imports torch, which is slow, so the first call lists all the suites that pytest was given.
+        """
         file = find_suites(self._project, [path])[0]
         if file not in self._listed:
-            given = [Path(self._config.invocation_params.dir, each.partition("::")[0]) for each in self._config.args]
-            paths = (path, *(each for each in given if each.is_dir() or each.match("gate_*.py")))
+            given = [Path(self._config.invocation_params.dir, arg.partition("::")[0]) for arg in self._config.args]
+            paths = (
+                path,
+                *(given_path for given_path in given if given_path.is_dir() or given_path.match("gate_*.py")),
+            )
             listing = survey.list_cases(self._project, dataclasses.replace(self._options, paths=paths))
             self._errors = listing.errors
             for name in find_suites(self._project, paths):
@@ -62,14 +73,17 @@ class Gate:
         return self._listed[file]
 
     def result(self, item: "CaseItem") -> CaseResult:
-        """All selected cases run together on the first request; under xdist each runs by itself."""
+        """Return the result of a case.
+
+        The first call runs all selected cases together. Under pytest-xdist, each case runs by itself.
+        """
         if self._results is None or hasattr(self._config, "workerinput"):
-            mine = [item] if hasattr(self._config, "workerinput") else item.session.items
-            items = [each for each in mine if isinstance(each, CaseItem)]
+            selected = [item] if hasattr(self._config, "workerinput") else item.session.items
+            items = [test for test in selected if isinstance(test, CaseItem)]
             options = dataclasses.replace(
                 self._options,
-                paths=tuple({each.path for each in items}),
-                patterns=tuple(each.spec.id for each in items),
+                paths=tuple({case_item.path for case_item in items}),
+                patterns=tuple(case_item.spec.id for case_item in items),
             )
             self._results = run.run(self._project, options, TerminalProgress())
         for case in self._results.cases:
@@ -79,6 +93,8 @@ class Gate:
 
 
 class SuiteFile(pytest.File):
+    """A `gate_*.py` file, as a pytest collector."""
+
     def __init__(self, *, gate: Gate, **others: Any) -> None:
         super().__init__(**others)
         self.gate = gate
@@ -93,12 +109,14 @@ class SuiteFile(pytest.File):
 
 
 class CaseItem(pytest.Item):
+    """One case, as a pytest test."""
+
     def __init__(self, *, spec: CaseSpec, gate: Gate, **others: Any) -> None:
         super().__init__(**others)
         self.spec, self._gate = spec, gate
 
     def setup(self) -> None:
-        """What could not be measured is an error, as pytest calls it, and not a failure."""
+        """Run the case. This happens in setup so that pytest shows an unmeasured case as an error, not a failure."""
         try:
             self._result = self._gate.result(self)
         except GateError as error:

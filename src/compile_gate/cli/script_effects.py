@@ -1,4 +1,4 @@
-"""Signs in a file's source that running it changes something, or that it needs arguments."""
+"""Heuristics that tell from a script's source whether running it has side effects, or needs arguments."""
 
 import ast
 import re
@@ -12,7 +12,8 @@ _BY_WORD = {
     _DELETES: {"delete", "rm"},
     _WRITES: {"save", "write", "writer", "dump", "checkpointer", "trainer"},
 }
-# The same by the whole name, since `post_attention_layernorm` and `move_to_device` are harmless.
+# What a call may do, by its whole name. One word is not enough here, since
+# `post_attention_layernorm` and `move_to_device` are harmless.
 _BY_NAME = {
     _UPLOADS: {"post", "put", "put_object", "sendall", "urlopen"},
     _DELETES: {"remove", "unlink", "rmtree", "rmdir", "removedirs", "rename", "move", "truncate"},
@@ -34,9 +35,10 @@ def words_in(name: str) -> set[str]:
     return {word.lower() for word in re.findall("[A-Z]?[a-z]+", name)}
 
 
-def _dotted(node: ast.expr) -> str:
+def _dotted_name(node: ast.expr) -> str:
+    """Return the dotted name of an expression, such as "torch.save"."""
     if isinstance(node, ast.Attribute):
-        return f"{_dotted(node.value)}.{node.attr}".lstrip(".")
+        return f"{_dotted_name(node.value)}.{node.attr}".lstrip(".")
     return getattr(node, "id", "")
 
 
@@ -52,7 +54,7 @@ def _effects_of_a_name(name: str) -> list[str]:
 
 
 def _effects_of_a_call(call: ast.Call) -> Iterator[str]:
-    dotted = _dotted(call.func)
+    dotted = _dotted_name(call.func)
     name = dotted.rpartition(".")[2]
     if dotted in _HARMLESS:
         return
@@ -65,12 +67,12 @@ def _effects_of_an_import(node: ast.Import | ast.ImportFrom) -> Iterator[str]:
     for alias in node.names:
         module = (getattr(node, "module", None) or alias.name).partition(".")[0]
         yield from (f"{effect} (`{module}`)" for effect, modules in _BY_MODULE.items() if module in modules)
-        if alias.asname:  # its calls go by another name
+        if alias.asname:  # calls will use the alias, so check the original name here
             yield from (f"{effect} (`{alias.name}`)" for effect in _effects_of_a_name(alias.name))
 
 
 def first_effect(tree: ast.Module) -> str:
-    """Return what the source may change, such as "may write files (`torch.save`)"; or nothing."""
+    """Return the first side effect found, such as "may write files (`torch.save`)", or an empty string."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Call):
             effects = list(_effects_of_a_call(node))
@@ -84,7 +86,7 @@ def first_effect(tree: ast.Module) -> str:
 
 
 def _is_required(call: ast.Call) -> bool:
-    """Return whether this call of argparse's `add_argument` declares one that must be given."""
+    """Whether this call of argparse's `add_argument` declares a required argument."""
     keywords = {keyword.arg: getattr(keyword.value, "value", None) for keyword in call.keywords}
     name = getattr(call.args[0], "value", "-") if call.args else "-"
     is_positional = not str(name).startswith("-")
@@ -92,5 +94,6 @@ def _is_required(call: ast.Call) -> bool:
 
 
 def needs_arguments(tree: ast.Module) -> bool:
+    """Whether the script declares a required argument with argparse."""
     calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
     return any(_is_required(call) for call in calls if getattr(call.func, "attr", "") == "add_argument")

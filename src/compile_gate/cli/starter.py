@@ -1,4 +1,4 @@
-"""`compile-gate init`: the files that a project starts from."""
+"""The `compile-gate init` command, which writes the files that a project starts from."""
 
 import json
 import os
@@ -20,11 +20,12 @@ _SUITE = "gate_model.py"
 
 
 def _scaffold(name: str) -> str:
+    """Return the text of a template in `scaffold/`."""
     return (resources.files("compile_gate.cli") / "scaffold" / name).read_text(encoding="utf-8")
 
 
-def _distinct(names: Sequence[str], separator: str) -> list[str]:
-    """Return the names, with a number after each that is taken."""
+def _make_unique(names: Sequence[str], separator: str) -> list[str]:
+    """Return the names, with a number appended to each that repeats an earlier one."""
     distinct: list[str] = []
     for name in names:
         candidate, number = name, 1
@@ -35,9 +36,9 @@ def _distinct(names: Sequence[str], separator: str) -> list[str]:
     return distinct
 
 
-def _commands(scripts: Sequence[Script]) -> str:
+def _commands_toml(scripts: Sequence[Script]) -> str:
     """Return the scripts as tables of the config. Those that are only suggested are comments."""
-    names = _distinct([re.sub(r"[^\w.+-]", "_", Path(script.file).stem) for script in scripts], "-")
+    names = _make_unique([re.sub(r"[^\w.+-]", "_", Path(script.file).stem) for script in scripts], "-")
     text = ""
     for name, script in zip(names, scripts, strict=True):
         table = _scaffold("command.toml").format(name=_literal(name), run=_literal(script.run))
@@ -48,11 +49,12 @@ def _commands(scripts: Sequence[Script]) -> str:
 
 
 def _literal(value: object) -> str:
-    """In TOML and in Python alike."""
+    """Return the value as a literal that is valid in both TOML and Python."""
     return json.dumps(value, ensure_ascii=False)
 
 
-def _suite(calls: Sequence[CompileCall]) -> str:
+def _suite_source(calls: Sequence[CompileCall]) -> str:
+    """Return the source of a suite with one placeholder case for each compile call."""
     names = [re.sub(r"\W|^(?=\d)", "_", f"{Path(call.file).stem}_{call.line}", flags=re.ASCII) for call in calls]
     cases = (
         _scaffold("case.py.txt").format(
@@ -61,12 +63,13 @@ def _suite(calls: Sequence[CompileCall]) -> str:
             reason=_literal(f"it does not build what {call.file}:{call.line} compiles yet"),
             code=call.code,
         )
-        for name, call in zip(_distinct(names, "_"), calls, strict=True)
+        for name, call in zip(_make_unique(names, "_"), calls, strict=True)
     )
     return _scaffold("suite.py.txt") + "".join(cases)
 
 
 def _create(path: Path, text: str) -> str:
+    """Write the file unless it exists, and return a line that says which happened."""
     if os.path.lexists(path):
         return f"kept     {path}"
     write_whole(path, text)
@@ -74,10 +77,12 @@ def _create(path: Path, text: str) -> str:
 
 
 def _section(title: str, entries: Sequence[str]) -> list[str]:
+    """Return the lines of a titled list, or none if it has no entries."""
     return ["", title, *(f"  {one_line(entry)}" for entry in entries)] if entries else []
 
 
 def _left_out(found: Sites) -> Iterator[str]:
+    """Yield a line, with the reason, for each script, compile call and file that `init` leaves out."""
     yield from (f"{script.file}: {script.reason}" for script in found.scripts if script.status == "left out")
     for call in found.calls[MAX_SITES:]:
         yield f"{call.file}:{call.line}: it compiles, but only {MAX_SITES} cases are written to the suite"
@@ -93,15 +98,16 @@ def _what_runs(project: Project) -> list[str]:
 
 
 def write(folder: Path) -> None:
+    """Write the workflow, the config and perhaps a suite, and print what would run. Existing files are kept."""
     project = find_project(folder)
     root = project.root
-    top = next((each for each in (root, *root.parents) if (each / ".git").exists()), root)
+    top = next((ancestor for ancestor in (root, *root.parents) if (ancestor / ".git").exists()), root)
     suites = find_suites(project, [root])
     is_set_up = bool(suites or project.config.commands)
     found = Sites([], [], {}) if is_set_up else look_through(root)
     scripts = [script for script in found.scripts if script.status != "left out"]
     suggested = [f"{script.file}: {script.reason}" for script in scripts if script.status == "suggested"]
-    commands = _commands(scripts)
+    commands = _commands_toml(scripts)
 
     lines = [f"kept     {root / suite}" for suite in suites[:1]]
     lines.append(_create(top / ".github/workflows/compile-gate.yml", _scaffold("workflow.yml")))
@@ -110,7 +116,7 @@ def write(folder: Path) -> None:
     else:
         lines.append(_create(root / "compile-gate.toml", _scaffold("compile-gate.toml") + commands))
     if found.calls:
-        lines.append(_create(root / _SUITE, _suite(found.calls[:MAX_SITES])))
+        lines.append(_create(root / _SUITE, _suite_source(found.calls[:MAX_SITES])))
     elif not is_set_up and not scripts:
         lines.append(_create(root / _SUITE, _scaffold("gate_model.py.txt")))
     if top != root:
@@ -123,9 +129,9 @@ def write(folder: Path) -> None:
     lines += _section("Not enabled, and written as comments:", suggested)
     lines += _section("Left out:", list(_left_out(found)))
     if len(suggested) < len(scripts) or project.config.commands:
-        first = "give each command the arguments for a short run"
+        next_step = "give each command the arguments for a short run"
     elif suggested:
-        first = "enable the commands that are safe to run several times, with the arguments for a short run"
+        next_step = "enable the commands that are safe to run several times, with the arguments for a short run"
     else:
-        first = "put your model in the suite"
-    terminal.write([*lines, "", f"Next: {first}. Then run `compile-gate refresh`, and commit the baselines."])
+        next_step = "put your model in the suite"
+    terminal.write([*lines, "", f"Next: {next_step}. Then run `compile-gate refresh`, and commit the baselines."])

@@ -1,1 +1,1 @@
-"""Finds the project, reads its config, and holds the rule of each check."""
+"""The project's root and config, and the rule of each check."""

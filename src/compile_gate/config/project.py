@@ -1,4 +1,4 @@
-"""Finding the project's root, its config and its suite files."""
+"""Functions that find the project's root, its config and its suite files."""
 
 import itertools
 import os
@@ -28,17 +28,19 @@ _NOT_SEARCHED = {"node_modules", "site-packages", "__pycache__", "build", "dist"
 
 @dataclass(frozen=True)
 class Project:
+    """A project's root folder and its config."""
+
     root: Path
     config: Config
     config_file: Path | None = None
 
     @property
     def commands_file(self) -> str:
-        """What stands for the commands in a list of suite files."""
+        """The name of the config file, which stands for the commands in a list of suite files."""
         return self.config_file.name if self.config_file else CONFIG_FILES[0]
 
     def commands(self, file: str) -> tuple[CaseSpec, ...]:
-        """The cases of `[[commands]]`, if that is the file."""
+        """Return the cases of `[[commands]]` if `file` is the config, and otherwise none."""
         if file != self.commands_file or not self.config.commands:
             return ()
         has_text = self.config_file and self.config_file.is_file()
@@ -57,13 +59,17 @@ class Project:
         )
 
     def with_only(self, run: Sequence[str], folder: Path) -> "Project":
-        """For a command that is given on the command line, in this folder. The rules and the timeouts still hold."""
+        """Return a project rooted in `folder` whose only command is `run`, as given on the command line.
+
+        The config's rules and timeouts still apply.
+        """
         script = next((word for word in run if word.endswith(".py")), run[0])
         command = Command(name=re.sub(r"[^\w.+-]", "_", Path(script).stem) or "command", run=tuple(run))
         return Project(folder.resolve(), self.config.model_copy(update={"commands": (command,)}))
 
 
-def _remedy(text: str, error: str) -> str:
+def _advice_for_toml_error(text: str, error: str) -> str:
+    """Return advice for a TOML syntax error, based on the line that the error names."""
     number = re.search(r"line (\d+)", error)
     line = text.split("\n")[int(number[1]) - 1] if number else ""
     if re.search("[\u00a0\u2018\u2019\u201c\u201d]", line):
@@ -73,7 +79,8 @@ def _remedy(text: str, error: str) -> str:
     return "Correct it there."
 
 
-def _config(table: object, name: str) -> Config:
+def _validate_config(table: object, name: str) -> Config:
+    """Validate a config, and register the secrets in its commands for masking."""
     config = validate(Config, table, name)
     for words in (config.build_base, *(command.run for command in config.commands)):
         remember_arguments(words)
@@ -81,32 +88,32 @@ def _config(table: object, name: str) -> Config:
 
 
 def parse_config(data: bytes, name: str) -> Config | None:
-    """The config in a file's contents, or None if it is a pyproject.toml without one."""
-    shared = name.endswith("pyproject.toml")
-    if shared and b"gate" not in data.replace(b"\0", b""):
+    """Return the config in a file's contents, or None if the file is a pyproject.toml without one."""
+    is_pyproject = name.endswith("pyproject.toml")
+    if is_pyproject and b"gate" not in data.replace(b"\0", b""):
         return None
     text = decode(data, name, "")
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{name}: is not TOML: {error}. {_remedy(text, str(error))}") from None
+        raise UsageError(f"{name}: is not TOML: {error}. {_advice_for_toml_error(text, str(error))}") from None
     except (RecursionError, ValueError):
         raise UsageError(f"{name}: is nested too deeply, or holds an endless number. Simplify it.") from None
     tools = table.get("tool")
     for key in tools if isinstance(tools, dict) else ():
         if key != "compile-gate" and key.lower().replace("_", "").replace("-", "") == "compilegate":
             raise UsageError(f"{name}: tool.{key}: unknown table.{suggest(key, ['compile-gate'])}")
-    if not shared:
+    if not is_pyproject:
         if tools is not None:
             raise UsageError(f"{name}: tool: here the keys stand at the top level. Write [rules], without a prefix.")
-        return _config(table, name)
+        return _validate_config(table, name)
     if isinstance(tools, dict) and "compile-gate" in tools:
-        return _config(tools["compile-gate"], f"{name}: [tool.compile-gate]")
+        return _validate_config(tools["compile-gate"], f"{name}: [tool.compile-gate]")
     return None
 
 
 def find_project(start: Path) -> Project:
-    """The nearest folder with a config, else `start`."""
+    """Return the project in the nearest folder, from `start` upwards, that has a config. The default is `start`."""
     start = start.resolve()
     for folder in (start, *start.parents):
         found = [
@@ -122,7 +129,7 @@ def find_project(start: Path) -> Project:
 
 
 def python_files(top: Path) -> list[Path]:
-    """But for those of environments, of builds and of other projects."""
+    """Return the Python files under `top`, except in hidden folders, environments, builds and other projects."""
     found = []
     for folder, folders, files in os.walk(top):
         folders[:] = [
@@ -131,16 +138,16 @@ def python_files(top: Path) -> list[Path]:
             if not name.startswith(".")
             and name not in _NOT_SEARCHED
             and os.access(Path(folder, name), os.X_OK)
-            and not any(Path(folder, name, sign).exists() for sign in ("pyvenv.cfg", "conda-meta", CONFIG_FILES[0]))
+            and not any(Path(folder, name, marker).exists() for marker in ("pyvenv.cfg", "conda-meta", CONFIG_FILES[0]))
         ]
         found += [Path(folder, name) for name in files if name.endswith(".py")]
     return found
 
 
 def find_suites(project: Project, paths: Sequence[Path]) -> list[str]:
-    """Suite files, relative to the root: under the given paths, else under the config's."""
+    """Return the suite files under `paths`, or else under the config's paths, relative to the root."""
     found: set[Path] = set()
-    for path in paths or [project.root / each for each in project.config.paths]:
+    for path in paths or [project.root / configured for configured in project.config.paths]:
         if path.is_dir():
             found.update(file for file in python_files(path.resolve()) if file.name.startswith("gate_"))
         elif not path.exists():
@@ -153,9 +160,9 @@ def find_suites(project: Project, paths: Sequence[Path]) -> list[str]:
 
 
 def find_case_files(project: Project, paths: Sequence[Path]) -> list[str]:
-    """The suite files, and the config if it has commands and no path is given that leaves it out."""
+    """Return the suite files, and also the config file if it has commands and `paths` is empty or covers it."""
     config = project.root / project.commands_file
     others = [path for path in paths if path.resolve() != config]
     suites = find_suites(project, others) if others or not paths else []
-    is_meant = not paths or any(config.is_relative_to(path.resolve()) for path in paths)
-    return [*suites, *([project.commands_file] if project.config.commands and is_meant else [])]
+    is_selected = not paths or any(config.is_relative_to(path.resolve()) for path in paths)
+    return [*suites, *([project.commands_file] if project.config.commands and is_selected else [])]

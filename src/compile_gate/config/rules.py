@@ -1,4 +1,4 @@
-"""What every rule is made of: quantities with units, tables of keys, and how one table is laid over another."""
+"""The building blocks of rules: quantities with units, tables of keys, and overriding one table with another."""
 
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar, get_args
@@ -23,15 +23,20 @@ Level = Literal["fail", "warn", "off"]
 
 
 class Table(BaseModel):
+    """A table of the config. It is immutable, and rejects unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class Rule(Table):
+    """The settings of one check."""
+
     severity: Level = "fail"
 
     @model_validator(mode="before")
     @classmethod
     def _is_a_table(cls, value: object) -> object:
+        """Reject a rule that is written as a plain value, and show the table that was probably meant."""
         if isinstance(value, (dict, Rule)):
             return value
         key = "severity" if value in ("fail", "warn", "off") else "tolerance"
@@ -42,37 +47,41 @@ class Rule(Table):
 AnyTable = TypeVar("AnyTable", bound=Table)
 
 
-def _layered(under: Any, over: Any) -> Any:
+def _override_value(under: Any, over: Any) -> Any:
+    """Return one value overridden by another. Tables and dicts are merged key by key."""
     if isinstance(under, Table):
         return layer(under, over)
     if isinstance(under, dict):
-        return under | {name: _layered(under.get(name), value) for name, value in over.items()}
+        return under | {name: _override_value(under.get(name), value) for name, value in over.items()}
     return over
 
 
 def layer(under: AnyTable, over: Table) -> AnyTable:
-    """`under`, with each key that `over` sets."""
+    """Return a copy of `under` in which each key that `over` sets is overridden."""
     keys = over.model_fields_set & type(under).model_fields.keys()
-    return under.model_copy(update={key: _layered(getattr(under, key), getattr(over, key)) for key in keys})
+    return under.model_copy(update={key: _override_value(getattr(under, key), getattr(over, key)) for key in keys})
 
 
 def _unit(annotation: Any) -> str:
-    """The unit in which a field's values are parsed, however deep in its annotation that is said."""
+    """Return the unit in which a field's values are parsed, searching nested annotations too."""
     if isinstance(annotation, BeforeValidator):
         return str(getattr(annotation.func, "keywords", {}).get("unit", ""))
     return next((unit for part in get_args(annotation) if (unit := _unit(part))), "")
 
 
 def flatten(table: Table, path: str) -> dict[str, tuple[Any, str]]:
-    """Every key that has a value, by its dotted path, with that value and how to show it."""
+    """Return {dotted path: (value, text to show)} for every key that has a value."""
     found: dict[str, tuple[Any, str]] = {}
     for key, field in type(table).model_fields.items():
         unit = next(filter(None, map(_unit, [field.annotation, *field.metadata])), "")
         value = getattr(table, key)
-        entries = {f"{key}.{name}": each for name, each in value.items()} if isinstance(value, dict) else {key: value}
-        for name, each in entries.items():
-            if isinstance(each, Table):
-                found |= flatten(each, f"{path}.{name}")
-            elif each is not None:
-                found[f"{path}.{name}"] = each, str(each).lower() if isinstance(each, (str, bool)) else show(each, unit)
+        entries = {f"{key}.{name}": entry for name, entry in value.items()} if isinstance(value, dict) else {key: value}
+        for name, entry in entries.items():
+            if isinstance(entry, Table):
+                found |= flatten(entry, f"{path}.{name}")
+            elif entry is not None:
+                found[f"{path}.{name}"] = (
+                    entry,
+                    str(entry).lower() if isinstance(entry, (str, bool)) else show(entry, unit),
+                )
     return found

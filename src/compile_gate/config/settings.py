@@ -12,18 +12,20 @@ from compile_gate.schema.cases import matches, pick
 
 
 class Override(Rules):
+    """Rules that apply only to the cases and runners that match these patterns."""
+
     cases: Patterns = ("*",)
     runners: Patterns = ("*",)
     reason: str = ""
 
     def cases_among(self, ids: Sequence[str], runner: str) -> set[str]:
-        """The ids that it applies to on this runner."""
+        """Return the ids to which this override applies on this runner."""
         if not any(matches(pattern, runner) for pattern in self.runners):
             return set()
-        return {each for pattern in self.cases for each in pick(pattern, ids)}
+        return {case_id for pattern in self.cases for case_id in pick(pattern, ids)}
 
 
-def _words(value: object) -> object:
+def _validate_command_words(value: object) -> object:
     if isinstance(value, str):
         raise ValueError('is a list of words, which no shell reads, such as ["python", "train.py"]')
     if isinstance(value, list) and (not value or any("\0" in str(word) for word in value)):
@@ -31,7 +33,7 @@ def _words(value: object) -> object:
     return value
 
 
-def _pattern(text: str) -> str:
+def _validate_value_pattern(text: str) -> str:
     try:
         groups = re.compile(text).groups
     except (re.error, RecursionError, OverflowError) as error:
@@ -41,28 +43,32 @@ def _pattern(text: str) -> str:
     return text
 
 
-def _name(text: str) -> str:
+def _validate_command_name(text: str) -> str:
     if not re.fullmatch(r"[\w.+-]+", text):
         raise ValueError("takes letters, digits, '.', '_', '+' and '-'")
     return text
 
 
 class Command(Table):
-    name: Annotated[str, AfterValidator(_name)]
-    run: Annotated[tuple[str, ...], BeforeValidator(_words)]
-    values: dict[str, Annotated[str, AfterValidator(_pattern)]] = Field(default_factory=dict)
+    """A command to gate, such as a training script: one entry of `[[commands]]`."""
+
+    name: Annotated[str, AfterValidator(_validate_command_name)]
+    run: Annotated[tuple[str, ...], BeforeValidator(_validate_command_words)]
+    values: dict[str, Annotated[str, AfterValidator(_validate_value_pattern)]] = Field(default_factory=dict)
     timeout: Annotated[Microseconds, Field(gt=0)] | None = None
     devices: Annotated[tuple[Literal["cpu", "cuda"], ...], Field(min_length=1)] = ("cpu", "cuda")
 
 
 class Config(Table):
+    """The contents of compile-gate.toml, or of `[tool.compile-gate]` in pyproject.toml."""
+
     paths: Patterns = (".",)
     pythonpath: Patterns = (".", "src")
     baselines: str = "baselines"
     timeout: Annotated[Microseconds, Field(gt=0)] = 900e6
     import_timeout: Annotated[Microseconds, Field(gt=0)] = 120e6
     locate_timeout: Microseconds = 300e6  # for tracing one case's wrong value; zero switches that off
-    hang_timeout: Annotated[Microseconds, Field(gt=0)] = 30e6  # for ranks of which none moves
+    hang_timeout: Annotated[Microseconds, Field(gt=0)] = 30e6  # how long all ranks may go without progress
     build_base: tuple[str, ...] = ()  # a program and its arguments
     cache_size: Bytes = 10 * 2**30
     rules: Rules = Field(default_factory=Rules)
@@ -70,7 +76,7 @@ class Config(Table):
     commands: tuple[Command, ...] = ()
 
     def rules_for(self, ids: Sequence[str], runner: str) -> dict[str, Rules]:
-        """Each case's rules: the defaults, then every override that names it, in order."""
+        """Return each case's rules: the project's rules, then every override that matches the case, in order."""
         rules = dict.fromkeys(ids, self.rules)
         for override in self.overrides:
             for case_id in override.cases_among(ids, runner):

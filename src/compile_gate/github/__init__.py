@@ -1,1 +1,1 @@
-"""GitHub: the event, the API, the sticky comment, annotations and outputs."""
+"""The GitHub integration: the event, the API, the sticky comment, annotations and outputs."""

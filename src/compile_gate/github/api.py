@@ -1,4 +1,4 @@
-"""A small client of GitHub's REST API that waits out rate limits and keeps the token at its own origin."""
+"""A small client of GitHub's REST API that waits out rate limits, and sends the token only to the API's origin."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -9,12 +9,15 @@ import httpx
 from compile_gate.schema.versions import VERSION
 
 ATTEMPTS = 4
-_MAX_WAIT_S = 180  # in all: the runner is expensive, and the verdict does not depend on the comment
+_MAX_WAIT_S = 180  # over all waits: the runner is expensive, and the verdict does not depend on the comment
 _MAX_REDIRECTS, _MAX_PAGES = 5, 100
 
 
 class ApiError(Exception):
-    """`status` is None if no answer came. If `uncertain`, the request may have taken effect all the same."""
+    """A request to GitHub failed.
+
+    `status` is None if no response came. If `uncertain`, the request may still have taken effect.
+    """
 
     def __init__(self, message: str, status: int | None = None, *, uncertain: bool = False) -> None:
         super().__init__(message)
@@ -29,6 +32,7 @@ def _message(response: httpx.Response) -> str:
 
 
 def _rate_limit_wait(response: httpx.Response, attempt: int) -> float | None:
+    """Return the seconds to wait before a retry, or None if the response is not a rate limit."""
     if response.status_code not in (403, 429):
         return None
     headers = response.headers
@@ -41,6 +45,8 @@ def _rate_limit_wait(response: httpx.Response, attempt: int) -> float | None:
 
 
 class Api:
+    """A connection to GitHub's API, authenticated with one token."""
+
     def __init__(self, url: str, token: str, sleep: Callable[[float], None] = time.sleep) -> None:
         self._base = httpx.URL(url.rstrip("/") + "/")
         self._sleep, self._waited_s = sleep, 0.0
@@ -51,20 +57,24 @@ class Api:
             "User-Agent": f"compile-gate/{VERSION}",
         }
         authorities = httpx.create_ssl_context()
-        authorities.load_default_certs()  # the system's too, where a company keeps its own
+        authorities.load_default_certs()  # also trust the system's certificates, which may include a company's own
         self._client = httpx.Client(headers=headers, timeout=20, verify=authorities)
 
     def close(self) -> None:
         self._client.close()
 
     def wait(self, seconds: float, why: ApiError) -> None:
+        """Sleep before a retry, or raise `why` if the total wait would exceed the limit."""
         if self._waited_s + seconds > _MAX_WAIT_S:
             raise why
         self._waited_s += seconds
         self._sleep(seconds)
 
     def _send(self, method: str, url: httpx.URL, body: object) -> httpx.Response:
-        """Redirects are followed by hand: a library would turn the POST into a GET."""
+        """Send one request, and follow its redirects within the API's origin.
+
+        Redirects are followed by hand, since the HTTP library would turn a POST into a GET.
+        """
         for _ in range(_MAX_REDIRECTS):
             if (url.scheme, url.host, url.port) != (self._base.scheme, self._base.host, self._base.port):
                 raise ApiError(f"refused to send the token to {url.host}")
@@ -75,7 +85,10 @@ class Api:
         raise ApiError("too many redirects")
 
     def request(self, method: str, path: str, body: object = None) -> httpx.Response:
-        """A POST that may have arrived is not repeated here, since that could post twice."""
+        """Send a request, and retry after rate limits, network errors and server errors.
+
+        A POST that may have arrived is not repeated here, since that could post twice.
+        """
         for attempt in range(ATTEMPTS):
             try:
                 response = self._send(method, self._base.join(path), body)
@@ -96,6 +109,7 @@ class Api:
         return self.request("GET", path).json()
 
     def pages(self, path: str) -> Iterator[Any]:
+        """Yield the items of every page of a paginated list."""
         for _ in range(_MAX_PAGES):
             response = self.request("GET", path)
             yield from response.json()

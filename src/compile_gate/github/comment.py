@@ -1,4 +1,4 @@
-"""One sticky comment for each gate and pull request."""
+"""The sticky comment: one comment for each gate and pull request, which later runs update."""
 
 import re
 from collections.abc import Mapping
@@ -15,14 +15,19 @@ _ACTIONS_BOT = "github-actions[bot]"
 
 @dataclass(frozen=True)
 class _Posted:
+    """A comment that this gate posted earlier."""
+
     id: int
     commit: str
     run_id: int
     body: str
 
 
-def _who_am_i(api: Api, environ: Mapping[str, str]) -> str:
-    """A person's token may ask for its user. An app's, such as GITHUB_TOKEN, may only ask GraphQL."""
+def _token_login(api: Api, environ: Mapping[str, str]) -> str:
+    """Return the login that the token posts as.
+
+    A person's token can ask the REST API for its user. An app's token, such as GITHUB_TOKEN, can only ask GraphQL.
+    """
     with suppress(ApiError):
         if login := dig(api.get("user"), "login"):
             return str(login)
@@ -34,7 +39,10 @@ def _who_am_i(api: Api, environ: Mapping[str, str]) -> str:
 
 
 def find_pull(api: Api, event: WorkflowEvent) -> int | None:
-    """An open pull request whose head is the commit that was measured. Nothing in the results has a say."""
+    """Return the number of the event's pull request, or else of an open one whose head is the measured commit.
+
+    Only the event decides this, and never the contents of the results.
+    """
     if event.pull or not event.head_sha:
         return event.pull
     repository = f"repos/{event.repository}"
@@ -47,6 +55,8 @@ def find_pull(api: Api, event: WorkflowEvent) -> int | None:
 
 
 class StickyComment:
+    """The comment of one gate on one pull request. A hidden marker in its first line identifies it."""
+
     def __init__(self, api: Api, event: WorkflowEvent, pull: int, name: str, environ: Mapping[str, str]) -> None:
         self._api, self._event, self._pull = api, event, pull
         self._name = quote(name, safe="").replace("--", "-%2D")
@@ -55,18 +65,22 @@ class StickyComment:
         self._author: str | None = None
 
     def _existing(self) -> list[_Posted]:
-        """Anyone can paste a marker, so the author must match too."""
+        """Return this gate's comments on the pull request. Anyone can paste a marker, so the author must match too."""
         found = []
         for comment in self._api.pages(f"{self._repository}/issues/{self._pull}/comments?per_page=100"):
             marker = _MARKER.match(body := dig(comment, "body") or "")
             if marker and marker[1] == self._name:
-                self._author = self._author or _who_am_i(self._api, self._environ)
+                self._author = self._author or _token_login(self._api, self._environ)
                 if dig(comment, "user.login") == self._author:
                     found.append(_Posted(int(comment["id"]), marker[2], int(marker[3] or 0), body))
         return found
 
     def _is_newer(self, posted: _Posted) -> bool:
-        """The pull request's head decides, since a run that is started again keeps its old id. Else the ids do."""
+        """Whether a posted comment is about a newer commit than this run's.
+
+        The pull request's head decides, since a run that is started again keeps its old id. If the head is unknown or
+        is neither commit, the run ids decide.
+        """
         if posted.commit == self._event.head_sha:
             return False
         head = None
@@ -78,6 +92,7 @@ class StickyComment:
         return posted.run_id > (self._event.run_id or 0)
 
     def _try(self, body: str, create: bool) -> str:
+        """Make one attempt to post or update the comment, and return a sentence that says what was done."""
         existing = self._existing()
         if not existing:
             if not create:
@@ -86,16 +101,19 @@ class StickyComment:
             return f"Posted the comment on pull request {self._pull}."
         if any(map(self._is_newer, existing)):
             return "The comment is about a newer commit, and was left alone."
-        first, *twins = existing
+        first, *duplicates = existing
         if first.body != body:
             self._api.request("PATCH", f"{self._repository}/issues/comments/{first.id}", {"body": body})
-        for twin in twins:  # two runs that both found none
+        for duplicate in duplicates:  # left by two runs that both found no comment, and both posted
             with suppress(ApiError):
-                self._api.request("DELETE", f"{self._repository}/issues/comments/{twin.id}")
+                self._api.request("DELETE", f"{self._repository}/issues/comments/{duplicate.id}")
         return f"Updated the comment on pull request {self._pull}."
 
     def post(self, markdown: str, *, create: bool = True) -> str:
-        """Returns what was done. Each attempt lists the comments again, so that none posts a second one."""
+        """Post or update the comment, and return a sentence that says what was done.
+
+        Each attempt lists the comments again, so that a retry never posts a second one.
+        """
         event = self._event
         marker = f"<!-- compile-gate name={self._name} commit={event.head_sha or ''} run={event.run_id or ''} -->"
         body = f"{marker}\n{markdown}"

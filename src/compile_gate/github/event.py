@@ -1,4 +1,4 @@
-"""What the standard GITHUB_* variables and the event's payload say about this run."""
+"""The facts about this workflow run, read from the standard GITHUB_* variables and the event's payload."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from typing import Any
 
 
 def dig(tree: Any, path: str) -> Any:
+    """Return the value at a dotted path in parsed JSON, or None if it is missing."""
     for key in path.split("."):
         tree = tree.get(key) if isinstance(tree, dict) else None
     return tree
@@ -19,6 +20,7 @@ def _number(value: object) -> int | None:
 
 
 def _sha(value: object) -> str | None:
+    """Return the value if it is a commit hash, and None otherwise. GitHub's hash of all zeros gives None."""
     return value if isinstance(value, str) and re.fullmatch(r"[0-9a-f]{7,64}", value) and value.strip("0") else None
 
 
@@ -35,10 +37,13 @@ def _target_branch(name: str, payload: Any, ref: str) -> str | None:
 
 @dataclass(frozen=True)
 class WorkflowEvent:
-    """`run_id` is the run that measured, which for workflow_run is not the one that reports.
+    """The event that started this workflow run.
+
+    `run_id` is the run that measured. For a `workflow_run` event, that is not the run that reports.
 
     With a `target_branch`, the base is the merge base with that branch, and there is no `base_sha`. The commit that
-    such an event names is the branch's own last push, or the entry ahead in the queue, and neither has been merged.
+    such an event names is the branch's own last push, or the entry ahead in the merge queue, and neither has been
+    merged.
     """
 
     name: str
@@ -56,6 +61,7 @@ class WorkflowEvent:
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "WorkflowEvent | None":
+        """Return the event, or None if GITHUB_REPOSITORY does not name a repository."""
         repository = environ.get("GITHUB_REPOSITORY", "")
         if not re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
             return None

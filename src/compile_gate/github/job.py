@@ -1,4 +1,4 @@
-"""Annotations: findings at their lines, as commands to the job's runner."""
+"""Annotations, which show findings at their source lines. They are printed as workflow commands."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ def _escape(text: str, *, in_property: bool = False) -> str:
 
 
 def annotation(level: str, title: str, message: str, location: Location | None = None, folder: str = ".") -> str:
-    """`folder` is the project's root, relative to the workspace."""
+    """Return the workflow command for one annotation. `folder` is the project's root, relative to the workspace."""
     properties = {"title": mask(title)[:200]}
     if location and not (file := os.path.normpath(Path(folder, location.file))).startswith(("..", "/")):
         properties = {"file": file, "line": str(location.line), **properties}
@@ -28,9 +28,12 @@ def annotation(level: str, title: str, message: str, location: Location | None =
 
 
 def annotations(
-    results: Results, folder: str, shown_at: Callable[[Location], Location] = lambda at: at
+    results: Results, folder: str, shown_at: Callable[[Location], Location] = lambda location: location
 ) -> Iterator[str]:
-    """One for each cause, however many cases it shows in. `shown_at` finds a measured line in the diff."""
+    """Yield one annotation for each cause, however many cases it appears in.
+
+    `shown_at` translates a measured line to its place in the pull request's diff.
+    """
     found: dict[str, dict[object, str]] = {"error": {}, "warning": {}}
     for case in results.cases:
         for finding in case.findings:

@@ -1,4 +1,4 @@
-"""The files through which a step hands its summary and its outputs to the job."""
+"""Functions that write a step's summary and outputs to the files that GitHub provides."""
 
 import os
 import secrets
@@ -9,6 +9,7 @@ from compile_gate.text.masking import mask
 
 
 def _append(variable: str, text: str) -> None:
+    """Append text to the file that an environment variable names, if the variable is set."""
     if path := os.environ.get(variable):
         with Path(path).open("a", encoding="utf-8", errors="replace") as file:
             file.write(text)

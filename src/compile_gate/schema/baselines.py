@@ -23,46 +23,56 @@ from compile_gate.schema.versions import SCHEMA_VERSION
 from compile_gate.system.platforms import is_posix
 from compile_gate.text.masking import masked
 
-_PLAIN = re.compile(r"[a-z0-9_][a-z0-9_.,=+\[\]-]{0,79}(?<!\.)")
-_RESERVED = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
+_PORTABLE_NAME = re.compile(r"[a-z0-9_][a-z0-9_.,=+\[\]-]{0,79}(?<!\.)")
+_RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
 _REMEDY = "Restore it from git, or replace it with `compile-gate refresh`."
 
 
 class Baseline(BaselineData):
+    """The contents of a baseline file: the accepted measurements of one case on one runner."""
+
     schema_version: int = SCHEMA_VERSION
     id: str
     runner: str
 
 
 def facts_of(source: BaselineData) -> BaselineData:
+    """Return only the `BaselineData` fields of a measurement or a baseline, for every rank."""
     fields = {field.name: getattr(source, field.name) for field in dataclasses.fields(BaselineData)}
     return dataclasses.replace(BaselineData(**fields), other_ranks=tuple(map(facts_of, source.other_ranks)))
 
 
 def portable(name: str) -> str:
-    """A file name that is valid everywhere, and differs for different names even where letter case does not count."""
-    if _PLAIN.fullmatch(name) and not _RESERVED.fullmatch(name):
+    """Return a file name that is valid on every system, and unique even where letter case is ignored."""
+    if _PORTABLE_NAME.fullmatch(name) and not _RESERVED_ON_WINDOWS.fullmatch(name):
         return name
     readable = re.sub(r"[^a-z0-9_,=+\[\]-]+", "_", name.lower())[:64].lstrip("-")
     return f"{readable}~{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:12]}"
 
 
 def relative_path(runner: str, case_id: str) -> Path:
+    """Return the path of a case's baseline, relative to the folder of baselines."""
     suite, _, name = case_id.partition("/")
     return Path(portable(runner), portable(suite), f"{portable(name)}.json")
 
 
-def _unmasked(data: bytes, name: str) -> Baseline:
+def _parse_unmasked(data: bytes, name: str) -> Baseline:
     return validate(Baseline, parse_json(data, name, _REMEDY), name, _REMEDY)
 
 
 def parse_baseline(data: bytes, name: str) -> Baseline:
-    """Return the baseline, masked as measurements are, so that one that holds a secret still compares as equal."""
-    return masked(_unmasked(data, name))
+    """Return the baseline with its secrets masked.
+
+    Measurements are masked too, so a baseline that holds a secret still compares as equal to them.
+    """
+    return masked(_parse_unmasked(data, name))
 
 
 def readable_baseline(data: bytes | None) -> Baseline | None:
-    """For a file that no case of the run depends on, and whose damage therefore stops nothing."""
+    """Return the baseline, or None if it is missing or cannot be parsed.
+
+    Use this for a file that no case of the run depends on, so that damage to it does not stop the run.
+    """
     try:
         return None if data is None else parse_baseline(data, "")
     except UsageError:
@@ -70,12 +80,16 @@ def readable_baseline(data: bytes | None) -> Baseline | None:
 
 
 def dump_baseline(baseline: Baseline) -> str:
+    """Return the text of a baseline file, with secrets masked and default values left out."""
     tree = adapter(Baseline).dump_python(masked(baseline), mode="json", exclude_defaults=True)
     return dump_json({**tree, "schema_version": SCHEMA_VERSION})
 
 
-def _held(folder: Path) -> AbstractContextManager[None]:
-    """Windows cannot lock a folder. Each file is still replaced in one step there."""
+def _folder_lock(folder: Path) -> AbstractContextManager[None]:
+    """Return a context manager that locks the folder.
+
+    Windows cannot lock a folder, so nothing is locked there. Each file is still replaced atomically.
+    """
     if not is_posix():
         return nullcontext()
     from compile_gate.system.locks import folder_held
@@ -85,6 +99,8 @@ def _held(folder: Path) -> AbstractContextManager[None]:
 
 @dataclasses.dataclass(frozen=True)
 class Store:
+    """The folder of baselines."""
+
     folder: Path
 
     def path(self, runner: str, case_id: str) -> Path:
@@ -100,17 +116,18 @@ class Store:
         return baseline
 
     def holds_a_secret(self, runner: str, case_id: str) -> bool:
-        """Return whether a baseline that can be read was written without masking."""
+        """Whether the stored baseline contains an unmasked secret. The file must exist and be readable."""
         path = self.path(runner, case_id)
-        stored = _unmasked(read_bytes(path, MAX_SMALL_BYTES), str(path))
+        stored = _parse_unmasked(read_bytes(path, MAX_SMALL_BYTES), str(path))
         return masked(stored) != stored
 
     def files(self, runner: str | None = None) -> list[str]:
-        """Baseline files, relative to the folder."""
+        """Return the paths of the baseline files, relative to the folder."""
         pattern = f"{'*' if runner is None else portable(runner).replace('[', '[[]')}/*/*.json"
         return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.glob(pattern))
 
     def _inside(self, path: Path) -> Path:
+        """Return the path, or raise if a link leads it out of the folder."""
         if not path.resolve().is_relative_to(self.folder.resolve()):
             raise UsageError(f"{path}: leads out of {self.folder}. Remove the link.")
         return path
@@ -129,10 +146,10 @@ class Store:
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """One update at a time. It begins by clearing what a killed one left."""
+        """Lock the folder for an update, and first remove the temporary files that a killed update left."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with _held(self.folder):
+            with _folder_lock(self.folder):
                 for leftover in self.folder.glob(f"*/*/.{'[0-9a-f]' * 16}.tmp"):
                     self._inside(leftover).unlink()
                 yield

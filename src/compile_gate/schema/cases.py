@@ -1,4 +1,4 @@
-"""Cases as the gate knows them without running any user code, and how they are picked."""
+"""Descriptions of cases that hold no user code, and the ways to select among them."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -12,12 +12,14 @@ MAX_CASES = 100_000
 
 
 class CommandSpec(Record):
+    """A user's command, and the numbers to read from what it prints."""
+
     run: tuple[str, ...]
-    values: dict[str, str] = field(default_factory=dict)  # patterns, by name
+    values: dict[str, str] = field(default_factory=dict)  # regular expressions, by name
 
 
 class CaseSpec(Record):
-    """A command's `suite_file` is the config that declares it."""
+    """The description of one case. For a command, `suite_file` is the config that declares it."""
 
     id: str
     suite_file: str
@@ -35,11 +37,11 @@ class CaseSpec(Record):
 
     @property
     def processes(self) -> int:
-        """For each build."""
+        """The number of processes in each build."""
         return 1 if self.simulate else self.ranks or 1
 
     def definition(self, process_group: str | None) -> dict[str, str]:
-        """The part of its definition that is known before it is built."""
+        """Return the part of the case's definition that is known before the case is built."""
         known = {
             "eager_only": self.eager_only or None,
             "ranks": self.ranks,
@@ -61,25 +63,29 @@ def matches(pattern: str, text: str) -> bool:
     if not rest:
         return pattern == text
     *middle, last = rest
-    at, end = len(first), len(text) - len(last)
-    if at > end or not text.startswith(first) or not text.endswith(last):
+    position, end = len(first), len(text) - len(last)
+    if position > end or not text.startswith(first) or not text.endswith(last):
         return False
     for part in middle:
-        found = text.find(part, at, end)
+        found = text.find(part, position, end)
         if found < 0:
             return False
-        at = found + len(part)
+        position = found + len(part)
     return True
 
 
 def pick(pattern: str, ids: Sequence[str]) -> list[str]:
-    """The ids that a pattern names: those that it matches whole, else those that contain it."""
+    """Return the ids that a pattern selects: an equal id, else whole matches, else ids that contain it."""
     if pattern in ids:
         return [pattern]
-    return [each for each in ids if matches(pattern, each)] or [each for each in ids if matches(f"*{pattern}*", each)]
+    return [case_id for case_id in ids if matches(pattern, case_id)] or [
+        case_id for case_id in ids if matches(f"*{pattern}*", case_id)
+    ]
 
 
 class Shard(Record):
+    """Part `index` of `count` even parts of the cases. `index` counts from 1."""
+
     index: int
     count: int
 
@@ -99,5 +105,8 @@ class Shard(Record):
             raise UsageError(f"--shard takes I/N with I from 1 to N, such as 2/4, not {text!r}.") from None
 
     def take(self, ids: Iterable[str]) -> list[str]:
-        """Deal the sorted ids out in turn: even, the same everywhere, and a grid's heavy cases are spread."""
+        """Return this shard's ids, dealt round-robin from the sorted ids.
+
+        This gives even shards, is the same on every machine, and spreads a grid's heavy cases.
+        """
         return sorted(ids)[self.index - 1 :: self.count]

@@ -1,4 +1,4 @@
-"""What the engine asks of the worker that runs a command, and what the command's processes report."""
+"""The request to run a user's command, and the reports that the command's processes leave."""
 
 from compile_gate.schema.inputs import Inputs
 from compile_gate.schema.measurement import Measurement
@@ -8,7 +8,7 @@ from compile_gate.schema.variants import Variant
 
 
 class RunCommand(Record):
-    """With `seeded`, its processes start from the same random numbers in every run."""
+    """Run a user's command. With `seeded`, its processes start from the same random numbers in every run."""
 
     run: tuple[str, ...]
     tree: Tree
@@ -22,8 +22,10 @@ class RunCommand(Record):
 
 
 class CommandEnded(Record):
+    """The reply to `RunCommand`."""
+
     code: int
-    ignored_the_stance: bool  # it was forced eager, and ran compiled code all the same
+    ignored_the_stance: bool  # the command was forced to run eagerly, but still ran compiled code
 
 
 class Modules(Record):
@@ -34,6 +36,8 @@ class Modules(Record):
 
 
 class ProcessReport(Record):
+    """What was measured in one process of a command."""
+
     rank: int
     measurement: Measurement
     coarsest_dtype: str

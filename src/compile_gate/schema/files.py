@@ -1,4 +1,4 @@
-"""Reading files as people save them, with one clear message for what is wrong, and writing them whole."""
+"""Helpers that read and validate files with one clear error message, and that write files atomically."""
 
 import dataclasses
 import functools
@@ -33,10 +33,11 @@ _IF_NEWER = "If a newer compile-gate wrote the file, upgrade. Otherwise correct 
 
 
 class NewerSchemaError(UsageError):
-    """A later release wrote the file, or may have. It must not be replaced or removed."""
+    """A file was, or may have been, written by a later release. It must not be replaced or removed."""
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
+    """Return a file's contents. Raise `UsageError` if it cannot be read or has more than `limit` bytes."""
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -49,7 +50,10 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def decode(data: bytes, name: str, remedy: str) -> str:
-    """The text of a file in UTF-8 or UTF-16, with any line ends."""
+    """Return the text of a file in UTF-8 or UTF-16, with any line endings.
+
+    Raise `UsageError` for another encoding, a Git LFS pointer or a merge conflict.
+    """
     try:
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
@@ -63,7 +67,8 @@ def decode(data: bytes, name: str, remedy: str) -> str:
     return text
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object's pairs as a dict. Raise if a key is repeated, or if there are too many keys."""
     if len(pairs) > _MAX_KEYS:
         raise ValueError(f"an object has more than the limit of {_MAX_KEYS:,} keys")
     table = dict(pairs)
@@ -79,10 +84,10 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _parse(data: bytes, name: str, remedy: str) -> Any:
     text = decode(data, name, remedy)
     try:
-        return json.loads(text, object_pairs_hook=_unique)
+        return json.loads(text, object_pairs_hook=_dict_without_duplicates)
     except json.JSONDecodeError as error:
-        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-        problem = "is empty or cut short" if cut else f"is not JSON: {error.msg}"
+        is_truncated = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        problem = "is empty or cut short" if is_truncated else f"is not JSON: {error.msg}"
         raise UsageError(f"{name}:{error.lineno}:{error.colno}: {problem}. {remedy}") from None
     except RecursionError:
         raise UsageError(f"{name}: is nested too deeply. {remedy}") from None
@@ -100,11 +105,12 @@ def _refuse_later_version(version: str, name: str) -> None:
 
 
 def parse_json(data: bytes, name: str, remedy: str) -> dict[str, Any]:
-    """The contents of a versioned file, not yet validated."""
+    """Return the contents of a JSON file after checking its `schema_version`. The other fields are not validated."""
     try:
         tree = _parse(data, name, remedy)
     except UsageError:
-        # A newer gate's file may have a merge conflict too, or exceed this gate's limits. UTF-16 has the null bytes.
+        # Check the version anyway: a newer release's file may have a merge conflict, or exceed this release's limits.
+        # Dropping the null bytes lets the pattern match UTF-16.
         for version in _VERSION_KEY.findall(data.replace(b"\0", b"")):
             _refuse_later_version(version.decode(), name)
         raise
@@ -118,26 +124,32 @@ def parse_json(data: bytes, name: str, remedy: str) -> dict[str, Any]:
 adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
-def _failing_fast(schema: Any) -> Any:
+def _with_fail_fast(schema: Any) -> Any:
+    """Return a copy of a pydantic core schema in which each collection stops at its first invalid entry."""
     if isinstance(schema, list):
-        return [_failing_fast(part) for part in schema]
+        return [_with_fail_fast(part) for part in schema]
     if type(schema) is not dict:
         return schema
-    copy = {key: part if key in ("default", "metadata") else _failing_fast(part) for key, part in schema.items()}
+    copy = {key: part if key in ("default", "metadata") else _with_fail_fast(part) for key, part in schema.items()}
     return copy | {"fail_fast": True} if schema.get("type") in _COLLECTIONS else copy
 
 
 def _new_validator(kind: Any) -> TypeAdapter[Any] | SchemaValidator:
-    """For a record it stops at each collection's first bad entry, since an error is far larger than its entry."""
+    """Return a validator for a type.
+
+    A record's validator stops at the first invalid entry of each collection, since an error takes far more memory than
+    the entry.
+    """
     if not dataclasses.is_dataclass(kind):
         return adapter(kind)
-    return SchemaValidator(_failing_fast(adapter(kind).core_schema))
+    return SchemaValidator(_with_fail_fast(adapter(kind).core_schema))
 
 
 _validator: Callable[[Any], TypeAdapter[Any] | SchemaValidator] = functools.cache(_new_validator)
 
 
 def _fields(kind: Any) -> dict[str, Any]:
+    """Return the field types of a model or a dataclass by name, looking inside unions and containers."""
     if typing.get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
         return {name: field.annotation for name, field in kind.model_fields.items()}
     if dataclasses.is_dataclass(kind):
@@ -146,12 +158,16 @@ def _fields(kind: Any) -> dict[str, Any]:
 
 
 def validate(kind: type[T], tree: object, name: str, remedy: str = "") -> T:
+    """Return parsed data as a `kind`, or raise `UsageError` with the most useful problem.
+
+    `name` is the file's name in the message, and `remedy` tells the user what to do.
+    """
     try:
         return typing.cast(T, _validator(kind).validate_python(tree))
     except ValidationError as failure:
-        # A misspelt key is also a missing one; the misspelling is the useful half.
+        # A misspelt key gives two errors, an unknown key and a missing one. Report the unknown key.
         errors = failure.errors()
-        error = min(errors, key=lambda each: each["type"] not in _UNKNOWN_KEY)
+        error = min(errors, key=lambda candidate: candidate["type"] not in _UNKNOWN_KEY)
     place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
     if error["type"] in _UNKNOWN_KEY:
         keys = _fields(kind)
@@ -166,14 +182,14 @@ def validate(kind: type[T], tree: object, name: str, remedy: str = "") -> T:
         found = mask(f"{error['input']!r:.1000}")
         problem = f"{error['msg']}, found {found:.60}."
     message = f"{name}: {place + ': ' if place else ''}{problem}"
-    has_unknowns = any(each["type"] in (*_UNKNOWN_KEY, *_UNKNOWN_CHOICE) for each in errors)
+    has_unknowns = any(candidate["type"] in (*_UNKNOWN_KEY, *_UNKNOWN_CHOICE) for candidate in errors)
     if has_unknowns and "schema_version" in _fields(kind):  # release 1.1 added fields and kept the version
         raise NewerSchemaError(f"{message} {_IF_NEWER}")
     raise UsageError(f"{message} {remedy}".rstrip())
 
 
 def refuse_if_newer(path: Path, kind: type[Any]) -> None:
-    """Raise if the file is from a newer gate. Call this before a file is replaced or removed."""
+    """Raise if a newer release wrote the file. Call this before a file is replaced or removed."""
     if not path.is_file():
         return
     data = read_bytes(path, MAX_RESULTS_BYTES)
@@ -183,17 +199,17 @@ def refuse_if_newer(path: Path, kind: type[Any]) -> None:
     except NewerSchemaError:
         raise
     except UsageError:
-        return  # it is damaged, or not the gate's
+        return  # the file is damaged, or the gate did not write it
 
 
 def dump_json(tree: object) -> str:
-    """Sorted keys, and each list of numbers on one line, so that a diff shows one line for each figure."""
+    """Return JSON with sorted keys and each list of numbers on one line, so a diff has one line for each figure."""
     text = json.dumps(tree, indent=2, sort_keys=True, allow_nan=False)
     return re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: "[" + " ".join(numbers[0][1:-1].split()) + "]", text) + "\n"
 
 
 def write_whole(path: Path, text: str) -> None:
-    """Whatever happens, the file holds its old contents or its new ones."""
+    """Write a file atomically: whatever happens, it holds either its old contents or its new ones."""
     data = text.encode(errors="backslashreplace")
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:

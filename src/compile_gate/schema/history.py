@@ -1,30 +1,37 @@
-"""Each figure of each case over time."""
+"""The history of each figure of each case."""
 
 import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-# Creep: a figure is this much worse than at its best, and no single step made half of that.
-_CREEP = 0.10
+# A figure creeps if it is this much worse than at its best, and no single step caused half of the change.
+_MIN_CREEP = 0.10
 
 
 class HistoryEntry(NamedTuple):
-    place: int  # in the order of the history
+    """One commit in the history."""
+
+    place: int  # its position in the history
     commit: str
     date: str = ""
     subject: str = ""
 
 
 class Point(NamedTuple):
+    """A figure's value at one commit."""
+
     revision: HistoryEntry
     value: float
     torch: str
-    measured: bool = False  # it is from a results file, and not from a baseline
+    measured: bool = False  # the value is from a results file, and not from a baseline
 
 
 @dataclass
 class Trend:
-    """`points` holds the first value, and each that differs from the one before or has another torch."""
+    """One figure of one case over time.
+
+    `points` holds the first value, and each later one whose value or torch version differs from the one before.
+    """
 
     runner: str
     case: str
@@ -35,11 +42,15 @@ class Trend:
 
     @property
     def steps(self) -> list[tuple[Point, Point]]:
+        """The pairs of consecutive points between which the value changed."""
         return [(old, new) for old, new in itertools.pairwise(self.points) if old.value != new.value]
 
     @property
     def creep(self) -> tuple[Point, int] | None:
-        """The best point, and the number of accepted steps since. Results files are left out, since they are noisy."""
+        """The best point and the number of accepted steps since then, or None if the figure does not creep.
+
+        Points from results files are left out, since they are noisy.
+        """
         accepted, sign = [point for point in self.points if not point.measured], -1 if self.higher_is_better else 1
         if len(accepted) < 3:
             return None
@@ -47,12 +58,14 @@ class Trend:
         best = values.index(min(values))
         rises = [new - old for old, new in itertools.pairwise(values[best:]) if new != old]
         total = values[-1] - values[best]
-        creeps = total > _CREEP * abs(values[best]) and 2 * max(rises) < total
+        creeps = total > _MIN_CREEP * abs(values[best]) and 2 * max(rises) < total
         return (accepted[best], len(rises)) if creeps else None
 
 
 @dataclass(frozen=True)
 class History:
+    """The trends of all figures, and the number of revisions that were read."""
+
     trends: list[Trend]
     revisions: int
     notes: list[str]

@@ -1,4 +1,4 @@
-"""What is measured of one case. `None` means not measured, never zero; `Measurement.missing` says why."""
+"""The measurements of one case. `None` means not measured, never zero, and `Measurement.missing` says why."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from compile_gate.schema.timing import Timing
 from compile_gate.schema.values import Comparison
 from compile_gate.schema.variants import Trait, traits_of
 
-# These move data into and out of a CUDA graph. They are no part of the workload that was left uncompiled.
-_FEEDING_A_GRAPH = ("aten::_foreach_copy_", "aten::copy_", "aten::clone", "aten::fill_")
+# These operators move data into and out of a CUDA graph, so they do not count as work that was left uncompiled.
+_CUDA_GRAPH_COPY_OPS = ("aten::_foreach_copy_", "aten::copy_", "aten::clone", "aten::fill_")
 
 
 OTHER_OUTPUTS = "(the other outputs)"  # the path of the sketch that stands for all but the first few
@@ -29,6 +29,8 @@ class Counts(Record):
 
 
 class Environment(Record):
+    """The hardware and software on which a case was measured."""
+
     torch: str
     python: str
     device: str
@@ -39,29 +41,30 @@ class Environment(Record):
     packages: dict[str, str] = field(default_factory=dict)
 
     def hardware(self) -> dict[str, str]:
-        """What must be equal for times to be comparable."""
+        """Return the properties that must be equal for times to be comparable."""
         return {"device": self.device, "cpu": self.cpu, "threads": str(self.threads)}
 
     def software(self) -> dict[str, str]:
+        """Return the versions of Python, torch and the other packages, by name."""
         named = {"torch": self.torch, "python": self.python, "triton": self.triton, "cuda": self.cuda}
         return {name: version for name, version in named.items() if version} | self.packages
 
 
 def differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    """Each changed entry as "name: old → new"."""
+    """Return each changed entry as "name: old → new"."""
     names = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
     return [f"{name}: {old.get(name, 'none')} → {new.get(name, 'none')}" for name in names]
 
 
 class When(Counts):
-    """A call in a pass, both counted from 0. Without `call`, it is the factory."""
+    """A call in a pass, both counted from 0. If `call` is None, it stands for the factory."""
 
     call: int | None = None
     pass_index: int = 0
 
 
 class Event(Counts):
-    """A graph break, recompile, CUDA graph skip, sync, collective or fallback. Kind and operation are its identity."""
+    """A graph break, recompile, CUDA graph skip, sync, collective or fallback, identified by `kind` and `operation`."""
 
     kind: str
     operation: str = ""
@@ -73,7 +76,7 @@ class Event(Counts):
     details: tuple[str, ...] = ()  # torch's own reasons, to be shown as they are
     when: When | None = None  # for a recompile; None if it happened while calls were timed
     on_break_result: bool = False  # for a recompile: the value that changed is the result of a graph break
-    per_call: float | None = None  # for a graph break: how often a call meets it; None in older baselines
+    per_call: float | None = None  # for a graph break: how often a call hits it; None in older baselines
     by_design: bool = False  # for a graph break: FSDP2 or DDP keeps its own hooks out of the graphs
     output_overwritten: bool = False  # for an exception: the code read an output of an earlier CUDA graph replay
 
@@ -83,9 +86,10 @@ class Event(Counts):
 
 
 class Coverage(Counts):
-    """Per call: how often compiled graphs ran, and how many operators ran outside them.
+    """How often compiled graphs ran in a call, and how many operators ran outside them.
 
-    A command is one call. What it runs outside graphs is not seen, so what it runs inside them is counted.
+    A command counts as one call. The operators that it runs outside graphs cannot be seen, so those inside graphs are
+    counted instead.
     """
 
     graph_runs: float
@@ -95,88 +99,104 @@ class Coverage(Counts):
 
 
 class CudaGraphs(Counts):
+    """The number of CUDA graph replays in a call, and the reasons why CUDA graphs were not used."""
+
     replays_per_call: float
     events: tuple[Event, ...] = ()
 
 
 class Collectives(Record):
-    """Per call: an event for each kind and line, and the bytes of each kind."""
+    """The collectives of one call: an event for each kind and line, and the bytes of each kind."""
 
     events: tuple[Event, ...] = ()
     size_bytes: dict[str, float] = field(default_factory=dict)
 
 
 class RankDivergence(Record):
-    """What two ranks do at the first point where they differ. None is a rank that does nothing more."""
+    """The first point at which two ranks differ, and what each does there. A step of None means nothing more."""
 
     ranks: tuple[int, int]
     steps: tuple[Event | None, Event | None]
 
 
 class Kernels(Counts):
+    """The number of kernels in a call, in total and by family."""
+
     per_call: float
     launches_per_call: float | None = None
     families: dict[str, float] = field(default_factory=dict)
 
 
 class HostWork(Counts):
-    """Calls of Python and C functions, per call. `spread` is how far the passes that counted them lay apart."""
+    """The number of Python and C function calls in one call of the workload.
+
+    `spread` is how much that number varied between the passes that counted it.
+    """
 
     per_call: float
     spread: float = 0.0
-    functions: dict[str, float] = field(default_factory=dict)  # the user's, with all that they call in libraries
-    busiest: tuple[Event, ...] = ()  # the line with the most calls in each function, which is the event's kind
+    functions: dict[str, float] = field(default_factory=dict)  # the user's functions, including their library calls
+    busiest: tuple[Event, ...] = ()  # each function's line with the most calls; the event's kind is the function
 
 
 class Memory(Counts):
-    """`working_bytes` is the most that one call needs; `peak_bytes` adds weights, state and inputs."""
+    """The memory use of a build.
+
+    `working_bytes` is the most that one call needs. `peak_bytes` adds weights, state and inputs.
+    """
 
     peak_bytes: int
     working_bytes: int
-    leaked_bytes: float | None = None  # what each further call adds for good; None in older baselines
+    leaked_bytes: float | None = None  # what each further call adds and never frees; None in older baselines
 
 
 class Flops(Counts):
+    """The number of floating-point operations in a call."""
+
     per_call: float
     uncounted: tuple[str, ...] = ()
-    by_dtype: dict[str, float] | None = None  # `per_call` by the dtype of the factors; None in older baselines
-    heaviest: tuple[Event, ...] = ()  # the line with the most work in each dtype, which is the event's kind
+    by_dtype: dict[str, float] | None = None  # `per_call` by the dtype of the operands; None in older baselines
+    heaviest: tuple[Event, ...] = ()  # each dtype's line with the most work; the event's kind is the dtype
 
 
 class Shapes(Record):
-    """The sizes and integers that Dynamo made symbols of, each named as "function: x.size()[0]"."""
+    """The sizes and integers that Dynamo made symbolic, each named as "function: x.size()[0]"."""
 
     dynamic: tuple[str, ...] = ()
-    specialised: tuple[Event, ...] = ()  # those that were fixed to one value after all; the name is the operation
+    specialised: tuple[Event, ...] = ()  # symbols that were later fixed to one value; `operation` is the name
 
 
 class OutputSketch(Counts):
-    """One output over the calls of a pass. It is a single number in each call if `steps` holds any."""
+    """A summary of one output over the calls of a pass.
+
+    If the output is a single number in each call, `steps` holds those numbers.
+    """
 
     path: str
     dtype: str
     elements: int
     steps: tuple[float, ...] = ()
     rms: float = 0.0
-    sums: tuple[float, ...] = ()  # with seeded signs, and scaled so that each moves by about the RMS of a change
+    sums: tuple[float, ...] = ()  # sums with seeded random signs, scaled to move by about the RMS of a change
     rounding: float | None = None  # how far a correct compiled build lay from eager, as a share of the RMS
-    resolution: float = 0.0  # for a number that a command prints: what its last digit is worth
+    resolution: float = 0.0  # for a number that a command prints: the place value of its last digit
 
 
 class Outputs(Record):
-    """What the eager build computed, and marks of what it computed that from."""
+    """Summaries of the eager build's outputs, and fingerprints of the inputs and weights that produced them."""
 
     sketches: tuple[OutputSketch, ...]
     dtype: str  # the coarsest that the workload computes in
     inputs: tuple[float, ...]
     weights: tuple[float, ...]
-    draws: str = ""  # differs if a pass uses up other random numbers
+    draws: str = ""  # a fingerprint that changes if a pass consumes different random numbers
 
 
 class EagerDistance(Counts):
-    """How far a compiled value lies from eager's, where the difference was put down to rounding.
+    """The distance between a compiled value and eager's, for a difference that was attributed to rounding.
 
-    `share` is the RMS of the difference over the RMS of eager's value. For integers it is the share that differ.
+    `share` is the RMS of the difference divided by the RMS of eager's value. For integers, it is the share of elements
+    that differ.
     """
 
     path: str
@@ -190,6 +210,8 @@ class EagerDistance(Counts):
 
 
 class CompileCost(Counts):
+    """The size of the compiled graphs, and the time that compiling them took."""
+
     graphs: int
     ops: int
     guards: int
@@ -204,13 +226,18 @@ class CompileCost(Counts):
 
 
 class CustomMetric(Record):
+    """The value of one of the workload's own `metrics`."""
+
     value: float
     unit: str = ""
     better: Literal["lower", "higher"] = "lower"
 
 
 class BaselineData(Record):
-    """The part of a measurement that a baseline keeps. It is rank 0's, but for times, which are the slowest's."""
+    """The part of a measurement that a baseline keeps.
+
+    With several ranks, the figures are rank 0's, except for the times, which are the slowest rank's.
+    """
 
     environment: Environment
     definition: dict[str, str] = field(default_factory=dict)
@@ -236,6 +263,7 @@ class BaselineData(Record):
 
     @property
     def traits(self) -> frozenset[Trait]:
+        """The traits of the case, which decide the checks that apply."""
         return traits_of(self.definition, cuda=bool(self.environment.cuda))
 
 
@@ -246,20 +274,20 @@ MismatchKind = Literal[
 
 
 class Mismatch(Record):
-    """A difference of `Measurement.values`, put in words."""
+    """One difference from `Measurement.values`, described in words."""
 
     check: str
     kind: MismatchKind
     where: str
     message: str
     location: Location | None = None
-    fix: str = ""  # what this difference itself points to
+    fix: str = ""  # the fix that this particular difference suggests
 
 
 class Profile(Counts):
-    """Per call, under the profiler, which slows the host.
+    """The figures of one call under the profiler, which slows the host.
 
-    `threaded`: operators ran on another thread than the call's, as those of a backward on a GPU do.
+    `threaded` means that operators ran on another thread than the call's, as those of a backward on a GPU do.
     """
 
     wall_us: float
@@ -275,6 +303,8 @@ class Profile(Counts):
 
 
 class OutputSummary(Record):
+    """The shape, dtype and basic statistics of one output."""
+
     path: str
     shape: tuple[int, ...]
     dtype: str
@@ -284,7 +314,7 @@ class OutputSummary(Record):
 
 
 class About(Counts):
-    """Facts that nothing gates, mostly for the scorecard. `stages` and `metrics` are the declared names."""
+    """Facts that are not gated, mostly for the scorecard. `stages` and `metrics` are the declared names."""
 
     parameters: int | None = None
     trainable_parameters: int | None = None
@@ -296,7 +326,10 @@ class About(Counts):
 
 
 class GraphRuns(Counts):
-    """How many compiled graphs a pass ran, to prove that the counted and timed passes did the work of the first."""
+    """The number of compiled graphs that each pass ran.
+
+    This proves that the passes that were counted and timed did the same work as the first.
+    """
 
     first: float
     later: tuple[float, ...]  # the distinct counts of all passes after the build had settled
@@ -305,7 +338,7 @@ class GraphRuns(Counts):
 
 
 class Missing(Record):
-    """Why a check lacks all or part of its figures."""
+    """The reason why a check lacks all or part of its figures."""
 
     check: str
     reason: str
@@ -315,14 +348,16 @@ class Missing(Record):
 
 
 class BreakCost(Counts):
+    """The cost of one graph break."""
+
     event: Event
     eager_time: float  # the share of a call that runs eagerly because of it
-    page: str = ""  # torch's, on this kind of break
-    met: int = 0  # for a command, whose time is not divided: how often the graph before it ran
+    page: str = ""  # torch's documentation page on this kind of break
+    met: int = 0  # for a command, whose `eager_time` is 0: how often the graph before the break ran
 
 
 class FrameCompile(Record):
-    """All compiles of one function, from its start or from one break, by phase."""
+    """The time of all compiles of one function, from its start or from one graph break, by phase."""
 
     function: str
     location: Location
@@ -330,7 +365,10 @@ class FrameCompile(Record):
 
 
 class Anatomy(Counts):
-    """What `explain` adds. Times are shares of a call under the profiler, which makes Python look slower than it is."""
+    """The breakdown of a call that `explain` adds to a measurement.
+
+    Times are shares of a call under the profiler, which makes Python look slower than it is.
+    """
 
     compiled_time: float | None  # None for a command
     shares: tuple[Share, ...]
@@ -339,11 +377,11 @@ class Anatomy(Counts):
 
 
 class Measurement(BaselineData):
-    """All that one run found out about a case."""
+    """Everything that one run measured for a case."""
 
     calls: int = 1
     values: Comparison | None = None
-    mismatches: tuple[Mismatch, ...] = ()  # for readers of a results file; the judge works from `values`
+    mismatches: tuple[Mismatch, ...] = ()  # for readers of a results file; the checks use `values`
     fallbacks: tuple[Event, ...] | None = None
     unsettled: Event | None = None
     graph_runs: GraphRuns | None = None
@@ -352,7 +390,7 @@ class Measurement(BaselineData):
     about: About | None = None
     anatomy: Anatomy | None = None
     missing: tuple[Missing, ...] = ()
-    other_graphs: RankDivergence | None = None  # where the graphs of two ranks part
+    other_graphs: RankDivergence | None = None  # where the graphs of two ranks first differ
     other_ranks: tuple["Measurement", ...] = ()
 
     @property
@@ -363,8 +401,8 @@ class Measurement(BaselineData):
         if self.eager_profile is None or not self.eager_profile.operators:
             return None
         replayed = self.cudagraphs is not None and self.cudagraphs.replays_per_call > 0
-        feeding = sum(self.coverage.outside.get(name, 0) for name in _FEEDING_A_GRAPH) if replayed else 0
-        inside = 1 - (self.coverage.outside_ops - feeding) / self.eager_profile.operators
+        copy_ops = sum(self.coverage.outside.get(name, 0) for name in _CUDA_GRAPH_COPY_OPS) if replayed else 0
+        inside = 1 - (self.coverage.outside_ops - copy_ops) / self.eager_profile.operators
         return max(0.0, inside) if self.coverage.graph_runs else 0.0
 
 
@@ -372,9 +410,10 @@ Ranked = TypeVar("Ranked", BaselineData, Measurement, Comparison)
 
 
 def by_rank(record: Ranked) -> list[Ranked]:
+    """Split a record into one record for each rank."""
     return [dataclasses.replace(record, other_ranks=()), *record.other_ranks]
 
 
 def of_ranks(ranks: Sequence[Ranked]) -> Ranked:
-    """The one record that holds those of all ranks."""
+    """Join the records of all ranks into one. This is the inverse of `by_rank`."""
     return dataclasses.replace(ranks[0], other_ranks=tuple(ranks[1:]))

@@ -1,6 +1,6 @@
-"""What the engine asks of a worker, and what it answers.
+"""The requests that the engine sends to a worker, and the worker's replies.
 
-Requests travel pickled. Replies travel as JSON, and are validated: user code has run in the process that sent them.
+Requests are pickled. Replies are JSON and are validated, because user code has run in the process that sent them.
 """
 
 from dataclasses import field
@@ -18,74 +18,89 @@ from compile_gate.schema.variants import Variant
 
 
 class Fork(Record):
-    """To a server, followed by two descriptors: the new worker's channel and its log. The reply is its pid."""
+    """Ask a server to start a worker. The reply is the worker's pid.
+
+    Two file descriptors follow the request: the new worker's channel and its log.
+    """
 
     spawn: bool = False
 
 
 class Reap(Record):
-    """To a server: kill a worker and all that it started. The reply is its exit code."""
+    """Ask a server to kill a worker and all processes that it started. The reply is the worker's exit code."""
 
     pid: int
 
 
 class Serve(Record):
-    """Turn this worker into a server, if forking it is safe. The reply says whether it is."""
+    """Turn this worker into a server, if forking it is safe. The reply says whether it is safe."""
 
 
 class Inspect(Record):
+    """Ask for the `Machine` that has this device. With `toolchain`, check the compilers too."""
+
     device: str
     toolchain: bool = False
 
 
 class Machine(Record):
-    """`environment` is None if the device is not there, and `problems` says why."""
+    """The hardware and software that a worker found.
+
+    If the device is not available, `environment` is None and `problems` says why.
+    """
 
     device: str
     environment: Environment | None = None
     uuid: str = ""
-    gpus: tuple[str, ...] = ()  # for the device cuda:0, its uuid and those of the like GPUs that follow it
+    gpus: tuple[str, ...] = ()  # for the device cuda:0, its uuid and those of the following GPUs of the same kind
     memory_bytes: int = 0
     problems: tuple[str, ...] = ()
 
 
 class Load(Record):
+    """Import a suite file. The reply is `Loaded`."""
+
     tree: Tree
     suite_file: str
     params: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    watch_inputs: bool = False  # of the suite, and of the builds that its workers make
-    commands: tuple[CaseSpec, ...] = ()  # if the file is the config, whose cases need no import
+    watch_inputs: bool = False  # record the `Inputs` of the suite, and of the builds that its workers make
+    commands: tuple[CaseSpec, ...] = ()  # set if the file is the config, whose cases need no import
 
 
 class Loaded(Record):
+    """The cases that a suite file declares."""
+
     cases: tuple[CaseSpec, ...]
     used_params: tuple[str, ...] = ()
     inputs: Inputs | None = None
 
 
 class Reading(Record):
-    """A field of the `Measurement` for a worker to fill. If that fails, `checks` cannot be judged."""
+    """A field of the `Measurement` for a worker to fill. If that fails, `checks` are reported as not measured."""
 
     field: str
     source: str  # "module:function" under `worker/`
     checks: tuple[str, ...]
-    quiet: bool = False  # `ReadQuietly` takes it, if that comes
+    quiet: bool = False  # if the engine sends `ReadQuietly`, the reading is taken then
 
     @property
     def observed(self) -> bool:
-        """Whether an observer gives it. If not, a probe replays the calls for it, after all timing."""
+        """Whether an observer supplies the value. If not, a probe replays the calls for it, after all timing."""
         return self.source.startswith("observers.")
 
 
 class OpenStore(Record):
-    """To rank 0: open the store at which the ranks meet. The reply is its port."""
+    """Ask rank 0 to open the store through which the ranks rendezvous. The reply is the store's port."""
 
 
 Backend = Literal["gloo", "nccl", "fake"]
 
 
 class Membership(Record):
-    """A worker's place in a process group. It notes its collectives in `journal`, and on request its `stack`."""
+    """A worker's place in a process group.
+
+    The worker logs its collectives to the file `journal`. On request, it writes its stack to the file `stack`.
+    """
 
     backend: Backend
     world_size: int
@@ -97,7 +112,10 @@ class Membership(Record):
 
 
 class Issued(Record):
-    """A line of a journal: one collective, among these ranks. `size_bytes` is None if it may differ between them."""
+    """One line of a rank's journal: a collective that it issued, and the ranks that take part.
+
+    `size_bytes` is None if the size may differ between the ranks.
+    """
 
     group: str
     ranks: tuple[int, ...]
@@ -106,7 +124,7 @@ class Issued(Record):
 
 
 class Prepare(Record):
-    """Call the case's factory, and make the variant of it. The values of the `recorded` checks go into `folder`."""
+    """Call the case's factory, and build one variant. The values for the `recorded` checks are saved in `folder`."""
 
     case_id: str
     variant: Variant
@@ -119,63 +137,78 @@ class Prepare(Record):
     cold: bool = False
     gpu_lock: str | None = None
     trace_dir: str | None = None  # for torch's compile trace and the profile of the first call
-    half_precision: bool = False  # for the reference: what the eager build found
-    investigating: bool = False  # it answers `Follow` and `TryRegion`, and compiles no graph whole
+    half_precision: bool = False  # for the reference: whether the eager build was seen to use half precision
+    investigating: bool = False  # the build answers `Follow` and `TryRegion`, and compiles no whole graph
     membership: Membership | None = None
 
 
 class RunPass(Record):
-    """Make one pass from the gate's seed. The engine asks for each pass, so that a build's workers stay in step."""
+    """Run one pass, starting from the gate's seed.
+
+    The engine asks for each pass separately, so that the workers of a build stay in step.
+    """
 
     index: int
     record: bool
 
 
 class PassReport(Record):
-    settled: bool  # nothing was compiled or captured, and nothing new was found that needs restoring
+    """The reply to `RunPass`."""
+
+    settled: bool  # nothing was compiled or captured, and no new state was found that needs restoring
     seconds: float
 
 
 class Finish(Record):
-    """The build has settled: save its recording, and read the observers."""
+    """Save the build's recording and read the observers, once the build has settled. The reply is `Built`."""
 
 
 class Built(Record):
+    """What a worker learned about its build while it ran the first passes."""
+
     random: bool = False
     footprint_bytes: int = 0
     packages: dict[str, str] = field(default_factory=dict)
     recording_problem: str | None = None
     half_precision: bool = False
     repeats: bool = False  # every recorded pass gave the same values, bit for bit
-    stateless: bool = False  # it has no gradients, and its calls change no tensor
+    stateless: bool = False  # the workload has no gradients, and its calls change no tensor
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
     inputs: Inputs | None = None
     outline: tuple[Event, ...] = ()  # for a rank: the operators of its graphs, each at its line
-    doubt: str = ""  # why a build of the base revision may not be the base's own work
+    doubt: str = ""  # why a build of the base revision may have run code that is not the base revision's
 
 
 class RecordReference(Record):
-    """To a stateless eager build that repeats: record one more pass, widened, as the reference."""
+    """Record one more pass in a wider precision, to serve as the reference.
+
+    This is sent only to an eager build that is stateless and gave the same values in every pass.
+    """
 
 
 class SampleRandom(Record):
-    """Run many passes without reseeding, and save what the random values look like."""
+    """Run many passes without reseeding, and save statistics of the random values."""
 
     passes: int
 
 
 class Tolerance(Record):
+    """The tolerance that the user set for a check. Both fields are None by default."""
+
     atol: float | None = None
     rtol: float | None = None
 
     @property
     def stated(self) -> bool:
-        """Whether the user set it. The reference is then not asked."""
+        """Whether the user set a tolerance. If so, it is final, and the reference is not consulted."""
         return self.atol is not None or self.rtol is not None
 
 
 class Compare(Record):
-    """Compare recordings. Any worker of the case can do it. `tolerances` names the checks that are wanted."""
+    """Compare the recordings of builds. Any worker of the case can do it.
+
+    The keys of `tolerances` are the checks to compare for.
+    """
 
     subject: Variant
     eager: Variant
@@ -186,11 +219,16 @@ class Compare(Record):
 
 
 class TimeBlock(Record):
+    """Time a block of consecutive passes. The reply is a `Block`."""
+
     passes: int
 
 
 class Block(Record):
-    """Whole passes: `calls_us[i]` holds the times of the i-th declared call. Stages are per call."""
+    """The times of a block of whole passes.
+
+    `calls_us[i]` holds the times of the i-th declared call. The figures of stages are per call.
+    """
 
     calls_us: tuple[tuple[float, ...], ...]
     wall_us: float
@@ -201,9 +239,10 @@ class Block(Record):
 
 
 class TimeOnDevice(Record):
-    """Time the GPU's own work. This leaves the host slower for good, so it comes after the last `TimeBlock`.
+    """Time the GPU's own work. The reply is a `DeviceTime`.
 
-    With `rest`, the GPU pauses after each pass for as long as that took, and so stays under its power cap.
+    This slows the host for the rest of the process's life, so it comes after the last `TimeBlock`. With `rest`, the GPU
+    pauses after each pass for as long as the pass took, and so stays under its power cap.
     """
 
     passes: int
@@ -211,7 +250,7 @@ class TimeOnDevice(Record):
 
 
 class DeviceTime(Record):
-    """Per call: in all, and by family of kernels. `problem` says why there is no time."""
+    """The GPU's time per call, in total and by family of kernels. If it was not measured, `problem` says why."""
 
     total_us: float = 0.0
     kernels_us: dict[str, float] = field(default_factory=dict)
@@ -219,31 +258,37 @@ class DeviceTime(Record):
 
 
 class ReadQuietly(Record):
-    """Take the readings that hold times, while no other work runs. It comes after the last `TimeBlock` too."""
+    """Take the readings that contain times, while no other work runs. This comes after the last `TimeBlock`."""
 
 
 class RunProbes(Record):
-    """Run the probes that slow a process down for good, after all timing. The reply is the whole `Measurement`."""
+    """Run the probes that permanently slow a process, after all timing. The reply is the whole `Measurement`."""
 
 
 class AttributeCost(Record):
-    """Divide a call's cost among its lines, after `RunProbes`. The reply is the shares."""
+    """Divide a call's cost among its source lines, after `RunProbes`. The reply holds each line's `Share`."""
 
 
 class Follow(Record):
-    """Make the calls up to a wrong value, and note every operator on the way."""
+    """Run the calls up to a wrong value, and record every operator on the way."""
 
     place: Place
     coarsest_dtype: str
 
 
 class Followed(Record):
-    origin: Origin | None = None  # if tracing alone makes the value wrong
-    lines: tuple[int, ...] = ()  # of each run of a graph that was kept
+    """The reply to `Follow`."""
+
+    origin: Origin | None = None  # set if tracing alone makes the value wrong
+    lines: tuple[int, ...] = ()  # the number of source lines in each graph execution that was kept
 
 
 class TryRegion(Record):
-    """Compile the lines from `first` to before `end` alone and compare with eager; or write a `script` of them."""
+    """Compile one region of a graph by itself, and compare it with eager.
+
+    The region is the source lines from `first` up to, but not including, `end`. If `script` is set, write a script that
+    reproduces the region to that path instead.
+    """
 
     execution: int
     first: int
@@ -252,10 +297,12 @@ class TryRegion(Record):
     backward: bool
     coarsest_dtype: str
     script: str = ""
-    seconds: float = 0.0  # for trying the script
+    seconds: float = 0.0  # the time limit for a trial run of the script
 
 
 class RegionTried(Record):
+    """The reply to `TryRegion`."""
+
     comparison: Comparison | None = None
     sources: tuple[Source, ...] = ()
     backend: str = ""
@@ -274,15 +321,15 @@ WorkerFailureKind = Literal[
 
 
 class WorkerFailure(Record):
-    """A request did not succeed."""
+    """The reply to a request that did not succeed."""
 
     kind: WorkerFailureKind
     message: str
     location: Location | None = None
     code: str = ""
     output_overwritten: bool = False  # the workload read an output of an earlier CUDA graph replay
-    exporting: bool = False  # `torch.export` raised, or a call does not fit what it made
-    ranks: tuple[int, ...] = ()  # that failed so, if the case has several
+    exporting: bool = False  # `torch.export` raised, or a call does not fit the exported program
+    ranks: tuple[int, ...] = ()  # the ranks that failed in this way, if the case has several
     parting: RankDivergence | None = None
 
 

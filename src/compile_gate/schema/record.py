@@ -13,7 +13,7 @@ else:
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Record:
-    """Subclasses are frozen, keyword-only dataclasses."""
+    """A base class that makes each subclass a frozen, keyword-only dataclass."""
 
     __pydantic_config__: ClassVar[Any] = {"extra": "forbid", "allow_inf_nan": False}
 

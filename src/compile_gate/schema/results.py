@@ -17,13 +17,16 @@ CaseVerdict = Literal["pass", "warn", "fail", "error", "skip"]
 Status = Literal["unchanged", "better", "worse", "inconclusive", "new"]
 Basis = Literal["stored", "paired", "budget"]  # what a time is compared with
 Program = Literal["same graph", "same graph, other tuning", "other graph"]
-# The checks that are judged against eager, in the same run.
+# The checks that compare the compiled build with eager, in the same run.
 RIGHT = frozenset({"numerics", "gradients", "state", "randomness", "layout"})
 _EXIT_CODES: dict[Verdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3}
 
 
 class Finding(Record):
-    """`caused_by` names the check whose finding explains this one. `acceptable`: `refresh` makes it go away."""
+    """One thing that a check reports.
+
+    `caused_by` names the check whose finding explains this one. If `acceptable`, `refresh` makes the finding go away.
+    """
 
     check: str
     severity: Severity
@@ -35,14 +38,17 @@ class Finding(Record):
     caused_by: str | None = None
     acceptable: bool = False
     inherited: bool = False  # the base revision has it too, so it only warns
-    origin: Origin | None = None  # of a wrong value
-    ranks: tuple[int, ...] = ()  # that have it, if the case has several
+    origin: Origin | None = None  # for a wrong value: where it begins
+    ranks: tuple[int, ...] = ()  # the ranks that have this finding, if the case has several
     subject: str = ""  # the figure or the event that it is about, where a check has several
     gain: bool = False  # it reports a change for the better, and warns only so that the baseline is refreshed
 
 
 class Figure(Record):
-    """A row of a case's table. `low` and `high` bound the relative change; for a ratio (unit "x"), the value."""
+    """A row of a case's table.
+
+    `low` and `high` bound the relative change. For a ratio (unit "x"), they bound the value itself.
+    """
 
     check: str
     name: str
@@ -58,7 +64,7 @@ class Figure(Record):
 
 
 class Failure(Record):
-    """Something that could not be measured, and the end of the worker's log."""
+    """An error that kept something from being measured, with the end of the worker's log."""
 
     phase: str
     message: str
@@ -69,10 +75,10 @@ class Failure(Record):
 
 
 class CheckStatus(Record):
-    """How one check of one case ended.
+    """Whether one check ran on one case, and how much it examined.
 
-    `looked_at` counts what a judged check examined, in `unit`s. `reason` says why it was not judged; beside
-    "judged", it says what part could not be measured.
+    `looked_at` counts what the check examined, in `unit`s. `reason` says why the check did not run. If the status is
+    "judged", `reason` says which part could not be measured.
     """
 
     check: str
@@ -84,6 +90,8 @@ class CheckStatus(Record):
 
 
 class CaseResult(Record):
+    """The outcome of one case on one runner. `reference` is the data that the case was compared with."""
+
     id: str
     runner: str
     verdict: CaseVerdict
@@ -97,8 +105,8 @@ class CaseResult(Record):
     artifacts: str = ""
     checks: tuple[CheckStatus, ...] = ()
     new: bool = False  # there was nothing to compare it with: neither a baseline nor a base revision
-    program: Program | None = None  # beside what it was compared with
-    growth: tuple[Growth, ...] = ()  # where a figure that rose did so
+    program: Program | None = None  # whether its graph is the same as the one that it was compared with
+    growth: tuple[Growth, ...] = ()  # the source lines in which a figure rose
     renamed_from: str | None = None  # the id under which its baseline is still stored
     reused: bool = False  # `--changed` took it from an earlier run, on the commit `measured_on`
     measured_on: str | None = None
@@ -107,7 +115,7 @@ class CaseResult(Record):
 
     @property
     def wrong(self) -> bool:
-        """Whether it fails in a way that no baseline may record."""
+        """Whether the case fails in a way that cannot be accepted into a baseline."""
         return any(
             finding.severity == "fail" and finding.check in (*RIGHT, "fallback") and not finding.acceptable
             for finding in self.findings
@@ -132,7 +140,11 @@ class Upload(Record):
 
 
 class Results(Record):
-    """`findings` and `errors` belong to the run and to no case. `options` repeats the run on the command line."""
+    """The outcome of a run.
+
+    `findings` and `errors` belong to the run as a whole, and to no case. `options` holds the command-line arguments
+    that repeat the run.
+    """
 
     schema_version: int = SCHEMA_VERSION
     verdict: Verdict
@@ -157,11 +169,13 @@ class Results(Record):
 
 
 def worst(verdicts: Iterable[CaseVerdict]) -> Verdict:
+    """Return the most severe of the verdicts. A failure outranks an error, and a skip counts as a pass."""
     seen = set(verdicts)
     order: tuple[Verdict, ...] = ("fail", "error", "warn")
     return next((verdict for verdict in order if verdict in seen), "pass")
 
 
 def verdict_of(findings: Iterable[Finding], errors: Iterable[Failure], others: Iterable[CaseVerdict] = ()) -> Verdict:
+    """Return the most severe verdict that the findings, the errors and the other verdicts give."""
     severities = [finding.severity for finding in findings if finding.severity != "info"]
     return worst([*severities, *others, "error" if any(True for _ in errors) else "pass"])

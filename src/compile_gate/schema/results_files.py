@@ -1,4 +1,4 @@
-"""Results files: reading, writing, and merging the shards and runners of one commit."""
+"""Functions that read and write results files, and merge the shards and runners of one commit."""
 
 import dataclasses
 import json
@@ -27,18 +27,21 @@ def read_results(path: Path) -> Results:
 
 
 def _replaces(later: Results, earlier: Results) -> bool:
-    """Whether it comes from a later attempt at the same job. A job that ended early may not know its runner."""
+    """Whether `later` comes from a later attempt at the same job as `earlier`.
+
+    A job that ended early may not know its runner, so an unknown runner matches any other.
+    """
     if len(later.uploads) != 1 or len(earlier.uploads) != 1:
         return False
-    (ours,), (theirs,) = later.uploads, earlier.uploads
+    (later_upload,), (earlier_upload,) = later.uploads, earlier.uploads
     same_runner = later.runners == earlier.runners or not later.runners or not earlier.runners
-    return ours.job == theirs.job and ours.attempt > theirs.attempt and same_runner
+    return later_upload.job == earlier_upload.job and later_upload.attempt > earlier_upload.attempt and same_runner
 
 
 def read_all(paths: Sequence[Path]) -> list[Results]:
-    """Each file; a folder stands for the results files below it, as downloaded artifacts lie.
+    """Read results files. A folder, such as one of downloaded artifacts, stands for all results files below it.
 
-    Of a job that was run again, only the last attempt counts.
+    If a job was run again, only its last attempt is returned.
     """
     files = [found for path in paths for found in (sorted(path.rglob("results*.json")) if path.is_dir() else [path])]
     if not files:
@@ -49,22 +52,26 @@ def read_all(paths: Sequence[Path]) -> list[Results]:
 
 
 def dump_results(results: Results) -> str:
+    """Return the text of a results file, with secrets masked."""
     tree = adapter(Results).dump_python(masked(results), mode="json")
     return json.dumps({**tree, "schema_version": SCHEMA_VERSION}, allow_nan=False) + "\n"
 
 
 def _distinct(groups: Iterable[Iterable[T]]) -> tuple[T, ...]:
+    """Return the items of all groups in order, without duplicates."""
     return tuple(dict.fromkeys(item for group in groups for item in group))
 
 
 def mixed_commits(runs: Sequence[Results]) -> str | None:
+    """Return an error message if the runs measured different commits, and otherwise None."""
     commits = sorted({run.commit or "no commit" for run in runs})
     if len(commits) == 1:
         return None
     return f"The results come from different commits: {', '.join(quote(commit[:12]) for commit in commits)}."
 
 
-def _gaps(runs: Sequence[Results]) -> Iterator[str]:
+def _merge_problems(runs: Sequence[Results]) -> Iterator[str]:
+    """Yield a message for each reason why the runs do not add up to one complete run."""
     if mixed := mixed_commits(runs):
         yield f"{mixed} Run all jobs again."
     shards: dict[tuple[tuple[str, ...], int], set[int]] = defaultdict(set)
@@ -79,33 +86,35 @@ def _gaps(runs: Sequence[Results]) -> Iterator[str]:
         yield "A run was stopped before it finished."
 
 
-def _settled(case: CaseResult) -> CaseResult:
-    """A stored verdict is never milder than its findings."""
+def _with_consistent_verdict(case: CaseResult) -> CaseResult:
+    """Return the case with a verdict that is at least as severe as its findings and errors."""
     verdict = verdict_of(case.findings, case.errors, [case.verdict])
     return case if verdict == "pass" or verdict == case.verdict else dataclasses.replace(case, verdict=verdict)
 
 
 def merge(runs: Sequence[Results], *, whole: bool = True) -> Results:
-    """One result for several. If `whole`, they must add up to a complete run."""
+    """Merge several runs into one. If `whole`, add an error unless they make up a complete run."""
     cases: dict[tuple[str, str], CaseResult] = {}
-    for case in (_settled(case) for run in runs for case in run.cases):
+    for case in (_with_consistent_verdict(case) for run in runs for case in run.cases):
         earlier = cases.setdefault((case.id, case.runner), case)
         if earlier.verdict == "skip" or worst([earlier.verdict, case.verdict]) != earlier.verdict:
             cases[case.id, case.runner] = case
-    gaps = [Failure(phase="merge", message=gap) for gap in _gaps(runs)] if whole else []
-    errors = _distinct([*(run.errors for run in runs), gaps])
+    problems = [Failure(phase="merge", message=problem) for problem in _merge_problems(runs)] if whole else []
+    errors = _distinct([*(run.errors for run in runs), problems])
     findings = _distinct(run.findings for run in runs)
     reviews = [run.loosened for run in runs if run.loosened is not None]
     return dataclasses.replace(
         runs[0],
-        verdict=verdict_of(findings, errors, [*(run.verdict for run in runs), *(c.verdict for c in cases.values())]),
+        verdict=verdict_of(
+            findings, errors, [*(run.verdict for run in runs), *(case.verdict for case in cases.values())]
+        ),
         cases=tuple(cases[key] for key in sorted(cases)),
         findings=findings,
         errors=errors,
         notes=_distinct(run.notes for run in runs),
         runners=_distinct([*(run.runners for run in runs), (runner for _, runner in cases)]),
         shard=runs[0].shard if len(runs) == 1 else None,
-        complete=all(run.complete for run in runs) and not gaps,
+        complete=all(run.complete for run in runs) and not problems,
         loosened=_distinct(reviews) if reviews else None,
         orphans=_distinct(run.orphans for run in runs),
         uploads=_distinct(run.uploads for run in runs) if all(run.uploads for run in runs) else (),
@@ -113,7 +122,7 @@ def merge(runs: Sequence[Results], *, whole: bool = True) -> Results:
 
 
 def requiring_a_case(results: Results) -> Results:
-    """The results, with an error if no case ran and nothing else says why. Only a shard may hold none."""
+    """Return the results, with an error added if no case ran and no other error says why. A shard may be empty."""
     is_a_shard = results.shard is not None and results.shard.count > 1
     if is_a_shard or results.errors or not all(case.skip_reason and not case.errors for case in results.cases):
         return results

@@ -1,4 +1,4 @@
-"""Where in a model something happens: a wrong value, or a share of a call's cost."""
+"""Records that point to a place in a model: the origin of a wrong value, or a share of a call's cost."""
 
 import operator
 from collections.abc import Sequence
@@ -13,7 +13,10 @@ SHARE_FIELDS: dict[ShareOf, str] = {"time": "time", "kernels": "kernels", "memor
 
 
 class Source(Record):
-    """The innermost module, and the innermost line of the project. A library's line below that one is `inside`."""
+    """A place in a model: the innermost module, and the innermost line of the project's own code.
+
+    If that line calls into a library, `inside` is the library's line.
+    """
 
     module: str = ""  # such as "layers.3.mlp (LlamaMLP)"
     file: str | None = None
@@ -28,7 +31,7 @@ class Source(Record):
 
     @property
     def identity(self) -> tuple[str, str]:
-        """What stays the same when lines move."""
+        """The module and the code, which identify the source even when line numbers change."""
         return self.module, self.inside_code or self.code
 
     def __str__(self) -> str:
@@ -38,17 +41,20 @@ class Source(Record):
 
 
 class Origin(Record):
-    """Where a wrong value begins. `sources` is one line, or the smallest region in which the fault still shows."""
+    """The place where a value first goes wrong.
+
+    `sources` is one line, or the smallest region that still reproduces the fault.
+    """
 
     stage: Stage
     sources: tuple[Source, ...] = ()
-    backward: bool = False  # it is the backward of those lines that is wrong
-    skipped: bool = False  # eager runs them, and the compiled build does not
-    script: str = ""  # a file among the artifacts that shows it without the gate
+    backward: bool = False  # the fault is in the backward of those lines
+    skipped: bool = False  # eager runs those lines, and the compiled build does not
+    script: str = ""  # a file among the artifacts that reproduces the fault without the gate
 
 
 class Share(Record):
-    """What one source takes of a call: `time` as a fraction of the whole, on the device if that is a GPU."""
+    """One source's share of a call's cost. `time` is a fraction of the call's time, or of its device time on a GPU."""
 
     source: Source
     time: float = 0.0
@@ -58,7 +64,10 @@ class Share(Record):
 
 
 def largest(shares: Sequence[Share], count: int) -> tuple[Share, ...]:
-    """Those that are among the `count` largest in any figure, in an order that does not depend on the figures."""
+    """Return the shares that are among the `count` largest in any figure.
+
+    Their order does not depend on the figures.
+    """
     ordered = sorted(shares, key=lambda share: (share.source.identity, share.compiled))
     kept: set[Share] = set()
     for name in SHARE_FIELDS.values():
@@ -68,7 +77,10 @@ def largest(shares: Sequence[Share], count: int) -> tuple[Share, ...]:
 
 
 class Growth(Record):
-    """A source whose share of a figure grew. With `at_most`, it was too small for the baseline to hold."""
+    """A source whose share of a figure grew.
+
+    With `at_most`, the old share was too small to be stored in the baseline, and `before` is an upper bound.
+    """
 
     figure: ShareOf
     source: Source

@@ -1,4 +1,4 @@
-"""Times of one case. The process is the sample: each tuple of times holds one entry per fresh process."""
+"""The times of one case. Each fresh process is one sample, so a tuple of times holds one entry per process."""
 
 import statistics
 from dataclasses import field
@@ -15,14 +15,14 @@ def _check_times(*series: tuple[float, ...]) -> None:
 
 
 class Series(Record):
-    """One build's times.
+    """The times of one build.
 
-    `typical_us` is what is gated: the median of each declared call, averaged over the calls, so that a rare and
-    slow call (a prefill among decode steps) counts. `quantiles_us` pools all single calls, from 0 to 100% in
-    steps of 5%. `wall_us` is a block's wall time per call; on CUDA the others come from events.
+    `typical_us` is what is gated: the median of each declared call, averaged over the calls, so that a rare and slow
+    call (a prefill among decode steps) counts. `quantiles_us` pools all single calls, from 0 to 100% in steps of 5%.
+    `wall_us` is a block's wall time per call. On CUDA, the other times come from CUDA events.
 
-    `device_us`: how long the GPU's kernels ran in a call, whatever the host did between them. `kernels_us` is the
-    share of the heaviest families in that.
+    `device_us` is how long the GPU's kernels ran in a call, whatever the host did between them. `kernels_us` is the
+    part of that time that each of the heaviest kernel families took.
     """
 
     typical_us: tuple[float, ...]
@@ -45,11 +45,12 @@ class Series(Record):
 
     @property
     def latency_us(self) -> float:
+        """The geometric mean of the typical time over all processes."""
         return statistics.geometric_mean(self.typical_us)
 
     @property
     def busy_us(self) -> float | None:
-        """The device time of a call over all processes, or None if it was not measured."""
+        """The geometric mean of a call's device time over all processes, or None if it was not measured."""
         return statistics.geometric_mean(self.device_us) if self.device_us else None
 
     def percentile(self, percent: int) -> float:
@@ -57,9 +58,10 @@ class Series(Record):
 
 
 class Timing(Record):
-    """`subject` is the compiled build, or the only one of an eager-only case.
+    """The times of all builds of one case.
 
-    `control_us`: the time of the gate's own fixed loop beside each process, on the fastest and slowest core.
+    `subject` is the compiled build, or the only build of an eager-only case. `control_us` measures the CPU's speed: for
+    each process, it holds the time of the gate's own fixed loop on the fastest and on the slowest core.
     """
 
     subject: Series
@@ -83,11 +85,18 @@ class Timing(Record):
 
     @property
     def host_us(self) -> tuple[float, ...]:
-        """The control's time beside each process, on the fastest core, which no other virtual machine was using."""
+        """The time of the control loop for each process, on the fastest core.
+
+        The fastest core is the one that no other virtual machine was using.
+        """
         return tuple(map(min, self.control_us)) if len(self.control_us) == self.processes else ()
 
     @property
     def speedups(self) -> tuple[float, ...]:
+        """Eager's time divided by the subject's, for each process."""
         if not self.eager:
             return ()
-        return tuple(slow / fast for slow, fast in zip(self.eager.typical_us, self.subject.typical_us, strict=True))
+        return tuple(
+            eager_us / subject_us
+            for eager_us, subject_us in zip(self.eager.typical_us, self.subject.typical_us, strict=True)
+        )

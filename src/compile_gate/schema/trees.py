@@ -1,13 +1,16 @@
-"""Where a revision's files lie."""
+"""The location of a revision's files."""
 
 from compile_gate.schema.record import Record
 
 
 class Tree(Record):
-    """`instead_of` is the working tree, where `top` is a checkout of another revision."""
+    """The folders from which a worker imports the project.
+
+    For another revision, `top` is its checkout, and `instead_of` is the working tree that the checkout replaces.
+    """
 
     root: str
     pythonpath: tuple[str, ...] = ()
     top: str | None = None
     instead_of: str | None = None
-    isolation: str | None = None  # the file of the `Isolation` that keeps that revision's writes from the working tree
+    isolation: str | None = None  # a saved `Isolation`, which keeps that revision from writing to the working tree

@@ -1,4 +1,4 @@
-"""How the values of two builds differ, in numbers. A worker measures these, and the judge says what they mean."""
+"""Numbers that describe how the values of two builds differ. A worker measures them, and the checks interpret them."""
 
 from dataclasses import field
 from typing import Literal
@@ -6,29 +6,32 @@ from typing import Literal
 from compile_gate.schema.record import Location, Record
 
 # Two units in the last place for the half types. Reordered float32 sums differ by far more than two units, and by far
-# less than 1e-4. A value that misses these goes to the reference, so they can afford to be tight.
+# less than 1e-4. These can be tight, since a value that exceeds them is then compared with the reference.
 _RTOL = {"bfloat16": 1.6e-2, "float16": 2e-3, "float32": 1e-4, "complex64": 1e-4, "Python float": 1e-4}
 _RTOL |= {"float64": 1e-7, "complex128": 1e-7, "Python complex": 1e-4}
 _FLOAT8_RTOL = 0.25
 
 
 def rtol_of(dtype: str) -> float:
-    """The default relative tolerance of a dtype, or zero if its values must be equal."""
+    """Return the default relative tolerance of a dtype, or zero if its values must be equal."""
     return _FLOAT8_RTOL if "float8" in dtype else _RTOL.get(dtype.removeprefix("numpy "), 0.0)
 
 
 class Place(Record):
-    """One value of a workload. Calls and passes count from 0, and `call` is None for the state after the last call."""
+    """The address of one value in a workload.
+
+    Calls and passes count from 0. `call` is None for the state after the last call.
+    """
 
     check: str
     path: str
     call: int | None
     pass_index: int = 0
-    printed: bool = False  # by a command; `call` then counts the numbers of that name
+    printed: bool = False  # a command printed the value; `call` then counts the numbers of that name
 
 
 class Distance(Record):
-    """How far one build's value lies from the reference's. Relative errors are taken element by element."""
+    """The error of one build's value against the reference. Relative errors are taken element by element."""
 
     rms: float
     relative_rms: float
@@ -37,7 +40,7 @@ class Distance(Record):
 
 
 class AgainstReference(Record):
-    """Both builds beside the reference, over the elements that are finite in eager and in the reference."""
+    """The errors of both builds against the reference, over the elements that are finite in eager and the reference."""
 
     elements: int
     reference_rms: float
@@ -47,7 +50,7 @@ class AgainstReference(Record):
 
 
 class Deviation(Record):
-    """How far a value lies from eager's. Relative errors are taken element by element."""
+    """The error of a value against eager's. Relative errors are taken element by element."""
 
     relative_rms: float
     relative_max: float
@@ -55,9 +58,9 @@ class Deviation(Record):
 
 
 class WrongElements(Record):
-    """The elements of a value that are beyond the tolerance. The worst one is kept as printed, since it may be NaN.
+    """The elements of a value that are beyond the tolerance. The worst one is kept as text, since it may be NaN.
 
-    If `block` is more than 1, the value was too large to keep. The counts and errors are then of the weighted sums of
+    If `block` is more than 1, the value was too large to keep. The counts and errors then refer to the weighted sums of
     blocks of that many elements, and `worst_index` is where the worst block begins.
     """
 
@@ -82,21 +85,25 @@ class WrongElements(Record):
 
 
 class Statistic(Record):
-    """A figure of a random value, over all draws of each build."""
+    """A statistic of a random value, over all draws of each build."""
 
     compiled: float
     eager: float
 
 
 class SlopeTrial(Record):
-    """The slope of a forward along its gradient, over the slope that the backward claims. It should be 1."""
+    """One finite-difference test of a backward.
+
+    `ratio` is the slope of the forward along its gradient, divided by the slope that the backward gives. It should be
+    1.
+    """
 
     ratio: float
-    steady: bool  # two sizes of step gave about the same ratio, so it is neither rounding nor curvature
+    steady: bool  # two step sizes gave about the same ratio, so neither rounding nor curvature explains it
 
 
 class Slopes(Record):
-    """The trials of one group of gradients, each under another seed."""
+    """The finite-difference tests of one group of gradients, each with a different seed."""
 
     tensors: int
     compiled: tuple[SlopeTrial, ...]
@@ -104,7 +111,7 @@ class Slopes(Record):
 
 
 def slope_tolerance(dtype: str) -> float:
-    """How close to 1 a correct backward's ratio comes, if this is the coarsest dtype that it computes in."""
+    """Return how close to 1 the ratio of a correct backward comes, given the coarsest dtype that it computes in."""
     return 0.015 if rtol_of(dtype) > rtol_of("float32") else 0.005
 
 
@@ -112,21 +119,21 @@ DifferenceKind = Literal[
     "form",  # another type or shape, or only one build has the value
     "elements",  # elements beyond the tolerance
     "nonfinite",  # NaN or Inf
-    "masked",  # an output holds negative infinity in both builds; if in other places, its elements differ too
+    "masked",  # an output holds negative infinity in both builds; if the positions differ, so do its elements
     "written",  # only the compiled build changed a parameter that was too large to copy
-    "opaque",  # a value that the gate cannot look into
+    "opaque",  # a value that the gate cannot inspect
     "unrepeated",  # eager repeats the value from pass to pass, and the compiled build does not
     "aligned",  # elements beyond the tolerance in the build whose random numbers are aligned to eager's
     "frozen",  # random in eager, and constant when compiled
     "partly_frozen",
-    "merged",  # the same random numbers as `partner`, where eager draws them apart
+    "merged",  # the same random numbers as `partner`, where eager draws independent ones
     "thawed",  # constant in eager, and random when compiled
-    "element_mean",  # from here on: a statistic of a random value differs
+    "element_mean",  # this and the next two: a statistic of a random value differs
     "mean",
     "spread",
-    "slope",  # a gradient disagrees with the slope of its own build's forward
+    "slope",  # a gradient disagrees with finite differences of its own build's forward
     "lost",  # eager changes a Python value, and the compiled build does not
-    "aliased",  # from here on: an output's layout. It shares memory with `partner`, and eager's does not
+    "aliased",  # an output shares memory with `partner`, and eager's does not. This and the next two are layout.
     "strides",
     "requires_grad",
 ]
@@ -150,7 +157,7 @@ class Difference(Record):
 
 
 class VerifyFailure(Record):
-    """The workload's `verify` failed. `error` is the user's own text."""
+    """A failure of the workload's `verify` function. `error` is the user's own text."""
 
     build: str
     pass_index: int
@@ -159,21 +166,21 @@ class VerifyFailure(Record):
 
 
 class Tally(Record):
-    """What one check had to look at, in one pass."""
+    """The number of values that one check had to examine in one pass."""
 
     compared: int = 0  # values that hold numbers or text
-    random: int = 0  # values that vary from draw to draw, which only `randomness` can judge
-    sloped: int = 0  # random gradients that were held against the slope of their own forward
+    random: int = 0  # values that vary from draw to draw, which only `randomness` can check
+    sloped: int = 0  # random gradients that were tested by finite differences of their own forward
 
 
 class Comparison(Record):
-    """The subject's recording beside the eager build's, or by itself if the case is eager-only."""
+    """The result of comparing the subject's recording with eager's. An eager-only case is examined by itself."""
 
     tallies: dict[str, Tally] = field(default_factory=dict)
     differences: tuple[Difference, ...] = ()
     refutations: tuple[VerifyFailure, ...] = ()
     coarsest_dtype: str = "float64"
-    tf32_when_compiled: bool = False  # and not in eager
+    tf32_when_compiled: bool = False  # the compiled build uses TF32, and eager does not
     draws: int = 0  # passes without reseeding; 0 if the workload draws no random numbers
     reference_dtype: str = ""  # empty if there is no reference
     reference_problem: str = ""  # why there is none, if one was tried

@@ -7,7 +7,7 @@ from compile_gate.schema.record import Record
 
 
 class Trait(enum.Enum):
-    """Something that a check needs in order to apply. The value says why it does not apply to a case without it."""
+    """A property that a case needs for a check to apply. The value is the reason shown when the case lacks it."""
 
     COMPILED = "the case is eager-only"
     CUDA = "the case does not run on CUDA"
@@ -21,23 +21,23 @@ class Trait(enum.Enum):
 
 
 class Builder(enum.Enum):
-    """What turns a workload into the function that is called."""
+    """The way in which a workload becomes the function that is called."""
 
-    EAGER = enum.auto()  # nothing, and libraries that compile on their own are kept from it
+    EAGER = enum.auto()  # nothing is compiled, not even by libraries that would compile on their own
     COMPILE = enum.auto()  # the gate calls `torch.compile`
     OWN = enum.auto()  # the factory compiled or captured by itself
     EXPORT = enum.auto()  # the gate exports it, compiles that with AOTInductor, and loads the package
 
     @property
     def traits(self) -> frozenset[Trait]:
-        """These decide which checks apply to its builds."""
+        """The traits that this builder gives a case, which decide the checks that apply."""
         if self is Builder.EAGER:
             return frozenset()
         return frozenset({Trait.COMPILED} if self is Builder.EXPORT else {Trait.COMPILED, Trait.DYNAMO})
 
     @classmethod
     def of(cls, definition: Mapping[str, str]) -> "Builder":
-        """The builder of a case's subject, from the definition that a measurement or a baseline holds."""
+        """Return the builder of a case's subject, from the definition that a measurement or a baseline holds."""
         if "eager_only" in definition:
             return cls.EAGER
         if definition.get("compiler") == "aoti":
@@ -46,6 +46,7 @@ class Builder(enum.Enum):
 
 
 def traits_of(definition: Mapping[str, str], *, cuda: bool) -> frozenset[Trait]:
+    """Return the traits of a case, from the definition that a measurement or a baseline holds."""
     group = definition.get("process_group")
     has = {
         Trait.CUDA: cuda,
@@ -60,23 +61,29 @@ def traits_of(definition: Mapping[str, str], *, cuda: bool) -> frozenset[Trait]:
 
 
 class Revision(enum.Enum):
+    """The version of the project's code that a build runs."""
+
     CHANGE = enum.auto()  # the working tree
     BASE = enum.auto()  # the commit that `--against` or `--base` names
 
 
 class Precision(enum.Enum):
+    """The dtypes and rounding that a build computes with."""
+
     DECLARED = enum.auto()  # the dtypes that the workload's code names
     WIDE = enum.auto()  # wider dtypes, to tell rounding from faults
     PERTURBED = enum.auto()  # the declared dtypes with other rounding, to find results that are ill-conditioned
 
 
 class RandomNumbers(enum.Enum):
+    """The source of a build's random numbers."""
+
     NATIVE = enum.auto()  # whatever the builder generates
     ALIGNED = enum.auto()  # the same numbers as eager draws, which changes the generated code
 
 
 class Variant(Record):
-    """One way to build a case. `COMPILE` gives way to `OWN` or `EXPORT` if the case or its workload says so."""
+    """One way to build a case. `OWN` or `EXPORT` replaces `COMPILE` if the case or its workload asks for that."""
 
     builder: Builder
     revision: Revision = Revision.CHANGE
@@ -89,7 +96,7 @@ class Variant(Record):
 
     @property
     def label(self) -> str:
-        """Its name in messages and in the names of logs."""
+        """The variant's name in messages and in the names of log files."""
         name = "compiled" if self.compiled else "eager"
         if self.precision is Precision.WIDE:
             name = "reference"

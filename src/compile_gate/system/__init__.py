@@ -1,1 +1,1 @@
-"""Uses the operating system: file locks, signals, and keeping a process from writing."""
+"""Operating system helpers: file locks, signals, and keeping a process from writing."""

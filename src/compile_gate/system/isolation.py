@@ -1,4 +1,4 @@
-"""Making Linux keep a process and its children from writing to some folders, without root.
+"""Write protection for folders on Linux, which applies to a process and its children and needs no root.
 
 The first choice is a private mount namespace with an overlay on each folder: writes succeed, and go to a temporary
 folder. Containers often forbid that. The second choice is Landlock, which refuses the writes.
@@ -28,12 +28,12 @@ _MOUNT_SETATTR, _LANDLOCK_CREATE_RULESET, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT
 _LANDLOCK_GET_VERSION, _LANDLOCK_RULE_PATH_BENEATH, _PR_SET_NO_NEW_PRIVS = 1, 1, 38
 _FILE_WRITES = 0x4002  # writing and truncating
 _ALL_WRITES = 0x7FF2  # those, and creating, removing, linking and renaming
-_LANDLOCK_VERSION = 3  # of Linux 6.2. Earlier ones let a file be truncated.
+_LANDLOCK_VERSION = 3  # the oldest usable version, from Linux 6.2. Earlier ones let a file be truncated.
 
 
 @dataclasses.dataclass(frozen=True)
 class Isolation:
-    """What to protect from another revision, and how. All paths are absolute and hold no symbolic link."""
+    """The paths to protect from another revision, and the method. All paths are absolute and hold no symbolic link."""
 
     protected: Sequence[str]
     writable: Sequence[str]  # the gate's own folders, which may lie in a protected one
@@ -43,7 +43,7 @@ class Isolation:
     required: bool = False  # the revision has links to protected files, so it must not run without protection
 
     def save(self) -> str:
-        """Write it to a file for other processes, and return the file's path."""
+        """Write these settings to a file for other processes, and return the file's path."""
         file = Path(self.changes, "isolation.json")
         file.parent.mkdir(exist_ok=True)
         file.write_text(json.dumps(dataclasses.asdict(self)), encoding="utf-8")
@@ -54,7 +54,8 @@ class Isolation:
         return cls(**json.loads(Path(file).read_bytes()))
 
 
-def _libc(function: str, *arguments: int | bytes | None) -> int:
+def _call_libc(function: str, *arguments: int | bytes | None) -> int:
+    """Call a function of the C library, and raise `OSError` if it fails."""
     words = [ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in arguments]
     result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*words)
     if result < 0:
@@ -64,21 +65,23 @@ def _libc(function: str, *arguments: int | bytes | None) -> int:
 
 
 def _open_path(stack: ExitStack, path: str | Path) -> int:
+    """Return an `O_PATH` descriptor of the path, which `stack` closes."""
     descriptor = os.open(path, os.O_PATH)
     stack.callback(os.close, descriptor)
     return descriptor
 
 
 def _enter_mount_namespace() -> None:
+    """Enter a private mount namespace, inside a new user namespace if this process lacks the rights otherwise."""
     user, group = os.geteuid(), os.getegid()
     try:
-        _libc("unshare", _CLONE_NEWNS)
+        _call_libc("unshare", _CLONE_NEWNS)
     except PermissionError:
-        _libc("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
+        _call_libc("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    _libc("mount", None, b"/", None, _MS_REC | _MS_SLAVE, None)  # no other process sees the mounts that follow
+    _call_libc("mount", None, b"/", None, _MS_REC | _MS_SLAVE, None)  # no other process sees the mounts that follow
 
 
 def _mount_points() -> list[Path]:
@@ -90,20 +93,22 @@ def _mount_points() -> list[Path]:
 
 
 def _bind(source: str, target: str, *, read_only: bool) -> None:
-    _libc("mount", os.fsencode(source), os.fsencode(target), None, _MS_BIND | _MS_REC, None)
+    _call_libc("mount", os.fsencode(source), os.fsencode(target), None, _MS_BIND | _MS_REC, None)
     if read_only:
         attributes = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
-        _libc("syscall", _MOUNT_SETATTR, _AT_FDCWD, os.fsencode(target), _AT_RECURSIVE, attributes, len(attributes))
+        _call_libc(
+            "syscall", _MOUNT_SETATTR, _AT_FDCWD, os.fsencode(target), _AT_RECURSIVE, attributes, len(attributes)
+        )
 
 
 def _try_overlay(folder: str, changes: str) -> bool:
-    """Mount an overlay on a folder. Returns whether the file systems allow that."""
+    """Mount an overlay on a folder, and return whether the file systems allowed that."""
     upper, work = tempfile.mkdtemp(dir=changes), tempfile.mkdtemp(dir=changes)
     with ExitStack() as stack:
-        lower = f"/proc/self/fd/{_open_path(stack, folder)}"  # its name may hold a comma or a colon
+        lower = f"/proc/self/fd/{_open_path(stack, folder)}"  # the folder's own name may hold a comma or a colon
         options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr"
         try:
-            _libc("mount", b"overlay", os.fsencode(folder), b"overlay", 0, options.encode())
+            _call_libc("mount", b"overlay", os.fsencode(folder), b"overlay", 0, options.encode())
         except OSError:
             return False
         finally:
@@ -113,7 +118,7 @@ def _try_overlay(folder: str, changes: str) -> bool:
 
 
 def _protect_with_mounts(isolation: Isolation) -> bool:
-    """Give each protected path an overlay, or else make it read-only. Returns whether all folders got an overlay."""
+    """Give each protected path an overlay, or else make it read-only. Return whether all folders got an overlay."""
     _enter_mount_namespace()
     with_mounts_inside = {str(parent) for point in _mount_points() for parent in point.parents}
     all_overlaid = True
@@ -127,7 +132,8 @@ def _protect_with_mounts(isolation: Isolation) -> bool:
             elif path in with_mounts_inside or not _try_overlay(path, uncovered[isolation.changes]):
                 _bind(path, path, read_only=True)
                 all_overlaid = False
-        # Python's environment keeps its own files: through an overlay, a loaded library could be loaded a second time.
+        # Bind the real folders back over the overlays. Python's environment needs this, because a library that is
+        # already loaded could be loaded a second time through an overlay.
         for path in kept:
             if any(Path(path).is_relative_to(protected) for protected in isolation.protected):
                 _bind(uncovered[path], path, read_only=path == isolation.python_prefix)
@@ -135,33 +141,36 @@ def _protect_with_mounts(isolation: Isolation) -> bool:
 
 
 def _allow_writes(ruleset: int, path: Path) -> None:
-    with suppress(OSError), ExitStack() as stack:  # it is gone by now, or not this user's to see
+    with suppress(OSError), ExitStack() as stack:  # the path is gone by now, or this user cannot access it
         rule = struct.pack("=Qi", _ALL_WRITES if path.is_dir() else _FILE_WRITES, _open_path(stack, path))
-        _libc("syscall", _LANDLOCK_ADD_RULE, ruleset, _LANDLOCK_RULE_PATH_BENEATH, rule, 0)
+        _call_libc("syscall", _LANDLOCK_ADD_RULE, ruleset, _LANDLOCK_RULE_PATH_BENEATH, rule, 0)
 
 
 def _protect_with_landlock(isolation: Isolation) -> None:
-    """Landlock can only allow whole folders. So allow everything that lies beside the way to a protected path."""
+    """Make Landlock refuse writes to the protected paths.
+
+    Landlock can only allow whole folders. So this allows the siblings of each protected path and of its ancestors.
+    """
     protected = {Path(path) for path in isolation.protected}
-    above = {parent for path in protected for parent in path.parents}
+    ancestors = {parent for path in protected for parent in path.parents}
     allowed = [Path(path) for path in (*isolation.writable, isolation.changes)]
-    for folder in above:
+    for folder in ancestors:
         with suppress(OSError):
-            beside = set(folder.iterdir()) - above - protected
-            allowed += [path for path in beside if not os.path.islink(path)]  # noqa: PTH114
-    if Path(tempfile.gettempdir()).resolve() in above:  # no file can be created there any more
+            siblings = set(folder.iterdir()) - ancestors - protected
+            allowed += [path for path in siblings if not os.path.islink(path)]  # noqa: PTH114
+    if Path(tempfile.gettempdir()).resolve() in ancestors:  # no file can be created there any more
         os.environ["TMPDIR"] = tempfile.tempdir = isolation.changes
     handled = struct.pack("Q", _ALL_WRITES)
-    ruleset = _libc("syscall", _LANDLOCK_CREATE_RULESET, handled, len(handled), 0)
+    ruleset = _call_libc("syscall", _LANDLOCK_CREATE_RULESET, handled, len(handled), 0)
     for path in allowed:
         _allow_writes(ruleset, path)
-    _libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    _libc("syscall", _LANDLOCK_RESTRICT_SELF, ruleset, 0)
+    _call_libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call_libc("syscall", _LANDLOCK_RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
 
 
 def enter(file: str) -> None:
-    """Apply a saved `Isolation` for good: to this thread, and to all threads and processes that it starts."""
+    """Apply a saved `Isolation` permanently to this thread, and to all threads and processes that it starts."""
     isolation = Isolation.load(file)
     if isolation.use_mounts:
         with suppress(OSError):  # without root, a process that already has threads gets no namespace
@@ -177,9 +186,9 @@ def isolated_command(file: str, command: Sequence[str]) -> list[str]:
 
 
 def best_method(isolation: Isolation) -> str:
-    """Return what works here: "overlay", "read-only", "landlock" or "none".
+    """Return the best method that works on this machine: "overlay", "read-only", "landlock" or "none".
 
-    Mounts are tried in another process, since one that gets a namespace but no rights in it is of no further use.
+    Mounts are tried in a child process, since a process that gets a namespace but no rights in it becomes unusable.
     """
     if sys.platform != "linux":
         return "none"
@@ -187,7 +196,7 @@ def best_method(isolation: Isolation) -> str:
     if trial.returncode == 0:
         return trial.stdout.strip()
     with suppress(OSError):
-        if _libc("syscall", _LANDLOCK_CREATE_RULESET, None, 0, _LANDLOCK_GET_VERSION) >= _LANDLOCK_VERSION:
+        if _call_libc("syscall", _LANDLOCK_CREATE_RULESET, None, 0, _LANDLOCK_GET_VERSION) >= _LANDLOCK_VERSION:
             return "landlock"
     return "none"
 
@@ -199,7 +208,7 @@ def _main(file: str, *command: str) -> None:
         return
     try:
         enter(file)
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores SIGPIPE, and the command would inherit that
         os.execvp(command[0], command)
     except OSError as error:
         sys.exit(f"{command[0]}: {error.strerror}")

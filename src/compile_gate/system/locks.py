@@ -1,4 +1,4 @@
-"""A readers-writer lock between threads and processes, which dies with its holder."""
+"""A readers-writer lock between threads and processes, which is released when its holder dies."""
 
 import fcntl
 import os
@@ -12,8 +12,9 @@ _POLL_S = 0.005
 
 
 def _acquire(path: str, operation: int, while_waiting: Callable[[], None]) -> int:
+    """Open or create the file, poll until `flock` succeeds, and return the descriptor."""
     try:
-        # Without O_CREAT first: Linux refuses that flag on another user's file in a sticky folder.
+        # Try without O_CREAT first: Linux refuses that flag on another user's file in a sticky folder.
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
     except FileNotFoundError:
         descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
@@ -35,12 +36,16 @@ def _acquire(path: str, operation: int, while_waiting: Callable[[], None]) -> in
 
 
 def release(descriptor: int) -> None:
-    fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing alone would leave it held by a forked child
+    fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing alone would leave the lock held by a forked child
     os.close(descriptor)
 
 
 def acquire(path: str, *, exclusive: bool, while_waiting: Callable[[], None] = lambda: None) -> int:
-    """Everyone passes a turnstile, which a waiting writer holds shut, so that readers cannot starve it."""
+    """Take the lock, and return the descriptor to pass to `release`.
+
+    Every caller first takes a second lock, the turnstile. A waiting writer keeps holding the turnstile, so that new
+    readers cannot starve it.
+    """
     turnstile = _acquire(f"{path}.turnstile", fcntl.LOCK_EX, while_waiting)
     try:
         return _acquire(path, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH, while_waiting)
@@ -50,6 +55,7 @@ def acquire(path: str, *, exclusive: bool, while_waiting: Callable[[], None] = l
 
 @contextmanager
 def held(path: str, *, exclusive: bool, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Hold the lock for the duration of a `with` block."""
     descriptor = acquire(path, exclusive=exclusive, while_waiting=while_waiting)
     try:
         yield
@@ -59,7 +65,7 @@ def held(path: str, *, exclusive: bool, while_waiting: Callable[[], None] = lamb
 
 @contextmanager
 def folder_held(folder: Path) -> Iterator[None]:
-    """Hold a folder exclusively without leaving a file in it."""
+    """Lock a folder exclusively, without leaving a file in it."""
     descriptor = _acquire(str(folder.resolve()), fcntl.LOCK_EX, lambda: None)
     try:
         yield
@@ -68,7 +74,7 @@ def folder_held(folder: Path) -> Iterator[None]:
 
 
 def holders(path: str) -> list[int]:
-    """The processes that hold a lock, as far as the system says."""
+    """Return the pids that hold a lock, or an empty list if the system does not report them."""
     with suppress(OSError):
         inode = f":{Path(path).stat().st_ino}"
         rows = [line.split() for line in Path("/proc/locks").read_text().splitlines()]

@@ -1,4 +1,4 @@
-"""What differs between operating systems."""
+"""Helpers for the differences between operating systems."""
 
 import os
 import signal
@@ -9,6 +9,7 @@ from compile_gate.errors import GateError
 
 
 def is_posix() -> bool:
+    """Whether this system has the file locks that running workers needs, which Windows lacks."""
     try:
         import fcntl  # noqa: F401
     except ImportError:
@@ -29,7 +30,11 @@ def max_rss_bytes(ru_maxrss: int) -> int:
 
 
 def kill_worker(pid: int) -> None:
-    """On Linux, what it started falls to its server, which ends those one by one. Elsewhere its whole group goes."""
-    for send in (os.kill,) if sys.platform == "linux" else (os.killpg, os.kill):  # it may not have a group yet
+    """Kill a worker with SIGKILL.
+
+    On Linux, the worker's server adopts the processes that the worker started, and kills them one by one. Elsewhere,
+    the worker's whole process group is killed.
+    """
+    for send in (os.kill,) if sys.platform == "linux" else (os.killpg, os.kill):  # it may not have its own group yet
         with suppress(OSError):
             send(pid, signal.SIGKILL)

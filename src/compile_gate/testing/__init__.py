@@ -1,7 +1,7 @@
-"""Assertions for ordinary tests, on the gate's own probes and without baselines.
+"""Assertions for ordinary tests, which use the gate's own checks and need no baselines.
 
-Each takes a callable and its calls, as `Workload` does, or a `Workload`. Other keywords go to `torch.compile`.
-Each resets Dynamo first, and also fails if nothing was compiled, since then there would be nothing to find.
+Each takes a callable and its calls, as `Workload` does, or a `Workload`. Other keywords go to `torch.compile`. Each
+resets Dynamo first, and also fails if nothing was compiled, since then there would be nothing to find.
 """
 
 import warnings
@@ -27,17 +27,20 @@ def _assert(
     compile_kwargs: dict[str, Any],
     rule: ClosenessRule | None = None,
 ) -> None:
+    """Run the checks in this process, and raise `AssertionError` if they fail or could not be completed."""
     __tracebackhide__ = True
     from compile_gate.testing.in_process import run_here
 
     workload = fn if isinstance(fn, Workload) else Workload(fn, calls)
     rules = Rules(numerics=rule, gradients=rule, state=rule) if rule else Rules()
     result = masked(run_here(workload, compile_kwargs, rules, frozenset({*checks, "fallback"})))
-    findings = [each for each in result.findings if each.severity == "fail" or each.check in checks]
+    findings = [finding for finding in result.findings if finding.severity == "fail" or finding.check in checks]
     lines = [line for finding in findings for line in finding_lines(finding, "")]
     lines += [line for error in result.errors if error.check != "fallback" for line in error_lines(error, "")]
-    # An assertion cannot pass with a warning, so it fails if it could not look at all that it was given.
-    incomplete = any(each.check in checks and each.reason and each.status != "not_applicable" for each in result.checks)
+    # An assertion cannot pass with a warning, so it fails if a check could not examine everything.
+    incomplete = any(
+        status.check in checks and status.reason and status.status != "not_applicable" for status in result.checks
+    )
     if result.verdict == "fail" or incomplete:
         raise AssertionError("\n".join(lines))
     if lines:
@@ -45,11 +48,13 @@ def _assert(
 
 
 def assert_no_graph_breaks(fn: _Target, calls: _Calls = (), **compile_kwargs: Any) -> None:
+    """Assert that the calls compile without a graph break."""
     __tracebackhide__ = True
     _assert(["graph_breaks"], fn, calls, compile_kwargs)
 
 
 def assert_no_recompiles(fn: _Target, calls: _Calls = (), **compile_kwargs: Any) -> None:
+    """Assert that the calls cause no recompile."""
     __tracebackhide__ = True
     _assert(["recompiles"], fn, calls, compile_kwargs)
 
@@ -63,6 +68,9 @@ def assert_matches_eager(
     allow_nonfinite: bool | None = None,
     **compile_kwargs: Any,
 ) -> None:
-    """Outputs, state and randomness; and gradients, given a `Workload` with `grad=True`."""
+    """Assert that the compiled outputs, state and randomness match eager's.
+
+    Gradients are compared too, given a `Workload` with `grad=True`.
+    """
     __tracebackhide__ = True
     _assert(RIGHT, fn, calls, compile_kwargs, ClosenessRule(atol=atol, rtol=rtol, allow_nonfinite=allow_nonfinite))

@@ -1,4 +1,4 @@
-"""Executing a case's plan in the caller's own process: each build in turn, from the same start."""
+"""A backend that runs a case in the caller's own process, one build after another, each from the same start."""
 
 import tempfile
 from collections.abc import Callable, Mapping
@@ -36,7 +36,10 @@ from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
 
 class _LocalWorker:
-    """Answers as a worker does. An exception of the workload itself goes to the caller, with its traceback."""
+    """A stand-in for a worker process, which answers requests in this process.
+
+    An exception from the workload itself reaches the caller, with its traceback.
+    """
 
     def __init__(self, undo: ExitStack, case: Case, variant: Variant) -> None:
         self._undo, self._case, self._variant = undo, case, variant
@@ -55,7 +58,7 @@ class _LocalWorker:
 
 
 class _InProcessBackend:
-    """The `Host` of the assertions. There is no base revision, no other case to wait for, and nothing is timed."""
+    """The `BuildBackend` of the assertions. It has no base revision, waits for no other case, and times nothing."""
 
     waited_s = 0.0
 
@@ -70,7 +73,7 @@ class _InProcessBackend:
         pass
 
     def in_background(self, work: Callable[[], protocol.Built]) -> Future[protocol.Built]:
-        """At once and on this thread, since torch keeps its modes for each thread."""
+        """Run the work at once on this thread, since torch's modes are thread-local."""
         future: Future[protocol.Built] = Future()
         try:
             future.set_result(work())
@@ -85,9 +88,9 @@ class _InProcessBackend:
 
     def start(self, variant: Variant) -> BuildGroup:
         if variant.compiled:
-            dynamo.forget_compiled_code()  # or an earlier compile would hide this one's breaks
+            dynamo.forget_compiled_code()  # otherwise an earlier compile would hide this one's graph breaks
         if variant in SECOND_OPINIONS and variant.compiled:
-            self._undo.callback(dynamo.forget_compiled_code)  # the caller must not run its aligned code later
+            self._undo.callback(dynamo.forget_compiled_code)  # the caller must not reuse the aligned build's code
         return BuildGroup([_LocalWorker(self._undo, self._case, variant)], timeout_s=0.0)
 
     def request(self, order: BuildRequest) -> protocol.Prepare:
@@ -112,13 +115,13 @@ class _InProcessBackend:
 
 
 def run_here(workload: Workload, compile_kwargs: dict[str, Any], rules: Rules, checks: frozenset[str]) -> CaseResult:
-    """Judge a workload against a baseline without breaks, recompiles or distance from eager.
+    """Check a workload against a baseline that has no graph breaks, no recompiles and no distance from eager.
 
     The workload is left as it was found.
     """
     frames.set_root(Path.cwd())
     device = next(
-        (each.device for each in WorkloadTensors(workload).all_tensors() if each.is_cuda), torch.device("cpu")
+        (tensor.device for tensor in WorkloadTensors(workload).all_tensors() if tensor.is_cuda), torch.device("cpu")
     )
     file, line = frames.own(frames.live()) or (".", 0)
     caller = Location(file=frames.relative(file), line=line)
@@ -136,8 +139,8 @@ def run_here(workload: Workload, compile_kwargs: dict[str, Any], rules: Rules, c
         with_eager=bool(checks & RIGHT),
     )
     with tempfile.TemporaryDirectory() as folder, seeds_kept():
-        host = _InProcessBackend(Case(spec, lambda ctx: workload, {}, compile_kwargs, {}), device, folder)
+        backend = _InProcessBackend(Case(spec, lambda ctx: workload, {}, compile_kwargs, {}), device, folder)
         try:
-            return planner.run_case(case_config, Executor(host).execute)
+            return planner.run_case(case_config, Executor(backend).execute)
         finally:
-            host.stop()
+            backend.stop()

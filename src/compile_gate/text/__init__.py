@@ -1,1 +1,1 @@
-"""Writes numbers and words for messages, and masks the secrets in them."""
+"""Helpers that format numbers and words for messages, and mask the secrets in them."""

@@ -1,7 +1,7 @@
-"""Masking secrets. All that the gate prints, writes or uploads passes through here.
+"""The masking of secrets. Everything that the gate prints, writes or uploads passes through here.
 
-Records are masked before they are rendered, since rendering escapes and cuts text. The finished text is masked again
-where it leaves, for the messages that come from no record.
+Records are masked before they are rendered, since rendering escapes and truncates text. The finished text is masked
+again on output, to cover the messages that come from no record.
 """
 
 import base64
@@ -22,8 +22,8 @@ from compile_gate.text.secret_names import is_placeholder, is_secret, names_a_se
 T = TypeVar("T")
 MASK = "***"
 
-# Text is often cut or wrapped before it gets here, so pieces of a secret are masked too: from 8 characters of a
-# generated part, which match by chance at one place in 10^8 even in hexadecimal, and from 16 of any other part.
+# Text is often cut or wrapped before it gets here, so pieces of a secret are masked too. A piece needs 8 characters
+# of a generated part, which match by chance at one place in 10^8 even in hexadecimal, or 16 of any other part.
 _MIN_RANDOM_PIECE, _MIN_PIECE = 8, 16
 _ANCHOR = 4  # each piece holds one of the secret's consecutive groups of this many characters
 # A short secret, or one of plain words such as "postgres", may also be the name of a file, a check or a verdict. It is
@@ -33,19 +33,20 @@ _TOO_COMMON = re.compile(r"(?s).{0,3}|\d{0,5}")
 
 _MESSAGES = {"message", "details", "log", "notes", "skip_reason", "reason", "info"}
 _SETTINGS = {"definition", "info"}  # tables whose keys name their values
-# These fields find a case's files and commits. A case's id is masked where it is made, by `mask_labels`.
+# These fields are not masked, since they are needed to find a case's files and commits. A case's id is masked where
+# it is made, by `mask_labels`.
 _IDENTITIES = {"id", "runner", "runners", "renamed_from", "orphans", "artifacts", "commit", "against", "measured_on"}
 
 _USER, _PASSWORD = r"[^\s/:@\"<>`\\\[]*", r"(?!\d+[/?#,;)])[^\s\"<>`\\]"  # digits after the colon are a port
 _URL_CREDENTIALS = (
     re.compile(rf"://(?P<secret>{_USER}:(?P<value>{_PASSWORD}[^\s/\"<>`\\,]{{0,999}}))@"),
-    re.compile(rf"://(?P<secret>{_USER}:(?P<value>{_PASSWORD}[^\s@\"<>`\\]{{0,199}}))@"),  # it holds a slash
+    re.compile(rf"://(?P<secret>{_USER}:(?P<value>{_PASSWORD}[^\s@\"<>`\\]{{0,199}}))@"),  # with a slash in it
     re.compile(r"https?://(?P<secret>(?P<value>[\w.~%+-]+))@"),
-    re.compile(r"https?://(?P<secret>[\w.%+-]*:(?P<value>[A-Za-z_%][\w.~%+-]*))(?=[…`]|\Z)"),  # it was cut short
+    re.compile(r"https?://(?P<secret>[\w.%+-]*:(?P<value>[A-Za-z_%][\w.~%+-]*))(?=[…`]|\Z)"),  # a truncated URL
 )
 _URL_PARAMETER = re.compile(r"[?&](?:amp;)?(?P<name>[\w.-]{1,64})=(?P<secret>[\w.~%+/=:-]+)")
 _HEADER = re.compile(r"(?i)authorization['\"]?[:=] ?['\"]?(?:bearer|basic|token) (?P<secret>[\w.~+/=-]{8,})")
-_LONG_VALUE = r"['\"]?(?P<secret>[\w+/~-]{16,}(?:\.[\w-]{16,})*=*)(?![\w(]|\.\w)"  # no call, no attribute
+_LONG_VALUE = r"['\"]?(?P<secret>[\w+/~-]{16,}(?:\.[\w-]{16,})*=*)(?![\w(]|\.\w)"  # not a call or an attribute
 _NAMED_VALUES = (
     re.compile(rf"(?<![\w.-])(?P<name>[\w.-]{{3,64}})['\"]? ?[:=] ?(?={_LONG_VALUE})"),
     re.compile(rf"(?P<name>--[\w.-]{{3,64}})(?: |['\"], )(?={_LONG_VALUE})"),
@@ -67,8 +68,8 @@ def _credentials(text: str) -> Iterator[re.Match[str]]:
         yield from (found for found in _URL_PARAMETER.finditer(text) if is_secret(found["name"], found["secret"]))
 
 
-def _recognized(text: str) -> Iterator[_Span]:
-    """Find the secrets that show by their form, such as one that a script read from a file."""
+def _spans_by_form(text: str) -> Iterator[_Span]:
+    """Yield the spans of secrets that can be recognized by their form, such as one that a script read from a file."""
     for found in _credentials(text):
         yield found.span("secret")
     for found in (found for pattern in _NAMED_VALUES for found in pattern.finditer(text)):
@@ -81,13 +82,14 @@ def _recognized(text: str) -> Iterator[_Span]:
 
 
 def _values_in_urls(text: str) -> Iterator[str]:
+    """Yield each credential in a URL or a header: whole, its password alone, and that password unquoted."""
     for found in _credentials(text):
         value = found.groupdict().get("value", found["secret"])
         yield from (found["secret"], value, unquote(value))
 
 
 def _spellings(secret: str) -> set[str]:
-    """Return the secret as programs print it. Each long line of it is a secret too."""
+    """Return the forms in which programs may print the secret. Each long line of it counts as a secret too."""
     data = secret.encode(errors="replace")
     lines = [line.strip() for line in secret.splitlines() if not _WEAK.fullmatch(line.strip())]
     escaped = [json.dumps(secret)[1:-1], repr(secret)[1:-1], html.escape(secret), " ".join(secret.split())]
@@ -96,6 +98,7 @@ def _spellings(secret: str) -> set[str]:
 
 
 def _windows(text: str) -> Iterator[str]:
+    """Return every substring of `_MIN_RANDOM_PIECE` characters."""
     return (text[start : start + _MIN_RANDOM_PIECE] for start in range(len(text) - _MIN_RANDOM_PIECE + 1))
 
 
@@ -110,6 +113,7 @@ class _Spelling:
         self._random_pieces = {window for window in windows if not re.fullmatch(r"\d+|[A-Z]?[a-z]+", window)}
 
     def _gives_it_away(self, piece: str) -> bool:
+        """Whether a piece of the secret is long enough, or random enough, to need masking."""
         return len(piece.strip()) >= _MIN_PIECE or not self._random_pieces.isdisjoint(_windows(piece))
 
     def _shared_around(self, text: str, position: int, offset: int) -> _Span:
@@ -122,6 +126,7 @@ class _Spelling:
         return start, end
 
     def spans(self, text: str) -> Iterator[_Span]:
+        """Yield the spans of the text that hold the secret, or a piece of it that needs masking."""
         for position in _positions(self._secret, text):
             yield position, position + len(self._secret)
         for offset, anchor in self._anchors:
@@ -132,6 +137,7 @@ class _Spelling:
 
 
 def _positions(part: str, text: str) -> Iterator[int]:
+    """Yield the start of each non-overlapping occurrence of `part` in the text."""
     position = text.find(part)
     while position >= 0:
         yield position
@@ -139,6 +145,8 @@ def _positions(part: str, text: str) -> Iterator[int]:
 
 
 class _Masker:
+    """A masker for a set of known secrets, and for all that can be recognized by their form."""
+
     def __init__(self, secrets: set[str]) -> None:
         weak = {secret for secret in secrets if _WEAK.fullmatch(secret)}
         words = (secret for secret in weak if not _TOO_COMMON.fullmatch(secret))
@@ -147,7 +155,8 @@ class _Masker:
         self._short_text = functools.lru_cache(2**14)(self.text)  # results repeat the same few strings
 
     def text(self, text: str, is_message: bool = False) -> str:
-        spans = [*_recognized(text), *(span for spelling in self._spellings for span in spelling.spans(text))]
+        """Return the text with secrets masked. Those that could be ordinary words are masked only if `is_message`."""
+        spans = [*_spans_by_form(text), *(span for spelling in self._spellings for span in spelling.spans(text))]
         if is_message:
             spans += [found.span() for word in self._words for found in word.finditer(text)]
         parts: list[str] = []
@@ -159,6 +168,7 @@ class _Masker:
         return "".join([*parts, text[done:]])
 
     def _setting(self, name: str, value: str) -> str:
+        """Return a setting's value, masked if it is a secret or a command that holds one."""
         if name == "command":
             words = _split(value)
             hidden = mask_arguments(words)
@@ -196,10 +206,12 @@ def _masker_for(variables: tuple[tuple[str, str], ...], remembered: frozenset[st
 
 
 def _masker() -> _Masker:
+    """Return the masker for the current environment variables and the remembered secrets."""
     return _masker_for(tuple(os.environ.items()), frozenset(_remembered))
 
 
 def _split(command: str) -> list[str]:
+    """Split a command into words as a shell would, or at white space if that fails."""
     with suppress(ValueError):  # a quote is not closed
         return shlex.split(command)
     return command.split()
@@ -234,7 +246,7 @@ def remember_parameters(params: Mapping[str, Iterable[str]]) -> None:
 
 
 def mask_arguments(words: Sequence[str]) -> list[str]:
-    """Return a command's words without their secrets. A token that was replaced by another gives the same words."""
+    """Return a command's words with secrets masked. Commands that differ only in a token give the same words."""
     hidden = list(words)
     for index, secret in _secret_arguments(words):
         hidden[index] = re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w=])", MASK, hidden[index])
@@ -251,17 +263,17 @@ def mask_labels(axis: Mapping[str, T]) -> dict[str, T]:
 
 
 def mask(text: str) -> str:
-    """Return any text without secrets, but for those that could be ordinary words."""
+    """Return the text with secrets masked, except those that could be ordinary words."""
     return _masker().text(text)
 
 
 def mask_message(text: str) -> str:
-    """Return what the user's code printed or raised, without secrets."""
+    """Return what the user's code printed or raised with secrets masked, even those that could be ordinary words."""
     return _masker().text(text, is_message=True)
 
 
 def mask_file(data: bytes) -> bytes | None:
-    """Return a trace or a script without secrets. A binary file that holds one cannot be mended, and gives None."""
+    """Return a trace or a script with secrets masked, or None for a binary file that holds a secret."""
     text = data.decode(errors="surrogateescape")
     if b"\0" in data:
         return data if mask(text) == text else None
@@ -273,5 +285,5 @@ def mask_file(data: bytes) -> bytes | None:
 
 
 def masked(record: T) -> T:
-    """Return a record without secrets. Its structure and its numbers stay as they are."""
+    """Return a record with secrets masked. Its structure and its numbers stay as they are."""
     return cast(T, _masker().tree(record))

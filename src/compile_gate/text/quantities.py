@@ -1,4 +1,4 @@
-"""Numbers with units, read as people type them and written as people read them."""
+"""Functions that parse and format numbers with units."""
 
 import math
 import re
@@ -9,14 +9,18 @@ _BYTE_UNITS = {"B": 1.0}
 for _power, _prefix in enumerate("KMGT", 1):
     _BYTE_UNITS |= {f"{_prefix}B": 1000.0**_power, f"{_prefix}iB": 1024.0**_power}
 _BYTE_UNITS["kB"] = 1000.0
-_FLOP_UNITS = {f"{p}FLOP{s}": 1000.0**i for i, p in enumerate(("", "k", "M", "G", "T")) for s in ("", "s")}
+_FLOP_UNITS = {
+    f"{prefix}FLOP{suffix}": 1000.0**power
+    for power, prefix in enumerate(("", "k", "M", "G", "T"))
+    for suffix in ("", "s")
+}
 _UNITS = {"us": {**TIME_UNITS, "μs": 1.0, "sec": 1e6}, "B": _BYTE_UNITS, "%": {"%": 0.01}, "FLOP": _FLOP_UNITS}
 _EXAMPLES = {"us": '"5us" or "20ms"', "B": '"64KiB" or "12GB"', "%": '"5%"', "FLOP": '"2 GFLOP"'}
 _QUANTITY = re.compile(r"\+?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(\S*)", re.ASCII)
 
 
 def parse_quantity(value: object, unit: str) -> float:
-    """Read a duration in microseconds (`unit` "us"), bytes ("B"), a fraction ("%") or FLOPs ("FLOP")."""
+    """Parse a quantity into microseconds (`unit` "us"), bytes ("B"), a fraction ("%") or FLOPs ("FLOP")."""
     hint = f"write it with a unit, such as {_EXAMPLES[unit]}"
     match = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", str(value)).strip())
     if not match or not math.isfinite(number := float(match[1])):
@@ -33,10 +37,11 @@ def parse_quantity(value: object, unit: str) -> float:
 
 
 def significant(value: float, digits: int = 4) -> float:
+    """Round a value to this many significant digits."""
     return float(f"{value:.{digits}g}")
 
 
-def _digits(value: float) -> str:
+def _format_number(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e15 else f"{value:.3g}"
 
 
@@ -48,16 +53,18 @@ _SCALES = {
 
 
 def show(value: float, unit: str = "") -> str:
+    """Format a value with its unit. Times, bytes and FLOPs are scaled, as in "1.62 ms"."""
     if unit in _SCALES:
         name, factor = next((scale for scale in _SCALES[unit] if abs(value) >= 0.9995 * scale[1]), _SCALES[unit][-1])
-        return f"{_digits(value / factor)} {name}"
+        return f"{_format_number(value / factor)} {name}"
     if unit == "x":
         return f"{value:.2f}×"
     if unit == "%":
-        return f"{_digits(value * 100)}%"
-    return f"{_digits(value)} {unit}".rstrip()
+        return f"{_format_number(value * 100)}%"
+    return f"{_format_number(value)} {unit}".rstrip()
 
 
 def show_change(fraction: float) -> str:
+    """Format a relative change as a signed percentage, such as "+38%"."""
     percent = fraction * 100
     return f"{percent:+,.0f}%" if abs(percent) >= 10 or round(percent, 1).is_integer() else f"{percent:+.1f}%"

@@ -1,4 +1,4 @@
-"""Telling from a name and its value whether a variable or an argument holds a secret."""
+"""Heuristics that tell from a name and its value whether a variable or an argument holds a secret."""
 
 import os
 import re
@@ -13,9 +13,9 @@ _PASSWORD = re.compile(r"(password|passwd|passphrase|secret|credential)s?$")
 _TOKEN = re.compile(r"token$|(api|access|private|secret|auth|license|account|master)key$")
 _AMBIGUOUS = {"key", "keys", "tokens", "pass", "pwd", "pw", "auth", "authorization", "bearer", "pat", "jwt", "creds"}
 _AMBIGUOUS |= {"cookie", "dsn", "webhook", "sig", "signature"}
-# After these, "key" and "pass" mean a secret.
+# After one of these words, "key" and "pass" mean a secret.
 _BEFORE_A_SECRET = {"api", "access", "private", "secret", "auth", "license", "account", "master", "db", "user"}
-# After these, "token" and "key" are words of machine learning or of programming.
+# After one of these words, "token" and "key" are words of machine learning or of programming.
 _BEFORE_A_SETTING = {
     *("pad", "eos", "bos", "unk", "sep", "cls", "mask", "start", "end", "stop", "special", "placeholder", "per"),
     *("initializer", "instance", "class", "image", "text", "label", "data", "input", "output", "metric", "model"),
@@ -46,16 +46,17 @@ def _is_path(value: str) -> bool:
 
 
 def is_placeholder(value: str) -> bool:
-    """Return whether the value is a switch, or only stands for a secret, as "$TOKEN" and "{password}" do."""
+    """Whether the value is a constant such as "true", or only stands for a secret, as "$TOKEN" and "{password}" do."""
     return bool(_CONSTANT.fullmatch(value) or _PLACEHOLDER.fullmatch(value))
 
 
 def _words(name: str) -> list[str]:
+    """Split a name in snake case or camel case into lowercase words."""
     return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
 
 
 def names_a_secret(name: str) -> bool:
-    """Return whether the name alone says so, as HF_TOKEN and `--api-key` do, and `--pad-token` does not."""
+    """Whether the name alone marks a secret, as HF_TOKEN and `--api-key` do, and `--pad-token` does not."""
     words = _words(name)
     if not words or words[0] in _SWITCHES:
         return False
@@ -71,10 +72,10 @@ def names_a_secret(name: str) -> bool:
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Return whether the value is a secret. If the name leaves that open, as TOKEN_A does, it must look generated."""
+    """Whether the value is a secret. If the name is ambiguous, as TOKEN_A is, the value must look generated."""
     words = _words(name)
-    telling = [word for word in words if word in _AMBIGUOUS or _PASSWORD.search(word) or _TOKEN.search(word)]
-    if not telling or name == "PWD" or words[-1] in _ABOUT_A_SECRET or is_placeholder(value) or _is_path(value):
+    secret_words = [word for word in words if word in _AMBIGUOUS or _PASSWORD.search(word) or _TOKEN.search(word)]
+    if not secret_words or name == "PWD" or words[-1] in _ABOUT_A_SECRET or is_placeholder(value) or _is_path(value):
         return False
     if names_a_secret(name):
         return len(value) >= _MIN_TOKEN_CHARACTERS or bool(_PASSWORD.search(words[-1]))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest known word or else lists some."""
+    """Return a sentence, with a leading space, that offers the nearest known word or else lists some."""
     choices = list(known)
     if close := difflib.get_close_matches(word.lower(), choices, n=1):
         return f" Did you mean {close[0]!r}?"
@@ -20,20 +20,22 @@ def quote(text: object) -> str:
 
 
 def plural(count: float, noun: str) -> str:
+    """Return the count and the noun, such as "1 case" or "2 passes"."""
     return f"{count:g} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
 def capital(text: str) -> str:
+    """Return the text with its first letter in upper case, and the rest unchanged."""
     return text[:1].upper() + text[1:]
 
 
 def listed(words: Sequence[str]) -> str:
-    """Such as "a, b and c"."""
+    """Join words as in "a, b and c"."""
     return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
 def name_ranks(ranks: Sequence[int], world_size: int) -> str:
-    """Such as "rank 1", "ranks 1 and 3" or "all ranks"."""
+    """Return a phrase such as "rank 1", "ranks 1 and 3" or "all ranks"."""
     if len(ranks) == world_size:
         return "all ranks"
     return f"rank{'s' if len(ranks) > 1 else ''} {listed([str(rank) for rank in ranks])}"
