@@ -1,1 +1,1 @@
-"""One case, from its first build to its result: the planner says what to do, and the executor does it."""
+"""Runs one case from its first build to its result: the planner picks each step, and the executor does it."""

@@ -1,4 +1,4 @@
-"""The logs and traces that a case leaves if it fails."""
+"""Saves the logs and traces of a case that fails."""
 
 import dataclasses
 import shutil
@@ -11,7 +11,10 @@ from compile_gate.text.masking import mask_file, mask_message
 
 
 def copy_masked(source: Path, folder: Path) -> None:
-    """Copy what workers wrote into the artifacts. Masking on the way leaves no secret there if the gate is killed."""
+    """Copy the files that workers wrote into `folder`, with secrets masked.
+
+    Each file is masked before it is written, so no secret is left there even if the gate is killed.
+    """
     for file in source.rglob("*"):
         contents = mask_file(file.read_bytes()) if file.is_file() else None
         if contents is not None:
@@ -23,6 +26,10 @@ def copy_masked(source: Path, folder: Path) -> None:
 def keep_artifacts(
     result: CaseResult, artifacts: Path, logs: Mapping[str, str], traces: Path | None = None
 ) -> CaseResult:
+    """Save a case's logs if it failed, had an error or lost a probe, and return the result with their folder.
+
+    Traces are saved only if a check failed. The case's earlier artifacts are always deleted.
+    """
     name = relative_path(result.runner, result.id).with_suffix("")
     folder = artifacts / name
     shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""What a case's result says when the base revision did not run, or cannot be trusted."""
+"""The notes that a case's result gets when the base revision did not run, or cannot be trusted."""
 
 import dataclasses
 
@@ -19,13 +19,16 @@ OTHER_SOFTWARE = _note("The base revision cannot acquit, since the environment d
 
 
 def could_not_run(problem: str) -> Finding:
+    """Return the warning that the base revision could not run the case."""
     return _warning(f"The base revision could not run this case, so the stored baseline was used: {problem}")
 
 
 def cannot_acquit(doubt: str) -> Finding:
+    """Return the warning that the base revision cannot be trusted to rule out a regression."""
     return _warning(f"The base revision cannot acquit this change. {doubt}")
 
 
 def added(result: CaseResult, note: Finding) -> CaseResult:
+    """Return the result with this note added, unless it has it already, and with its verdict updated."""
     findings = tuple(dict.fromkeys((*result.findings, note)))
     return dataclasses.replace(result, findings=findings, verdict=verdict_of(findings, result.errors))

@@ -1,4 +1,4 @@
-"""A build as the engine sees it: a group of workers that all get the same requests, so that they stay in step."""
+"""The engine's handle on one build: a group of workers that all get the same requests, so that they stay in sync."""
 
 import dataclasses
 import itertools
@@ -13,15 +13,15 @@ from compile_gate.schema.measurement import Measurement, RankDivergence, of_rank
 from compile_gate.schema.sources import Share
 from compile_gate.schema.values import Comparison
 
-# CUDA graphs warm up, record and replay, and a pass may be a single call.
+# CUDA graphs need three calls (warm-up, record and replay), and a pass may be a single call.
 RECORDED_PASSES = 3
-# Enough for a workload that compiles on every pass to reach Dynamo's limit of 8.
+# This is enough for a workload that recompiles on every pass to reach Dynamo's recompile limit of 8.
 MAX_PASSES = 12
 _MIN_DRAWS, _MAX_DRAWS, _DRAWING_S = 16, 64, 5.0
 _MAX_CALLS_IN_A_BLOCK = 2000
-# Kernels repeat far better than wall time does, so a few passes give their time.
+# Kernel times vary far less than wall time does, so a few passes are enough to measure them.
 _DEVICE_TIMING_S, _MIN_DEVICE_PASSES, _MAX_DEVICE_PASSES = 0.05, 3, 15
-_LONG_PASS_S = 1.0  # one such pass holds enough kernels by itself
+_LONG_PASS_S = 1.0  # a pass longer than this runs enough kernels to be timed just once
 _PHASES = ("factory", "first pass", "later passes")
 
 
@@ -32,7 +32,10 @@ class Member(Protocol):
 
 
 class BuildGroup:
-    """Times are the slowest worker's. Figures and comparisons are kept for each."""
+    """The workers of one build, one for each rank.
+
+    Times are those of the slowest worker. Measurements and comparisons are kept for every worker.
+    """
 
     def __init__(self, members: Sequence[Member], timeout_s: float) -> None:
         self.members, self.timeout_s = members, timeout_s
@@ -41,11 +44,15 @@ class BuildGroup:
         self._other_graphs: RankDivergence | None = None
 
     def ask(self, request: protocol.Request, reply: Any, phase: str = "") -> list[Any]:
-        """Each worker's reply."""
+        """Send a request to every worker, and return their replies."""
         return [member.ask(request, reply, self.timeout_s, phase) for member in self.members]
 
     def start(self, request: protocol.Prepare, passes: int | None = None, *, draws: bool = False) -> protocol.Built:
-        """Build, and record that many passes; or else the recorded ones, and more until one changes no worker."""
+        """Build the workload, run its first passes, and return the workers' merged reply.
+
+        If `passes` is given, that many passes are run and recorded. Otherwise `RECORDED_PASSES` are recorded, and more
+        are run until every worker has settled, up to `MAX_PASSES` in all.
+        """
         marks = [time.monotonic()]
         self.ask(request, None)
         marks.append(time.monotonic())
@@ -59,27 +66,29 @@ class BuildGroup:
         if draws:
             self.draw()
         replies: list[protocol.Built] = self.ask(protocol.Finish(), protocol.Built)
-        self._other_graphs = rank_divergence.of_graphs([each.outline for each in replies])
+        self._other_graphs = rank_divergence.of_graphs([reply.outline for reply in replies])
         spans = itertools.pairwise((*marks, time.monotonic()))
         return dataclasses.replace(
             replies[0],
-            random=any(each.random for each in replies),
-            footprint_bytes=self._footprint([each.footprint_bytes for each in replies]),
-            recording_problem=next(filter(None, (each.recording_problem for each in replies)), None),
-            half_precision=any(each.half_precision for each in replies),
-            repeats=all(each.repeats for each in replies),
-            stateless=all(each.stateless for each in replies),
-            inputs=combined(read) if (read := [each.inputs for each in replies if each.inputs]) else None,
+            random=any(reply.random for reply in replies),
+            footprint_bytes=self._footprint([reply.footprint_bytes for reply in replies]),
+            recording_problem=next(filter(None, (reply.recording_problem for reply in replies)), None),
+            half_precision=any(reply.half_precision for reply in replies),
+            repeats=all(reply.repeats for reply in replies),
+            stateless=all(reply.stateless for reply in replies),
+            inputs=combined(read) if (read := [reply.inputs for reply in replies if reply.inputs]) else None,
             seconds={phase: round(end - began, 2) for phase, (began, end) in zip(_PHASES, spans, strict=True)},
         )
 
     def _footprint(self, of_each: Sequence[int]) -> int:
+        """Return the memory that the build takes on one device, given what each worker takes."""
         return sum(of_each)
 
     def record_reference(self) -> None:
         self.ask(protocol.RecordReference(), None)
 
     def draw(self) -> None:
+        """Sample the build's random values, with as many passes as fit the time allowed for that."""
         affordable = int(_DRAWING_S / max(self._recorded_pass_s, 1e-6))
         self.ask(protocol.SampleRandom(passes=min(max(affordable, _MIN_DRAWS), _MAX_DRAWS)), None)
 
@@ -88,7 +97,10 @@ class BuildGroup:
         return of_ranks(found)
 
     def time_block(self, seconds: float) -> protocol.Block:
-        """As many whole passes as fill that time. The first block is one pass, which shows how long one takes."""
+        """Time as many whole passes as fill `seconds`, and return the slowest worker's block.
+
+        The first block is a single pass, which shows how long a pass takes.
+        """
         passes = 1
         if last := self._last_block:
             calls = len(last.calls_us)
@@ -98,22 +110,25 @@ class BuildGroup:
         return self._last_block
 
     def time_on_device(self, rest: bool) -> protocol.DeviceTime:
+        """Time the GPU kernels, and return the slowest worker's result, or one that reports a problem."""
         assert self._last_block
         pass_s = self._last_block.wall_us * len(self._last_block.calls_us) / 1e6
         passes = min(max(round(_DEVICE_TIMING_S / pass_s), _MIN_DEVICE_PASSES), _MAX_DEVICE_PASSES)
         request = protocol.TimeOnDevice(passes=1 if pass_s > _LONG_PASS_S else passes, rest=rest)
         times: list[protocol.DeviceTime] = self.ask(request, protocol.DeviceTime, "timing its kernels")
-        return max(times, key=lambda each: (bool(each.problem), each.total_us))
+        return max(times, key=lambda device_time: (bool(device_time.problem), device_time.total_us))
 
     def read_quietly(self) -> None:
+        """Have the workers take the readings that contain times, for which no other work may run."""
         self.ask(protocol.ReadQuietly(), None, "dividing its time among its lines")
 
     def count(self) -> Measurement:
+        """Run the probes, and return the measurement of all ranks."""
         found: list[Measurement] = self.ask(protocol.RunProbes(), Measurement)
         return dataclasses.replace(of_ranks(found), other_graphs=self._other_graphs)
 
     def divide(self) -> tuple[Share, ...]:
-        """The first rank's, since a baseline keeps no others."""
+        """Return a call's cost per source line on the first rank, the only rank for which a baseline stores it."""
         found: list[tuple[Share, ...]] = self.ask(
             protocol.AttributeCost(), tuple[Share, ...], "dividing its cost among its lines"
         )

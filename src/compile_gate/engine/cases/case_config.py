@@ -1,4 +1,4 @@
-"""What is asked for one case. It stays the same from the case's first step to its last."""
+"""The settings of one case, which stay the same from its first step to its last."""
 
 import dataclasses
 from functools import cached_property
@@ -13,51 +13,57 @@ from compile_gate.schema.record import Record
 from compile_gate.schema.results import RIGHT
 from compile_gate.schema.variants import COMPILED, EAGER, Revision, Trait, Variant, traits_of
 
-_LAST = {figures.source for check in CHECKS.values() for figures in check.figures if figures.last}
-_QUIET = {figures.source for check in CHECKS.values() for figures in check.figures if figures.quiet}
+_SOURCES_READ_LAST = {figures.source for check in CHECKS.values() for figures in check.figures if figures.last}
+_QUIET_SOURCES = {figures.source for check in CHECKS.values() for figures in check.figures if figures.quiet}
 
 
 def of_base(variant: Variant) -> Variant:
+    """Return the same variant in the base revision."""
     return dataclasses.replace(variant, revision=Revision.BASE)
 
 
 class Capacity(Record):
-    """What the machine has for builds that live at once."""
+    """The cores and memory that are available to builds that are alive at the same time."""
 
-    builds: int = 1  # this case's share of the cores
+    builds: int = 1  # how many builds this case's share of the cores allows
     share_bytes: int = 0  # this case's share of the memory, for timing several samples in one go
     device_bytes: int = 0  # all the memory that builds may take
 
 
 class CaseConfig(Record):
+    """What to measure for one case, under which rules, and what to compare it with."""
+
     spec: CaseSpec
     runner: str
     environment: Environment
     rules: Rules
-    checks: frozenset[str]  # those that neither a flag nor a rule leaves out
-    stored: BaselineData | None = None  # its baseline
+    checks: frozenset[str]  # the checks that no flag or rule turns off
+    stored: BaselineData | None = None  # the case's stored baseline
     pairing: Pairing = None  # how the base revision is used, if it has the case
-    baseline_edited: bool = False  # there is a base revision, and the change has another baseline than that
+    baseline_edited: bool = False  # there is a base revision, and its baseline differs from the change's
     against: bool = False  # the run was asked to measure the base revision for every case
-    former_id: str | None = None  # if it was renamed or moved
-    stored_as: str | None = None  # the id under which its baseline is still stored, if that is its former one
-    cases: int = 1  # in the whole run
+    former_id: str | None = None  # the case's old id, if it was renamed or moved
+    stored_as: str | None = None  # the case's old id, if its baseline is still stored under that
+    cases: int = 1  # the number of cases in the whole run
     refreshing: bool = False
-    explaining: bool = False  # it has no baseline and will get none, and its anatomy is wanted
+    explaining: bool = False  # for `explain`: the case neither has nor gets a baseline, and its anatomy is read
     blind: tuple[Missing, ...] = ()  # the checks whose probes failed the self-test
     room: Capacity = Capacity()
-    footprint_bytes: int | None = None  # what one build is expected to take, from an earlier run or the baseline
-    gpus: int = 0  # of one kind, for ranks
-    with_eager: bool = True  # False spares the eager build, for a caller whose checks do not need it
+    footprint_bytes: int | None = None  # the expected memory of one build, from an earlier run or the baseline
+    gpus: int = 0  # how many GPUs of one kind are available to ranks
+    with_eager: bool = True  # False skips the eager build, for a caller whose checks do not need it
 
     @property
     def ids_in_base(self) -> tuple[str, ...]:
-        """The base revision may have seen the rename already."""
+        """The ids that the case may have in the base revision.
+
+        A renamed case has two, because the base revision may already contain the rename.
+        """
         return (self.former_id, self.spec.id) if self.former_id else (self.spec.id,)
 
     @property
     def subject(self) -> Variant:
-        """The build that is gated."""
+        """The variant that is gated: the compiled one, or the eager one of an eager-only case."""
         return EAGER if self.spec.eager_only else COMPILED
 
     @property
@@ -67,18 +73,25 @@ class CaseConfig(Record):
 
     @property
     def process_group(self) -> Backend | None:
+        """The `torch.distributed` backend to use, or None if the case has no ranks."""
         if self.spec.ranks is None:
             return None
         return "fake" if self.spec.simulate else "nccl" if self.gpus >= self.spec.ranks else "gloo"
 
     @cached_property
     def builds(self) -> tuple[Variant, ...]:
-        """Eager comes first, so that its failure is the one reported if both fail."""
+        """The variants to build first: eager, unless it is skipped, and the subject.
+
+        Eager comes first, so that its failure is the one reported if both fail.
+        """
         return tuple(dict.fromkeys((EAGER, self.subject) if self.with_eager else (self.subject,)))
 
     @cached_property
     def measured(self) -> tuple[str, ...]:
-        """The checks to gather figures for. Only a worker finds out whether the workload has gradients."""
+        """The checks to take measurements for.
+
+        Checks that need gradients are included, because only a worker can find out whether the workload has any.
+        """
         definition = self.spec.definition(self.process_group)
         traits = traits_of(definition, cuda=bool(self.environment.cuda)) | {Trait.GRADIENTS}
         wanted = self.checks - {missing.check for missing in self.blind}
@@ -86,15 +99,17 @@ class CaseConfig(Record):
 
     @cached_property
     def recorded(self) -> frozenset[str]:
-        """The checks that compare values."""
+        """The measured checks that compare recorded values."""
         return RIGHT.intersection(self.measured)
 
     @cached_property
     def timed(self) -> frozenset[str]:
+        """The measured checks that need timing."""
         return TIMED.intersection(self.measured)
 
     @cached_property
     def tolerances(self) -> dict[str, Tolerance]:
+        """The `atol` and `rtol` of each measured check whose rule has them."""
         rules = {check: self.rules.of(check) for check in self.measured}
         return {
             check: Tolerance(atol=rule.atol, rtol=rule.rtol)
@@ -104,39 +119,49 @@ class CaseConfig(Record):
 
     @cached_property
     def defers_shares(self) -> bool:
-        """Against a stored baseline, the shares of a call's cost are read only once something is seen to have moved."""
+        """Whether the cost per source line is measured only after some figure is seen to have changed.
+
+        That applies to a plain check against a stored baseline.
+        """
         is_plain_check = self.stored is not None and not self.refreshing and self.pairing != "against"
-        return is_plain_check and any(each.field == "shares" for c in self.measured for each in CHECKS[c].figures)
+        return is_plain_check and any(
+            figures.field == "shares" for check in self.measured for figures in CHECKS[check].figures
+        )
 
     def readings(self, variant: Variant) -> tuple[Reading, ...]:
-        """What the first build of a variant is to read, in either revision."""
+        """Return the readings that the first build of a variant takes, in either revision."""
         is_subject = variant.builder is self.subject.builder
         needed_by: dict[tuple[str, str], list[str]] = {}
         for check in self.measured:
             for figures in CHECKS[check].figures:
-                # The subject of an eager-only case also gives what a check cannot do without from the eager build.
+                # The subject of an eager-only case also stands in for the eager build, but only for the figures that a
+                # check requires.
                 from_here = not variant.compiled and not (is_subject and figures.optional)
                 if figures.source and (from_here if figures.from_eager else is_subject):
                     checks = needed_by.setdefault((figures.field, figures.source), [])
                     checks += [] if figures.optional else [check]
         readings = [
-            Reading(field=field, source=source, checks=tuple(c), quiet=source in _QUIET)
-            for (field, source), c in needed_by.items()
+            Reading(field=field, source=source, checks=tuple(check_names), quiet=source in _QUIET_SOURCES)
+            for (field, source), check_names in needed_by.items()
             if not (field == "shares" and self.defers_shares)
         ]
         if self.explaining and is_subject:
             readings.append(Reading(field="anatomy", source="probes.anatomy:read", checks=("fallback",), quiet=True))
-        return tuple(sorted(readings, key=lambda reading: reading.source in _LAST))
+        return tuple(sorted(readings, key=lambda reading: reading.source in _SOURCES_READ_LAST))
 
     @cached_property
     def base_builds(self) -> tuple[Variant, ...]:
-        """For `--against`: the base's subject, and its eager build if a check needs that one's figures."""
-        needed = (each for each in self.builds if each == self.subject or any(r.checks for r in self.readings(each)))
+        """The base revision's variants to build for `--against`: its subject, and eager if a check needs that."""
+        needed = (
+            variant
+            for variant in self.builds
+            if variant == self.subject or any(reading.checks for reading in self.readings(variant))
+        )
         return tuple(map(of_base, needed))
 
     @cached_property
     def timed_as(self) -> dict[Variant, TimedAs]:
-        """The variants that are timed, and which series of `Timing` each gives."""
+        """The variants that are timed, each with the name of its series in `Timing`."""
         series: dict[Variant, TimedAs] = {EAGER: "eager"}
         series[self.subject], series[of_base(self.subject)] = "subject", "base"
         return series

@@ -1,4 +1,4 @@
-"""What is known about a case so far, and what each step's outcome adds to it. Pure."""
+"""The state of a case so far, and the pure functions that add each step's outcome to it."""
 
 import dataclasses
 from dataclasses import field
@@ -15,7 +15,8 @@ from compile_gate.schema.sources import Share
 from compile_gate.schema.values import Comparison
 from compile_gate.schema.variants import ALIGNED, PERTURBED, REFERENCE, Revision, Variant
 
-# Builds that are made only where they can tell something. A case does not end because one of them fails.
+# Extra builds that help to explain a difference from eager, and are made only when needed. If one fails, the case goes
+# on, unless the reference runs out of memory even with the device to itself.
 SECOND_OPINIONS = (REFERENCE, ALIGNED, PERTURBED)
 SAMPLING = "further samples"  # the phase that the rule's `time_budget` bounds
 _PHASES = {
@@ -33,41 +34,45 @@ _PHASES = {
 
 
 class CaseState(Record):
-    alone: bool = False  # builds take turns, and have the device to themselves
+    """What has been built, measured and compared for one case so far."""
+
+    alone: bool = False  # builds run one at a time, and have the device to themselves
     base: Literal["unknown", "present", "absent"] = "unknown"
     base_problem: str = ""  # why the base revision could not run the case
-    base_doubt: str = ""  # why what the base revision ran may not be its own work
+    base_doubt: str = ""  # why the base revision may have run some of the change's code
     live: tuple[Build, ...] = ()
-    pending: tuple[Build, ...] = ()  # those of the live builds that have not settled yet
+    pending: tuple[Build, ...] = ()  # the live builds that have not settled yet
     abandoned: bool = False  # a step failed, and the live builds must be stopped
-    fatal: Failed | None = None
+    fatal: Failed | None = None  # the failure that ends the case
     built: dict[Variant, protocol.Built] = field(default_factory=dict)
-    borrowed: Literal["untried", "recorded", "failed"] = "untried"  # a reference from the eager build itself
-    drawn: frozenset[Variant] = frozenset()
+    borrowed: Literal["untried", "recorded", "failed"] = "untried"  # the reference recorded in the eager build
+    drawn: frozenset[Variant] = frozenset()  # the variants whose random values were sampled
     compared: protocol.Compare | None = None  # the request that gave `comparison`
     comparison: Comparison | None = None
     base_recorded: frozenset[Variant] = frozenset()  # the base revision's builds that were asked to record values
-    base_comparison: Comparison | None = None  # its compiled values beside its eager ones
-    counted: dict[Variant, Measurement] = field(default_factory=dict)
-    divided: bool = False  # `Divide` was tried
+    base_comparison: Comparison | None = None  # the base revision's compiled values against its eager ones
+    counted: dict[Variant, Measurement] = field(default_factory=dict)  # what the probes measured
+    divided: bool = False  # an `AttributeCostStep` was tried
     unavailable: dict[Variant, str] = field(default_factory=dict)  # second opinions that failed, and why
     timed: frozenset[Build] = frozenset()
     samples: dict[int, Sample] = field(default_factory=dict)
     goal: Goal = Goal()
-    broken: tuple[Missing, ...] = ()  # checks that are lost to a fault of the gate's own
+    broken: tuple[Missing, ...] = ()  # checks that cannot run because of an error in the gate itself
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
 
     def is_broken(self, checks: frozenset[str]) -> bool:
+        """Whether any of these checks cannot run because of an error in the gate itself."""
         return any(missing.check in checks for missing in self.broken)
 
 
-def _broken(state: CaseState, checks: frozenset[str], reason: str) -> CaseState:
+def _mark_broken(state: CaseState, checks: frozenset[str], reason: str) -> CaseState:
+    """Return the state with these checks marked as not measured, for this reason."""
     lost = (Missing(check=check, reason=reason, blind=True) for check in sorted(checks))
     return dataclasses.replace(state, broken=(*state.broken, *lost))
 
 
 def _start_over(state: CaseState) -> CaseState:
-    """Forget all that was measured, since it was measured under other conditions than what follows."""
+    """Return the state without its measurements, which were taken under other conditions than the next will be."""
     return CaseState(
         alone=state.alone,
         base=state.base,
@@ -79,12 +84,15 @@ def _start_over(state: CaseState) -> CaseState:
 
 
 def _after_failed_opinion(state: CaseState, failed: Failed) -> CaseState:
-    """The other live builds go on. For want of memory it is tried again alone, and then the case is an error:
-    a verdict without it would depend on what else was on the device."""
+    """Return the state after a second-opinion build failed. The other live builds go on.
+
+    A build that ran out of memory is retried alone. If the reference runs out again, the case ends in an error, because
+    a verdict without it would depend on what else was on the device.
+    """
     variant, others = failed.variant, [build for build in state.live if build.variant != failed.variant]
     state = dataclasses.replace(
         state,
-        built={each: built for each, built in state.built.items() if each != variant},
+        built={built_variant: built for built_variant, built in state.built.items() if built_variant != variant},
         pending=tuple(build for build in state.pending if build.variant != variant),
         abandoned=not others,
     )
@@ -96,19 +104,21 @@ def _after_failed_opinion(state: CaseState, failed: Failed) -> CaseState:
 
 
 def _after_failure(case_config: CaseConfig, state: CaseState, step: Step, failed: Failed) -> CaseState:
+    """Return the state after a failed step: the case goes on without that step, starts over, or ends."""
     kind, variant = failed.refusal.kind, failed.variant
     if isinstance(step, steps.BorrowReferenceStep):
         return dataclasses.replace(state, borrowed="failed")
-    if isinstance(step, steps.AttributeCostStep):  # no verdict needs the shares
+    if isinstance(step, steps.AttributeCostStep):  # no verdict depends on the cost per line
         return dataclasses.replace(state, divided=True)
-    # Ranks are out of step once one of them has left its passes, so they can go on only after a comparison.
+    # Ranks lose sync when one of them stops in the middle of its passes, so the only failure that they survive is that
+    # of a comparison.
     survived = (
         (steps.CompareStep,)
         if case_config.spec.processes > 1
         else (steps.SampleRandomStep, steps.CompareStep, steps.TimeStep)
     )
     if kind == "gate" and isinstance(step, survived):
-        return _broken(
+        return _mark_broken(
             state,
             case_config.timed if isinstance(step, steps.TimeStep) else case_config.recorded,
             failed.refusal.message,
@@ -126,6 +136,7 @@ def _after_failure(case_config: CaseConfig, state: CaseState, step: Step, failed
 
 
 def _after_building(case_config: CaseConfig, state: CaseState, replies: dict[Build, protocol.Built]) -> CaseState:
+    """Return the state with the replies of builds that have settled."""
     state = dataclasses.replace(state, pending=tuple(build for build in state.pending if build not in replies))
     if doubts := [built.doubt for built in replies.values() if built.doubt]:
         state = dataclasses.replace(state, base_doubt=state.base_doubt or doubts[0])
@@ -134,13 +145,15 @@ def _after_building(case_config: CaseConfig, state: CaseState, replies: dict[Bui
         if built.recording_problem and variant in SECOND_OPINIONS:
             return dataclasses.replace(state, unavailable=state.unavailable | {variant: built.recording_problem})
         if built.recording_problem and not state.is_broken(case_config.recorded):
-            state = _broken(state, case_config.recorded, built.recording_problem)
-    # A reference of its own replaces a borrowed one under the same name, so the values must be compared again.
+            state = _mark_broken(state, case_config.recorded, built.recording_problem)
+    # A separate reference build replaces a borrowed reference under the same name, so the values must be compared
+    # again.
     compared = None if REFERENCE in first else state.compared
     return dataclasses.replace(state, built=state.built | first, compared=compared)
 
 
 def _after_timing(state: CaseState, step: steps.TimeStep, sample: Sample) -> CaseState:
+    """Return the state with this sample, merged with any earlier part that has the same number."""
     (number,) = {build.sample for build in step.builds.values()}
     if number in state.samples:
         sample = state.samples[number].followed_by(sample)
@@ -149,8 +162,10 @@ def _after_timing(state: CaseState, step: steps.TimeStep, sample: Sample) -> Cas
 
 
 def _phase(state: CaseState, step: Step) -> str:
+    """Return the name of the phase that this step's time is added to."""
     if any(build.sample for build in state.live):
-        # The base's first build may compile from nothing, which says little of what further samples cost.
+        # The base's first build may compile with an empty cache, so it says little about what further samples cost and
+        # does not count toward the time budget.
         of_base = {build for build in (*state.live, *state.timed) if build.variant.revision is Revision.BASE}
         return "the first pair" if of_base and of_base.issubset(state.live) else SAMPLING
     if state.live and state.live[0].variant in SECOND_OPINIONS:
@@ -159,7 +174,10 @@ def _phase(state: CaseState, step: Step) -> str:
 
 
 def learn(case_config: CaseConfig, state: CaseState, step: Step, outcome: StepOutcome, seconds: float) -> CaseState:
-    """`seconds` is how long the step took, without waiting for its turn."""
+    """Return the state with a step's outcome added.
+
+    `seconds` is how long the step took, not counting waits for memory or for the device lock.
+    """
     if isinstance(step, steps.StartStep):
         builds = tuple(order.build for order in step.orders)
         state = dataclasses.replace(state, live=state.live + builds, pending=state.pending + builds, goal=step.goal)

@@ -1,4 +1,4 @@
-"""From what is known about a case to its measurement and its result. Pure."""
+"""Pure functions that turn the state of a case into its measurement and its result."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -26,12 +26,14 @@ _FROM_EAGER = {figures.field for check in CHECKS.values() for figures in check.f
 
 
 def time_is_spent(case_config: CaseConfig, state: CaseState) -> bool:
+    """Whether further timing samples have used up the latency rule's `time_budget`."""
     return state.seconds.get(SAMPLING, 0.0) > case_config.rules.latency.time_budget / 1e6
 
 
 def _result(
     case_config: CaseConfig, findings: tuple[Finding, ...] = (), errors: tuple[Failure, ...] = (), **rest: Any
 ) -> CaseResult:
+    """Return a result for this case. Unless a verdict is given, it follows from the findings and errors."""
     rest.setdefault("verdict", verdict_of(findings, errors))
     rest["renamed_from"] = case_config.stored_as
     spec = case_config.spec
@@ -41,7 +43,7 @@ def _result(
 
 
 def _notes(case_config: CaseConfig, state: CaseState, failed: bool) -> Iterator[Finding]:
-    """What the case was compared with, wherever that is not what the reader would assume."""
+    """Yield notes on what the case was compared with, wherever that is not what the reader would assume."""
     if case_config.stored_as:
         message = f"It was {quote(case_config.stored_as)}, and was compared with that baseline."
         fix = "" if case_config.refreshing else "Move the file with `compile-gate refresh`."
@@ -57,6 +59,7 @@ def _notes(case_config: CaseConfig, state: CaseState, failed: bool) -> Iterator[
 
 
 def _none_measured(case_config: CaseConfig, reason: str) -> tuple[CheckStatus, ...]:
+    """Return a status for every check: not measured for this reason, unless the check is turned off."""
     return tuple(
         check_statuses.left_out(check, case_config.rules, case_config.checks)
         or CheckStatus(check=check, status="not_measured", reason=reason)
@@ -65,12 +68,14 @@ def _none_measured(case_config: CaseConfig, reason: str) -> tuple[CheckStatus, .
 
 
 def not_for_this_device(case_config: CaseConfig, reason: str) -> CaseResult:
+    """Return the result of a case that may not run on this device: a skip, or a warning if it has a baseline."""
     message = "It has a baseline for this runner, but `devices` no longer lets it run here."
     stale = (Finding(check="baseline", severity="warn", message=message),) if case_config.stored else ()
     return _result(case_config, stale, verdict="warn" if stale else "skip", skip_reason=reason)
 
 
 def skipped(case_config: CaseConfig, reason: str) -> CaseResult:
+    """Return the result of a skipped case, which is an error if the case has a baseline for this runner."""
     if case_config.stored is None:
         return _result(case_config, verdict="skip", skip_reason=reason)
     message = (
@@ -83,8 +88,8 @@ def skipped(case_config: CaseConfig, reason: str) -> CaseResult:
     )
 
 
-def _fault_behind(case_config: CaseConfig, failed: Failed) -> Finding | None:
-    """A failure is a finding if ranks parted, or if only the compiled build raised."""
+def _finding_for_failure(case_config: CaseConfig, failed: Failed) -> Finding | None:
+    """Return the finding for a failed build if its ranks diverged or only compiled code raised, and else None."""
     refusal, place = failed.refusal, failed.refusal.location
     context = CheckContext(
         Measurement(environment=case_config.environment), None, case_config.rules, case_config.checks
@@ -105,7 +110,7 @@ def _fault_behind(case_config: CaseConfig, failed: Failed) -> Finding | None:
 
 
 def unmeasured(case_config: CaseConfig, state: CaseState, failed: Failed) -> CaseResult:
-    """The result of a case whose build failed."""
+    """Return the result of a case whose build failed, or raise `UsageError` if the case is declared wrongly."""
     refusal, error = failed.refusal, failed.failure
     if refusal.kind == "skip":
         return skipped(case_config, refusal.message)
@@ -113,17 +118,17 @@ def unmeasured(case_config: CaseConfig, state: CaseState, failed: Failed) -> Cas
         raise UsageError(f"{refusal.location or case_config.spec.location}: {case_config.spec.id}: {refusal.message}")
     if refusal.kind == "gate":
         error = dataclasses.replace(error, message=f"{capital(error.message)}. That is no fault of the case.")
-    ended = _none_measured(case_config, f"the {failed.variant.label} failed")
+    statuses = _none_measured(case_config, f"the {failed.variant.label} failed")
     notes = tuple(_notes(case_config, state, failed=False))
     new = case_config.stored is None and state.base != "present"
-    finding = _fault_behind(case_config, failed)
+    finding = _finding_for_failure(case_config, failed)
     if finding is None or finding.check not in case_config.checks:
-        return _result(case_config, notes, (error,), checks=ended, new=new)
+        return _result(case_config, notes, (error,), checks=statuses, new=new)
     judged_one = CheckStatus(check=finding.check, status="judged", looked_at=1, unit="call")
-    ended = tuple(judged_one if account.check == finding.check else account for account in ended)
-    # If the rule only warns, there is still nothing that was measured.
+    statuses = tuple(judged_one if status.check == finding.check else status for status in statuses)
+    # If the rule only warns about the finding, keep the error, because nothing was measured.
     return _result(
-        case_config, (finding, *notes), () if finding.severity == "fail" else (error,), checks=ended, new=new
+        case_config, (finding, *notes), () if finding.severity == "fail" else (error,), checks=statuses, new=new
     )
 
 
@@ -131,13 +136,13 @@ def _ranks(state: CaseState, variant: Variant) -> range:
     return range(1 + len(state.counted[variant].other_ranks))
 
 
-def _joined(state: CaseState, subject: Variant, eager: Variant, rank: int) -> Measurement:
-    """What one revision's subject counted, with what only its eager build can count."""
+def _merge_with_eager(state: CaseState, subject: Variant, eager: Variant, rank: int) -> Measurement:
+    """Return one rank's measurement of a revision's subject, with the figures that only its eager build has."""
     found, from_eager = (
-        by_rank(state.counted[each])[rank] if each in state.counted else None for each in (subject, eager)
+        by_rank(state.counted[variant])[rank] if variant in state.counted else None for variant in (subject, eager)
     )
     assert found
-    # The compiled build adds torch's own late imports, so the eager build shows best what the case imports.
+    # The compiled build also has torch's lazy imports, so the eager build shows best what the case imports.
     packages = state.built.get(eager, state.built[subject]).packages
     environment = dataclasses.replace(found.environment, packages=packages)
     found = dataclasses.replace(found, environment=environment, share_lines=growth.line_hashes(found.shares))
@@ -148,6 +153,7 @@ def _joined(state: CaseState, subject: Variant, eager: Variant, rank: int) -> Me
 
 
 def _with_values(case_config: CaseConfig, state: CaseState, now: Measurement, rank: int) -> Measurement:
+    """Return the measurement with the results of comparing this rank's values with eager's."""
     if state.comparison is None or state.is_broken(case_config.recorded):
         return now
     values = by_rank(state.comparison)[rank]
@@ -168,12 +174,13 @@ def _with_values(case_config: CaseConfig, state: CaseState, now: Measurement, ra
 
 
 def _with_times(case_config: CaseConfig, state: CaseState, now: Measurement) -> Measurement:
+    """Return the measurement with its times, and with the graph runs and recompiles that were seen while timing."""
     if not state.samples or state.is_broken(case_config.timed):
         return now
     samples = list(state.samples.values())
     blocks = [block for sample in samples for block in sample.blocks["subject"]]
     runs, unsettled = now.graph_runs, now.unsettled
-    if runs and case_config.spec.processes == 1:  # a block is of whichever rank was the slowest
+    if runs and case_config.spec.processes == 1:  # with several ranks, a block comes from whichever was slowest
         timed = {block.graph_runs for block in blocks if block.graph_runs is not None}
         runs = dataclasses.replace(runs, later=tuple(sorted(timed.union(runs.later))))
     if not unsettled and "recompiles" in case_config.checks and any(block.compiled_meanwhile for block in blocks):
@@ -182,17 +189,19 @@ def _with_times(case_config: CaseConfig, state: CaseState, now: Measurement) -> 
 
 
 def _measurement(case_config: CaseConfig, state: CaseState, rank: int) -> Measurement:
-    now = _with_values(case_config, state, _joined(state, case_config.subject, EAGER, rank), rank)
+    """Return one rank's whole measurement. Only rank 0 carries the times."""
+    now = _with_values(case_config, state, _merge_with_eager(state, case_config.subject, EAGER, rank), rank)
     now = now if rank else _with_times(case_config, state, now)
     now = dataclasses.replace(now, missing=(*now.missing, *state.broken, *case_config.blind))
     return equal_passes.without_other_work(now, case_config.measured)
 
 
-def _base_facts(case_config: CaseConfig, state: CaseState, now: Measurement, rank: int) -> BaselineData:
+def _base_as_baseline(case_config: CaseConfig, state: CaseState, now: Measurement, rank: int) -> BaselineData:
+    """Return one rank's measurement of the base revision, in the form of a baseline."""
     base = equal_passes.without_other_work(
-        _joined(state, of_base(case_config.subject), of_base(EAGER), rank), case_config.measured
+        _merge_with_eager(state, of_base(case_config.subject), of_base(EAGER), rank), case_config.measured
     )
-    if base.compile_cost and base.compile_cost.autotuned:  # it took over the change's tuning, so it was not cold
+    if base.compile_cost and base.compile_cost.autotuned:  # it reused the change's autotuning, so it was not cold
         base = dataclasses.replace(base, compile_cost=dataclasses.replace(base.compile_cost, cold=False))
     if state.base_comparison:
         in_base = distances.measure_in_base(by_rank(state.base_comparison)[rank], case_config.recorded)
@@ -200,13 +209,14 @@ def _base_facts(case_config: CaseConfig, state: CaseState, now: Measurement, ran
     return facts_of(dataclasses.replace(base, environment=now.environment))  # one environment runs both revisions
 
 
-def _judged(
+def _run_checks(
     case_config: CaseConfig, state: CaseState, now: Measurement, pairing: Pairing
 ) -> tuple[CaseResult, MoreProcesses | None]:
+    """Run the checks against the stored baseline, or against the base revision if `pairing` is "against"."""
     before = case_config.stored
     if pairing == "against":
         before = of_ranks(
-            [_base_facts(case_config, state, now, rank) for rank in _ranks(state, of_base(case_config.subject))]
+            [_base_as_baseline(case_config, state, now, rank) for rank in _ranks(state, of_base(case_config.subject))]
         )
     final = time_is_spent(case_config, state)
     judgement = judge_case(
@@ -222,11 +232,12 @@ def _judged(
         )
     )
     located = [
-        dataclasses.replace(each, location=each.location or case_config.spec.location) for each in judgement.findings
+        dataclasses.replace(finding, location=finding.location or case_config.spec.location)
+        for finding in judgement.findings
     ]
     result = _result(
         case_config,
-        (*located, *_notes(case_config, state, any(each.severity == "fail" for each in located))),
+        (*located, *_notes(case_config, state, any(finding.severity == "fail" for finding in located))),
         judgement.errors,
         figures=judgement.figures,
         checks=judgement.accounts,
@@ -240,13 +251,14 @@ def _judged(
 
 
 def judged(case_config: CaseConfig, state: CaseState) -> tuple[CaseResult, MoreProcesses | None]:
-    """The result if the case ends now, and the further times that the judge would like."""
+    """Return the result that the case would have if it ended now, and any further timing that the checks ask for."""
     now = of_ranks([_measurement(case_config, state, rank) for rank in _ranks(state, case_config.subject)])
-    result, more = _judged(case_config, state, now, None if state.base == "absent" else case_config.pairing)
-    failed = {each.check for each in result.findings if each.severity == "fail" and each.acceptable}
-    convicts = bool(failed if case_config.pairing == "against" else failed & TIMED)
-    if not state.base_doubt or not case_config.stored or convicts or (more and more.paired):
+    result, more = _run_checks(case_config, state, now, None if state.base == "absent" else case_config.pairing)
+    failed = {finding.check for finding in result.findings if finding.severity == "fail" and finding.acceptable}
+    fails_against_base = bool(failed if case_config.pairing == "against" else failed & TIMED)
+    if not state.base_doubt or not case_config.stored or fails_against_base or (more and more.paired):
         return result, more
-    # A base that may be running some of the change's code can convict, and nothing else.
+    # The base may be running some of the change's code, so it can fail the case but cannot pass it. Check against the
+    # stored baseline instead.
     timing = now.timing and dataclasses.replace(now.timing, base=None, base_ratios=())
-    return _judged(case_config, state, dataclasses.replace(now, timing=timing), None)
+    return _run_checks(case_config, state, dataclasses.replace(now, timing=timing), None)

@@ -1,4 +1,7 @@
-"""Doing the planner's steps. The host decides where the builds run: in workers, or in the caller's own process."""
+"""The executor, which does the planner's steps.
+
+Its backend decides where the builds run: in workers, or in the caller's own process.
+"""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -22,47 +25,52 @@ T = TypeVar("T")
 
 
 class BuildBackend(Protocol):
-    """Where the builds of one case run."""
+    """The place where the builds of one case run."""
 
     @property
     def waited_s(self) -> float:
-        """So far, for memory and for turns on the device."""
+        """The seconds spent so far waiting for memory and for the device lock."""
 
     def has_base(self) -> bool:
         """Whether the base revision has the case."""
 
     def admit(self, need: Need) -> None:
-        """Wait until the device has room."""
+        """Wait until the device has enough free memory."""
 
     def in_background(self, work: Callable[[], protocol.Built]) -> Future[protocol.Built]:
-        """Begin to make a build."""
+        """Start `work`, which makes a build, and return a future for its reply."""
 
     def working(self) -> AbstractContextManager[None]:
-        """Held for all work that must not run beside anyone's timing."""
+        """Return the shared lock to hold during any work that must not overlap with timing."""
 
     def quiet(self) -> AbstractContextManager[None]:
-        """While it is held, no other work runs on the device."""
+        """Return the exclusive lock that keeps all other work off the device."""
 
     def start(self, variant: Variant) -> BuildGroup:
-        """Fresh workers for one build."""
+        """Start fresh workers for one build."""
 
-    def request(self, order: BuildRequest) -> protocol.Prepare: ...
+    def request(self, order: BuildRequest) -> protocol.Prepare:
+        """Return the message that tells the workers to make this build."""
 
     def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
-        """Returns it with what only the host can add."""
+        """Take note of a finished build, and return its reply with what only the backend can add."""
 
-    def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample: ...
+    def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
+        """Time these builds, and return the sample."""
 
     def stop(self) -> None:
-        """End all workers, also those that are still building, and give up the admission."""
+        """Stop all workers, including those that are still building, and release the reserved memory."""
 
 
 class _BuildError(Exception):
+    """A worker's error, with the variant whose build caused it."""
+
     def __init__(self, variant: Variant, error: WorkerError) -> None:
         self.failed = Failed(variant=variant, refusal=error.refusal, failure=error.failure)
 
 
-def _blaming(variant: Variant, action: Callable[[], T]) -> T:
+def _run_for_variant(variant: Variant, action: Callable[[], T]) -> T:
+    """Run `action`, and re-raise a worker's error as a failure of this variant."""
     try:
         return action()
     except WorkerError as error:
@@ -70,13 +78,15 @@ def _blaming(variant: Variant, action: Callable[[], T]) -> T:
 
 
 class Executor:
+    """Does the steps of one case on a backend, and keeps track of its live builds."""
+
     def __init__(self, host: BuildBackend) -> None:
         self._host = host
         self._groups: dict[Build, BuildGroup] = {}
         self._building: dict[Build, Future[protocol.Built]] = {}
 
     def execute(self, step: Step) -> tuple[StepOutcome, float]:
-        """The step's outcome, and the seconds that it took without waiting."""
+        """Do a step, and return its outcome and the seconds that it took, not counting waits for the device."""
         began = time.monotonic() - self._host.waited_s
         try:
             outcome = self._outcome(step)
@@ -85,13 +95,19 @@ class Executor:
         return outcome, time.monotonic() - self._host.waited_s - began
 
     def _each(self, builds: Iterable[Build], action: Callable[[Build], T]) -> dict[Build, T]:
-        """If several builds fail, the first in order is the one reported."""
+        """Run `action` on these builds in parallel, and return the result for each.
+
+        If several builds fail, the first in order is the one reported.
+        """
         builds = list(builds)
         with self._host.working():
-            replies = in_parallel(lambda build: _blaming(build.variant, partial(action, build)), builds, len(builds))
+            replies = in_parallel(
+                lambda build: _run_for_variant(build.variant, partial(action, build)), builds, len(builds)
+            )
         return dict(zip(builds, replies, strict=True))
 
     def _start(self, order: BuildRequest, ahead: Future[protocol.Built] | None) -> protocol.Built:
+        """Make one build, once the build `ahead` of it, if any, has finished."""
         wait([ahead] if ahead else [])
         variant = order.build.variant
         group = self._groups[order.build] = self._host.start(variant)
@@ -100,16 +116,17 @@ class Executor:
     def _timers(self, build: Build) -> Timers:
         group = self._groups[build]
         return Timers(
-            block=lambda seconds: _blaming(build.variant, partial(group.time_block, seconds)),
-            on_device=lambda rest: _blaming(build.variant, partial(group.time_on_device, rest)),
-            by_source=lambda: _blaming(build.variant, group.read_quietly),
+            block=lambda seconds: _run_for_variant(build.variant, partial(group.time_block, seconds)),
+            on_device=lambda rest: _run_for_variant(build.variant, partial(group.time_on_device, rest)),
+            by_source=lambda: _run_for_variant(build.variant, group.read_quietly),
         )
 
     def _outcome(self, step: Step) -> StepOutcome:
+        """Do a step and return its outcome, or raise `_BuildError` if a build fails."""
         groups = self._groups
         match step:
             case steps.FindBaseStep():
-                return _blaming(Variant(builder=Builder.EAGER, revision=Revision.BASE), self._host.has_base)
+                return _run_for_variant(Variant(builder=Builder.EAGER, revision=Revision.BASE), self._host.has_base)
             case steps.StartStep():
                 if step.need:
                     self._host.admit(step.need)
@@ -117,7 +134,9 @@ class Executor:
                     ahead = self._building.get(order.after) if order.after else None
                     self._building[order.build] = self._host.in_background(partial(self._start, order, ahead))
             case steps.AwaitStep():
-                return {build: _blaming(build.variant, self._building.pop(build).result) for build in step.builds}
+                return {
+                    build: _run_for_variant(build.variant, self._building.pop(build).result) for build in step.builds
+                }
             case steps.BorrowReferenceStep():
                 self._each([step.by], lambda build: groups[build].record_reference())
             case steps.SampleRandomStep():
@@ -132,7 +151,7 @@ class Executor:
                 return self._each(step.builds, lambda build: groups[build].count())
             case steps.AttributeCostStep():
                 with self._host.quiet() if step.quietly else self._host.working():
-                    return _blaming(step.by.variant, groups[step.by].divide)
+                    return _run_for_variant(step.by.variant, groups[step.by].divide)
             case steps.StopStep():
                 self._host.stop()
                 groups.clear()

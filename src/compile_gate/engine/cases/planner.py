@@ -1,4 +1,4 @@
-"""The life of a case as one pure function: from what is known to the next step."""
+"""The planner: `next_step` is a pure function from the state of a case to its next step."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -18,37 +18,41 @@ from compile_gate.schema.results import CaseResult
 from compile_gate.schema.values import Comparison
 from compile_gate.schema.variants import ALIGNED, COMPILED, EAGER, PERTURBED, REFERENCE, Variant
 
-# If a build takes no more than this share of the device, second opinions are made beside the subject, and not after.
+# If a build takes no more than this share of the device's memory, second opinions are built at the same time as the
+# subject instead of after it.
 _SMALL_SHARE = 0.125
-# A near tie falls the other way in only some of the passes with perturbed rounding.
+# Perturbed rounding flips a near tie in only some passes, so several are run.
 _PERTURBED_PASSES = 6
 
 
 def _compares_values(case_config: CaseConfig, state: CaseState) -> bool:
+    """Whether the case has checks that compare values, and they can still run."""
     return bool(case_config.recorded) and not state.is_broken(case_config.recorded)
 
 
 def _on_any_rank(holds: Callable[[Comparison, Rules], bool], case_config: CaseConfig, comparison: Comparison) -> bool:
-    return any(holds(each, case_config.rules) for each in by_rank(comparison))
+    return any(holds(rank_comparison, case_config.rules) for rank_comparison in by_rank(comparison))
 
 
 def _is_random(case_config: CaseConfig, state: CaseState) -> bool:
+    """Whether the case is compiled and its eager build was seen to use random numbers."""
     return case_config.subject != EAGER and EAGER in state.built and state.built[EAGER].random
 
 
 def _first_builds(case_config: CaseConfig, state: CaseState) -> tuple[Variant, ...]:
+    """Return the variants of sample 0, including the base revision's under `--against`."""
     against = case_config.pairing == "against" and state.base == "present"
     return (*case_config.builds, *(case_config.base_builds if against else ()))
 
 
 def _footprint(case_config: CaseConfig, state: CaseState) -> int | None:
-    """What one build takes: as measured, or else as expected."""
+    """Return the bytes that one build takes: as measured, or else as expected, or None if that is unknown."""
     measured = (built.footprint_bytes for variant, built in state.built.items() if variant not in SECOND_OPINIONS)
     return max(measured, default=case_config.footprint_bytes)
 
 
-def _takes_turns(case_config: CaseConfig, state: CaseState, builds: int) -> bool:
-    """Whether this many builds cannot live at once."""
+def _must_run_one_at_a_time(case_config: CaseConfig, state: CaseState, builds: int) -> bool:
+    """Whether this many builds must run one at a time."""
     return state.alone or (
         builds > 1 and builds * (_footprint(case_config, state) or 0) > case_config.room.device_bytes
     )
@@ -57,40 +61,55 @@ def _takes_turns(case_config: CaseConfig, state: CaseState, builds: int) -> bool
 def _start(
     case_config: CaseConfig, state: CaseState, orders: Sequence[BuildRequest], goal: Goal | None = None
 ) -> steps.StartStep:
+    """Return a step that starts these builds, and reserves memory for them and for the live builds."""
     footprint = _footprint(case_config, state)
     need = Need(size_bytes=footprint and footprint * (len(state.live) + len(orders)), alone=state.alone)
     return steps.StartStep(orders=tuple(orders), need=need, goal=goal or state.goal)
 
 
 def _start_first_builds(case_config: CaseConfig, state: CaseState) -> steps.StartStep | None:
-    """All at once if they are known to fit. Otherwise the first goes ahead, and shows how much memory one takes."""
+    """Return a step that starts the builds of sample 0, or None if none can start now.
+
+    They all start at once if they are known to fit. Otherwise one goes first, and shows how much memory a build takes.
+    """
     first = _first_builds(case_config, state)
-    waiting = [each for each in first if each not in state.counted and Build(variant=each) not in state.live]
-    # Only a case whose size was unknown may ask for more memory while it holds some, so that none waits in a circle.
+    waiting = [
+        variant for variant in first if variant not in state.counted and Build(variant=variant) not in state.live
+    ]
+    # To avoid a deadlock, only a case whose size was unknown may ask for more memory while it holds some.
     may_grow = not state.live or case_config.footprint_bytes is None
-    if _footprint(case_config, state) is None or _takes_turns(case_config, state, len(first)) or not may_grow:
+    if (
+        _footprint(case_config, state) is None
+        or _must_run_one_at_a_time(case_config, state, len(first))
+        or not may_grow
+    ):
         waiting = [] if state.live else waiting[:1]
     recorded = {variant: case_config.recorded if variant in case_config.builds else frozenset() for variant in waiting}
-    # Two compiles that run at once would each tune for themselves, and the pair would then differ by their luck.
+    # The base compiles after the change. If both compiled at once, each would autotune separately, and they could pick
+    # different kernels by chance.
     after = {of_base(COMPILED): Build(variant=COMPILED)} if case_config.is_tuned else {}
     orders = [
         BuildRequest(
-            build=Build(variant=each),
-            recorded=recorded[each],
-            readings=case_config.readings(each),
-            after=after.get(each),
+            build=Build(variant=variant),
+            recorded=recorded[variant],
+            readings=case_config.readings(variant),
+            after=after.get(variant),
         )
-        for each in waiting
+        for variant in waiting
     ]
     return _start(case_config, state, orders) if orders else None
 
 
 def _reference_draws(case_config: CaseConfig, state: CaseState) -> bool:
-    """In half precision, rounding can move the mean of a random value, and in eager more than when compiled."""
+    """Whether the reference must sample its random values too.
+
+    In half precision, rounding can shift the mean of a random value, and more so in eager than in compiled code.
+    """
     return _is_random(case_config, state) and state.built[EAGER].half_precision and "randomness" in case_config.recorded
 
 
-def _order_opinion(case_config: CaseConfig, state: CaseState, variant: Variant) -> BuildRequest:
+def _request_second_opinion(case_config: CaseConfig, state: CaseState, variant: Variant) -> BuildRequest:
+    """Return the build request for a second opinion: the reference, the aligned or the perturbed variant."""
     eager = state.built[EAGER]
     passes = 1 if variant == ALIGNED or eager.repeats else RECORDED_PASSES
     if variant == PERTURBED:
@@ -105,15 +124,20 @@ def _order_opinion(case_config: CaseConfig, state: CaseState, variant: Variant) 
 
 
 def _is_untried(state: CaseState, variant: Variant) -> bool:
+    """Whether this variant has not been built, has not failed, and is not being built."""
     return variant not in state.built | state.unavailable and Build(variant=variant) not in state.live
 
 
 def _wants_aligned(case_config: CaseConfig, state: CaseState) -> bool:
+    """Whether the case still needs the compiled build that draws the same random numbers as eager."""
     return _is_untried(state, ALIGNED) and _is_random(case_config, state) and "randomness" in case_config.recorded
 
 
-def _wants_to_borrow(case_config: CaseConfig, state: CaseState) -> bool:
-    """A model in half precision needs a reference as a rule, so it gets one while the compiled build is not ready."""
+def _wants_borrowed_reference(case_config: CaseConfig, state: CaseState) -> bool:
+    """Whether to record the reference in the live eager build now.
+
+    A half-precision model usually needs a reference, so it gets one while the subject is still compiling.
+    """
     eager = state.built.get(EAGER)
     if (
         not eager
@@ -123,7 +147,7 @@ def _wants_to_borrow(case_config: CaseConfig, state: CaseState) -> bool:
         or case_config.subject == EAGER
     ):
         return False
-    if case_config.spec.processes > 1:  # a rank that cannot record it would take the eager build down
+    if case_config.spec.processes > 1:  # a rank that fails to record it would end the whole eager build
         return False
     if state.comparison:
         return _on_any_rank(rounding.wants_reference, case_config, state.comparison)
@@ -131,16 +155,16 @@ def _wants_to_borrow(case_config: CaseConfig, state: CaseState) -> bool:
     return eager.half_precision and not eager.random and tolerance is not None and not tolerance.stated
 
 
-def _beside_the_builds(case_config: CaseConfig, state: CaseState) -> Step | None:
-    """Work on values that need not wait for the builds that are still compiling."""
+def _step_while_compiling(case_config: CaseConfig, state: CaseState) -> Step | None:
+    """Return a step on values that need not wait for the builds that are still compiling, if there is one."""
     settled = [build for build in state.live if build.sample == 0 and build not in state.pending]
     is_small = _SMALL_SHARE * case_config.room.device_bytes >= (_footprint(case_config, state) or 0)
     opinions = [ALIGNED] if _wants_aligned(case_config, state) else []
     opinions += [REFERENCE] if _is_untried(state, REFERENCE) and _reference_draws(case_config, state) else []
     if settled and is_small and not state.alone and opinions:
-        orders = tuple(_order_opinion(case_config, state, opinion) for opinion in opinions)
+        orders = tuple(_request_second_opinion(case_config, state, opinion) for opinion in opinions)
         return steps.StartStep(orders=orders, need=None, goal=state.goal)
-    if Build(variant=EAGER) in settled and _wants_to_borrow(case_config, state):
+    if Build(variant=EAGER) in settled and _wants_borrowed_reference(case_config, state):
         return steps.BorrowReferenceStep(by=Build(variant=EAGER))
     undrawn = tuple(
         build for build in settled if build.variant in case_config.builds and build.variant not in state.drawn
@@ -149,6 +173,7 @@ def _beside_the_builds(case_config: CaseConfig, state: CaseState) -> Step | None
 
 
 def _compare(case_config: CaseConfig, state: CaseState) -> steps.CompareStep | None:
+    """Return a step that compares the subject with eager, if it is built and that comparison is not done yet."""
     request = protocol.Compare(
         subject=case_config.subject,
         eager=EAGER,
@@ -162,14 +187,17 @@ def _compare(case_config: CaseConfig, state: CaseState) -> steps.CompareStep | N
 
 
 def _record_in_base(case_config: CaseConfig, state: CaseState) -> steps.StartStep | None:
-    """Under `--against`, only the base's own values show whether a far distance from eager is new."""
+    """Return a step that records the base revision's values, if they are needed.
+
+    Under `--against`, only the base's own values can show whether a large distance from eager is new.
+    """
     if case_config.pairing != "against" or state.base != "present" or state.comparison is None:
         return None
     if not _compares_values(case_config, state) or not _on_any_rank(
         distances.could_fail, case_config, state.comparison
     ):
         return None
-    for variant in map(of_base, case_config.builds):  # one after the other, so that they fit wherever one does
+    for variant in map(of_base, case_config.builds):  # one at a time, so that they fit if a single build does
         if variant not in state.base_recorded:
             return _start(
                 case_config, state, [BuildRequest(build=Build(variant=variant), recorded=case_config.recorded)]
@@ -178,6 +206,7 @@ def _record_in_base(case_config: CaseConfig, state: CaseState) -> steps.StartSte
 
 
 def _compare_in_base(case_config: CaseConfig, state: CaseState) -> steps.CompareStep | None:
+    """Return a step that compares the base revision's subject with its eager build, if that is due."""
     subject = of_base(case_config.subject)
     if subject not in state.base_recorded or state.base_comparison:
         return None
@@ -185,7 +214,8 @@ def _compare_in_base(case_config: CaseConfig, state: CaseState) -> steps.Compare
     return steps.CompareStep(by=state.live[0], request=request)
 
 
-def _on_times(case_config: CaseConfig, state: CaseState) -> Step | None:
+def _time_live_builds(case_config: CaseConfig, state: CaseState) -> Step | None:
+    """Return a step that times the live, untimed builds of one sample, if there are any."""
     if not case_config.timed or state.is_broken(case_config.timed):
         return None
     untimed = [build for build in state.live if build.variant in case_config.timed_as and build not in state.timed]
@@ -193,8 +223,12 @@ def _on_times(case_config: CaseConfig, state: CaseState) -> Step | None:
     return steps.TimeStep(builds=together, tolerance=case_config.rules.latency.tolerance) if together else None
 
 
-def _divide(case_config: CaseConfig, state: CaseState) -> steps.AttributeCostStep | None:
-    """The shares say where a cost grew, and go into a new baseline. A case in which nothing moved needs neither."""
+def _attribute_cost(case_config: CaseConfig, state: CaseState) -> steps.AttributeCostStep | None:
+    """Return a step that attributes the subject's cost to source lines, if that is needed.
+
+    The cost per line shows where a cost grew, and is stored in a new baseline. A case in which nothing changed needs
+    neither.
+    """
     subject = Build(variant=case_config.subject)
     if not case_config.defers_shares or state.divided or subject not in state.live:
         return None
@@ -204,26 +238,33 @@ def _divide(case_config: CaseConfig, state: CaseState) -> steps.AttributeCostSte
     return steps.AttributeCostStep(by=subject, quietly=bool(state.samples)) if is_needed else None
 
 
-def _with_live_builds(case_config: CaseConfig, state: CaseState) -> Step:
-    """Wait, compare, time, count, divide and stop, in that order, as far as each is still needed."""
+def _step_for_live_builds(case_config: CaseConfig, state: CaseState) -> Step:
+    """Return the next step for the live builds.
+
+    The order is: wait, compare, time, run the probes, attribute the cost, stop. Steps that are not needed are skipped.
+    """
     compares = _compares_values(case_config, state)
-    if compares and (step := _beside_the_builds(case_config, state)):
+    if compares and (step := _step_while_compiling(case_config, state)):
         return step
-    if state.pending:  # the first builds one by one, since each that settles may make other work possible
+    if state.pending:  # await the first builds one by one, because each that settles may unblock other work
         return steps.AwaitStep(builds=state.pending if state.pending[0].sample else state.pending[:1])
     if compares and (step := _compare(case_config, state) or _compare_in_base(case_config, state)):
         return step
-    if step := _on_times(case_config, state):
+    if step := _time_live_builds(case_config, state):
         return step
     first = (build for build in state.live if build.sample == 0 and build.variant not in SECOND_OPINIONS)
     uncounted = tuple(build for build in first if build.variant not in state.counted)
-    return steps.RunProbesStep(builds=uncounted) if uncounted else _divide(case_config, state) or steps.StopStep()
+    return (
+        steps.RunProbesStep(builds=uncounted) if uncounted else _attribute_cost(case_config, state) or steps.StopStep()
+    )
 
 
 def _second_opinion(case_config: CaseConfig, state: CaseState) -> Variant | None:
+    """Return the next extra variant to build to explain a difference from eager, or None if none is needed."""
     if state.comparison is None or not _compares_values(case_config, state):
         return None
-    # A borrowed reference may have used caches that eager filled in its own precision, so it can only acquit.
+    # A borrowed reference ran in the eager process, and may have reused low-precision caches. If it reports a mismatch,
+    # confirm that in a fresh process.
     doubted = state.borrowed == "recorded" and _on_any_rank(
         rounding.convicted_by_reference, case_config, state.comparison
     )
@@ -238,30 +279,40 @@ def _second_opinion(case_config: CaseConfig, state: CaseState) -> Variant | None
     return ALIGNED if _wants_aligned(case_config, state) else None
 
 
-def _toward(case_config: CaseConfig, state: CaseState, goal: Goal) -> steps.StartStep | None:
-    """The next builds to time. A sample that was begun is finished even if the time budget is spent."""
+def _start_more_samples(case_config: CaseConfig, state: CaseState, goal: Goal) -> steps.StartStep | None:
+    """Return a step that starts the next builds to time for `goal`, or None if there are no more.
+
+    A sample that was begun is finished even if the time budget is spent.
+    """
     if not state.samples or state.is_broken(case_config.timed):
         return None
     variants = (*case_config.builds, *([of_base(case_config.subject)] if goal.paired else ()))
 
-    turns = _takes_turns(case_config, state, len(variants))
+    one_at_a_time = _must_run_one_at_a_time(case_config, state, len(variants))
 
     def untimed(number: int) -> list[BuildRequest]:
-        # Builds that take turns change their order from sample to sample, so that a drift favours neither.
-        builds = (Build(variant=each, sample=number) for each in variants[:: -1 if turns and number % 2 else 1])
+        # Builds that run one at a time swap their order with each sample, so that a drift in the machine's speed
+        # favours neither.
+        builds = (
+            Build(variant=variant, sample=number) for variant in variants[:: -1 if one_at_a_time and number % 2 else 1]
+        )
         return [BuildRequest(build=build) for build in builds if build not in state.timed]
 
-    have = len(state.samples)
-    orders = untimed(have - 1) if have > 1 and goal == state.goal else []
-    if not orders and have < goal.samples and not conclusion.time_is_spent(case_config, state):
+    sample_count = len(state.samples)
+    orders = untimed(sample_count - 1) if sample_count > 1 and goal == state.goal else []
+    if not orders and sample_count < goal.samples and not conclusion.time_is_spent(case_config, state):
         builds = min(case_config.room.builds, case_config.room.share_bytes // (_footprint(case_config, state) or 1))
-        numbers = range(have, min(goal.samples, have + max(1, builds // len(variants))))
+        numbers = range(sample_count, min(goal.samples, sample_count + max(1, builds // len(variants))))
         orders = [order for number in numbers for order in untimed(number)]
-    return _start(case_config, state, orders[:1] if turns else orders, goal) if orders else None
+    return _start(case_config, state, orders[:1] if one_at_a_time else orders, goal) if orders else None
 
 
 def _wanted_processes(case_config: CaseConfig, result: CaseResult, asked: MoreProcesses | None) -> MoreProcesses | None:
-    """What the judge asks for; and for a case that may be accepted, all that a baseline needs."""
+    """Return how many processes to have times from, or None if no more are needed.
+
+    That is what the checks asked for. If they asked for nothing and the result may become a baseline, it is the number
+    that a baseline needs.
+    """
     timing = result.measurement.timing if result.measurement else None
     if timing is None or result.wrong or case_config.explaining:
         return None
@@ -277,7 +328,8 @@ def _wanted_processes(case_config: CaseConfig, result: CaseResult, asked: MorePr
     return asked
 
 
-def _after_judging(case_config: CaseConfig, state: CaseState) -> Step | Done:
+def _finish_or_sample_more(case_config: CaseConfig, state: CaseState) -> Step | Done:
+    """Run the checks, and return the result, or the next step if more timing samples are needed."""
     result, asked = conclusion.judged(case_config, state)
     more = _wanted_processes(case_config, result, asked)
     if more is None or result.measurement is None or (timing := result.measurement.timing) is None:
@@ -286,10 +338,13 @@ def _after_judging(case_config: CaseConfig, state: CaseState) -> Step | Done:
     if paired and state.base == "unknown":
         return steps.FindBaseStep()
     lacking = more.processes - (len(timing.base_ratios) if more.paired else timing.processes)
-    return _toward(case_config, state, Goal(samples=len(state.samples) + lacking, paired=paired)) or Done(result=result)
+    return _start_more_samples(case_config, state, Goal(samples=len(state.samples) + lacking, paired=paired)) or Done(
+        result=result
+    )
 
 
 def next_step(case_config: CaseConfig, state: CaseState) -> Step | Done:
+    """Return the next step of a case, or `Done` with its result."""
     if state.abandoned:
         return steps.StopStep()
     if state.fatal:
@@ -299,17 +354,20 @@ def next_step(case_config: CaseConfig, state: CaseState) -> Step | Done:
     if start := _start_first_builds(case_config, state):
         return start
     if state.live:
-        return _with_live_builds(case_config, state)
+        return _step_for_live_builds(case_config, state)
     if opinion := _second_opinion(case_config, state):
-        return _start(case_config, state, [_order_opinion(case_config, state, opinion)])
+        return _start(case_config, state, [_request_second_opinion(case_config, state, opinion)])
     if start := _record_in_base(case_config, state):
         return start
-    # Times are judged only when a goal is reached, because each look at them is a chance for a false alarm.
-    return _toward(case_config, state, state.goal) or _after_judging(case_config, state)
+    # Times are checked only once a goal is reached, because each look at them is a chance for a false alarm.
+    return _start_more_samples(case_config, state, state.goal) or _finish_or_sample_more(case_config, state)
 
 
 def run_case(case_config: CaseConfig, execute: Callable[[Step], tuple[StepOutcome, float]]) -> CaseResult:
-    """Follow the plan to its end. `execute` does a step, and returns its outcome and the seconds that it took."""
+    """Run the planner's steps until the case is done, and return its result.
+
+    `execute` does one step, and returns its outcome and the seconds that it took.
+    """
     state = CaseState(alone=case_config.spec.exclusive)
     while not isinstance(step := next_step(case_config, state), Done):
         state = learn(case_config, state, step, *execute(step))

@@ -1,4 +1,4 @@
-"""The first point at which two ranks part, in their graphs or in their collectives."""
+"""Finds the first point at which two ranks diverge, in their graphs or in their collectives."""
 
 import dataclasses
 import itertools
@@ -13,32 +13,43 @@ from compile_gate.text.quantities import show
 T = TypeVar("T")
 
 
-def _parting(ranks: tuple[int, int], steps: tuple[Sequence[Event], Sequence[Event]], index: int) -> RankDivergence:
-    """The rank that goes out of its way comes first: the one whose step is at a line that the other never has."""
-    ours, theirs = (each[index] if index < len(each) else None for each in steps)
-    if theirs and (ours is None or ours.location in {each.location for each in steps[1]}):
-        return RankDivergence(ranks=ranks[::-1], steps=(theirs, ours))
-    return RankDivergence(ranks=ranks, steps=(ours, theirs))
+def _divergence_at(
+    ranks: tuple[int, int], steps: tuple[Sequence[Event], Sequence[Event]], index: int
+) -> RankDivergence:
+    """Return the divergence of two ranks at `index`, listing the deviating rank before the other.
+
+    That is the rank whose step is at a source line that the other rank never reaches.
+    """
+    first_step, second_step = (events[index] if index < len(events) else None for events in steps)
+    if second_step and (first_step is None or first_step.location in {event.location for event in steps[1]}):
+        return RankDivergence(ranks=ranks[::-1], steps=(second_step, first_step))
+    return RankDivergence(ranks=ranks, steps=(first_step, second_step))
 
 
 def _first_difference(ours: Sequence[T], theirs: Sequence[T], key: Callable[[T], object]) -> int | None:
+    """Return the first index at which the keys of two sequences differ, or None if they are the same."""
     pairs = itertools.zip_longest(map(key, ours), map(key, theirs))
     return next((index for index, (one, other) in enumerate(pairs) if one != other), None)
 
 
 def of_graphs(outlines: Sequence[Sequence[Event]]) -> RankDivergence | None:
+    """Return the first difference between a rank's graphs and rank 0's, or None if all are the same."""
     for rank, outline in enumerate(outlines):
-        if (index := _first_difference(outline, outlines[0], lambda each: each)) is not None:
-            return _parting((rank, 0), (outline, outlines[0]), index)
+        if (index := _first_difference(outline, outlines[0], lambda event: event)) is not None:
+            return _divergence_at((rank, 0), (outline, outlines[0]), index)
     return None
 
 
 def _with_size(issued: Issued) -> Event:
+    """Return a collective's event, with its size as the only detail."""
     return dataclasses.replace(issued.event, details=(show(issued.size_bytes, "B"),) if issued.size_bytes else ())
 
 
 def of_collectives(journals: Sequence[Sequence[Issued]], finished: Collection[int] = ()) -> RankDivergence | None:
-    """Within each process group. A rank that has issued fewer is only behind, unless it has `finished`."""
+    """Return the first point at which ranks of one process group issue different collectives, if there is one.
+
+    A rank that has issued fewer collectives than another is only behind, unless it is among the `finished`.
+    """
     groups: dict[tuple[str, tuple[int, ...]], dict[int, list[Issued]]] = defaultdict(lambda: defaultdict(list))
     for rank, journal in enumerate(journals):
         for issued in journal:
@@ -46,12 +57,20 @@ def of_collectives(journals: Sequence[Sequence[Issued]], finished: Collection[in
     for (_, members), by_rank in groups.items():
         ahead = max(members, key=lambda rank: len(by_rank[rank]))
         for rank in members:
-            ours, theirs = by_rank[rank], by_rank[ahead]
-            index = _first_difference(ours, theirs, lambda each: (each.event.kind, each.size_bytes))
-            if index is None or (index == len(ours) and rank not in finished):
+            of_rank, of_leader = by_rank[rank], by_rank[ahead]
+            index = _first_difference(
+                of_rank, of_leader, lambda collective: (collective.event.kind, collective.size_bytes)
+            )
+            if index is None or (index == len(of_rank) and rank not in finished):
                 continue
-            # An extra one pairs off with the next of its kind and size, so the lines may have parted earlier.
-            by_line = _first_difference(ours[:index], theirs[:index], lambda each: each.event.location)
-            steps = ([_with_size(each) for each in ours], [_with_size(each) for each in theirs])
-            return _parting((rank, ahead), steps, index if by_line is None else by_line)
+            # An extra collective pairs up with the next one of the same kind and size, so the source lines may have
+            # diverged earlier.
+            by_line = _first_difference(
+                of_rank[:index], of_leader[:index], lambda collective: collective.event.location
+            )
+            steps = (
+                [_with_size(collective) for collective in of_rank],
+                [_with_size(collective) for collective in of_leader],
+            )
+            return _divergence_at((rank, ahead), steps, index if by_line is None else by_line)
     return None

@@ -1,4 +1,4 @@
-"""The steps that the planner can ask for, and what an executor answers."""
+"""The steps that the planner can ask for, and the outcomes that an executor returns."""
 
 from compile_gate.engine.timing.samples import Sample, TimedAs
 from compile_gate.engine.workers.admission import Need
@@ -12,26 +12,32 @@ from compile_gate.schema.variants import Variant
 
 
 class Build(Record):
-    """One variant, built in fresh workers. The builds of sample 0 give every figure; later ones give only times."""
+    """One variant, built in fresh workers.
+
+    The builds of sample 0 give every measurement. Those of later samples are only timed.
+    """
 
     variant: Variant
     sample: int = 0
 
 
 class BuildRequest(Record):
-    """A build to make, with the checks whose values it records and the readings that it takes."""
+    """A build to make, with the checks that it records values for and the readings that it takes."""
 
     build: Build
     recorded: frozenset[str] = frozenset()
     readings: tuple[protocol.Reading, ...] = ()
-    passes: int | None = None  # None: as many as it takes to settle
-    half_precision: bool = False  # for the reference
-    draws: bool = False  # the reference samples its random values too
-    after: Build | None = None  # it begins once this build has settled, whose tuning it then finds in the cache
+    passes: int | None = None  # None means as many as it takes until the build settles
+    half_precision: bool = False  # whether the eager build uses half precision, which the reference needs to know
+    draws: bool = False  # whether the reference also samples its random values
+    after: Build | None = None  # start once that build has settled, to find its autotuning in the cache
 
 
 class Goal(Record):
-    """The number of samples to have before the times are judged again. `paired`: each beside the base revision."""
+    """The number of samples to collect before the timing checks run again.
+
+    If `paired` is set, each sample is timed side by side with the base revision.
+    """
 
     samples: int = 1
     paired: bool = False
@@ -42,21 +48,21 @@ class FindBaseStep(Record):
 
 
 class StartStep(Record):
-    """Begin to make these builds. They run their passes in the background, until an `AwaitStep` asks for them."""
+    """Start these builds, which run their passes in the background until an `AwaitStep` collects them."""
 
     orders: tuple[BuildRequest, ...]
-    need: Need | None  # for these and the live builds together; None for a small build that goes along with those
+    need: Need | None  # memory for these and the live builds; None if they are small and need no admission
     goal: Goal
 
 
 class AwaitStep(Record):
-    """Wait until these builds have settled."""
+    """Wait until these builds have finished their first passes."""
 
     builds: tuple[Build, ...]
 
 
 class BorrowReferenceStep(Record):
-    """Let the live eager build record the reference, which spares a build of its own."""
+    """Record the reference in the live eager build, which saves a separate reference build."""
 
     by: Build
 
@@ -68,6 +74,8 @@ class SampleRandomStep(Record):
 
 
 class CompareStep(Record):
+    """Compare the recorded values of the variants in `request`, in the workers of the build `by`."""
+
     by: Build
     request: protocol.Compare
 
@@ -80,23 +88,31 @@ class TimeStep(Record):
 
 
 class RunProbesStep(Record):
-    """Run the probes. They leave a process slower, so this comes after its timing."""
+    """Run the probes on these builds.
+
+    Probes leave a process slower, so this step comes after the builds are timed.
+    """
 
     builds: tuple[Build, ...]
 
 
 class AttributeCostStep(Record):
-    """Divide a call's cost among its lines. `quietly`: with the device to itself, since the shares of time count."""
+    """Attribute a call's cost to its source lines.
+
+    If `quietly` is set, no other work runs on the device meanwhile, because each line's share of the time matters.
+    """
 
     by: Build
     quietly: bool
 
 
 class StopStep(Record):
-    """End all builds that are alive."""
+    """Stop all live builds."""
 
 
 class Done(Record):
+    """The end of a case, with its result."""
+
     result: CaseResult
 
 
@@ -115,15 +131,15 @@ Step = (
 
 
 class Failed(Record):
-    """A step did not succeed, because of this variant's build."""
+    """The outcome of a step that failed because of this variant's build."""
 
     variant: Variant
     refusal: protocol.WorkerFailure
     failure: Failure
 
 
-# `FindBaseStep` gives a bool, `AwaitStep` each build's reply, `CompareStep` a comparison, `TimeStep` a sample,
-# `RunProbesStep` each build's measurement, and `AttributeCostStep` the shares. The other steps give None.
+# `FindBaseStep` returns a bool, `AwaitStep` each build's reply, `CompareStep` a comparison, `TimeStep` a sample,
+# `RunProbesStep` each build's measurement, and `AttributeCostStep` the cost per line. The other steps return None.
 StepOutcome = (
     bool
     | dict[Build, protocol.Built]

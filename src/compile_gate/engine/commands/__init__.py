@@ -1,1 +1,1 @@
-"""A command as a case: running it, compiled and eager, and reading the numbers that it prints."""
+"""Runs a command as a case, compiled and eager, and reads the numbers that it prints."""

@@ -1,4 +1,4 @@
-"""The life of a command's case: which runs it takes, and what is known after them."""
+"""Decides which runs a command needs, and turns them into the result of its case."""
 
 import dataclasses
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from compile_gate.schema.values import Comparison, rtol_of
 from compile_gate.schema.variants import ALIGNED, COMPILED, EAGER, Variant
 from compile_gate.text.wording import quote
 
-_OF_VALUES = ("numerics", "outputs")
+_VALUE_CHECKS = ("numerics", "outputs")
 _NOISY = Missing(
     check="numerics", reason="two eager runs print different numbers", fix="Seed all that the command draws from."
 )
@@ -34,22 +34,27 @@ Noises = list[dict[str, printed_numbers.PrintedNoise]]  # by rank
 
 
 class _RunError(Exception):
+    """A failed run of the command, with the variant that it ran as."""
+
     def __init__(self, variant: Variant, error: WorkerError) -> None:
         self.failed = Failed(variant=variant, refusal=error.refusal, failure=error.failure)
 
 
 def _dtype(run: CommandRun) -> str:
+    """Return the least precise dtype that the run reported, or float32 if none is less precise than that."""
     return max(["float32", *(report.coarsest_dtype for report in run.reports)], key=rtol_of)
 
 
 def _values(run: CommandRun, ranks: list[int]) -> Values:
+    """Return the numbers that each rank printed, or raise `GateError` if a pattern matches on no rank."""
     found: Values = [run.printed.values(run.command.values, rank) for rank in ranks]
-    for name in run.command.values.keys() - {name for each in found for name in each}:
+    for name in run.command.values.keys() - {name for rank_values in found for name in rank_values}:
         raise GateError(f"the pattern of {quote(name)} matches nothing that the command prints")
     return found
 
 
 def _differ(ranks: list[Comparison]) -> bool:
+    """Whether a printed number differs on any rank."""
     return any(map(printed_numbers.differing_names, ranks))
 
 
@@ -59,27 +64,36 @@ def _differ_by_nan_or_inf(ranks: list[Comparison]) -> bool:
 
 
 def inputs_of(run: CommandRun) -> Inputs:
-    return combined([Inputs(unseen=("it is a command",)), *filter(None, (each.inputs for each in run.reports))])
+    """Return the inputs that a run's processes reported, marked as incomplete because it is a command."""
+    return combined([Inputs(unseen=("it is a command",)), *filter(None, (report.inputs for report in run.reports))])
 
 
 class Plan:
-    """`run` runs one variant. `doubt` says why a run of the base revision may not be the base's own work."""
+    """The runs that it takes to check one command.
+
+    `run` runs one variant. `doubt` says why a run of the base revision may have used some of the change's code.
+    """
 
     def __init__(
         self, case_config: CaseConfig, run: Callable[[Variant], CommandRun], doubt: Callable[[Inputs], str]
     ) -> None:
         self._case_config, self._run, self._doubt = case_config, run, doubt
-        self._wanted = [check for check in _OF_VALUES if check in case_config.measured]
+        self._wanted = [check for check in _VALUE_CHECKS if check in case_config.measured]
         self.inputs: Inputs | None = None
 
     def _ran(self, variant: Variant) -> CommandRun:
+        """Run one variant, and raise `_RunError` if it fails."""
         try:
             return self._run(variant)
         except WorkerError as error:
             raise _RunError(variant, error) from None
 
     def _compiled(self) -> CommandRun:
-        """If it fails, compiling is at fault only if it runs eagerly."""
+        """Run the command compiled.
+
+        If it raises, it is run eagerly too. If that also fails, compilation is not to blame, and the eager failure is
+        the one reported.
+        """
         try:
             return self._ran(COMPILED)
         except _RunError as error:
@@ -88,6 +102,7 @@ class Plan:
             raise
 
     def _compare(self, ours: Values, theirs: Values, dtype: str, noise: Noises | None = None) -> list[Comparison]:
+        """Compare each rank's compiled numbers (`ours`) with its eager ones (`theirs`), allowing for `noise`."""
         ranks = zip(ours, theirs, noise or [{}] * len(ours), strict=True)
         return [
             printed_numbers.compare(own, eager, dtype, self._case_config.rules.numerics, allowed)
@@ -100,7 +115,7 @@ class Plan:
         found = self._compare(compiled, eager, dtype)
         if not _differ(found) or _differ_by_nan_or_inf(found):
             return found, False
-        # Compiled code draws other random numbers than eager, unless it is told not to.
+        # Compiled code draws different random numbers from eager, so run it again with eager's.
         aligned = _values(self._ran(ALIGNED), run.ranks)
         found, is_noisy = self._compare(aligned, eager, dtype), False
         noise: Noises = [{} for _ in eager]
@@ -112,19 +127,21 @@ class Plan:
             found, is_noisy = self._compare(aligned, eager, dtype, noise), any(noise)
         if _differ(found):
             return found, is_noisy
-        # The aligned run is right, but it is other code than the user runs.
+        # The aligned run matches eager, but it is not the code that the user runs. So compare the normal compiled run
+        # too, allowing for its different random numbers.
         noise = [printed_numbers.noise_of_other_draws(*rank) for rank in zip(compiled, eager, noise, strict=True)]
         return self._compare(compiled, eager, dtype, noise), is_noisy
 
     def _measured(self, run: CommandRun, eager: Values | None, missing: tuple[Missing, ...] = ()) -> Measurement:
+        """Return a run's measurement for all ranks. Its outputs are the numbers that eager printed."""
         spec, ranks = dataclasses.replace(self._case_config.spec, command=run.command), []
         for index, rank in enumerate(run.ranks):
-            own = [each.measurement for each in run.reports if each.rank == rank]
+            measurements = [report.measurement for report in run.reports if report.rank == rank]
             definition, printed = spec.definition(None), eager[index] if eager else None
-            if eager and not printed:  # another rank prints them
+            if eager and not printed:  # another rank prints the values
                 del definition["values"]
             outputs = printed_numbers.outputs(printed, _dtype(run)) if printed else None
-            now = reports.joined(own, self._case_config.environment)
+            now = reports.joined(measurements, self._case_config.environment)
             ranks.append(dataclasses.replace(now, definition=definition, outputs=outputs, missing=missing))
         return of_ranks(ranks)
 
@@ -135,7 +152,8 @@ class Plan:
         if "numerics" not in self._wanted:
             return eager, None, ()
         found, is_noisy = self._beside_eager(run, eager)
-        # Without a true and repeatable eager run, a difference still fails, but agreement proves nothing.
+        # If the eager run is not repeatable or not really eager, a difference still fails, but agreement proves
+        # nothing.
         missing = []
         if is_noisy and not _differ(found):
             missing.append(_NOISY)
@@ -149,6 +167,7 @@ class Plan:
         return eager, comparison, tuple(missing)
 
     def _of_the_change(self, state: CaseState, run: CommandRun) -> CaseState:
+        """Return the state with the change's measurement and, if values are checked, its comparison with eager."""
         eager, comparison, missing = None, None, tuple[Missing, ...]()
         try:
             if self._wanted:
@@ -162,6 +181,7 @@ class Plan:
         )
 
     def _with_the_base(self, state: CaseState) -> CaseState:
+        """Run the command in the base revision, and return the state with that measurement."""
         try:
             run = self._ran(base := of_base(COMPILED))
             has_values = "outputs" in self._wanted and run.command.values
@@ -180,13 +200,16 @@ class Plan:
         )
 
     def _with_warm_memory(self, state: CaseState) -> CaseState:
-        """Compiling takes memory too. The caches are warm now, so a second run shows what the command itself takes."""
+        """Run the command again, and return the state with the memory use of that run.
+
+        Compiling takes memory too. The caches are warm now, so a second run shows what the command itself takes.
+        """
         again, now = by_rank(self._measured(self._ran(COMPILED), None)), by_rank(state.counted[COMPILED])
-        ranks = [dataclasses.replace(ours, memory=warm.memory) for ours, warm in zip(now, again, strict=False)]
+        ranks = [dataclasses.replace(first, memory=warm.memory) for first, warm in zip(now, again, strict=False)]
         return dataclasses.replace(state, counted=state.counted | {COMPILED: of_ranks([*ranks, *now[len(ranks) :]])})
 
     def result(self, state: CaseState) -> CaseResult:
-        """`known` says whether the base revision has the command."""
+        """Do the runs, and return the case's result. `state` says whether the base revision has the command."""
         try:
             run = self._compiled()
             self.inputs = inputs_of(run)

@@ -1,4 +1,4 @@
-"""What a command printed: the numbers that its `values` name, and the end of its log."""
+"""Reads what a command printed: the numbers that its `values` patterns match, and the end of its log."""
 
 import math
 import re
@@ -20,6 +20,7 @@ _EXCEPTION = re.compile(
 
 
 def _decimal(name: str, text: str) -> Decimal:
+    """Parse matched text as a number, ignoring punctuation around it, or raise `GateError`."""
     try:
         float(word := text.strip("'\"()[]{},;:%").removesuffix("."))
         return Decimal(word)
@@ -28,10 +29,16 @@ def _decimal(name: str, text: str) -> Decimal:
 
 
 def _series(name: str, texts: list[str]) -> PrintedSeries:
-    """Zeros at a number's end may be left out, so its last digit is told from the longest of the series."""
+    """Parse the matches of one pattern into numbers, each with the resolution that it was printed at.
+
+    Trailing zeros may have been left out, so the place of the last digit is inferred from the longest number.
+    """
     numbers = [_decimal(name, text) for text in texts]
-    finite = [each.as_tuple() for each in numbers if each.is_finite()]
-    places, digits = min((int(e.exponent) for e in finite), default=0), max((len(e.digits) for e in finite), default=0)
+    finite = [number.as_tuple() for number in numbers if number.is_finite()]
+    places, digits = (
+        min((int(parts.exponent) for parts in finite), default=0),
+        max((len(parts.digits) for parts in finite), default=0),
+    )
 
     def resolution(number: Decimal) -> float:
         is_exact = not places or not math.isfinite(number)  # whole numbers are counts
@@ -44,7 +51,11 @@ def _series(name: str, texts: list[str]) -> PrintedSeries:
 
 
 class Printed:
-    """Each rank that a launcher started has its own two files. What the launcher printed counts as the first rank's."""
+    """The output of one run of a command.
+
+    Each rank that a launcher started has its own stdout and stderr files. What the launcher itself printed counts as
+    the first rank's output.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -62,7 +73,10 @@ class Printed:
         return found
 
     def values(self, patterns: Mapping[str, str], rank: int) -> dict[str, PrintedSeries]:
-        """From standard output; and from standard error only if there is none, since progress bars repeat them."""
+        """Return the numbers that each pattern matches in a rank's output.
+
+        Standard error is searched only if standard output has no match, because progress bars repeat the numbers.
+        """
         texts = {
             name: self._matches(pattern, "stdout", rank) or self._matches(pattern, "stderr", rank)
             for name, pattern in patterns.items()
@@ -70,7 +84,10 @@ class Printed:
         return {name: _series(name, found) for name, found in texts.items() if found}
 
     def log(self) -> str:
-        """The ranks' errors come last, after the launcher's report of them."""
+        """Return the end of every output file, joined together.
+
+        The ranks' errors come last, after the launcher's report of them.
+        """
         parts = []
         for file in sorted(self._folder.glob("std*"), key=lambda file: ("err" in file.name, file.suffix)):
             with file.open("rb") as data:
@@ -79,10 +96,11 @@ class Printed:
         return "".join(parts)
 
     def exception(self) -> str:
+        """Return the last line of the log that names an exception, or an empty string."""
         return next(reversed(_EXCEPTION.findall(self.log())), "")[:300]
 
     def last_line(self, root: Path) -> Location | None:
-        """The project's innermost line in the last traceback."""
+        """Return the innermost line of the project's own code in the last traceback."""
         for file, line in reversed(_FRAME.findall(self.log())):
             if Path(file).is_relative_to(root) and not is_installed(file):
                 return Location(file=str(Path(file).relative_to(root)), line=int(line))

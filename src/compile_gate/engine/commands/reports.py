@@ -1,4 +1,4 @@
-"""Joining the reports of a command's processes into one measurement for each rank. Pure."""
+"""Pure functions that merge the reports of a command's processes into one measurement for each rank."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -20,27 +20,30 @@ _NOT_SEEN = (
 )
 
 
-def _once_for_each_site(parts: Iterable[Sequence[Event] | None]) -> tuple[Event, ...]:
+def _unique_events(parts: Iterable[Sequence[Event] | None]) -> tuple[Event, ...]:
+    """Return the events of all processes, keeping one for each kind, operation and location."""
     events = (event for part in parts for event in part or ())
-    return tuple({(each.kind, each.operation, each.location): each for each in events}.values())
+    return tuple({(event.kind, event.operation, event.location): event for event in events}.values())
 
 
-def _cost(costs: Sequence[CompileCost]) -> CompileCost:
-    largest = max(costs, key=lambda each: (each.ops, each.graph_hash))
+def _total_compile_cost(costs: Sequence[CompileCost]) -> CompileCost:
+    """Return the compile cost with the most ops, but with graphs, ops, guards and time summed over all."""
+    largest = max(costs, key=lambda cost: (cost.ops, cost.graph_hash))
     sums: dict[str, Any] = {
-        name: sum(getattr(each, name) for each in costs) for name in ("graphs", "ops", "guards", "time_s")
+        name: sum(getattr(cost, name) for cost in costs) for name in ("graphs", "ops", "guards", "time_s")
     }
     return dataclasses.replace(largest, **sums)
 
 
-def _anatomy(parts: Sequence[Anatomy]) -> Anatomy | None:
+def _merge_anatomies(parts: Sequence[Anatomy]) -> Anatomy | None:
+    """Merge the graph breaks and the compiled frames of all processes."""
     breaks = {cost.event: cost for part in parts for cost in part.breaks}
     compiles = tuple(frame for part in parts for frame in part.compiles)
     return Anatomy(compiled_time=None, shares=(), breaks=tuple(breaks.values()), compiles=compiles) if parts else None
 
 
 def _with_own_versions(gate: Environment, own: Environment) -> Environment:
-    """Return the gate's hardware with the versions in the command's Python, which may be another."""
+    """Return the gate's hardware with the versions from the command's Python, which may differ from the gate's."""
     environment = dataclasses.replace(gate, torch=own.torch, python=own.python)
     if own.cuda:
         return dataclasses.replace(environment, triton=own.triton, cuda=own.cuda)
@@ -48,33 +51,42 @@ def _with_own_versions(gate: Environment, own: Environment) -> Environment:
 
 
 def joined(parts: Sequence[Measurement], environment: Environment) -> Measurement:
-    """Counts add up, an event stands once for its site, and the memory is that of the largest process."""
+    """Merge the measurements of one rank's processes.
+
+    Counts are summed, events other than recompiles are kept once per site, and the memory is that of the largest
+    process.
+    """
     if not parts:
         return Measurement(
             environment=environment,
             fallbacks=(Event(kind="nothing", details=(_NOT_SEEN,)),),
             coverage=Coverage(graph_runs=0, outside_ops=None, inside_ops=0),
         )
-    coverage, graphs = [each.coverage for each in parts if each.coverage], [e.cudagraphs for e in parts if e.cudagraphs]
-    shapes, runs = [each.shapes for each in parts if each.shapes], sum(each.graph_runs for each in coverage)
-    fallbacks = _once_for_each_site(each.fallbacks for each in parts)
+    coverage, graphs = (
+        [part.coverage for part in parts if part.coverage],
+        [part.cudagraphs for part in parts if part.cudagraphs],
+    )
+    shapes, runs = [part.shapes for part in parts if part.shapes], sum(covered.graph_runs for covered in coverage)
+    fallbacks = _unique_events(part.fallbacks for part in parts)
     return Measurement(
         environment=_with_own_versions(environment, parts[0].environment),
-        fallbacks=tuple(each for each in fallbacks if each.kind != "nothing" or not runs),
-        coverage=Coverage(graph_runs=runs, outside_ops=None, inside_ops=sum(e.inside_ops or 0 for e in coverage)),
-        graph_breaks=_once_for_each_site(each.graph_breaks for each in parts),
-        recompiles=tuple(event for each in parts for event in each.recompiles or ()),
+        fallbacks=tuple(event for event in fallbacks if event.kind != "nothing" or not runs),
+        coverage=Coverage(
+            graph_runs=runs, outside_ops=None, inside_ops=sum(covered.inside_ops or 0 for covered in coverage)
+        ),
+        graph_breaks=_unique_events(part.graph_breaks for part in parts),
+        recompiles=tuple(event for part in parts for event in part.recompiles or ()),
         shapes=Shapes(
-            dynamic=tuple(sorted({name for each in shapes for name in each.dynamic})),
-            specialised=_once_for_each_site(each.specialised for each in shapes),
+            dynamic=tuple(sorted({name for process_shapes in shapes for name in process_shapes.dynamic})),
+            specialised=_unique_events(process_shapes.specialised for process_shapes in shapes),
         ),
         cudagraphs=CudaGraphs(
-            replays_per_call=sum(each.replays_per_call for each in graphs),
-            events=_once_for_each_site(each.events for each in graphs),
+            replays_per_call=sum(cudagraphs.replays_per_call for cudagraphs in graphs),
+            events=_unique_events(cudagraphs.events for cudagraphs in graphs),
         )
         if environment.cuda
         else None,
-        compile_cost=_cost([each.compile_cost for each in parts if each.compile_cost]),
-        memory=max((each.memory for each in parts if each.memory), key=lambda each: each.peak_bytes),
-        anatomy=_anatomy([each.anatomy for each in parts if each.anatomy]),
+        compile_cost=_total_compile_cost([part.compile_cost for part in parts if part.compile_cost]),
+        memory=max((part.memory for part in parts if part.memory), key=lambda memory: memory.peak_bytes),
+        anatomy=_merge_anatomies([part.anatomy for part in parts if part.anatomy]),
     )

@@ -1,4 +1,4 @@
-"""One command, from its brief to its result."""
+"""Runs the case of one command, from its config to its result."""
 
 import dataclasses
 import tempfile
@@ -21,6 +21,7 @@ from compile_gate.schema.variants import Revision, Variant
 def run_command(
     runner: Runner, case_config: CaseConfig, load: Load, base: BaseRevision | None, artifacts: Path | None
 ) -> tuple[CaseResult, Inputs | None]:
+    """Check one command, and return its result and the inputs that its compiled run read."""
     sides, state = {Revision.CHANGE: (load, case_config.spec)}, CaseState()
     if base and case_config.pairing == "against":
         try:

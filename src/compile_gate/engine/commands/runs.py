@@ -1,4 +1,4 @@
-"""Running a command once, as one variant, and gathering what it left."""
+"""Runs a command once, as one variant, and collects its output and its reports."""
 
 import json
 import tempfile
@@ -26,6 +26,11 @@ _WAITING = "waiting for the device, which it takes alone"
 
 @dataclass(frozen=True)
 class CommandRun:
+    """What one successful run of a command reported and printed.
+
+    `ignored_the_stance` means that the command was forced to run eagerly, and ran compiled code anyway.
+    """
+
     command: CommandSpec
     reports: list[ProcessReport]
     printed: Printed
@@ -33,7 +38,10 @@ class CommandRun:
 
     @property
     def packages(self) -> dict[str, str]:
-        """If processes have different versions of a package, the order of their ids must not pick one."""
+        """The version of each package that the command's processes imported.
+
+        The versions are sorted, so that if processes disagree, the one kept does not depend on their process ids.
+        """
         return dict(sorted(package for report in self.reports for package in report.packages.items()))
 
     @property
@@ -51,6 +59,7 @@ class Runs:
         self.seconds: dict[str, float] = {}
 
     def activity(self) -> str:
+        """Return what the case is doing now, for the progress message."""
         return f"{self._case_config.spec.id}: {self._doing}"
 
     def _request(self, command: CommandSpec, tree: Tree, variant: Variant) -> RunCommand:
@@ -72,7 +81,10 @@ class Runs:
         )
 
     def _ask(self, request: RunCommand) -> CommandEnded:
-        """Commands run one at a time, since two may want the same port, the same files or all of a GPU."""
+        """Run the command in a fresh worker, with the device to itself, and return how it ended.
+
+        Commands run one at a time, because two may want the same port, the same files or all of a GPU.
+        """
         runner, spec, label = self._runner, self._case_config.spec, request.variant.label
         runner.admission.enter(spec.id, Need(size_bytes=None, alone=True))
         try:
@@ -91,7 +103,10 @@ class Runs:
             runner.admission.leave(spec.id)
 
     def run(self, command: CommandSpec, tree: Tree, variant: Variant) -> CommandRun:
-        """Raises `WorkerError` unless it ended well and every process that compiled has reported."""
+        """Run the command once as this variant.
+
+        Raises `WorkerError` unless it exited with code 0 and every process that compiled left a report.
+        """
         request = self._request(command, tree, variant)
         folder, refusal = Path(request.folder), None
         try:
@@ -100,19 +115,20 @@ class Runs:
             refusal = error.refusal
         printed = Printed(folder)
         self.logs[variant.label] = log = printed.log()
-        if refusal := refusal or _refusal(ended, folder, printed, Path(tree.root)):
+        if refusal := refusal or _failure_of_run(ended, folder, printed, Path(tree.root)):
             raise WorkerError(refusal, variant.label, log)
         texts = (file.read_bytes() for file in sorted(folder.glob("*.report")))
         reports = [masked(adapter(ProcessReport).validate_python(json.loads(text))) for text in texts]
         return CommandRun(command, reports, printed, ended.ignored_the_stance)
 
 
-def _refusal(ended: CommandEnded, folder: Path, printed: Printed, root: Path) -> WorkerFailure | None:
+def _failure_of_run(ended: CommandEnded, folder: Path, printed: Printed, root: Path) -> WorkerFailure | None:
+    """Return the failure if the command did not exit with code 0 or a process left no report, and else None."""
     if ended.code:
         how = f"exited with code {ended.code}" if ended.code > 0 else f"was killed by signal {-ended.code}"
         why = f": {quote(text)}" if (text := printed.exception()) else "."
-        is_the_machines = ended.code < 0 or any(sign in text for sign in _MACHINE_FAULTS)
-        kind: WorkerFailureKind = "error" if is_the_machines else "raised"
+        is_machine_fault = ended.code < 0 or any(sign in text for sign in _MACHINE_FAULTS)
+        kind: WorkerFailureKind = "error" if is_machine_fault else "raised"
         return WorkerFailure(kind=kind, message=f"The command {how}{why}", location=printed.last_line(root))
     for file in folder.glob("*.unfinished"):
         why = file.read_text(encoding="utf-8") or "it was killed, or still ran when the command ended."

@@ -1,1 +1,1 @@
-"""A build of several ranks: keeping them in step, and saying which one failed, hangs or went its own way."""
+"""Runs a build of several ranks: keeps them in sync, and says which one failed, hung or diverged."""

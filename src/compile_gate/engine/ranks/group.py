@@ -1,4 +1,4 @@
-"""The workers of one build as the ranks of a process group. If one fails, hangs or goes its own way, all are ended."""
+"""Runs the workers of one build as the ranks of a process group. If one fails, hangs or diverges, all are stopped."""
 
 import dataclasses
 import re
@@ -18,25 +18,30 @@ from compile_gate.schema.measurement import RankDivergence
 from compile_gate.text.wording import capital, name_ranks
 
 _POLL_S = 0.5
-_GRACE_S = 2.0  # for the other ranks to fail in the same way, or for the one that is at fault to be heard
-_PATIENCE_S = 3.0  # with a collective that a rank which has finished did not issue; it may only be asynchronous
+_GRACE_S = 2.0  # after a failure, the wait for other ranks to fail alike, or for the one at fault to report
+# How long to wait on a collective that a finished rank did not issue, because it may only be asynchronous.
+_MISSING_COLLECTIVE_WAIT_S = 3.0
 _LOST_A_PEER = re.compile(r"gloo|NCCL|Connection (?:closed|reset)|Broken pipe|Dist(?:Network|Store|Backend)Error")
 _WITHOUT_COLLECTIVES = (protocol.Compare, protocol.Finish)
 
 
 class RankGroup(BuildGroup):
-    """`root` is where the project's files are. A rank may stand still for `hang_s` while another waits."""
+    """A build whose workers are the ranks of one process group.
+
+    `root` is the project's folder. A rank may make no progress for `hang_s` seconds while another waits for it.
+    """
 
     def __init__(self, workers: Sequence[Worker], timeout_s: float, hang_s: float, root: Path) -> None:
         super().__init__(workers, timeout_s)
         self._workers, self._hang_s, self._root = workers, hang_s, root
         self._watches: list[RankWatch] = []
-        self._over_nccl = False  # each rank then has a GPU of its own
+        self._over_nccl = False  # under NCCL, each rank has a GPU of its own
 
     def _footprint(self, of_each: Sequence[int]) -> int:
         return max(of_each) if self._over_nccl else sum(of_each)
 
     def _for_each_rank(self, request: protocol.Prepare) -> list[protocol.Prepare]:
+        """Open the group's store, set up a watch on each rank, and return each rank's version of the request."""
         assert request.membership
         notes = Path(tempfile.mkdtemp(dir=request.folder))
         self._watches = [RankWatch(worker, notes, self._root) for worker in self._workers]
@@ -64,6 +69,10 @@ class RankGroup(BuildGroup):
         return requests
 
     def ask(self, request: protocol.Request, reply: Any, phase: str = "") -> list[Any]:
+        """Send a request to all ranks at once, and return their replies.
+
+        If that fails, the ranks that are still running are killed.
+        """
         requests: Sequence[protocol.Request] = [request] * len(self._workers)
         if isinstance(request, protocol.Prepare):
             requests = self._for_each_rank(request)
@@ -83,31 +92,35 @@ class RankGroup(BuildGroup):
         return [future.result() for future in futures]
 
     def _parting(self, finished: Sequence[int] = ()) -> RankDivergence | None:
+        """Read the ranks' journals, and return where their collectives diverge, if they do."""
         for watch in self._watches:
             watch.read_journal()
         return rank_divergence.of_collectives([watch.journal for watch in self._watches], finished)
 
     def _supervise(self, futures: Sequence[Future[Any]], request: protocol.Request) -> None:
-        """Returns once every rank has replied."""
-        standstill = HangDetector(self._watches, self._hang_s, waiting_spins=self._over_nccl)
+        """Wait until every rank has replied, and raise if a rank fails, diverges or hangs."""
+        hang_detector = HangDetector(self._watches, self._hang_s, waiting_spins=self._over_nccl)
         while True:
-            is_open = wait(futures, _POLL_S, FIRST_EXCEPTION).not_done
+            not_done = wait(futures, _POLL_S, FIRST_EXCEPTION).not_done
             if has_failed := any(future.done() and future.exception() for future in futures):
                 wait(futures, _GRACE_S)
             replied = [rank for rank, future in enumerate(futures) if future.done() and not future.exception()]
-            is_last_word = isinstance(request, protocol.Finish) or standstill.seconds > _PATIENCE_S
-            if parting := self._parting(replied if is_last_word and not has_failed else ()):
-                raise self._parted(parting)
+            replies_are_final = (
+                isinstance(request, protocol.Finish) or hang_detector.seconds > _MISSING_COLLECTIVE_WAIT_S
+            )
+            if divergence := self._parting(replied if replies_are_final and not has_failed else ()):
+                raise self._parted(divergence)
             if has_failed:
                 raise self._first_fault(futures)
-            if not is_open:
+            if not not_done:
                 return
             waiting = [rank for rank in range(len(futures)) if rank not in replied]
-            # A factory may load weights on one rank for as long as it likes.
-            if standstill.is_a_hang(waiting) and not isinstance(request, protocol.Prepare):
-                raise standstill.error(waiting)
+            # Hangs are not reported while preparing, because a factory may take any time to load weights on one rank.
+            if hang_detector.is_a_hang(waiting) and not isinstance(request, protocol.Prepare):
+                raise hang_detector.error(waiting)
 
     def _parted(self, parting: RankDivergence) -> WorkerError:
+        """Return the error for ranks that issue different collectives."""
         message = f"{capital(name_ranks(sorted(parting.ranks), 0))} issue different collectives."
         place = next((step.location for step in parting.steps if step and step.location), None)
         worker = self._workers[parting.ranks[0]]
@@ -115,7 +128,7 @@ class RankGroup(BuildGroup):
         return WorkerError(refusal, worker.name, worker.log.text())
 
     def _first_fault(self, futures: Sequence[Future[Any]]) -> BaseException:
-        """The failure that the others follow from, with all ranks that have it."""
+        """Return the failure that caused the others, naming all ranks that failed in the same way."""
         errors = {rank: error for rank, future in enumerate(futures) if future.done() and (error := future.exception())}
         faults = {rank: error for rank, error in errors.items() if isinstance(error, WorkerError)}
         if len(faults) < len(errors):

@@ -1,4 +1,4 @@
-"""Telling ranks that hang from ranks that are only slow."""
+"""Tells ranks that hang from ranks that are only slow."""
 
 import time
 from collections.abc import Sequence
@@ -8,19 +8,19 @@ from compile_gate.engine.workers.process import WorkerError
 from compile_gate.schema.protocol import WorkerFailure
 from compile_gate.text.wording import capital, name_ranks, quote
 
-_LOOKS = 4  # at the stacks, within the time that a rank may stand still
-_IDLE = 0.1  # of a core
-# Over gloo a rank that waits sleeps. Ranks that are all busy on one line may be in a long operator on the CPU, or may
-# poll for ever, and nothing tells the two apart from outside. They get this many times `hang_timeout`: by default two
-# minutes, in which one core multiplies two float32 matrices of 17,000 rows (3,000 took 0.6 s).
-_BUSY_PATIENCE = 4
-_WRITING_S = 0.2
+_STACK_READS = 4  # how often the stacks are read within `hang_timeout`
+_IDLE_CORE_SHARE = 0.1  # a rank that uses less than this share of a core is idle
+# Under gloo, a waiting rank sleeps. Ranks that are all busy on one line may be in a long CPU operator, or may be
+# polling forever, and the two look the same from outside. So they get this many times `hang_timeout`. By default that
+# is two minutes, in which one core multiplies two float32 matrices of 17,000 rows (3,000 rows took 0.6 s).
+_BUSY_TIMEOUT_FACTOR = 4
+_STACK_WRITE_S = 0.2  # how long a rank is given to write its stack
 
 
 class HangDetector:
-    """Ranks hang if none has moved for long, and none is compiling.
+    """Detects a hang: no rank has made progress for a long time, and none is compiling.
 
-    `waiting_spins`: a rank that waits keeps a core busy, as under NCCL, so its use of the CPU says nothing.
+    `waiting_spins` means that a waiting rank keeps a core busy, as under NCCL, so its CPU use says nothing.
     """
 
     def __init__(self, watches: Sequence[RankWatch], hang_s: float, *, waiting_spins: bool = True) -> None:
@@ -35,36 +35,44 @@ class HangDetector:
 
     @property
     def seconds(self) -> float:
+        """The time since a rank last made progress."""
         return time.monotonic() - self._since
 
     def _has_moved(self, waiting: Sequence[RankWatch]) -> bool:
+        """Whether the stack of a waiting rank changed since it was last read, or one of them is compiling."""
         for watch in waiting:
             watch.ask_for_stack()
-        time.sleep(_WRITING_S)
+        time.sleep(_STACK_WRITE_S)
         before, self._stacks, self._looked_at = self._stacks, [watch.stack() for watch in waiting], time.monotonic()
         return before not in (None, self._stacks) or any(watch.is_compiling() for watch in waiting)
 
     def _allowed_s(self) -> float:
-        """How long the ranks may stand still."""
+        """Return how many seconds the ranks may go without progress."""
         used = (watch.cpu_seconds() - before for watch, before in zip(self._watches, self._cpu_seconds, strict=True))
-        if self._waiting_spins or min(used) < _IDLE * self.seconds:
+        if self._waiting_spins or min(used) < _IDLE_CORE_SHARE * self.seconds:
             return self._hang_s
-        return _BUSY_PATIENCE * self._hang_s
+        return _BUSY_TIMEOUT_FACTOR * self._hang_s
 
     def is_a_hang(self, waiting: Sequence[int]) -> bool:
-        """`waiting` are the ranks that have not replied. It is asked again and again."""
+        """Whether the ranks hang.
+
+        Call this repeatedly. `waiting` lists the ranks that have not replied.
+        """
         progress = [(watch.worker.doing, len(watch.journal)) for watch in self._watches]
         if progress != self._progress:
             self._progress, self._stacks = progress, None
             self._restart()
-        if time.monotonic() - self._looked_at < self._hang_s / _LOOKS:
+        if time.monotonic() - self._looked_at < self._hang_s / _STACK_READS:
             return False
         if self._has_moved([self._watches[rank] for rank in waiting]):
             self._restart()
         return self.seconds >= self._allowed_s()
 
     def error(self, waiting: Sequence[int]) -> WorkerError:
-        """The ranks that have issued the fewest collectives are those that the others wait for."""
+        """Return the error for a hang.
+
+        It blames the ranks that have issued the fewest collectives, because the others are waiting for those.
+        """
         fewest = min(len(self._watches[rank].journal) for rank in waiting)
         behind = [rank for rank in waiting if len(self._watches[rank].journal) == fewest]
         places = (f"rank {rank} at {quote(line)}" for rank in waiting if (line := self._watches[rank].line()))

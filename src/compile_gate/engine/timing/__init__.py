@@ -1,1 +1,1 @@
-"""Timing live builds, and keeping other work out of the way meanwhile."""
+"""Times live builds, and keeps other work off the device meanwhile."""

@@ -1,8 +1,10 @@
-"""A fixed loop, timed between a case's blocks. It runs in the gate's own process, where user code cannot affect it.
+"""Measures the CPU's speed by timing a fixed loop between a case's timing blocks.
 
-A virtual core runs at half its speed while another virtual machine uses the same physical core. That can last for
-seconds, and no counter shows it. The speed of a whole shared host also moves from minute to minute, and so does the
-time of a GPU case that waits for the host.
+The loop runs in the gate's own process, where user code cannot affect it.
+
+A virtual core runs at half speed while another virtual machine uses the same physical core. That can last for seconds,
+and no counter shows it. The speed of a whole shared machine also drifts from minute to minute, and so does the time of
+a GPU case that waits for the host.
 """
 
 import os
@@ -16,7 +18,10 @@ _MAX_CORES, _REPEATS = 4, 3
 
 
 def _loop_us() -> float:
-    """Baselines hold its times, so it must stay as it is."""
+    """Run the fixed loop, and return its time in microseconds.
+
+    Do not change the loop: baselines store its times.
+    """
     began, total = time.perf_counter_ns(), 0
     for number in range(3000):
         total += number * number % 7
@@ -24,21 +29,24 @@ def _loop_us() -> float:
 
 
 class Control:
+    """Collects the fixed loop's times on a few cores during one sample."""
+
     def __init__(self) -> None:
         self._times: dict[int, list[float]] = defaultdict(list)
 
     def glance(self) -> None:
+        """Time the loop on each of the first few cores, if the platform can pin a thread to a core."""
         if not hasattr(os, "sched_setaffinity"):
             return
         allowed = os.sched_getaffinity(0)
         try:
             for core in sorted(allowed)[:_MAX_CORES]:
-                os.sched_setaffinity(0, {core})  # only this thread
+                os.sched_setaffinity(0, {core})  # pins only this thread
                 self._times[core].append(min(_loop_us() for _ in range(_REPEATS)))
         finally:
             os.sched_setaffinity(0, allowed)
 
     def conclude(self) -> tuple[float, float] | None:
-        """Its time on the fastest and on the slowest core."""
+        """Return the loop's median time on the fastest and on the slowest core, or None if it was never timed."""
         medians = [significant(statistics.median(times)) for times in self._times.values()]
         return (min(medians), max(medians)) if medians else None

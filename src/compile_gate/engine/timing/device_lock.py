@@ -1,4 +1,4 @@
-"""Taking turns on a device: many may compile, or one may time."""
+"""The lock on a device: many cases may compile at once, or a single case may be timed."""
 
 import os
 import tempfile
@@ -20,6 +20,7 @@ _GRACE_S = 0.03  # a phase stays open this long, so that a case can begin its ne
 
 
 def _describe(pid: int) -> str:
+    """Return a description of the process that holds a lock, for a message."""
     if pid == os.getpid():
         return "another case of this run"
     try:
@@ -32,8 +33,9 @@ def _describe(pid: int) -> str:
 class DeviceLock:
     """One lock for each device, shared by all runs on the machine.
 
-    Within a run, turns go in phases: all work that can be done, then all timing that waits. Taken in their order of
-    arrival, each timing would wait for a single case's builds, and the cases would compile one after another.
+    Within a run, the lock is granted in phases: first to all work that can be done, then to all timing that is waiting.
+    If it were granted in order of arrival, each timing would wait for a single case's builds, and the cases would
+    compile one after another.
     """
 
     def __init__(self, machine: Machine, stop: threading.Event) -> None:
@@ -50,16 +52,18 @@ class DeviceLock:
         self._phase, self._inside, self._left_at = "work", 0, 0.0
 
     def holders(self) -> str:
-        """Who has the device's lock now, in words."""
+        """Return a description of who holds the device's lock now."""
         names = [_describe(pid) for pid in locks.holders(self._path)]
         return listed(list(dict.fromkeys(names))) or "another case or run"
 
     def _check(self) -> None:
+        """Raise `Cancelled` if the run was told to stop."""
         if self._stop.is_set():
             raise Cancelled
 
     @contextmanager
     def _during(self, phase: Literal["work", "timing"]) -> Iterator[None]:
+        """Wait until the other phase has ended, and keep this phase open for the length of a `with` block."""
         with self._changed:
             while phase != self._phase and (self._inside or time.monotonic() < self._left_at + _GRACE_S):
                 self._check()
@@ -76,7 +80,10 @@ class DeviceLock:
 
     @contextmanager
     def _locked(self, gpus: int, *, exclusive: bool) -> Iterator[None]:
-        """Every run takes several locks in the same order, so that none waits for another in a circle."""
+        """Hold the file locks of the device and of the first `gpus` GPUs.
+
+        Every run takes them in the same order, to avoid a deadlock.
+        """
         with ExitStack() as stack:
             for path in sorted({self._path, *self._gpu_paths[:gpus]}):
                 stack.enter_context(locks.held(path, exclusive=exclusive, while_waiting=self._check))
@@ -84,10 +91,12 @@ class DeviceLock:
 
     @contextmanager
     def working(self, gpus: int = 1) -> Iterator[None]:
+        """Hold the lock in shared mode, for work that is not timed."""
         with self._during("work"), self._locked(gpus, exclusive=False):
             yield
 
     @contextmanager
     def timing(self, gpus: int = 1) -> Iterator[None]:
+        """Hold the lock exclusively, so that no other case or run uses the device."""
         with self._during("timing"), self._one_timer, self._locked(gpus, exclusive=True):
             yield

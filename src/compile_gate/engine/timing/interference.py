@@ -1,4 +1,4 @@
-"""Whether the machine, and not the code, was at fault while calls were timed. It only reads."""
+"""Detects whether other processes or GPU throttling disturbed the timing. Nothing on the machine is changed."""
 
 import time
 from collections.abc import Sequence
@@ -14,31 +14,37 @@ from compile_gate.schema.protocol import Machine
 _THROTTLES = {0x08: "a hardware slowdown", 0x20: "its temperature", 0x40: "its temperature", 0x80: "its power supply"}
 _POWER_CAP = 0x04
 _IDLE_PERCENT = 5
-_LEAST_TENANT_BYTES = 2**27  # a process's context takes more than this, and the driver's own share less
-_NVML_PERIOD_S = 1.2  # its utilization looks back by up to a second
+_LEAST_TENANT_BYTES = 2**27  # a CUDA context takes more memory than this, and the driver itself less
+_NVML_PERIOD_S = 1.2  # NVML's utilization covers up to the last second
 _LEAST_WINDOW_S = 0.2  # the kernel counts CPU time in ticks of 10 ms
 
 
 def busy_cores_allowed(cuda: bool) -> float:
-    """A CPU model uses every core, and its threads wait for the slowest. A GPU model needs one core."""
+    """Return how many cores other processes may keep busy before the timing counts as disturbed.
+
+    A CPU model uses every core, and its threads wait for the slowest. A GPU model needs only one core.
+    """
     return cores() / 2 if cuda else max(0.25, cores() / 20)
 
 
 def _cpu_seconds(pids: Sequence[int]) -> float:
-    """CPU time used so far on this process's cores by all but these processes, with what the hypervisor took."""
-    me = psutil.Process()
+    """Return the CPU time that other processes have used so far on the gate's cores.
+
+    The gate's own process and `pids` are left out. Time stolen by the hypervisor is included.
+    """
+    gate = psutil.Process()
     per_core = psutil.cpu_times(percpu=True)
-    mine = me.cpu_affinity() if hasattr(me, "cpu_affinity") else range(len(per_core))
-    used = [per_core[core] for core in mine if core < len(per_core)]
-    busy = sum(each.user + each.nice + each.system + getattr(each, "steal", 0.0) for each in used)
-    for pid in (me.pid, *pids):
+    gate_cores = gate.cpu_affinity() if hasattr(gate, "cpu_affinity") else range(len(per_core))
+    used = [per_core[core] for core in gate_cores if core < len(per_core)]
+    busy = sum(times.user + times.nice + times.system + getattr(times, "steal", 0.0) for times in used)
+    for pid in (gate.pid, *pids):
         with suppress(psutil.Error):
             busy -= sum(psutil.Process(pid).cpu_times()[:2])
     return float(busy)
 
 
 class Gpu:
-    """What NVML says of one GPU, or of one MIG instance. A query that it does not answer gives None."""
+    """Queries NVML about one GPU or one MIG instance."""
 
     def __init__(self, uuid: str) -> None:
         import pynvml
@@ -50,22 +56,28 @@ class Gpu:
         self._card = self._of(self._handle, "DeviceHandleFromMigDeviceHandle") or self._handle
 
     def _ask(self, query: str, *arguments: object) -> Any:
+        """Call the NVML function `nvml<query>`, and return its result, or None if it fails."""
         with suppress(self._nvml.NVMLError):
             return getattr(self._nvml, f"nvml{query}")(*arguments)
         return None
 
     def _of(self, handle: object, what: str, *arguments: object) -> Any:
+        """Return the result of `nvmlDeviceGet<what>` for a handle, or None if there is no handle or no answer."""
         return self._ask(f"DeviceGet{what}", handle, *arguments) if handle else None
 
     def clock_events(self) -> int:
+        """Return NVML's bit mask of the reasons why the GPU's clocks are lowered now."""
         return self._of(self._card, "CurrentClocksEventReasons") or 0
 
     def has_busy_tenant(self, pids: Sequence[int]) -> bool:
-        """In a container another tenant's process is not listed, but its memory is. An idle one does no harm."""
+        """Whether a process other than `pids` is running work on the GPU. An idle one does no harm.
+
+        Inside a container, NVML does not list another tenant's processes, but it does count their memory.
+        """
         listed = self._of(self._handle, "ComputeRunningProcesses") or []
         memory = self._of(self._handle, "MemoryInfo", self._nvml.nvmlMemory_v2)
-        ours = [process for process in listed if process.pid in pids]
-        if memory and memory.used - sum(process.usedGpuMemory or 0 for process in ours) < _LEAST_TENANT_BYTES:
+        own_processes = [process for process in listed if process.pid in pids]
+        if memory and memory.used - sum(process.usedGpuMemory or 0 for process in own_processes) < _LEAST_TENANT_BYTES:
             return False
         deadline = time.monotonic() + _NVML_PERIOD_S
         while (rates := self._of(self._handle, "UtilizationRates")) and rates.gpu > _IDLE_PERCENT:
@@ -74,13 +86,13 @@ class Gpu:
             time.sleep(0.05)
         if rates or not (memory and listed):
             return False
-        # A MIG instance has no utilization, so memory or a process that cannot be the gate's must do.
+        # A MIG instance reports no utilization, so look for memory or a process that cannot be the gate's.
         unlisted_bytes = memory.used - sum(process.usedGpuMemory or 0 for process in listed)
-        return unlisted_bytes >= _LEAST_TENANT_BYTES or len(listed) > (len(ours) or len(pids))
+        return unlisted_bytes >= _LEAST_TENANT_BYTES or len(listed) > (len(own_processes) or len(pids))
 
 
 class Interference:
-    """Watches one stretch of timing, on as many `gpus` as the case's ranks use."""
+    """Watches for disturbances during one stretch of timing, on as many `gpus` as the case's ranks use."""
 
     def __init__(self, machine: Machine, pids: Sequence[int], gpus: int = 1) -> None:
         self.cuda, self._pids = bool(machine.uuid), pids
@@ -90,20 +102,23 @@ class Interference:
         self._began, self._cpu_s = time.monotonic(), _cpu_seconds(pids)
 
     def glance(self) -> None:
+        """Record why the GPUs' clocks are lowered now, if they are."""
         for gpu in self._gpus:
             self._events |= gpu.clock_events()
 
     def saw_power_cap(self) -> bool:
-        """Now, or at an earlier glance."""
+        """Whether a GPU is at its power cap now, or was at an earlier call of `glance`."""
         self.glance()
         return bool(self._events & _POWER_CAP)
 
     def on_the_host(self) -> list[str]:
+        """Return a message if other processes kept the CPU busy since the watch began."""
         window_s = max(time.monotonic() - self._began, _LEAST_WINDOW_S)
         busy = (_cpu_seconds(self._pids) - self._cpu_s) / window_s > busy_cores_allowed(self.cuda)
         return ["Other processes kept the CPU busy."] if busy else []
 
     def on_the_device(self) -> list[str]:
+        """Return a message for each disturbance of the GPUs: throttling, or use by another process."""
         found = {f"The GPU was throttled by {why}." for bit, why in _THROTTLES.items() if self._events & bit}
         if any(gpu.has_busy_tenant(self._pids) for gpu in self._gpus):
             found.add("Another process was using the GPU.")

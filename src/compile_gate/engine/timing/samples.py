@@ -1,4 +1,4 @@
-"""What timing one fresh build of each series gave, and the `Timing` that several such samples make."""
+"""Timing samples, each from one fresh build per series, and their summary as a `Timing`."""
 
 import dataclasses
 import math
@@ -17,12 +17,17 @@ TimedAs = Literal["subject", "eager", "base"]  # the series of `Timing`
 
 
 def typical(calls_us: Sequence[Sequence[float]]) -> float:
+    """Return the mean, over a workload's calls, of each call's median time."""
     return statistics.fmean(statistics.median(times) for times in calls_us)
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The blocks of one fresh build of each series. `interleaved`: the builds were alive at the same time."""
+    """The timed blocks of one fresh build of each series.
+
+    `interleaved` means that the builds were alive at the same time. `sustained` means that they were timed in long
+    blocks, because the GPU reached its power cap.
+    """
 
     blocks: dict[TimedAs, list[Block]] = field(default_factory=dict)
     disturbances: list[str] = field(default_factory=list)
@@ -33,7 +38,7 @@ class Sample:
     device_disturbed: bool = False
 
     def followed_by(self, later: "Sample") -> "Sample":
-        """This sample with the blocks of a build that ran after its own had ended."""
+        """Return this sample merged with the blocks of a build that ran after this sample's builds had stopped."""
         return dataclasses.replace(
             later if "subject" in later.blocks else self,
             blocks=self.blocks | later.blocks,
@@ -44,11 +49,12 @@ class Sample:
         )
 
     def calls_us(self, series: TimedAs) -> list[list[float]]:
+        """Return the times of each of the workload's calls, pooled over all blocks of a series."""
         per_call = zip(*(block.calls_us for block in self.blocks[series]), strict=True)
-        return [[time_us for times in each for time_us in times] for each in per_call]
+        return [[time_us for times in call_blocks for time_us in times] for call_blocks in per_call]
 
     def logs(self) -> list[float]:
-        """Round by round, the log of the figure that will be judged: the ratio to the base, or the time itself."""
+        """Return, for each round, the log of the figure that is checked: the ratio to the base, or the time itself."""
         logs = [
             math.log(typical(block.calls_us))
             for block in self.blocks["subject" if "subject" in self.blocks else next(iter(self.blocks))]
@@ -58,28 +64,32 @@ class Sample:
         return [log - math.log(typical(base.calls_us)) for log, base in zip(logs, self.blocks["base"], strict=True)]
 
     def base_ratio(self) -> float:
+        """Return the subject's time divided by the base revision's."""
         if self.interleaved:
             return math.exp(statistics.median(self.logs()))
         return typical(self.calls_us("subject")) / typical(self.calls_us("base"))
 
 
 def _quantiles(times: list[float]) -> list[float]:
+    """Return evenly spaced quantiles, from the minimum to the maximum."""
     inner = statistics.quantiles(times, n=QUANTILES - 1, method="inclusive")
     return [min(times), *inner, max(times)]
 
 
 def _device_times(samples: Sequence[Sample], series: TimedAs) -> list[DeviceTime]:
-    """One for each sample, or none."""
+    """Return a series' device time in each sample, or an empty list if any sample lacks it."""
     found = [sample.on_device.get(series, DeviceTime()) for sample in samples]
-    return found if all(each.total_us for each in found) else []
+    return found if all(device_time.total_us for device_time in found) else []
 
 
 def _heaviest_kernels(times: Sequence[DeviceTime]) -> dict[str, float]:
-    totals = sum((Counter(each.kernels_us) for each in times), Counter())
+    """Return the mean time of the kernel families that take longest."""
+    totals = sum((Counter(device_time.kernels_us) for device_time in times), Counter())
     return {name: significant(total / len(times), 3) for name, total in totals.most_common(_MAX_FAMILIES)}
 
 
 def _series(samples: Sequence[Sample], series: TimedAs) -> Series | None:
+    """Return the statistics of one series over all samples, or None if it was not timed."""
     samples = [sample for sample in samples if series in sample.blocks]
     if not samples:
         return None
@@ -89,7 +99,8 @@ def _series(samples: Sequence[Sample], series: TimedAs) -> Series | None:
     blocks = [block for sample in samples for block in sample.blocks[series]]
     stages = {
         name: tuple(
-            significant(statistics.median(b.stages_us[name] for b in sample.blocks[series])) for sample in samples
+            significant(statistics.median(block.stages_us[name] for block in sample.blocks[series]))
+            for sample in samples
         )
         for name in blocks[0].stages_us
     }
@@ -103,16 +114,17 @@ def _series(samples: Sequence[Sample], series: TimedAs) -> Series | None:
         wall_us=significant(statistics.median(block.wall_us for block in blocks)),
         stages_us=stages,
         stage_runs={name: round(blocks[0].stage_runs[name], 3) for name in stages},
-        device_us=tuple(significant(each.total_us, 5) for each in on_device),
+        device_us=tuple(significant(device_time.total_us, 5) for device_time in on_device),
         kernels_us=_heaviest_kernels(on_device),
     )
 
 
 def summarize(samples: Sequence[Sample]) -> Timing | None:
+    """Return the `Timing` of these samples, or None if the subject was not timed."""
     if (subject := _series(samples, "subject")) is None:
         return None
     disturbed = [sample.disturbances for sample in samples if sample.disturbances]
-    problems = (each.problem for sample in samples for each in sample.on_device.values())
+    problems = (device_time.problem for sample in samples for device_time in sample.on_device.values())
     return Timing(
         subject=subject,
         eager=_series(samples, "eager"),
@@ -120,7 +132,7 @@ def summarize(samples: Sequence[Sample]) -> Timing | None:
         base_ratios=tuple(significant(sample.base_ratio(), 5) for sample in samples if "base" in sample.blocks),
         control_us=tuple(sample.control_us for sample in samples if sample.control_us),
         # A short disturbance already shows in the spread between processes, so only one that lasts is reported.
-        disturbances=tuple(sorted({why for each in disturbed for why in each}))
+        disturbances=tuple(sorted({why for reasons in disturbed for why in reasons}))
         if 2 * len(disturbed) > len(samples)
         else (),
         device_disturbed=2 * sum(sample.device_disturbed for sample in samples) > len(samples),

@@ -1,4 +1,4 @@
-"""Taking one sample: timing live builds in alternating blocks, and then their kernels."""
+"""Takes one sample: times the live builds in alternating blocks, and then times their kernels."""
 
 import dataclasses
 import math
@@ -13,32 +13,32 @@ from compile_gate.engine.timing.control import Control
 from compile_gate.engine.timing.samples import Sample, TimedAs, typical
 from compile_gate.schema.protocol import Block, DeviceTime
 
-# Long compared with the timer's resolution and a switch of process, and short compared with the changes in the speed
-# of a shared machine.
+# The length of a block. It is long compared with the timer's resolution and a process switch, and short compared with
+# the changes in the speed of a shared machine.
 BLOCK_S = 0.015
 _MIN_ROUNDS, _FEWEST_ROUNDS = 8, 3
-_WARM_UP_S, _STEADY = 0.5, 0.02
-# For each sample. It is longer when two revisions are compared, since that is where the verdict is made.
+_WARM_UP_S, _STEADY_SPEEDUP = 0.5, 0.02
+# The time allowed for each sample. It is longer when two revisions are compared, because that decides the verdict.
 _TIMING_S, _PAIRED_TIMING_S = 0.8, 2.0
 # A Llama 1B drives an H100 to its power cap within 0.1 s, and the clocks take another 0.9 s to settle. Calls shorter
 # than `_HEAVY_US` wait for the host, or leave most of the GPU idle.
 _LONG_BLOCK_S, _SETTLING_S, _HEAVY_US = 0.2, 1.0, 500
 # Each pause between blocks saves power, which the GPU then spends on a higher clock. So the blocks are few and long.
 _SUSTAINED_BLOCK_S, _SUSTAINED_ROUNDS = 0.5, 2
-Timer = Callable[[float], Block]  # it is given the seconds to fill
+Timer = Callable[[float], Block]  # times one block that fills the given seconds
 
 
 @dataclass(frozen=True)
 class Timers:
-    """The ways to time one live build. `on_device` is told whether to let the GPU rest between passes."""
+    """The functions that time one live build. `on_device` is told whether to let the GPU rest between passes."""
 
     block: Timer
     on_device: Callable[[bool], DeviceTime]
-    by_source: Callable[[], None] = lambda: None  # the build keeps what this finds, until it is counted
+    by_source: Callable[[], None] = lambda: None  # measures time per line; the build keeps that until its probes run
 
 
 class MachineWatch(Protocol):
-    """What is seen of the machine meanwhile."""
+    """Watches the machine for disturbances while builds are timed. `Interference` implements this."""
 
     cuda: bool
 
@@ -49,17 +49,21 @@ class MachineWatch(Protocol):
 
 
 def _error_of_median(values: Sequence[float]) -> float:
+    """Return the standard error of the median, estimated from the median absolute deviation."""
     middle = statistics.median(values)
     deviation = statistics.median(abs(value - middle) for value in values)
     return 1.4826 * 1.2533 * deviation / math.sqrt(len(values))
 
 
 def _warm_up(timer: Timer, clock: Callable[[], float]) -> None:
-    """Until a block is no faster than the one before. The first also finds how many passes fill a block."""
+    """Run blocks until one is hardly faster than the one before, or the warm-up time is spent.
+
+    The first block also finds how many passes fill a block.
+    """
     deadline, last = clock() + _WARM_UP_S, typical(timer(BLOCK_S).calls_us)
     while clock() < deadline:
         before, last = last, typical(timer(BLOCK_S).calls_us)
-        if last > before * (1 - _STEADY):
+        if last > before * (1 - _STEADY_SPEEDUP):
             return
 
 
@@ -77,7 +81,7 @@ def alternate(
     deadline, rounds = clock() + seconds, 0
     while rounds < _FEWEST_ROUNDS or clock() < deadline:
         for series in order:
-            # No verdict rests on eager's time alone, so the first rounds are enough for it.
+            # No verdict depends on eager's time alone, so eager is timed only in the first rounds.
             if series != "eager" or rounds < _MIN_ROUNDS or len(order) == 1:
                 sample.blocks[series].append(timers[series](BLOCK_S))
         between()
@@ -88,8 +92,11 @@ def alternate(
     return sample
 
 
-def _sustained(timers: Mapping[TimedAs, Timer], between: Callable[[], None]) -> Sample:
-    """Long blocks with no pause. Eager goes first, since its lighter load would let the clocks rise again."""
+def _time_sustained(timers: Mapping[TimedAs, Timer], between: Callable[[], None]) -> Sample:
+    """Time the builds in long blocks with no pause, for calls that drive the GPU to its power cap.
+
+    Eager goes first, because its lighter load would let the clocks rise again.
+    """
     sample = Sample({series: [] for series in timers}, sustained=True)
     if "eager" in timers:
         sample.blocks["eager"] += [timers["eager"](_LONG_BLOCK_S) for _ in range(_FEWEST_ROUNDS)]
@@ -105,7 +112,7 @@ def _sustained(timers: Mapping[TimedAs, Timer], between: Callable[[], None]) -> 
 
 
 def _load_if_heavy(timer: Timer) -> bool:
-    """Run heavy calls for long enough to reach the power cap, if they can. Returns whether they are heavy."""
+    """Return whether the calls are heavy, and if so run them for long enough to reach the power cap, if they can."""
     first = timer(BLOCK_S)  # a single pass, which is slower than those after it
     if first.wall_us * len(first.calls_us) < _LONG_BLOCK_S * 1e6:
         if typical(timer(BLOCK_S).calls_us) < _HEAVY_US:
@@ -117,22 +124,26 @@ def _load_if_heavy(timer: Timer) -> bool:
 def _wall_times(
     timers: Mapping[TimedAs, Timer], tolerance: float, watch: MachineWatch, between: Callable[[], None]
 ) -> Sample:
-    """In short blocks; or sustained, if the calls drive the GPU to its power cap."""
-    judged = [timer for series, timer in timers.items() if series != "eager"]
-    heavy = watch.cuda and bool(judged) and _load_if_heavy(judged[0])
+    """Measure wall times in short blocks, or in long ones if the calls drive the GPU to its power cap."""
+    gated_timers = [timer for series, timer in timers.items() if series != "eager"]
+    heavy = watch.cuda and bool(gated_timers) and _load_if_heavy(gated_timers[0])
     if heavy and watch.saw_power_cap():
-        return _sustained(timers, between)
+        return _time_sustained(timers, between)
     paired = "base" in timers
-    # A fifth of the tolerance, or of a CPU's drift, will do: beyond that, the spread between processes matters.
+    # A precision of a fifth of the tolerance, or of a CPU's drift, is enough: beyond that, the spread between processes
+    # matters more.
     precision = max(tolerance, 0 if watch.cuda or paired else CPU.drift) / 5
     sample = alternate(timers, precision, _PAIRED_TIMING_S if paired else _TIMING_S, between)
     # NVML may report the cap only after the load has ended.
-    return _sustained(timers, between) if heavy and watch.saw_power_cap() else sample
+    return _time_sustained(timers, between) if heavy and watch.saw_power_cap() else sample
 
 
 def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: MachineWatch) -> Sample:
-    blocks, control = {series: each.block for series, each in timers.items()}, Control()
-    judged: dict[TimedAs, Timers] = {name: each for name, each in timers.items() if name != "eager" and watch.cuda}
+    """Measure the builds' wall times and, on a GPU, their kernel times, and record any disturbances."""
+    blocks, control = {series: build_timers.block for series, build_timers in timers.items()}, Control()
+    gpu_timers: dict[TimedAs, Timers] = {
+        name: build_timers for name, build_timers in timers.items() if name != "eager" and watch.cuda
+    }
 
     def between() -> None:
         watch.glance()
@@ -140,10 +151,10 @@ def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: Machi
 
     sample = _wall_times(blocks, tolerance, watch, between)
     on_the_host = watch.on_the_host()
-    on_device = {series: each.on_device(sample.sustained) for series, each in judged.items()}
+    on_device = {series: build_timers.on_device(sample.sustained) for series, build_timers in gpu_timers.items()}
     on_the_device = watch.on_the_device()
-    for each in timers.values():
-        each.by_source()
+    for build_timers in timers.values():
+        build_timers.by_source()
     return dataclasses.replace(
         sample,
         on_device=on_device,

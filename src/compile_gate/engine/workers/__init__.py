@@ -1,1 +1,1 @@
-"""The processes that run user code: starting them, talking to them and ending them."""
+"""Starts, talks to and stops the processes that run user code."""

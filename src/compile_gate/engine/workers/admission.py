@@ -1,4 +1,4 @@
-"""Which cases of a run may have builds on the device at the same time: as many as its memory holds."""
+"""Admits as many cases of a run to the device at the same time as its memory holds."""
 
 import threading
 
@@ -6,19 +6,24 @@ from compile_gate.engine.workers.process import Cancelled
 from compile_gate.schema.record import Record
 
 _POLL_S = 0.1
-# A case that has never been built is given this share of the memory until its size is known. It is more than half, so
-# that only one is on trial at a time. That one alone may then ask for more, so no two cases wait for each other.
+# A case that has never been built is given this share of the memory until its size is known. The share is more than
+# half, so only one such case is admitted at a time. Only that case may ask for more, so no two cases deadlock.
 _UNKNOWN_SHARE = 0.6
 
 
 class Need(Record):
-    """What a case's builds take together. `size_bytes` is None if that is not known yet."""
+    """The memory that a case's builds take together.
+
+    `size_bytes` is None if that is not known yet. `alone` asks for the whole device.
+    """
 
     size_bytes: int | None
     alone: bool = False
 
 
 class Admission:
+    """Tracks the share of the device's memory that each case has reserved."""
+
     def __init__(self, capacity_bytes: int, stop: threading.Event) -> None:
         self.capacity_bytes, self._stop = capacity_bytes, stop
         self._changed = threading.Condition()
@@ -30,10 +35,11 @@ class Admission:
         return _UNKNOWN_SHARE if need.size_bytes is None else need.size_bytes / self.capacity_bytes
 
     def others(self, case: str) -> list[str]:
+        """Return the other cases that are admitted now."""
         return [name for name in list(self._shares) if name != case]
 
     def enter(self, case: str, need: Need) -> None:
-        """Wait until there is room. A case that is already inside replaces its earlier need."""
+        """Wait until there is enough memory, and reserve it. This replaces any earlier reservation of the case."""
         share = self._share(need)
         with self._changed:
             while (others := self.others(case)) and share + sum(self._shares[name] for name in others) > 1:
@@ -44,6 +50,7 @@ class Admission:
             self._changed.notify_all()
 
     def leave(self, case: str) -> None:
+        """Release the case's reservation."""
         with self._changed:
             self._shares.pop(case, None)
             self._changed.notify_all()

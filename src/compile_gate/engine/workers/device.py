@@ -1,4 +1,4 @@
-"""Choosing the device, and naming the runner."""
+"""Inspects the device, and names the runner after it."""
 
 import os
 import platform
@@ -14,10 +14,12 @@ _INSPECT_TIMEOUT_S = 120
 
 
 def cores() -> int:
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def inspect(launcher: Launcher, device: str, *, toolchain: bool = False) -> Machine:
+    """Return a fresh worker's description of the machine, or raise `GateError` if the device is not available."""
     worker = launcher.bare("inspecting the device")
     try:
         machine: Machine = worker.ask(Inspect(device=device, toolchain=toolchain), Machine, _INSPECT_TIMEOUT_S)
@@ -31,6 +33,7 @@ def inspect(launcher: Launcher, device: str, *, toolchain: bool = False) -> Mach
 
 
 def runner_key(machine: Machine) -> str:
+    """Return the runner's name, such as `cpu-x86_64`, or `cuda-` followed by the GPU's model."""
     assert machine.environment
     if machine.device == "cpu":
         return f"cpu-{platform.machine().lower()}"
@@ -39,7 +42,7 @@ def runner_key(machine: Machine) -> str:
 
 
 def sign_of_a_gpu() -> str | None:
-    """Why this machine should have a GPU, if anything says so."""
+    """Return the reason to expect a GPU on this machine, or None if there is none."""
     for name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
         if os.environ.get(name, "") not in ("", "-1", "void", "none", "NoDevFiles"):
             return f"{name} is set"

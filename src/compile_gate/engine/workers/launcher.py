@@ -1,4 +1,7 @@
-"""Starting workers fast: one server imports torch, one more for each suite imports that, and workers fork from it."""
+"""Starts workers quickly, by forking them from servers.
+
+One server imports torch. For each suite, a fork of that server imports the suite, and workers fork from there.
+"""
 
 import importlib.util
 import os
@@ -15,7 +18,8 @@ from compile_gate.engine.workers.process import Cancelled, Log, Worker, WorkerEr
 from compile_gate.errors import GateError
 from compile_gate.schema.protocol import Fork, Load, Loaded, Reap, Serve
 
-# The package is loaded by its path, so that nothing that lies beside it shadows the user's packages.
+# The first server's startup code. It loads compile_gate by its path, so that packages installed next to it do not
+# shadow the user's.
 _BOOT = """
 import importlib.util, sys
 package, numpy_site = sys.argv[1:3]
@@ -28,32 +32,33 @@ spec.loader.exec_module(sys.modules["compile_gate"])
 from compile_gate.worker.server import main
 main(sys.argv[3:])
 """
-_PRIVATE = (
+_PRIVATE_PREFIXES = (
     *("GITHUB_TOKEN", "GH_TOKEN", "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN", "ACTIONS_", "INPUT_"),
     *("GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH", "GITHUB_STATE", "GITHUB_STEP_SUMMARY"),
 )
 _SERVER_TIMEOUT_S = 300
-_IDLE_SUITES = 6
+_MAX_IDLE_SUITES = 6
 _SuiteKey = tuple[str, str]
 
 
 def without_secrets() -> dict[str, str]:
-    """The environment for whatever runs the user's code."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE)}
+    """Return the environment variables for the user's code, without GitHub's tokens, inputs and output files."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE_PREFIXES)}
 
 
 def _environment(cache: Path, device: str) -> dict[str, str]:
+    """Return the environment variables for the first server, which all workers inherit."""
     inherited = without_secrets()
     return {
         "PYTHONHASHSEED": "0",  # sets keep their order from build to build
-        # OpenMP's idle threads otherwise spin for 8 ms: into the other worker's block, and on a core that their own
-        # main thread is waiting for.
+        # By default, OpenMP's idle threads spin for 8 ms. That runs into the other worker's timing block, and takes a
+        # core that their own main thread is waiting for.
         **({} if "OMP_WAIT_POLICY" in inherited else {"GOMP_SPINCOUNT": "10000"}),
         **inherited,
         "PYTHONUNBUFFERED": "1",
-        "PYTHONIOENCODING": "utf-8:backslashreplace",  # as their logs are read
-        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # any other check for CUDA spoils forking
-        "TEARDOWN_CUPTI": "0",  # the profiler cannot start again beside CUDA graphs once it is torn down
+        "PYTHONIOENCODING": "utf-8:backslashreplace",  # the encoding that workers' logs are read in
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # any other check for CUDA makes forking unsafe
+        "TEARDOWN_CUPTI": "0",  # with CUDA graphs, the profiler cannot restart once CUPTI is torn down
         "TORCHINDUCTOR_CACHE_DIR": str(cache),
         "TRITON_CACHE_DIR": str(cache / "triton"),
         **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
@@ -61,6 +66,8 @@ def _environment(cache: Path, device: str) -> dict[str, str]:
 
 
 class Launcher:
+    """Owns the servers, and starts workers from them."""
+
     def __init__(self, scratch: Path, cache: Path, device: str, import_timeout_s: float, stop: threading.Event) -> None:
         self._stop, self._import_timeout_s = stop, import_timeout_s
         self._lock = threading.RLock()
@@ -69,24 +76,25 @@ class Launcher:
         self._users: Counter[_SuiteKey] = Counter()
         self._workers: list[Worker] = []
         self._forks: bool | None = None
-        ours, theirs = socket.socketpair()
+        gate_socket, server_socket = socket.socketpair()
         log, numpy = Log(), importlib.util.find_spec("numpy")
         numpy_site = Path(numpy.origin).parents[1] if numpy and numpy.origin else ""
-        arguments = [Path(__file__).parents[2], numpy_site, "server", theirs.fileno(), scratch]
-        with theirs:
+        arguments = [Path(__file__).parents[2], numpy_site, "server", server_socket.fileno(), scratch]
+        with server_socket:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=log.sink,
                 stderr=log.sink,
                 env=_environment(cache, device),
-                pass_fds=[theirs.fileno()],
+                pass_fds=[server_socket.fileno()],
                 start_new_session=True,
             )
         os.close(log.sink)
-        self._server = Worker("importing torch", self._process.pid, ours, log, stop, self._process.poll)
+        self._server = Worker("importing torch", self._process.pid, gate_socket, log, stop, self._process.poll)
 
     def _ready(self) -> bool:
+        """Wait until the first server has imported torch, and return whether it is safe to fork."""
         with self._lock:
             if self._forks is None:
                 try:
@@ -97,13 +105,16 @@ class Launcher:
             return self._forks
 
     def _fork(self, server: Worker, name: str, suite: _SuiteKey | None = None) -> Worker:
+        """Have `server` start a worker, by forking if that is safe and otherwise as a new process."""
         spawn = not self._ready()
-        ours, theirs = socket.socketpair()
+        gate_socket, worker_socket = socket.socketpair()
         log = Log()
         try:
-            pid: int = server.ask(Fork(spawn=spawn), int, _SERVER_TIMEOUT_S, descriptors=(theirs.fileno(), log.sink))
+            pid: int = server.ask(
+                Fork(spawn=spawn), int, _SERVER_TIMEOUT_S, descriptors=(worker_socket.fileno(), log.sink)
+            )
         finally:
-            theirs.close()
+            worker_socket.close()
             os.close(log.sink)
 
         def reap() -> int | None:
@@ -115,17 +126,19 @@ class Launcher:
                 if suite:
                     self._leave(suite)
 
-        return Worker(name, pid, ours, log, self._stop, reap)
+        return Worker(name, pid, gate_socket, log, self._stop, reap)
 
     def _leave(self, suite: _SuiteKey) -> None:
+        """Count one worker less for this suite. A suite's server may be closed once it has none."""
         with self._lock:
             self._users[suite] -= 1
 
     def bare(self, name: str) -> Worker:
-        """A worker that has imported nothing of the user's."""
+        """Start a worker that has imported none of the user's code."""
         return self._fork(self._server, name)
 
     def _loaded(self, request: Load, name: str) -> tuple[Worker, Loaded]:
+        """Start a worker and import the suite in it, and return the worker and its reply."""
         worker = self.bare(name)
         try:
             return worker, worker.ask(request, Loaded, self._import_timeout_s, f"importing {request.suite_file}")
@@ -143,21 +156,21 @@ class Launcher:
             worker.close()
         with self._lock:
             idle = [key for key, server in self._suites.items() if server and not self._users[key]]
-            retired = [self._suites.pop(key) for key in idle[_IDLE_SUITES - 1 :]]
+            retired = [self._suites.pop(key) for key in idle[_MAX_IDLE_SUITES - 1 :]]
             self._suites[request.tree.root, request.suite_file] = worker if serves else None
         for server in filter(None, retired):
             server.close()
         return loaded
 
     def start(self, request: Load, name: str) -> Worker:
-        """A fresh process that has imported the suite."""
+        """Start a fresh worker that has imported the suite."""
         key = (request.tree.root, request.suite_file)
         with self._lock:
             self._users[key] += 1
             loading = self._loading[key]
         try:
             with loading:
-                if key not in self._suites or ((known := self._suites[key]) and not known.alive()):
+                if key not in self._suites or ((suite_server := self._suites[key]) and not suite_server.alive()):
                     self.load(request)
             server = self._suites[key]
             worker = self._fork(server, name, key) if server else self._loaded(request, name)[0]
@@ -165,14 +178,15 @@ class Launcher:
             self._leave(key)
             raise
         with self._lock:
-            self._workers = [*(each for each in self._workers if not each.closed), worker]
+            self._workers = [*(other for other in self._workers if not other.closed), worker]
         return worker
 
     def pids(self) -> list[int]:
-        """The live workers that build cases."""
+        """Return the process ids of the live workers that build cases."""
         return [worker.pid for worker in self._workers if not worker.closed]
 
     def close(self) -> None:
+        """Shut down all servers, which kills their workers."""
         self._server.hang_up()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5 if self._forks is not None else 0)

@@ -1,4 +1,4 @@
-"""The engine's handle on one worker: its channel, the end of its log, and how it died."""
+"""The engine's handle on one worker: its socket, the end of its log, and how it died."""
 
 import json
 import os
@@ -31,7 +31,10 @@ class Cancelled(BaseException):
 
 
 class WorkerError(Exception):
-    """A request got no reply. `kind` is a refusal's, or "error" or "resources" if the worker died."""
+    """A request failed, or got no reply.
+
+    `kind` is that of the worker's own `WorkerFailure`, or "error" or "resources" if the worker died.
+    """
 
     def __init__(self, refusal: WorkerFailure, phase: str, log: str) -> None:
         refusal, log = masked(refusal), mask_message(log)
@@ -42,7 +45,7 @@ class WorkerError(Exception):
 
 
 class Log:
-    """Drains a pipe and keeps its end, so that a worker can print without limit."""
+    """Drains a pipe and keeps only the end of its text, so that a worker can print without limit."""
 
     def __init__(self) -> None:
         self._source, self.sink = os.pipe()
@@ -56,22 +59,26 @@ class Log:
         os.close(self._source)
 
     def text(self, wait_s: float = 0.0) -> str:
+        """Return the end of the log, after waiting up to `wait_s` seconds for the pipe to close."""
         self._reader.join(wait_s)
         return self._tail.decode(errors="replace")
 
 
-def _death(code: int | None) -> WorkerFailure:
+def _failure_from_exit_code(code: int | None) -> WorkerFailure:
+    """Return the failure of a worker that ended with this exit code."""
     if code == -signal.SIGKILL:
         return WorkerFailure(
             kind="resources", message="The worker was killed (SIGKILL), most likely for using too much memory."
         )
     if code is not None and code < 0:
-        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+        name = next((member.name for member in signal.Signals if member == -code), f"signal {-code}")
         return WorkerFailure(kind="error", message=f"The worker crashed with {name}.")
     return WorkerFailure(kind="error", message=f"The worker exited{'' if code is None else f' with code {code}'}.")
 
 
 class Worker:
+    """One worker or server process, which answers one request at a time."""
+
     def __init__(
         self,
         name: str,
@@ -86,7 +93,7 @@ class Worker:
         self._stop, self._reap = stop, reap
         self._asking = threading.RLock()
         self.closed = self.failed = False
-        self.doing = ""  # while a request is open: its name and phase
+        self.doing = ""  # the worker's name and phase, while a request is open
 
     def alive(self) -> bool:
         try:
@@ -102,7 +109,10 @@ class Worker:
         phase: str = "",
         descriptors: Sequence[int] = (),
     ) -> T:
-        """Send a request, if any, and wait for the reply."""
+        """Send a request, if there is one, and return the reply, validated as the type `reply`.
+
+        Raises `WorkerError` if the worker reports a failure, dies, times out or sends a damaged reply.
+        """
         with self._asking, ExitStack() as afterwards:
             afterwards.callback(setattr, self, "doing", "")
             self.doing = self._named(phase)
@@ -113,7 +123,7 @@ class Worker:
                     kind, body = json.loads(self._connection.recv_bytes())
                     if kind == "reply":
                         answer = adapter(reply).validate_python(body)
-                        # A measurement is compared with a baseline, which is masked.
+                        # Mask secrets in a measurement, because the baseline that it is compared with is masked.
                         return cast(T, masked(answer) if isinstance(answer, Measurement) else answer)
                     if kind == "refusal":
                         raise self._error(adapter(WorkerFailure).validate_python(body), phase, _POLL_S / 2)
@@ -122,7 +132,7 @@ class Worker:
                 self.close()
                 refusal = WorkerFailure(kind="error", message=f"Timed out after {timeout_s:g} s.")
             except (EOFError, OSError):
-                refusal = _death(self.close(kill=False))
+                refusal = _failure_from_exit_code(self.close(kill=False))
             except ValueError as error:
                 self.close()
                 refusal = WorkerFailure(kind="error", message=f"The worker's reply is damaged: {str(error)[:300]}")
@@ -139,29 +149,34 @@ class Worker:
                 socket.send_fds(carrier, [b"."], descriptors)
 
     def _wait(self, deadline: float) -> bool:
+        """Wait for a message, and return whether one came by the deadline. Raises `EOFError` if the worker died."""
         while True:
             if self._stop.is_set():
                 raise Cancelled
             if self._connection.poll(_POLL_S):
                 return True
-            if not self.alive() and not self._connection.poll():  # a child of its may hold the channel open
+            if not self.alive() and not self._connection.poll():  # a child process may hold the socket open
                 raise EOFError
             if time.monotonic() > deadline:
                 return False
 
     def _error(self, refusal: WorkerFailure, phase: str, wait_s: float) -> WorkerError:
+        """Mark the worker as failed and return the error to raise, or raise `Cancelled` if the run is stopping."""
         if self._stop.is_set():
             raise Cancelled
         self.failed = True
         return WorkerError(refusal, self._named(phase), self.log.text(wait_s))
 
     def kill(self) -> None:
-        """This is safe while another thread waits for its reply, which then fails."""
+        """Kill the worker.
+
+        This is safe while another thread waits for a reply, whose request then fails.
+        """
         if not self.closed:
             kill_worker(self.pid)
 
     def close(self, kill: bool = True) -> int | None:
-        """End it and all that it started, and return its exit code."""
+        """Stop the worker and all processes that it started, and return its exit code."""
         if self.closed:
             return None
         if kill:
@@ -175,6 +190,6 @@ class Worker:
         return self._reap()
 
     def hang_up(self) -> None:
-        """Close the channel, upon which a server kills its workers and exits."""
+        """Close the socket, which makes a server kill its workers and exit."""
         self.closed = True
         self._connection.close()
