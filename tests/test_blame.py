@@ -147,7 +147,7 @@ def test_a_wrong_result_fails_and_says_whether_the_base_has_it(blamed):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("other_torch", "the environment differs"), ("raises_in_the_base", "could not run this case")]
+    ("name", "words"), [("other_torch", "Packages changed"), ("raises_in_the_base", "could not run this case")]
 )
 def test_it_says_why_the_base_did_not_settle_it(blamed, name, words):
     assert any(words in finding["message"] for finding in blamed.case(name)["findings"])
@@ -176,21 +176,21 @@ def rebuild(project, text):
 def test_a_base_with_the_changes_build_acquits_nothing(extension):
     rebuild(extension, BROKEN)
     run = extension.gate("check", *UNTIMED, "--against", "HEAD")
-    assert run.results["verdict"] == "warn" and "cannot acquit" in run.output and "`kernel.cu`" in run.output
+    assert run.results["verdict"] == "warn" and "cannot rule out" in run.output and "`kernel.cu`" in run.output
     rebuild(extension, CLEAN)
     assert extension.gate("refresh", *UNTIMED).code == 0
     extension.commit()
     rebuild(extension, BROKEN)
     for flag in ("--against", "--base"):
         run = extension.gate("check", *UNTIMED, flag, "HEAD")
-        assert run.failed("one") == {"graph_breaks"} and "cannot acquit" in run.output, run.output
+        assert run.failed("one") == {"graph_breaks"} and "cannot rule out" in run.output, run.output
 
 
 def test_a_command_builds_the_bases_own(extension):
     rebuild(extension, BROKEN)
     extension.write("compile-gate.toml", 'build_base = ["cp", "kernel.cu", "built.py"]')
     run = extension.gate("check", *UNTIMED, "--against", "HEAD")
-    assert run.failed("one") == {"graph_breaks"} and "cannot acquit" not in run.output, run.output
+    assert run.failed("one") == {"graph_breaks"} and "cannot rule out" not in run.output, run.output
     assert (extension.root / "built.py").read_text() == BROKEN
 
 

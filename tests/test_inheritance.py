@@ -14,7 +14,7 @@ from compile_gate.verdict.inheritance import with_inheritance
 
 def beside(now, base, baseline=None):
     ours, theirs = (case(now=revision, before=baseline) for revision in (now, base))
-    return with_inheritance(ours, theirs, rules(), frozenset(CHECKS) - TIMED, may_acquit=True)
+    return with_inheritance(ours, theirs, rules(), frozenset(CHECKS) - TIMED, may_inherit=True)
 
 
 def own(result):

@@ -212,7 +212,7 @@ def judged(situation, revision, base):
     if base is None or not checks:
         return ours
     theirs = result(measured(situation, base), checks, None)
-    return inheritance.with_inheritance(ours, theirs, RULES, checks, may_acquit=True)
+    return inheritance.with_inheritance(ours, theirs, RULES, checks, may_inherit=True)
 
 
 def harshness(result):

@@ -29,8 +29,10 @@ SHARES = (Share(source=Source(module="h.0 (Block)"), time=1.0),)
 
 def failure(variant, kind):
     message = f"a planted {kind}"
-    refusal = protocol.WorkerFailure(kind=kind, message=message)
-    return steps.Failed(variant=variant, refusal=refusal, failure=Failure(phase=variant.label, message=message))
+    worker_failure = protocol.WorkerFailure(kind=kind, message=message)
+    return steps.Failed(
+        variant=variant, worker_failure=worker_failure, failure=Failure(phase=variant.label, message=message)
+    )
 
 
 @dataclasses.dataclass

@@ -222,8 +222,8 @@ def test_to_simulate_ranks_that_were_real_must_be_accepted():
 
 
 def test_graphs_may_differ_if_the_rule_says_so():
-    parting = rank_divergence.of_graphs([[Event(kind="sin")], [Event(kind="cos")]])
-    now = dataclasses.replace(of_ranks([measurement(definition=TWO)] * 2), other_graphs=parting)
+    divergence = rank_divergence.of_graphs([[Event(kind="sin")], [Event(kind="cos")]])
+    now = dataclasses.replace(of_ranks([measurement(definition=TWO)] * 2), other_graphs=divergence)
     assert failed(judge(now, now)) == {"collectives"}
     assert not failed(judge(now, now, "collectives = { allow_different_graphs = true }"))
 

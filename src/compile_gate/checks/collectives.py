@@ -26,12 +26,14 @@ def _describe_step(rank: int, event: Event | None) -> str:
     return f"rank {rank} has {quote(event.kind)}{size}" + (f" at {quote(event.location)}" if event.location else "")
 
 
-def describe_parting(context: CheckContext, parting: RankDivergence, how: str) -> Finding:
+def describe_divergence(context: CheckContext, divergence: RankDivergence, how: str) -> Finding:
     """Return the finding for two ranks that diverge. `how` is a key of `_FIXES`, and completes "The ranks ..."."""
-    first, second = (_describe_step(rank, event) for rank, event in zip(parting.ranks, parting.steps, strict=True))
-    at = next((event for event in parting.steps if event and event.location), None)
+    first, second = (
+        _describe_step(rank, event) for rank, event in zip(divergence.ranks, divergence.steps, strict=True)
+    )
+    at = next((event for event in divergence.steps if event and event.location), None)
     message = f"The ranks {how}: {first}, where {second}."
-    return context.finding("collectives", message, at, fix=_FIXES[how], ranks=parting.ranks)
+    return context.finding("collectives", message, at, fix=_FIXES[how], ranks=divergence.ranks)
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
@@ -44,7 +46,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     now, rule = context.now.collectives, context.rules.collectives
     before = context.before.collectives if context.before else None
     if context.now.other_graphs and not rule.allow_different_graphs:
-        yield describe_parting(context, context.now.other_graphs, "compile different graphs")
+        yield describe_divergence(context, context.now.other_graphs, "compile different graphs")
     if now is None:
         return
     yield from judge_events(context, check, "collective", now.events, before.events if before else None, describe)

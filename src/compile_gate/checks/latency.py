@@ -130,7 +130,7 @@ def _report_change(timed: TimedCase, name: str, now_us: float, change: TimeChang
     elif status == "inconclusive":
         yield from timed.undecided("latency", claim, change)
     low, high = change.estimate.interval()
-    figure = _figure(timed, name, now_us, change, show_change(math.expm1(change.limit)))
+    figure = _figure(timed, name, now_us, change, f"{show(math.expm1(change.limit), '%')} more")
     yield dataclasses.replace(figure, baseline=before_us, low=low, high=high)
 
 

@@ -11,7 +11,7 @@ from compile_gate.checks.timing import statistics
 from compile_gate.checks.timing.comparisons import TimedCase
 from compile_gate.schema.measurement import BaselineData
 from compile_gate.schema.results import Figure, Status
-from compile_gate.text.quantities import show, show_change
+from compile_gate.text.quantities import show
 
 
 def _inverse(speedups: tuple[float, ...]) -> list[float]:
@@ -85,7 +85,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         baseline=before,
         low=low,
         high=high,
-        allowed=show_change(-rule.tolerance) + (f", ≥ {show(rule.min, 'x')}" if rule.min else ""),
+        allowed=f"{show(rule.tolerance, '%')} less" + (f", ≥ {show(rule.min, 'x')}" if rule.min else ""),
         detectable=detectable,
         status=status,
     )

@@ -68,7 +68,7 @@ class Gate:
             for name in find_suites(self._project, paths):
                 self._listed[name] = [case.spec for case in listing.cases if case.spec.suite_file == name]
         for error in self._errors:
-            if error.phase.endswith(file):
+            if error.phase.endswith(f"importing {file}"):
                 raise GateError("\n".join(plain.error_lines(error, "")))
         return self._listed[file]
 

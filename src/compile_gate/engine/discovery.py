@@ -61,9 +61,9 @@ def _load(load: Callable[[Load], Loaded], request: Load) -> Loaded | Failure:
     try:
         return load(request)
     except WorkerError as error:
-        if error.refusal.location is None and error.kind in ("error", "resources"):
+        if error.worker_failure.location is None and error.kind in ("error", "resources"):
             return error.failure  # this suite crashed or hung, but the others can still run
-        place = error.refusal.location or request.suite_file
+        place = error.worker_failure.location or request.suite_file
         hint = "" if error.kind == "declaration" else f"{request.suite_file} cannot be imported: "
         raise UsageError(f"{place}: {hint}{error}") from None
 
@@ -79,14 +79,14 @@ def _check_overrides(workspace: Workspace, ids: Sequence[str]) -> None:
                 )
 
 
-def discover(workspace: Workspace, suites: Sequence[str], ledger: ResultCache | None = None) -> Catalogue:
+def discover(workspace: Workspace, suites: Sequence[str], result_cache: ResultCache | None = None) -> Catalogue:
     """Import the suites, validate their cases, and apply `-k` and `--shard`.
 
-    If a result cache is given as `ledger`, the suites are loaded through it, so that `--changed` can skip imports.
+    With a `result_cache`, the suites are loaded through it, so that `--changed` can skip imports.
     """
     project, options = workspace.project, workspace.options
     tree = Tree(root=str(project.root), pythonpath=project.config.pythonpath)
-    load, watched = (ledger.suite, ledger.is_kept) if ledger else (workspace.launcher.load, False)
+    load, watched = (result_cache.suite, result_cache.is_kept) if result_cache else (workspace.launcher.load, False)
     requests = [
         Load(tree=tree, suite_file=file, params=options.params, watch_inputs=watched, commands=project.commands(file))
         for file in suites

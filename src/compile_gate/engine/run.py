@@ -86,7 +86,7 @@ class _GateRun:
             options=workspace.options.to_repeat(),
             gate_version=VERSION,
         )
-        self._ledger = ResultCache(
+        self._result_cache = ResultCache(
             workspace, self._store.folder, self.results.commit, revision.commit if revision else None
         )
 
@@ -203,7 +203,7 @@ class _GateRun:
                 result = advice.explained(result)
             else:
                 result = self._with_bisect_commands(result)
-                self._ledger.keep(case_config, masked(result), inputs)
+                self._result_cache.keep(case_config, masked(result), inputs)
             self._done[case_config.spec.id] = result
             self._progress.finished(result)
 
@@ -233,9 +233,9 @@ class _GateRun:
         workspace = self._workspace
         with ThreadPoolExecutor(1) as pool, workspace.heartbeat.watched(lambda: "importing torch and the suites"):
             inspected = pool.submit(
-                self._ledger.machine, partial(device.inspect, workspace.launcher, self._options.device)
+                self._result_cache.machine, partial(device.inspect, workspace.launcher, self._options.device)
             )
-            catalogue = discover(workspace, suites, self._ledger)
+            catalogue = discover(workspace, suites, self._result_cache)
         runner = Runner.of(workspace, inspected.result(), len(catalogue.mine))
         self._order = catalogue.mine
         self._look_around(runner, catalogue)
@@ -244,7 +244,7 @@ class _GateRun:
             self._case_config(runner, catalogue.cases[case_id], rules[case_id], len(catalogue.selected))
             for case_id in catalogue.mine
         ]
-        self._done = self._ledger.results(case_configs, catalogue.cases, runner.key)
+        self._done = self._result_cache.results(case_configs, catalogue.cases, runner.key)
         case_configs = [case_config for case_config in case_configs if case_config.spec.id not in self._done]
         runner = dataclasses.replace(runner, parallel=max(1, min(runner.parallel, len(case_configs))))
         if not all(elsewhere(case_config.spec, runner.machine) for case_config in case_configs):

@@ -44,13 +44,13 @@ def _rerun_on_base(runner: Runner, case_config: CaseConfig, result: CaseResult, 
         return base_notes.added(result, base_notes.could_not_run(str(error)))
     doubt = base.doubt(inputs) if inputs else ""
     result = inheritance.with_inheritance(
-        result, base_result, case_config.rules, checks, may_acquit=against_stored and not doubt
+        result, base_result, case_config.rules, checks, may_inherit=against_stored and not doubt
     )
     spent = {"trying the base": round(sum(base_result.seconds.values()), 2)}
     result = dataclasses.replace(result, seconds=result.seconds | spent)
     if problem := next((error.message for error in base_result.errors if error.check is None), base_result.skip_reason):
         return base_notes.added(result, base_notes.could_not_run(problem + base.hint()))
-    return base_notes.added(result, base_notes.cannot_acquit(doubt)) if doubt else result
+    return base_notes.added(result, base_notes.cannot_rule_out(doubt)) if doubt else result
 
 
 def _run_workload(

@@ -138,7 +138,7 @@ class Prepare(Record):
     gpu_lock: str | None = None
     trace_dir: str | None = None  # for torch's compile trace and the profile of the first call
     half_precision: bool = False  # for the reference: whether the eager build was seen to use half precision
-    investigating: bool = False  # the build answers `Follow` and `TryRegion`, and compiles no whole graph
+    locating: bool = False  # the build answers `Follow` and `TryRegion`, and compiles no whole graph
     membership: Membership | None = None
 
 
@@ -330,7 +330,7 @@ class WorkerFailure(Record):
     output_overwritten: bool = False  # the workload read an output of an earlier CUDA graph replay
     exporting: bool = False  # `torch.export` raised, or a call does not fit the exported program
     ranks: tuple[int, ...] = ()  # the ranks that failed in this way, if the case has several
-    parting: RankDivergence | None = None
+    divergence: RankDivergence | None = None
 
 
 RequestToBuild = (

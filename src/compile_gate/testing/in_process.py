@@ -53,7 +53,7 @@ class _LocalWorker:
             return self._build.answer(request)
         except Exception as error:
             if self._variant in SECOND_OPINIONS or isinstance(request, protocol.RecordReference):
-                raise WorkerError(blame.refusal_for(error), self._variant.label, "") from None
+                raise WorkerError(blame.worker_failure_for(error), self._variant.label, "") from None
             raise blame.cause_of(error) from None
 
 

@@ -129,18 +129,18 @@ def _base_has_same_fault(finding: Finding, result: CaseResult, base: CaseResult)
 
 
 def with_inheritance(
-    result: CaseResult, base: CaseResult, rules: Rules, checks: frozenset[str], *, may_acquit: bool
+    result: CaseResult, base: CaseResult, rules: Rules, checks: frozenset[str], *, may_inherit: bool
 ) -> CaseResult:
     """Return the result with the findings marked that the base revision has too, and with its verdict updated.
 
-    `base` is the base revision's result for `checks`, against the same baseline. Only with `may_acquit` can an
+    `base` is the base revision's result for `checks`, against the same baseline. Only with `may_inherit` can an
     inherited failure become a warning.
     """
     findings = list(result.findings)
     for index, finding in enumerate(findings):
         if _inheritable_failures((finding,)) and not finding.acceptable and _base_has_same_fault(finding, result, base):
             findings[index] = dataclasses.replace(finding, details=(_THERE_TOO, *finding.details))
-    if may_acquit and not other_software(result) and result.measurement and base.measurement:
+    if may_inherit and not other_software(result) and result.measurement and base.measurement:
         findings = _mark_inherited(findings, base, _findings_against_base(result, base, rules, checks))
     # If a failure was grouped under a cause that turned out to be inherited, ungroup it so that it is still shown.
     causes = {

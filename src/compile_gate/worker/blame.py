@@ -40,7 +40,7 @@ def probe_failure(error: Exception) -> str:
     return f"the gate's own probe raised {frames.quoted(cause_of(error))}"
 
 
-def refusal_for(error: BaseException) -> WorkerFailure:
+def worker_failure_for(error: BaseException) -> WorkerFailure:
     """Return the `WorkerFailure` that reports an exception to the engine, and log its traceback if that helps."""
     cause, text = cause_of(error), _text(error)
     if isinstance(cause, Skipped):

@@ -51,7 +51,7 @@ class RunningBuild:
         builders.enter(undo, self._variant)
         seed_new_generators(undo)
         self._perturbation = perturbation.PerturbedRounding()
-        self._investigator = Minifier(undo, self._device, self._folder) if request.investigating else None
+        self._minifier = Minifier(undo, self._device, self._folder) if request.locating else None
         self._fields: dict[str, Any] = {}
         self._unread = [reading for reading in request.readings if not reading.observed]
         self._missing: list[Missing] = []
@@ -153,10 +153,10 @@ class RunningBuild:
                     return self._count()
                 case protocol.AttributeCost():
                     return shares.read(Replay(self._driver, self._observers, self._notes.outputs))
-                case protocol.Follow() if self._investigator:
-                    return self._investigator.follow(self._driver, request, compiled=self._variant.compiled)
-                case protocol.TryRegion() if self._investigator:
-                    return self._investigator.try_region(request)
+                case protocol.Follow() if self._minifier:
+                    return self._minifier.follow(self._driver, request, compiled=self._variant.compiled)
+                case protocol.TryRegion() if self._minifier:
+                    return self._minifier.try_region(request)
         raise GateError(f"The build is not ready for {type(request).__name__}.")
 
     def _file(self, kind: str) -> Path:

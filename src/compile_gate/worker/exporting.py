@@ -17,7 +17,7 @@ from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 _LOADS = 3  # only the fastest load is reported, since other cases compile at the same time
 
 
-def _as_module(holdings: WorkloadTensors, function: Callable[..., Any]) -> nn.Module:
+def _as_module(workload_tensors: WorkloadTensors, function: Callable[..., Any]) -> nn.Module:
     """Return `function` as a module, since `torch.export` accepts only modules.
 
     The models that a plain function uses become submodules, so that their tensors have names.
@@ -25,22 +25,22 @@ def _as_module(holdings: WorkloadTensors, function: Callable[..., Any]) -> nn.Mo
     if isinstance(function, nn.Module):
         return function
     holder: Any = nn.Module()
-    holder.parts = nn.ModuleList(dict.fromkeys(module for path, module in holdings.named_modules() if not path))
+    holder.parts = nn.ModuleList(dict.fromkeys(module for path, module in workload_tensors.named_modules() if not path))
     holder.forward = function
     module: nn.Module = holder
     return module
 
 
-def _export(workload: Workload, holdings: WorkloadTensors, module: nn.Module) -> torch.export.ExportedProgram:
+def _export(workload: Workload, workload_tensors: WorkloadTensors, module: nn.Module) -> torch.export.ExportedProgram:
     """Export the module, and raise `ValueError` if any call does not fit the exported program."""
 
     def size(index: int) -> int:
-        return sum(tensor.numel() for tensor in holdings.input_tensors(index).values())
+        return sum(tensor.numel() for tensor in workload_tensors.input_tensors(index).values())
 
     # The largest call is the example, since export treats a size of 1 as static.
-    example: Call = holdings.calls[max(range(len(holdings.calls)), key=size)]
+    example: Call = workload_tensors.calls[max(range(len(workload_tensors.calls)), key=size)]
     program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=workload.dynamic_shapes)
-    for number, call in enumerate(holdings.calls, 1):
+    for number, call in enumerate(workload_tensors.calls, 1):
         try:
             packages.check_fit(program, example, call)
         except (ValueError, RuntimeError) as error:
@@ -57,13 +57,13 @@ def build(
     """
     if workload.grad:
         raise DeclarationError('Workload: compiler="aoti" is for inference, so it cannot have grad=True')
-    holdings = WorkloadTensors(workload)
-    module = _as_module(holdings, workload.fn)
+    workload_tensors = WorkloadTensors(workload)
+    module = _as_module(workload_tensors, workload.fn)
     if not (reuse and file.exists()):
         settings = packages.settings_for(compile_kwargs)
         with torch.no_grad(), workload.context() if workload.context else nullcontext():
             try:
-                program = _export(workload, holdings, module)
+                program = _export(workload, workload_tensors, module)
             except Exception as error:
                 raise ExportError from error
             observers.dynamo.note_exported(program.graph_module, settings)
@@ -74,6 +74,6 @@ def build(
     for _ in range(0 if reuse else _LOADS - 1):
         packages.load(file)
     model: Callable[..., Any] = packages.load(file)
-    device = next((tensor.device for tensor in holdings.all_tensors() if tensor.is_cuda), torch.device("cpu"))
+    device = next((tensor.device for tensor in workload_tensors.all_tensors() if tensor.is_cuda), torch.device("cpu"))
     packages.share_buffers(model, {name: buffer for name, buffer in module.named_buffers() if buffer.device == device})
     return model

@@ -126,6 +126,6 @@ def work(channel: Channel, can_fork: Callable[[], bool], serve: Callable[[Channe
         try:
             reply = _answer(request, lambda phase: channel.send("phase", phase))
         except BaseException as error:
-            channel.send("refusal", blame.refusal_for(error))
+            channel.send("refusal", blame.worker_failure_for(error))
         else:
             channel.send("reply", reply)

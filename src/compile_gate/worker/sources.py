@@ -39,8 +39,8 @@ def running(frame: FrameType | None) -> tuple[tuple[frames.Frame, ...], nn.Modul
 class Sources:
     """A factory of `Source` records. It names modules by their path in the workload, so that all builds agree."""
 
-    def __init__(self, holdings: WorkloadTensors) -> None:
-        self._paths = {id(module): path for path, module in reversed(holdings.named_modules())}
+    def __init__(self, workload_tensors: WorkloadTensors) -> None:
+        self._paths = {id(module): path for path, module in reversed(workload_tensors.named_modules())}
         self._at = functools.cache(self._source)
 
     def _source(self, stack: Sequence[frames.Frame], module: str) -> Source:

@@ -73,7 +73,7 @@ class Amount:
         if status == "worse":
             rise = context.finding(self.check, self.moved(), subject=self.name, acceptable=True, **fields)
             yield StandIn(rise=rise, factor=self.factor) if self.stands_in_for_time else rise
-        allowed = [show_change(-self.tolerance if self.higher_is_better else self.tolerance)]
+        allowed = [f"{show(self.tolerance, '%')} {'less' if self.higher_is_better else 'more'}"]
         for budget, sign, word in ((self.most, 1, "over"), (self.least, -1, "under")):
             if budget is not None:
                 allowed.append(f"{'≤' if sign > 0 else '≥'} {show(budget, self.unit)}")

@@ -126,7 +126,7 @@ def wants_perturbation(comparison: Comparison, rules: Rules) -> bool:
     """Whether a value would fail, or may fail, unless it turns out to be ill-conditioned."""
     if comparison.other_start:
         return False
-    if rounding.convicted_by_reference(comparison, rules):
+    if rounding.fails_against_reference(comparison, rules):
         return True
     return any(not _only_eager_is_off(elements, comparison) for elements in _far_and_unexplained(comparison, rules))
 

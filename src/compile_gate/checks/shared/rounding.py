@@ -239,7 +239,7 @@ def differs_at_random(comparison: Comparison, rules: Rules) -> bool:
     )
 
 
-def convicted_by_reference(comparison: Comparison, rules: Rules) -> bool:
+def fails_against_reference(comparison: Comparison, rules: Rules) -> bool:
     """Whether some difference that needs a reference still counts as a fault."""
     differences = comparison.differences
     return any(

@@ -199,7 +199,7 @@ SHORTER_SCRIPT = Waiver(
 NEAR_THE_REFERENCE = Waiver(
     name="near the reference",
     waives="A value that is about as near to the reference as eager's may lie this many times `rtol` from eager's.",
-    evidence="In bfloat16 that is 16%. The logits of a Llama 1B lie 3.3% from eager's.",
+    evidence="In bfloat16 that is 16%. The logits of a Llama 1B lie 3.3% from eager's, and those of an 8B 7.1%.",
     bound=10,
 )
 KNOWN_DISTANCE = Waiver(
@@ -261,7 +261,7 @@ SINGLE_NUMBER_NOISE = Waiver(
 COARSE_OUTPUT_ROUNDING = Waiver(
     name="coarse output rounding",
     waives="In bfloat16 or float8, an output may move by what rounding is measured or assumed to do.",
-    evidence="A Llama 8B in bfloat16 lies 5 to 10% from eager, and two roundings lie up to 1.4 times as far apart.",
+    evidence="A Llama 8B in bfloat16 lies 7.1% from eager, and two roundings lie up to 1.4 times as far apart.",
     bound=0.25,
     unit="%",
 )

@@ -15,7 +15,9 @@ def _warning(message: str) -> Finding:
 
 LACKS_THE_CASE = _note("The base revision did not run, since it lacks the case. Only a stored baseline can judge it.")
 EDITED_BASELINE = _note("The base revision did not run: the change edits the stored baseline, and is judged by that.")
-OTHER_SOFTWARE = _note("The base revision cannot acquit, since the environment differs from the baseline's.")
+OTHER_SOFTWARE = _note(
+    "Packages changed since the baseline, so the base revision cannot show whether this failure was there before."
+)
 
 
 def could_not_run(problem: str) -> Finding:
@@ -23,9 +25,9 @@ def could_not_run(problem: str) -> Finding:
     return _warning(f"The base revision could not run this case, so the stored baseline was used: {problem}")
 
 
-def cannot_acquit(doubt: str) -> Finding:
+def cannot_rule_out(doubt: str) -> Finding:
     """Return the warning that the base revision cannot be trusted to rule out a regression."""
-    return _warning(f"The base revision cannot acquit this change. {doubt}")
+    return _warning(f"The base revision cannot rule out a regression. {doubt}")
 
 
 def added(result: CaseResult, note: Finding) -> CaseResult:

@@ -96,16 +96,16 @@ def _after_failed_opinion(state: CaseState, failed: Failed) -> CaseState:
         pending=tuple(build for build in state.pending if build.variant != variant),
         abandoned=not others,
     )
-    if failed.refusal.kind == "resources" and not state.alone:
+    if failed.worker_failure.kind == "resources" and not state.alone:
         return dataclasses.replace(state, alone=True)
-    if failed.refusal.kind == "resources" and variant == REFERENCE:
+    if failed.worker_failure.kind == "resources" and variant == REFERENCE:
         return dataclasses.replace(state, fatal=failed)
-    return dataclasses.replace(state, unavailable=state.unavailable | {variant: failed.refusal.message})
+    return dataclasses.replace(state, unavailable=state.unavailable | {variant: failed.worker_failure.message})
 
 
 def _after_failure(case_config: CaseConfig, state: CaseState, step: Step, failed: Failed) -> CaseState:
     """Return the state after a failed step: the case goes on without that step, starts over, or ends."""
-    kind, variant = failed.refusal.kind, failed.variant
+    kind, variant = failed.worker_failure.kind, failed.variant
     if isinstance(step, steps.BorrowReferenceStep):
         return dataclasses.replace(state, borrowed="failed")
     if isinstance(step, steps.AttributeCostStep):  # no verdict depends on the cost per line
@@ -121,7 +121,7 @@ def _after_failure(case_config: CaseConfig, state: CaseState, step: Step, failed
         return _mark_broken(
             state,
             case_config.timed if isinstance(step, steps.TimeStep) else case_config.recorded,
-            failed.refusal.message,
+            failed.worker_failure.message,
         )
     if variant in SECOND_OPINIONS:
         return _after_failed_opinion(state, failed)
@@ -129,9 +129,9 @@ def _after_failure(case_config: CaseConfig, state: CaseState, step: Step, failed
     if kind == "resources" and not state.alone:
         return _start_over(dataclasses.replace(state, alone=True))
     if isinstance(step, steps.FindBaseStep):
-        return dataclasses.replace(state, base="absent", base_problem=failed.refusal.message)
+        return dataclasses.replace(state, base="absent", base_problem=failed.worker_failure.message)
     if variant.revision is Revision.BASE and kind in ("raised", "skip", "declaration", "parted"):
-        return _start_over(dataclasses.replace(state, base="absent", base_problem=failed.refusal.message))
+        return _start_over(dataclasses.replace(state, base="absent", base_problem=failed.worker_failure.message))
     return dataclasses.replace(state, fatal=failed)
 
 

@@ -53,7 +53,7 @@ def _notes(case_config: CaseConfig, state: CaseState, failed: bool) -> Iterator[
     elif state.base == "absent":
         yield base_notes.LACKS_THE_CASE
     elif state.base_doubt:
-        yield base_notes.cannot_acquit(state.base_doubt)
+        yield base_notes.cannot_rule_out(state.base_doubt)
     elif case_config.baseline_edited and (case_config.against or failed):
         yield base_notes.EDITED_BASELINE
 
@@ -90,33 +90,35 @@ def skipped(case_config: CaseConfig, reason: str) -> CaseResult:
 
 def _finding_for_failure(case_config: CaseConfig, failed: Failed) -> Finding | None:
     """Return the finding for a failed build if its ranks diverged or only compiled code raised, and else None."""
-    refusal, place = failed.refusal, failed.refusal.location
+    worker_failure, place = failed.worker_failure, failed.worker_failure.location
     context = CheckContext(
         Measurement(environment=case_config.environment), None, case_config.rules, case_config.checks
     )
-    if refusal.parting:
-        return collectives.describe_parting(context, refusal.parting, "issue different collectives")
-    if refusal.kind != "raised" or not failed.variant.compiled:
+    if worker_failure.divergence:
+        return collectives.describe_divergence(context, worker_failure.divergence, "issue different collectives")
+    if worker_failure.kind != "raised" or not failed.variant.compiled:
         return None
     raised = Event(
-        kind="unexported" if refusal.exporting else "raised",
+        kind="unexported" if worker_failure.exporting else "raised",
         file=place.file if place else None,
         line=place.line if place else None,
-        code=refusal.code,
-        details=(f"In the {failed.failure.phase}: {refusal.message}",),
-        output_overwritten=refusal.output_overwritten,
+        code=worker_failure.code,
+        details=(f"In the {failed.failure.phase}: {worker_failure.message}",),
+        output_overwritten=worker_failure.output_overwritten,
     )
-    return dataclasses.replace(fallback.describe_fault(context, raised), ranks=refusal.ranks)
+    return dataclasses.replace(fallback.describe_fault(context, raised), ranks=worker_failure.ranks)
 
 
 def unmeasured(case_config: CaseConfig, state: CaseState, failed: Failed) -> CaseResult:
     """Return the result of a case whose build failed, or raise `UsageError` if the case is declared wrongly."""
-    refusal, error = failed.refusal, failed.failure
-    if refusal.kind == "skip":
-        return skipped(case_config, refusal.message)
-    if refusal.kind == "declaration":
-        raise UsageError(f"{refusal.location or case_config.spec.location}: {case_config.spec.id}: {refusal.message}")
-    if refusal.kind == "gate":
+    worker_failure, error = failed.worker_failure, failed.failure
+    if worker_failure.kind == "skip":
+        return skipped(case_config, worker_failure.message)
+    if worker_failure.kind == "declaration":
+        raise UsageError(
+            f"{worker_failure.location or case_config.spec.location}: {case_config.spec.id}: {worker_failure.message}"
+        )
+    if worker_failure.kind == "gate":
         error = dataclasses.replace(error, message=f"{capital(error.message)}. That is no fault of the case.")
     statuses = _none_measured(case_config, f"the {failed.variant.label} failed")
     notes = tuple(_notes(case_config, state, failed=False))

@@ -66,7 +66,7 @@ class _BuildError(Exception):
     """A worker's error, with the variant whose build caused it."""
 
     def __init__(self, variant: Variant, error: WorkerError) -> None:
-        self.failed = Failed(variant=variant, refusal=error.refusal, failure=error.failure)
+        self.failed = Failed(variant=variant, worker_failure=error.worker_failure, failure=error.failure)
 
 
 def _run_for_variant(variant: Variant, action: Callable[[], T]) -> T:

@@ -266,7 +266,7 @@ def _second_opinion(case_config: CaseConfig, state: CaseState) -> Variant | None
     # A borrowed reference ran in the eager process, and may have reused low-precision caches. If it reports a mismatch,
     # confirm that in a fresh process.
     doubted = state.borrowed == "recorded" and _on_any_rank(
-        rounding.convicted_by_reference, case_config, state.comparison
+        rounding.fails_against_reference, case_config, state.comparison
     )
     skewed = _reference_draws(case_config, state) and _on_any_rank(
         rounding.differs_at_random, case_config, state.comparison

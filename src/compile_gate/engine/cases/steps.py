@@ -134,7 +134,7 @@ class Failed(Record):
     """The outcome of a step that failed because of this variant's build."""
 
     variant: Variant
-    refusal: protocol.WorkerFailure
+    worker_failure: protocol.WorkerFailure
     failure: Failure
 
 

@@ -37,7 +37,7 @@ class _RunError(Exception):
     """A failed run of the command, with the variant that it ran as."""
 
     def __init__(self, variant: Variant, error: WorkerError) -> None:
-        self.failed = Failed(variant=variant, refusal=error.refusal, failure=error.failure)
+        self.failed = Failed(variant=variant, worker_failure=error.worker_failure, failure=error.failure)
 
 
 def _dtype(run: CommandRun) -> str:
@@ -97,7 +97,7 @@ class Plan:
         try:
             return self._ran(COMPILED)
         except _RunError as error:
-            if error.failed.refusal.kind == "raised":
+            if error.failed.worker_failure.kind == "raised":
                 self._ran(EAGER)
             raise
 
@@ -187,9 +187,9 @@ class Plan:
             has_values = "outputs" in self._wanted and run.command.values
             eager = _values(self._ran(of_base(EAGER)), run.ranks) if has_values else None
         except _RunError as error:
-            if error.failed.refusal.kind != "raised":
+            if error.failed.worker_failure.kind != "raised":
                 raise
-            return dataclasses.replace(state, base="absent", base_problem=error.failed.refusal.message)
+            return dataclasses.replace(state, base="absent", base_problem=error.failed.worker_failure.message)
         except GateError:
             eager = None
         return dataclasses.replace(

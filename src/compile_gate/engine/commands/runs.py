@@ -108,15 +108,15 @@ class Runs:
         Raises `WorkerError` unless it exited with code 0 and every process that compiled left a report.
         """
         request = self._request(command, tree, variant)
-        folder, refusal = Path(request.folder), None
+        folder, worker_failure = Path(request.folder), None
         try:
             ended = self._ask(request)
         except WorkerError as error:
-            refusal = error.refusal
+            worker_failure = error.worker_failure
         printed = Printed(folder)
         self.logs[variant.label] = log = printed.log()
-        if refusal := refusal or _failure_of_run(ended, folder, printed, Path(tree.root)):
-            raise WorkerError(refusal, variant.label, log)
+        if worker_failure := worker_failure or _failure_of_run(ended, folder, printed, Path(tree.root)):
+            raise WorkerError(worker_failure, variant.label, log)
         texts = (file.read_bytes() for file in sorted(folder.glob("*.report")))
         reports = [masked(adapter(ProcessReport).validate_python(json.loads(text))) for text in texts]
         return CommandRun(command, reports, printed, ended.ignored_the_stance)

@@ -60,7 +60,7 @@ class _Search:
         """
         self._group = self._host.start(variant)
         request = self._host.request(BuildRequest(build=Build(variant=variant, sample=1)))
-        self._ask(dataclasses.replace(request, investigating=True), None)
+        self._ask(dataclasses.replace(request, locating=True), None)
         follow = protocol.Follow(place=self._place, coarsest_dtype=self._dtype)
         followed: list[protocol.Followed] = self._ask(follow, protocol.Followed)
         traced_reply = followed[self._rank]

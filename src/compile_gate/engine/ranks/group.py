@@ -91,7 +91,7 @@ class RankGroup(BuildGroup):
                         worker.kill()
         return [future.result() for future in futures]
 
-    def _parting(self, finished: Sequence[int] = ()) -> RankDivergence | None:
+    def _divergence(self, finished: Sequence[int] = ()) -> RankDivergence | None:
         """Read the ranks' journals, and return where their collectives diverge, if they do."""
         for watch in self._watches:
             watch.read_journal()
@@ -108,7 +108,7 @@ class RankGroup(BuildGroup):
             replies_are_final = (
                 isinstance(request, protocol.Finish) or hang_detector.seconds > _MISSING_COLLECTIVE_WAIT_S
             )
-            if divergence := self._parting(replied if replies_are_final and not has_failed else ()):
+            if divergence := self._divergence(replied if replies_are_final and not has_failed else ()):
                 raise self._parted(divergence)
             if has_failed:
                 raise self._first_fault(futures)
@@ -119,13 +119,13 @@ class RankGroup(BuildGroup):
             if hang_detector.is_a_hang(waiting) and not isinstance(request, protocol.Prepare):
                 raise hang_detector.error(waiting)
 
-    def _parted(self, parting: RankDivergence) -> WorkerError:
+    def _parted(self, divergence: RankDivergence) -> WorkerError:
         """Return the error for ranks that issue different collectives."""
-        message = f"{capital(name_ranks(sorted(parting.ranks), 0))} issue different collectives."
-        place = next((step.location for step in parting.steps if step and step.location), None)
-        worker = self._workers[parting.ranks[0]]
-        refusal = protocol.WorkerFailure(kind="parted", message=message, location=place, parting=parting)
-        return WorkerError(refusal, worker.name, worker.log.text())
+        message = f"{capital(name_ranks(sorted(divergence.ranks), 0))} issue different collectives."
+        place = next((step.location for step in divergence.steps if step and step.location), None)
+        worker = self._workers[divergence.ranks[0]]
+        worker_failure = protocol.WorkerFailure(kind="parted", message=message, location=place, divergence=divergence)
+        return WorkerError(worker_failure, worker.name, worker.log.text())
 
     def _first_fault(self, futures: Sequence[Future[Any]]) -> BaseException:
         """Return the failure that caused the others, naming all ranks that failed in the same way."""
@@ -134,9 +134,9 @@ class RankGroup(BuildGroup):
         if len(faults) < len(errors):
             return next(error for rank, error in errors.items() if rank not in faults)
         first = min(faults.values(), key=lambda error: bool(_LOST_A_PEER.search(str(error))))
-        ranks = [rank for rank, error in faults.items() if error.refusal == first.refusal]
+        ranks = [rank for rank, error in faults.items() if error.worker_failure == first.worker_failure]
         if first.kind in ("skip", "declaration"):
             return first
         message = f"{capital(name_ranks(ranks, len(futures)))}: {first}"
-        refusal = dataclasses.replace(first.refusal, message=message, ranks=tuple(ranks))
-        return WorkerError(refusal, re.sub(r", rank \d+", "", first.failure.phase), first.log)
+        worker_failure = dataclasses.replace(first.worker_failure, message=message, ranks=tuple(ranks))
+        return WorkerError(worker_failure, re.sub(r", rank \d+", "", first.failure.phase), first.log)

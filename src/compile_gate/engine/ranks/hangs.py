@@ -81,5 +81,5 @@ class HangDetector:
             f"({', '.join(places) or 'outside your code'}). If that is as it should be, raise `hang_timeout`."
         )
         first = self._watches[behind[0]]
-        refusal = WorkerFailure(kind="error", message=message, location=first.line(), ranks=tuple(behind))
-        return WorkerError(refusal, first.worker.doing, first.worker.log.text())
+        worker_failure = WorkerFailure(kind="error", message=message, location=first.line(), ranks=tuple(behind))
+        return WorkerError(worker_failure, first.worker.doing, first.worker.log.text())

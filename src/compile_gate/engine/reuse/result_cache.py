@@ -171,14 +171,14 @@ class ResultCache:
             self._options.cold,
         )
 
-    def results(self, briefs: Iterable[CaseConfig], all_ids: Iterable[str], runner: str) -> dict[str, CaseResult]:
-        """Return the earlier results that are still valid for the cases in `briefs`, by id and marked as reused."""
+    def results(self, case_configs: Iterable[CaseConfig], all_ids: Iterable[str], runner: str) -> dict[str, CaseResult]:
+        """Return the earlier results that are still valid for these cases, by id and marked as reused."""
         if not self._options.changed:
             return {}
         entries = {case_id: entry for case_id in all_ids if (entry := self._entry("case", runner, case_id))}
         read = frozenset().union(*(entry.inputs.files for entry in entries.values()))
         found = {}
-        for case_config in (case_config for case_config in briefs if case_config.spec.id in entries):
+        for case_config in (case_config for case_config in case_configs if case_config.spec.id in entries):
             entry = entries[case_config.spec.id]
             with suppress(ValueError):  # another version of the gate wrote it
                 result: CaseResult = adapter(CaseResult).validate_python(entry.value)

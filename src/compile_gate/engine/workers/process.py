@@ -36,12 +36,12 @@ class WorkerError(Exception):
     `kind` is that of the worker's own `WorkerFailure`, or "error" or "resources" if the worker died.
     """
 
-    def __init__(self, refusal: WorkerFailure, phase: str, log: str) -> None:
-        refusal, log = masked(refusal), mask_message(log)
-        super().__init__(refusal.message)
-        self.refusal, self.kind, self.log = refusal, refusal.kind, log
+    def __init__(self, worker_failure: WorkerFailure, phase: str, log: str) -> None:
+        worker_failure, log = masked(worker_failure), mask_message(log)
+        super().__init__(worker_failure.message)
+        self.worker_failure, self.kind, self.log = worker_failure, worker_failure.kind, log
         tail = "\n".join(log.rstrip().splitlines()[-_SHOWN_LINES:])[-_SHOWN_CHARACTERS:]
-        self.failure = Failure(phase=phase, message=refusal.message, location=refusal.location, log=tail)
+        self.failure = Failure(phase=phase, message=worker_failure.message, location=worker_failure.location, log=tail)
 
 
 class Log:
@@ -130,13 +130,15 @@ class Worker:
                     phase = str(body)
                     self.doing = self._named(phase)
                 self.close()
-                refusal = WorkerFailure(kind="error", message=f"Timed out after {timeout_s:g} s.")
+                worker_failure = WorkerFailure(kind="error", message=f"Timed out after {timeout_s:g} s.")
             except (EOFError, OSError):
-                refusal = _failure_from_exit_code(self.close(kill=False))
+                worker_failure = _failure_from_exit_code(self.close(kill=False))
             except ValueError as error:
                 self.close()
-                refusal = WorkerFailure(kind="error", message=f"The worker's reply is damaged: {str(error)[:300]}")
-            raise self._error(refusal, phase, 1.0)
+                worker_failure = WorkerFailure(
+                    kind="error", message=f"The worker's reply is damaged: {str(error)[:300]}"
+                )
+            raise self._error(worker_failure, phase, 1.0)
 
     def _named(self, phase: str) -> str:
         return ", ".join(filter(None, (self.name, phase)))
@@ -160,12 +162,12 @@ class Worker:
             if time.monotonic() > deadline:
                 return False
 
-    def _error(self, refusal: WorkerFailure, phase: str, wait_s: float) -> WorkerError:
+    def _error(self, worker_failure: WorkerFailure, phase: str, wait_s: float) -> WorkerError:
         """Mark the worker as failed and return the error to raise, or raise `Cancelled` if the run is stopping."""
         if self._stop.is_set():
             raise Cancelled
         self.failed = True
-        return WorkerError(refusal, self._named(phase), self.log.text(wait_s))
+        return WorkerError(worker_failure, self._named(phase), self.log.text(wait_s))
 
     def kill(self) -> None:
         """Kill the worker.

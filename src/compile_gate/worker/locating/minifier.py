@@ -69,7 +69,7 @@ class Minifier:
                 recorder.end_at(dict(trees.leaves(calls.picked(driver.workload, output), "output")).get(place.path))
             call.backward(output)
 
-    def _trail(self, driver: Driver, place: Place) -> OpTrace:
+    def _trace(self, driver: Driver, place: Place) -> OpTrace:
         """Replay the passes up to the wrong value at `place`, and return the operator trace of the last one."""
         for _ in range(place.pass_index):
             for index in driver.one_pass(SEED + 1):
@@ -85,15 +85,15 @@ class Minifier:
             index = END if place.call is None else place.call
             with tensors.unobserved():
                 recorder.end_at(state.current_state(driver, index).get(Key("state", index, place.path)))
-        return recorder.trail
+        return recorder.trace
 
     def follow(self, driver: Driver, request: protocol.Follow, *, compiled: bool) -> protocol.Followed:
         """Trace the operators up to a wrong value, and in the compiled build find where they diverge from eager's.
 
         The eager build must go first: it saves its trace in a file, which the compiled build reads.
         """
-        self._named, file = sources.Sources(driver.holdings), self._folder / "eager.trail"
-        trace = self._trail(driver, request.place)
+        self._named, file = sources.Sources(driver.workload_tensors), self._folder / "eager.trail"
+        trace = self._trace(driver, request.place)
         if not compiled:
             save(trace, file)
             return protocol.Followed()

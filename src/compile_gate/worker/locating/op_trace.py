@@ -90,7 +90,7 @@ class OpTraceRecorder:
     """Builds an `OpTrace` from the operators that the dispatcher reports to `hear`."""
 
     def __init__(self, named: sources.Sources, nodes: list[torch.fx.Node]) -> None:
-        self.trail, self._named, self._nodes = OpTrace(), named, nodes
+        self.trace, self._named, self._nodes = OpTrace(), named, nodes
         self._made_by = WeakIdKeyDictionary()
         self._written_by: dict[object, int] = {}
         self._forwards: dict[int, Source] = {}
@@ -118,7 +118,7 @@ class OpTraceRecorder:
             for result in _plain_tensors(results) if given and inputs[0] is not None else ():
                 self._made_by[result] = inputs[0]
             if name.startswith("detach") and backward is None and given and given[0].requires_grad:
-                self.trail.detaches.append(source)
+                self.trace.detaches.append(source)
             return
         if "empty" in name:
             return
@@ -128,15 +128,15 @@ class OpTraceRecorder:
             for number, tensor in enumerate(
                 {id(output): output for output in _plain_tensors(results + written)}.values()
             ):
-                index, storage = len(self.trail.steps), dispatch.storage_of(tensor)
+                index, storage = len(self.trace.steps), dispatch.storage_of(tensor)
                 self._made_by[tensor] = index
                 if written or storage not in read:
                     self._written_by[storage] = index
                 step = Step(source, backward is not None, f"{name} {number}", inputs, constants, Mark.of(tensor))
-                self.trail.steps.append(step)
+                self.trace.steps.append(step)
 
     def end_at(self, value: object) -> None:
         """Mark `value` as the wrong value, at which the trace ends."""
         for tensor in _plain_tensors([value]):
             with tensors.unobserved():
-                self.trail.end, self.trail.end_mark = self._step_of(tensor), Mark.of(tensor)
+                self.trace.end, self.trace.end_mark = self._step_of(tensor), Mark.of(tensor)

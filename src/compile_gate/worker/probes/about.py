@@ -36,9 +36,13 @@ def _setting(value: Any) -> str:
     return value_name(value) or type(value).__name__
 
 
-def _input_signature(holdings: WorkloadTensors) -> str:
+def _input_signature(workload_tensors: WorkloadTensors) -> str:
     """Return the distinct dtypes and shapes of the inputs as text, cut short with a checksum if it is long."""
-    inputs = (tensor for index in range(len(holdings.calls)) for tensor in holdings.input_tensors(index).values())
+    inputs = (
+        tensor
+        for index in range(len(workload_tensors.calls))
+        for tensor in workload_tensors.input_tensors(index).values()
+    )
     forms = (f"{str(tensor.dtype).removeprefix('torch.')}{tensors.shape_of(tensor)}" for tensor in inputs)
     signature = " ".join(dict.fromkeys(forms)).replace(", ", ",") or "no tensors"
     return signature if len(signature) <= 100 else f"{signature[:80]}... #{zlib.crc32(signature.encode()):08x}"
@@ -54,7 +58,7 @@ def definition(case: Case, driver: Driver, process_group: str | None) -> dict[st
         **{name: "True" for name, on in flags.items() if on},
         **case.spec.definition(process_group),
         "calls": str(len(driver.calls)),
-        "inputs": _input_signature(driver.holdings),
+        "inputs": _input_signature(driver.workload_tensors),
         "matmul_precision": machine.matmul_precision(),
     }
 
@@ -111,7 +115,9 @@ class OutputNotes:
 
 def describe(driver: Driver, notes: OutputNotes) -> About:
     """Return the workload's parameter counts and output summaries, and what the user declared about it."""
-    parameters = [weight for weight in driver.holdings.weights().values() if isinstance(weight, torch.nn.Parameter)]
+    parameters = [
+        weight for weight in driver.workload_tensors.weights().values() if isinstance(weight, torch.nn.Parameter)
+    ]
     return About(
         parameters=sum(parameter.numel() for parameter in parameters) if parameters else None,
         trainable_parameters=sum(parameter.numel() for parameter in parameters if parameter.requires_grad)

@@ -68,7 +68,7 @@ def bytes_per_call(replay: Replay) -> float:
             try:
                 kept = _bytes_kept(driver, passes, restored=False)
             except WorkloadError as error:  # unless memory ran out, the workload hit its own size limit: no leak
-                return round(rate, 1) if blame.refusal_for(error).kind == "resources" else 0.0
+                return round(rate, 1) if blame.worker_failure_for(error).kind == "resources" else 0.0
             rate = kept / (passes * calls) if rate > 0 else 0.0  # a rank without a leak runs on only to stay in step
             calls_left, bytes_left = calls_left - passes * calls, bytes_left - kept
             passes = max(1, min(math.ceil(_CALLS_IN_A_ROUND / calls), int(bytes_left / max(rate * calls, 1))))

@@ -32,7 +32,7 @@ def peaks(replay: Replay) -> Memory:
             fix="Take `backend:cudaMallocAsync` out of `PYTORCH_CUDA_ALLOC_CONF`, or switch `memory` off.",
         )
     working = replay.profiled().working_bytes + replay.observers.captures.pool_bytes
-    return Memory(peak_bytes=working + resident_bytes(driver.holdings, driver.device), working_bytes=working)
+    return Memory(peak_bytes=working + resident_bytes(driver.workload_tensors, driver.device), working_bytes=working)
 
 
 def read(replay: Replay) -> Memory:
@@ -40,7 +40,7 @@ def read(replay: Replay) -> Memory:
     return dataclasses.replace(peaks(replay), leaked_bytes=leaks.bytes_per_call(replay))
 
 
-def resident_bytes(holdings: WorkloadTensors, device: torch.device) -> int:
+def resident_bytes(workload_tensors: WorkloadTensors, device: torch.device) -> int:
     """Return the bytes of the weights, the state and the largest call's inputs, counting each storage once."""
 
     def storages(held: Iterable[torch.Tensor]) -> dict[int, int]:
@@ -50,8 +50,8 @@ def resident_bytes(holdings: WorkloadTensors, device: torch.device) -> int:
         wrapped = {id(part): part.nbytes for part in here if type(part) not in (torch.Tensor, torch.nn.Parameter)}
         return wrapped | {part.untyped_storage().data_ptr(): part.untyped_storage().nbytes() for part in plain}
 
-    weights = storages(holdings.weights().values())
-    calls = (storages(holdings.input_tensors(index).values()) for index in range(len(holdings.inputs)))
+    weights = storages(workload_tensors.weights().values())
+    calls = (storages(workload_tensors.input_tensors(index).values()) for index in range(len(workload_tensors.inputs)))
     return max(sum((weights | inputs).values()) for inputs in calls)
 
 

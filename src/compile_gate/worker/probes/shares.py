@@ -46,7 +46,7 @@ class _Labeller:
     """A callable that returns the `Running` label for a Python frame."""
 
     def __init__(self, replay: Replay) -> None:
-        self._named, self._nodes = sources.Sources(replay.driver.holdings), replay.observers.dynamo.nodes
+        self._named, self._nodes = sources.Sources(replay.driver.workload_tensors), replay.observers.dynamo.nodes
         self._lines = kernel_sources.Lines(replay.observers.buffer_sources)
 
     def __call__(self, frame: FrameType) -> Running:

@@ -45,7 +45,11 @@ def picked(workload: Workload, output: Any) -> Any:
 
 def leaves_of(driver: Driver, index: int) -> dict[str, torch.Tensor]:
     """Return the named tensors that can get a gradient in this call."""
-    named = (driver.holdings.weights() | driver.holdings.input_tensors(index)) if driver.workload.grad else {}
+    named = (
+        (driver.workload_tensors.weights() | driver.workload_tensors.input_tensors(index))
+        if driver.workload.grad
+        else {}
+    )
     return {path: leaf for path, leaf in named.items() if leaf.requires_grad and leaf.is_leaf}
 
 

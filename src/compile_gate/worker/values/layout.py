@@ -71,8 +71,8 @@ def _arrays(check: str, call: int, named: dict[str, Any]) -> Iterator[tuple[Key,
 class LayoutWatch:
     """Records the layouts of the outputs of one pass, without keeping any output alive."""
 
-    def __init__(self, holdings: WorkloadTensors) -> None:
-        self._holdings = holdings
+    def __init__(self, workload_tensors: WorkloadTensors) -> None:
+        self._workload_tensors = workload_tensors
         self._earlier: dict[StorageWeakRef, list[tuple[Key, _Extent]]] = {}
         self.layouts: dict[Key, Layout] = {}
 
@@ -82,12 +82,12 @@ class LayoutWatch:
         A CUDA graph writes to the same buffers on each replay. So inside one, overlaps with earlier calls' outputs and
         with undeclared state are ignored.
         """
-        holdings, leaves = self._holdings, dict(trees.leaves(output, "output"))
+        workload_tensors, leaves = self._workload_tensors, dict(trees.leaves(output, "output"))
         outputs = [(key, part, _Extent(part)) for key, part in _arrays("layout", index, leaves)]
         if not outputs:
             return
-        state = holdings.declared_state() if in_a_cuda_graph else holdings.weights()
-        held = (*_arrays("layout", index, holdings.input_leaves(index)), *_arrays("layout", END, state))
+        state = workload_tensors.declared_state() if in_a_cuda_graph else workload_tensors.weights()
+        held = (*_arrays("layout", index, workload_tensors.input_leaves(index)), *_arrays("layout", END, state))
         others = [(key, _Extent(part)) for key, part in held] + [(key, extent) for key, _, extent in outputs]
         for key, part, extent in outputs:
             earlier = []

@@ -64,7 +64,7 @@ class Recorder:
                 self.recording.watched = set(self._state.before)
                 self.recording.nans_at_start = self._state.nans_in_weights() if "state" in checks else {}
                 if "state" in checks:
-                    self._effects = EffectWatch(driver.holdings.roots, self.recording.effects)
+                    self._effects = EffectWatch(driver.workload_tensors.roots, self.recording.effects)
 
     @property
     def drew_random(self) -> bool:
@@ -86,29 +86,29 @@ class Recorder:
         budget = _BUDGETS[check] // (1 if index == END else len(self._driver.calls))
         return sketch.limit_for((size for value in values.values() for size in _sizes(value)), budget)
 
-    def _kept(self, keeper: TensorStore, values: dict[Key, Any], limit: int) -> dict[Key, Leaf]:
-        """Store the values with `keeper`, and return their leaves."""
-        return dict(item for key, value in values.items() for item in to_leaves(key, value, keeper, limit))
+    def _kept(self, tensor_store: TensorStore, values: dict[Key, Any], limit: int) -> dict[Key, Leaf]:
+        """Store the values with `tensor_store`, and return their leaves."""
+        return dict(item for key, value in values.items() for item in to_leaves(key, value, tensor_store, limit))
 
-    def _outputs(self, keeper: TensorStore, index: int, output: Any) -> dict[Key, Leaf]:
+    def _outputs(self, tensor_store: TensorStore, index: int, output: Any) -> dict[Key, Leaf]:
         output = calls.picked(self._driver.workload, output)
         with self._guarded():
             values = {Key("numerics", index, path): value for path, value in trees.leaves(output, "output")}
-            return self._kept(keeper, values, self._limit("numerics", index, values))
+            return self._kept(tensor_store, values, self._limit("numerics", index, values))
         return {}
 
-    def _changed_state(self, keeper: TensorStore, index: int) -> dict[Key, Leaf]:
+    def _changed_state(self, tensor_store: TensorStore, index: int) -> dict[Key, Leaf]:
         with self._guarded():
             changed = self._state.changed(index)
             limit = self._limit("state", index, changed)
-            if keeper is self._file:
+            if tensor_store is self._file:
                 initial = self._state.initial([key for key in changed if key not in self.recording.initial])
-                self.recording.initial |= self._kept(keeper, initial, limit)
-            return self._kept(keeper, changed, limit)
+                self.recording.initial |= self._kept(tensor_store, initial, limit)
+            return self._kept(tensor_store, changed, limit)
         return {}
 
     def _call(
-        self, keeper: TensorStore | None, index: int, on_output: Callable[[Any], None]
+        self, tensor_store: TensorStore | None, index: int, on_output: Callable[[Any], None]
     ) -> tuple[dict[Key, Leaf], float]:
         """Run one call, and return what is kept of its values and the seconds that it took."""
         driver, leaves = self._driver, calls.leaves_of(self._driver, index)
@@ -116,8 +116,10 @@ class Recorder:
 
         def condense(gradient: torch.Tensor) -> dict[str, TensorSummary]:
             with self._guarded():
-                if keeper and "gradients" in self._checks:
-                    return {step: keeper.condense(part, limit) for step, part in tensors.dense_parts(gradient).items()}
+                if tensor_store and "gradients" in self._checks:
+                    return {
+                        step: tensor_store.condense(part, limit) for step, part in tensors.dense_parts(gradient).items()
+                    }
             return {}
 
         call, activity = calls.WatchedCall(driver, index, leaves, condense), self._graph_activity()
@@ -126,7 +128,7 @@ class Recorder:
         drew = _random_state(driver.device) != random_state
         if driver.workload.self_compiled and self._graph_activity() != activity and not call.arrived:
             self.recording.unseen_gradients.add(index)  # no hook fires inside a graph that was captured by hand
-        outputs = self._outputs(keeper, index, output) if keeper and "numerics" in self._checks else {}
+        outputs = self._outputs(tensor_store, index, output) if tensor_store and "numerics" in self._checks else {}
         if self._layouts and "layout" in self._checks:
             with self._guarded():
                 self._layouts.add(index, output, in_a_cuda_graph=self._graph_activity() != activity)
@@ -138,17 +140,17 @@ class Recorder:
         if by_the_gate:
             self.recording.unseen_gradients.discard(index)
         kept: dict[Key, Leaf] = {}
-        if keeper and "gradients" in self._checks:
+        if tensor_store and "gradients" in self._checks:
             with self._guarded():
                 named = {Key("gradients", index, f"{path}.grad"): value for path, value in gradients.items()}
-                kept = self._kept(keeper, named, self._limit("gradients", index, leaves | driver.unnamed))
-        if keeper and "state" in self._checks:
-            kept |= self._changed_state(keeper, index)
+                kept = self._kept(tensor_store, named, self._limit("gradients", index, leaves | driver.unnamed))
+        if tensor_store and "state" in self._checks:
+            kept |= self._changed_state(tensor_store, index)
         return kept | outputs, call.seconds
 
     def _pass(
         self,
-        keeper: TensorStore | None,
+        tensor_store: TensorStore | None,
         seed: int | None,
         before_call: Callable[[int], None],
         on_output: Callable[[Any], None],
@@ -157,17 +159,17 @@ class Recorder:
         leaves: dict[Key, Leaf] = {}
         total_s = 0.0
         for index in self._driver.one_pass(seed):
-            if index == 0 and keeper and "state" in self._checks:
+            if index == 0 and tensor_store and "state" in self._checks:
                 with self._guarded():
                     self._effects.begin()
             before_call(index)
-            kept, seconds = self._call(keeper, index, on_output)
+            kept, seconds = self._call(tensor_store, index, on_output)
             leaves |= kept
             total_s += seconds
-        if keeper and "state" in self._checks:
+        if tensor_store and "state" in self._checks:
             with self._guarded():
                 self._effects.end(drawing=seed is None)
-            leaves |= self._changed_state(keeper, END)
+            leaves |= self._changed_state(tensor_store, END)
         return leaves, total_s
 
     def run(
@@ -182,9 +184,9 @@ class Recorder:
             if own_check:
                 outputs.append(calls.detached(output, clone=True))
 
-        keeper = self._file if keep and self._checks else None
-        self._layouts = layouts = LayoutWatch(self._driver.holdings) if keeper else None
-        leaves, seconds = self._pass(keeper, SEED + 1, partial(before_call, pass_index), look_at)
+        tensor_store = self._file if keep and self._checks else None
+        self._layouts = layouts = LayoutWatch(self._driver.workload_tensors) if tensor_store else None
+        leaves, seconds = self._pass(tensor_store, SEED + 1, partial(before_call, pass_index), look_at)
         self._layouts = None
         if layouts:
             self.recording.passes.append(leaves)
@@ -193,9 +195,9 @@ class Recorder:
             self.recording.refutations.append(refutation)
         return seconds
 
-    def sample(self, keeper: TensorStore) -> dict[Key, Leaf]:
-        """Make one pass without seeding, and return what `keeper` kept of its values."""
-        leaves = self._pass(keeper, None, lambda _: None, lambda _: None)[0]
+    def sample(self, tensor_store: TensorStore) -> dict[Key, Leaf]:
+        """Make one pass without seeding, and return what `tensor_store` kept of its values."""
+        leaves = self._pass(tensor_store, None, lambda _: None, lambda _: None)[0]
         self._driver.restorer.learn()  # a random path may change what no earlier pass did
         return leaves
 
@@ -211,8 +213,8 @@ class Recorder:
         """Return all dtypes that the workload computes in, whatever it returns."""
         device = self._driver.device.type
         left_on = {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
-        held = {tensor.dtype for tensor in self._driver.holdings.all_tensors()}
-        return held | self.autocasts | left_on | parallelism.compute_dtypes(self._driver.holdings.modules())
+        held = {tensor.dtype for tensor in self._driver.workload_tensors.all_tensors()}
+        return held | self.autocasts | left_on | parallelism.compute_dtypes(self._driver.workload_tensors.modules())
 
     @property
     def half_precision(self) -> bool:
@@ -222,7 +224,7 @@ class Recorder:
     def coarsest_dtype(self) -> str:
         """The name of the least precise dtype that the workload computes in. TF32 counts as float16."""
         driver, dtypes = self._driver, self._dtypes()
-        convolutions = any("Conv" in type(module).__name__ for module in driver.holdings.modules())
+        convolutions = any("Conv" in type(module).__name__ for module in driver.workload_tensors.modules())
         if driver.device.type == "cuda" and (convolutions or machine.allows_tf32()):
             dtypes.add(torch.float16)  # TF32 has the same ten bits of mantissa
         return recording.dtype_name(

@@ -140,8 +140,8 @@ def _parts(value: Any) -> dict[str, torch.Tensor | TensorSummary]:
     return dict(tensors.dense_parts(value))
 
 
-def to_leaves(key: Key, value: Any, keeper: TensorStore, limit: int) -> Iterator[tuple[Key, Leaf]]:
-    """Store a value with `keeper` and yield its leaf, or one leaf for each part of a tensor made of several."""
+def to_leaves(key: Key, value: Any, tensor_store: TensorStore, limit: int) -> Iterator[tuple[Key, Leaf]]:
+    """Store a value with `tensor_store` and yield its leaf, or one leaf for each part of a tensor made of several."""
     if isinstance(value, trees.Opaque):
         yield key, Leaf(value.type_name, opaque=True)
         return
@@ -149,7 +149,7 @@ def to_leaves(key: Key, value: Any, keeper: TensorStore, limit: int) -> Iterator
         yield key, Leaf(repr(value), blank=value is None or value is trees.EMPTY)
         return
     try:
-        kept = {step: (part.dtype, keeper.keep(part, limit)) for step, part in _parts(value).items()}
+        kept = {step: (part.dtype, tensor_store.keep(part, limit)) for step, part in _parts(value).items()}
     except (TypeError, NotImplementedError):
         yield key, Leaf(type(value).__name__, opaque=True)
         return

@@ -18,7 +18,7 @@ _IN_PLACE_BYTES = 8 * 2**30
 
 
 def weight_elements(driver: Driver) -> int:
-    return sum(weight.numel() for weight in driver.holdings.weights().values())
+    return sum(weight.numel() for weight in driver.workload_tensors.weights().values())
 
 
 def dtype_for(elements: int, half_precision: bool) -> torch.dtype:
@@ -47,5 +47,5 @@ def widened(driver: Driver, dtype: torch.dtype, *, own_build: bool) -> AbstractC
         )
 
     if own_build and ranks.in_a_group():
-        parallelism.widen(driver.holdings.modules(), dtype)
-    return precision.widened(dtype, [tensor for tensor in driver.holdings.all_tensors() if not stays(tensor)])
+        parallelism.widen(driver.workload_tensors.modules(), dtype)
+    return precision.widened(dtype, [tensor for tensor in driver.workload_tensors.all_tensors() if not stays(tensor)])

@@ -172,7 +172,7 @@ class OutputSketcher:
     """
 
     def __init__(self, driver: Driver) -> None:
-        self._driver, holdings = driver, driver.holdings
+        self._driver, workload_tensors = driver, driver.workload_tensors
         self._sums: dict[str, _Sums] = {}
         self._unmasked: dict[str, _UnmaskedSums] = {}
         self._losses: list[tuple[float, float]] = []
@@ -181,10 +181,14 @@ class OutputSketcher:
         with self._guarded():
             count = len(driver.calls)
             inputs = (
-                (1 + call / count, leaf) for call in range(count) for leaf in holdings.input_leaves(call).values()
+                (1 + call / count, leaf)
+                for call in range(count)
+                for leaf in workload_tensors.input_leaves(call).values()
             )
             self._inputs = _fingerprint(inputs, None)
-            self._weights = _fingerprint(((1, weight) for weight in holdings.weights().values()), _WEIGHT_SAMPLE)
+            self._weights = _fingerprint(
+                ((1, weight) for weight in workload_tensors.weights().values()), _WEIGHT_SAMPLE
+            )
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

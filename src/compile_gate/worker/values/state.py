@@ -20,7 +20,7 @@ def current_state(driver: Driver, index: int) -> dict[Key, Any]:
 
     A tensor that is made of several is returned as its parts.
     """
-    leaves = driver.holdings.state_leaves() if index == END else driver.holdings.input_leaves(index)
+    leaves = driver.workload_tensors.state_leaves() if index == END else driver.workload_tensors.input_leaves(index)
     return {
         Key("state", index, path + step): part
         for path, leaf in leaves.items()
@@ -47,8 +47,10 @@ class StateWatch:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self.before = _all_state(driver)
-        listed = {id(leaf) for leaf in driver.holdings.state_leaves().values()}
-        others = {path: tensor for path, tensor in driver.holdings.weights().items() if id(tensor) not in listed}
+        listed = {id(leaf) for leaf in driver.workload_tensors.state_leaves().values()}
+        others = {
+            path: tensor for path, tensor in driver.workload_tensors.weights().items() if id(tensor) not in listed
+        }
         self._unlisted = {path: (tensor, tensors.writes_to(tensor)) for path, tensor in others.items()}
 
     def _is_unchanged(self, now: Any, before: Any) -> bool:
@@ -70,8 +72,8 @@ class StateWatch:
 
     def weights(self) -> dict[Key, torch.Tensor]:
         """Return the parameters and the optimizers' state."""
-        ids = self._driver.holdings.weight_ids()
-        held = {path: leaf for path, leaf in self._driver.holdings.state_leaves().items() if id(leaf) in ids}
+        ids = self._driver.workload_tensors.weight_ids()
+        held = {path: leaf for path, leaf in self._driver.workload_tensors.state_leaves().items() if id(leaf) in ids}
         return {
             Key("state", END, path + step): part
             for path, leaf in held.items()

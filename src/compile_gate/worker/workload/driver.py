@@ -70,8 +70,8 @@ class Driver:
 
     def __init__(self, workload: Workload, function: Callable[..., Any], device: torch.device, folder: Path) -> None:
         self.workload, self.device, self._function, self._folder = workload, device, function, folder
-        self.holdings = WorkloadTensors(workload)
-        self.calls = self.holdings.calls
+        self.workload_tensors = WorkloadTensors(workload)
+        self.calls = self.workload_tensors.calls
         self._fresh = True
         self._cotangents: dict[tuple[object, ...], torch.Tensor] = {}
         self._own_backward: set[int] = set()
@@ -80,8 +80,10 @@ class Driver:
 
     def remember_start(self) -> None:
         """Save the current state, inputs and gradients as the start of every pass."""
-        self.restorer = Restorer(self.holdings, self.workload.grad, self.device, self._folder)
-        self._leaves = [tensor for tensor in self.holdings.all_tensors() if tensor.requires_grad and tensor.is_leaf]
+        self.restorer = Restorer(self.workload_tensors, self.workload.grad, self.device, self._folder)
+        self._leaves = [
+            tensor for tensor in self.workload_tensors.all_tensors() if tensor.requires_grad and tensor.is_leaf
+        ]
         self._start_grads = [(leaf, leaf.grad, leaf.grad.clone()) for leaf in self._leaves if leaf.grad is not None]
 
     def synchronize(self) -> None:
@@ -133,7 +135,7 @@ class Driver:
             if seed is not None:
                 seed_everything(seed)
             index = 0
-            for step in self.holdings.steps:
+            for step in self.workload_tensors.steps:
                 if isinstance(step, Do):
                     with self.restorer.watching_action() if is_first else nullcontext():
                         self._untimed(step.action)

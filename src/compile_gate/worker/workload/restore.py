@@ -150,14 +150,16 @@ class Restorer:
     `learn` finds what passes change, so that `restore` touches nothing else. Large copies go into `folder`.
     """
 
-    def __init__(self, holdings: WorkloadTensors, grad: bool, device: torch.device, folder: Path) -> None:
-        self._holdings, self._folder = holdings, folder
-        self._queues = Queues(holdings.roots)
+    def __init__(self, workload_tensors: WorkloadTensors, grad: bool, device: torch.device, folder: Path) -> None:
+        self._workload_tensors, self._folder = workload_tensors, folder
+        self._queues = Queues(workload_tensors.roots)
         device_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
         self._room_bytes = max(_ON_DEVICE_BYTES, _ON_DEVICE_SHARE * device_bytes)
         leaves = self._leaves()
         too_large = _total_bytes(leaves) > _COPY_LIMIT_BYTES and not grad
-        parameters = (leaf for leaf in holdings.state_leaves().values() if too_large and isinstance(leaf, nn.Parameter))
+        parameters = (
+            leaf for leaf in workload_tensors.state_leaves().values() if too_large and isinstance(leaf, nn.Parameter)
+        )
         uncopied = {id(part) for leaf in parameters for part in stored_arrays(leaf).values()}
         keep = self._place_for([leaf for leaf in leaves if id(leaf) not in uncopied])
         self._values = {
@@ -167,7 +169,7 @@ class Restorer:
         self._dirty: list[_Part] = []
         self._late: set[int] = set()
         seen: set[int] = set()
-        for holder in holdings.state.values():
+        for holder in workload_tensors.state.values():
             if isinstance(holder, nn.Module):
                 self._clean += [_SavedModule(module, self._values) for module in holder.modules()]
                 self._clean += map(_SavedHooks, holder.modules())
@@ -177,12 +179,12 @@ class Restorer:
                 self._clean.append(_SavedStateDict(holder))
             else:
                 self._clean += map(Contents, _containers(holder, seen))
-        for inputs in holdings.inputs:
+        for inputs in workload_tensors.inputs:
             self._clean += [Contents(container) for value in inputs.values() for container in _containers(value, seen)]
 
     def _leaves(self) -> list[Any]:
-        inputs = (self._holdings.input_leaves(index) for index in range(len(self._holdings.inputs)))
-        found = (leaf for named in (self._holdings.state_leaves(), *inputs) for leaf in named.values())
+        inputs = (self._workload_tensors.input_leaves(index) for index in range(len(self._workload_tensors.inputs)))
+        found = (leaf for named in (self._workload_tensors.state_leaves(), *inputs) for leaf in named.values())
         return list({id(part): part for leaf in found for part in stored_arrays(leaf).values()}.values())
 
     def _place_for(self, leaves: list[Any]) -> Keep:
@@ -218,7 +220,7 @@ class Restorer:
         changed = [part.changed() for part in self._clean]
         self._dirty += [part for part, dirty in zip(self._clean, changed, strict=True) if dirty]
         self._clean = [part for part, dirty in zip(self._clean, changed, strict=True) if not dirty]
-        for holder in self._holdings.state.values():
+        for holder in self._workload_tensors.state.values():
             if isinstance(holder, torch.optim.Optimizer):
                 self._learn_new_state(holder)
         return self._queues.learn()
@@ -243,7 +245,7 @@ class Restorer:
 
     def drop_new_optimizer_state(self) -> None:
         """Remove the optimizer state that the passes created."""
-        for holder in self._holdings.state.values():
+        for holder in self._workload_tensors.state.values():
             if isinstance(holder, torch.optim.Optimizer):
                 for key, entry in list(holder.state.items()):
                     if any(id(tensor) in self._late for _, tensor in trees.tensors(entry)):

@@ -30,7 +30,13 @@ class Opaque:
 
 def attributes(value: object) -> dict[str, Any]:
     """Return an object's attributes, from its `__slots__` and its `__dict__`."""
-    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
+    slots = [
+        name
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)  # it may be one string, so the names are read from the descriptors that it made
+        for name, member in vars(kind).items()
+        if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
+    ]
     found = {}
     for name in slots:
         with suppress(AttributeError):  # the slot is empty
