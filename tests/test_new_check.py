@@ -46,10 +46,10 @@ def test_a_check_takes_four_source_files(project, tmp_path):
     source.copy(REPOSITORY / "src/compile_gate")
     record = "class Returned(Counts):\n    size_bytes: int\n\n\n"
     source.edit(
-        "compile_gate.schema.measurement.py", "class BaselineData(Record):", f"{record}class BaselineData(Record):"
+        "compile_gate/schema/measurement.py", "class BaselineData(Record):", f"{record}class BaselineData(Record):"
     )
     field = "    returned: Returned | None = None\n"
-    source.edit("compile_gate.schema.measurement.py", "    flops: Flops", f"{field}    flops: Flops")
+    source.edit("compile_gate/schema/measurement.py", "    flops: Flops", f"{field}    flops: Flops")
     source.write("compile_gate/worker/probes/returned.py", PROBE)
     source.write("compile_gate/checks/returned.py", JUDGE)
     source.edit("compile_gate/config/checks.py", "    baseline: Annotated", f"{ROW}    baseline: Annotated")

@@ -1,4 +1,4 @@
-"""Hooks that report why torch's compile caches bypass a graph, and stop Dynamo from loading precompiled frames."""
+"""Hooks on torch's compile caches, which keep stale code out of a build and report why a graph was not cached."""
 
 import functools
 import importlib
@@ -6,7 +6,7 @@ import logging
 import re
 from contextlib import ExitStack
 
-from compile_gate.torch_compat import entry_points
+from compile_gate.torch_compat import dynamo, entry_points
 from compile_gate.torch_compat.patches import replace, tap
 
 _LOGGERS = ("torch._functorch._aot_autograd.autograd_cache", "torch._inductor.codecache")
@@ -18,6 +18,16 @@ def ignore_precompiled_frames(undo: ExitStack) -> None:
     """Make `caching_precompile` find no stored frames, until `undo` closes."""
     package = importlib.import_module(entry_points.PRECOMPILE)
     entry_points.ignore_precompiled_frames(package, functools.partial(replace, undo))
+
+
+def extend_keys(undo: ExitStack) -> None:
+    """Add the compiler's extensions to the graph caches' keys until `undo` closes, or else turn those caches off."""
+    try:
+        from compile_gate.torch_compat import cache_keys
+    except (ImportError, UnicodeDecodeError):  # Inductor does not import in an ASCII locale, but other backends run
+        dynamo.stop_caching_graphs(undo)
+    else:
+        cache_keys.cover_extensions(undo)
 
 
 def watch_bypasses(undo: ExitStack) -> set[str]:

@@ -10,7 +10,7 @@ import torch
 from compile_gate.declare import Workload
 from compile_gate.schema.protocol import Prepare
 from compile_gate.schema.variants import RandomNumbers, Variant
-from compile_gate.torch_compat import cache_keys, caches, inductor, stance
+from compile_gate.torch_compat import caches, inductor, stance
 from compile_gate.worker import exporting
 from compile_gate.worker.observers.attached import Observers
 from compile_gate.worker.suites import Case
@@ -21,7 +21,7 @@ def enter(undo: ExitStack, variant: Variant) -> None:
     """Configure torch for the variant until `undo` closes. Call this before the factory runs."""
     if variant.compiled:
         caches.ignore_precompiled_frames(undo)
-        cache_keys.cover_extensions(undo)
+        caches.extend_keys(undo)
     else:
         stance.force_eager(undo)
     if variant.random_numbers is RandomNumbers.ALIGNED:

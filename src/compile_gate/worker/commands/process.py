@@ -18,7 +18,7 @@ from compile_gate.schema.measurement import Anatomy, BreakCost, Coverage, Event,
 from compile_gate.schema.trees import Tree
 from compile_gate.schema.values import rtol_of
 from compile_gate.system.platforms import max_rss_bytes
-from compile_gate.torch_compat import cache_keys, compile_times, frames, inductor
+from compile_gate.torch_compat import caches, compile_times, frames, inductor
 from compile_gate.torch_compat.dynamo import Message
 from compile_gate.torch_compat.patches import replace
 from compile_gate.worker import imports, machine
@@ -71,7 +71,7 @@ class Observed:
         imports.count_from(at_start)
         imports.note_the_script()
         inductor.forget_shapes_between_runs()
-        cache_keys.cover_extensions(self._undo)
+        caches.extend_keys(self._undo)
         if settings["aligned"]:
             inductor.align_random_numbers(self._undo)
         self._observers = Observers(self._undo, torch.device(settings["device"]), cold=settings["cold"], passive=True)
