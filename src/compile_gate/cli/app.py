@@ -28,14 +28,33 @@ def _option(flag: str, metavar: str | None, text: str) -> object:
 
 
 Paths = Annotated[list[Path] | None, typer.Argument(help="Suite files, or folders of them.", show_default=False)]
-Patterns = Annotated[list[str] | None, _option("-k", "PATTERN", "A whole id, else part of one; * is special.")]
-Params = Annotated[list[str] | None, _option("--param", "NAME=VALUE", "Set a parameter of the factories.")]
+Patterns = Annotated[
+    list[str] | None,
+    _option("-k", "PATTERN", "Only the case with this id, or else those whose ids contain it. * matches any text."),
+]
+Params = Annotated[list[str] | None, _option("--param", "NAME=VALUE", "Set an argument of the @case functions.")]
 Device = Annotated[str, _option("--device", "DEVICE", "auto (the default), cpu, cuda or cuda:N.")]
-Runner = Annotated[str | None, _option("--runner", "KEY", "The folder of baselines; by default from the hardware.")]
-Baselines = Annotated[Path | None, _option("--baselines", "DIR", "Where the baselines are.")]
+Runner = Annotated[
+    str | None,
+    _option(
+        "--runner",
+        "KEY",
+        "The name that this machine's baselines are kept under. By default it comes from the hardware.",
+    ),
+]
+Baselines = Annotated[Path | None, _option("--baselines", "DIR", "The folder that holds the baselines of all runners.")]
 Only = Annotated[list[str] | None, _option("--only", "A,B", "Run only these checks.")]
 Skip = Annotated[list[str] | None, _option("--skip", "A,B", "Leave these checks out.")]
 ShardOf = Annotated[str | None, _option("--shard", "I/N", "Run the I-th of N even parts of the cases.")]
+Base = Annotated[
+    str | None,
+    _option(
+        "--base",
+        "REF",
+        "The revision that the change starts from. It is timed too when a case looks slower, "
+        "and its baselines and rules are compared with yours.",
+    ),
+]
 Cold = Annotated[bool, _option("--cold", None, "Compile with empty caches.")]
 Jobs = Annotated[int | None, typer.Option("--jobs", min=1, metavar="N", help="How many cases compile at once.")]
 Json = Annotated[Path | None, _option("--json", "FILE", "Write the results.")]
@@ -54,7 +73,9 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Show it.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     pass
 
@@ -71,7 +92,7 @@ def check(
     skip: Skip = None,
     shard: ShardOf = None,
     against: Annotated[str | None, _option("--against", "REF", "Compare with a git revision, measured now.")] = None,
-    base: Annotated[str | None, _option("--base", "REF", "The base revision, to settle slowdowns and review.")] = None,
+    base: Base = None,
     changed: Annotated[bool, _option("--changed", None, "Reuse the results that no change can have touched.")] = False,
     cold: Cold = False,
     jobs: Jobs = None,
@@ -101,7 +122,9 @@ def check(
 @app.command()
 def refresh(
     paths: Paths = None,
-    sources: Annotated[list[Path] | None, _option("--from", "RESULTS", "Take them from results files.")] = None,
+    sources: Annotated[
+        list[Path] | None, _option("--from", "RESULTS", "Write the baselines from results files, without measuring.")
+    ] = None,
     prune: Annotated[bool, _option("--prune", None, "Remove the baselines of cases that are gone.")] = False,
     patterns: Patterns = None,
     params: Params = None,
@@ -221,7 +244,7 @@ def bisect(
 def history(
     results: Annotated[list[Path] | None, typer.Argument(help="Results files to add.", show_default=False)] = None,
     patterns: Patterns = None,
-    runner: Annotated[str | None, _option("--runner", "KEY", "Only this folder of baselines.")] = None,
+    runner: Annotated[str | None, _option("--runner", "KEY", "Only the baselines of this runner.")] = None,
     baselines: Baselines = None,
     html: Html = None,
     csv: Annotated[Path | None, _option("--csv", "FILE", "Write every step as CSV.")] = None,
@@ -257,7 +280,7 @@ def list_cases(
 
 @app.command()
 def doctor(device: Device = "auto", jobs: Jobs = None) -> None:
-    """Test the device and the toolchain, and plant a fault for each probe."""
+    """Test the device and the compilers, and that the gate finds known faults with the installed torch."""
     require_posix("doctor")
     from compile_gate.cli import commands
     from compile_gate.engine.options import Options

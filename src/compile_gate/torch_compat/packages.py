@@ -39,6 +39,7 @@ class LoadedPackage:
 
 def _generated_code(path: Path) -> str:
     with zipfile.ZipFile(path) as archive:
+        # A name is a hash and then `.kernel.cpp` or `.wrapper.cpp`. Sorting by its end gives every build one order.
         names = sorted((name for name in archive.namelist() if name.endswith(".cpp")), key=lambda name: name[-10:])
         return "\n".join(archive.read(name).decode(errors="replace") for name in names)
 
