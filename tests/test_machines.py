@@ -70,6 +70,7 @@ def test_a_locale_that_is_not_utf8(project):
             print("\\u2713")
             return Workload(lambda x: x + torch.compiler.is_compiling(), [(torch.ones(2),)])
     """)
+    project.gate("check", *UNTIMED)  # passes the self-test, whose backward torch 2.13 cannot compile in this locale
     words = (*UNTIMED, "--artifacts=kept", "--markdown=comment.md")
     run = project.gate("check", *words, LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0")
     assert "numerics" in run.failed("f") and "❌" in (project.root / "comment.md").read_text(encoding="utf-8")

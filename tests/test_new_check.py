@@ -22,12 +22,12 @@ from compile_gate.checks.shared.amounts import Amount
 from compile_gate.checks.shared.context import Headline
 
 
-def checks.shared.context, check):
+def judge(context, check):
     now, before, rule = context.now.returned, context.before and context.before.returned, context.rules.returned
     if now:
         yield context.calls
         was = before and before.size_bytes
-        yield from Amount(check, "bytes returned", now.size_bytes, was, rule.tolerance, rule.floor).checks.shared.context)
+        yield from Amount(check, "bytes returned", now.size_bytes, was, rule.tolerance, rule.floor).judge(context)
 
 
 def headlines(facts):

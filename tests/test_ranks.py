@@ -156,7 +156,7 @@ def test_ranks_are_compared_with_the_base_revision(tmp_path):
 
 
 COMPILES_AND_WAITS = """import torch
-from compile_gate.measure import stack_answers
+from compile_gate.worker import stack_answers
 stack_answers.start(input(), input())
 for _ in range(15):
     torch.compiler.reset()

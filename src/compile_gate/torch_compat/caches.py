@@ -24,7 +24,7 @@ def extend_keys(undo: ExitStack) -> None:
     """Add the compiler's extensions to the graph caches' keys until `undo` closes, or else turn those caches off."""
     try:
         from compile_gate.torch_compat import cache_keys
-    except (ImportError, UnicodeDecodeError):  # Inductor does not import in an ASCII locale, but other backends run
+    except Exception:  # Inductor does not import in an ASCII locale, for example, but other backends still run
         dynamo.stop_caching_graphs(undo)
     else:
         cache_keys.cover_extensions(undo)
