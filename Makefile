@@ -35,4 +35,5 @@ demo: setup
 
 generated: setup
 	$(BIN)/python scripts/schemas.py
+	$(BIN)/python scripts/check_pages.py
 	$(BIN)/python scripts/action_without_upload.py

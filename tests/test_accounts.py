@@ -62,7 +62,7 @@ def test_a_check_has_every_part(name):
         assert callable(getattr(importlib.import_module(f"compile_gate.worker.{module}"), function))
     assert callable(JUDGES[name].judge) and callable(JUDGES[name].headlines)
     assert set(check.explains) <= CHECKS.keys() - {name}
-    assert re.search(rf"^\| `{name}` \|", (REPOSITORY / "docs/checks.md").read_text(), re.MULTILINE)
+    assert (REPOSITORY / f"docs/checks/{name}.md").exists()
 
 
 def test_with_all_its_measurements_each_check_says_what_it_looked_at():

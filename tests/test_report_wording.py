@@ -1,10 +1,13 @@
 """A report says in words what its figures mean, and what a pass did not cover."""
 
+import re
+
 import pytest
 from made import case, measurement, results
+from support import REPOSITORY
 
-from compile_gate.report import figures, markdown, text, view
-from compile_gate.schema.results import Figure
+from compile_gate.report import figures, html, markdown, text, view
+from compile_gate.schema.results import Figure, Finding
 
 
 def latency(now, status, detectable):
@@ -58,3 +61,17 @@ def test_a_script_that_passes_says_what_was_not_judged():
 
 def test_the_addresses_of_objects_are_left_out():
     assert text.one_line("<function step at 0x7f3a1c0d2e50> changed") == "<function step> changed"
+
+
+@pytest.mark.parametrize("render", [markdown.render, html.render])
+@pytest.mark.parametrize("severity", ["fail", "warn"])
+def test_a_finding_links_to_the_page_of_its_check(render, severity):
+    def linked(check):
+        findings = (Finding(check=check, severity=severity, message="It rose."),)
+        return re.findall(
+            r"https://github.com/org/compile-gate/blob/v1/([\w/.]+)", render(results(case(findings=findings)))
+        )
+
+    (page,) = set(linked("host_work"))
+    assert (REPOSITORY / page).read_text().count("# `host_work`") == 1
+    assert not linked("from_a_later_release")

@@ -127,10 +127,9 @@ def test_the_comment_leads_with_the_verdict_and_the_line():
     )
     top = comment.partition("<details")[0]
     assert top.startswith("### ❌ compile-gate: 1 of 2 cases regressed\n")
-    assert (
-        "**`src/policy.py:88`** · New graph break: `Tensor.item()`.\n```python\nscale = logits.max().item()\n```" in top
-    )
-    assert "| kernels | 20 | 41 | +105% | +10% |" in top
+    assert "**`src/policy.py:88`** · New graph break: `Tensor.item()`. · [`graph_breaks`]" in top
+    assert ".md)\n```python\nscale = logits.max().item()\n```" in top
+    assert "| kernels | 20 | 41 | +105% | 10% more |" in top
     assert "| latency | 1 ms | 1.36 ms | +36% |" in top
     assert "Reproduce: `compile-gate check -k 'm/policy[batch=8]'`" in top
     assert top.count("❌") == 2  # the verdict, and one cause
@@ -219,7 +218,7 @@ def test_junit_counts():
 @pytest.mark.parametrize(("scheme", "background"), [(1, "rgb(255, 255, 255)"), (0, "rgb(13, 17, 23)")])
 def test_the_page_draws_in_a_browser(tmp_path, scheme, background):
     page = html.render(results(case(now=REGRESSED, reference=measurement())))
-    assert not re.search(r"<script|src=|href=|url\(|@import", page)
+    assert not re.search(r"<script|<link|src=|url\(|@import", page)
     probe = """<script>document.title = [getComputedStyle(document.body).backgroundColor,
         ...[...document.querySelectorAll("svg[role] rect:last-of-type, .shares i")].map(e => e.getBoundingClientRect().width > 1)].join(" ")</script>"""
     (tmp_path / "page.html").write_text(page.replace("default-src 'none'", "script-src 'unsafe-inline'") + probe)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from compile_gate.config.checks import CHECKS
 from compile_gate.report.text import command
 from compile_gate.schema.measurement import Event
 from compile_gate.schema.results import CaseResult, CheckStatus, Figure, Finding, Results
@@ -29,6 +30,12 @@ _GRAPH_CHANGES = {
 # A reader takes a pass to rule out a slowdown of this size, so the report says when it does not.
 _EXPECTED_SENSITIVITY = 0.25
 _MOST_OF_A_CHECK = 10  # findings of one severity in a short report
+_CHECK_PAGES = "https://github.com/org/compile-gate/blob/v1/docs/checks"
+
+
+def check_page(finding: Finding) -> str:
+    """Return the address of the manual's page on the finding's check, or "" if a results file names an unknown one."""
+    return f"{_CHECK_PAGES}/{finding.check}.md" if finding.check in CHECKS else ""
 
 
 def _is_a_gain(figure: Figure) -> bool:
