@@ -15,7 +15,9 @@ from compile_gate.config.project import parse_config, tomllib
 from compile_gate.config.settings import Config
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-SNIPPETS = [found for page in PAGES for found in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())]
+TUTORIAL = REPOSITORY / "docs/tutorial.md"  # its snippets build on each other, so it has a test of its own
+SNIPPET = r"(?ms)^```(\w*)\n(.*?)^```"
+SNIPPETS = [found for page in PAGES if page != TUTORIAL for found in re.findall(SNIPPET, page.read_text())]
 # Installing has its own test, and these are the project's own checks and benchmarks.
 RUN_ELSEWHERE = ("pip install git+", "make ", "python benchmarks/")
 
@@ -84,6 +86,24 @@ def test_the_readmes_first_steps_gate_a_script(project):
     project.copy(TESTS / "scripts/train.py")
     follow(project, snippets("sh")[0])
     assert [path.partition("/commands/")[2] for path in project.baselines()] == ["train.json"]
+
+
+@pytest.mark.slow
+def test_the_tutorial(project):
+    text, project.device = TUTORIAL.read_text(), None
+    for snippet in re.finditer(SNIPPET, text):
+        if snippet[1] == "python":
+            project.write(re.findall(r"Save this as `(.*?)`", text[: snippet.start()])[-1], snippet[2])
+            continue
+        for line in snippet[2].splitlines():
+            program, *words = shlex.split(line, comments=True)
+            if program == "git":
+                project.git(*words)
+            else:
+                run = project.gate(*words, *(() if words == ["init"] else UNTIMED))
+                assert run.code == line.endswith("# exits 1"), f"{line}\n{run.output}"
+    (cause,) = re.findall(r"❌ \*\*.*", text)
+    assert cause in (project.root / "comment.md").read_text()
 
 
 @pytest.mark.slow
