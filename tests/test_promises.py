@@ -37,14 +37,14 @@ PYTHON = {
 SELECTING = "-k --param --device --runner --baselines --shard"
 WRITING = "--json --markdown --html --junit --scorecard --csv"
 FLAGS = {
-    "check": f"{SELECTING} {WRITING} --only --skip --cold --jobs --against --base --artifacts --changed",
-    "refresh": f"{SELECTING} {WRITING} --only --skip --cold --jobs --from --prune",
+    "check": f"{SELECTING} {WRITING} --only --skip --cold --jobs --against --base --artifacts --changed --debug",
+    "refresh": f"{SELECTING} {WRITING} --only --skip --cold --jobs --from --prune --debug",
     "report": f"{WRITING} --comment --name",
-    "list": SELECTING,
-    "doctor": "--device --jobs",
+    "list": f"{SELECTING} --debug",
+    "doctor": "--device --jobs --debug",
     "init": "",
-    "explain": "-k --param --device --only --skip --cold --jobs --json --markdown --html",
-    "bisect": "-k --param --device --runner --only --skip",
+    "explain": "-k --param --device --only --skip --cold --jobs --json --markdown --html --debug",
+    "bisect": "-k --param --device --runner --only --skip --debug",
     "history": "-k --runner --baselines --html --csv",
 }
 INPUTS = (

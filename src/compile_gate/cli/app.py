@@ -9,6 +9,7 @@ from typer.core import TyperCommand
 
 from compile_gate.errors import GateError
 from compile_gate.schema.versions import VERSION
+from compile_gate.system import debug_log
 from compile_gate.system.platforms import require_posix
 from compile_gate.text.masking import remember_arguments
 
@@ -65,6 +66,19 @@ Scorecard = Annotated[Path | None, _option("--scorecard", "FILE", "Write the sco
 Csv = Annotated[Path | None, _option("--csv", "FILE", "Write the scorecard as CSV.")]
 
 
+def _start_debug_log(asked: bool) -> None:
+    if asked:
+        from compile_gate.report.terminal import DebugHandler
+
+        debug_log.start(DebugHandler())
+
+
+Debug = Annotated[
+    bool,
+    typer.Option("--debug", callback=_start_debug_log, help="Log the gate's steps, and the errors that it ignores."),
+]
+
+
 def _version(asked: bool) -> None:
     if asked:
         print(f"compile-gate {VERSION}")
@@ -103,6 +117,7 @@ def check(
     junit: Junit = None,
     scorecard: Scorecard = None,
     csv: Csv = None,
+    debug: Debug = False,
 ) -> None:
     """Measure the cases and compare them with their baselines."""
     require_posix("check")
@@ -142,6 +157,7 @@ def refresh(
     junit: Junit = None,
     scorecard: Scorecard = None,
     csv: Csv = None,
+    debug: Debug = False,
 ) -> None:
     """Measure the cases and write their baselines."""
     from compile_gate.cli import accepting, outputs
@@ -205,6 +221,7 @@ def explain(
     json: Json = None,
     markdown: Annotated[Path | None, _option("--markdown", "FILE", "Write it as markdown.")] = None,
     html: Html = None,
+    debug: Debug = False,
 ) -> None:
     """Say what to fix first. No baseline is needed, and with `-- python train.py` no suite either."""
     require_posix("explain")
@@ -230,6 +247,7 @@ def bisect(
     runner: Runner = None,
     only: Only = None,
     skip: Skip = None,
+    debug: Debug = False,
 ) -> None:
     """Find the first commit in which a case is worse than in GOOD."""
     require_posix("bisect")
@@ -266,6 +284,7 @@ def list_cases(
     runner: Runner = None,
     baselines: Baselines = None,
     shard: ShardOf = None,
+    debug: Debug = False,
 ) -> None:
     """Show the cases, and the rules that differ from the defaults."""
     require_posix("list")
@@ -279,7 +298,7 @@ def list_cases(
 
 
 @app.command()
-def doctor(device: Device = "auto", jobs: Jobs = None) -> None:
+def doctor(device: Device = "auto", jobs: Jobs = None, debug: Debug = False) -> None:
     """Test the device and the compilers, and that the gate finds known faults with the installed torch."""
     require_posix("doctor")
     from compile_gate.cli import commands

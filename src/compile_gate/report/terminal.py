@@ -1,5 +1,6 @@
 """The terminal: live progress and colour where there is one, and plain lines in a log."""
 
+import logging
 import os
 import sys
 import threading
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from compile_gate.report.text import for_log, one_line
 from compile_gate.schema.results import CaseResult
+from compile_gate.text.masking import mask_message
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -36,6 +38,13 @@ def write(lines: Iterable[str], stream: TextIO | None = None) -> None:
     for word, style in _STYLES.items():
         styled.highlight_regex(rf"(?m)^{word}\b", style)
     Console(file=stream, soft_wrap=True).print(styled)
+
+
+class DebugHandler(logging.Handler):
+    """Prints log records on standard error, with secrets masked as in all other output."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        write(mask_message(self.format(record)).splitlines(), sys.stderr)
 
 
 class TerminalProgress:

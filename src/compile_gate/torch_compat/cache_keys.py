@@ -24,6 +24,7 @@ from torch._inductor import codecache, decomposition, graph, lowering, pattern_m
 from torch._inductor.codegen import common
 
 from compile_gate.schema.inputs import is_installed
+from compile_gate.system import debug_log
 from compile_gate.torch_compat import frames
 from compile_gate.torch_compat.patches import replace
 
@@ -237,6 +238,7 @@ def cover_extensions(undo: ExitStack) -> None:
         try:
             details.gate_extensions = extensions.key(getattr(aot_config, "decompositions", None) or {})
         except Exception:  # the extensions are unknown, so no cached graph may be used
+            debug_log.note_error("looking for extensions of the compiler")
             details.gate_extensions = uuid.uuid4().hex
 
     def note_implicit_fallback(operator: object, *args: Any, **kwargs: Any) -> Any:

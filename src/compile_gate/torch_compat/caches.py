@@ -6,6 +6,7 @@ import logging
 import re
 from contextlib import ExitStack
 
+from compile_gate.system import debug_log
 from compile_gate.torch_compat import dynamo, entry_points
 from compile_gate.torch_compat.patches import replace, tap
 
@@ -25,6 +26,7 @@ def extend_keys(undo: ExitStack) -> None:
     try:
         from compile_gate.torch_compat import cache_keys
     except Exception:  # Inductor does not import in an ASCII locale, for example, but other backends still run
+        debug_log.note_error("importing Inductor")
         dynamo.stop_caching_graphs(undo)
     else:
         cache_keys.cover_extensions(undo)

@@ -14,6 +14,7 @@ import torch
 from torch._dynamo import convert_frame, guards, output_graph, symbolic_convert, utils
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from compile_gate.system import debug_log
 from compile_gate.torch_compat import frames, graph_hashes, graphs, stance
 from compile_gate.torch_compat.patches import replace, tap
 
@@ -243,6 +244,7 @@ class DynamoWatch:
         try:
             yield
         except Exception as error:
+            debug_log.note_error(f"listening to Dynamo for {topic}")
             self._faults.setdefault(topic, error)
 
     def require(self, topic: Topic) -> None:

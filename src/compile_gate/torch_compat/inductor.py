@@ -15,6 +15,7 @@ from torch._inductor import async_compile, codecache, config, cpp_builder, cudag
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
+from compile_gate.system import debug_log
 from compile_gate.torch_compat import graph_hashes
 from compile_gate.torch_compat.patches import replace, tap
 
@@ -48,6 +49,7 @@ def has_cpp_compiler() -> bool:
     try:
         return bool(cpp_builder.get_cpp_compiler())
     except Exception:
+        debug_log.note_error("looking for a C++ compiler")
         return False
 
 

@@ -5,12 +5,13 @@ import itertools
 import linecache
 import re
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from torch._inductor import ir, output_code
 
+from compile_gate.system import debug_log
 from compile_gate.torch_compat import graphs
 from compile_gate.torch_compat.patches import replace
 
@@ -54,7 +55,8 @@ def watch(undo: ExitStack) -> dict[str, dict[str, Keys]]:
     @functools.wraps(create)
     def remember(graph: Any, function: Any, lowered: Any, *args: Any, **kwargs: Any) -> None:
         create(graph, function, lowered, *args, **kwargs)
-        with suppress(Exception):  # the user's compile goes on; this graph's time is just not split by line
+        # After an error the user's compile goes on, and this graph's time is just not split by line.
+        with debug_log.ignoring_errors("finding the lines of a graph's kernels"):
             graph.gate_buffers = {buffer.get_name(): _keys_of(buffer) for buffer in lowered.buffers} | _collectives(
                 lowered
             )

@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 import torch._dynamo
 
+from compile_gate.system import debug_log
+
 _CUDA_NOT_INITIALIZED = 3
 _HANG_S = 2
 _LATE_IMPORTS = (
@@ -41,24 +43,24 @@ def warm_up() -> None:
     Only speed depends on this. Errors are ignored here, and the worker that needs the failing part reports them.
     """
     for name in _LATE_IMPORTS:
-        with suppress(Exception):
+        with debug_log.ignoring_errors(f"importing {name} in advance"):
             importlib.import_module(name)
     if tqdm := sys.modules.get("tqdm"):
         tqdm.tqdm.monitor_interval = 0  # otherwise any progress bar, even torch's disabled ones, leaves a thread
-    with suppress(Exception):
+    with debug_log.ignoring_errors("filling torch's tables in advance"):
         torch._inductor.codecache.torch_key()
         torch._dynamo.trace_rules.get_torch_obj_rule_map()
         for name in _COMMON_LAYERS:
             torch._dynamo.funcname_cache.get_funcname(getattr(torch.nn.modules, name).__file__, 1)
     if torch.cuda.is_available():
-        with suppress(Exception):  # a hash of all of Triton's files, for the cache keys
+        with debug_log.ignoring_errors("hashing Triton's files in advance"):
             importlib.import_module("torch._inductor.runtime.triton_compat").triton_key()
         return  # compiling would start CUDA, after which this process could not fork
     # Tracing a backward, as Inductor does on its first use, starts autograd's device threads in a CUDA build of
     # torch, even without a GPU. No child could then run a backward.
     thorough = not torch.backends.cuda.is_built()
     used_inductor = thorough and Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "fxgraph").is_dir()
-    with suppress(Exception), torch._inductor.config.patch(compile_threads=1):
+    with debug_log.ignoring_errors("warming up the compiler"), torch._inductor.config.patch(compile_threads=1):
         backend = "inductor" if used_inductor else "aot_eager"
         torch.compile(_warm_up_function, backend=backend)(torch.ones(2, 2, requires_grad=thorough))
     torch._dynamo.reset()

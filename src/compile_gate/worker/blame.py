@@ -5,6 +5,7 @@ import traceback
 from compile_gate.declare import DeclarationError, Skipped
 from compile_gate.errors import GateError
 from compile_gate.schema.protocol import WorkerFailure, WorkerFailureKind
+from compile_gate.system import debug_log
 from compile_gate.torch_compat import frames
 from compile_gate.worker.workload.driver import ExportError, WorkloadError
 
@@ -37,6 +38,7 @@ def probe_failure(error: Exception) -> str:
     if isinstance(error, DeclarationError) or any(sign in _text(error) for sign in (*_OUT_OF_MEMORY, *_MACHINE_FAULTS)):
         raise error
     traceback.print_exception(cause_of(error))
+    debug_log.log.debug("Went on after an error in a probe:", exc_info=error)
     return f"the gate's own probe raised {frames.quoted(cause_of(error))}"
 
 

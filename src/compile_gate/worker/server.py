@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from compile_gate.schema.protocol import Fork, Reap
+from compile_gate.system import debug_log
 from compile_gate.system.platforms import kill_worker
 from compile_gate.worker import distributions
 from compile_gate.worker.channel import Channel
@@ -161,6 +162,7 @@ def serve(channel: Channel) -> None:
 
 def main(arguments: list[str]) -> NoReturn:
     """Run as `server DESCRIPTOR SCRATCH_FOLDER`, or as `worker DESCRIPTOR` where forking is unsafe."""
+    debug_log.start_in_worker()
     if arguments[0] == "worker":
         _work(int(arguments[1]))
         os._exit(0)

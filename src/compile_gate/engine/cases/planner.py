@@ -17,6 +17,7 @@ from compile_gate.schema.measurement import by_rank
 from compile_gate.schema.results import CaseResult
 from compile_gate.schema.values import Comparison
 from compile_gate.schema.variants import ALIGNED, COMPILED, EAGER, PERTURBED, REFERENCE, Variant
+from compile_gate.system import debug_log
 
 # If a build takes no more than this share of the device's memory, second opinions are built at the same time as the
 # subject instead of after it.
@@ -370,6 +371,7 @@ def run_case(case_config: CaseConfig, execute: Callable[[Step], tuple[StepOutcom
     """
     state = CaseState(alone=case_config.spec.exclusive)
     while not isinstance(step := next_step(case_config, state), Done):
+        debug_log.log.debug("%s: starting %s", case_config.spec.id, type(step).__name__)
         state = learn(case_config, state, step, *execute(step))
     builds = {variant.label: built.seconds for variant, built in state.built.items()}
     seconds = {phase: round(spent, 2) for phase, spent in state.seconds.items()}

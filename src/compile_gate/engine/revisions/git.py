@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from compile_gate.errors import GateError, UsageError
+from compile_gate.system import debug_log
 
 _SUBMODULE_MODE = "160000"
 _SETTINGS = (
@@ -34,6 +35,7 @@ def _run(*words: str | Path, feed: bytes = b"", env: Mapping[str, str] | None = 
     settings = [word for setting in _SETTINGS for word in ("-c", setting)]
     inherited = {name: value for name, value in os.environ.items() if name not in _DROPPED_VARIABLES}
     environment = {**inherited, "GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", **(env or {})}
+    debug_log.log.debug("Running git %s", " ".join(map(str, words)))
     try:
         done = subprocess.run(["git", *settings, *words], input=feed, capture_output=True, env=environment)
     except OSError:

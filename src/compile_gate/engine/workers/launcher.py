@@ -13,10 +13,12 @@ import threading
 from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
 from compile_gate.engine.workers.process import Cancelled, Log, Worker, WorkerError
 from compile_gate.errors import GateError
 from compile_gate.schema.protocol import Fork, Load, Loaded, Reap, Serve
+from compile_gate.system import debug_log
 
 # The first server's startup code. It loads compile_gate by its path, so that packages installed next to it do not
 # shadow the user's.
@@ -76,6 +78,11 @@ class Launcher:
         self._users: Counter[_SuiteKey] = Counter()
         self._workers: list[Worker] = []
         self._forks: bool | None = None
+        environment = _environment(cache, device)
+        self._workers_log: TextIO | None = None
+        if not debug_log.log.disabled:  # the file is opened now, because the server deletes the folder as it ends
+            self._workers_log = (scratch / "debug.log").open("w+", encoding="utf-8", errors="replace")
+            environment[debug_log.FILE_VARIABLE] = self._workers_log.name
         gate_socket, server_socket = socket.socketpair()
         log, numpy = Log(), importlib.util.find_spec("numpy")
         numpy_site = Path(numpy.origin).parents[1] if numpy and numpy.origin else ""
@@ -86,7 +93,7 @@ class Launcher:
                 stdin=subprocess.DEVNULL,
                 stdout=log.sink,
                 stderr=log.sink,
-                env=_environment(cache, device),
+                env=environment,
                 pass_fds=[server_socket.fileno()],
                 start_new_session=True,
             )
@@ -195,3 +202,7 @@ class Launcher:
             self._process.wait()
         for server in filter(None, self._suites.values()):
             server.hang_up()
+        if self._workers_log:
+            with self._workers_log as file:
+                debug_log.log.debug("The workers' log:\n%s", file.read().rstrip() or "It is empty.")
+            self._workers_log = None

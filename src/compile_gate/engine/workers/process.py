@@ -15,8 +15,9 @@ import psutil
 
 from compile_gate.schema.files import adapter
 from compile_gate.schema.measurement import Measurement
-from compile_gate.schema.protocol import Request, WorkerFailure
+from compile_gate.schema.protocol import Fork, Reap, Request, WorkerFailure
 from compile_gate.schema.results import Failure
+from compile_gate.system import debug_log
 from compile_gate.system.platforms import kill_worker
 from compile_gate.text.masking import mask_message, masked
 
@@ -116,6 +117,8 @@ class Worker:
         with self._asking, ExitStack() as afterwards:
             afterwards.callback(setattr, self, "doing", "")
             self.doing = self._named(phase)
+            if request is not None and self.doing and not isinstance(request, (Fork, Reap)):
+                debug_log.log.debug("Asking process %d for %s (%s)", self.pid, type(request).__name__, self.doing)
             deadline = time.monotonic() + timeout_s
             try:
                 self._send(request, descriptors)
@@ -167,6 +170,7 @@ class Worker:
         if self._stop.is_set():
             raise Cancelled
         self.failed = True
+        debug_log.log.debug("Process %d (%s) failed: %s", self.pid, self._named(phase), worker_failure.message)
         return WorkerError(worker_failure, self._named(phase), self.log.text(wait_s))
 
     def kill(self) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import zlib
-from contextlib import suppress
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ import torch
 
 from compile_gate.declare import Metric, Workload, value_name
 from compile_gate.schema.measurement import About, CustomMetric, OutputSummary
+from compile_gate.system import debug_log
 from compile_gate.text.quantities import significant
 from compile_gate.text.wording import quote
 from compile_gate.torch_compat import frames, tensors
@@ -103,7 +103,7 @@ class OutputNotes:
     def add(self, output: Any) -> None:
         if self._keeps:
             self.outputs.append(calls.detached(output, clone=True))
-        with suppress(Exception), tensors.unobserved():  # errors are harmless: only the scorecard shows these
+        with debug_log.ignoring_errors("describing an output for the scorecard"), tensors.unobserved():
             for path, leaf in trees.leaves(output, "output"):
                 plain = isinstance(leaf, np.ndarray) or (type(leaf) is torch.Tensor and leaf.layout == torch.strided)
                 if plain and (path in self._moments or len(self._moments) < _MAX_SUMMARIES):

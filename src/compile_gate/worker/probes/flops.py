@@ -12,6 +12,7 @@ import torch
 from torch.utils import flop_counter
 
 from compile_gate.schema.measurement import Flops
+from compile_gate.system import debug_log
 from compile_gate.torch_compat import frames, operators, tensors
 from compile_gate.worker.probes.replay import Replay
 from compile_gate.worker.values.recording import dtype_name
@@ -125,6 +126,7 @@ class _FlopCounter:
         try:
             flops = self._count(operator, packet, args, kwargs, result)
         except Exception:  # the formula does not cover these arguments
+            debug_log.note_error("applying a formula for FLOPs")
             flops = None
         if flops is None:
             self.uncounted.add(str(packet).removeprefix("aten."))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from compile_gate.declare import Workload
+from compile_gate.system import debug_log
 from compile_gate.torch_compat import parallelism, tensors
 from compile_gate.worker.values.recording import TensorSummary
 from compile_gate.worker.workload import trees
@@ -32,6 +33,7 @@ def detached(output: Any, *, clone: bool) -> Any:
             vars(copies[id(tensor)]).update(copy.deepcopy(public, copies))
         return copy.deepcopy(output, copies)
     except Exception:  # it holds something that cannot be copied, such as a generator
+        debug_log.note_error("copying an output")
         return output
 
 

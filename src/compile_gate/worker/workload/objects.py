@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
 
+from compile_gate.system import debug_log
+
 _DICTS = (OrderedDict, dict)  # an `OrderedDict` keeps an order of its own
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 
@@ -15,6 +17,7 @@ def is_readable(value: Any) -> bool:
         attributes = getattr(value, "__dict__", {})
         return isinstance(value.__class__, type) and isinstance(attributes, (dict, MappingProxyType))
     except Exception:
+        debug_log.note_error("reading an object's attributes")
         return False
 
 
@@ -40,4 +43,5 @@ def safe_repr(value: Any) -> str:
     try:
         return repr(value)
     except Exception:
+        debug_log.note_error("calling repr")
         return type(value).__name__

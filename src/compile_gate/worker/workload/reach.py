@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from compile_gate.system import debug_log
 from compile_gate.torch_compat import frames, modules
 from compile_gate.worker.workload import objects, trees
 
@@ -162,6 +163,7 @@ def owners(roots: Mapping[str, Any], *, to_read: bool = False) -> Iterator[tuple
             if variables:
                 others += [(f".{name}", child) for name, child in variables.read().items()]
         except Exception:  # the object's own code raised, so it is left alone
+            debug_log.note_error("looking into one of the workload's objects")
             continue
         if variables:
             yield modules.plain_name(path), variables

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from compile_gate.system import debug_log
 from compile_gate.worker.workload import objects
 
 NUMBERS = (bool, int, float, complex, np.generic)
@@ -102,6 +103,7 @@ def _children_or_none(value: Any) -> list[tuple[str, Any]] | None:
     try:
         return _children(value)
     except Exception:
+        debug_log.note_error("listing a value's items")
         return None
 
 
