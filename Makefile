@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: setup tools lint test test-all demo generated
+.PHONY: setup tools lint test-unit test test-all demo generated
 
 setup: .venv/installed
 
@@ -23,6 +23,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+# Only these files are collected, since others import torch.
+test-unit: setup
+	$(PYTEST) -m "not slow" $$(grep -rl --include='test_*.py' '^pytestmark = pytest.mark.unit' tests)
 
 test: lint
 	$(PYTEST) -m "not slow"

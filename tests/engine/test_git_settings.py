@@ -14,6 +14,8 @@ from compile_gate.engine.revisions.lines import line_in
 from compile_gate.schema.baselines import Baseline, Store
 from compile_gate.verdict.accept import accepted
 
+pytestmark = pytest.mark.unit
+
 SETTINGS = [
     *("log.diffMerges=remerge", "log.diffMerges=dense-combined", "log.diffMerges=off", "log.follow=true"),
     *("log.showRoot=false", "log.showSignature=true", "log.abbrevCommit=true", "format.pretty=oneline"),

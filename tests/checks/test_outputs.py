@@ -5,6 +5,8 @@ from made import judge, measurement
 
 from compile_gate.schema.measurement import Outputs, OutputSketch
 
+pytestmark = pytest.mark.unit
+
 
 def returning(sizes, dtype="float32", coarsest=None, rounding=0.0):
     """A measurement whose outputs have these names, and are one pattern times these sizes."""

@@ -11,6 +11,8 @@ from compile_gate.schema.measurement import CustomMetric, Event, Kernels, Output
 from compile_gate.schema.values import Difference, Place, WrongElements
 from compile_gate.verdict.inheritance import with_inheritance
 
+pytestmark = pytest.mark.unit
+
 
 def beside(now, base, baseline=None):
     ours, theirs = (case(now=revision, before=baseline) for revision in (now, base))

@@ -24,6 +24,8 @@ from compile_gate.schema.record import Location
 from compile_gate.schema.results import CheckStatus, Failure, Figure, Finding, Loosened
 from compile_gate.schema.values import Difference, Place
 
+pytestmark = pytest.mark.unit
+
 ITEM = Event(kind="Tensor.item()", file="src/policy.py", line=88, code="scale = logits.max().item()")
 REGRESSED = measurement(
     graph_breaks=(ITEM,),

@@ -5,6 +5,8 @@ from made import failed, judge, measurement, scaled, timing
 
 from compile_gate.schema.measurement import CompileCost, Event, Flops, Kernels, Memory
 
+pytestmark = pytest.mark.unit
+
 RISES = {
     "kernels": {"kernels": Kernels(per_call=30, launches_per_call=20)},
     "launches": {"kernels": Kernels(per_call=20, launches_per_call=30)},

@@ -21,6 +21,8 @@ from compile_gate.schema.measurement import (
 from compile_gate.verdict import review
 from compile_gate.verdict.accept import accepted
 
+pytestmark = pytest.mark.unit
+
 ITEM = Event(kind="item", file="model.py", line=3, code="x.item()", per_call=1)
 BRANCH = Event(kind="branch", file="model.py", line=9, code="if x:", per_call=1)
 GRAPHED = CudaGraphs(replays_per_call=1)

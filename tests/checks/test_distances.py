@@ -11,6 +11,8 @@ from compile_gate.schema.measurement import EagerDistance, Outputs, OutputSketch
 from compile_gate.schema.values import AgainstReference, Deviation, Difference, Distance, Place, WrongElements
 from compile_gate.verdict.accept import accepted
 
+pytestmark = pytest.mark.unit
+
 
 def at(share, path="output", **fields):
     return measurement(distances={"numerics": (EagerDistance(path=path, share=share, limit=0.16, **fields),)})

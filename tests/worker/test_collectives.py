@@ -1,4 +1,4 @@
-"""What only NCCL and a GPU do, with stand-ins for both. `test_nccl.py` has the real things."""
+"""What only NCCL and a GPU do, with stand-ins for both. `tests/engine/test_nccl.py` has the real things."""
 
 from types import SimpleNamespace
 

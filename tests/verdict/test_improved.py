@@ -6,6 +6,8 @@ from made import case, measurement, outputs, timing
 from compile_gate.report import view
 from compile_gate.schema.measurement import Coverage, CustomMetric, Event, Flops, Kernels
 
+pytestmark = pytest.mark.unit
+
 FEWER_FLOPS = {"flops": Flops(per_call=1e8)}
 
 

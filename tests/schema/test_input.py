@@ -22,6 +22,8 @@ from compile_gate.schema.measurement import Event
 from compile_gate.schema.results_files import dump_results, merge, read_results
 from compile_gate.text.quantities import TIME_UNITS, parse_quantity
 
+pytestmark = pytest.mark.unit
+
 seeded = settings(derandomize=True, deadline=None, database=None)
 CONFIG = '[rules]\nlatency = { tolerance = "5%", floor = "5 µs" }\n'
 BASELINE = Baseline(id="s/f", runner="gpu", **vars(facts_of(measurement())))

@@ -10,6 +10,8 @@ from compile_gate.checks.shared import waivers
 from compile_gate.schema.measurement import CompileCost, Coverage, Event, Flops, HostWork, Kernels, Memory
 from compile_gate.text.quantities import show
 
+pytestmark = pytest.mark.unit
+
 MIB = 2**20
 NEXT_TORCH = dataclasses.replace(GPU, torch="2.12.0")
 ITEM = Event(kind="item", file="model.py", line=3, code="x.item()", per_call=1)

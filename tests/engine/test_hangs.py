@@ -6,6 +6,8 @@ import pytest
 
 from compile_gate.engine.ranks import hangs
 
+pytestmark = pytest.mark.unit
+
 HANG_S = 30
 
 

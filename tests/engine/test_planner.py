@@ -19,6 +19,8 @@ from compile_gate.schema.sources import Share, Source
 from compile_gate.schema.values import AgainstReference, Difference, Distance, Place, WrongElements
 from compile_gate.schema.variants import ALIGNED, COMPILED, EAGER, PERTURBED, REFERENCE
 
+pytestmark = pytest.mark.unit
+
 ROUNDED = WrongElements(
     dtype="float32", total=4096, wrong=9, largest_error=1e-3, worst_index=(3,), worst_compiled="1", worst_eager="1.001"
 )

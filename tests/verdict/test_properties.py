@@ -18,6 +18,8 @@ from compile_gate.schema.timing import Timing
 from compile_gate.verdict import inheritance
 from compile_gate.verdict.steps import judge_case
 
+pytestmark = pytest.mark.unit
+
 RULES = made.rules('outputs = { severity = "fail" }')
 VERDICTS = ("pass", "warn", "fail")
 # Each figure, with its check and the factor that must fail. A fixed break can explain graphs of 140 times the size.

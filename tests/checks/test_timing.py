@@ -13,6 +13,8 @@ from compile_gate.engine.timing.control import Control
 from compile_gate.schema.measurement import CompileCost, Kernels, Profile
 from compile_gate.verdict.accept import accepted
 
+pytestmark = pytest.mark.unit
+
 
 def status(judgement, name="latency"):
     return next(figure.status for figure in judgement.figures if figure.name == name)

@@ -9,6 +9,8 @@ from support import REPOSITORY
 from compile_gate.report import figures, html, markdown, text, view
 from compile_gate.schema.results import Figure, Finding
 
+pytestmark = pytest.mark.unit
+
 
 def latency(now, status, detectable):
     return Figure(

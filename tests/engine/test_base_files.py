@@ -14,6 +14,8 @@ from compile_gate.engine.revisions.lines import line_in
 from compile_gate.errors import GateError, UsageError
 from compile_gate.schema.inputs import Inputs
 
+pytestmark = pytest.mark.unit
+
 
 def laid_out(project, ref="HEAD~1"):
     layout = Checkout(project.root.parent / "base")
