@@ -109,18 +109,18 @@ class Workload:
     Args:
         fn: Any callable or module, uncompiled.
         calls: `Call(...)` or tuples of positional arguments, in order. A `Do(action)` among them is not timed.
-        self_compiled: The gate does not compile. The factory itself compiles or captures a CUDA graph when
-            `ctx.compiled` is true.
+        self_compiled: If true, the gate does not compile `fn`. The factory itself compiles or captures a CUDA graph
+            when `ctx.compiled` is true.
         grad: Turns autograd on. Unless the call runs `backward()`, the gate backpropagates from its outputs.
         state: Tensors, and objects with a `state_dict()`, to compare after the calls and restore between passes.
         reset: Runs before each later pass, to restore state that the gate cannot reach.
         context: Returns a context manager to enter around each call, such as `torch.inference_mode`.
         compare: Takes an output, and returns the part of it to compare.
         verify: Gets the outputs of a pass. `numerics` fails if it raises, or if anything that it returns is false.
-        items: The number of items in a call, for throughput.
+        items: The number of samples or tokens in a call, for throughput.
         stages: Parts to time, by name: a module, a bound method, `(owner, "attribute")` or `Reported(...)`.
         metrics: Figures of your own to gate, by name: a number or a `Metric`.
-        info: Facts to show on the scorecard.
+        info: Facts to show in the table that `--scorecard` writes.
         dynamic_shapes: For `compiler="aoti"`, as for `torch.export.export`.
     """
 
@@ -317,7 +317,7 @@ def case(
         options: As for `torch.compile`.
         devices: "cpu", "cuda" or both. On another device the case is skipped.
         requires: Requirements such as "torch>=2.11". If one is not met, the case is skipped.
-        timeout: Seconds, or a duration such as "5min", for each step of a worker.
+        timeout: Seconds, or a duration such as "5min", for each part of the work: the factory, a pass, a measurement.
         eager_only: There is no compiled build. Cost, NaN and `verify` are still gated.
         exclusive: The case fits on the device only once, so its builds run one at a time, with no other case.
         ranks: Each build is this many processes, whose default process group is ready when the factory runs.

@@ -114,7 +114,8 @@ def read_history(root: Path, options: Options, store: Store, runs: Sequence[Resu
             notes.append(f"Left out, since damaged or from a later release: {plural(unreadable, 'baseline')}.")
         if repository.is_shallow():
             notes.append("This clone is shallow. `git fetch --unshallow` brings the rest of the history.")
-    for number, run in enumerate(runs):  # runs from another branch come last, in the order given
+    for number, run in enumerate(runs):
+        # A run whose commit is not in this branch's history is added at the end.
         revision = revisions.setdefault(run.commit or f"#{number}", HistoryEntry(len(revisions), run.commit or ""))
         for case in run.cases:
             if case.measurement and not case.reused:

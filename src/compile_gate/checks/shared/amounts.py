@@ -18,7 +18,8 @@ class Amount:
     """One measured number, with its baseline value and its limits.
 
     A change counts if it exceeds both the relative `tolerance` and the absolute `floor`. `most` and `least` are
-    budgets. With `stands_in_for_time`, a rise is yielded as a `StandIn`, which a gain elsewhere can make a warning.
+    budgets. With `stands_in_for_time`, the number is only a proxy for time, as a count of kernels is. Its rise is then
+    yielded as a `StandIn`, which only warns if the call got faster or cheaper in another way.
     """
 
     check: str

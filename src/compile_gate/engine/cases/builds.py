@@ -51,7 +51,7 @@ class BuildGroup:
         """Build the workload, run its first passes, and return the workers' merged reply.
 
         If `passes` is given, that many passes are run and recorded. Otherwise `RECORDED_PASSES` are recorded, and more
-        are run until every worker has settled, up to `MAX_PASSES` in all.
+        are run until no worker compiles any more, up to `MAX_PASSES` in all. With `draws`, `draw` follows.
         """
         marks = [time.monotonic()]
         self.ask(request, None)
@@ -88,7 +88,7 @@ class BuildGroup:
         self.ask(protocol.RecordReference(), None)
 
     def draw(self) -> None:
-        """Sample the build's random values, with as many passes as fit the time allowed for that."""
+        """Run as many more passes without reseeding as time allows, to see how the random values are distributed."""
         affordable = int(_DRAWING_S / max(self._recorded_pass_s, 1e-6))
         self.ask(protocol.SampleRandom(passes=min(max(affordable, _MIN_DRAWS), _MAX_DRAWS)), None)
 
@@ -110,7 +110,10 @@ class BuildGroup:
         return self._last_block
 
     def time_on_device(self, rest: bool) -> protocol.DeviceTime:
-        """Time the GPU kernels, and return the slowest worker's result, or one that reports a problem."""
+        """Time the GPU kernels, and return the slowest worker's result, or one that reports a problem.
+
+        `rest` asks for a pause after each pass, which keeps the GPU under its power cap.
+        """
         assert self._last_block
         pass_s = self._last_block.wall_us * len(self._last_block.calls_us) / 1e6
         passes = min(max(round(_DEVICE_TIMING_S / pass_s), _MIN_DEVICE_PASSES), _MAX_DEVICE_PASSES)
@@ -119,7 +122,7 @@ class BuildGroup:
         return max(times, key=lambda device_time: (bool(device_time.problem), device_time.total_us))
 
     def read_quietly(self) -> None:
-        """Have the workers take the readings that contain times, for which no other work may run."""
+        """Have the workers profile the time of each source line. No other work may run on the device meanwhile."""
         self.ask(protocol.ReadQuietly(), None, "dividing its time among its lines")
 
     def count(self) -> Measurement:
@@ -128,7 +131,7 @@ class BuildGroup:
         return dataclasses.replace(of_ranks(found), other_graphs=self._other_graphs)
 
     def divide(self) -> tuple[Share, ...]:
-        """Return a call's cost per source line on the first rank, the only rank for which a baseline stores it."""
+        """Profile a call's cost per source line on the first rank, the only rank for which a baseline stores it."""
         found: list[tuple[Share, ...]] = self.ask(
             protocol.AttributeCost(), tuple[Share, ...], "dividing its cost among its lines"
         )

@@ -21,7 +21,7 @@ from compile_gate.schema.variants import Revision, Variant
 def run_command(
     runner: Runner, case_config: CaseConfig, load: Load, base: BaseRevision | None, artifacts: Path | None
 ) -> tuple[CaseResult, Inputs | None]:
-    """Check one command, and return its result and the inputs that its compiled run read."""
+    """Check one script of `[[commands]]`, and return its result and the inputs that its compiled run read."""
     sides, state = {Revision.CHANGE: (load, case_config.spec)}, CaseState()
     if base and case_config.pairing == "against":
         try:
@@ -38,7 +38,8 @@ def run_command(
             assert spec.command
             return runs.run(spec.command, side.tree, variant)
 
-        plan = Plan(case_config, run, base.doubt if base else lambda inputs: "")
+        reason_to_doubt_base = base.doubt if base else lambda inputs: ""
+        plan = Plan(case_config, run, reason_to_doubt_base)
         with runner.workspace.heartbeat.watched(runs.activity):
             result = dataclasses.replace(plan.result(state), seconds=runs.seconds)
     return keep_artifacts(result, artifacts, runs.logs) if artifacts else result, plan.inputs
