@@ -12,7 +12,7 @@ TEXTS = Path("src/compile_gate/checks/pages")
 _SEVERITY = 'What a finding does: `"fail"`, `"warn"` or `"off"`.'
 # A page ends with the meaning of each of these that it uses, found by the pattern.
 _TERMS = {
-    r"\b(a|each|first|third|later|longer|three|six|perturbed) pass(es)?\b": "A *pass* is one run through all `calls`.",
+    r"\b(a|each|first|third|later|longer|three|more|\d+) pass(es)?\b": "A *pass* is one run through all `calls`.",
     r"\bbuilds?\b": "A *build* is your workload in one form, eager or compiled, in a process of its own.",
     r"\bthe reference\b": "The *reference* is an eager build in a wider dtype, usually float64.",
     r"\bknown (ones|break)\b": "*Known* means that the baseline has it.",

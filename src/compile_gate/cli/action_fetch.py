@@ -37,11 +37,11 @@ def _credentials(server_url: str, token: str) -> dict[str, str]:
 
 def base_commit(repository: Repository, event: WorkflowEvent | None) -> str:
     """Return the base commit, which is the one from which the checkout may have inherited failures."""
-    if event and event.target_branch:
+    if event and event.target_branch:  # a merge queue, a tag, or a push to another branch than the default one
         return fetch.fork_point(repository, fetch.branch_tip(repository, event.target_branch))
     if not event or not event.base_sha:
         raise GateError("This event names none.")
-    if event.forced:
+    if event.forced:  # a force push
         return fetch.fork_point(repository, event.base_sha)
     return fetch.base_of(repository, event.base_sha, event.head_sha)
 

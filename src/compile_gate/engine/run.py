@@ -145,6 +145,7 @@ class _GateRun:
         edited = bool(self._base and stored and facts_of(stored) not in map(facts_of, filter(None, in_base)))
         pairing: Pairing = None
         if self._base and not edited:  # a change that edits the baseline is compared with that baseline alone
+            # `--against` takes the baseline's place. `--base` runs the revision only to explain a failure.
             pairing = "against" if self._options.against else "base"
         return CaseConfig(
             spec=spec,
@@ -159,7 +160,7 @@ class _GateRun:
             former_id=former_id,
             stored_as=former_id if stored and stored.id != spec.id else None,
             cases=cases,
-            refreshing=self._options.refreshing or self._options.explaining,
+            refreshing=self._options.refreshing or self._options.explaining,  # neither needs a baseline
             explaining=self._options.explaining,
             room=runner.room,
             gpus=len(runner.machine.gpus),

@@ -94,5 +94,5 @@ def time_row(case: CaseResult) -> Row:
 
 
 def timed_rows(case: CaseResult) -> list[Row]:
-    """Return the figures that were compared with a known precision."""
-    return [row(figure) for figure in case.figures if figure.detectable is not None]
+    """Return the times that were compared with a known precision. A speedup is a ratio, and is left out."""
+    return [row(figure) for figure in case.figures if figure.detectable is not None and figure.unit != "x"]

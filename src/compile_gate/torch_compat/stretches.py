@@ -138,7 +138,9 @@ class Cutter(Generic[T]):
             if index not in found or name == _CUT:
                 continue
             if name == "[memory]":
-                found[index].allocated_bytes += max(0, event.nbytes()) * ((event.device_type() != on_host) == cuda)
+                is_on_the_gpu = event.device_type() != on_host
+                if is_on_the_gpu == cuda and event.nbytes() > 0:  # freeing memory gives a negative size
+                    found[index].allocated_bytes += event.nbytes()
             elif profiler.is_api_call(name):
                 launched_in[event.correlation_id()] = found[index]
             elif event.end_ns() <= ends[index]:

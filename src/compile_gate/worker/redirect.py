@@ -14,6 +14,8 @@ from compile_gate.schema.trees import Tree
 def moved(path: str, tree: Tree) -> str | None:
     """Return where a path in the working tree lies in the other revision's checkout.
 
+    `tree.instead_of` is the root of the working tree, and `tree.top` is that of the other revision's checkout.
+
     Return None for a path that is not redirected: one outside the working tree or already in the checkout, installed
     code, and Inductor's cache.
     """
@@ -25,6 +27,7 @@ def moved(path: str, tree: Tree) -> str | None:
     generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     if generated and real.is_relative_to(Path(generated).resolve()):  # CI often keeps the cache in the checkout
         return None
+    # A virtual environment inside the working tree serves both revisions.
     if real.is_relative_to(Path(sys.prefix).resolve()) and Path(sys.prefix).resolve().is_relative_to(tree.instead_of):
         return None
     return str(Path(tree.top, real.relative_to(tree.instead_of)))

@@ -44,7 +44,7 @@ class Sources:
         self._at = functools.cache(self._source)
 
     def _source(self, stack: Sequence[frames.Frame], module: str) -> Source:
-        """Return a `Source` for the user's innermost line, and for the line below it that is running, if any."""
+        """Return a `Source` for the user's innermost line, and for the library's line that it is calling, if any."""
         own = frames.own(stack)
         inside = stack[-1] if stack and stack[-1] != own else None
         return Source(

@@ -1,6 +1,7 @@
 """Measures the CPU's speed by timing a fixed loop between a case's timing blocks.
 
-The loop runs in the gate's own process, where user code cannot affect it.
+The loop runs in the gate's own process, where user code cannot affect it. If it is slower than it was for the
+baseline, the machine is slower, and that explains some of a rise in wall time.
 
 A virtual core runs at half speed while another virtual machine uses the same physical core. That can last for seconds,
 and no counter shows it. The speed of a whole shared machine also drifts from minute to minute, and so does the time of
