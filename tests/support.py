@@ -139,6 +139,14 @@ def before_and_after(project, *arguments):
     return before, project.gate("check", *arguments, SIDE="after")
 
 
+def measure_suite(tmp_path_factory, device, name, config):
+    """A project with one file of suites/ and this config, and the untimed runs of its two sides."""
+    project = Project(tmp_path_factory.mktemp(name) / "project", device)
+    project.copy(TESTS / f"suites/gate_{name}.py")
+    project.write("compile-gate.toml", config)
+    return project, *before_and_after(project, *UNTIMED)
+
+
 def expectations(suite):
     """The name and the docstring of each case in a file of suites/."""
     functions = [

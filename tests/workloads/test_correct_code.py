@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import TESTS, UNTIMED, Project, before_and_after, expectations
+from support import TESTS, UNTIMED, Project, expectations, measure_suite
 
 pytestmark = pytest.mark.slow
 
@@ -18,10 +18,7 @@ kernels = { severity = "off" }
 
 @pytest.fixture(scope="module")
 def ordinary(tmp_path_factory, device):
-    project = Project(tmp_path_factory.mktemp("ordinary") / "project", device)
-    project.copy(TESTS / "suites/gate_ordinary.py")
-    project.write("compile-gate.toml", RULES)
-    return project, *before_and_after(project, *UNTIMED)
+    return measure_suite(tmp_path_factory, device, "ordinary", RULES)
 
 
 @pytest.mark.parametrize(("name", "expected"), expectations("gate_ordinary.py"))

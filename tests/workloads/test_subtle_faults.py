@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from support import TESTS, UNTIMED, Project, before_and_after, expectations
+from support import TESTS, UNTIMED, Project, expectations, measure_suite
 
 pytestmark = pytest.mark.slow
 
@@ -22,10 +22,7 @@ outputs = { severity = "fail" }
 
 @pytest.fixture(scope="module")
 def subtle(tmp_path_factory, device):
-    project = Project(tmp_path_factory.mktemp("subtle") / "project", device)
-    project.copy(TESTS / "suites/gate_subtle.py")
-    project.write("compile-gate.toml", RULES)
-    return project, *before_and_after(project, *UNTIMED)
+    return measure_suite(tmp_path_factory, device, "subtle", RULES)
 
 
 @pytest.mark.parametrize(("name", "expected"), expectations("gate_subtle.py"))
