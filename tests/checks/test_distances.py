@@ -33,6 +33,8 @@ def severities(judgement):
         (at(0.9), at(0.29), ["fail"]),
         (at(0.29, "renamed"), at(0.29), ["warn"]),
         (at(1.4, ill_conditioned=True), at(0.01), ["warn"]),
+        (at(1.4), at(0.17, ill_conditioned=True), ["warn"]),
+        (at(1.8), at(0.17, ill_conditioned=True), ["fail"]),
         (at(0.29), measurement(), ["warn"]),
     ],
 )

@@ -18,9 +18,9 @@ CHECKS = ("numerics", "gradients", "state")
 Distances = dict[str, tuple[EagerDistance, ...]]
 
 _ALLOWED_GROWTH = waivers.KNOWN_DISTANCE.bound
-# Integers are far if over this share of them differ. Near ties flip some indices in any model, and the size of the
-# difference between two indices means nothing.
-_FAR_SHARE_OF_INTEGERS = 0.25
+# A difference is eager's own if eager lies over this many times as far from the reference as the compiled value does.
+# Such a difference is never put down to ill-conditioning, so this threshold makes verdicts stricter.
+_EAGER_IS_OFF_FACTOR = 3
 _MOST_STORED, _MOST_NAMED = 20, 4
 _FIXES = {
     "ill-conditioned": "Use `compare=` to pick values that are well defined, such as scores in place of their ranks.",
@@ -39,7 +39,7 @@ def _only_eager_is_off(elements: WrongElements, comparison: Comparison) -> bool:
     if reference is None or rtol_of(comparison.coarsest_dtype) <= rtol_of("float32") or not rtol_of(elements.dtype):
         return False
     agrees = reference.compiled.rms <= rounding.far_share(elements.dtype, comparison) * reference.reference_rms
-    return agrees and 3 * reference.compiled.rms < reference.eager.rms
+    return agrees and _EAGER_IS_OFF_FACTOR * reference.compiled.rms < reference.eager.rms
 
 
 def _is_meaningful(difference: Difference, comparison: Comparison) -> bool:
@@ -61,9 +61,9 @@ def _distance(difference: Difference, comparison: Comparison) -> EagerDistance:
     """Return how far one value lies from eager's, with the limit beyond which that counts as far."""
     elements, path = difference.elements, difference.place.path
     assert elements
-    if not rtol_of(elements.dtype):
+    if not rtol_of(elements.dtype):  # count the integers that differ: the gap between two indices means nothing
         share = significant(elements.wrong / elements.total, 2)
-        return EagerDistance(path=path, share=share, limit=_FAR_SHARE_OF_INTEGERS, ill_conditioned=True)
+        return EagerDistance(path=path, share=share, limit=waivers.NEAR_TIES.bound, ill_conditioned=True)
     is_unstable = rounding.is_within_perturbation(elements, comparison)
     return EagerDistance(
         path=path,
@@ -148,8 +148,8 @@ def _is_new(distance: EagerDistance, earlier: EagerDistance | None) -> bool:
     """Whether a distance is missing from the baseline, or has grown by more than is allowed."""
     if earlier is None:
         return True
-    if earlier.is_far and earlier.ill_conditioned:  # the earlier distance was a matter of chance
-        return False
+    if earlier.is_far and earlier.ill_conditioned:
+        return distance.share > waivers.CHANCE_DISTANCE.bound * earlier.share
     return distance.share > _ALLOWED_GROWTH * earlier.share
 
 

@@ -208,6 +208,19 @@ KNOWN_DISTANCE = Waiver(
     evidence="Two compiles of one model lie about equally far from eager.",
     bound=2,
 )
+CHANCE_DISTANCE = Waiver(
+    name="chance distance",
+    waives="The same, if the baseline's value was ill-conditioned, so that its distance was a matter of chance.",
+    evidence="A far value lies at least 16% from eager's in bfloat16, and an unrelated one about nine times as far.",
+    bound=10,
+)
+NEAR_TIES = Waiver(
+    name="near ties",
+    waives="Ill-conditioned integers, such as indices, do not even warn if at most this share of them differ.",
+    evidence="Near ties flip some indices in any model. The bound is a judgement.",
+    bound=0.25,
+    unit="%",
+)
 ILL_CONDITIONED = Waiver(
     name="ill-conditioned",
     waives="A value passes if perturbed rounding moves eager's own value about as far, in RMS.",
