@@ -4,6 +4,7 @@ What the gate needs and the job lacks goes into a temporary folder, which only t
 need nothing but torch, and see the job's packages as they are.
 """
 
+import functools
 import importlib.metadata
 import importlib.util
 import os
@@ -55,7 +56,7 @@ def main() -> None:
     sys.dont_write_bytecode = True
     if sys.argv[1] == "fetch":
         sys.path.insert(0, str(HERE.parent / "src"))
-        from compile_gate.cli import action_fetch
+        from compile_gate.github import action_fetch
 
         return action_fetch.main()
     site = Path(os.environ["RUNNER_TEMP"], f"compile-gate-site-{sys.implementation.cache_tag}")
@@ -67,9 +68,10 @@ def main() -> None:
             print(f"::error::compile-gate could not fetch {', '.join(requirements)}. Install them on the runner.")
             sys.exit(3)
         importlib.invalidate_caches()
-    from compile_gate.cli import action
+    from compile_gate.cli.app import app
+    from compile_gate.github import action
 
-    action.main(sys.argv[1])
+    action.main(sys.argv[1], functools.partial(app, prog_name="compile-gate", standalone_mode=False))
 
 
 if __name__ == "__main__":

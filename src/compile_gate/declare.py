@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, overload
 
+from compile_gate.schema.variants import BUILDERS, COMPILERS, DEFAULT_COMPILER
 from compile_gate.text.quantities import TIME_UNITS, parse_quantity
 from compile_gate.text.wording import suggest
 
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     import torch
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-COMPILERS = ("compile", "aoti")
 MAX_GRID = 10_000
 MAX_RANKS, MAX_SIMULATED_RANKS = 64, 65_536
 Factory = TypeVar("Factory", bound=Callable[..., Any])
@@ -258,6 +258,15 @@ def _check_ranks(ranks: int | None, simulate: bool) -> None:
     )
 
 
+def _check_compiler(name: str, backend: object, eager_only: bool) -> None:
+    _require(name in COMPILERS, f"case: unknown compiler {name!r}.{suggest(name, COMPILERS)}")
+    builder = BUILDERS[name]
+    if eager_only:
+        _require(builder is DEFAULT_COMPILER, f'case: eager_only has no compiler, so drop compiler="{name}"')
+    if backend is not None and builder.backends is not None:
+        _require(backend in builder.backends, f'case: compiler="{name}" takes no other backend')
+
+
 def _check_signature(factory: Callable[..., Any], params: Iterable[str]) -> None:
     _require(inspect.isfunction(factory), "case decorates a function; give its options by keyword")
     try:
@@ -304,7 +313,7 @@ def case(
     exclusive: bool = False,
     ranks: int | None = None,
     simulate: bool = False,
-    compiler: str | Sequence[str] = "compile",
+    compiler: str | Sequence[str] = DEFAULT_COMPILER.name,
 ) -> Factory | Callable[[Factory], Factory]:
     """Declare a factory `(ctx, **params) -> Workload` as a case, or as a grid of cases.
 
@@ -330,8 +339,7 @@ def case(
     settings = {name: value for name, value in settings.items() if value is not None}
     if fullgraph:
         settings["fullgraph"] = True
-    if compiler != "compile":
-        settings["compiler"] = compiler
+    settings["compiler"] = compiler
     compile_axes = tuple(
         name for name in ("compiler", "backend", "mode") if isinstance(settings.get(name), (list, tuple))
     )
@@ -341,9 +349,7 @@ def case(
     for name in () if mode is None else _as_strings("mode", mode):
         _require(name in MODES, f"case: unknown mode {name!r}.{suggest(name, MODES)}")
     for name in _as_strings("compiler", compiler):
-        _require(name in COMPILERS, f"case: unknown compiler {name!r}.{suggest(name, COMPILERS)}")
-        _require(name != "aoti" or not eager_only, 'case: eager_only has no compiler, so drop compiler="aoti"')
-        _require(name != "aoti" or backend in (None, "inductor"), 'case: compiler="aoti" takes no other backend')
+        _check_compiler(name, backend, eager_only)
     _check_ranks(ranks, simulate)
     _require(mode is None or options is None, "case: torch.compile takes mode or options, not both")
     _require(options is None or isinstance(options, Mapping), "case: options is a dict")

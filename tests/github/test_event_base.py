@@ -8,8 +8,8 @@ import sys
 import pytest
 from support import REPOSITORY, Project
 
-from compile_gate.cli.action_fetch import base_commit
 from compile_gate.engine.revisions.git import Repository
+from compile_gate.github.action_fetch import base_commit
 from compile_gate.github.event import WorkflowEvent
 
 NO_COMMIT = "0" * 40

@@ -9,7 +9,7 @@ from compile_gate.checks.shared import distances, value_messages
 from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotApplicable, NotMeasured, Outcomes
 from compile_gate.schema.measurement import BaselineData, Mismatch
 from compile_gate.schema.values import Comparison, Tally
-from compile_gate.schema.variants import Builder
+from compile_gate.schema.variants import Trait, builder_of
 from compile_gate.text.wording import listed, plural, quote
 
 _MAX_SHOWN = 4
@@ -104,7 +104,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     """Yield one finding for each kind of mismatch that belongs to `check`."""
     if (comparison := context.now.values) is None:
         return
-    eager_only = Builder.of(context.now.definition) is Builder.EAGER
+    eager_only = Trait.COMPILED not in builder_of(context.now.definition).traits
     yield from _what_was_compared(context, check, comparison, eager_only)
     yield from distances.judge(context, check)
     groups: dict[str, list[Mismatch]] = {}

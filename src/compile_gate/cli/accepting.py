@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from compile_gate.cli.outputs import Files
 from compile_gate.config.project import Project, find_project
 from compile_gate.engine import refresh as baselines
 from compile_gate.engine.options import Options
 from compile_gate.engine.revisions.git import head_commit
 from compile_gate.errors import UsageError
 from compile_gate.report import plain, terminal
+from compile_gate.report.files import Files
 from compile_gate.report.markdown import Setting
 from compile_gate.report.text import one_line
 from compile_gate.schema.results import Results

@@ -121,10 +121,11 @@ def check(
 ) -> None:
     """Measure the cases and compare them with their baselines."""
     require_posix("check")
-    from compile_gate.cli import commands, outputs
+    from compile_gate.cli import commands
     from compile_gate.engine.options import Options
+    from compile_gate.report.files import Files
 
-    files = outputs.Files(json, markdown, html, junit, scorecard, csv)
+    files = Files(json, markdown, html, junit, scorecard, csv)
     files.remove_older()
     options = Options.parse(
         paths, patterns, params, only, skip, shard,
@@ -160,10 +161,11 @@ def refresh(
     debug: Debug = False,
 ) -> None:
     """Measure the cases and write their baselines."""
-    from compile_gate.cli import accepting, outputs
+    from compile_gate.cli import accepting
     from compile_gate.engine.options import Options
+    from compile_gate.report.files import Files
 
-    files = outputs.Files(json, markdown, html, junit, scorecard, csv)
+    files = Files(json, markdown, html, junit, scorecard, csv)
     if not sources:  # with `--from`, an output file may also be a source, so it must not be removed
         require_posix("refresh")
         files.remove_older()
@@ -192,8 +194,9 @@ def report(
 ) -> None:
     """Merge results, render them, and exit with their verdict."""
     from compile_gate.cli import outputs
+    from compile_gate.report.files import Files
 
-    files = outputs.Files(json, markdown, html, junit, scorecard, csv)
+    files = Files(json, markdown, html, junit, scorecard, csv)
     raise typer.Exit(outputs.report(results, files, comment, name))
 
 
@@ -225,10 +228,11 @@ def explain(
 ) -> None:
     """Say what to fix first. No baseline is needed, and with `-- python train.py` no suite either."""
     require_posix("explain")
-    from compile_gate.cli import commands, outputs
+    from compile_gate.cli import commands
     from compile_gate.engine.options import Options
+    from compile_gate.report.files import Files
 
-    files = outputs.Files(json, markdown, html)
+    files = Files(json, markdown, html)
     files.remove_older()
     options = Options.parse(
         paths, patterns, params, only, [*(skip or []), "baseline"], None,
@@ -270,9 +274,10 @@ def history(
     """Show each figure over time, from the baselines in git."""
     from compile_gate.cli import outputs
     from compile_gate.engine.options import Options
+    from compile_gate.report.files import Files
 
     options = Options(patterns=tuple(patterns or ()), runner=runner, baselines=baselines)
-    raise typer.Exit(outputs.history(options, results or [], outputs.Files(html=html, csv=csv)))
+    raise typer.Exit(outputs.history(options, results or [], Files(html=html, csv=csv)))
 
 
 @app.command("list")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from compile_gate.cli import accepting
-from compile_gate.cli.outputs import Files, show, write_file, write_results
+from compile_gate.cli.outputs import show
 from compile_gate.config.checks import CHECKS, Rules
 from compile_gate.config.project import Project, find_project
 from compile_gate.config.rules import flatten
@@ -12,6 +12,7 @@ from compile_gate.engine import run, survey
 from compile_gate.engine.bisect import search
 from compile_gate.engine.options import Options
 from compile_gate.report import explanation, plain, terminal
+from compile_gate.report.files import Files, write_file, write_results
 from compile_gate.report.markdown import Setting
 from compile_gate.report.text import one_line
 from compile_gate.schema.results import Results

@@ -6,6 +6,7 @@ from dataclasses import field
 
 from compile_gate.errors import UsageError
 from compile_gate.schema.record import Location, Record
+from compile_gate.schema.variants import BUILDERS, DEFAULT_COMPILER, EAGER_BUILDER, Builder, Variant
 from compile_gate.text.masking import mask_arguments
 
 MAX_CASES = 100_000
@@ -32,7 +33,7 @@ class CaseSpec(Record):
     exclusive: bool = False
     ranks: int | None = None
     simulate: bool = False
-    compiler: str = "compile"
+    compiler: str = DEFAULT_COMPILER.name
     command: CommandSpec | None = None
 
     @property
@@ -40,13 +41,17 @@ class CaseSpec(Record):
         """The number of processes in each build."""
         return 1 if self.simulate else self.ranks or 1
 
+    def builder(self, variant: Variant) -> Builder:
+        """Return the builder of one variant of the case."""
+        return BUILDERS[self.compiler] if variant.compiled else EAGER_BUILDER
+
     def definition(self, process_group: str | None) -> dict[str, str]:
         """Return the part of the case's definition that is known before the case is built."""
         known = {
             "eager_only": self.eager_only or None,
             "ranks": self.ranks,
             "process_group": process_group,
-            "compiler": None if self.compiler == "compile" else self.compiler,
+            "compiler": None if self.compiler == DEFAULT_COMPILER.name else self.compiler,
             "command": self.command and shlex.join(mask_arguments(self.command.run)),
             "values": (self.command and ", ".join(self.command.values)) or None,
         }

@@ -20,29 +20,43 @@ class Trait(enum.Enum):
     VALUES = "the command has no `values`"
 
 
-class Builder(enum.Enum):
-    """The way in which a workload becomes the function that is called."""
+class Builder(Record):
+    """A way to turn a workload into the function that is called.
 
-    EAGER = enum.auto()  # nothing is compiled, not even by libraries that would compile on their own
-    COMPILE = enum.auto()  # the gate calls `torch.compile`
-    OWN = enum.auto()  # the factory compiled or captured by itself
-    EXPORT = enum.auto()  # the gate exports it, compiles that with AOTInductor, and loads the package
+    This record holds all that the gate knows of a builder without importing torch. `source` names the function that
+    does the work, which follows the protocol `BuildFunction` in `worker/builders.py`.
+    """
 
-    @property
-    def traits(self) -> frozenset[Trait]:
-        """The traits that this builder gives a case, which decide the checks that apply."""
-        if self is Builder.EAGER:
-            return frozenset()
-        return frozenset({Trait.COMPILED} if self is Builder.EXPORT else {Trait.COMPILED, Trait.DYNAMO})
+    name: str
+    source: str  # "module:function"
+    traits: frozenset[Trait]  # what it gives a case, which decides the checks that apply
+    phase: str = "preparing its passes"  # what the progress line says while it works
+    backends: tuple[str, ...] | None = None  # the values of `backend=` that it takes, if not all
 
-    @classmethod
-    def of(cls, definition: Mapping[str, str]) -> "Builder":
-        """Return the builder of a case's subject, from the definition that a measurement or a baseline holds."""
-        if "eager_only" in definition:
-            return cls.EAGER
-        if definition.get("compiler") == "aoti":
-            return cls.EXPORT
-        return cls.OWN if "self_compiled" in definition else cls.COMPILE
+
+EAGER_BUILDER = Builder(name="eager", source="compile_gate.worker.builders:eager", traits=frozenset())
+DEFAULT_COMPILER = Builder(
+    name="compile",
+    source="compile_gate.worker.builders:torch_compile",
+    traits=frozenset({Trait.COMPILED, Trait.DYNAMO}),
+)
+_AOT_INDUCTOR = Builder(
+    name="aoti",
+    source="compile_gate.worker.exporting:build",
+    traits=frozenset({Trait.COMPILED}),
+    phase="exporting",
+    backends=("inductor",),
+)
+BUILDERS = {builder.name: builder for builder in (EAGER_BUILDER, DEFAULT_COMPILER, _AOT_INDUCTOR)}
+# The values that `@case(compiler=...)` takes.
+COMPILERS = tuple(name for name, builder in BUILDERS.items() if Trait.COMPILED in builder.traits)
+
+
+def builder_of(definition: Mapping[str, str]) -> Builder:
+    """Return the builder of a case's subject, from the definition that a measurement or a baseline holds."""
+    if "eager_only" in definition:
+        return EAGER_BUILDER
+    return BUILDERS.get(definition.get("compiler", ""), DEFAULT_COMPILER)
 
 
 def traits_of(definition: Mapping[str, str], *, cuda: bool) -> frozenset[Trait]:
@@ -57,7 +71,7 @@ def traits_of(definition: Mapping[str, str], *, cuda: bool) -> frozenset[Trait]:
         Trait.WORKLOAD: "command" not in definition,
         Trait.VALUES: "command" not in definition or "values" in definition,
     }
-    return Builder.of(definition).traits | {trait for trait, holds in has.items() if holds}
+    return builder_of(definition).traits | {trait for trait, holds in has.items() if holds}
 
 
 class Revision(enum.Enum):
@@ -83,16 +97,12 @@ class RandomNumbers(enum.Enum):
 
 
 class Variant(Record):
-    """One way to build a case. `OWN` or `EXPORT` replaces `COMPILE` if the case or its workload asks for that."""
+    """One way to build a case."""
 
-    builder: Builder
+    compiled: bool  # it is built by the case's compiler. If not, even libraries that compile on their own run eagerly.
     revision: Revision = Revision.CHANGE
     precision: Precision = Precision.DECLARED
     random_numbers: RandomNumbers = RandomNumbers.NATIVE
-
-    @property
-    def compiled(self) -> bool:
-        return Trait.COMPILED in self.builder.traits
 
     @property
     def label(self) -> str:
@@ -107,8 +117,8 @@ class Variant(Record):
         return f"{name} build" + (" of the base revision" if self.revision is Revision.BASE else "")
 
 
-EAGER = Variant(builder=Builder.EAGER)
-COMPILED = Variant(builder=Builder.COMPILE)
-REFERENCE = Variant(builder=Builder.EAGER, precision=Precision.WIDE)
-PERTURBED = Variant(builder=Builder.EAGER, precision=Precision.PERTURBED)
-ALIGNED = Variant(builder=Builder.COMPILE, random_numbers=RandomNumbers.ALIGNED)
+EAGER = Variant(compiled=False)
+COMPILED = Variant(compiled=True)
+REFERENCE = Variant(compiled=False, precision=Precision.WIDE)
+PERTURBED = Variant(compiled=False, precision=Precision.PERTURBED)
+ALIGNED = Variant(compiled=True, random_numbers=RandomNumbers.ALIGNED)

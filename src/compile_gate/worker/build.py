@@ -79,9 +79,7 @@ class RunningBuild:
     def _prepare(self, undo: ExitStack) -> None:
         """Create the workload, the function to call, and the driver and recorder for its passes."""
         workload = self._call_factory()
-        self._announce(
-            "exporting" if self._variant.compiled and self._case.spec.compiler == "aoti" else "preparing its passes"
-        )
+        self._announce(self._case.spec.builder(self._variant).phase)
         compiled_in_factory_s, began = dynamo.seconds_compiling(), time.perf_counter() - self._turns.waited_s
         self._stopwatch = Stopwatch(undo, workload, self._device)
         function = builders.build(self._case, self._request, workload, self._observers)

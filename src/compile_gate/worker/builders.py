@@ -1,9 +1,9 @@
 """Construction of the function that a variant calls: eager, compiled or exported."""
 
+import pkgutil
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -11,10 +11,8 @@ from compile_gate.declare import Workload
 from compile_gate.schema.protocol import Prepare
 from compile_gate.schema.variants import RandomNumbers, Variant
 from compile_gate.torch_compat import caches, inductor, stance
-from compile_gate.worker import exporting
 from compile_gate.worker.observers.attached import Observers
 from compile_gate.worker.suites import Case
-from compile_gate.worker.values.recording import file_of
 
 
 def enter(undo: ExitStack, variant: Variant) -> None:
@@ -28,15 +26,29 @@ def enter(undo: ExitStack, variant: Variant) -> None:
         inductor.align_random_numbers(undo)
 
 
-def build(case: Case, request: Prepare, workload: Workload, observers: Observers) -> Callable[..., Any]:
-    """Return the function that this variant calls: the workload's own, or its compiled or exported form."""
-    if not request.variant.compiled and not case.spec.eager_only:
+class BuildFunction(Protocol):
+    """The function of a builder. `schema/variants.py` holds the registry of builders."""
+
+    def __call__(self, case: Case, request: Prepare, workload: Workload, observers: Observers) -> Callable[..., Any]:
+        """Return the function that the build calls in place of `workload.fn`."""
+
+
+def eager(case: Case, request: Prepare, workload: Workload, observers: Observers) -> Callable[..., Any]:
+    """Return the workload's own function, and watch that it runs no compiled code."""
+    if not case.spec.eager_only:
         observers.dynamo.count_code_that_ignores_the_stance()
-    if not request.variant.compiled or workload.self_compiled:
-        return workload.fn
-    if case.spec.compiler == "aoti":
-        file = file_of(Path(request.folder), request.variant).with_suffix(".pt2")
-        only_timed = not request.readings and not request.recorded
-        return exporting.build(workload, case.compile_kwargs, observers, file, reuse=only_timed)
+    return workload.fn
+
+
+def torch_compile(case: Case, request: Prepare, workload: Workload, observers: Observers) -> Callable[..., Any]:
+    """Return the workload's function, compiled with the case's settings."""
     compiled: Callable[..., Any] = torch.compile(workload.fn, **case.compile_kwargs)
     return compiled
+
+
+def build(case: Case, request: Prepare, workload: Workload, observers: Observers) -> Callable[..., Any]:
+    """Return the function that this variant calls, as its builder makes it."""
+    if request.variant.compiled and workload.self_compiled:
+        return workload.fn
+    build_function: BuildFunction = pkgutil.resolve_name(case.spec.builder(request.variant).source)
+    return build_function(case, request, workload, observers)

@@ -9,8 +9,11 @@ import torch
 from torch import nn
 
 from compile_gate.declare import Call, DeclarationError, Workload
+from compile_gate.schema.protocol import Prepare
 from compile_gate.torch_compat import packages
 from compile_gate.worker.observers.attached import Observers
+from compile_gate.worker.suites import Case
+from compile_gate.worker.values.recording import file_of
 from compile_gate.worker.workload.driver import ExportError, WorkloadError
 from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
@@ -48,19 +51,19 @@ def _export(workload: Workload, workload_tensors: WorkloadTensors, module: nn.Mo
     return program
 
 
-def build(
-    workload: Workload, compile_kwargs: dict[str, Any], observers: Observers, file: Path, *, reuse: bool
-) -> Callable[..., Any]:
-    """Export the workload, compile it into the package `file`, and return the loaded model.
+def build(case: Case, request: Prepare, workload: Workload, observers: Observers) -> Callable[..., Any]:
+    """Export the workload, compile it into a package, and return the loaded model.
 
-    If `reuse` is set and an earlier build has saved `file`, that package is only loaded.
+    A build that is only timed loads the package that an earlier build has saved.
     """
+    file = file_of(Path(request.folder), request.variant).with_suffix(".pt2")
+    reuse = not request.readings and not request.recorded
     if workload.grad:
         raise DeclarationError('Workload: compiler="aoti" is for inference, so it cannot have grad=True')
     workload_tensors = WorkloadTensors(workload)
     module = _as_module(workload_tensors, workload.fn)
     if not (reuse and file.exists()):
-        settings = packages.settings_for(compile_kwargs)
+        settings = packages.settings_for(case.compile_kwargs)
         with torch.no_grad(), workload.context() if workload.context else nullcontext():
             try:
                 program = _export(workload, workload_tensors, module)

@@ -124,7 +124,7 @@ class Suite:
         for labels in declare.grid(axes):
             values = {name: axes[name][label] for name, label in labels.items()}
             settings = declaration.compile_kwargs | {name: values.pop(name) for name in declaration.compile_axes}
-            compiler = settings.pop("compiler", "compile")
+            compiler = settings.pop("compiler")
             _check_settings(factory.__name__, settings)
             point = ",".join(f"{name}={label}" for name, label in labels.items())
             spec = CaseSpec(

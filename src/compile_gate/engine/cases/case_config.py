@@ -130,7 +130,7 @@ class CaseConfig(Record):
 
     def readings(self, variant: Variant) -> tuple[Reading, ...]:
         """Return the readings that the first build of a variant takes, in either revision."""
-        is_subject = variant.builder is self.subject.builder
+        is_subject = variant.compiled == self.subject.compiled
         needed_by: dict[tuple[str, str], list[str]] = {}
         for check in self.measured:
             for figures in CHECKS[check].figures:

@@ -19,7 +19,7 @@ from compile_gate.engine.timing.sampling import Timers
 from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.schema import protocol
-from compile_gate.schema.variants import Builder, Revision, Variant
+from compile_gate.schema.variants import Revision, Variant
 
 T = TypeVar("T")
 
@@ -126,7 +126,7 @@ class Executor:
         groups = self._groups
         match step:
             case steps.FindBaseStep():
-                return _run_for_variant(Variant(builder=Builder.EAGER, revision=Revision.BASE), self._host.has_base)
+                return _run_for_variant(Variant(compiled=False, revision=Revision.BASE), self._host.has_base)
             case steps.StartStep():
                 if step.need:
                     self._host.admit(step.need)

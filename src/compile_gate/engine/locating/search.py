@@ -17,7 +17,7 @@ from compile_gate.schema import protocol
 from compile_gate.schema.results import CaseResult
 from compile_gate.schema.sources import Origin, Stage
 from compile_gate.schema.values import Place
-from compile_gate.schema.variants import COMPILED, EAGER, Variant
+from compile_gate.schema.variants import COMPILED, EAGER, Trait, Variant
 
 SCRIPT = "wrong_value.py"
 # The search needs this many times a build's memory: for the build, a graph's inputs, and two runs of a region.
@@ -137,12 +137,9 @@ def located(
 
     The search takes at most `seconds`, and writes its reproduction script into `folder`.
     """
-    if (
-        not seconds
-        or case_config.subject == EAGER
-        or case_config.spec.compiler != "compile"
-        or not (wrong := origins.to_trace(result))
-    ):
+    is_traced_by_dynamo = Trait.DYNAMO in case_config.spec.builder(case_config.subject).traits
+    wrong = origins.to_trace(result)
+    if not seconds or not is_traced_by_dynamo or not wrong:
         return result
     assert result.measurement and result.measurement.values
     finding, rank, difference = wrong

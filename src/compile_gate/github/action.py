@@ -12,25 +12,26 @@ import shlex
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from compile_gate.cli import action_fetch, outputs
-from compile_gate.cli.app import app
 from compile_gate.config.project import find_project
 from compile_gate.engine.revisions import fetch, lines
 from compile_gate.engine.revisions.git import Commit, Repository, head_commit
 from compile_gate.errors import GateError, UsageError
-from compile_gate.github import job, step
+from compile_gate.github import action_fetch, job, publishing, step
 from compile_gate.github.event import WorkflowEvent
 from compile_gate.report import markdown, terminal, view
+from compile_gate.report.files import Files
 from compile_gate.schema.baselines import portable
 from compile_gate.schema.files import write_whole
 from compile_gate.schema.record import Location
 from compile_gate.schema.results import Failure, Results, Upload
 from compile_gate.schema.results_files import dump_results, merge, read_all
 from compile_gate.text.wording import suggest
+
+RunGate = Callable[[list[str]], int | None]  # runs the command line with these arguments, and returns its exit code
 
 _OUTPUT_FOR_VERDICT = {"pass": "passed", "warn": "warned", "fail": "failed", "error": "errors", "skip": "skipped"}
 _CHOICES = {
@@ -114,15 +115,13 @@ def _arguments(folder: Path, event: WorkflowEvent | None) -> list[str]:
     return [*words, *_input_words("args"), "--", *paths]
 
 
-def measure() -> None:
+def measure(run_gate: RunGate) -> None:
     """Run the command, and write a results file even if it raises, so that an outdated comment gets replaced."""
     folder = Path(tempfile.mkdtemp(prefix="compile-gate-", dir=os.environ.get("RUNNER_TEMP")))
     step.write_outputs({"folder": folder})
     try:
-        code = (
-            app(_arguments(folder, WorkflowEvent.read(os.environ)), prog_name="compile-gate", standalone_mode=False)
-            or 0
-        )
+        arguments = _arguments(folder, WorkflowEvent.read(os.environ))
+        code = run_gate(arguments) or 0
     except Exception as error:
         if not hasattr(error, "exit_code"):  # the gate's own errors have one, and so have typer's
             terminal.write([traceback.format_exc()], sys.stderr)
@@ -170,16 +169,14 @@ def publish() -> None:
     folder, name, event = Path(os.environ["RESULTS_FOLDER"]), _input("name"), WorkflowEvent.read(os.environ)
     command, shard = os.environ.get("INPUT_COMMAND"), _input("shard")
     results = merge(read_all([folder / "results.json"]), whole=False)
-    prefix = "compile-gate-merged." if command == "report" else outputs.artifact_prefix(name)
+    prefix = "compile-gate-merged." if command == "report" else publishing.artifact_prefix(name)
     upload, notes = _upload(results, prefix, event.attempt if event else 1), _base_revision_notes(event, results)
     uploads = results.uploads if command == "report" else (upload,)
     results = dataclasses.replace(results, notes=(*notes, *results.notes), uploads=uploads)
     for note in notes:
         print(job.annotation("warning", "compile-gate", note))
-    setting = outputs.setting_on_github(event, name, results) if event else markdown.Setting(name)
-    files = outputs.Files(
-        *(folder / file_name for file_name in ("results.json", "comment.md", "report.html", "junit.xml"))
-    )
+    setting = publishing.setting_on_github(event, name, results) if event else markdown.Setting(name)
+    files = Files(*(folder / file_name for file_name in ("results.json", "comment.md", "report.html", "junit.xml")))
     files.write(results, setting)
     body, counts = markdown.render(results, setting), view.counts(results)
     step.write_outputs(
@@ -209,14 +206,17 @@ def publish() -> None:
             or view.acceptable(results)
             or "improved" in counts
         )
-        outputs.post_comment(body, event, name, create=changed or _input("comment") == "always")
+        publishing.post_comment(body, event, name, create=changed or _input("comment") == "always")
 
 
-def main(name: str) -> None:
+def main(name: str, run_gate: RunGate) -> None:
     """Run the step with this name: "measure" or "publish"."""
     sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]  # as the runner reads it
     try:
-        {"measure": measure, "publish": publish}[name]()
+        if name == "measure":
+            measure(run_gate)
+        else:
+            publish()
     except GateError as error:
         print(job.annotation("error", "compile-gate", str(error)))
         sys.exit(error.exit_code)
