@@ -1,3 +1,4 @@
+import compileall
 import functools
 import os
 import re
@@ -6,6 +7,7 @@ import sys
 
 import pytest
 from support import REPOSITORY, Project
+from warm_start import SERVERS
 
 collect_ignore = ["pairs", "suites"]
 
@@ -22,10 +24,20 @@ def has_cuda():
     )
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--fresh-servers", action="store_true", help="Import torch anew in every run of the gate.")
+
+
+def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith(("GITHUB_", "GH_", "INPUT_"))]:
         del os.environ[name]
     os.environ.setdefault("COMPILE_GATE_CACHE", str(REPOSITORY / ".pytest_cache" / "compile-gate"))
+    if not hasattr(config, "workerinput"):
+        # Under PYTHONDONTWRITEBYTECODE, every run of the gate would compile its source again.
+        compileall.compile_dir(REPOSITORY / "src", quiet=2)
+    if sys.platform == "linux" and not config.getoption("fresh_servers"):
+        SERVERS.enable()
+        config.add_cleanup(SERVERS.close)
 
 
 def pytest_runtest_setup(item):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from warm_start import SERVERS, STARTS_WORKERS
 
 TESTS = Path(__file__).parent
 REPOSITORY = TESTS.parent
@@ -118,8 +119,11 @@ class Project:
     def gate(self, command, *arguments, **env):
         if command in ("check", "refresh") and "--from" not in arguments:
             self.results_file.unlink(missing_ok=True)
+        words = self.arguments(command, *arguments)
+        if SERVERS.environment and command in STARTS_WORKERS and "--from" not in arguments:
+            words[: len(COMMAND)] = SERVERS.command()
         done = subprocess.run(
-            self.arguments(command, *arguments),
+            words,
             cwd=self.root,
             env=os.environ | env,
             capture_output=True,

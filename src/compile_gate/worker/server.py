@@ -160,21 +160,31 @@ def serve(channel: Channel) -> None:
         _kill_orphans(set())
 
 
-def main(arguments: list[str]) -> NoReturn:
-    """Run as `server DESCRIPTOR SCRATCH_FOLDER`, or as `worker DESCRIPTOR` where forking is unsafe."""
+def prepare(scratch: str) -> None:
+    """Import torch and the workers' code, and warm the compiler up."""
+    gc.disable()  # imports make millions of objects and no garbage
+    with distributions.found_meanwhile(scratch):
+        from compile_gate.torch_compat import startup
+        from compile_gate.worker import imports, requests  # noqa: F401
+
+        startup.warm_up()
+    gc.freeze()  # or the next allocation would start a collection that walks them all
+    gc.enable()
+
+
+def main(arguments: list[str], *, prepared: bool = False) -> NoReturn:
+    """Run as `server DESCRIPTOR SCRATCH_FOLDER`, or as `worker DESCRIPTOR` where forking is unsafe.
+
+    `prepared` says that this process has already called `prepare`.
+    """
     debug_log.start_in_worker()
     if arguments[0] == "worker":
         _work(int(arguments[1]))
         os._exit(0)
     try:
         channel = Channel(int(arguments[1]))
-        gc.disable()  # imports make millions of objects and no garbage
-        with distributions.found_meanwhile(arguments[2]):
-            from compile_gate.torch_compat import startup
-            from compile_gate.worker import imports, requests  # noqa: F401
-
-            startup.warm_up()
-        gc.enable()
+        if not prepared:
+            prepare(arguments[2])
         channel.send("reply", can_fork())
         serve(channel)
     except BrokenPipeError:

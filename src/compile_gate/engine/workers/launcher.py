@@ -48,7 +48,7 @@ def without_secrets() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE_PREFIXES)}
 
 
-def _environment(cache: Path, device: str) -> dict[str, str]:
+def server_environment(cache: Path, device: str) -> dict[str, str]:
     """Return the environment variables for the first server, which all workers inherit."""
     inherited = without_secrets()
     return {
@@ -78,7 +78,7 @@ class Launcher:
         self._users: Counter[_SuiteKey] = Counter()
         self._workers: list[Worker] = []
         self._forks: bool | None = None
-        environment = _environment(cache, device)
+        environment = server_environment(cache, device)
         self._workers_log: TextIO | None = None
         if not debug_log.log.disabled:  # the file is opened now, because the server deletes the folder as it ends
             self._workers_log = (scratch / "debug.log").open("w+", encoding="utf-8", errors="replace")
