@@ -99,6 +99,10 @@ def failed(judgement):
     return {finding.check for finding in judgement.findings if finding.severity == "fail"}
 
 
+def kinds(judgement):
+    return {finding.kind for finding in judgement.findings}
+
+
 def case(name="s/f", now=None, before=None, runner="cuda-gpu", **fields):
     now, before = now or measurement(), before or measurement()
     judgement = judge(now, before)

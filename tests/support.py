@@ -57,6 +57,9 @@ class Run:
     def failed(self, name):
         return {finding["check"] for finding in self.findings(name)}
 
+    def kinds(self, name, check=None, severity="fail"):
+        return [finding["kind"] for finding in self.findings(name, check, severity)]
+
     def measured(self, name):
         return self.case(name)["measurement"]
 

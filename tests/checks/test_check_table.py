@@ -136,9 +136,7 @@ def test_figures_count_only_if_their_passes_did_the_work_of_the_first(runs, warn
 def test_a_baseline_for_a_mostly_eager_case_warns_when_it_is_written(outside, warns):
     eager = Profile(wall_us=1, host_self_us=1, events=1, operators=358)
     now = measurement(coverage=Coverage(graph_runs=1, outside_ops=outside), eager_profile=eager)
-    assert ["mostly runs eagerly" in each.message for each in judge(now, now, refreshing=True).findings] == [
-        True
-    ] * warns
+    assert [finding.kind for finding in judge(now, now, refreshing=True).findings] == ["mostly_eager"] * warns
     assert not judge(now, now).findings
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 import pytest
-from made import GPU, case, failed, judge, measurement, scaled, series, timing
+from made import GPU, case, failed, judge, kinds, measurement, scaled, series, timing
 from support import Project
 
 from compile_gate.report import figures, view
@@ -147,7 +147,7 @@ def test_another_gpu_is_not_compared():
 
 def test_a_baseline_without_it_is_still_judged_and_a_refresh_records_it():
     old = step(device=None)
-    assert not severities(judge(step(), old)) and "A `refresh` would record" in judge(step(), old).findings[0].message
+    assert not severities(judge(step(), old)) and kinds(judge(step(), old)) == {"baseline_outdated"}
     assert "latency" in failed(judge(step(wall=3), old))
     stored = accepted(case(now=old), None)
     assert accepted(case(now=step(), before=stored), stored).timing.subject.device_us
@@ -172,7 +172,7 @@ def test_a_call_that_got_faster_pays_for_it():
 
 def test_where_it_cannot_be_had_that_is_said():
     (finding,) = judge(step(device=None, device_problem="the profiler is taken"), step()).findings
-    assert finding.severity == "warn" and "there is no device time, since the profiler is taken" in finding.message
+    assert (finding.kind, finding.severity) == ("not_measured", "warn") and "the profiler is taken" in finding.message
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import random
 
 import pytest
 import simulation
-from made import CPU, GPU, STEADY, case, failed, judge, measurement, rules, scaled, series, timing
+from made import CPU, GPU, STEADY, case, failed, judge, kinds, measurement, rules, scaled, series, timing
 
 from compile_gate.engine.timing.control import Control
 from compile_gate.schema.measurement import CompileCost, Kernels, Profile
@@ -258,7 +258,7 @@ def paired(factor, ratio, **fields):
 def test_a_suspicion_is_settled_by_a_pair():
     assert judge(measurement(timing=timing([1500.0])), pairing="base", final=False).more.paired
     innocent = judge(paired(1.5, 1.0), pairing="base")
-    assert not failed(innocent) and "Drift on the base" in messages(innocent)
+    assert not failed(innocent) and "base_drifted" in kinds(innocent)
     assert "latency" in failed(judge(paired(1.5, 1.5), pairing="base"))
 
 
@@ -274,7 +274,7 @@ def test_a_slowdown_names_its_stage():
     before = measurement(timing=timing(stages={"prefix": scaled(0.1), "denoise": scaled(0.8)}))
     now = measurement(timing=timing(scaled(1.03), stages={"prefix": scaled(0.13), "denoise": scaled(0.8)}))
     (finding,) = judge(now, before).findings
-    assert finding.severity == "fail" and finding.message.startswith("Stage `prefix` went from 100 µs to 130 µs")
+    assert (finding.severity, finding.kind, finding.subject) == ("fail", "regressed", "stage `prefix`")
 
 
 @pytest.mark.parametrize(
@@ -296,7 +296,7 @@ def test_budgets_need_evidence_too(strict, lenient):
 @pytest.mark.parametrize(("processes", "speedup", "warns"), [(5, 0.92, True), (1, 0.92, False), (1, 0.6, True)])
 def test_compiled_is_called_slower_than_eager_only_on_evidence(processes, speedup, warns):
     now = measurement(timing=timing([1000.0] * processes, eager=1000 * speedup))
-    assert any("slower than eager" in each.message for each in judge(now, now).findings) == warns
+    assert ("slower_than_eager" in kinds(judge(now, now))) == warns
 
 
 def test_speedup_falls_with_compiled_and_not_when_eager_improves():

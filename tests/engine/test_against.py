@@ -135,4 +135,4 @@ def test_outputs_are_compared_between_the_revisions(project):
     project.edit("gate_s.py", "scale**1", "scale**2")
     run = project.gate("check", "--against", "HEAD", *UNTIMED)
     assert run.case("f[scale=1.0]")["verdict"] == "pass", run.output
-    assert "`output` moved by about" in run.findings("f[scale=2.0]", "outputs", "warn")[0]["message"]
+    assert run.kinds("f[scale=2.0]", "outputs", "warn") == ["outputs_changed"]

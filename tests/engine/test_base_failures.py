@@ -146,11 +146,9 @@ def test_a_wrong_result_fails_and_says_whether_the_base_has_it(blamed):
     assert "The base revision has this too." in old and "The base revision has this too." not in new
 
 
-@pytest.mark.parametrize(
-    ("name", "words"), [("other_torch", "Packages changed"), ("raises_in_the_base", "could not run this case")]
-)
-def test_it_says_why_the_base_did_not_settle_it(blamed, name, words):
-    assert any(words in finding["message"] for finding in blamed.case(name)["findings"])
+@pytest.mark.parametrize(("name", "kind"), [("other_torch", "packages_changed"), ("raises_in_the_base", "base_failed")])
+def test_it_says_why_the_base_did_not_settle_it(blamed, name, kind):
+    assert kind in {finding["kind"] for finding in blamed.case(name)["findings"]}
 
 
 @pytest.fixture

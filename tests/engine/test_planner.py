@@ -3,7 +3,7 @@
 import dataclasses
 
 import pytest
-from made import GPU, comparison, measurement, rules
+from made import GPU, comparison, kinds, measurement, rules
 from simulation import SPEC, Process
 
 from compile_gate.config.checks import CHECKS, TIMED
@@ -294,7 +294,7 @@ def test_the_result_says_where_the_time_went():
 
 def test_an_aligned_build_that_fails_only_warns():
     result = Script(when_starting(ALIGNED, "raised"), random=True).run()
-    assert result.verdict == "warn" and "only distributions were compared" in messages(result)
+    assert result.verdict == "warn" and "not_measured" in kinds(result)
 
 
 def test_out_of_memory_is_tried_again_one_build_at_a_time():
@@ -397,14 +397,12 @@ def test_the_reference_of_a_random_case_in_half_precision_is_made_while_the_subj
     assert script.names == "Start Start SampleRandom SampleRandom Compare Time RunProbes Stop"
 
 
-@pytest.mark.parametrize(
-    ("ratio", "verdict", "words"), [(1.0, "warn", "Drift on the base"), (2.0, "fail", "beside the base")]
-)
-def test_the_base_is_brought_in_only_for_a_suspicion(ratio, verdict, words):
+@pytest.mark.parametrize(("ratio", "verdict", "kind"), [(1.0, "warn", "base_drifted"), (2.0, "fail", "regressed")])
+def test_the_base_is_brought_in_only_for_a_suspicion(ratio, verdict, kind):
     quiet, slow = Script(), Script(subject_us=2000, base_ratio=ratio)
     assert quiet.run(pairing="base").verdict == "pass" and "FindBase" not in quiet.names
     result = slow.run(pairing="base")
-    assert result.verdict == verdict and words in messages(result)
+    assert result.verdict == verdict and kind in kinds(result)
     assert slow.starts[1] == [EAGER, COMPILED, of_base(COMPILED)]
 
 
@@ -430,7 +428,7 @@ def test_a_base_that_lacks_the_case_leaves_the_stored_baseline(pairing):
 def test_a_base_that_cannot_run_is_said_and_the_stored_baseline_is_used(pairing, fails):
     result = Script(fails, subject_us=2000).run(pairing=pairing)
     assert result.verdict == "fail" and not result.errors and result.measurement.timing.base is None
-    assert "The base revision could not run this case" in messages(result)
+    assert "base_failed" in kinds(result)
 
 
 class Rank:

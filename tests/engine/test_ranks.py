@@ -75,7 +75,7 @@ class TestOnTwoRanks:
     def test_breaks_by_design_are_shown_apart(self, runs):
         (note,) = runs[1].findings("fsdp_compiled_whole", "graph_breaks", "info")
         figures = {each["name"]: each["now"] for each in runs[1].case("fsdp_compiled_whole")["figures"]}
-        assert "by design" in note["message"] and figures["graph breaks"] == 0
+        assert note["kind"] == "breaks_by_design" and figures["graph breaks"] == 0
 
     @pytest.mark.parametrize(
         ("name", "check", "ranks", "code"),

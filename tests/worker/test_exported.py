@@ -44,11 +44,12 @@ class TestPackages:
         assert "of call 2" in runs[2].findings("wrong_for_one_shape", "numerics")[0]["message"]
 
     def test_a_larger_package_fails(self, runs):
-        assert "Package size rose" in runs[2].findings("grown", "compile_cost")[0]["message"]
+        finding = runs[2].findings("grown", "compile_cost")[0]
+        assert (finding["kind"], finding["subject"]) == ("regressed", "package size")
 
     def test_an_export_that_fails_is_a_fallback_at_its_line(self, runs):
         (finding,) = runs[2].findings("branching", "fallback")
-        assert finding["location"] == runs[0].line_of(SUITE, "x.sum() > 0") and "exported" in finding["message"]
+        assert finding["location"] == runs[0].line_of(SUITE, "x.sum() > 0") and finding["kind"] == "export_failed"
         assert "call 2 does not fit" in runs[2].findings("undeclared_shape", "fallback")[0]["details"][0]
 
     def test_a_package_is_timed(self, runs):

@@ -192,7 +192,7 @@ def test_a_factory_that_ignores_the_seed_is_named(traps):
 
 
 def test_outputs_must_repeat_where_eager_repeats(traps):
-    assert "changes from one pass to the next" in traps.findings("does_not_repeat", "recompiles")[0]["message"]
+    assert traps.kinds("does_not_repeat", "recompiles")[0] == "unrepeatable"
 
 
 def test_an_eager_only_case_is_still_checked_for_nan(traps):

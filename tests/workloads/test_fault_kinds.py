@@ -51,7 +51,7 @@ def test_a_mismatch_names_the_call_the_path_and_the_error(kinds):
 
 def test_a_mask_warns_unless_a_rule_allows_it(kinds):
     (finding,) = kinds[2].findings("banned_tokens", "numerics", "warn")
-    assert "holds 16 -Inf, as in eager" in finding["message"]
+    assert finding["kind"] == "masked"
     assert not kinds[2].findings("allowed_mask", "numerics", "warn")
 
 
@@ -114,7 +114,7 @@ def test_a_recompile_names_the_call_and_the_guard(kinds):
 
 def test_compiling_in_steady_state_is_not_for_a_baseline_to_accept(kinds):
     findings = kinds[2].findings("compiles_on_every_pass", "recompiles")
-    assert any("No steady state" in each["message"] and not each["acceptable"] for each in findings)
+    assert any(each["kind"] == "never_settles" and not each["acceptable"] for each in findings)
 
 
 def test_an_output_that_cannot_be_looked_into_is_reported(kinds):
@@ -124,7 +124,7 @@ def test_an_output_that_cannot_be_looked_into_is_reported(kinds):
 
 def test_a_fixed_break_is_credited_and_warns_until_refreshed(kinds):
     (finding,) = kinds[2].findings("fixed_break_captures_more", "graph_breaks", "warn")
-    assert finding["message"].startswith("Fixed: 1 graph break")
+    assert finding["kind"] == "fixed_events" and finding["gain"]
 
 
 def test_flops_are_exact(kinds):

@@ -67,7 +67,8 @@ def test_pair(measured, group, name):
     _, before, after, again, _ = measured(group)
     case, kind = f"pairs/{name}", EXPECTED[name]
     for run in (before, again):  # every pair is given `grad=True`, and some have nothing to differentiate
-        findings = [each for each in run.case(case)["findings"] if "gave no gradient" not in each["message"]]
+        findings = run.case(case)["findings"]
+        findings = [each for each in findings if (each["kind"], each["subject"]) != ("not_measured", "gradients")]
         assert not findings and not run.case(case)["errors"], run.output
     if kind == "none":
         assert after.case(case)["verdict"] in ("pass", "warn"), after.output

@@ -3,29 +3,32 @@
 from collections.abc import Iterator
 
 from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, Outcomes
+from compile_gate.schema.finding_kinds import FindingKind
 from compile_gate.schema.measurement import BaselineData, differences
 from compile_gate.text.wording import quote
+
+
+def _note_changes(context: CheckContext, kind: FindingKind, what: str, changes: list[str]) -> Outcomes:
+    """Yield a note that lists the changes in `what`, if there are any."""
+    if changes:
+        message = f"{what} differs from the baseline's, and was still compared: {', '.join(map(quote, changes))}."
+        yield context.finding("baseline", kind, message, subject=", ".join(changes), severity="info", acceptable=True)
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
     """Report a missing baseline, or note how the case's definition and the software differ from the baseline's."""
     now, before = context.now, context.before
     yield LookedAt(count=1, unit="case")
-    if before is None:
-        if context.refreshing:
-            return
-        yield context.finding(
-            "baseline", "There is no baseline yet.", fix="Record one with `compile-gate refresh`.", acceptable=True
-        )
+    if context.refreshing:
         return
-    changes = {
-        "The case's definition": differences(before.definition, now.definition),
-        "The environment": differences(before.environment.software(), now.environment.software()),
-    }
-    for what, changed in changes.items():
-        if changed and not context.refreshing:
-            message = f"{what} differs from the baseline's, and was still compared: {', '.join(map(quote, changed))}."
-            yield context.finding("baseline", message, severity="info", acceptable=True)
+    if before is None:
+        fix = "Record one with `compile-gate refresh`."
+        yield context.finding("baseline", "no_baseline", "There is no baseline yet.", fix=fix, acceptable=True)
+        return
+    in_definition = differences(before.definition, now.definition)
+    yield from _note_changes(context, "definition_changed", "The case's definition", in_definition)
+    in_software = differences(before.environment.software(), now.environment.software())
+    yield from _note_changes(context, "environment_changed", "The environment", in_software)
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:

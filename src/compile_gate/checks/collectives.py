@@ -4,16 +4,22 @@ from collections.abc import Iterator
 
 from compile_gate.checks.shared.amounts import Amount
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
-from compile_gate.checks.shared.known_events import judge_events, total
+from compile_gate.checks.shared.known_events import EventReport, judge_events, total
+from compile_gate.schema.finding_kinds import FindingKind
 from compile_gate.schema.measurement import BaselineData, Event, RankDivergence
 from compile_gate.schema.results import Finding
 from compile_gate.text.wording import quote
 
-_FIXES = {
-    "issue different collectives": "Every rank must issue each collective: take it out of code that only some run.",
-    "compile different graphs": (
+# For each way in which ranks diverge: the words that complete "The ranks ...", and the fix.
+_DIVERGENCES: dict[FindingKind, tuple[str, str]] = {
+    "ranks_communicate_apart": (
+        "issue different collectives",
+        "Every rank must issue each collective: take it out of code that only some run.",
+    ),
+    "ranks_compile_apart": (
+        "compile different graphs",
         "Move the branch on the rank out of the compiled code. If they are meant to differ, as in a pipeline, "
-        "set `allow_different_graphs = true` in the rule."
+        "set `allow_different_graphs = true` in the rule.",
     ),
 }
 
@@ -26,27 +32,27 @@ def _describe_step(rank: int, event: Event | None) -> str:
     return f"rank {rank} has {quote(event.kind)}{size}" + (f" at {quote(event.location)}" if event.location else "")
 
 
-def describe_divergence(context: CheckContext, divergence: RankDivergence, how: str) -> Finding:
-    """Return the finding for two ranks that diverge. `how` is a key of `_FIXES`, and completes "The ranks ..."."""
-    first, second = (
-        _describe_step(rank, event) for rank, event in zip(divergence.ranks, divergence.steps, strict=True)
-    )
+def describe_divergence(context: CheckContext, divergence: RankDivergence, kind: FindingKind) -> Finding:
+    """Return the finding for two ranks that diverge. `kind` is a key of `_DIVERGENCES`."""
+    how, fix = _DIVERGENCES[kind]
+    first = _describe_step(divergence.ranks[0], divergence.steps[0])
+    second = _describe_step(divergence.ranks[1], divergence.steps[1])
     at = next((event for event in divergence.steps if event and event.location), None)
     message = f"The ranks {how}: {first}, where {second}."
-    return context.finding("collectives", message, at, fix=_FIXES[how], ranks=divergence.ranks)
+    return context.finding("collectives", kind, message, at, fix=fix, ranks=divergence.ranks)
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
     """Report ranks that compile different graphs, new collectives, and a rise in the bytes of each kind."""
 
-    def describe(event: Event) -> Finding:
+    def describe(event: Event) -> EventReport:
         fix = "Let the value ride along in a collective that is there already, or issue this one less often."
-        return context.finding(check, f"Collective: {quote(event.kind)}, {event.count:g} per call.", event, fix=fix)
+        return EventReport(phrase=f"collective: {quote(event.kind)}, {event.count:g} per call", fix=fix)
 
     now, rule = context.now.collectives, context.rules.collectives
     before = context.before.collectives if context.before else None
     if context.now.other_graphs and not rule.allow_different_graphs:
-        yield describe_divergence(context, context.now.other_graphs, "compile different graphs")
+        yield describe_divergence(context, context.now.other_graphs, "ranks_compile_apart")
     if now is None:
         return
     yield from judge_events(context, check, "collective", now.events, before.events if before else None, describe)

@@ -53,10 +53,10 @@ def _check_cacheability(context: CheckContext, now: CompileCost, before: Compile
     if now.uncached is not None and before.uncached is not None and len(now.uncached) > len(before.uncached):
         yield context.finding(
             "compile_cost",
+            "uncacheable",
             "A graph can no longer be cached, so each warm start repeats work on it.",
             details=tuple(f"torch says: {quote(reason)}" for reason in now.uncached if reason not in before.uncached),
             severity="warn",
-            subject="cache",
             acceptable=True,
         )
 

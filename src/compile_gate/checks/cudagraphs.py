@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
-from compile_gate.checks.shared.known_events import judge_events, total, unmatched
+from compile_gate.checks.shared.known_events import EventReport, judge_events, total, unmatched
 from compile_gate.schema.measurement import BaselineData, Event
-from compile_gate.schema.results import Finding
 from compile_gate.text.wording import quote
 
 _FIXES = (
@@ -20,10 +19,10 @@ _FIXES = (
 def judge(context: CheckContext, check: str) -> Outcomes:
     """Report new skips and partitions, or that replays have stopped without any new one to explain it."""
 
-    def describe(event: Event) -> Finding:
-        what = "Skip of a CUDA graph" if event.kind == "skip" else "Partition of a CUDA graph"
+    def describe(event: Event) -> EventReport:
+        what = "skip" if event.kind == "skip" else "partition"
         fix = next((fix for keyword, fix in _FIXES if keyword in event.operation.lower()), "")
-        return context.finding("cudagraphs", f"{what}: {quote(event.operation)}.", event, fix=fix)
+        return EventReport(phrase=f"{what} of a CUDA graph: {quote(event.operation)}", fix=fix)
 
     now, before = context.now.cudagraphs, context.before.cudagraphs if context.before else None
     if now is None:
@@ -31,7 +30,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     known = before.events if before else None
     yield from judge_events(context, "cudagraphs", "CUDA graph gap", now.events, known, describe)
     if before and before.replays_per_call and not now.replays_per_call and not unmatched(now.events, before.events)[0]:
-        yield context.finding("cudagraphs", "No CUDA graph is replayed any more.", acceptable=True)
+        yield context.finding("cudagraphs", "no_replays", "No CUDA graph is replayed any more.", acceptable=True)
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:

@@ -28,12 +28,12 @@ def judge(context: CheckContext, check: str) -> Outcomes:
             message = (
                 f"{quote(name)} was better when {earlier.better}, and is now declared better when {metric.better}."
             )
-            yield context.finding(check, message, subject=f"direction of {name}", acceptable=True)
+            yield context.finding(check, "metric_direction_changed", message, subject=name, acceptable=True)
         if earlier and earlier.unit != metric.unit:
             earlier = None
         if context.before and not earlier:
             message = f"The baseline has no {quote(name)} in this unit, so it was not compared."
-            yield context.finding(check, message, severity="warn", subject=f"unit of {name}", acceptable=True)
+            yield context.finding(check, "not_in_baseline", message, severity="warn", subject=name, acceptable=True)
         value, higher = earlier.value if earlier else None, metric.better == "higher"
         yield from Amount(
             check, quote(name), metric.value, value, rule.tolerance, rule.floor, metric.unit, higher, rule.max, rule.min
@@ -44,7 +44,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
             message, severity = f"{quote(name)} is no longer reported.", "warn"
         else:
             message, severity = f"{quote(name)} has a budget, and is no longer reported.", rule.severity
-        yield context.finding(check, message, severity=severity, subject=f"loss of {name}", acceptable=True)
+        yield context.finding(check, "metric_gone", message, severity=severity, subject=name, acceptable=True)
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:

@@ -6,26 +6,32 @@ from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.amounts import Amount, diff
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.checks.shared.value_messages import describe_when
+from compile_gate.schema.finding_kinds import FindingKind
 from compile_gate.schema.measurement import BaselineData, Coverage, Event, Measurement
 from compile_gate.schema.results import Finding
 from compile_gate.text.quantities import show
 from compile_gate.text.wording import quote
 
-_FAULTS = {
-    "raised": ("The compiled build raises where the eager one runs.", ""),
+# For each kind of event: the finding's kind, its message and its fix.
+_FAULTS: dict[str, tuple[FindingKind, str, str]] = {
+    "raised": ("compiled_raises", "The compiled build raises where the eager one runs.", ""),
     "unexported": (
+        "export_failed",
         "The model cannot be exported for these calls.",
         "A branch on a tensor's value needs `torch.cond` or `torch.where`, and a size that varies `dynamic_shapes=`.",
     ),
     "limit": (
+        "recompile_limit",
         "Dynamo hit its recompile limit, and runs the function eagerly from there on.",
         "Keep what changes between calls in a tensor, or make it change less often.",
     ),
     "suppressed": (
+        "suppressed_error",
         "The compiler failed, the error was suppressed, and the code runs eagerly.",
         "Turn `suppress_errors` off, and fix the error.",
     ),
     "nothing": (
+        "nothing_compiled",
         "No compiled graph ran: the calls fall back to eager.",
         "Call what was compiled: `module(x)`, not `module.forward(x)` or another of its methods.",
     ),
@@ -36,20 +42,22 @@ _FAULTS = {
 _FEW_OPERATORS = 20
 
 
-def describe_fault(context: CheckContext, event: Event) -> Finding:
+def describe_fault(context: CheckContext, event: Event, ranks: tuple[int, ...] = ()) -> Finding:
     """Return the finding for one fallback event, with the fix that suits its cause."""
-    now, (message, fix), details = context.now, _FAULTS[event.kind], event.details
+    now, details = context.now, event.details
+    kind, message, fix = _FAULTS[event.kind]
+    break_locations = {graph_break.location for graph_break in now.graph_breaks or ()}
     if event.kind == "limit" and not context.of_a_command:
         details = (f"On {describe_when(event.when)}: {'; '.join(details)}.",)
     elif event.kind == "nothing" and (details or now.graph_breaks or len(now.fallbacks or ()) > 1):
         fix = ""
-    elif event.kind == "suppressed" and event.location in {
-        graph_break.location for graph_break in now.graph_breaks or ()
-    }:
+    elif event.kind == "suppressed" and event.location in break_locations:
         fix = "Move that operation out of the compiled function."  # Dynamo itself swallowed the error
     elif event.output_overwritten:
         fix = "Clone an output of a CUDA graph before keeping it: the next call overwrites it."
-    return context.finding("fallback", message, event, details=details, fix=fix)
+    return context.finding(
+        "fallback", kind, message, event, subject=event.operation, details=details, fix=fix, ranks=ranks
+    )
 
 
 def lost_a_graph(context: CheckContext) -> bool:
@@ -71,6 +79,7 @@ def mostly_eager(now: Measurement) -> Finding | None:
         return None
     return Finding(
         check="fallback",
+        kind="mostly_eager",
         severity="warn",
         message=(
             f"The case mostly runs eagerly: {show(now.coverage.outside_ops)} operators per call run outside compiled "

@@ -46,7 +46,7 @@ def _check_wider_dtypes(context: CheckContext, now: Flops, before: Flops) -> Out
             message = f"Matrix work moved from {quote(source)} to {quote(target)}: {share} in a call."
             # Blame the heaviest line only if it alone does more work than the whole dtype did before.
             lines = (line for line in now.heaviest if line.kind == target and line.count > flops_before.get(target, 0))
-            yield context.finding("flops", message, next(lines, None), acceptable=True)
+            yield context.finding("flops", "wider_dtype", message, next(lines, None), acceptable=True)
             return
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.context import CheckContext, Headline, NotMeasured, Outcomes
-from compile_gate.checks.shared.known_events import judge_events, total, unmatched
+from compile_gate.checks.shared.known_events import EventReport, judge_events, subject_of, total, unmatched
 from compile_gate.schema.measurement import BaselineData, Event
-from compile_gate.schema.results import Figure, Finding, Status
+from compile_gate.schema.results import Figure, Status
 from compile_gate.text.wording import plural, quote
 
 _EPSILON = 0.005  # counts per call are rounded
@@ -58,10 +58,11 @@ def _check_break_rates(context: CheckContext, now: Sequence[Event], before: Sequ
         torch_explains = context.torch_changed and rates[key] <= waivers.OTHER_TORCH.bound * max(old_rates[key], 1)
         yield context.finding(
             "graph_breaks",
+            "break_more_often",
             f"A known graph break is met {rates[key]:g} times in a call, up from {old_rates[key]:g}: {name_of(event)}.",
             event,
             severity="warn" if torch_explains else context.rules.graph_breaks.severity,
-            subject=f"rate of {event.kind} {event.operation}",
+            subject=subject_of(event),
             details=event.details,
             fix="Move it out of the code that repeats, so that a call meets it once.",
             acceptable=True,
@@ -107,15 +108,13 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     now, before = of_the_users(context.now), of_the_users(context.before)
     torch_explains = _torch_change_explains_breaks(context, now or (), before or ())
 
-    def describe(event: Event) -> Finding:
-        milder = {"severity": "warn"} if event.internal and torch_explains else {}
-        return context.finding(
-            "graph_breaks",
-            f"Graph break{' inside torch' if event.internal else ''}: {name_of(event)}.",
-            event,
+    def describe(event: Event) -> EventReport:
+        noun = "graph break inside torch" if event.internal else "graph break"
+        return EventReport(
+            phrase=f"{noun}: {name_of(event)}",
             details=event.details,
             fix=fix_for(event),
-            **milder,
+            only_warns=event.internal and torch_explains,
         )
 
     yield from judge_events(context, "graph_breaks", "graph break", now, before, describe)
@@ -126,7 +125,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         details = dict.fromkeys(
             name_of(event) + (f" at {quote(event.location)}" if event.location else "") for event in by_design
         )
-        yield context.finding("graph_breaks", message, severity="info", details=tuple(details))
+        yield context.finding("graph_breaks", "breaks_by_design", message, severity="info", details=tuple(details))
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:

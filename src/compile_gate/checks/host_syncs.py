@@ -3,21 +3,16 @@
 from collections.abc import Iterator
 
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
-from compile_gate.checks.shared.known_events import judge_events, total
+from compile_gate.checks.shared.known_events import EventReport, judge_events, total
 from compile_gate.schema.measurement import BaselineData, Event
-from compile_gate.schema.results import Finding
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
     """Report each wait for the GPU that is new or fixed since the baseline."""
 
-    def describe(event: Event) -> Finding:
-        return context.finding(
-            "host_syncs",
-            f"Wait for the GPU, {event.count:g} per call.",
-            event,
-            fix="Keep the value on the device: `.item()`, `.cpu()`, `nonzero()` and copies from the host all wait.",
-        )
+    def describe(event: Event) -> EventReport:
+        fix = "Keep the value on the device: `.item()`, `.cpu()`, `nonzero()` and copies from the host all wait."
+        return EventReport(phrase=f"wait for the GPU, {event.count:g} per call", fix=fix)
 
     before = context.before.host_syncs if context.before else None
     yield from judge_events(context, "host_syncs", "host sync", context.now.host_syncs, before, describe)

@@ -46,7 +46,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     yield from context.newer_than_the_baseline(before)
     if before and _other_python_explains(context, now, before):
         message = "Host calls were not compared: another version of Python makes other calls for the same code."
-        yield context.finding(check, message, severity="warn", acceptable=True)
+        yield context.finding(check, "other_python", message, severity="warn", acceptable=True)
         before = None
     floor = rule.floor + (_allowance_for_spread(now, before) if before else 0)
     earlier = before.per_call if before else None

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from compile_gate.checks import host_work
 from compile_gate.checks.shared import autotuning, waivers
-from compile_gate.checks.shared.amounts import diff, over_budget
+from compile_gate.checks.shared.amounts import describe_missed_budget, diff, over_budget
 from compile_gate.checks.shared.context import (
     CheckContext,
     Headline,
@@ -125,10 +125,12 @@ def _report_change(timed: TimedCase, name: str, now_us: float, change: TimeChang
     moved = f"from {show(before_us, 'us')} to {show(now_us, 'us')} ({show_change(now_us / before_us - 1)})"
     claim = f"{name} went {moved}{method}."
     if status == "worse":
-        rise = timed.context.finding("latency", capital(claim), details=_details(timed, name, change), acceptable=True)
+        rise = timed.context.finding(
+            "latency", "regressed", capital(claim), subject=name, details=_details(timed, name, change), acceptable=True
+        )
         yield StandIn(rise=rise, factor=now_us / before_us) if name == DEVICE_TIME else rise
     elif status == "inconclusive":
-        yield from timed.undecided("latency", claim, change)
+        yield from timed.undecided("latency", name, claim, change)
     low, high = change.estimate.interval()
     figure = _figure(timed, name, now_us, change, f"{show(math.expm1(change.limit), '%')} more")
     yield dataclasses.replace(figure, baseline=before_us, low=low, high=high)
@@ -147,10 +149,11 @@ def _report_other_hardware(timed: TimedCase, now_us: float) -> Outcomes:
         yield from _request_paired_run(timed)
     if is_covered:
         message = "The host is not the baseline's, so device time was compared, and wall time was not."
-        yield context.finding("baseline", message, severity="info")
+        yield context.finding("baseline", "other_host", message, severity="info")
         return
     yield context.finding(
         "latency",
+        "other_hardware",
         "Wall time was not compared: the baseline comes from other hardware.",
         severity="warn",
         details=tuple(map(quote, timed.other_hardware)),
@@ -178,7 +181,9 @@ def _compare_time(timed: TimedCase, name: str) -> Outcomes:
             "but the base revision is as slow today. This change is not the cause."
         )
         proven = estimate.mean > estimate.needed(stored_slowdown.limit, timed.alpha)
-        yield context.finding("latency", message, severity="warn" if proven else "info", inherited=True)
+        yield context.finding(
+            "latency", "base_drifted", message, subject=name, severity="warn" if proven else "info", inherited=True
+        )
     elif not change and name == DEVICE_TIME:
         yield from context.newer_than_the_baseline(None) if _baseline_times(context) else ()
     elif not change and name == WALL_TIME and timed.other_hardware:
@@ -191,11 +196,12 @@ def _compare_time(timed: TimedCase, name: str) -> Outcomes:
 def _check_budget(timed: TimedCase, name: str, times: Sequence[float], budget_us: float) -> Outcomes:
     """Compare one time with its budget."""
     change, now_us = timed.against_budget(times, budget_us), geometric_mean(times)
-    finding = over_budget(timed.context, "latency", name, now_us, budget_us, "us")
-    if (status := timed.status(change)) == "worse":
-        yield finding
+    status = timed.status(change)
+    if status == "worse":
+        yield over_budget(timed.context, "latency", name, now_us, budget_us, "us")
     elif status == "inconclusive":
-        yield from timed.undecided("latency", finding.message, change)
+        claim = describe_missed_budget(name, now_us, budget_us, "us")
+        yield from timed.undecided("latency", f"{name} budget", claim, change)
     yield _figure(timed, f"{name} budget", now_us, change, f"≤ {show(budget_us, 'us')}")
 
 
@@ -215,7 +221,8 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     stored = context.before.timing.subject.stages_us if context.before and context.before.timing else {}
     for name in rule.max_stage:
         if name in stored and name not in subject.stages_us:
-            yield context.finding(check, f"Stage {quote(name)} has a budget, and is no longer timed.", acceptable=True)
+            message = f"Stage {quote(name)} has a budget, and is no longer timed."
+            yield context.finding(check, "stage_gone", message, subject=name, acceptable=True)
     if problem := timed.timing.device_problem:
         yield NotMeasured(reason=f"there is no device time, since {problem}")
     for name in _times_by_figure(subject):
@@ -227,7 +234,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
             yield from _check_budget(timed, name, times, budget_us)
     if context.before is None and timed.timing.disturbances:
         message = "The machine was disturbed, so these times would make a lenient baseline."
-        yield context.finding("latency", message, severity="warn", details=timed.timing.disturbances)
+        yield context.finding("latency", "disturbed", message, severity="warn", details=timed.timing.disturbances)
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:

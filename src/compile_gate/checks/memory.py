@@ -41,7 +41,11 @@ def _check_leak(context: CheckContext, now: float, before: float | None) -> Outc
     if before is None and now > rule.leak_floor:
         message = f"Each call leaks {show(now, 'B')}. A baseline takes that as normal."
         yield context.finding(
-            "memory", message, severity="warn", fix="If it is state that an episode builds up, clear it in `reset=`."
+            "memory",
+            "leak",
+            message,
+            severity="warn",
+            fix="If it is state that an episode builds up, clear it in `reset=`.",
         )
 
 

@@ -120,12 +120,13 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         return
     if causes := changed_starts(now, before):
         message = f"The case's {listed(causes)} changed, so its outputs cannot be compared with the earlier ones."
-        yield context.finding(check, message, severity="warn", subject="start", acceptable=True)
+        yield context.finding(check, "other_start", message, severity="warn", acceptable=True)
         return
     first, *rest = changes
     if len(rest) > _MAX_SHOWN:
         rest[_MAX_SHOWN:] = [f"And {len(rest) - _MAX_SHOWN} more."]
-    yield context.finding(check, f"Eager computes something else: {first}", details=tuple(rest), acceptable=True)
+    message = f"Eager computes something else: {first}"
+    yield context.finding(check, "outputs_changed", message, details=tuple(rest), acceptable=True)
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:

@@ -1,12 +1,12 @@
 """The `recompiles` check: finds recompiles over the declared calls, and when the same calls are replayed."""
 
+import functools
 from collections.abc import Iterator
 
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
-from compile_gate.checks.shared.known_events import judge_events, total
+from compile_gate.checks.shared.known_events import EventReport, judge_events, subject_of, total
 from compile_gate.checks.shared.value_messages import describe_place, describe_when
 from compile_gate.schema.measurement import BaselineData, Event, Shapes
-from compile_gate.schema.results import Finding
 from compile_gate.text.wording import quote
 
 _FIXES = {
@@ -35,6 +35,7 @@ def _check_specialised_sizes(context: CheckContext, now: Shapes, before: Shapes)
         function, _, name = event.operation.partition(": ")
         yield context.finding(
             "recompiles",
+            "size_specialised",
             f"A dynamic graph is now specialised on {quote(name)} in {quote(function)}, {consequence}.",
             event,
             fix="This line needs the size as a Python number. Use tensor operations on it instead."
@@ -46,37 +47,55 @@ def _check_specialised_sizes(context: CheckContext, now: Shapes, before: Shapes)
     on_shape = next((event for event in context.now.recompiles or () if event.kind == "shape"), None)
     if not made_static and on_shape and before.dynamic and not now.dynamic:
         message = f"No graph is dynamic any more, although the shapes vary, {consequence}."
-        yield context.finding("recompiles", message, on_shape, acceptable=True)
+        yield context.finding("recompiles", "no_longer_dynamic", message, on_shape, acceptable=True)
+
+
+def _describe(context: CheckContext, event: Event, opening: str = "recompile") -> EventReport:
+    """Return what to say of one recompile: when it happened, how often, and torch's reasons."""
+    why, *others = (*event.details, "")
+    phrase = opening
+    if not context.of_a_command:
+        phrase += f" on {describe_when(event.when)}"
+    if event.count > 1:
+        phrase += f", {event.count:g} times"
+    details = tuple(f"Also: {other}." for other in others if other)
+    return EventReport(phrase=f"{phrase}: {why}", details=details, fix=_FIXES.get(event.kind, ""))
+
+
+def _check_steady_state(context: CheckContext) -> Outcomes:
+    """Report calls that compile again, or give other values, when the same calls are replayed."""
+    event, values = context.now.unsettled, context.now.values
+    if event:
+        report = _describe(context, event, "the same calls, replayed, compile again")
+        yield context.finding(
+            "recompiles",
+            "never_settles",
+            f"No steady state: {report.phrase}.",
+            event,
+            subject=subject_of(event),
+            details=report.details,
+            fix=report.fix,
+        )
+    if values is None:
+        return
+    places = [difference.place for difference in values.differences if difference.kind == "unrepeated"]
+    if places:
+        what = f"{describe_place(places[0])} changes from one pass to the next, although eager repeats it exactly"
+        yield context.finding("recompiles", "unrepeatable", f"No steady state: {what}.", subject=places[0].path)
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
     """Report new recompiles, sizes that are no longer dynamic, and calls that never reach a steady state."""
-
-    def describe(event: Event, opening: str = "Recompile") -> Finding:
-        why, *others = (*event.details, "")
-        when = "" if context.of_a_command else f" on {describe_when(event.when)}"
-        times = f", {event.count:g} times" if event.count > 1 else ""
-        return context.finding(
-            "recompiles",
-            f"{opening}{when}{times}: {why}.",
-            event,
-            details=tuple(f"Also: {other}." for other in others if other),
-            fix=_FIXES.get(event.kind, ""),
-        )
-
-    now, before = context.now, context.before.recompiles if context.before else None
-    yield from judge_events(context, "recompiles", "recompile", now.recompiles, before, describe)
+    now = context.now
+    known = context.before.recompiles if context.before else None
+    describe = functools.partial(_describe, context)
+    yield from judge_events(context, "recompiles", "recompile", now.recompiles, known, describe, list_repeats=True)
     earlier = context.before.shapes if context.before else None
     if now.shapes and now.shapes.dynamic:
         yield from context.newer_than_the_baseline(earlier)
     if now.shapes and earlier:
         yield from _check_specialised_sizes(context, now.shapes, earlier)
-    if now.unsettled:
-        yield describe(now.unsettled, "No steady state: the same calls, replayed, compile again")
-    differences = now.values.differences if now.values else ()
-    if unrepeated := next((difference for difference in differences if difference.kind == "unrepeated"), None):
-        message = "changes from one pass to the next, although eager repeats it exactly"
-        yield context.finding("recompiles", f"No steady state: {describe_place(unrepeated.place)} {message}.")
+    yield from _check_steady_state(context)
 
 
 def headlines(facts: BaselineData) -> Iterator[Headline]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from statistics import geometric_mean
 
-from compile_gate.checks.shared.amounts import over_budget
+from compile_gate.checks.shared.amounts import describe_missed_budget, over_budget
 from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, Outcomes
 from compile_gate.checks.timing import statistics
 from compile_gate.checks.timing.comparisons import TimedCase
@@ -64,19 +64,23 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         if status in ("worse", "inconclusive") and not _compiled_slowed(timed):
             status = "unchanged"
         elif status == "worse":
-            yield context.finding("speedup", claim, acceptable=True)
+            yield context.finding("speedup", "regressed", claim, subject="speedup", acceptable=True)
         elif status == "inconclusive":
-            yield from timed.undecided("speedup", claim, change)
+            yield from timed.undecided("speedup", "speedup", claim, change)
     if rule.min:
         change = timed.against_budget(_inverse(timing.speedups), 1 / rule.min)
-        finding = over_budget(context, "speedup", "speedup", now, rule.min, "x", "under")
-        if (met := timed.status(change)) in ("worse", "inconclusive"):
-            status = "worse" if "worse" in (met, status) else met
-            yield from [finding] if met == "worse" else timed.undecided("speedup", finding.message, change)
+        met = timed.status(change)
+        if met == "worse":
+            yield over_budget(context, "speedup", "speedup", now, rule.min, "x")
+        elif met == "inconclusive":
+            claim = describe_missed_budget("speedup", now, rule.min, "x")
+            yield from timed.undecided("speedup", "speedup budget", claim, change)
+        if met in ("worse", "inconclusive") and status != "worse":
+            status = met
     # A single process cannot show how much the ratio varies, so then it must be below 1 by the tolerance too.
     elif high < (1 if timing.processes > 1 else 1 - rule.tolerance) and not context.now.fallbacks:
         message = f"Compiled is slower than eager: {show(now, 'x')} its speed."
-        yield context.finding("speedup", message, severity="warn", fix=_advice(context))
+        yield context.finding("speedup", "slower_than_eager", message, severity="warn", fix=_advice(context))
     yield Figure(
         check="speedup",
         name="speedup",

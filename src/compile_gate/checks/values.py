@@ -7,12 +7,28 @@ from collections.abc import Iterator
 
 from compile_gate.checks.shared import distances, value_messages
 from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotApplicable, NotMeasured, Outcomes
+from compile_gate.schema.finding_kinds import FindingKind
 from compile_gate.schema.measurement import BaselineData, Mismatch
 from compile_gate.schema.values import Comparison, Tally
 from compile_gate.schema.variants import Trait, builder_of
 from compile_gate.text.wording import listed, plural, quote
 
 _MAX_SHOWN = 4
+_FINDING_KINDS: dict[str, FindingKind] = {
+    "differs": "wrong_value",
+    "nonfinite": "nonfinite",
+    "masked": "masked",
+    "verify": "verify_failed",
+    "aligned": "wrong_when_aligned",
+    "frozen": "frozen_randomness",
+    "merged": "merged_randomness",
+    "skewed": "wrong_distribution",
+    "slope": "wrong_slope",
+    "lost": "lost_side_effect",
+    "aliased": "aliased",
+    "strides": "other_strides",
+    "requires_grad": "other_requires_grad",
+}
 _FIXES = {
     "nonfinite": "If that is meant, set `allow_nonfinite = true` in the rule.",
     "masked": "If that is a mask, set `allow_nonfinite = true` in the rule.",
@@ -122,7 +138,9 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     for kind, (first, *rest) in groups.items():
         yield context.finding(
             check,
+            _FINDING_KINDS[kind],
             ("With random numbers aligned to eager's, " if kind == "aligned" else "") + _sentence(first),
+            subject=first.path,
             location=first.location,
             details=_details(kind, rest, comparison),
             fix=first.fix or _FIXES.get(kind, ""),

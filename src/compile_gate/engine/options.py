@@ -99,9 +99,17 @@ class Options:
 
     def unmatched_patterns(self, ids: Sequence[str]) -> tuple[Finding, ...]:
         """Return a warning for each `-k` pattern that matches none of the ids."""
-        unmatched = (pattern for pattern in self.patterns if not pick(pattern, ids))
-        messages = (f"-k {quote(pattern)} matches no case.{suggest(pattern, ids)}" for pattern in unmatched)
-        return tuple(Finding(check="baseline", severity="warn", message=message) for message in messages)
+        return tuple(
+            Finding(
+                check="baseline",
+                kind="unmatched_pattern",
+                subject=pattern,
+                severity="warn",
+                message=f"-k {quote(pattern)} matches no case.{suggest(pattern, ids)}",
+            )
+            for pattern in self.patterns
+            if not pick(pattern, ids)
+        )
 
     def to_repeat(self) -> tuple[str, ...]:
         """Return the flags needed to reproduce this run's cases and compare them with the same baselines."""

@@ -40,7 +40,10 @@ def warn_of_orphans(files: Sequence[str]) -> list[Finding]:
         return []
     message = f"{len(files)} {'baseline has' if len(files) == 1 else 'baselines have'} no case any more."
     fix = "Remove them with `compile-gate refresh --prune`."
-    return [Finding(check="baseline", severity="warn", message=message, details=tuple(map(quote, files[:10])), fix=fix)]
+    details = tuple(map(quote, files[:10]))
+    return [
+        Finding(check="baseline", kind="orphaned_baselines", severity="warn", message=message, details=details, fix=fix)
+    ]
 
 
 def unbound_rules(runner: Runner, store: Store, catalogue: Catalogue, done: Mapping[str, CaseResult]) -> list[Failure]:

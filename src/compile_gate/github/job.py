@@ -35,16 +35,23 @@ def annotations(
     `shown_at` translates a measured line to its place in the pull request's diff.
     """
     found: dict[str, dict[object, str]] = {"error": {}, "warning": {}}
+
+    def add(level: str, cause: object, title: str, text: str, location: Location | None) -> None:
+        if cause not in found[level] and len(found[level]) < _PER_LEVEL:
+            place = shown_at(location) if location else None
+            found[level][cause] = annotation(level, title, text, place, folder)
+
     for case in results.cases:
         for finding in case.findings:
-            if (level := _LEVELS.get(finding.severity)) and not finding.caused_by and len(found[level]) < _PER_LEVEL:
-                message = "\n".join(filter(None, (finding.message, *finding.details, finding.fix)))
-                place = shown_at(finding.location) if finding.location else None
-                line = annotation(level, f"{finding.check}: {case.id}", message, place, folder)
-                found[level].setdefault((finding.location, finding.message), line)
-    failures = [("compile-gate", error) for error in results.errors]
-    for title, error in (*failures, *((case.id, error) for case in results.cases for error in case.errors)):
-        place = shown_at(error.location) if error.location and len(found["error"]) < _PER_LEVEL else None
-        found["error"].setdefault(error.message, annotation("error", title, error.message, place, folder))
+            if finding.severity == "info" or finding.caused_by:
+                continue
+            text = "\n".join(filter(None, (finding.message, *finding.details, finding.fix)))
+            cause = (finding.topic, finding.location)
+            add(_LEVELS[finding.severity], cause, f"{finding.check}: {case.id}", text, finding.location)
+    for error in results.errors:
+        add("error", error.without_log, "compile-gate", error.message, error.location)
+    for case in results.cases:
+        for error in case.errors:
+            add("error", error.without_log, case.id, error.message, error.location)
     for lines in found.values():
-        yield from list(lines.values())[:_PER_LEVEL]
+        yield from lines.values()

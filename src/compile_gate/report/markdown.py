@@ -29,11 +29,12 @@ class Setting:
 
 
 def _groups(cases: list[CaseResult]) -> list[list[CaseResult]]:
-    """Cases that fail for the same reasons, as those of one grid do, are told once."""
+    """Group the cases that fail for the same reasons at the same lines, as those of one grid do."""
     groups: dict[object, list[CaseResult]] = {}
     for case in cases:
-        reasons = [(c.finding.message, c.finding.location) for c in view.failures(case)]
-        groups.setdefault((*reasons, *(error.message for error in case.errors)), []).append(case)
+        failures = tuple((cause.finding.topic, cause.finding.location) for cause in view.failures(case))
+        errors = tuple(error.without_log for error in case.errors)
+        groups.setdefault((failures, errors), []).append(case)
     return list(groups.values())
 
 

@@ -165,20 +165,38 @@ def outcome(account: CheckStatus) -> str:
     return account.status.replace("_", " ") + looked_at + (f": {account.reason}" if account.reason else "")
 
 
+def _is_a_note(finding: Finding) -> bool:
+    """Whether the finding says what the case was compared with. Such notes stand above a report's cases."""
+    return finding.check == "baseline" and finding.severity == "info"
+
+
+def _notes_of_cases(cases: Sequence[CaseResult]) -> list[str]:
+    """Return each note once, with the case or the number of cases that have it."""
+    first_note: dict[object, Finding] = {}
+    case_ids: dict[object, list[str]] = {}
+    for case in cases:
+        for note in filter(_is_a_note, case.findings):
+            first_note.setdefault(note.topic, note)
+            case_ids.setdefault(note.topic, []).append(case.id)
+    sentences = []
+    for topic, ids in case_ids.items():
+        where = quote(ids[0]) if len(ids) == 1 else plural(len(ids), "case")
+        sentences.append(f"{first_note[topic].message} ({where})")
+    return sentences
+
+
 def notes(results: Results) -> list[str]:
     """What to know before reading on: what was left out, and what differs from the baselines beside the code."""
-    cases: dict[str, list[str]] = {}
-    for case in results.cases:
-        for finding in case.findings:
-            if finding.check == "baseline" and finding.severity == "info":
-                cases.setdefault(finding.message, []).append(case.id)
-    changed = [
-        f"{text} ({quote(ids[0]) if len(ids) == 1 else plural(len(ids), 'case')})" for text, ids in cases.items()
-    ]
     not_judged = []
     if results.verdict in ("pass", "warn"):
         not_judged = [*_not_judged_in_scripts(results.cases), *_too_noisy_to_time(results.cases)]
-    return [*results.notes, *left_out(results.cases), *reused(results.cases), *changed, *not_judged]
+    return [
+        *results.notes,
+        *left_out(results.cases),
+        *reused(results.cases),
+        *_notes_of_cases(results.cases),
+        *not_judged,
+    ]
 
 
 @dataclass(frozen=True)
@@ -189,7 +207,7 @@ class Cause:
 
 def causes(case: CaseResult) -> list[Cause]:
     """The case's findings that need reading, each with those that it explains."""
-    shown = [f for f in case.findings if not (f.check == "baseline" and f.severity == "info")]
+    shown = [finding for finding in case.findings if not _is_a_note(finding)]
     checks = {finding.check for finding in shown if finding.caused_by is None}
     roots = [finding for finding in shown if finding.caused_by not in checks]
     if any(finding.severity == "fail" and finding.check != "baseline" for finding in roots) and case.wrong:
@@ -212,7 +230,7 @@ def _shortened(findings: Sequence[Finding]) -> Iterator[Finding]:
             yield finding
         elif seen[key] == totals[key]:
             message = f"And {totals[key] - _MOST_OF_A_CHECK} more of {quote(finding.check)}. The results file has all."
-            yield Finding(check=finding.check, severity=finding.severity, message=message)
+            yield Finding(check=finding.check, kind=finding.kind, severity=finding.severity, message=message)
 
 
 def first_causes(case: CaseResult) -> list[Cause]:

@@ -278,6 +278,7 @@ class Mismatch(Record):
 
     check: str
     kind: MismatchKind
+    path: str = ""  # the value's name
     where: str
     message: str
     location: Location | None = None

@@ -1,11 +1,12 @@
 """The outcome of a run: everything that `report` and `refresh --from` need."""
 
 from collections.abc import Iterable
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Literal
 
 from compile_gate.errors import UsageError
 from compile_gate.schema.cases import Shard
+from compile_gate.schema.finding_kinds import FindingKind
 from compile_gate.schema.measurement import BaselineData, Measurement
 from compile_gate.schema.record import Location, Record
 from compile_gate.schema.sources import Growth, Origin
@@ -25,10 +26,15 @@ _EXIT_CODES: dict[Verdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3}
 class Finding(Record):
     """One thing that a check reports.
 
+    `kind` says what was found, and `subject` in which figure, value or event. Code decides by those two. `message`,
+    `details` and `fix` are only for people, and may be reworded at any time.
+
     `caused_by` names the check whose finding explains this one. If `acceptable`, `refresh` makes the finding go away.
     """
 
     check: str
+    kind: FindingKind = "unknown"
+    subject: str = ""
     severity: Severity
     message: str
     location: Location | None = None
@@ -40,8 +46,14 @@ class Finding(Record):
     inherited: bool = False  # the base revision has it too, so it only warns
     origin: Origin | None = None  # for a wrong value: where it begins
     ranks: tuple[int, ...] = ()  # the ranks that have this finding, if the case has several
-    subject: str = ""  # the figure or the event that it is about, where a check has several
     gain: bool = False  # it reports a change for the better, and warns only so that the baseline is refreshed
+
+    @property
+    def topic(self) -> tuple[str, FindingKind, str]:
+        """Return what the finding is about. It is equal for the same finding in another case, rank or revision."""
+        if self.kind == "unknown":  # a file of schema version 1 has nothing else that tells its findings apart
+            return self.check, self.kind, self.message
+        return self.check, self.kind, self.subject
 
 
 class Figure(Record):
@@ -72,6 +84,11 @@ class Failure(Record):
     log: str = ""
     check: str | None = None  # set if only this check's probe failed
     usage: bool = False  # the command line or the config is wrong
+
+    @property
+    def without_log(self) -> "Failure":
+        """Return the error without its log, which differs even when several cases have the same error."""
+        return replace(self, log="")
 
 
 class CheckStatus(Record):

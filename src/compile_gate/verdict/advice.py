@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from compile_gate.checks import graph_breaks
+from compile_gate.checks.shared.known_events import subject_of
 from compile_gate.schema.measurement import Anatomy, Event, Measurement
 from compile_gate.schema.results import RIGHT, CaseResult, Finding, verdict_of
 from compile_gate.text.quantities import show
@@ -19,6 +20,8 @@ def _warning_at(event: Event, check: str, message: str, fix: str, *more: str) ->
     details = (*event.details, *more)
     return Finding(
         check=check,
+        kind="costly_event",
+        subject=subject_of(event),
         severity="warn",
         message=message,
         location=event.location,
@@ -68,6 +71,7 @@ def _uncompiled_advice(anatomy: Anatomy) -> Iterator[Finding]:
     if rest > _MIN_TIME_SHARE and top and top.time > _MIN_TIME_SHARE / 2:
         yield Finding(
             check="fallback",
+            kind="uncompiled_time",
             severity="warn",
             message=f"{show(rest, '%')} of the time is spent outside graphs, and not because of a break.",
             location=top.source.location,
@@ -107,7 +111,11 @@ def _ranked_findings(result: CaseResult) -> tuple[Finding, ...]:
     others = [finding for finding in kept if finding not in urgent and finding.check not in ("graph_breaks", "latency")]
     if now is None or now.anatomy is None:
         return (*urgent, *others)
-    mode = [Finding(check="speedup", severity="info", message=text) for text in [_mode_advice(now)] if text]
+    mode = [
+        Finding(check="speedup", kind="mode_advice", severity="info", message=text)
+        for text in [_mode_advice(now)]
+        if text
+    ]
     return (*urgent, *_break_advice(now.anatomy), *_event_advice(now), *_uncompiled_advice(now.anatomy), *others, *mode)
 
 

@@ -68,4 +68,9 @@ def with_causes(given: Sequence[Finding], now: Measurement, lost_a_graph: bool) 
             if may_be_effect and not all(_stands_alone(finding, cause, now, lost_a_graph) for cause in causes):
                 findings[index] = dataclasses.replace(finding, caused_by=check)
     _group_within_checks(findings)
+    return most_urgent_first(findings)
+
+
+def most_urgent_first(findings: Sequence[Finding]) -> list[Finding]:
+    """Return the findings sorted with causes before their effects, and then by severity."""
     return sorted(findings, key=lambda finding: (finding.caused_by is not None, _SEVERITY_ORDER[finding.severity]))

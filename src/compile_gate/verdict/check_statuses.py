@@ -105,7 +105,9 @@ def reports_of(
     for unmeasured, checks in warned.items():
         extent = " in full" if partly.issuperset(checks) else ""
         message = f"{listed([quote(check) for check in checks])} could not be measured{extent}: {unmeasured.reason}."
-        yield context.finding(checks[0], message, severity="warn", fix=unmeasured.fix)
+        yield context.finding(
+            checks[0], "not_measured", message, subject=", ".join(checks), severity="warn", fix=unmeasured.fix
+        )
 
 
 def lost_checks(now: BaselineData, before: BaselineData) -> dict[str, Trait]:
@@ -123,7 +125,9 @@ def no_longer_judged(context: CheckContext) -> Iterator[Finding]:
         message = "The case is now eager-only." if trait is Trait.COMPILED else f"The case has changed: {trait.value}."
         details = (f"No longer judged: {listed([quote(check) for check in checks])}.",)
         severity = "fail" if trait is not Trait.COMPILED else context.rules.of(checks[0]).severity
-        yield context.finding(checks[0], message, details=details, acceptable=True, severity=severity)
+        yield context.finding(
+            checks[0], "no_longer_judged", message, details=details, acceptable=True, severity=severity
+        )
 
 
 def limits_of_the_group(context: CheckContext) -> Iterator[Finding]:
@@ -131,7 +135,7 @@ def limits_of_the_group(context: CheckContext) -> Iterator[Finding]:
     traits, ranks = context.now.traits, context.now.definition.get("ranks")
     if Trait.REAL_RANKS not in traits:
         message = f"One process played rank 0 of {ranks}, so values and times are not judged."
-        yield Finding(check="baseline", severity="info", message=message)
+        yield Finding(check="baseline", kind="simulated_ranks", subject=str(ranks), severity="info", message=message)
     elif Trait.OWN_DEVICE not in traits and context.checks & TIMED:
         message = f"The {ranks} ranks shared one device, over gloo, so times are not judged."
-        yield Finding(check="baseline", severity="info", message=message)
+        yield Finding(check="baseline", kind="shared_device", subject=str(ranks), severity="info", message=message)

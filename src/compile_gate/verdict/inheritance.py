@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from compile_gate.checks.shared import waivers
+from compile_gate.checks.shared import value_messages, waivers
 from compile_gate.checks.shared.context import CheckContext
 from compile_gate.config.checks import TIMED, Rules
 from compile_gate.schema.baselines import facts_of
@@ -13,6 +13,8 @@ from compile_gate.verdict.steps import judge_case
 _INHERITED = "Inherited: the base revision has this too, so this change is not the cause."
 _THERE_TOO = "The base revision has this too."
 _BEYOND = "Against the base revision:"
+# These findings say how far a figure moved, so they read differently against the base revision.
+_KINDS_WITH_FIGURES = ("regressed", "break_more_often", "outputs_changed", "new_distance", "wider_dtype")
 
 
 def _inheritable(findings: tuple[Finding, ...]) -> list[Finding]:
@@ -51,7 +53,7 @@ def checks_to_try(result: CaseResult, checks: frozenset[str], *, against_stored:
 def _covers(ours: Finding, other: Finding) -> bool:
     """Whether both are about the same thing, and `ours` is at least as severe."""
     is_as_severe = ours.severity == "fail" or other.severity != "fail"
-    return is_as_severe and (ours.check, ours.subject, ours.gain) == (other.check, other.subject, other.gain)
+    return is_as_severe and ours.topic == other.topic
 
 
 def _covers_in_place(ours: Finding, other: Finding) -> bool:
@@ -84,7 +86,7 @@ def _mark_if_inherited(finding: Finding, of_the_base: list[Finding], beyond_the_
     if own is None:
         details = (_INHERITED, *finding.details)
         return dataclasses.replace(finding, severity="warn", acceptable=False, details=details, inherited=True)
-    if own.message == finding.message:
+    if own.kind not in _KINDS_WITH_FIGURES:
         return finding
     return dataclasses.replace(finding, details=(f"{_BEYOND} {own.message}", *finding.details))
 
@@ -105,14 +107,29 @@ def _mark_inherited(findings: list[Finding], base: CaseResult, beyond_the_base: 
 def _wrong_values(case: CaseResult, check: str) -> dict[object, float]:
     """Return each value that a check found wrong, with the RMS of its error, or 0 where it has none."""
     errors: dict[object, float] = {}
-    for rank, measured in enumerate(by_rank(case.measurement) if case.measurement else ()):
-        for mismatch in measured.mismatches:
-            if mismatch.check == check:
-                errors[rank, mismatch.kind, mismatch.where] = 0.0
-        for difference in measured.values.differences if measured.values else ():
-            if difference.place.check == check and difference.kind == "elements" and difference.elements:
-                errors[rank, difference.place] = difference.elements.error_rms
+    if case.measurement is None:
+        return errors
+    for rank, measured in enumerate(by_rank(case.measurement)):
+        if measured.values is None:
+            continue
+        if check == "numerics":
+            for failure in measured.values.refutations:
+                errors[rank, failure.build, failure.pass_index] = 0.0
+        for difference in measured.values.differences:
+            if value_messages.check_of(difference) != check:
+                continue
+            error_rms = 0.0
+            if difference.kind == "elements" and difference.elements:
+                error_rms = difference.elements.error_rms
+            errors[rank, difference.kind, difference.place] = error_rms
     return errors
+
+
+def _figure_moved(finding: Finding, result: CaseResult, base: CaseResult) -> bool:
+    """Whether the figure that misses its budget has another value than in the base revision."""
+    now = {(figure.check, figure.name): figure.now for figure in result.figures}
+    before = {(figure.check, figure.name): figure.now for figure in base.figures}
+    return now.get((finding.check, finding.subject)) != before.get((finding.check, finding.subject))
 
 
 def _base_has_same_fault(finding: Finding, result: CaseResult, base: CaseResult) -> bool:
@@ -124,8 +141,10 @@ def _base_has_same_fault(finding: Finding, result: CaseResult, base: CaseResult)
     if errors and finding.check in RIGHT:
         most = waivers.SAME_WRONG_VALUE.bound
         return all(value in base_errors and error <= most * base_errors[value] for value, error in errors.items())
-    alike = {(other.check, other.message, other.code) for other in _inheritable_failures(base.findings)}
-    return (finding.check, finding.message, finding.code) in alike
+    if finding.kind == "over_budget" and _figure_moved(finding, result, base):
+        return False
+    of_the_base = {(other.topic, other.code, other.ranks) for other in _inheritable_failures(base.findings)}
+    return (finding.topic, finding.code, finding.ranks) in of_the_base
 
 
 def with_inheritance(

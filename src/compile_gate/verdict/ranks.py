@@ -1,8 +1,7 @@
 """Splits a case by rank so that each rank is checked by itself, and merges the results."""
 
 import dataclasses
-import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from compile_gate.checks.shared.context import CheckContext, Headline
@@ -10,11 +9,10 @@ from compile_gate.config.checks import TIMED
 from compile_gate.schema.measurement import by_rank
 from compile_gate.schema.results import CheckStatus, Failure, Figure, Finding
 from compile_gate.text.wording import capital, name_ranks
+from compile_gate.verdict import causes
 
 _CASE_WIDE_CHECKS = frozenset({*TIMED, "baseline"})
-_SEVERITIES = ("fail", "warn", "info")
 _STATUSES = ("better", "new", "unchanged", "inconclusive", "worse")
-_NUMBER = re.compile(r"(`[^`]*`)|[-+]?\d[\d.,]*(?:e[-+]?\d+)?")  # group 1 keeps quoted names, with their digits
 
 
 def evidence_by_rank(context: CheckContext) -> Iterator[CheckContext]:
@@ -32,30 +30,29 @@ def evidence_by_rank(context: CheckContext) -> Iterator[CheckContext]:
         yield dataclasses.replace(context, now=now, before=before)
 
 
+def _with_ranks(by_rank_number: dict[int, Finding], rank_count: int) -> Finding:
+    """Return the first rank's finding, labelled with all ranks that have it."""
+    first = next(iter(by_rank_number.values()))
+    if first.check in _CASE_WIDE_CHECKS or first.ranks:
+        return first
+    ranks = tuple(by_rank_number)
+    message = f"{capital(name_ranks(list(ranks), rank_count))}: {first.message}"
+    return dataclasses.replace(first, message=message, ranks=ranks)
+
+
 def merged_findings(by_ranks: Sequence[Sequence[Finding]]) -> tuple[Finding, ...]:
-    """Return the findings of all ranks. Those that differ only in numbers are merged, in the first rank's words."""
+    """Return the findings of all ranks. Those with the same topic and line are merged, in the first rank's words."""
     alike: dict[object, dict[int, Finding]] = defaultdict(dict)
     for rank, findings in enumerate(by_ranks):
+        occurrences: Counter[object] = Counter()  # a rank's own findings are never merged with each other
         for finding in findings:
-            if rank == 0 or finding.check not in _CASE_WIDE_CHECKS:
-                key = (
-                    finding.check,
-                    finding.severity,
-                    finding.location,
-                    finding.caused_by,
-                    _NUMBER.sub(r"\1", finding.message),
-                )
-                alike[finding if rank in alike.get(key, ()) else key].setdefault(rank, finding)
-    merged = []
-    for found in alike.values():
-        first = next(iter(found.values()))
-        if first.check not in _CASE_WIDE_CHECKS and not first.ranks:
-            message = f"{capital(name_ranks(list(found), len(by_ranks)))}: {first.message}"
-            first = dataclasses.replace(first, message=message, ranks=tuple(found))
-        merged.append(first)
-    return tuple(
-        sorted(merged, key=lambda finding: (finding.caused_by is not None, _SEVERITIES.index(finding.severity)))
-    )
+            if rank > 0 and finding.check in _CASE_WIDE_CHECKS:
+                continue
+            key = (finding.topic, finding.severity, finding.location, finding.caused_by)
+            alike[key, occurrences[key]][rank] = finding
+            occurrences[key] += 1
+    merged = [_with_ranks(found, len(by_ranks)) for found in alike.values()]
+    return tuple(causes.most_urgent_first(merged))
 
 
 def merged_errors(by_ranks: Sequence[Sequence[Failure]]) -> tuple[Failure, ...]:

@@ -1,7 +1,7 @@
 """Compares a figure that repeats exactly with its baseline, within a tolerance and a floor, and with its budgets."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +65,22 @@ class Amount:
             f"{capital(self.name)} {verb} from {show(self.before, self.unit)} to {show(self.now, self.unit)}{change}."
         )
 
+    def _missed_budgets(self) -> Iterator[float]:
+        if self.most is not None and self.now > self.most:
+            yield self.most
+        if self.least is not None and self.now < self.least:
+            yield self.least
+
+    def _describe_limits(self) -> str:
+        """Return the tolerance and the budgets, for the figure's row."""
+        direction = "less" if self.higher_is_better else "more"
+        limits = [f"{show(self.tolerance, '%')} {direction}"]
+        if self.most is not None:
+            limits.append(f"≤ {show(self.most, self.unit)}")
+        if self.least is not None:
+            limits.append(f"≥ {show(self.least, self.unit)}")
+        return ", ".join(limits)
+
     def judge(self, context: CheckContext, *, excused: bool = False, **fields: Any) -> Outcomes:
         """Yield a finding for a regression and for each missed budget, and then the figure's row.
 
@@ -72,39 +88,34 @@ class Amount:
         """
         status: Status = "unchanged" if excused and self.status == "worse" else self.status
         if status == "worse":
-            rise = context.finding(self.check, self.moved(), subject=self.name, acceptable=True, **fields)
+            rise = context.finding(self.check, "regressed", self.moved(), subject=self.name, acceptable=True, **fields)
             yield StandIn(rise=rise, factor=self.factor) if self.stands_in_for_time else rise
-        allowed = [f"{show(self.tolerance, '%')} {'less' if self.higher_is_better else 'more'}"]
-        for budget, sign, word in ((self.most, 1, "over"), (self.least, -1, "under")):
-            if budget is not None:
-                allowed.append(f"{'≤' if sign > 0 else '≥'} {show(budget, self.unit)}")
-                if sign * (self.now - budget) > 0:
-                    status = "worse"
-                    yield over_budget(context, self.check, self.name, self.now, budget, self.unit, word)
+        for budget in self._missed_budgets():
+            status = "worse"
+            yield over_budget(context, self.check, self.name, self.now, budget, self.unit)
         yield Figure(
             check=self.check,
             name=self.name,
             unit=self.unit,
             now=self.now,
             baseline=self.before,
-            allowed=", ".join(allowed),
+            allowed=self._describe_limits(),
             status=status,
         )
 
 
+def describe_missed_budget(name: str, now: float, budget: float, unit: str = "") -> str:
+    """Return a sentence that says that a number is over its maximum, or under its minimum."""
+    side = "over" if now >= budget else "under"
+    return f"{capital(name)}: {show(now, unit)} is {side} the budget of {show(budget, unit)}."
+
+
 def over_budget(
-    context: CheckContext,
-    check: str,
-    name: str,
-    now: float,
-    budget: float,
-    unit: str = "",
-    word: str = "over",
-    **fields: Any,
+    context: CheckContext, check: str, name: str, now: float, budget: float, unit: str = "", **fields: Any
 ) -> Finding:
-    """Return the finding for a number that misses its budget. Pass "under" as `word` for a minimum."""
-    message = f"{capital(name)}: {show(now, unit)} is {word} the budget of {show(budget, unit)}."
-    return context.finding(check, message, **fields)
+    """Return the finding for a number that misses its budget."""
+    message = describe_missed_budget(name, now, budget, unit)
+    return context.finding(check, "over_budget", message, subject=name, **fields)
 
 
 def diff(before: Mapping[str, float], now: Mapping[str, float], unit: str = "") -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from compile_gate.config.checks import Rules
+from compile_gate.schema.finding_kinds import FindingKind
 from compile_gate.schema.measurement import BaselineData, Event, Measurement
 from compile_gate.schema.record import Record
 from compile_gate.schema.results import Figure, Finding
@@ -81,22 +82,25 @@ class CheckContext:
         """Return the `LookedAt` for a check that examined all of the case's calls, or a script's runs."""
         return LookedAt(count=self.now.calls, unit="run" if self.of_a_command else "call")
 
-    def finding(self, check: str, message: str, at: Event | None = None, **fields: Any) -> Finding:
+    def finding(self, check: str, kind: FindingKind, message: str, at: Event | None = None, **fields: Any) -> Finding:
         """Return a finding located at the event `at`. It has the rule's severity, unless `fields` gives another."""
-        severity = fields.pop("severity", self.rules.of(check).severity)
-        location = fields.pop("location", at.location if at else None)
-        code = at.code if at else ""
-        return Finding(check=check, severity=severity, message=message, location=location, code=code, **fields)
+        fields.setdefault("severity", self.rules.of(check).severity)
+        if at is not None:
+            fields.update(location=at.location, code=at.code)
+        return Finding(check=check, kind=kind, message=message, **fields)
 
     def unrecorded(self, check: str, section: object) -> Iterator[Finding]:
         """Warn if the baseline lacks `section`, unless the `baseline` check already reports a missing baseline."""
-        baseline_unchecked = "baseline" not in self.checks and not self.refreshing
-        baseline_unchecked &= self.rules.baseline.severity != "off"
-        if section is None and (self.before is not None or baseline_unchecked):
+        if section is not None:
+            return
+        if self.before is not None:
             message = f"The baseline has no figures for `{check}`, so they were not compared."
-            if self.before is None:
-                check, message = "baseline", "There is no baseline, so only the checks that need none were judged."
-            yield self.finding(check, message, severity="warn", acceptable=True)
+            yield self.finding(check, "not_in_baseline", message, severity="warn", acceptable=True)
+            return
+        is_left_out_by_flag = "baseline" not in self.checks and self.rules.baseline.severity != "off"
+        if is_left_out_by_flag and not self.refreshing:
+            message = "There is no baseline, so only the checks that need none were judged."
+            yield self.finding("baseline", "no_baseline", message, severity="warn", acceptable=True)
 
     def newer_than_the_baseline(self, figure: object) -> Iterator[Finding]:
         """Yield a note if the baseline lacks a figure that earlier releases of the gate did not record.
@@ -105,7 +109,7 @@ class CheckContext:
         """
         if figure is None and self.before is not None and not self.refreshing:
             message = "The baseline lacks some newer figures, which were not compared. A `refresh` would record them."
-            yield Finding(check="baseline", severity="info", message=message)
+            yield Finding(check="baseline", kind="baseline_outdated", severity="info", message=message)
 
     @property
     def torch_changed(self) -> bool:

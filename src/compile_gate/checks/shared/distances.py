@@ -181,7 +181,13 @@ def judge(context: CheckContext, check: str) -> Outcomes:
             message = f"Compiled, {quote(distance.path)} lies {show(distance.share, '%')} from eager's value, {was}."
             details = (f"Rounding explains up to {show(distance.limit, '%')}.",)
             yield context.finding(
-                check, message, details=details, fix=_FIXES["far"], subject=distance.path, acceptable=True
+                check,
+                "new_distance",
+                message,
+                details=details,
+                fix=_FIXES["far"],
+                subject=distance.path,
+                acceptable=True,
             )
     if known:
         first, *rest = known
@@ -189,7 +195,15 @@ def judge(context: CheckContext, check: str) -> Outcomes:
             f"Compiled, {quote(first.path)} lies {show(first.share, '%')} from eager's value. "
             f"Rounding explains up to {show(first.limit, '%')}."
         )
-        yield context.finding(check, message, severity="warn", details=_describe_others(rest), fix=_FIXES["far"])
+        yield context.finding(
+            check,
+            "known_distance",
+            message,
+            subject=first.path,
+            severity="warn",
+            details=_describe_others(rest),
+            fix=_FIXES["far"],
+        )
     if ill_conditioned:
         first, *rest = ill_conditioned
         message = (
@@ -197,7 +211,15 @@ def judge(context: CheckContext, check: str) -> Outcomes:
             f"it differs by {show(first.share, '%')}, and rounding alone moves it as far."
         )
         fix = _FIXES["ill-conditioned"] if check == "numerics" else ""
-        yield context.finding(check, message, severity="warn", details=_describe_others(rest), fix=fix)
+        yield context.finding(
+            check,
+            "ill_conditioned",
+            message,
+            subject=first.path,
+            severity="warn",
+            details=_describe_others(rest),
+            fix=fix,
+        )
 
 
 def to_store(new: Distances, old: Distances, checks: Collection[str]) -> Distances:

@@ -4,17 +4,35 @@ Known events pass, new ones fail, and fixed ones warn until the baseline is refr
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from compile_gate.checks.shared.amounts import over_budget
 from compile_gate.checks.shared.context import CheckContext, Outcomes
 from compile_gate.config.checks import KnownEventsRule
 from compile_gate.schema.measurement import Event
-from compile_gate.schema.record import Location
+from compile_gate.schema.record import Location, Record
 from compile_gate.schema.results import Figure, Finding, Status
-from compile_gate.text.wording import plural
+from compile_gate.text.wording import capital, plural
 
 _EPSILON = 0.005  # counts per call are rounded
+_MAX_REPEATS_SHOWN = 3
+
+
+class EventReport(Record):
+    """What to say of one event. `phrase` completes "New ...", and `only_warns` overrides the rule's severity."""
+
+    phrase: str
+    details: tuple[str, ...] = ()
+    fix: str = ""
+    only_warns: bool = False
+
+
+Describe = Callable[[Event], EventReport]
+
+
+def subject_of(event: Event) -> str:
+    """Return the subject of a finding about this event."""
+    return f"{event.kind} {event.operation}".strip()
 
 
 def total(events: Sequence[Event]) -> float:
@@ -63,11 +81,14 @@ def judge_events(
     noun: str,
     now: Sequence[Event] | None,
     before: Sequence[Event] | None,
-    describe: Callable[[Event], Finding],
+    describe: Describe,
+    *,
+    list_repeats: bool = False,
 ) -> Outcomes:
     """Report the events that are new or fixed since the baseline, check their budget, and yield their total.
 
-    `noun` names one event in messages, and `describe` makes the finding for one.
+    `noun` names one event in messages. Events of one kind on one line make one finding. With `list_repeats`, its
+    details describe the later ones too.
     """
     if now is None:
         return
@@ -75,49 +96,61 @@ def judge_events(
     yield from context.unrecorded(check, before)
     rule = context.rules.of(check)
     assert isinstance(rule, KnownEventsRule)
+    name = plural(2, noun).removeprefix("2 ")
     status: Status = "new"
+    was_total = None
     if before is not None:
+        was_total = total(before)
         new, fixed = unmatched(now, before, reworded=context.torch_changed)
-        status = "worse" if new else "better" if fixed else "unchanged"
-        yield from _report_new_events(new, describe)
+        status = _status(new, fixed)
+        for first, *repeats in _by_cause(new):
+            yield _report_new_event(context, check, first, repeats if list_repeats else [], describe)
         if fixed and not context.now.fallbacks:  # code that is no longer compiled has no breaks, but fixed none
             message = f"Fixed: {plural(total(fixed), noun)}. Refresh the baseline, so that this cannot come back."
-            yield context.finding(check, message, severity="warn", subject="fixed", acceptable=True, gain=True)
-    if rule.max is not None and total(now) > rule.max:
-        status = "worse"
-        first = describe(now[0])
-        yield over_budget(
-            context,
-            check,
-            plural(2, noun)[2:],
-            total(now),
-            rule.max,
-            at=now[0],
-            details=(first.message,),
-            fix=first.fix,
-        )
-    yield Figure(
-        check=check,
-        name=plural(2, noun)[2:],
-        now=total(now),
-        baseline=None if before is None else total(before),
-        allowed="none new" + ("" if rule.max is None else f", ≤ {rule.max:g}"),
-        status=status,
-    )
+            yield context.finding(check, "fixed_events", message, severity="warn", acceptable=True, gain=True)
+    allowed = "none new"
+    if rule.max is not None:
+        allowed += f", ≤ {rule.max:g}"
+        if total(now) > rule.max:
+            status = "worse"
+            report = describe(now[0])
+            details = (f"{capital(report.phrase)}.",)
+            yield over_budget(context, check, name, total(now), rule.max, at=now[0], details=details, fix=report.fix)
+    yield Figure(check=check, name=name, now=total(now), baseline=was_total, allowed=allowed, status=status)
 
 
-def _report_new_events(events: list[Event], describe: Callable[[Event], Finding]) -> Iterator[Finding]:
-    """Yield one finding for each group of new events with the same kind, operation and line, which share a cause."""
-    groups: dict[tuple[str, str, Location | None], list[Finding]] = {}
+def _status(new: Sequence[Event], fixed: Sequence[Event]) -> Status:
+    if new:
+        return "worse"
+    return "better" if fixed else "unchanged"
+
+
+def _by_cause(events: Sequence[Event]) -> list[list[Event]]:
+    """Group the events that have the same kind, operation and line. Groups without a line come last."""
+    groups: dict[tuple[str, str, Location | None], list[Event]] = {}
     for event in sorted(events, key=lambda event: event.location is None):
-        groups.setdefault((event.kind, event.operation, event.location), []).append(describe(event))
-    for (kind, operation, _), (first, *rest) in groups.items():
-        again = [finding.message for finding in rest if finding.message != first.message]
-        again[3:] = [f"and {len(again) - 3} more like it"] if len(again) > 3 else []
-        yield dataclasses.replace(
-            first,
-            message=f"New {first.message[0].lower()}{first.message[1:]}",
-            details=(*first.details, *again),
-            subject=f"{kind} {operation}".strip(),
-            acceptable=True,
-        )
+        groups.setdefault((event.kind, event.operation, event.location), []).append(event)
+    return list(groups.values())
+
+
+def _report_new_event(
+    context: CheckContext, check: str, event: Event, repeats: Sequence[Event], describe: Describe
+) -> Finding:
+    """Return the finding for a new event, with its first few `repeats` in the details."""
+    report = describe(event)
+    details = list(report.details)
+    for repeat in repeats[:_MAX_REPEATS_SHOWN]:
+        details.append(f"{capital(describe(repeat).phrase)}.")
+    if len(repeats) > _MAX_REPEATS_SHOWN:
+        details.append(f"and {len(repeats) - _MAX_REPEATS_SHOWN} more like it")
+    return context.finding(
+        check,
+        "new_event",
+        f"New {report.phrase}.",
+        event,
+        subject=subject_of(event),
+        severity="warn" if report.only_warns else context.rules.of(check).severity,
+        details=tuple(details),
+        fix=report.fix,
+        acceptable=True,
+    )

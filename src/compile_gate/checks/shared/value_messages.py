@@ -154,6 +154,16 @@ def _fix(difference: Difference, comparison: Comparison, rules: Rules) -> str:
     return "The error is small beside the values. If you can accept it, set `atol` and `rtol` in the rule."
 
 
+def check_of(difference: Difference) -> str:
+    """Return the name of the check that reports a difference."""
+    kind = _MISMATCH_KINDS.get(difference.kind, "skewed")
+    if kind == "unrepeated":
+        return "recompiles"
+    if kind in ("aligned", "frozen", "merged", "skewed"):
+        return "randomness"
+    return difference.place.check
+
+
 def mismatches(comparison: Comparison, rules: Rules, eager_only: bool) -> Iterator[Mismatch]:
     """Yield each failure of `verify` and each real difference, in words and under the check that it belongs to."""
     for failure in comparison.refutations:
@@ -163,11 +173,9 @@ def mismatches(comparison: Comparison, rules: Rules, eager_only: bool) -> Iterat
         )
     for difference in rounding.real_differences(comparison, rules).differences:
         kind = _MISMATCH_KINDS.get(difference.kind, "skewed")
-        check = difference.place.check
-        if kind in ("aligned", "frozen", "merged", "skewed", "unrepeated"):
-            check = "recompiles" if kind == "unrepeated" else "randomness"
         yield Mismatch(
-            check=check,
+            check=check_of(difference),
+            path=difference.place.path,
             kind="differs" if kind == "nonfinite" and not difference.eager_nonfinite else kind,
             where=describe_place(difference.place),
             message=_what_differs(difference, comparison, rules, eager_only),

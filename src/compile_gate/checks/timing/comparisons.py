@@ -139,7 +139,7 @@ class TimedCase:
         out_of_reach = estimate.mean + estimate.error() < estimate.needed(change.limit, self.alpha, self._most)
         return estimate.processes < self._most and not (out_of_reach and estimate.drift > estimate.spread / 2)
 
-    def undecided(self, check: str, claim: str, change: TimeChange) -> Outcomes:
+    def undecided(self, check: str, subject: str, claim: str, change: TimeChange) -> Outcomes:
         """Ask for more processes if they could help, and report the inconclusive change unless the rule says not to."""
         rule, processes = self.context.rules.latency, change.estimate.processes
         if not self.context.final and self._more_could_settle(change):
@@ -153,7 +153,9 @@ class TimedCase:
         slower = (f"{_SLOWER_MACHINE} by {excused:.0%}, and the rest is within the noise.",) if excused else ()
         yield self.context.finding(
             check,
+            "inconclusive",
             f"Inconclusive after {plural(processes, 'process')}: {claim}",
+            subject=subject,
             severity="warn" if self.context.rules.of(check).severity == "warn" else rule.inconclusive,
             details=change.doubts or slower,
             fix="Pass `--base REF`, so that a paired run settles it." if change.basis == "stored" else advice,

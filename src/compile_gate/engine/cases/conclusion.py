@@ -47,7 +47,15 @@ def _notes(case_config: CaseConfig, state: CaseState, failed: bool) -> Iterator[
     if case_config.stored_as:
         message = f"It was {quote(case_config.stored_as)}, and was compared with that baseline."
         fix = "" if case_config.refreshing else "Move the file with `compile-gate refresh`."
-        yield Finding(check="baseline", severity="warn", message=message, fix=fix, acceptable=True)
+        yield Finding(
+            check="baseline",
+            kind="renamed",
+            subject=case_config.stored_as,
+            severity="warn",
+            message=message,
+            fix=fix,
+            acceptable=True,
+        )
     if state.base_problem:
         yield base_notes.could_not_run(state.base_problem)
     elif state.base == "absent":
@@ -70,7 +78,8 @@ def _none_measured(case_config: CaseConfig, reason: str) -> tuple[CheckStatus, .
 def not_for_this_device(case_config: CaseConfig, reason: str) -> CaseResult:
     """Return the result of a case that may not run on this device: a skip, or a warning if it has a baseline."""
     message = "It has a baseline for this runner, but `devices` no longer lets it run here."
-    stale = (Finding(check="baseline", severity="warn", message=message),) if case_config.stored else ()
+    warning = Finding(check="baseline", kind="device_excluded", severity="warn", message=message)
+    stale = (warning,) if case_config.stored else ()
     return _result(case_config, stale, verdict="warn" if stale else "skip", skip_reason=reason)
 
 
@@ -95,7 +104,7 @@ def _finding_for_failure(case_config: CaseConfig, failed: Failed) -> Finding | N
         Measurement(environment=case_config.environment), None, case_config.rules, case_config.checks
     )
     if worker_failure.divergence:
-        return collectives.describe_divergence(context, worker_failure.divergence, "issue different collectives")
+        return collectives.describe_divergence(context, worker_failure.divergence, "ranks_communicate_apart")
     if worker_failure.kind != "raised" or not failed.variant.compiled:
         return None
     raised = Event(
@@ -106,7 +115,7 @@ def _finding_for_failure(case_config: CaseConfig, failed: Failed) -> Finding | N
         details=(f"In the {failed.failure.phase}: {worker_failure.message}",),
         output_overwritten=worker_failure.output_overwritten,
     )
-    return dataclasses.replace(fallback.describe_fault(context, raised), ranks=worker_failure.ranks)
+    return fallback.describe_fault(context, raised, worker_failure.ranks)
 
 
 def unmeasured(case_config: CaseConfig, state: CaseState, failed: Failed) -> CaseResult:

@@ -27,7 +27,7 @@ def warn_of_dependencies(base: BaseRevision) -> list[Finding]:
         f"Dependency files changed ({names}), but both revisions ran with the packages installed now, so their "
         "effect is not seen."
     )
-    return [Finding(check="baseline", severity="warn", message=message)]
+    return [Finding(check="baseline", kind="dependencies_changed", severity="warn", message=message)]
 
 
 def _read(path: Path) -> bytes | None:
