@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from compile_gate.config.checks import TIMED, Rules
+from compile_gate.checks.registry import TIMED
+from compile_gate.config.checks import Rules
 from compile_gate.engine.cases import planner, steps
 from compile_gate.engine.cases.case_config import Capacity, CaseConfig
 from compile_gate.engine.timing.samples import Sample

@@ -4,7 +4,9 @@ import itertools
 import re
 from pathlib import Path
 
-from compile_gate.config.checks import CHECKS, Group, Rules
+from compile_gate.checks.registry import CHECKS
+from compile_gate.checks.shared.check import Group
+from compile_gate.config.checks import Rules
 from compile_gate.config.rules import flatten
 
 REPOSITORY = Path(__file__).parents[1]

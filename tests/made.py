@@ -2,8 +2,8 @@
 
 import dataclasses
 
+from compile_gate.checks.registry import CHECKS
 from compile_gate.checks.shared.context import CheckContext
-from compile_gate.config.checks import CHECKS
 from compile_gate.config.project import parse_config
 from compile_gate.schema.measurement import (
     CompileCost,
@@ -107,7 +107,7 @@ def case(name="s/f", now=None, before=None, runner="cuda-gpu", **fields):
     now, before = now or measurement(), before or measurement()
     judgement = judge(now, before)
     defaults = {"findings": judgement.findings, "figures": judgement.figures, "measurement": now, "reference": None}
-    fields = defaults | {"checks": judgement.accounts} | fields
+    fields = defaults | {"checks": judgement.statuses} | fields
     fields.setdefault("verdict", verdict_of(fields["findings"], fields.get("errors", ())))
     return CaseResult(id=name, runner=runner, **fields)
 

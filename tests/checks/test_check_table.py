@@ -1,4 +1,4 @@
-"""The table of checks is whole, and no check passes without evidence."""
+"""The registry of checks is whole, and no check passes without evidence."""
 
 import ast
 import dataclasses
@@ -9,8 +9,10 @@ import pytest
 from made import CPU, case, comparison, failed, judge, measurement, rules, scaled, timing
 from support import REPOSITORY
 
+from compile_gate.checks.registry import CHECKS
+from compile_gate.checks.shared.check import Group
 from compile_gate.checks.shared.context import CheckContext
-from compile_gate.config.checks import CHECKS, Group, needed_fields
+from compile_gate.config.checks import Rules
 from compile_gate.config.project import parse_config
 from compile_gate.schema.baselines import Baseline, facts_of
 from compile_gate.schema.measurement import (
@@ -31,7 +33,7 @@ from compile_gate.schema.values import Tally
 from compile_gate.verdict import review, unused_rules
 from compile_gate.verdict.accept import accepted
 from compile_gate.verdict.equal_passes import without_other_work
-from compile_gate.verdict.steps import JUDGES, judge_case
+from compile_gate.verdict.steps import judge_case
 
 MEASURED = [name for name, check in CHECKS.items() if check.group is not Group.UPKEEP]
 WHOLE = measurement(
@@ -43,7 +45,7 @@ WHOLE = measurement(
 
 
 def account(judgement, check):
-    return next(each for each in judgement.accounts if each.check == check)
+    return next(each for each in judgement.statuses if each.check == check)
 
 
 def verdict(judgement):
@@ -57,21 +59,28 @@ def test_a_check_has_every_part(name):
     functions = [node for tree in trees for node in tree.body if isinstance(node, ast.FunctionDef)]
     planted = {each.name for each in functions if any("canary" in ast.unparse(d) for d in each.decorator_list)}
     assert check.canaries and {canary.name for canary in check.canaries} <= planted
-    assert needed_fields(name) and {each.field for each in check.figures} <= set(Measurement.__dataclass_fields__)
+    assert CHECKS[name].needed_fields and {each.field for each in check.figures} <= set(
+        Measurement.__dataclass_fields__
+    )
     for module, _, function in (each.source.partition(":") for each in check.figures if each.source):
         assert callable(getattr(importlib.import_module(f"compile_gate.worker.{module}"), function))
-    assert callable(JUDGES[name].judge) and callable(JUDGES[name].headlines)
     assert set(check.explains) <= CHECKS.keys() - {name}
     assert (REPOSITORY / f"docs/checks/{name}.md").exists()
 
 
+def test_each_check_has_a_rule_and_each_rule_a_check():
+    assert list(CHECKS) == list(Rules.model_fields)
+
+
 def test_with_all_its_measurements_each_check_says_what_it_looked_at():
     judgement = judge(WHOLE, WHOLE)
-    assert verdict(judgement) == "pass" and [each.check for each in judgement.accounts] == list(CHECKS)
-    assert all(each.status == "judged" and each.looked_at > 0 and each.unit for each in judgement.accounts)
+    assert verdict(judgement) == "pass" and [each.check for each in judgement.statuses] == list(CHECKS)
+    assert all(each.status == "judged" and each.looked_at > 0 and each.unit for each in judgement.statuses)
 
 
-@pytest.mark.parametrize(("check", "field"), [(name, field) for name in MEASURED for field in needed_fields(name)])
+@pytest.mark.parametrize(
+    ("check", "field"), [(name, field) for name in MEASURED for field in CHECKS[name].needed_fields]
+)
 @pytest.mark.parametrize("in_baseline", [True, False])
 def test_without_its_measurement_a_check_is_no_clean_pass(check, field, in_baseline):
     now = dataclasses.replace(WHOLE, **{field: None})
@@ -98,7 +107,7 @@ def test_checks_that_do_not_apply_or_are_left_out_say_so_and_do_not_warn():
     now = measurement(environment=CPU, definition={"eager_only": "True"}, host_syncs=None, graph_breaks=None)
     text = 'memory = { severity = "off" }'
     judgement = judge_case(CheckContext(now, now, rules(text), frozenset(CHECKS) - {"memory", "flops"}))
-    ended = {each.check: (each.status, each.left_out_by) for each in judgement.accounts}
+    ended = {each.check: (each.status, each.left_out_by) for each in judgement.statuses}
     assert verdict(judgement) == "pass"
     assert (ended["memory"], ended["flops"]) == (("left_out", "rule"), ("left_out", "flag"))
     assert {ended[check][0] for check in ("graph_breaks", "host_syncs", "gradients", "custom")} == {"not_applicable"}
@@ -109,7 +118,7 @@ def test_a_probe_that_fails_is_an_error_only_if_stored_figures_are_lost(in_basel
     now = measurement(flops=None, missing=(Missing(check="flops", reason="it raised", blind=True),))
     judgement = judge(now, measurement() if in_baseline else now)
     assert verdict(judgement) == expected
-    assert [each.check for each in judgement.accounts if each.status == "not_measured"] == ["flops"]
+    assert [each.check for each in judgement.statuses if each.status == "not_measured"] == ["flops"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The recipe in docs/architecture.md: a check that is added in four source files works in every command."""
+"""The recipe in docs/architecture.md: a check that is added in five source files works in every command."""
 
 import pytest
 from support import REPOSITORY, Project
@@ -19,29 +19,36 @@ def bulky(ctx, planted):
 """
 JUDGE = """
 from compile_gate.checks.shared.amounts import Amount
+from compile_gate.checks.shared.check import Canary, Check, Figures, Group
 from compile_gate.checks.shared.context import Headline
 
 
-def judge(context, check):
+def judge(context):
     now, before, rule = context.now.returned, context.before and context.before.returned, context.rules.returned
     if now:
         yield context.calls
         was = before and before.size_bytes
-        yield from Amount(check, "bytes returned", now.size_bytes, was, rule.tolerance, rule.floor).judge(context)
+        yield from Amount("returned", "bytes returned", now.size_bytes, was, rule.tolerance, rule.floor).judge(context)
 
 
-def headlines(facts):
-    if facts.returned:
-        yield Headline(name="bytes returned", value=facts.returned.size_bytes)
-"""
-ROW = """    returned: Annotated[CountRule, Check(
-        Group.COST, "returned", (Figures("returned", "probes.returned:read"),), (Canary("bulky", quick=True),),
-    )] = CountRule()
+def headlines(data):
+    if data.returned:
+        yield Headline(name="bytes returned", value=data.returned.size_bytes)
+
+
+CHECK = Check(
+    name="returned",
+    group=Group.COST,
+    judge=judge,
+    headlines=headlines,
+    figures=(Figures("returned", "probes.returned:read"),),
+    canaries=(Canary("bulky", quick=True),),
+)
 """
 
 
 @pytest.mark.slow
-def test_a_check_takes_four_source_files(project, tmp_path):
+def test_a_check_takes_five_source_files(project, tmp_path):
     source = Project(tmp_path / "source")
     source.copy(REPOSITORY / "src/compile_gate")
     record = "class Returned(Counts):\n    size_bytes: int\n\n\n"
@@ -52,7 +59,13 @@ def test_a_check_takes_four_source_files(project, tmp_path):
     source.edit("compile_gate/schema/measurement.py", "    flops: Flops", f"{field}    flops: Flops")
     source.write("compile_gate/worker/probes/returned.py", PROBE)
     source.write("compile_gate/checks/returned.py", JUDGE)
-    source.edit("compile_gate/config/checks.py", "    baseline: Annotated", f"{ROW}    baseline: Annotated")
+    source.edit(
+        "compile_gate/config/checks.py",
+        "    baseline: Rule",
+        "    returned: CountRule = CountRule()\n    baseline: Rule",
+    )
+    source.edit("compile_gate/checks/registry.py", "    recompiles,\n", "    recompiles,\n    returned,\n")
+    source.edit("compile_gate/checks/registry.py", "    baseline.CHECK,", "    returned.CHECK,\n    baseline.CHECK,")
     variables = {"PYTHONPATH": str(source.root), "COMPILE_GATE_CACHE": str(tmp_path / "cache")}
 
     project.suite("@case(backend='aot_eager')\ndef f(ctx): return Workload(lambda x: x[:2] + 1, [(torch.ones(8),)])")

@@ -4,7 +4,7 @@ import pytest
 from made import case, measurement, scaled, timing
 from support import UNTIMED
 
-from compile_gate.config.checks import TIMED
+from compile_gate.checks.registry import TIMED
 from compile_gate.engine.bisect.candidates import Candidates, standing
 from compile_gate.schema.results import Failure
 

@@ -6,7 +6,7 @@ import pytest
 from made import GPU, comparison, kinds, measurement, rules
 from simulation import SPEC, Process
 
-from compile_gate.config.checks import CHECKS, TIMED
+from compile_gate.checks.registry import CHECKS, TIMED
 from compile_gate.engine.cases import planner, steps
 from compile_gate.engine.cases.builds import BuildGroup
 from compile_gate.engine.cases.case_config import Capacity, CaseConfig, of_base

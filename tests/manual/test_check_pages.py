@@ -6,7 +6,8 @@ import runpy
 import pytest
 from support import REPOSITORY, UNTIMED, Project
 
-from compile_gate.config.checks import CHECKS, TIMED, Rules
+from compile_gate.checks.registry import CHECKS, TIMED
+from compile_gate.config.checks import Rules
 from compile_gate.schema.variants import Trait
 
 GENERATOR = runpy.run_path(REPOSITORY / "scripts/check_pages.py")

@@ -5,18 +5,18 @@ import dataclasses
 import pytest
 from made import case, comparison, measurement, results, rules
 
-from compile_gate.config.checks import CHECKS, TIMED
+from compile_gate.checks.registry import CHECKS, TIMED
 from compile_gate.report import markdown, plain
 from compile_gate.schema.measurement import CustomMetric, Event, Kernels, Outputs, OutputSketch
 from compile_gate.schema.values import Difference, Place, WrongElements
-from compile_gate.verdict.inheritance import with_inheritance
+from compile_gate.verdict.steps import mark_inherited
 
 pytestmark = pytest.mark.unit
 
 
 def beside(now, base, baseline=None):
     ours, theirs = (case(now=revision, before=baseline) for revision in (now, base))
-    return with_inheritance(ours, theirs, rules(), frozenset(CHECKS) - TIMED, may_inherit=True)
+    return mark_inherited(ours, theirs, rules(), frozenset(CHECKS) - TIMED, may_inherit=True)
 
 
 def own(result):

@@ -9,14 +9,14 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
+from compile_gate.checks.registry import CHECKS
 from compile_gate.checks.shared.context import CheckContext
-from compile_gate.config.checks import CHECKS
 from compile_gate.schema import measurement as records
 from compile_gate.schema.baselines import facts_of
 from compile_gate.schema.results import CaseResult, verdict_of
 from compile_gate.schema.timing import Timing
 from compile_gate.verdict import inheritance
-from compile_gate.verdict.steps import judge_case
+from compile_gate.verdict.steps import judge_case, mark_inherited
 
 pytestmark = pytest.mark.unit
 
@@ -214,7 +214,7 @@ def judged(situation, revision, base):
     if base is None or not checks:
         return ours
     theirs = result(measured(situation, base), checks, None)
-    return inheritance.with_inheritance(ours, theirs, RULES, checks, may_inherit=True)
+    return mark_inherited(ours, theirs, RULES, checks, may_inherit=True)
 
 
 def harshness(result):

@@ -1,10 +1,12 @@
 """The `baseline` check: requires a baseline, and reports a changed case definition or environment."""
 
-from collections.abc import Iterator
-
-from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, Outcomes
+from compile_gate.checks.shared.check import (
+    Check,
+    Group,
+)
+from compile_gate.checks.shared.context import CheckContext, LookedAt, Outcomes
 from compile_gate.schema.finding_kinds import FindingKind
-from compile_gate.schema.measurement import BaselineData, differences
+from compile_gate.schema.measurement import differences
 from compile_gate.text.wording import quote
 
 
@@ -15,7 +17,7 @@ def _note_changes(context: CheckContext, kind: FindingKind, what: str, changes: 
         yield context.finding("baseline", kind, message, subject=", ".join(changes), severity="info", acceptable=True)
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Report a missing baseline, or note how the case's definition and the software differ from the baseline's."""
     now, before = context.now, context.before
     yield LookedAt(count=1, unit="case")
@@ -31,6 +33,8 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     yield from _note_changes(context, "environment_changed", "The environment", in_software)
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
-    """Yield nothing, since this check has no figures."""
-    yield from ()
+CHECK = Check(
+    name="baseline",
+    group=Group.UPKEEP,
+    judge=judge,
+)

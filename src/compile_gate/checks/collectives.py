@@ -3,11 +3,20 @@
 from collections.abc import Iterator
 
 from compile_gate.checks.shared.amounts import Amount
+from compile_gate.checks.shared.check import (
+    COST_CHECKS,
+    NEEDED_TO_REPLAY,
+    Canary,
+    Check,
+    Figures,
+    Group,
+)
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.checks.shared.known_events import EventReport, judge_events, total
 from compile_gate.schema.finding_kinds import FindingKind
 from compile_gate.schema.measurement import BaselineData, Event, RankDivergence
 from compile_gate.schema.results import Finding
+from compile_gate.schema.variants import Trait
 from compile_gate.text.wording import quote
 
 # For each way in which ranks diverge: the words that complete "The ranks ...", and the fix.
@@ -42,7 +51,7 @@ def describe_divergence(context: CheckContext, divergence: RankDivergence, kind:
     return context.finding("collectives", kind, message, at, fix=fix, ranks=divergence.ranks)
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Report ranks that compile different graphs, new collectives, and a rise in the bytes of each kind."""
 
     def describe(event: Event) -> EventReport:
@@ -55,14 +64,31 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         yield describe_divergence(context, context.now.other_graphs, "ranks_compile_apart")
     if now is None:
         return
-    yield from judge_events(context, check, "collective", now.events, before.events if before else None, describe)
+    yield from judge_events(
+        context, "collectives", "collective", now.events, before.events if before else None, describe
+    )
     for kind, size in now.size_bytes.items():
         earlier = before.size_bytes.get(kind, 0) if before else None
-        yield from Amount(check, f"bytes in {kind}", size, earlier, rule.tolerance, rule.floor, "B").judge(context)
+        yield from Amount("collectives", f"bytes in {kind}", size, earlier, rule.tolerance, rule.floor, "B").judge(
+            context
+        )
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
+def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the number of collectives in a call, and their bytes."""
-    if facts.collectives:
-        yield Headline(name="collectives", value=total(facts.collectives.events))
-        yield Headline(name="bytes in collectives", value=sum(facts.collectives.size_bytes.values()), unit="B")
+    if data.collectives:
+        yield Headline(name="collectives", value=total(data.collectives.events))
+        yield Headline(name="bytes in collectives", value=sum(data.collectives.size_bytes.values()), unit="B")
+
+
+CHECK = Check(
+    name="collectives",
+    group=Group.COMPILED,
+    judge=judge,
+    headlines=headlines,
+    figures=(Figures("collectives", "probes.collectives:read"),),
+    canaries=(Canary("chatty", located=True),),
+    needs=(*NEEDED_TO_REPLAY, Trait.RANKS),
+    explains=("fallback", "host_syncs", *COST_CHECKS),
+    one_story=True,
+)

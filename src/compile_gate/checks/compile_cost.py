@@ -4,10 +4,19 @@ from collections.abc import Iterator
 
 from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.amounts import Amount
+from compile_gate.checks.shared.check import (
+    TIME_CHECKS,
+    WASTEFUL,
+    Canary,
+    Check,
+    Figures,
+    Group,
+)
 from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotApplicable, NotMeasured, Outcomes
 from compile_gate.checks.shared.known_events import unmatched
 from compile_gate.schema.measurement import BaselineData, CompileCost
 from compile_gate.schema.results import Figure
+from compile_gate.schema.variants import Trait
 from compile_gate.text.wording import quote
 
 
@@ -82,7 +91,7 @@ def _same_machine(context: CheckContext) -> bool:
     return bool(context.before and context.before.environment.hardware() == context.now.environment.hardware())
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Check graph size, package size and cacheability. Compile time is compared only after a cold compile."""
     now, rule = context.now.compile_cost, context.rules.compile_cost
     before = context.before.compile_cost if context.before else None
@@ -116,10 +125,23 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     yield from time.judge(context, excused=time.factor <= growth, severity=rule.time_severity)
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
+def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the captured operators, the guards and any package's size."""
-    if facts.compile_cost:
-        yield Headline(name="captured operators", value=facts.compile_cost.ops)
-        yield Headline(name="guards", value=facts.compile_cost.guards)
-        if facts.compile_cost.package_bytes is not None:
-            yield Headline(name="package size", value=facts.compile_cost.package_bytes, unit="B")
+    if data.compile_cost:
+        yield Headline(name="captured operators", value=data.compile_cost.ops)
+        yield Headline(name="guards", value=data.compile_cost.guards)
+        if data.compile_cost.package_bytes is not None:
+            yield Headline(name="package size", value=data.compile_cost.package_bytes, unit="B")
+
+
+CHECK = Check(
+    name="compile_cost",
+    group=Group.COST,
+    judge=judge,
+    headlines=headlines,
+    figures=(Figures("compile_cost", "observers.compile_cost:read"),),
+    canaries=(WASTEFUL, Canary("uncached", warns=True)),
+    needs=(Trait.COMPILED,),
+    explains=("kernels", "host_work", "memory", *TIME_CHECKS),
+    one_story=True,
+)

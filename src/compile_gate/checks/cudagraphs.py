@@ -2,9 +2,19 @@
 
 from collections.abc import Iterator
 
+from compile_gate.checks.shared.check import (
+    COST_CHECKS,
+    NEEDED_TO_TRACE,
+    PROFILE,
+    Canary,
+    Check,
+    Figures,
+    Group,
+)
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.checks.shared.known_events import EventReport, judge_events, total, unmatched
 from compile_gate.schema.measurement import BaselineData, Event
+from compile_gate.schema.variants import Trait
 from compile_gate.text.wording import quote
 
 _FIXES = (
@@ -16,7 +26,7 @@ _FIXES = (
 )
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Report new skips and partitions, or that replays have stopped without any new one to explain it."""
 
     def describe(event: Event) -> EventReport:
@@ -33,9 +43,22 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         yield context.finding("cudagraphs", "no_replays", "No CUDA graph is replayed any more.", acceptable=True)
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
+def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the number of skips and partitions, and whether any CUDA graph is replayed."""
-    if facts.cudagraphs:
-        yield Headline(name="CUDA graph gaps", value=total(facts.cudagraphs.events))
-        replays = float(facts.cudagraphs.replays_per_call > 0)
+    if data.cudagraphs:
+        yield Headline(name="CUDA graph gaps", value=total(data.cudagraphs.events))
+        replays = float(data.cudagraphs.replays_per_call > 0)
         yield Headline(name="replays CUDA graphs", value=replays, higher_is_better=True)
+
+
+CHECK = Check(
+    name="cudagraphs",
+    group=Group.COMPILED,
+    judge=judge,
+    headlines=headlines,
+    figures=(Figures("cudagraphs", "probes.profile:cuda_graphs"), PROFILE),
+    canaries=(Canary("mutating"),),
+    needs=(*NEEDED_TO_TRACE, Trait.CUDA),
+    explains=("host_syncs", *COST_CHECKS),
+    one_story=True,
+)

@@ -4,11 +4,22 @@ from collections.abc import Iterator
 
 from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.amounts import Amount, diff
+from compile_gate.checks.shared.check import (
+    COST_CHECKS,
+    EAGER_PROFILE,
+    PROFILE,
+    WASTEFUL,
+    Canary,
+    Check,
+    Figures,
+    Group,
+)
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.checks.shared.value_messages import describe_when
 from compile_gate.schema.finding_kinds import FindingKind
 from compile_gate.schema.measurement import BaselineData, Coverage, Event, Measurement
 from compile_gate.schema.results import Finding
+from compile_gate.schema.variants import Trait
 from compile_gate.text.quantities import show
 from compile_gate.text.wording import quote
 
@@ -102,7 +113,7 @@ def _check_ops_inside_graphs(context: CheckContext, now: Coverage, before: Cover
     yield from amount.judge(context, excused=bool(context.now.fallbacks), severity=severity, fix=fix)
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Report fallback events, and a rise in the operators that run outside compiled graphs.
 
     If a call also runs fewer graphs, the default tolerance and floor do not apply.
@@ -137,9 +148,27 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     )
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
+def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the operators inside and outside compiled graphs, whichever were counted."""
-    if facts.coverage and facts.coverage.inside_ops is not None:
-        yield Headline(name="operators run in graphs", value=facts.coverage.inside_ops, higher_is_better=True)
-    if facts.coverage and facts.coverage.outside_ops is not None:
-        yield Headline(name="operators outside graphs", value=facts.coverage.outside_ops)
+    if data.coverage and data.coverage.inside_ops is not None:
+        yield Headline(name="operators run in graphs", value=data.coverage.inside_ops, higher_is_better=True)
+    if data.coverage and data.coverage.outside_ops is not None:
+        yield Headline(name="operators outside graphs", value=data.coverage.outside_ops)
+
+
+CHECK = Check(
+    name="fallback",
+    group=Group.COMPILED,
+    judge=judge,
+    headlines=headlines,
+    figures=(
+        Figures("fallbacks", "observers.fallback:read"),
+        Figures("coverage", "probes.profile:coverage"),
+        PROFILE,
+        EAGER_PROFILE,
+    ),
+    canaries=(WASTEFUL, Canary("limit"), Canary("suppressed"), Canary("bypassed")),
+    needs=(Trait.COMPILED,),
+    explains=("recompiles", "cudagraphs", *COST_CHECKS),
+    one_story=True,
+)

@@ -4,6 +4,15 @@ import re
 from collections.abc import Iterator, Mapping
 
 from compile_gate.checks.shared.amounts import Amount
+from compile_gate.checks.shared.check import (
+    COST_CHECKS,
+    NEEDED_TO_REPLAY,
+    WASTEFUL,
+    Canary,
+    Check,
+    Figures,
+    Group,
+)
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.schema.measurement import BaselineData, Flops
 from compile_gate.text.quantities import show
@@ -50,7 +59,7 @@ def _check_wider_dtypes(context: CheckContext, now: Flops, before: Flops) -> Out
             return
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Compare the FLOPs of a call with the baseline and the budget, and report work that moved to a wider dtype."""
     now, before, rule = context.now.flops, context.before.flops if context.before else None, context.rules.flops
     if now is None:
@@ -65,11 +74,23 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         yield from _check_wider_dtypes(context, now, before)
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
+def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the FLOPs of a call, and the mean width of their dtypes."""
-    if facts.flops:
-        yield Headline(name="FLOPs", value=facts.flops.per_call, unit="FLOP")
-        by_dtype = facts.flops.by_dtype
+    if data.flops:
+        yield Headline(name="FLOPs", value=data.flops.per_call, unit="FLOP")
+        by_dtype = data.flops.by_dtype
         if by_dtype is not None and (total := sum(by_dtype.values())):
             bits = sum(_bits(dtype) * flops for dtype, flops in by_dtype.items()) / total
             yield Headline(name="mean bits of the matrix work", value=round(bits, 3))
+
+
+CHECK = Check(
+    name="flops",
+    group=Group.COST,
+    judge=judge,
+    headlines=headlines,
+    figures=(Figures("flops", "probes.flops:read", from_eager=True),),
+    canaries=(WASTEFUL, Canary("widened", located=True)),
+    needs=NEEDED_TO_REPLAY,
+    explains=("fallback", *COST_CHECKS),
+)

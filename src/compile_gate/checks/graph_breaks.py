@@ -4,6 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from compile_gate.checks.shared import waivers
+from compile_gate.checks.shared.check import (
+    COST_CHECKS,
+    NEEDED_TO_TRACE,
+    WASTEFUL_LINE,
+    Canary,
+    Check,
+    Figures,
+    Group,
+)
 from compile_gate.checks.shared.context import CheckContext, Headline, NotMeasured, Outcomes
 from compile_gate.checks.shared.known_events import EventReport, judge_events, subject_of, total, unmatched
 from compile_gate.schema.measurement import BaselineData, Event
@@ -74,11 +83,11 @@ def _check_break_rates(context: CheckContext, now: Sequence[Event], before: Sequ
     )
 
 
-def of_the_users(facts: BaselineData | None) -> list[Event] | None:
+def of_the_users(data: BaselineData | None) -> list[Event] | None:
     """Return the breaks, except those that FSDP2 or DDP makes by design, or None if breaks were not measured."""
-    if facts is None or facts.graph_breaks is None:
+    if data is None or data.graph_breaks is None:
         return None
-    return [event for event in facts.graph_breaks if not event.by_design]
+    return [event for event in data.graph_breaks if not event.by_design]
 
 
 def name_of(event: Event) -> str:
@@ -103,7 +112,7 @@ def _torch_change_explains_breaks(context: CheckContext, now: Sequence[Event], b
     return total([event for event in new if event.internal]) <= waivers.OTHER_TORCH_BREAKS.bound
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Report new, fixed and more frequent graph breaks, and note those that FSDP2 or DDP makes by design."""
     now, before = of_the_users(context.now), of_the_users(context.before)
     torch_explains = _torch_change_explains_breaks(context, now or (), before or ())
@@ -128,9 +137,24 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         yield context.finding("graph_breaks", "breaks_by_design", message, severity="info", details=tuple(details))
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
+def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the number of graph breaks, and how often a call hits them."""
-    if (events := of_the_users(facts)) is not None:
+    if (events := of_the_users(data)) is not None:
         yield Headline(name="graph breaks", value=total(events))
         if (rates := _rates(events)) is not None:
             yield Headline(name="breaks met", value=sum(rates.values()))
+
+
+CHECK = Check(
+    name="graph_breaks",
+    group=Group.COMPILED,
+    judge=judge,
+    headlines=headlines,
+    figures=(
+        Figures("graph_breaks", "observers.breaks:read"),
+        Figures("graph_breaks", "probes.break_rates:read", optional=True),
+    ),
+    canaries=(WASTEFUL_LINE, Canary("hot_break", located=True)),
+    needs=NEEDED_TO_TRACE,
+    explains=("fallback", "recompiles", "cudagraphs", "host_syncs", *COST_CHECKS),
+)

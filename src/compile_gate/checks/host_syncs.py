@@ -2,12 +2,22 @@
 
 from collections.abc import Iterator
 
+from compile_gate.checks.shared.check import (
+    NEEDED_TO_REPLAY,
+    PROFILE,
+    TIME_CHECKS,
+    WASTEFUL_LINE,
+    Check,
+    Figures,
+    Group,
+)
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.checks.shared.known_events import EventReport, judge_events, total
 from compile_gate.schema.measurement import BaselineData, Event
+from compile_gate.schema.variants import Trait
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Report each wait for the GPU that is new or fixed since the baseline."""
 
     def describe(event: Event) -> EventReport:
@@ -18,7 +28,19 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     yield from judge_events(context, "host_syncs", "host sync", context.now.host_syncs, before, describe)
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
+def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the number of host syncs in a call."""
-    if facts.host_syncs is not None:
-        yield Headline(name="host syncs", value=total(facts.host_syncs))
+    if data.host_syncs is not None:
+        yield Headline(name="host syncs", value=total(data.host_syncs))
+
+
+CHECK = Check(
+    name="host_syncs",
+    group=Group.COMPILED,
+    judge=judge,
+    headlines=headlines,
+    figures=(Figures("host_syncs", "probes.syncs:read"), PROFILE),
+    canaries=(WASTEFUL_LINE,),
+    needs=(Trait.CUDA, *NEEDED_TO_REPLAY),
+    explains=("kernels", "host_work", *TIME_CHECKS),
+)

@@ -4,6 +4,14 @@ from collections.abc import Iterator
 
 from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.amounts import Amount, diff
+from compile_gate.checks.shared.check import (
+    NEEDED_TO_REPLAY,
+    TIME_CHECKS,
+    Canary,
+    Check,
+    Figures,
+    Group,
+)
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.schema.measurement import BaselineData, Event, HostWork
 from compile_gate.schema.results import Figure
@@ -37,7 +45,7 @@ def _allowance_for_spread(now: HostWork, before: HostWork) -> float:
     return min(_ALLOWED_SPREADS * max(now.spread, before.spread), most)
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Compare the count of function calls with the baseline and the budget, and name the functions that changed."""
     now, before, rule = context.now.host_work, context.before and context.before.host_work, context.rules.host_work
     if now is None:
@@ -46,22 +54,36 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     yield from context.newer_than_the_baseline(before)
     if before and _other_python_explains(context, now, before):
         message = "Host calls were not compared: another version of Python makes other calls for the same code."
-        yield context.finding(check, "other_python", message, severity="warn", acceptable=True)
+        yield context.finding("host_work", "other_python", message, severity="warn", acceptable=True)
         before = None
     floor = rule.floor + (_allowance_for_spread(now, before) if before else 0)
     earlier = before.per_call if before else None
-    count = Amount(check, _NAME, now.per_call, earlier, rule.tolerance, floor, most=rule.max, stands_in_for_time=True)
+    count = Amount(
+        "host_work", _NAME, now.per_call, earlier, rule.tolerance, floor, most=rule.max, stands_in_for_time=True
+    )
     where = {"at": _line_that_grew(now, before), "details": diff(before.functions, now.functions)} if before else {}
     yield from count.judge(context, **where)  # type: ignore[arg-type]
 
 
 def moved(context: CheckContext) -> bool:
     """Whether a call may make more function calls than in the baseline. True also if the counts cannot be compared."""
-    statuses = {outcome.status for outcome in judge(context, "host_work") if isinstance(outcome, Figure)}
+    statuses = {outcome.status for outcome in judge(context) if isinstance(outcome, Figure)}
     return statuses.isdisjoint({"unchanged", "better"})
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
+def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the number of function calls in one call of the workload."""
-    if facts.host_work:
-        yield Headline(name=_NAME, value=facts.host_work.per_call)
+    if data.host_work:
+        yield Headline(name=_NAME, value=data.host_work.per_call)
+
+
+CHECK = Check(
+    name="host_work",
+    group=Group.COST,
+    judge=judge,
+    headlines=headlines,
+    figures=(Figures("host_work", "probes.host_work:read"),),
+    canaries=(Canary("busy", quick=True, located=True),),
+    needs=NEEDED_TO_REPLAY,
+    explains=TIME_CHECKS,
+)

@@ -5,6 +5,19 @@ from typing import Any
 
 from compile_gate.checks.shared.amounts import Amount, diff
 from compile_gate.checks.shared.autotuning import tuning_explains_kernels
+from compile_gate.checks.shared.check import (
+    EAGER_PROFILE,
+    GRAPH_SIZE,
+    NEEDED_TO_REPLAY,
+    PROFILE,
+    SHARES,
+    TIME_CHECKS,
+    WASTEFUL,
+    Canary,
+    Check,
+    Figures,
+    Group,
+)
 from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotMeasured, Outcomes
 from compile_gate.schema.measurement import BaselineData, Kernels
 from compile_gate.text.wording import quote
@@ -33,7 +46,7 @@ def _fix(now: Kernels, before: Kernels | None) -> str:
     )
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Compare the kernels and launches of a call with the baseline's, and the kernels with their budget."""
     now, before, rule = (
         context.now.kernels,
@@ -70,9 +83,22 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         yield from launches.judge(context, **_fields_if_autotuned(context, launches))
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
+def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the kernels of a call, and on CUDA its launches."""
-    if facts.kernels:
-        yield Headline(name="kernels", value=facts.kernels.per_call)
-        if facts.kernels.launches_per_call is not None:
-            yield Headline(name="launches", value=facts.kernels.launches_per_call)
+    if data.kernels:
+        yield Headline(name="kernels", value=data.kernels.per_call)
+        if data.kernels.launches_per_call is not None:
+            yield Headline(name="launches", value=data.kernels.launches_per_call)
+
+
+CHECK = Check(
+    name="kernels",
+    group=Group.COST,
+    judge=judge,
+    headlines=headlines,
+    figures=(Figures("kernels", "probes.kernels:read"), PROFILE, EAGER_PROFILE, GRAPH_SIZE, SHARES),
+    canaries=(WASTEFUL, Canary("unfused")),
+    needs=NEEDED_TO_REPLAY,
+    explains=("host_work", "memory", *TIME_CHECKS),
+    one_story=True,
+)

@@ -8,6 +8,16 @@ from statistics import geometric_mean
 from compile_gate.checks import host_work
 from compile_gate.checks.shared import autotuning, waivers
 from compile_gate.checks.shared.amounts import describe_missed_budget, diff, over_budget
+from compile_gate.checks.shared.check import (
+    DEVICE_LOAD,
+    GRAPH_SIZE,
+    NEEDED_TO_TIME,
+    SHARES,
+    TIMES,
+    Canary,
+    Check,
+    Group,
+)
 from compile_gate.checks.shared.context import (
     CheckContext,
     Headline,
@@ -205,7 +215,7 @@ def _check_budget(timed: TimedCase, name: str, times: Sequence[float], budget_us
     yield _figure(timed, f"{name} budget", now_us, change, f"≤ {show(budget_us, 'us')}")
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Compare each time with earlier times and with its budget, and report what could not be timed."""
     if context.now.timing is None:
         return
@@ -222,7 +232,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     for name in rule.max_stage:
         if name in stored and name not in subject.stages_us:
             message = f"Stage {quote(name)} has a budget, and is no longer timed."
-            yield context.finding(check, "stage_gone", message, subject=name, acceptable=True)
+            yield context.finding("latency", "stage_gone", message, subject=name, acceptable=True)
     if problem := timed.timing.device_problem:
         yield NotMeasured(reason=f"there is no device time, since {problem}")
     for name in _times_by_figure(subject):
@@ -237,11 +247,23 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         yield context.finding("latency", "disturbed", message, severity="warn", details=timed.timing.disturbances)
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
+def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the wall time, the device time and the time of each stage."""
-    if facts.timing:
-        yield Headline(name="latency", value=facts.timing.subject.latency_us, unit="us")
-        if facts.timing.subject.busy_us:
-            yield Headline(name=DEVICE_TIME, value=facts.timing.subject.busy_us, unit="us")
-        for name, times in facts.timing.subject.stages_us.items():
+    if data.timing:
+        yield Headline(name="latency", value=data.timing.subject.latency_us, unit="us")
+        if data.timing.subject.busy_us:
+            yield Headline(name=DEVICE_TIME, value=data.timing.subject.busy_us, unit="us")
+        for name, times in data.timing.subject.stages_us.items():
             yield Headline(name=f"stage {name}", value=sum(times) / len(times), unit="us")
+
+
+CHECK = Check(
+    name="latency",
+    group=Group.COST,
+    judge=judge,
+    headlines=headlines,
+    figures=(TIMES, DEVICE_LOAD, GRAPH_SIZE, SHARES),
+    canaries=(Canary("sleepy"),),
+    needs=NEEDED_TO_TIME,
+    explains=("speedup",),
+)

@@ -6,6 +6,18 @@ from compile_gate.checks.kernels import AUTOTUNED
 from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.amounts import Amount
 from compile_gate.checks.shared.autotuning import same_graph_autotuned
+from compile_gate.checks.shared.check import (
+    EAGER_PROFILE,
+    GRAPH_SIZE,
+    PROFILE,
+    SHARES,
+    TIME_CHECKS,
+    WASTEFUL,
+    Canary,
+    Check,
+    Figures,
+    Group,
+)
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.schema.measurement import BaselineData
 from compile_gate.text.quantities import show
@@ -49,7 +61,7 @@ def _check_leak(context: CheckContext, now: float, before: float | None) -> Outc
         )
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Compare memory per call, peak memory and leaks with the baseline's. A script has only a peak."""
     now, before, rule = context.now.memory, context.before.memory if context.before else None, context.rules.memory
     if now is None:
@@ -71,11 +83,23 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         yield from _check_leak(context, now.leaked_bytes, before.leaked_bytes if before else None)
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
+def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield memory per call, peak memory and the bytes that each call leaks, whichever the case has."""
-    if facts.memory:
-        if "command" not in facts.definition:
-            yield Headline(name="memory per call", value=facts.memory.working_bytes, unit="B")
-        yield Headline(name="peak memory", value=facts.memory.peak_bytes, unit="B")
-        if facts.memory.leaked_bytes is not None:
-            yield Headline(name="memory that each call leaks", value=facts.memory.leaked_bytes, unit="B")
+    if data.memory:
+        if "command" not in data.definition:
+            yield Headline(name="memory per call", value=data.memory.working_bytes, unit="B")
+        yield Headline(name="peak memory", value=data.memory.peak_bytes, unit="B")
+        if data.memory.leaked_bytes is not None:
+            yield Headline(name="memory that each call leaks", value=data.memory.leaked_bytes, unit="B")
+
+
+CHECK = Check(
+    name="memory",
+    group=Group.COST,
+    judge=judge,
+    headlines=headlines,
+    figures=(Figures("memory", "probes.memory:read", last=True), PROFILE, EAGER_PROFILE, GRAPH_SIZE, SHARES),
+    canaries=(WASTEFUL, Canary("leaky")),
+    explains=TIME_CHECKS,
+    one_story=True,
+)

@@ -4,9 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 
 from compile_gate.checks.shared import printed_numbers, waivers
-from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotApplicable, Outcomes
-from compile_gate.schema.measurement import BaselineData, Outputs, OutputSketch
+from compile_gate.checks.shared.check import (
+    Canary,
+    Check,
+    Figures,
+    Group,
+)
+from compile_gate.checks.shared.context import CheckContext, LookedAt, NotApplicable, Outcomes
+from compile_gate.schema.measurement import Outputs, OutputSketch
 from compile_gate.schema.values import rtol_of
+from compile_gate.schema.variants import Trait
 from compile_gate.text.quantities import show
 from compile_gate.text.wording import listed, quote
 
@@ -24,9 +31,9 @@ def _tolerance(context: CheckContext, now: OutputSketch, before: OutputSketch) -
     """Return the relative tolerance for one output: the rule's, or else what rounding in its dtypes can explain."""
     if (stated := context.rules.outputs.tolerance) is not None:
         return stated
-    sides = [facts for facts in (context.now, context.before) if facts]
-    dtypes = [now.dtype, before.dtype, *(facts.outputs.dtype for facts in sides if facts.outputs)]
-    dtypes += [dtype for facts in sides if facts.flops for dtype in facts.flops.by_dtype or ()]
+    sides = [data for data in (context.now, context.before) if data]
+    dtypes = [now.dtype, before.dtype, *(data.outputs.dtype for data in sides if data.outputs)]
+    dtypes += [dtype for data in sides if data.flops for dtype in data.flops.by_dtype or ()]
     rtol = max(map(rtol_of, dtypes))
     if not rtol_of(now.dtype):  # integers: near ties may go either way, and then some elements change entirely
         return min(math.sqrt(10 * rtol), waivers.INTEGER_OUTPUT_TIES.bound)
@@ -105,7 +112,7 @@ def changed_starts(now: Outputs, before: Outputs) -> list[str]:
     return [name for name, changed in causes.items() if changed]
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Report eager outputs that changed since the baseline.
 
     This only warns if the inputs, the initial weights or the random numbers changed too.
@@ -120,14 +127,20 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         return
     if causes := changed_starts(now, before):
         message = f"The case's {listed(causes)} changed, so its outputs cannot be compared with the earlier ones."
-        yield context.finding(check, "other_start", message, severity="warn", acceptable=True)
+        yield context.finding("outputs", "other_start", message, severity="warn", acceptable=True)
         return
     first, *rest = changes
     if len(rest) > _MAX_SHOWN:
         rest[_MAX_SHOWN:] = [f"And {len(rest) - _MAX_SHOWN} more."]
     message = f"Eager computes something else: {first}"
-    yield context.finding(check, "outputs_changed", message, details=tuple(rest), acceptable=True)
+    yield context.finding("outputs", "outputs_changed", message, details=tuple(rest), acceptable=True)
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
-    yield from ()  # an output has no better or worse direction
+CHECK = Check(
+    name="outputs",
+    group=Group.RESULTS,
+    judge=judge,
+    figures=(Figures("outputs", "probes.outputs:read", from_eager=True),),
+    canaries=(Canary("rescaled", warns=True),),
+    needs=(Trait.VALUES, Trait.REAL_RANKS),
+)

@@ -3,6 +3,15 @@
 import functools
 from collections.abc import Iterator
 
+from compile_gate.checks.shared.check import (
+    COST_CHECKS,
+    NEEDED_TO_TRACE,
+    WASTEFUL_LINE,
+    Canary,
+    Check,
+    Figures,
+    Group,
+)
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.checks.shared.known_events import EventReport, judge_events, subject_of, total
 from compile_gate.checks.shared.value_messages import describe_place, describe_when
@@ -84,7 +93,7 @@ def _check_steady_state(context: CheckContext) -> Outcomes:
         yield context.finding("recompiles", "unrepeatable", f"No steady state: {what}.", subject=places[0].path)
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Report new recompiles, sizes that are no longer dynamic, and calls that never reach a steady state."""
     now = context.now
     known = context.before.recompiles if context.before else None
@@ -98,9 +107,25 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     yield from _check_steady_state(context)
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
+def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the number of recompiles and of dynamic sizes."""
-    if facts.recompiles is not None:
-        yield Headline(name="recompiles", value=total(facts.recompiles))
-    if facts.shapes is not None:
-        yield Headline(name="dynamic sizes", value=len(facts.shapes.dynamic), higher_is_better=True)
+    if data.recompiles is not None:
+        yield Headline(name="recompiles", value=total(data.recompiles))
+    if data.shapes is not None:
+        yield Headline(name="dynamic sizes", value=len(data.shapes.dynamic), higher_is_better=True)
+
+
+CHECK = Check(
+    name="recompiles",
+    group=Group.COMPILED,
+    judge=judge,
+    headlines=headlines,
+    figures=(
+        Figures("recompiles", "observers.recompiles:read"),
+        Figures("unsettled", "observers.recompiles:unsettled", optional=True),
+        Figures("shapes", "observers.shapes:read"),
+    ),
+    canaries=(WASTEFUL_LINE, Canary("specialised", located=True)),
+    needs=NEEDED_TO_TRACE,
+    explains=COST_CHECKS,
+)

@@ -2,15 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from statistics import geometric_mean
 
 from compile_gate.checks.shared.amounts import describe_missed_budget, over_budget
-from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, Outcomes
+from compile_gate.checks.shared.check import (
+    DEVICE_LOAD,
+    GRAPH_SIZE,
+    NEEDED_TO_TIME,
+    TIMES,
+    Canary,
+    Check,
+    Group,
+)
+from compile_gate.checks.shared.context import CheckContext, LookedAt, Outcomes
 from compile_gate.checks.timing import statistics
 from compile_gate.checks.timing.comparisons import TimedCase
-from compile_gate.schema.measurement import BaselineData
 from compile_gate.schema.results import Figure, Status
+from compile_gate.schema.variants import Trait
 from compile_gate.text.quantities import show
 
 
@@ -44,7 +52,7 @@ def _compiled_slowed(timed: TimedCase) -> bool:
     return geometric_mean(ratios) - 1 > max(tolerance, rules.latency.floor / before_us)
 
 
-def judge(context: CheckContext, check: str) -> Outcomes:
+def judge(context: CheckContext) -> Outcomes:
     """Compare the speedup with the baseline's and the rule's minimum. Without a minimum, warn if eager is faster."""
     timing, rule = context.now.timing, context.rules.speedup
     if timing is None or not timing.speedups:
@@ -95,5 +103,11 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     )
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
-    yield from ()  # the speedup follows from the times, which `latency` lists
+CHECK = Check(
+    name="speedup",
+    group=Group.COST,
+    judge=judge,
+    figures=(TIMES, DEVICE_LOAD, GRAPH_SIZE),
+    canaries=(Canary("sleepy"),),
+    needs=(Trait.COMPILED, *NEEDED_TO_TIME),
+)

@@ -4,8 +4,17 @@ All of them work from the differences between compiled and eager values that a w
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from compile_gate.checks.shared import distances, value_messages
+from compile_gate.checks.shared.check import (
+    NEEDED_TO_COMPARE,
+    WRONG,
+    Canary,
+    Check,
+    Figures,
+    Group,
+)
 from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotApplicable, NotMeasured, Outcomes
 from compile_gate.schema.finding_kinds import FindingKind
 from compile_gate.schema.measurement import BaselineData, Mismatch
@@ -148,9 +157,56 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         )
 
 
-def headlines(facts: BaselineData) -> Iterator[Headline]:
+def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the largest distance from eager that is far beyond rounding, leaving out ill-conditioned values."""
-    if facts.distances:
-        found = (distance for of_a_check in facts.distances.values() for distance in of_a_check)
+    if data.distances:
+        found = (distance for of_a_check in data.distances.values() for distance in of_a_check)
         far = [distance.share for distance in found if distance.is_far and not distance.ill_conditioned]
         yield Headline(name="distance from eager beyond rounding", value=max(far, default=0.0), unit="%")
+
+
+_VALUES = Figures("values")
+NUMERICS = Check(
+    name="numerics",
+    group=Group.RIGHT,
+    judge=partial(judge, check="numerics"),
+    headlines=headlines,
+    figures=(_VALUES,),
+    canaries=(WRONG,),
+    needs=(Trait.VALUES, Trait.REAL_RANKS),
+    explains=("gradients", "state", "randomness", "recompiles"),
+)
+GRADIENTS = Check(
+    name="gradients",
+    group=Group.RIGHT,
+    judge=partial(judge, check="gradients"),
+    figures=(_VALUES,),
+    canaries=(WRONG, Canary("redrawn")),
+    needs=(*NEEDED_TO_COMPARE, Trait.GRADIENTS),
+    explains=("state",),
+)
+STATE = Check(
+    name="state",
+    group=Group.RIGHT,
+    judge=partial(judge, check="state"),
+    figures=(_VALUES,),
+    canaries=(WRONG, Canary("forgetful")),
+    needs=NEEDED_TO_COMPARE,
+)
+RANDOMNESS = Check(
+    name="randomness",
+    group=Group.RIGHT,
+    judge=partial(judge, check="randomness"),
+    figures=(_VALUES,),
+    canaries=(Canary("frozen"), Canary("frozen_private")),
+    needs=(Trait.COMPILED, *NEEDED_TO_COMPARE),
+    explains=("gradients", "state"),
+)
+LAYOUT = Check(
+    name="layout",
+    group=Group.RIGHT,
+    judge=partial(judge, check="layout"),
+    figures=(_VALUES,),
+    canaries=(Canary("aliased"), Canary("transposed", warns=True)),
+    needs=(Trait.COMPILED, *NEEDED_TO_COMPARE),
+)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from compile_gate.checks.registry import CHECKS
 from compile_gate.cli import accepting
 from compile_gate.cli.outputs import show
-from compile_gate.config.checks import CHECKS, Rules
+from compile_gate.config.checks import Rules
 from compile_gate.config.project import Project, find_project
 from compile_gate.config.rules import flatten
 from compile_gate.engine import run, survey

@@ -1,13 +1,10 @@
-"""The table of checks, and the keys and defaults of each check's rule. Every stage reads its list of checks here."""
+"""The keys and defaults of each check's rule. The checks themselves are listed in `checks/registry.py`."""
 
-import enum
-from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import Field
 
 from compile_gate.config.rules import Amount, Bytes, Level, Microseconds, Number, Operations, Percent, Rule, Table
-from compile_gate.schema.variants import Trait
 
 
 class ClosenessRule(Rule):
@@ -154,167 +151,30 @@ class CustomRule(Rule):
     metrics: dict[str, MetricRule] = Field(default_factory=dict)
 
 
-class Group(enum.Enum):
-    """The category of a check."""
-
-    RIGHT = enum.auto()  # compared with eager, in the same run
-    RESULTS = enum.auto()  # what eager computes, against the baseline
-    COMPILED = enum.auto()
-    COST = enum.auto()
-    UPKEEP = enum.auto()
-
-
-@dataclass(frozen=True)
-class Figures:
-    """A field of `Measurement` that a check reads, and where its value comes from."""
-
-    field: str
-    source: str | None = None  # "module:function" under `worker/`; None if the engine compares or times for it
-    from_eager: bool = False  # it is read in the eager build, and not in the subject
-    optional: bool = False  # the check can run without it
-    quiet: bool = False  # it holds times, so a timed case reads it while no other work runs on the device
-    last: bool = False  # its probe may leave the workload unusable
-
-
-@dataclass(frozen=True)
-class Canary:
-    """A self-test case with a planted fault, on which the check must fail."""
-
-    name: str
-    quick: bool = False  # it needs no compiler, so it runs once on each machine, and not only under `doctor`
-    located: bool = False  # the finding must also name the fault's line
-    warns: bool = False  # the fault is one that the check only warns of
-
-
-@dataclass(frozen=True)
-class Check:
-    """One row of the table of checks: the check's code, its inputs, its self-tests and when it applies."""
-
-    group: Group
-    judge: str  # a module in `checks/`
-    figures: tuple[Figures, ...]
-    canaries: tuple[Canary, ...]
-    needs: tuple[Trait, ...] = ()
-    explains: tuple[str, ...] = ()  # the findings of these checks are shown as costs of this one's failure
-    one_story: bool = False  # its figures rise together, so its findings without a line are grouped under the first
-
-
-_VALUES, _TIMES = Figures("values"), Figures("timing")
-_PROFILE = Figures("profile", "probes.profile:summary", optional=True)
-_EAGER_PROFILE = Figures("eager_profile", "probes.profile:summary", from_eager=True, optional=True)
-_GRAPH_SIZE = Figures("compile_cost", "observers.compile_cost:read", optional=True)
-_SHARES = Figures("shares", "probes.shares:read", optional=True, quiet=True)
-_DEVICE_LOAD = Figures("profile", "probes.profile:summary_on_cuda", optional=True)
-_WRONG, _WASTEFUL = Canary("wrong", quick=True), Canary("wasteful", quick=True)
-_WASTEFUL_LINE = Canary("wasteful", quick=True, located=True)
-_TIMED = ("latency", "speedup")
-# The traits that a case needs for a check to compare its values, replay its calls, time them, or watch Dynamo trace.
-_NEEDED_TO_COMPARE, _NEEDED_TO_REPLAY = (Trait.WORKLOAD, Trait.REAL_RANKS), (Trait.WORKLOAD,)
-_NEEDED_TO_TIME, _NEEDED_TO_TRACE = (*_NEEDED_TO_COMPARE, Trait.OWN_DEVICE), (Trait.COMPILED, Trait.DYNAMO)
-_COSTS = ("kernels", "host_work", "memory", "compile_cost", *_TIMED)
-
-
 class Rules(Table):
-    """The rule of each check."""
+    """The rule of each check, under the check's name."""
 
-    # The table of checks. A field's name is the check's name, its type is the check's rule, and `Check` is the rest.
-    # fmt: off
-    numerics: Annotated[ClosenessRule, Check(
-        Group.RIGHT, "values", (_VALUES,), (_WRONG,), needs=(Trait.VALUES, Trait.REAL_RANKS),
-        explains=("gradients", "state", "randomness", "recompiles"),
-    )] = ClosenessRule()
-    gradients: Annotated[ClosenessRule, Check(
-        Group.RIGHT, "values", (_VALUES,), (_WRONG, Canary("redrawn")), needs=(*_NEEDED_TO_COMPARE, Trait.GRADIENTS),
-        explains=("state",),
-    )] = ClosenessRule()
-    state: Annotated[ClosenessRule, Check(
-        Group.RIGHT, "values", (_VALUES,), (_WRONG, Canary("forgetful")), needs=_NEEDED_TO_COMPARE,
-    )] = ClosenessRule()
-    randomness: Annotated[Rule, Check(
-        Group.RIGHT, "values", (_VALUES,), (Canary("frozen"), Canary("frozen_private")),
-        needs=(Trait.COMPILED, *_NEEDED_TO_COMPARE), explains=("gradients", "state"),
-    )] = Rule()
-    layout: Annotated[Rule, Check(
-        Group.RIGHT, "values", (_VALUES,), (Canary("aliased"), Canary("transposed", warns=True)),
-        needs=(Trait.COMPILED, *_NEEDED_TO_COMPARE),
-    )] = Rule()
-    outputs: Annotated[OutputsRule, Check(
-        Group.RESULTS, "outputs", (Figures("outputs", "probes.outputs:read", from_eager=True),),
-        (Canary("rescaled", warns=True),), needs=(Trait.VALUES, Trait.REAL_RANKS),
-    )] = OutputsRule()
-    fallback: Annotated[FallbackRule, Check(
-        Group.COMPILED, "fallback",
-        (Figures("fallbacks", "observers.fallback:read"), Figures("coverage", "probes.profile:coverage"),
-         _PROFILE, _EAGER_PROFILE),
-        (_WASTEFUL, Canary("limit"), Canary("suppressed"), Canary("bypassed")),
-        needs=(Trait.COMPILED,), explains=("recompiles", "cudagraphs", *_COSTS), one_story=True,
-    )] = FallbackRule()
-    graph_breaks: Annotated[KnownEventsRule, Check(
-        Group.COMPILED, "graph_breaks",
-        (Figures("graph_breaks", "observers.breaks:read"),
-         Figures("graph_breaks", "probes.break_rates:read", optional=True)),
-        (_WASTEFUL_LINE, Canary("hot_break", located=True)),
-        needs=_NEEDED_TO_TRACE, explains=("fallback", "recompiles", "cudagraphs", "host_syncs", *_COSTS),
-    )] = KnownEventsRule()
-    recompiles: Annotated[KnownEventsRule, Check(
-        Group.COMPILED, "recompiles",
-        (Figures("recompiles", "observers.recompiles:read"),
-         Figures("unsettled", "observers.recompiles:unsettled", optional=True),
-         Figures("shapes", "observers.shapes:read")),
-        (_WASTEFUL_LINE, Canary("specialised", located=True)), needs=_NEEDED_TO_TRACE, explains=_COSTS,
-    )] = KnownEventsRule()
-    cudagraphs: Annotated[KnownEventsRule, Check(
-        Group.COMPILED, "cudagraphs", (Figures("cudagraphs", "probes.profile:cuda_graphs"), _PROFILE),
-        (Canary("mutating"),), needs=(*_NEEDED_TO_TRACE, Trait.CUDA), explains=("host_syncs", *_COSTS), one_story=True,
-    )] = KnownEventsRule()
-    host_syncs: Annotated[KnownEventsRule, Check(
-        Group.COMPILED, "host_syncs", (Figures("host_syncs", "probes.syncs:read"), _PROFILE), (_WASTEFUL_LINE,),
-        needs=(Trait.CUDA, *_NEEDED_TO_REPLAY), explains=("kernels", "host_work", *_TIMED),
-    )] = KnownEventsRule()
-    collectives: Annotated[CollectivesRule, Check(
-        Group.COMPILED, "collectives", (Figures("collectives", "probes.collectives:read"),),
-        (Canary("chatty", located=True),),
-        needs=(*_NEEDED_TO_REPLAY, Trait.RANKS), explains=("fallback", "host_syncs", *_COSTS), one_story=True,
-    )] = CollectivesRule()
-    kernels: Annotated[CountRule, Check(
-        Group.COST, "kernels",
-        (Figures("kernels", "probes.kernels:read"), _PROFILE, _EAGER_PROFILE, _GRAPH_SIZE, _SHARES),
-        (_WASTEFUL, Canary("unfused")), needs=_NEEDED_TO_REPLAY,
-        explains=("host_work", "memory", *_TIMED), one_story=True,
-    )] = CountRule()
-    host_work: Annotated[HostWorkRule, Check(
-        Group.COST, "host_work", (Figures("host_work", "probes.host_work:read"),),
-        (Canary("busy", quick=True, located=True),), needs=_NEEDED_TO_REPLAY, explains=_TIMED,
-    )] = HostWorkRule()
-    memory: Annotated[MemoryRule, Check(
-        Group.COST, "memory",
-        (Figures("memory", "probes.memory:read", last=True), _PROFILE, _EAGER_PROFILE, _GRAPH_SIZE, _SHARES),
-        (_WASTEFUL, Canary("leaky")), explains=_TIMED, one_story=True,
-    )] = MemoryRule()
-    flops: Annotated[FlopsRule, Check(
-        Group.COST, "flops", (Figures("flops", "probes.flops:read", from_eager=True),),
-        (_WASTEFUL, Canary("widened", located=True)), needs=_NEEDED_TO_REPLAY, explains=("fallback", *_COSTS),
-    )] = FlopsRule()
-    compile_cost: Annotated[CompileCostRule, Check(
-        Group.COST, "compile_cost", (Figures("compile_cost", "observers.compile_cost:read"),),
-        (_WASTEFUL, Canary("uncached", warns=True)),
-        needs=(Trait.COMPILED,), explains=("kernels", "host_work", "memory", *_TIMED), one_story=True,
-    )] = CompileCostRule()
-    latency: Annotated[LatencyRule, Check(
-        Group.COST, "latency", (_TIMES, _DEVICE_LOAD, _GRAPH_SIZE, _SHARES), (Canary("sleepy"),),
-        needs=_NEEDED_TO_TIME, explains=("speedup",),
-    )] = LatencyRule()
-    speedup: Annotated[SpeedupRule, Check(
-        Group.COST, "speedup", (_TIMES, _DEVICE_LOAD, _GRAPH_SIZE), (Canary("sleepy"),),
-        needs=(Trait.COMPILED, *_NEEDED_TO_TIME),
-    )] = SpeedupRule()
-    custom: Annotated[CustomRule, Check(
-        Group.COST, "custom", (Figures("custom", "probes.about:metrics"),), (_WRONG,), needs=_NEEDED_TO_REPLAY,
-    )] = CustomRule()
-    baseline: Annotated[Rule, Check(
-        Group.UPKEEP, "baseline", (), (),
-    )] = Rule()
-    # fmt: on
+    numerics: ClosenessRule = ClosenessRule()
+    gradients: ClosenessRule = ClosenessRule()
+    state: ClosenessRule = ClosenessRule()
+    randomness: Rule = Rule()
+    layout: Rule = Rule()
+    outputs: OutputsRule = OutputsRule()
+    fallback: FallbackRule = FallbackRule()
+    graph_breaks: KnownEventsRule = KnownEventsRule()
+    recompiles: KnownEventsRule = KnownEventsRule()
+    cudagraphs: KnownEventsRule = KnownEventsRule()
+    host_syncs: KnownEventsRule = KnownEventsRule()
+    collectives: CollectivesRule = CollectivesRule()
+    kernels: CountRule = CountRule()
+    host_work: HostWorkRule = HostWorkRule()
+    memory: MemoryRule = MemoryRule()
+    flops: FlopsRule = FlopsRule()
+    compile_cost: CompileCostRule = CompileCostRule()
+    latency: LatencyRule = LatencyRule()
+    speedup: SpeedupRule = SpeedupRule()
+    custom: CustomRule = CustomRule()
+    baseline: Rule = Rule()
 
     def of(self, check: str) -> Rule:
         """Return the rule of the named check."""
@@ -323,18 +183,4 @@ class Rules(Table):
 
     def active(self) -> frozenset[str]:
         """Return the names of the checks that are not switched off."""
-        return frozenset(check for check in CHECKS if self.of(check).severity != "off")
-
-
-CHECKS: dict[str, Check] = {name: field.metadata[0] for name, field in Rules.model_fields.items()}
-TIMED = frozenset(name for name, check in CHECKS.items() if _TIMES in check.figures)
-
-
-def lacking_trait(check: str, traits: frozenset[Trait]) -> Trait | None:
-    """Return the first trait that the check needs and the case lacks, or None if the check applies."""
-    return next((trait for trait in CHECKS[check].needs if trait not in traits), None)
-
-
-def needed_fields(check: str) -> list[str]:
-    """Return the fields of `Measurement` without which the check cannot run."""
-    return [figures.field for figures in CHECKS[check].figures if not figures.optional]
+        return frozenset(check for check in Rules.model_fields if self.of(check).severity != "off")

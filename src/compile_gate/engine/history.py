@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from compile_gate.checks.registry import headlines
 from compile_gate.engine.options import Options
 from compile_gate.engine.revisions.git import Repository
 from compile_gate.errors import GateError, UsageError
@@ -20,7 +21,6 @@ from compile_gate.schema.history import History, HistoryEntry, Point, Trend
 from compile_gate.schema.measurement import BaselineData
 from compile_gate.schema.results import Results
 from compile_gate.text.wording import plural, suggest
-from compile_gate.verdict.steps import headlines
 
 _LOG = ("log", "--first-parent", "--reverse", "-z")
 _BLOBS_AT_ONCE, _BLOBS_FOR_A_PROCESS = 5000, 10_000

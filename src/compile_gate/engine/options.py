@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from compile_gate.config.checks import CHECKS
+from compile_gate.checks.registry import CHECKS
 from compile_gate.config.project import Project
 from compile_gate.errors import UsageError
 from compile_gate.schema.baselines import Store

@@ -14,6 +14,7 @@ from compile_gate.schema.cases import pick
 from compile_gate.schema.files import NewerSchemaError, refuse_if_newer
 from compile_gate.schema.results import RIGHT, CaseResult, Results, verdict_of
 from compile_gate.schema.results_files import merge, mixed_commits, read_all
+from compile_gate.verdict import steps
 from compile_gate.verdict.accept import accepted, what_moved
 
 Action = Literal["created", "updated", "replaced", "moved", "unchanged", "refused", "kept", "removed"]
@@ -101,18 +102,7 @@ def as_accepted(results: Results, *, budgets_too: bool = False) -> Results:
     `budgets_too` is set. A case that is wrong or not compiled is left as it is.
     """
 
-    def accept(case: CaseResult) -> CaseResult:
-        if case.wrong or case.verdict != "fail":
-            return case
-        findings = tuple(
-            dataclasses.replace(finding, severity="warn")
-            if finding.severity == "fail" and (finding.acceptable or budgets_too)
-            else finding
-            for finding in case.findings
-        )
-        return dataclasses.replace(case, findings=findings, verdict=verdict_of(findings, case.errors))
-
-    cases = tuple(map(accept, results.cases))
+    cases = tuple(steps.accept_by_refresh(case, budgets_too=budgets_too) for case in results.cases)
     verdict = verdict_of(results.findings, results.errors, (case.verdict for case in cases))
     return dataclasses.replace(results, cases=cases, verdict=verdict)
 

@@ -1,7 +1,6 @@
 """Carries out a whole run, from options to results."""
 
 import dataclasses
-import shlex
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -35,11 +34,10 @@ from compile_gate.schema.cases import CaseSpec
 from compile_gate.schema.files import NewerSchemaError
 from compile_gate.schema.measurement import Missing
 from compile_gate.schema.protocol import Load
-from compile_gate.schema.results import CaseResult, Failure, Finding, Loosened, Results, verdict_of
+from compile_gate.schema.results import CaseResult, Failure, Loosened, Results, verdict_of
 from compile_gate.schema.versions import VERSION
 from compile_gate.text.masking import masked
-from compile_gate.text.wording import quote
-from compile_gate.verdict import advice
+from compile_gate.verdict import steps
 
 
 class Progress(Protocol):
@@ -178,14 +176,7 @@ class _GateRun:
         good = base.last_change_of(file)
         ends = (good[:12] if good and good != base.commit else "GOOD", base.commit[:12])
 
-        def advised(finding: Finding) -> Finding:
-            command = shlex.join(["compile-gate", "bisect", *ends, "-k", result.id, "--only", finding.check])
-            return dataclasses.replace(finding, fix=f"Find the commit with {quote(command)}.")
-
-        findings = (
-            advised(finding) if finding.inherited and not finding.caused_by else finding for finding in result.findings
-        )
-        return dataclasses.replace(result, findings=tuple(findings))
+        return steps.advise_bisect(result, *ends)
 
     def _one(self, runner: Runner, load: Load, case_config: CaseConfig) -> None:
         """Run one case and record its result. A usage error stops the whole run."""
@@ -201,7 +192,7 @@ class _GateRun:
             pass
         else:
             if case_config.explaining:
-                result = advice.explained(result)
+                result = steps.rank_for_explain(result)
             else:
                 result = self._with_bisect_commands(result)
                 self._result_cache.keep(case_config, masked(result), inputs)

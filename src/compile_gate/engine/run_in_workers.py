@@ -5,7 +5,7 @@ import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 
-from compile_gate.engine.cases import base_notes, conclusion, planner
+from compile_gate.engine.cases import conclusion, planner
 from compile_gate.engine.cases.artifacts import copy_masked, keep_artifacts
 from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.cases.executor import Executor
@@ -20,7 +20,7 @@ from compile_gate.errors import UsageError
 from compile_gate.schema.inputs import Inputs, combined
 from compile_gate.schema.protocol import Load
 from compile_gate.schema.results import CaseResult
-from compile_gate.verdict import inheritance
+from compile_gate.verdict import inheritance, notes, steps
 
 
 def _rerun_on_base(runner: Runner, case_config: CaseConfig, result: CaseResult, base: BaseRevision) -> CaseResult:
@@ -31,26 +31,26 @@ def _rerun_on_base(runner: Runner, case_config: CaseConfig, result: CaseResult, 
     against_stored = case_config.pairing == "base"
     checks = inheritance.checks_to_try(result, case_config.checks, against_stored=against_stored)
     if against_stored and result.verdict == "fail" and inheritance.other_software(result):
-        result = base_notes.added(result, base_notes.OTHER_SOFTWARE)
+        result = steps.add_note(result, notes.OTHER_SOFTWARE)
     if not checks:
         return result
     try:
         if not (found := base.find(case_config.ids_in_base, case_config.spec.suite_file)):
-            return base_notes.added(result, base_notes.LACKS_THE_CASE)
+            return steps.add_note(result, notes.LACKS_THE_CASE)
         base_result, inputs = run_in_workers(
             runner, dataclasses.replace(case_config, spec=found[1], checks=checks, pairing=None), found[0]
         )
     except (WorkerError, UsageError) as error:
-        return base_notes.added(result, base_notes.could_not_run(str(error)))
+        return steps.add_note(result, notes.could_not_run(str(error)))
     doubt = base.doubt(inputs) if inputs else ""
-    result = inheritance.with_inheritance(
+    result = steps.mark_inherited(
         result, base_result, case_config.rules, checks, may_inherit=against_stored and not doubt
     )
     spent = {"trying the base": round(sum(base_result.seconds.values()), 2)}
     result = dataclasses.replace(result, seconds=result.seconds | spent)
     if problem := next((error.message for error in base_result.errors if error.check is None), base_result.skip_reason):
-        return base_notes.added(result, base_notes.could_not_run(problem + base.hint()))
-    return base_notes.added(result, base_notes.cannot_rule_out(doubt)) if doubt else result
+        return steps.add_note(result, notes.could_not_run(problem + base.hint()))
+    return steps.add_note(result, notes.cannot_rule_out(doubt)) if doubt else result
 
 
 def _run_workload(

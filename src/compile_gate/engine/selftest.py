@@ -6,8 +6,10 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from compile_gate.checks.registry import CHECKS, TIMED
+from compile_gate.checks.shared.check import Canary
 from compile_gate.checks.shared.context import CheckContext
-from compile_gate.config.checks import CHECKS, TIMED, Canary, LatencyRule, Rules
+from compile_gate.config.checks import LatencyRule, Rules
 from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.options import Options
 from compile_gate.engine.parallel import in_parallel

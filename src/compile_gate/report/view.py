@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from compile_gate.config.checks import CHECKS
+from compile_gate.config.checks import Rules
 from compile_gate.report.text import command
 from compile_gate.schema.measurement import Event
 from compile_gate.schema.results import CaseResult, CheckStatus, Figure, Finding, Results
@@ -35,7 +35,7 @@ _CHECK_PAGES = "https://github.com/org/compile-gate/blob/v1/docs/checks"
 
 def check_page(finding: Finding) -> str:
     """Return the address of the manual's page on the finding's check, or "" if a results file names an unknown one."""
-    return f"{_CHECK_PAGES}/{finding.check}.md" if finding.check in CHECKS else ""
+    return f"{_CHECK_PAGES}/{finding.check}.md" if finding.check in Rules.model_fields else ""
 
 
 def _is_a_gain(figure: Figure) -> bool:

@@ -4,12 +4,12 @@ import dataclasses
 import math
 from typing import Any
 
+from compile_gate.checks.registry import CHECKS, headlines
 from compile_gate.checks.shared import distances
 from compile_gate.checks.shared.autotuning import same_graph_autotuned
 from compile_gate.checks.shared.known_events import unmatched
 from compile_gate.checks.timing import statistics
 from compile_gate.checks.timing.stored import StoredTimes, noise_of
-from compile_gate.config.checks import CHECKS, needed_fields
 from compile_gate.schema.baselines import facts_of
 from compile_gate.schema.measurement import (
     BaselineData,
@@ -26,13 +26,12 @@ from compile_gate.schema.results import CaseResult
 from compile_gate.text.quantities import show
 from compile_gate.verdict import growth
 from compile_gate.verdict.check_statuses import lost_checks
-from compile_gate.verdict.steps import headlines
 
 # Each section of a baseline, and the check whose figures it holds. `speedup` reads the times of `latency`.
 _CHECK_OF_SECTION = {
     field: check
     for check in reversed(CHECKS)
-    for field in needed_fields(check)
+    for field in CHECKS[check].needed_fields
     if field in BaselineData.__annotations__
 }
 _SECTIONS = [name for name in _CHECK_OF_SECTION if name != "timing"]

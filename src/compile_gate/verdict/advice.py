@@ -1,12 +1,11 @@
 """Builds the list of things to fix that `explain` prints, with the most costly first."""
 
-import dataclasses
 from collections.abc import Iterator
 
 from compile_gate.checks import graph_breaks
 from compile_gate.checks.shared.known_events import subject_of
 from compile_gate.schema.measurement import Anatomy, Event, Measurement
-from compile_gate.schema.results import RIGHT, CaseResult, Finding, verdict_of
+from compile_gate.schema.results import RIGHT, CaseResult, Finding
 from compile_gate.text.quantities import show
 from compile_gate.text.wording import plural, quote
 
@@ -100,7 +99,7 @@ def _mode_advice(now: Measurement) -> str:
     return "Another mode is not likely to help."
 
 
-def _ranked_findings(result: CaseResult) -> tuple[Finding, ...]:
+def ranked_findings(result: CaseResult) -> tuple[Finding, ...]:
     """Return the findings and advice in order of importance: wrong results and fallbacks come before any cost.
 
     Findings that only say that something changed since the baseline are left out.
@@ -117,10 +116,3 @@ def _ranked_findings(result: CaseResult) -> tuple[Finding, ...]:
         if text
     ]
     return (*urgent, *_break_advice(now.anatomy), *_event_advice(now), *_uncompiled_advice(now.anatomy), *others, *mode)
-
-
-def explained(result: CaseResult) -> CaseResult:
-    """Return the result with `explain`'s ranked advice as its findings, and a verdict to match."""
-    findings = _ranked_findings(result)
-    verdict = result.verdict if result.verdict == "skip" else verdict_of(findings, result.errors)
-    return dataclasses.replace(result, findings=findings, verdict=verdict)

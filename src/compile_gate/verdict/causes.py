@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from compile_gate.config.checks import CHECKS
+from compile_gate.checks.registry import CHECKS
 from compile_gate.schema.measurement import Measurement
 from compile_gate.schema.results import Finding
 
@@ -74,3 +74,15 @@ def with_causes(given: Sequence[Finding], now: Measurement, lost_a_graph: bool) 
 def most_urgent_first(findings: Sequence[Finding]) -> list[Finding]:
     """Return the findings sorted with causes before their effects, and then by severity."""
     return sorted(findings, key=lambda finding: (finding.caused_by is not None, _SEVERITY_ORDER[finding.severity]))
+
+
+def ungroup_orphans(findings: Sequence[Finding]) -> list[Finding]:
+    """Return the findings, with each failure standing alone again if its cause no longer fails."""
+    failing = {finding.check for finding in findings if finding.severity == "fail" and finding.caused_by is None}
+    ungrouped = []
+    for finding in findings:
+        if finding.severity == "fail" and finding.caused_by not in failing:
+            ungrouped.append(dataclasses.replace(finding, caused_by=None))
+        else:
+            ungrouped.append(finding)
+    return ungrouped

@@ -5,12 +5,13 @@ Such a gain is not reported as an improvement, and cannot offset a rise in anoth
 
 import dataclasses
 import math
+from collections.abc import Iterator, Sequence
 
 from compile_gate.checks.shared import autotuning, waivers
-from compile_gate.checks.shared.context import CheckContext
+from compile_gate.checks.shared.context import CheckContext, Outcome
 from compile_gate.checks.timing.stored import StoredTimes
 from compile_gate.schema.measurement import BaselineData
-from compile_gate.schema.results import Figure
+from compile_gate.schema.results import Failure, Figure
 from compile_gate.schema.timing import DEVICE_TIME
 
 
@@ -50,7 +51,10 @@ def _is_chance_gain(figure: Figure, context: CheckContext) -> bool:
     return autotuning.other_kernels_explain(before, now, gain, limit)
 
 
-def discounted(figure: Figure, context: CheckContext) -> Figure:
-    """Return the figure, marked as unchanged if its improvement is only chance."""
-    is_chance = figure.status == "better" and _is_chance_gain(figure, context)
-    return dataclasses.replace(figure, status="unchanged") if is_chance else figure
+def discounted(outcomes: Sequence[Outcome | Failure], context: CheckContext) -> Iterator[Outcome | Failure]:
+    """Yield the outcomes, with each figure marked as unchanged if its improvement may be chance."""
+    for outcome in outcomes:
+        if isinstance(outcome, Figure) and outcome.status == "better" and _is_chance_gain(outcome, context):
+            yield dataclasses.replace(outcome, status="unchanged")
+        else:
+            yield outcome

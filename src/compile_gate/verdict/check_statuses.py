@@ -6,8 +6,10 @@ A check ends as `judged`, `not_applicable`, `left_out` or `not_measured`.
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from compile_gate.checks.registry import CHECKS, TIMED
+from compile_gate.checks.shared.check import Group
 from compile_gate.checks.shared.context import CheckContext, LookedAt, NotApplicable, NotMeasured, Outcome
-from compile_gate.config.checks import CHECKS, TIMED, Group, Rules, lacking_trait, needed_fields
+from compile_gate.config.checks import Rules
 from compile_gate.schema.measurement import BaselineData
 from compile_gate.schema.results import CheckStatus, Failure, Finding
 from compile_gate.schema.variants import Trait
@@ -32,7 +34,7 @@ def unjudged(check: str, context: CheckContext) -> CheckStatus | None:
     """Return the status of a check that is left out or does not apply, or None if the check must run."""
     if status := left_out(check, context.rules, context.checks):
         return status
-    if trait := lacking_trait(check, context.now.traits):
+    if trait := CHECKS[check].lacking_trait(context.now.traits):
         return CheckStatus(check=check, status="not_applicable", reason=trait.value)
     return None
 
@@ -50,7 +52,7 @@ def gaps_of(check: str, context: CheckContext, outcomes: Sequence[Outcome]) -> l
 
 def _evidence(check: str, context: CheckContext, outcomes: Sequence[Outcome]) -> LookedAt | NotApplicable | None:
     """Return the check's record of what it examined or why it does not apply; None if that or its data is missing."""
-    if any(getattr(context.now, field) is None for field in needed_fields(check)):
+    if any(getattr(context.now, field) is None for field in CHECKS[check].needed_fields):
         return None
     evidence = (
         outcome
@@ -60,7 +62,7 @@ def _evidence(check: str, context: CheckContext, outcomes: Sequence[Outcome]) ->
     return next(evidence, None)
 
 
-def account_of(
+def status_of(
     check: str, context: CheckContext, outcomes: Sequence[Outcome], gaps: Sequence[NotMeasured]
 ) -> CheckStatus:
     """Return the status of a check that ran. `gaps` holds what it could not measure."""
@@ -82,19 +84,19 @@ def _is_an_error(check: str, context: CheckContext) -> bool:
     failed_probes = [missing for missing in context.now.missing if missing.check == check and missing.blind]
     if not failed_probes:
         return False
-    recorded = all(getattr(context.before, field, None) is not None for field in needed_fields(check))
+    recorded = all(getattr(context.before, field, None) is not None for field in CHECKS[check].needed_fields)
     essential = CHECKS[check].group is Group.RIGHT or check == "fallback"
     return essential or recorded or any(missing.users_code for missing in failed_probes)
 
 
 def reports_of(
-    gaps: Mapping[str, Sequence[NotMeasured]], accounts: Sequence[CheckStatus], context: CheckContext
+    gaps: Mapping[str, Sequence[NotMeasured]], statuses: Sequence[CheckStatus], context: CheckContext
 ) -> Iterator[Finding | Failure]:
     """Yield one warning for each thing that was not measured, however many checks it affects.
 
     Where a failed probe is an error, yield a `Failure` for each affected check instead.
     """
-    partly = {status.check for status in accounts if status.status == "judged"}
+    partly = {status.check for status in statuses if status.status == "judged"}
     warned: dict[NotMeasured, list[str]] = defaultdict(list)
     for check, unmeasured in ((check, unmeasured) for check, found in gaps.items() for unmeasured in found):
         if _is_an_error(check, context):
@@ -112,7 +114,11 @@ def reports_of(
 
 def lost_checks(now: BaselineData, before: BaselineData) -> dict[str, Trait]:
     """Return the checks that no longer apply because the case's declaration changed, each with the trait it lacks."""
-    lacking = {check: lacking_trait(check, now.traits) for check in CHECKS if not lacking_trait(check, before.traits)}
+    lacking = {
+        check: CHECKS[check].lacking_trait(now.traits)
+        for check in CHECKS
+        if not CHECKS[check].lacking_trait(before.traits)
+    }
     return {check: trait for check, trait in lacking.items() if trait and trait in _DECLARED_TRAITS}
 
 

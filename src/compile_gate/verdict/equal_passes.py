@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from compile_gate.config.checks import CHECKS, TIMED
+from compile_gate.checks.registry import CHECKS, TIMED
 from compile_gate.schema.measurement import GraphRuns, Measurement, Missing
 from compile_gate.text.wording import plural
 

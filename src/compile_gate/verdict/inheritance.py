@@ -1,14 +1,12 @@
 """Tells the failures that a change introduces from those that its base revision already has. It does no I/O."""
 
 import dataclasses
+from collections.abc import Sequence
 
+from compile_gate.checks.registry import TIMED
 from compile_gate.checks.shared import value_messages, waivers
-from compile_gate.checks.shared.context import CheckContext
-from compile_gate.config.checks import TIMED, Rules
-from compile_gate.schema.baselines import facts_of
 from compile_gate.schema.measurement import by_rank, differences
-from compile_gate.schema.results import RIGHT, CaseResult, Finding, verdict_of
-from compile_gate.verdict.steps import judge_case
+from compile_gate.schema.results import RIGHT, CaseResult, Finding
 
 _INHERITED = "Inherited: the base revision has this too, so this change is not the cause."
 _THERE_TOO = "The base revision has this too."
@@ -17,7 +15,7 @@ _BEYOND = "Against the base revision:"
 _KINDS_WITH_FIGURES = ("regressed", "break_more_often", "outputs_changed", "new_distance", "wider_dtype")
 
 
-def _inheritable(findings: tuple[Finding, ...]) -> list[Finding]:
+def _inheritable(findings: Sequence[Finding]) -> list[Finding]:
     """Return the failures and warnings that the base revision could have too.
 
     Skip those of `baseline`, and timing findings, which are checked by timing both revisions side by side.
@@ -25,7 +23,7 @@ def _inheritable(findings: tuple[Finding, ...]) -> list[Finding]:
     return [finding for finding in findings if finding.severity != "info" and finding.check not in (*TIMED, "baseline")]
 
 
-def _inheritable_failures(findings: tuple[Finding, ...]) -> list[Finding]:
+def _inheritable_failures(findings: Sequence[Finding]) -> list[Finding]:
     return [finding for finding in _inheritable(findings) if finding.severity == "fail"]
 
 
@@ -61,17 +59,9 @@ def _covers_in_place(ours: Finding, other: Finding) -> bool:
     return _covers(ours, other) and ours.location == other.location
 
 
-def _acceptable(findings: tuple[Finding, ...]) -> list[Finding]:
+def _acceptable(findings: Sequence[Finding]) -> list[Finding]:
     """Return the inheritable findings that refreshing the baseline would accept."""
     return [finding for finding in _inheritable(findings) if finding.acceptable]
-
-
-def _findings_against_base(result: CaseResult, base: CaseResult, rules: Rules, checks: frozenset[str]) -> list[Finding]:
-    """Return what the change itself introduces: its findings if the base revision were the baseline."""
-    assert result.measurement and base.measurement
-    judgement = judge_case(CheckContext(result.measurement, facts_of(base.measurement), rules, checks))
-    found = _acceptable(judgement.findings)
-    return [dataclasses.replace(finding, location=finding.location or result.location) for finding in found]
 
 
 def _mark_if_inherited(finding: Finding, of_the_base: list[Finding], beyond_the_base: list[Finding]) -> Finding:
@@ -91,8 +81,12 @@ def _mark_if_inherited(finding: Finding, of_the_base: list[Finding], beyond_the_
     return dataclasses.replace(finding, details=(f"{_BEYOND} {own.message}", *finding.details))
 
 
-def _mark_inherited(findings: list[Finding], base: CaseResult, beyond_the_base: list[Finding]) -> list[Finding]:
-    """Return the findings with the inherited ones marked, plus those of the change that an inherited one had hidden."""
+def mark_inherited(findings: Sequence[Finding], base: CaseResult, against_base: Sequence[Finding]) -> list[Finding]:
+    """Return the findings with the inherited ones marked, plus those of the change that an inherited one had hidden.
+
+    `against_base` holds the change's findings if the base revision were the baseline.
+    """
+    beyond_the_base = _acceptable(against_base)
     of_the_base = _acceptable(base.findings)
     findings = [_mark_if_inherited(finding, of_the_base, beyond_the_base) for finding in findings]
     inherited_checks = {finding.check for finding in findings if finding.inherited and not finding.gain}
@@ -147,29 +141,13 @@ def _base_has_same_fault(finding: Finding, result: CaseResult, base: CaseResult)
     return (finding.topic, finding.code, finding.ranks) in of_the_base
 
 
-def with_inheritance(
-    result: CaseResult, base: CaseResult, rules: Rules, checks: frozenset[str], *, may_inherit: bool
-) -> CaseResult:
-    """Return the result with the findings marked that the base revision has too, and with its verdict updated.
-
-    `base` is the base revision's result for `checks`, against the same baseline. Only with `may_inherit` can an
-    inherited failure become a warning.
-    """
-    findings = list(result.findings)
-    for index, finding in enumerate(findings):
-        if _inheritable_failures((finding,)) and not finding.acceptable and _base_has_same_fault(finding, result, base):
-            findings[index] = dataclasses.replace(finding, details=(_THERE_TOO, *finding.details))
-    if may_inherit and not other_software(result) and result.measurement and base.measurement:
-        findings = _mark_inherited(findings, base, _findings_against_base(result, base, rules, checks))
-    # If a failure was grouped under a cause that turned out to be inherited, ungroup it so that it is still shown.
-    causes = {
-        None,
-        *(finding.check for finding in findings if finding.severity == "fail" and finding.caused_by is None),
-    }
-    findings = [
-        dataclasses.replace(finding, caused_by=None)
-        if finding.severity == "fail" and finding.caused_by not in causes
-        else finding
-        for finding in findings
-    ]
-    return dataclasses.replace(result, findings=tuple(findings), verdict=verdict_of(findings, result.errors))
+def note_shared_faults(result: CaseResult, base: CaseResult) -> list[Finding]:
+    """Return the findings, with a note on each failure that no baseline can accept and that the base has too."""
+    findings = []
+    for finding in result.findings:
+        is_a_fault = bool(_inheritable_failures([finding])) and not finding.acceptable
+        if is_a_fault and _base_has_same_fault(finding, result, base):
+            findings.append(dataclasses.replace(finding, details=(_THERE_TOO, *finding.details)))
+        else:
+            findings.append(finding)
+    return findings

@@ -4,8 +4,8 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from compile_gate.checks.shared.context import CheckContext, Headline
-from compile_gate.config.checks import TIMED
+from compile_gate.checks.registry import TIMED
+from compile_gate.checks.shared.context import CheckContext
 from compile_gate.schema.measurement import by_rank
 from compile_gate.schema.results import CheckStatus, Failure, Figure, Finding
 from compile_gate.text.wording import capital, name_ranks
@@ -15,7 +15,7 @@ _CASE_WIDE_CHECKS = frozenset({*TIMED, "baseline"})
 _STATUSES = ("better", "new", "unchanged", "inconclusive", "worse")
 
 
-def evidence_by_rank(context: CheckContext) -> Iterator[CheckContext]:
+def context_by_rank(context: CheckContext) -> Iterator[CheckContext]:
     """Yield a context for each rank. A rank that the baseline lacks is compared with the baseline's rank 0.
 
     Every rank gets the times of the whole case, since a faster call may offset a rise in its other costs.
@@ -75,7 +75,7 @@ def worst_figures(by_ranks: Sequence[Sequence[Figure]]) -> tuple[Figure, ...]:
     return tuple(max(row, key=lambda figure: (_STATUSES.index(figure.status), figure.now)) for row in rows.values())
 
 
-def weakest_accounts(by_ranks: Sequence[Sequence[CheckStatus]]) -> tuple[CheckStatus, ...]:
+def weakest_statuses(by_ranks: Sequence[Sequence[CheckStatus]]) -> tuple[CheckStatus, ...]:
     """Return one status for each check: `not_measured` if any rank has that, or else `judged` if any rank has that."""
     return tuple(
         max(
@@ -88,14 +88,3 @@ def weakest_accounts(by_ranks: Sequence[Sequence[CheckStatus]]) -> tuple[CheckSt
         )
         for row in zip(*by_ranks, strict=True)
     )
-
-
-def worst_headlines(headlines: Sequence[Headline]) -> list[Headline]:
-    """Return the worst headline of each name."""
-    rows: dict[str, list[Headline]] = defaultdict(list)
-    for headline in headlines:
-        rows[headline.name].append(headline)
-    return [
-        max(row, key=lambda headline: -headline.value if headline.higher_is_better else headline.value)
-        for row in rows.values()
-    ]

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from compile_gate.checks.registry import CHECKS, headlines
 from compile_gate.checks.shared.known_events import unmatched
 from compile_gate.checks.timing import statistics
 from compile_gate.checks.timing.stored import noise_of
-from compile_gate.config.checks import CHECKS, Rules
+from compile_gate.config.checks import Rules
 from compile_gate.config.rules import flatten
 from compile_gate.config.settings import Config
 from compile_gate.schema.baselines import Baseline
 from compile_gate.schema.results import Loosened
 from compile_gate.text.quantities import show
-from compile_gate.verdict.steps import headlines
 
 _LEVELS = ("fail", "warn", "off")
 _NONFINITE = (False, None, True)  # from strict to lenient, like the levels

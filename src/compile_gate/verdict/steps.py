@@ -1,93 +1,169 @@
-"""Runs every check on one case, and joins their outcomes."""
+"""Every step from the checks' findings to a case's verdict, in order. No code outside `verdict/` edits a finding.
 
-import importlib
-from collections.abc import Iterator
-from typing import Protocol, cast
+Steps 1 to 5 need only the measurement and the baseline, and `judge_case` runs them:
+
+1. Run each check on one rank, and give it a status.
+2. Discount the gains that may be chance.
+3. Let the real gains pay for rises in other figures.
+4. Group each finding under the failure that caused it.
+5. Merge the ranks.
+
+The later steps need what the engine learns afterwards, so it calls each one when it can:
+
+6. `locate_at_case` gives the case's own line to the findings that have none.
+7. `add_origin` says where a wrong value begins, once that has been traced.
+8. `mark_inherited` turns into warnings the failures that the base revision has too.
+9. `add_note` says why the base revision did not run, or cannot be trusted.
+10. `advise_bisect` tells how to find the commit behind an inherited finding. Under `explain`, `rank_for_explain` runs
+    in its place.
+11. `accept_by_refresh` turns into warnings the failures that `refresh` has just recorded.
+
+After any step, the verdict is the most severe of the findings and the errors: see `verdict_of`.
+"""
+
+import dataclasses
+import shlex
+from collections.abc import Iterable, Sequence
 
 from compile_gate.checks.fallback import lost_a_graph
-from compile_gate.checks.shared.context import CheckContext, Headline, MoreProcesses, NotMeasured, Outcome, Outcomes
-from compile_gate.config.checks import CHECKS
-from compile_gate.schema.measurement import BaselineData, by_rank
-from compile_gate.schema.record import Record
-from compile_gate.schema.results import CheckStatus, Failure, Figure, Finding
-from compile_gate.verdict import causes, chance_gains, check_statuses, ranks, trades
-
-
-class Judge(Protocol):
-    """The interface of each check's module in `checks/`."""
-
-    def judge(self, context: CheckContext, check: str) -> Outcomes:
-        """Yield findings and figures, and what was examined: a `LookedAt`, `NotApplicable` or `NotMeasured`."""
-
-    def headlines(self, facts: BaselineData) -> Iterator[Headline]:
-        """Yield the check's gated figures in a baseline."""
-
-
-JUDGES = {
-    name: cast(Judge, importlib.import_module(f"compile_gate.checks.{check.judge}")) for name, check in CHECKS.items()
-}
+from compile_gate.checks.registry import CHECKS
+from compile_gate.checks.shared.context import CheckContext, MoreProcesses, NotMeasured, Outcome
+from compile_gate.config.checks import Rules
+from compile_gate.schema.baselines import facts_of
+from compile_gate.schema.record import Location, Record
+from compile_gate.schema.results import CaseResult, CheckStatus, Failure, Figure, Finding, verdict_of
+from compile_gate.schema.sources import Origin
+from compile_gate.text.wording import quote
+from compile_gate.verdict import advice, causes, chance_gains, check_statuses, inheritance, origins, ranks, trades
 
 
 class Judgement(Record):
-    """The outcome of all checks on one case. `accounts` has each check's status, and `more` asks for more timing."""
+    """The outcome of all checks on one case. `statuses` has one for each check, and `more` asks for more timing."""
 
     findings: tuple[Finding, ...]
     figures: tuple[Figure, ...]
     errors: tuple[Failure, ...]
-    accounts: tuple[CheckStatus, ...]
+    statuses: tuple[CheckStatus, ...]
     more: MoreProcesses | None
 
 
-def _check_rank(context: CheckContext) -> Judgement:
-    """Run every check on one rank, then apply trade-offs and group the findings by cause."""
-    outcomes: list[Outcome | Failure] = [
-        *check_statuses.no_longer_judged(context),
-        *check_statuses.limits_of_the_group(context),
-    ]
+def _run_checks(context: CheckContext) -> tuple[list[Outcome | Failure], list[CheckStatus]]:
+    """Return all that the checks yield for one rank, and the status of each check."""
+    outcomes: list[Outcome | Failure] = []
+    outcomes += check_statuses.no_longer_judged(context)
+    outcomes += check_statuses.limits_of_the_group(context)
     statuses: list[CheckStatus] = []
     unmeasured: dict[str, list[NotMeasured]] = {}
-    for check in CHECKS:
-        if status := check_statuses.unjudged(check, context):
-            statuses.append(status)
+    for name, check in CHECKS.items():
+        skipped = check_statuses.unjudged(name, context)
+        if skipped:
+            statuses.append(skipped)
             continue
-        found = list(JUDGES[check].judge(context, check))
-        unmeasured[check] = check_statuses.gaps_of(check, context, found)
-        statuses.append(check_statuses.account_of(check, context, found, unmeasured[check]))
+        found = list(check.judge(context))
+        unmeasured[name] = check_statuses.gaps_of(name, context, found)
+        statuses.append(check_statuses.status_of(name, context, found, unmeasured[name]))
         outcomes += found
     outcomes += check_statuses.reports_of(unmeasured, statuses, context)
-    # Discount chance gains first, so that they cannot offset a rise in another figure.
-    outcomes = [
-        chance_gains.discounted(outcome, context) if isinstance(outcome, Figure) else outcome for outcome in outcomes
-    ]
+    return outcomes, statuses
+
+
+def _judge_rank(context: CheckContext) -> Judgement:
+    """Run steps 1 to 4 on one rank."""
+    outcomes, statuses = _run_checks(context)
+    outcomes = list(chance_gains.discounted(outcomes, context))
     outcomes = list(trades.settled(outcomes, context))
-    findings = list(dict.fromkeys(outcome for outcome in outcomes if isinstance(outcome, Finding)))
+    findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
+    findings = list(dict.fromkeys(findings))  # several checks may give the same note
+    findings = causes.with_causes(findings, context.now, lost_a_graph(context))
     requests = [outcome for outcome in outcomes if isinstance(outcome, MoreProcesses)]
     return Judgement(
-        findings=tuple(causes.with_causes(findings, context.now, lost_a_graph(context))),
+        findings=tuple(findings),
         figures=tuple(outcome for outcome in outcomes if isinstance(outcome, Figure)),
         errors=tuple(outcome for outcome in outcomes if isinstance(outcome, Failure)),
-        accounts=tuple(statuses),
+        statuses=tuple(statuses),
         more=max(requests, key=lambda more: (more.paired, more.processes), default=None),
     )
 
 
 def judge_case(context: CheckContext) -> Judgement:
-    """Run every check on each rank of a case, and return the merged outcome."""
+    """Run steps 1 to 5: judge each rank of a case, and merge the outcomes."""
     if not context.now.other_ranks:
-        return _check_rank(context)
-    judgements = [_check_rank(rank_context) for rank_context in ranks.evidence_by_rank(context)]
+        return _judge_rank(context)
+    judgements = [_judge_rank(rank_context) for rank_context in ranks.context_by_rank(context)]
     return Judgement(
         findings=ranks.merged_findings([judgement.findings for judgement in judgements]),
         figures=ranks.worst_figures([judgement.figures for judgement in judgements]),
         errors=ranks.merged_errors([judgement.errors for judgement in judgements]),
-        accounts=ranks.weakest_accounts([judgement.accounts for judgement in judgements]),
+        statuses=ranks.weakest_statuses([judgement.statuses for judgement in judgements]),
         more=judgements[0].more,
     )
 
 
-def headlines(facts: BaselineData) -> list[Headline]:
-    """Return a baseline's gated figures, each from the rank on which it is worst."""
-    modules = dict.fromkeys(JUDGES.values())
-    return ranks.worst_headlines(
-        [headline for rank in by_rank(facts) for module in modules for headline in module.headlines(rank)]
-    )
+def _with_findings(result: CaseResult, findings: Iterable[Finding]) -> CaseResult:
+    """Return the result with these findings, and with the verdict that follows from them."""
+    findings = tuple(findings)
+    return dataclasses.replace(result, findings=findings, verdict=verdict_of(findings, result.errors))
+
+
+def locate_at_case(findings: Sequence[Finding], case_location: Location | None) -> list[Finding]:
+    """Step 6: return the findings, with the line of the case's factory for those that have no line."""
+    return [dataclasses.replace(finding, location=finding.location or case_location) for finding in findings]
+
+
+def add_origin(result: CaseResult, traced: Finding, origin: Origin | None, problem: str = "") -> CaseResult:
+    """Step 7: add the origin to the finding `traced`. `problem` says why the search ended early, if it did."""
+    findings = list(result.findings)
+    findings[findings.index(traced)] = origins.with_origin(traced, origin, problem)
+    return _with_findings(result, findings)
+
+
+def mark_inherited(
+    result: CaseResult, base: CaseResult, rules: Rules, checks: frozenset[str], *, may_inherit: bool
+) -> CaseResult:
+    """Step 8: mark the findings that the base revision has too.
+
+    `base` is the base revision's result for `checks`, against the same baseline. Only with `may_inherit` can an
+    inherited failure become a warning.
+    """
+    findings = inheritance.note_shared_faults(result, base)
+    if may_inherit and not inheritance.other_software(result) and result.measurement and base.measurement:
+        judgement = judge_case(CheckContext(result.measurement, facts_of(base.measurement), rules, checks))
+        against_base = locate_at_case(judgement.findings, result.location)
+        findings = inheritance.mark_inherited(findings, base, against_base)
+    return _with_findings(result, causes.ungroup_orphans(findings))
+
+
+def add_note(result: CaseResult, note: Finding) -> CaseResult:
+    """Step 9: add one of the findings of `notes.py`, unless the result has it already."""
+    return _with_findings(result, dict.fromkeys((*result.findings, note)))
+
+
+def advise_bisect(result: CaseResult, good_commit: str, bad_commit: str) -> CaseResult:
+    """Step 10: give each inherited finding, as its fix, the `bisect` command that searches these commits."""
+    findings = list(result.findings)
+    for index, finding in enumerate(findings):
+        if finding.inherited and not finding.caused_by:
+            words = ["compile-gate", "bisect", good_commit, bad_commit, "-k", result.id, "--only", finding.check]
+            findings[index] = dataclasses.replace(finding, fix=f"Find the commit with {quote(shlex.join(words))}.")
+    return _with_findings(result, findings)
+
+
+def rank_for_explain(result: CaseResult) -> CaseResult:
+    """Step 10 under `explain`: replace the findings with the list of things to fix, the most costly first."""
+    if result.verdict == "skip":
+        return result
+    return _with_findings(result, advice.ranked_findings(result))
+
+
+def accept_by_refresh(result: CaseResult, *, budgets_too: bool) -> CaseResult:
+    """Step 11: turn the failures that a new baseline accepts into warnings, and with `budgets_too` the others too.
+
+    A case that is wrong or not compiled gets no baseline, and is left as it is.
+    """
+    if result.wrong or result.verdict != "fail":
+        return result
+    findings = list(result.findings)
+    for index, finding in enumerate(findings):
+        if finding.severity == "fail" and (finding.acceptable or budgets_too):
+            findings[index] = dataclasses.replace(finding, severity="warn")
+    return _with_findings(result, findings)

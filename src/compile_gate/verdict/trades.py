@@ -7,9 +7,10 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
+from compile_gate.checks.registry import CHECKS
 from compile_gate.checks.shared import waivers
+from compile_gate.checks.shared.check import Group
 from compile_gate.checks.shared.context import CheckContext, Outcome, StandIn
-from compile_gate.config.checks import CHECKS, Group
 from compile_gate.schema.results import Failure, Figure, Finding
 from compile_gate.schema.timing import DEVICE_TIME, WALL_TIME
 from compile_gate.text.quantities import show

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from compile_gate.config.checks import CHECKS, TIMED, Rules
+from compile_gate.checks.registry import CHECKS, TIMED
+from compile_gate.config.checks import Rules
 from compile_gate.config.project import Project
 from compile_gate.engine.bisect import candidates
 from compile_gate.engine.bisect.candidates import Candidates, Standing

@@ -3,8 +3,9 @@
 import dataclasses
 from functools import cached_property
 
+from compile_gate.checks.registry import CHECKS, TIMED
 from compile_gate.checks.shared.context import Pairing
-from compile_gate.config.checks import CHECKS, TIMED, ClosenessRule, Rules
+from compile_gate.config.checks import ClosenessRule, Rules
 from compile_gate.engine.timing.samples import TimedAs
 from compile_gate.schema.cases import CaseSpec
 from compile_gate.schema.measurement import BaselineData, Environment, Missing

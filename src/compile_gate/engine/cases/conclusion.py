@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from compile_gate.checks import collectives, fallback
+from compile_gate.checks.registry import CHECKS, TIMED
 from compile_gate.checks.shared import autotuning, distances, rounding, value_messages
 from compile_gate.checks.shared.context import CheckContext, MoreProcesses, Pairing
-from compile_gate.config.checks import CHECKS, TIMED
-from compile_gate.engine.cases import base_notes
 from compile_gate.engine.cases.case_config import CaseConfig, of_base
 from compile_gate.engine.cases.case_state import SAMPLING, CaseState
 from compile_gate.engine.cases.steps import Failed
@@ -19,8 +18,7 @@ from compile_gate.schema.measurement import BaselineData, Event, Measurement, Mi
 from compile_gate.schema.results import CaseResult, CheckStatus, Failure, Finding, verdict_of
 from compile_gate.schema.variants import ALIGNED, EAGER, REFERENCE, Variant
 from compile_gate.text.wording import capital, quote
-from compile_gate.verdict import check_statuses, equal_passes, growth
-from compile_gate.verdict.steps import judge_case
+from compile_gate.verdict import check_statuses, equal_passes, growth, notes, steps
 
 _FROM_EAGER = {figures.field for check in CHECKS.values() for figures in check.figures if figures.from_eager}
 
@@ -45,25 +43,15 @@ def _result(
 def _notes(case_config: CaseConfig, state: CaseState, failed: bool) -> Iterator[Finding]:
     """Yield notes on what the case was compared with, wherever that is not what the reader would assume."""
     if case_config.stored_as:
-        message = f"It was {quote(case_config.stored_as)}, and was compared with that baseline."
-        fix = "" if case_config.refreshing else "Move the file with `compile-gate refresh`."
-        yield Finding(
-            check="baseline",
-            kind="renamed",
-            subject=case_config.stored_as,
-            severity="warn",
-            message=message,
-            fix=fix,
-            acceptable=True,
-        )
+        yield notes.renamed(case_config.stored_as, refreshing=case_config.refreshing)
     if state.base_problem:
-        yield base_notes.could_not_run(state.base_problem)
+        yield notes.could_not_run(state.base_problem)
     elif state.base == "absent":
-        yield base_notes.LACKS_THE_CASE
+        yield notes.LACKS_THE_CASE
     elif state.base_doubt:
-        yield base_notes.cannot_rule_out(state.base_doubt)
+        yield notes.cannot_rule_out(state.base_doubt)
     elif case_config.baseline_edited and (case_config.against or failed):
-        yield base_notes.EDITED_BASELINE
+        yield notes.EDITED_BASELINE
 
 
 def _none_measured(case_config: CaseConfig, reason: str) -> tuple[CheckStatus, ...]:
@@ -77,9 +65,7 @@ def _none_measured(case_config: CaseConfig, reason: str) -> tuple[CheckStatus, .
 
 def not_for_this_device(case_config: CaseConfig, reason: str) -> CaseResult:
     """Return the result of a case that may not run on this device: a skip, or a warning if it has a baseline."""
-    message = "It has a baseline for this runner, but `devices` no longer lets it run here."
-    warning = Finding(check="baseline", kind="device_excluded", severity="warn", message=message)
-    stale = (warning,) if case_config.stored else ()
+    stale = (notes.DEVICE_EXCLUDED,) if case_config.stored else ()
     return _result(case_config, stale, verdict="warn" if stale else "skip", skip_reason=reason)
 
 
@@ -130,16 +116,16 @@ def unmeasured(case_config: CaseConfig, state: CaseState, failed: Failed) -> Cas
     if worker_failure.kind == "gate":
         error = dataclasses.replace(error, message=f"{capital(error.message)}. That is no fault of the case.")
     statuses = _none_measured(case_config, f"the {failed.variant.label} failed")
-    notes = tuple(_notes(case_config, state, failed=False))
+    case_notes = tuple(_notes(case_config, state, failed=False))
     new = case_config.stored is None and state.base != "present"
     finding = _finding_for_failure(case_config, failed)
     if finding is None or finding.check not in case_config.checks:
-        return _result(case_config, notes, (error,), checks=statuses, new=new)
+        return _result(case_config, case_notes, (error,), checks=statuses, new=new)
     judged_one = CheckStatus(check=finding.check, status="judged", looked_at=1, unit="call")
     statuses = tuple(judged_one if status.check == finding.check else status for status in statuses)
     # If the rule only warns about the finding, keep the error, because nothing was measured.
     return _result(
-        case_config, (finding, *notes), () if finding.severity == "fail" else (error,), checks=statuses, new=new
+        case_config, (finding, *case_notes), () if finding.severity == "fail" else (error,), checks=statuses, new=new
     )
 
 
@@ -230,7 +216,7 @@ def _run_checks(
             [_base_as_baseline(case_config, state, now, rank) for rank in _ranks(state, of_base(case_config.subject))]
         )
     final = time_is_spent(case_config, state)
-    judgement = judge_case(
+    judgement = steps.judge_case(
         CheckContext(
             now,
             before,
@@ -242,16 +228,13 @@ def _run_checks(
             case_config.refreshing,
         )
     )
-    located = [
-        dataclasses.replace(finding, location=finding.location or case_config.spec.location)
-        for finding in judgement.findings
-    ]
+    located = steps.locate_at_case(judgement.findings, case_config.spec.location)
     result = _result(
         case_config,
         (*located, *_notes(case_config, state, any(finding.severity == "fail" for finding in located))),
         judgement.errors,
         figures=judgement.figures,
-        checks=judgement.accounts,
+        checks=judgement.statuses,
         measurement=now,
         reference=before,
         new=before is None,

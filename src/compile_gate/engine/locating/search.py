@@ -9,7 +9,7 @@ from typing import Any
 from compile_gate.checks.shared import rounding
 from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.cases.steps import Build, BuildRequest
-from compile_gate.engine.locating import narrowing, origins
+from compile_gate.engine.locating import narrowing
 from compile_gate.engine.worker_backend import WorkerBackend
 from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.process import WorkerError
@@ -18,6 +18,7 @@ from compile_gate.schema.results import CaseResult
 from compile_gate.schema.sources import Origin, Stage
 from compile_gate.schema.values import Place
 from compile_gate.schema.variants import COMPILED, EAGER, Trait, Variant
+from compile_gate.verdict import origins, steps
 
 SCRIPT = "wrong_value.py"
 # The search needs this many times a build's memory: for the build, a graph's inputs, and two runs of a region.
@@ -151,5 +152,5 @@ def located(
     finally:
         host.stop()
     is_narrow = search.origin and len(search.origin.sources) == 1
-    result = origins.with_origin(result, finding, search.origin, "" if is_narrow else problem)
+    result = steps.add_origin(result, finding, search.origin, "" if is_narrow else problem)
     return dataclasses.replace(result, seconds=result.seconds | {"locating": round(seconds - search.seconds_left, 2)})

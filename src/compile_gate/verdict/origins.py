@@ -46,20 +46,24 @@ def to_trace(result: CaseResult) -> tuple[Finding, int, Difference] | None:
     return None
 
 
-def _describe_location(origin: Origin) -> tuple[str, ...]:
+def _describe_location(origin: Origin) -> list[str]:
     """Return the sentences that say in which lines the value goes wrong."""
     first, *others = origin.sources
     what = "Its backward is" if origin.backward else "It is"
     if origin.skipped:
-        opening = f"Eager runs {first}, and the compiled build does not."
+        sentences = [f"Eager runs {first}, and the compiled build does not."]
     elif others and (origin.stage != "tracing" or _blamed_line(origin) is None):
-        opening = f"{what} wrong within {plural(len(origin.sources), 'line')}, which begin in {first}."
+        sentences = [f"{what} wrong within {plural(len(origin.sources), 'line')}, which begin in {first}."]
     else:
-        opening = f"{what} first wrong in {first}."
-    code = (f"That line is {quote(first.inside_code)}.",) if first.inside_code else ()
-    shown = others if len(others) <= _MAX_SOURCES_SHOWN else [*others[: _MAX_SOURCES_SHOWN - 1], others[-1]]
-    rest = f"{'Then come' if shown == others else 'Among the others are'} {', '.join(map(str, shown))}."
-    return (opening, *code, *([rest] if others else []))
+        sentences = [f"{what} first wrong in {first}."]
+    if first.inside_code:
+        sentences.append(f"That line is {quote(first.inside_code)}.")
+    if len(others) > _MAX_SOURCES_SHOWN:
+        shown = [*others[: _MAX_SOURCES_SHOWN - 1], others[-1]]
+        sentences.append(f"Among the others are {', '.join(map(str, shown))}.")
+    elif others:
+        sentences.append(f"Then come {', '.join(map(str, others))}.")
+    return sentences
 
 
 def _blamed_line(origin: Origin) -> Source | None:
@@ -73,16 +77,20 @@ def _blamed_line(origin: Origin) -> Source | None:
     return origin.sources[0] if len({source.location for source in origin.sources}) == 1 else None
 
 
-def with_origin(result: CaseResult, finding: Finding, origin: Origin | None, problem: str = "") -> CaseResult:
-    """Return the result with the origin added to `finding`. `problem` says why the search ended early, if it did."""
-    details = (*(_describe_location(origin) if origin.sources else ()), _STAGE_MESSAGES[origin.stage]) if origin else ()
-    if origin and origin.script:
-        details += (f"{quote(origin.script)} among the artifacts shows it without the gate.",)
-    if problem or not (origin and origin.sources):
-        details += (f"It could not be narrowed{' further' if origin else ''}: {problem or 'no part shows it alone'}.",)
+def with_origin(finding: Finding, origin: Origin | None, problem: str) -> Finding:
+    """Return the finding with its origin in the details, and moved to the line to blame if there is one."""
+    details: list[str] = []
+    if origin is not None:
+        if origin.sources:
+            details += _describe_location(origin)
+        details.append(_STAGE_MESSAGES[origin.stage])
+        if origin.script:
+            details.append(f"{quote(origin.script)} among the artifacts shows it without the gate.")
+    if problem or origin is None or not origin.sources:
+        extent = " further" if origin else ""
+        details.append(f"It could not be narrowed{extent}: {problem or 'no part shows it alone'}.")
     traced = dataclasses.replace(finding, details=(*details, *finding.details), origin=origin)
-    if origin and (line := _blamed_line(origin)) and line.location:
-        traced = dataclasses.replace(traced, location=line.location, code=line.code)
-    return dataclasses.replace(
-        result, findings=tuple(traced if other is finding else other for other in result.findings)
-    )
+    line = _blamed_line(origin) if origin else None
+    if line is None or line.location is None:
+        return traced
+    return dataclasses.replace(traced, location=line.location, code=line.code)

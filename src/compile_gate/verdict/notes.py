@@ -1,9 +1,8 @@
-"""The notes that a case's result gets when the base revision did not run, or cannot be trusted."""
-
-import dataclasses
+"""The notes that a case's result gets when it was not compared with what a reader would assume."""
 
 from compile_gate.schema.finding_kinds import FindingKind
-from compile_gate.schema.results import CaseResult, Finding, verdict_of
+from compile_gate.schema.results import Finding
+from compile_gate.text.wording import quote
 
 
 def _note(kind: FindingKind, message: str) -> Finding:
@@ -20,10 +19,26 @@ LACKS_THE_CASE = _note(
 EDITED_BASELINE = _note(
     "baseline_edited", "The base revision did not run: the change edits the stored baseline, and is judged by that."
 )
+DEVICE_EXCLUDED = _warning(
+    "device_excluded", "It has a baseline for this runner, but `devices` no longer lets it run here."
+)
 OTHER_SOFTWARE = _note(
     "packages_changed",
     "Packages changed since the baseline, so the base revision cannot show whether this failure was there before.",
 )
+
+
+def renamed(stored_as: str, *, refreshing: bool) -> Finding:
+    """Return the warning that the case's baseline is still stored under its former id."""
+    return Finding(
+        check="baseline",
+        kind="renamed",
+        subject=stored_as,
+        severity="warn",
+        message=f"It was {quote(stored_as)}, and was compared with that baseline.",
+        fix="" if refreshing else "Move the file with `compile-gate refresh`.",
+        acceptable=True,
+    )
 
 
 def could_not_run(problem: str) -> Finding:
@@ -35,9 +50,3 @@ def could_not_run(problem: str) -> Finding:
 def cannot_rule_out(doubt: str) -> Finding:
     """Return the warning that the base revision cannot be trusted to rule out a regression."""
     return _warning("base_untrusted", f"The base revision cannot rule out a regression. {doubt}")
-
-
-def added(result: CaseResult, note: Finding) -> CaseResult:
-    """Return the result with this note added, unless it has it already, and with its verdict updated."""
-    findings = tuple(dict.fromkeys((*result.findings, note)))
-    return dataclasses.replace(result, findings=findings, verdict=verdict_of(findings, result.errors))
