@@ -1,5 +1,7 @@
 """The command line: its commands and their flags."""
 
+import atexit
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +14,9 @@ from compile_gate.schema.versions import VERSION
 from compile_gate.system import debug_log
 from compile_gate.system.platforms import require_posix
 from compile_gate.text.masking import remember_arguments
+
+# Imports make many objects and no garbage. At Python's default of 700, collecting takes a tenth of the start.
+_ALLOCATIONS_PER_COLLECTION = 50_000
 
 app = typer.Typer(
     help="The CI gate for torch.compile: is this code still right, still compiled and still fast?",
@@ -322,6 +327,8 @@ def init() -> None:
 
 def main() -> None:
     """Run the command line, and turn errors into messages and exit codes."""
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    atexit.register(gc.freeze)  # so that Python does not collect everything just before it exits
     remember_arguments(sys.argv[1:])
     try:
         app(prog_name="compile-gate")
