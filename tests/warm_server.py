@@ -4,6 +4,7 @@
 worker's stack.
 """
 
+import importlib
 import json
 import os
 import select
@@ -48,6 +49,7 @@ def main(listener):
 
     at_start = dict(os.environ)
     server.prepare(".")
+    importlib.import_module("sympy.physics.units")  # sympy imports it when Inductor first vectorizes a loop
     set_by_torch = dict(os.environ.items() - at_start.items())
     while listener in select.select([listener, sys.stdin], [], [])[0]:
         with listener.accept()[0] as connection, suppress(OSError, ValueError):  # a run may be killed at any time
