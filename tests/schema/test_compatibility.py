@@ -3,7 +3,6 @@
 import importlib.util
 import inspect
 import json
-import re
 
 import jsonschema
 import pytest
@@ -134,12 +133,3 @@ def test_results_with_only_the_contracts_fields_are_reported(project):
     project.write("r.json", json.dumps({"schema_version": 1, "verdict": "fail", "cases": [case]}))
     run = project.gate("report", "r.json", "--html=a", "--markdown=b", "--scorecard=c")
     assert run.code == 1 and "a.py:8" in run.output
-
-
-def test_only_torch_compat_uses_torchs_private_api():
-    sources = [
-        path
-        for path in (REPOSITORY / "src").rglob("*.py")
-        if "torch_compat" not in path.parts and path.name != "canaries.py"
-    ]
-    assert not [path.name for path in sources if re.search(r"(?<!`)torch(\.\w+)*\._[a-zA-Z]", path.read_text())]

@@ -117,7 +117,10 @@ class _GateRun:
         advice = "Run `compile-gate doctor`, or leave the check out with `--skip`."
         messages = (f"The probe of `{check}` is blind here: {why}. {advice}" for check, why in problems.items())
         self._add(errors=[Failure(phase="self-test", message=message) for message in messages])
-        return tuple(Missing(check=check, reason="its probe failed the self-test", blind=True) for check in problems)
+        return tuple(
+            Missing(check=check, reason=f"its probe failed the self-test: {why}", blind=True)
+            for check, why in problems.items()
+        )
 
     def _artifacts(self) -> Path | None:
         """Return the folder for the logs and traces of failed cases, or None if they are not kept."""

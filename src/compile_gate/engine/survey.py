@@ -57,7 +57,7 @@ def list_cases(project: Project, options: Options) -> Listing:
 
 
 def examine(project: Project, options: Options) -> Iterator[tuple[str, str | None]]:
-    """Test the device, the toolchain and the probes. Yield a label for each test, and its problem or None."""
+    """Test the device, the toolchain, the hooks and the probes. Yield each test's label, and its problem or None."""
     try:
         with open_workspace(project, options) as workspace:
             machine = device.inspect(workspace.launcher, options.device, toolchain=True)
@@ -69,6 +69,7 @@ def examine(project: Project, options: Options) -> Iterator[tuple[str, str | Non
                 f"torch sees no GPU, but {lost}" if lost else None,
             )
             yield f"toolchain: {', '.join(map(' '.join, versions.items()))}", " ".join(machine.problems) or None
+            yield "hooks into torch", "; ".join(machine.failed_hooks.values()) or None
             for proof in selftest.prove(runner, quick=bool(machine.problems)):
                 yield f"probe of {proof.check} ({proof.canary})", proof.problem
     except Cancelled:

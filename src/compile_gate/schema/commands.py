@@ -1,7 +1,7 @@
 """The request to run a user's command, and the reports that the command's processes leave."""
 
 from compile_gate.schema.inputs import Inputs
-from compile_gate.schema.measurement import Measurement
+from compile_gate.schema.measurement import Measurement, Missing
 from compile_gate.schema.record import Record
 from compile_gate.schema.trees import Tree
 from compile_gate.schema.variants import Variant
@@ -26,6 +26,7 @@ class CommandEnded(Record):
 
     code: int
     ignored_the_stance: bool  # the command was forced to run eagerly, but still ran compiled code
+    missing: tuple[Missing, ...] = ()  # the checks of the hooks that could not be installed as torch was imported
 
 
 class Modules(Record):

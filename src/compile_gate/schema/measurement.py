@@ -346,6 +346,7 @@ class Missing(Record):
     blind: bool = False  # its probe failed, or cannot work under this machine's settings
     users_code: bool = False  # what failed is a function that the user gave the probe
     fix: str = ""
+    hook: str = ""  # the hook into torch that failed, if that is the cause; the check is then not judged at all
 
 
 class BreakCost(Counts):

@@ -37,7 +37,7 @@ class Serve(Record):
 
 
 class Inspect(Record):
-    """Ask for the `Machine` that has this device. With `toolchain`, check the compilers too."""
+    """Ask for the `Machine` that has this device. With `toolchain`, check the compilers and the hooks too."""
 
     device: str
     toolchain: bool = False
@@ -55,6 +55,7 @@ class Machine(Record):
     gpus: tuple[str, ...] = ()  # for the device cuda:0, its uuid and those of the following GPUs of the same kind
     memory_bytes: int = 0
     problems: tuple[str, ...] = ()
+    failed_hooks: dict[str, str] = field(default_factory=dict)  # the reason, by the hook's name
 
 
 class Load(Record):

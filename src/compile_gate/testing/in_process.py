@@ -27,7 +27,7 @@ from compile_gate.schema.measurement import BaselineData
 from compile_gate.schema.record import Location
 from compile_gate.schema.results import RIGHT, CaseResult
 from compile_gate.schema.variants import Variant
-from compile_gate.torch_compat import dynamo, frames
+from compile_gate.torch_compat import dynamo, frames, hooks
 from compile_gate.worker import blame, machine
 from compile_gate.worker.build import RunningBuild
 from compile_gate.worker.suites import Case
@@ -52,7 +52,8 @@ class _LocalWorker:
             assert isinstance(request, protocol.RequestToBuild)
             return self._build.answer(request)
         except Exception as error:
-            if self._variant in SECOND_OPINIONS or isinstance(request, protocol.RecordReference):
+            is_optional = isinstance(request, (protocol.RecordReference, protocol.AttributeCost))
+            if self._variant in SECOND_OPINIONS or is_optional:
                 raise WorkerError(blame.worker_failure_for(error), self._variant.label, "") from None
             raise blame.cause_of(error) from None
 
@@ -119,6 +120,8 @@ def run_here(workload: Workload, compile_kwargs: dict[str, Any], rules: Rules, c
 
     The workload is left as it was found.
     """
+    hooks.forget_failures()
+    hooks.require("tensors")
     frames.set_root(Path.cwd())
     device = next(
         (tensor.device for tensor in WorkloadTensors(workload).all_tensors() if tensor.is_cuda), torch.device("cpu")

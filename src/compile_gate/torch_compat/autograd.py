@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from compile_gate.torch_compat import tensors
+from compile_gate.torch_compat import hooks, tensors
 from compile_gate.torch_compat.patches import replace
 
 
@@ -39,24 +39,32 @@ def noting_objectives() -> Iterator[list[tuple[float, float]]]:
     The scalar is the sum of the outputs times their cotangents, and the norm is that of the terms of this sum.
     """
     objectives: list[tuple[float, float]] = []
-    running: list[None] = []
+    with ExitStack() as undo:
+        hooks.install("backward", undo, lambda changes: _collect_objectives(changes, objectives))
+        yield objectives
+
+
+def _objective(roots: Any, cotangents: Any) -> tuple[float, float]:
+    with tensors.unobserved():
+        terms = [root.double() * cotangent for root, cotangent in zip(roots, cotangents, strict=True)]
+        total = sum(float(term.sum()) for term in terms)
+        squares = sum(float(term.square().sum()) for term in terms)
+    return total, squares**0.5
+
+
+def _collect_objectives(undo: ExitStack, objectives: list[tuple[float, float]]) -> None:
+    running: list[None] = []  # an entry for each backward that is running; checkpointing runs one inside another
     run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     def noted(roots: Any, cotangents: Any, keep_graph: bool, create_graph: bool, *args: Any, **kwargs: Any) -> Any:
         plain = all(type(tensor) is torch.Tensor and tensor.is_floating_point() for tensor in (*roots, *cotangents))
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        # Checkpointing runs a backward inside a backward.
         if plain and not running and not create_graph and not capturing:
-            with tensors.unobserved():
-                terms = [root.double() * cotangent for root, cotangent in zip(roots, cotangents, strict=True)]
-                squares = sum(float(term.square().sum()) for term in terms)
-                objectives.append((sum(float(term.sum()) for term in terms), squares**0.5))
+            objectives.append(_objective(roots, cotangents))
         running.append(None)
         try:
             return run(roots, cotangents, keep_graph, create_graph, *args, **kwargs)
         finally:
             running.pop()
 
-    with ExitStack() as undo:
-        replace(undo, torch.autograd, "_engine_run_backward", torch.compiler.disable(noted))
-        yield objectives
+    replace(undo, torch.autograd, "_engine_run_backward", torch.compiler.disable(noted))

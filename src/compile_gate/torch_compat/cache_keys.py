@@ -3,6 +3,8 @@
 torch identifies a custom pass only by its `uuid()`, and a custom pattern, lowering or decomposition not at all. Here,
 an installed library's code is identified by its version and its file's contents. The project's own code may depend on
 any state, so its graphs get a key that no other build has. Kernels stay cached either way, by their source.
+
+Only the hook `cache_keys` imports this file, so it may import Inductor's modules.
 """
 
 import contextvars
@@ -24,8 +26,7 @@ from torch._inductor import codecache, decomposition, graph, lowering, pattern_m
 from torch._inductor.codegen import common
 
 from compile_gate.schema.inputs import is_installed
-from compile_gate.system import debug_log
-from compile_gate.torch_compat import frames
+from compile_gate.torch_compat import frames, hooks
 from compile_gate.torch_compat.patches import replace
 
 _PROJECT_CODE = "project code"
@@ -229,17 +230,17 @@ def cover_extensions(undo: ExitStack) -> None:
     """Extend the keys of Inductor's and AOTAutograd's graph caches, until `undo` closes."""
     extensions = _Extensions()
     details_type: Any = codecache.FxGraphHashDetails  # both caches hash all attributes of one of these
-    create, make_fallback = details_type.__init__, vars(graph)["make_fallback"]
+    graph_module: Any = graph
+    create, make_fallback = details_type.__init__, graph_module.make_fallback
 
     @functools.wraps(create)
     def create_with_extensions(details: Any, *args: Any, **kwargs: Any) -> None:
         create(details, *args, **kwargs)
-        aot_config = getattr(details, "aot_config", None)
-        try:
-            details.gate_extensions = extensions.key(getattr(aot_config, "decompositions", None) or {})
-        except Exception:  # the extensions are unknown, so no cached graph may be used
-            debug_log.note_error("looking for extensions of the compiler")
-            details.gate_extensions = uuid.uuid4().hex
+        details.gate_extensions = uuid.uuid4().hex  # if the extensions cannot be read, no cached graph may be used
+        with hooks.guard("cache_keys"):
+            aot_config = getattr(details, "aot_config", None)
+            decompositions = getattr(aot_config, "decompositions", None) or {}
+            details.gate_extensions = extensions.key(decompositions)
 
     def note_implicit_fallback(operator: object, *args: Any, **kwargs: Any) -> Any:
         """Note a fallback that Inductor adds while it compiles, so that the key can leave it out.

@@ -1,35 +1,52 @@
 """Hooks on torch's compile caches, which keep stale code out of a build and report why a graph was not cached."""
 
 import functools
-import importlib
 import logging
-import re
 from contextlib import ExitStack
 
-from compile_gate.system import debug_log
-from compile_gate.torch_compat import dynamo, entry_points
+import torch
+
+from compile_gate.torch_compat import entry_points, hooks, logs
 from compile_gate.torch_compat.patches import replace, tap
 
-_LOGGERS = ("torch._functorch._aot_autograd.autograd_cache", "torch._inductor.codecache")
-_BYPASS = re.compile(r"Bypassing (?:autograd cache due to:|FX Graph Cache because) ")
-_CACHE_DISABLED = "cache is not enabled"  # a setting or the gate turned the cache off; the graph is not the cause
+
+def stop_caching_graphs(undo: ExitStack) -> None:
+    """Turn off the graph caches of Inductor and AOTAutograd, until `undo` closes."""
+
+    def switch_off(changes: ExitStack) -> None:
+        patch = functools.partial(replace, changes)
+        for setting in ("enable_autograd_cache", "enable_remote_autograd_cache"):
+            entry_points.force_off(torch._functorch.config, setting, patch)
+        for setting in ("fx_graph_cache", "fx_graph_remote_cache"):
+            entry_points.force_off(torch._inductor.config, setting, patch)
+
+    hooks.install("caches_off", undo, switch_off)
 
 
 def ignore_precompiled_frames(undo: ExitStack) -> None:
-    """Make `caching_precompile` find no stored frames, until `undo` closes."""
-    package = importlib.import_module(entry_points.PRECOMPILE)
-    entry_points.ignore_precompiled_frames(package, functools.partial(replace, undo))
+    """Make `caching_precompile` find no stored frames until `undo` closes, or else turn that setting off."""
+
+    def ignore(changes: ExitStack) -> None:
+        entry_points.ignore_precompiled_frames(torch._dynamo, functools.partial(replace, changes))
+
+    def switch_off(changes: ExitStack) -> None:
+        entry_points.stop_precompiling(torch._dynamo, functools.partial(replace, changes))
+
+    if not hooks.install("precompiled_frames", undo, ignore):
+        hooks.install("caches_off", undo, switch_off)
 
 
 def extend_keys(undo: ExitStack) -> None:
     """Add the compiler's extensions to the graph caches' keys until `undo` closes, or else turn those caches off."""
-    try:
+
+    def extend(changes: ExitStack) -> None:
+        # This imports all of Inductor, which fails in an ASCII locale, for example. Other backends still run there.
         from compile_gate.torch_compat import cache_keys
-    except Exception:  # Inductor does not import in an ASCII locale, for example, but other backends still run
-        debug_log.note_error("importing Inductor")
-        dynamo.stop_caching_graphs(undo)
-    else:
-        cache_keys.cover_extensions(undo)
+
+        cache_keys.cover_extensions(changes)
+
+    if not hooks.install("cache_keys", undo, extend):
+        stop_caching_graphs(undo)
 
 
 def watch_bypasses(undo: ExitStack) -> set[str]:
@@ -40,11 +57,14 @@ def watch_bypasses(undo: ExitStack) -> set[str]:
     reasons: set[str] = set()
 
     def listen(record: logging.LogRecord) -> None:
-        if _BYPASS.match(str(record.msg)) and isinstance(record.args, tuple) and record.args:
-            reason = " ".join(re.sub(r" at 0x[0-9a-f]+| from '[^']*'", "", str(record.args[0])).split())
-            if _CACHE_DISABLED not in reason:
-                reasons.add(reason[:200])
+        with hooks.guard("cache_bypasses"):
+            reason = logs.cache_bypass(record.getMessage())
+            if reason is not None:
+                reasons.add(reason)
 
-    for name in _LOGGERS:
-        tap(undo, logging.getLogger(name), listen, logging.INFO)
+    def tap_loggers(changes: ExitStack) -> None:
+        tap(changes, torch._functorch._aot_autograd.autograd_cache.log, listen, logging.INFO)
+        tap(changes, torch._inductor.codecache.log, listen, logging.INFO)
+
+    hooks.install("cache_bypasses", undo, tap_loggers)
     return reasons

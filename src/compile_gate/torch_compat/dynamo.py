@@ -5,24 +5,24 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any, Literal
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch._dynamo import convert_frame, guards, output_graph, symbolic_convert, utils
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+import torch._dynamo
 
-from compile_gate.system import debug_log
-from compile_gate.torch_compat import frames, graph_hashes, graphs, stance
+from compile_gate.torch_compat import caches, frames, graph_hashes, graphs, hooks, logs, stance
 from compile_gate.torch_compat.patches import replace, tap
 
 GRAPH_RANGE = "compile_gate::graph"
 _TORCH_NAMESPACES = ("aten", "prims", "prim", "inductor", "mkldnn", "quantized")
-_SCOPE, _SCOPED_NAME = r"\b[LG]\['(\w+)'\]", r"\1"
+_SCOPED_NAME = re.compile(r"\b[LG]\['(\w+)'\]")  # Dynamo writes a local as L['x'], and a global as G['x']
+_NOT_A_SIZE = re.compile(r"stride\(\)|storage_offset\(\)|\._base|<ephemeral")
+_AUTOTUNING_OPTIONS = ("max_autotune", "max_autotune_gemm")
 Position = tuple[int, int] | None
-Topic = Literal["graphs", "breaks", "recompiles", "fallbacks", "shapes"]
 
 
 @dataclass
@@ -76,8 +76,10 @@ class Graph:
 
 def _call_nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
     """Return the call nodes of a graph and of its subgraphs."""
-    parts = (part for part in module.modules() if isinstance(part, torch.fx.GraphModule))
-    return [node for part in parts for node in part.graph.nodes if node.op.startswith("call_")]
+    nodes = []
+    for part in graphs.all_graphs(module):
+        nodes += [node for node in part.graph.nodes if node.op.startswith("call_")]
+    return nodes
 
 
 def _is_custom_operator(target: Any) -> bool:
@@ -103,25 +105,24 @@ def _symbols(output: Any, fixed_at: dict[Any, list[frames.Frame]]) -> Iterator[S
     shapes = output.shape_env
     function = source_name(output.co_fields["co_name"])
     for symbol, sources in shapes.var_to_sources.items():
-        for source in sources if symbol.is_integer else ():
-            name = source.name() if callable(source.name) else source.name
-            if not re.search(r"stride\(\)|storage_offset\(\)|\._base|<ephemeral", name):
-                stack = fixed_at.get(symbol, []) if shapes.replace(symbol).is_number else None
-                yield Symbol(f"{function}: {re.sub(_SCOPE, _SCOPED_NAME, name)}", stack)
+        if not symbol.is_integer:
+            continue
+        for source in sources:
+            name = source.name
+            if callable(name):  # it is a method in older versions of torch
+                name = name()
+            if _NOT_A_SIZE.search(name):
+                continue
+            stack = None
+            if shapes.replace(symbol).is_number:
+                stack = fixed_at.get(symbol, [])
+            name = _SCOPED_NAME.sub(r"\1", name)
+            yield Symbol(f"{function}: {name}", stack)
 
 
-def stop_caching_graphs(undo: ExitStack) -> None:
-    """Turn off the graph caches of Inductor and AOTAutograd, until `undo` closes.
-
-    This sets the slot that variables such as TORCHINDUCTOR_FX_GRAPH_CACHE fill, since it overrides any assignment.
-    """
-    configs: list[tuple[Any, tuple[str, ...]]] = [
-        (torch._functorch.config, ("enable_autograd_cache", "enable_remote_autograd_cache")),
-        (torch._inductor.config, ("fx_graph_cache", "fx_graph_remote_cache")),
-    ]
-    for config, names in configs:
-        for name in names:
-            replace(undo, config._config[name], "env_value_force", False)
+def _as_frames(summaries: Any) -> list[frames.Frame]:
+    """Convert a stack of the `traceback` module to files and lines."""
+    return [(summary.filename, summary.lineno or 0) for summary in summaries]
 
 
 class DynamoWatch:
@@ -132,6 +133,7 @@ class DynamoWatch:
 
     def __init__(self, undo: ExitStack, while_compiling: Callable[[], AbstractContextManager[None]]) -> None:
         self._undo = undo
+        self._while_compiling = while_compiling
         self.position: Position = None
         self.graphs: list[Graph] = []
         self.breaks: list[Message] = []
@@ -139,7 +141,6 @@ class DynamoWatch:
         self.limits: list[Message] = []
         self.suppressed: list[BaseException] = []
         self.symbols: list[Symbol] = []
-        self._fixed_at: dict[Any, list[frames.Frame]] = {}
         self._frame: CompiledFrame | None = None
         self.nodes: dict[tuple[str, str], graphs.NodeSource] = {}
         self.traced_code: set[CodeType] = set()
@@ -149,48 +150,68 @@ class DynamoWatch:
         self.running: Graph | None = None
         self.ops_run = 0
         self.profiling = False
-        self._faults: dict[Topic, Exception] = {}
-        tap(undo, symbolic_convert.graph_break_log, self._on_break)
-        tap(undo, convert_frame.graph_break_log, self._on_break)
-        tap(undo, guards.recompiles_verbose_log, self._on_recompile)
-        tap(undo, convert_frame.log, self._on_warning, logging.WARNING)
-        replace(undo, guards, "is_recompiles_verbose_enabled", lambda: True)  # all failed guards, not just the first
-        compile_graph = output_graph.OutputGraph.call_user_compiler
+        hooks.install("graph_breaks", undo, self._watch_breaks)
+        hooks.install("recompiles", undo, self._watch_recompiles)
+        hooks.install("fallbacks", undo, self._watch_warnings)
+        hooks.install("shapes", undo, self._watch_shapes)
+        if not hooks.install("graphs", undo, self._watch_graphs):
+            caches.stop_caching_graphs(undo)  # any graph may hold a custom operator
+
+    def _watch_graphs(self, undo: ExitStack) -> None:
+        """Describe each graph that goes to a backend, and count the runs of what the backend returns."""
+        output_type = torch._dynamo.output_graph.OutputGraph
+        compile_graph = output_type.call_user_compiler
 
         def call_user_compiler(output: Any, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-            described = []
-            with self._listening("graphs"):
-                nodes, compiler = _call_nodes(module), output.compiler_fn
-                self.nodes |= {source.key: source for source in map(graphs.source_of, nodes)}
-                self.traced_code.update(output.tracing_context.traced_code)
-                if any(_is_custom_operator(node.target) for node in nodes):
-                    # Caching stays off, because the backward compiles later. Kernels are still cached, by their source.
-                    stop_caching_graphs(undo)
-                autotuned = _any_option_enabled(compiler, "max_autotune", "max_autotune_gemm")
-                cpp_wrapper, digest = _any_option_enabled(compiler, "cpp_wrapper"), graph_hashes.of_graph(module)
-                contents = (graphs.tensor_operators(nodes), graphs.dtypes(nodes), self._frame)
-                described.append(
-                    Graph(len(nodes), len(output.guards), autotuned, cpp_wrapper, self.position, digest, *contents)
-                )
-            with while_compiling():
+            graph = None
+            is_safe_to_cache = False
+            with hooks.guard("graphs"):
+                nodes = _call_nodes(module)
+                is_safe_to_cache = not any(_is_custom_operator(node.target) for node in nodes)
+                graph = self._note_graph(output, module, nodes)
+            if not is_safe_to_cache:
+                # Caching stays off, because the backward compiles later. Kernels are still cached, by their source.
+                caches.stop_caching_graphs(self._undo)
+            with self._while_compiling():
                 compiled = compile_graph(output, module, *args, **kwargs)
-            self.graphs += described
-            with self._listening("shapes"):
-                self.symbols += _symbols(output, self._fixed_at)
+            if graph:
+                self.graphs.append(graph)
             # Control flow such as torch.cond traces itself with the backend "eager", also in eager mode.
             optimized = getattr(compiled, "__self__", compiled) is not module
-            return self.counted(compiled, next(iter(described), None), optimized=optimized)
+            return self.counted(compiled, graph, optimized=optimized)
 
-        replace(undo, output_graph.OutputGraph, "call_user_compiler", call_user_compiler)
-        self._watch_frames(undo)
-        self._watch_specialising(undo)
+        replace(undo, output_type, "call_user_compiler", call_user_compiler)
+
+    def _note_graph(self, output: Any, module: torch.fx.GraphModule, nodes: list[torch.fx.Node]) -> Graph:
+        """Record where a graph's nodes came from, and return its summary."""
+        for node in nodes:
+            source = graphs.source_of(node)
+            self.nodes[source.key] = source
+        self.traced_code.update(output.tracing_context.traced_code)
+        return Graph(
+            ops=len(nodes),
+            guards=len(output.guards),
+            autotuned=_any_option_enabled(output.compiler_fn, *_AUTOTUNING_OPTIONS),
+            cpp_wrapper=_any_option_enabled(output.compiler_fn, "cpp_wrapper"),
+            position=self.position,
+            hash=graph_hashes.of_graph(module),
+            operators=graphs.tensor_operators(nodes),
+            dtypes=graphs.dtypes(nodes),
+            frame=self._frame,
+        )
 
     def note_exported(self, module: torch.fx.GraphModule, settings: dict[str, Any]) -> None:
         """Add an exported graph to `graphs`, since it does not pass through Dynamo's backend hook."""
-        autotuned = any(settings.get(option) for option in ("max_autotune", "max_autotune_gemm"))
-        self.graphs.append(
-            Graph(len(_call_nodes(module)), 0, autotuned, False, None, graph_hashes.of_graph(module), ())
+        graph = Graph(
+            ops=len(_call_nodes(module)),
+            guards=0,
+            autotuned=any(settings.get(option) for option in _AUTOTUNING_OPTIONS),
+            cpp_wrapper=False,
+            position=None,
+            hash=graph_hashes.of_graph(module),
+            operators=(),
         )
+        self.graphs.append(graph)
 
     def count_code_that_ignores_the_stance(self) -> None:
         """Count in `optimized_runs` each run of compiled code that ignores the stance `force_eager`.
@@ -204,53 +225,62 @@ class DynamoWatch:
 
         stance.report_compiled_runs(self._undo, count)
 
-    def _watch_frames(self, undo: ExitStack) -> None:
-        """Keep `_frame` set to the frame that Dynamo is compiling."""
+    def _watch_breaks(self, undo: ExitStack) -> None:
+        """Record each graph break, and keep `_frame` set to the frame that Dynamo is compiling."""
+        convert_frame = torch._dynamo.convert_frame
         compile_frame = convert_frame._compile
 
         def watched(code: CodeType, *args: Any, **kwargs: Any) -> Any:
-            outer, self._frame = self._frame, (frame := CompiledFrame(code, code))
+            outer = self._frame
+            frame = CompiledFrame(original=code, running=code)
+            self._frame = frame
             try:
                 result = compile_frame(code, *args, **kwargs)
-                with self._listening("breaks"):
-                    frame.running = result.guarded_code.code if result.guarded_code else code
+                with hooks.guard("graph_breaks"):
+                    if result.guarded_code:
+                        frame.running = result.guarded_code.code
                 return result
             finally:
                 self._frame = outer
-                self._fixed_at.clear()
 
+        tap(undo, torch._dynamo.symbolic_convert.graph_break_log, self._on_break)
+        tap(undo, convert_frame.graph_break_log, self._on_break)
         replace(undo, convert_frame, "_compile", watched)
 
-    def _watch_specialising(self, undo: ExitStack) -> None:
-        """Record the stack at which each dynamic symbol becomes a constant."""
-        set_replacement = ShapeEnv._set_replacement
+    def _watch_recompiles(self, undo: ExitStack) -> None:
+        """Record each recompile with all its failed guards, and not just the first."""
+        tap(undo, torch._dynamo.guards.recompiles_verbose_log, self._on_recompile)
+        replace(undo, torch._dynamo.guards, "is_recompiles_verbose_enabled", lambda: True)
 
-        def watched(shapes: Any, symbol: Any, *args: Any, **kwargs: Any) -> None:
-            set_replacement(shapes, symbol, *args, **kwargs)
-            with self._listening("shapes"):
-                for replaced, value in shapes.replacements.items():
-                    if replaced not in self._fixed_at and value.xreplace(shapes.replacements).is_number:
-                        traced = torch._guards.TracingContext.extract_stack()
-                        self._fixed_at[replaced] = [
-                            *frames.live(),
-                            *((frame.filename, frame.lineno or 0) for frame in traced),
-                        ]
+    def _watch_warnings(self, undo: ExitStack) -> None:
+        tap(undo, torch._dynamo.convert_frame.log, self._on_warning, logging.WARNING)
 
-        replace(undo, ShapeEnv, "_set_replacement", watched)
+    def _watch_shapes(self, undo: ExitStack) -> None:
+        """Record each graph's dynamic symbols, and the stack at which any of them became a constant."""
+        shapes_type = torch.fx.experimental.symbolic_shapes.ShapeEnv
+        output_type = torch._dynamo.output_graph.OutputGraph
+        set_replacement = shapes_type._set_replacement
+        compile_graph = output_type.call_user_compiler
+        # The stack by symbol, for each frame's `ShapeEnv`. Frames use the same names for their symbols.
+        stacks: WeakKeyDictionary[Any, dict[Any, list[frames.Frame]]] = WeakKeyDictionary()
 
-    @contextmanager
-    def _listening(self, topic: Topic) -> Iterator[None]:
-        """Catch and store an error of the gate's hooks. Raised inside the compile, it would look like the user's."""
-        try:
-            yield
-        except Exception as error:
-            debug_log.note_error(f"listening to Dynamo for {topic}")
-            self._faults.setdefault(topic, error)
+        def note_constants(shapes: Any, *args: Any, **kwargs: Any) -> None:
+            set_replacement(shapes, *args, **kwargs)
+            with hooks.guard("shapes"):
+                fixed_at = stacks.setdefault(shapes, {})
+                for symbol, value in shapes.replacements.items():
+                    if symbol not in fixed_at and value.xreplace(shapes.replacements).is_number:
+                        traced = _as_frames(torch._guards.TracingContext.extract_stack())
+                        fixed_at[symbol] = [*frames.live(), *traced]
 
-    def require(self, topic: Topic) -> None:
-        """Raise the first error that the hooks for this topic had, if any, since their records are then incomplete."""
-        if topic in self._faults:
-            raise self._faults[topic]
+        def note_symbols(output: Any, *args: Any, **kwargs: Any) -> Any:
+            compiled = compile_graph(output, *args, **kwargs)
+            with hooks.guard("shapes"):
+                self.symbols += _symbols(output, stacks.get(output.shape_env, {}))
+            return compiled
+
+        replace(undo, shapes_type, "_set_replacement", note_constants)
+        replace(undo, output_type, "call_user_compiler", note_symbols)
 
     @property
     def activity(self) -> int:
@@ -267,8 +297,9 @@ class DynamoWatch:
                 self.runs_in_calls += 1
                 self.optimized_runs += optimized
             self.running = graph
-            if graph and graph.frame:
+            if graph:
                 self.ops_run += graph.ops
+            if graph and graph.frame:
                 graph.frame.runs += 1
             try:
                 if not self.profiling:
@@ -284,11 +315,11 @@ class DynamoWatch:
         return Message(record.getMessage(), frames.live(), self.position)
 
     def _on_recompile(self, record: logging.LogRecord) -> None:
-        with self._listening("recompiles"):
+        with hooks.guard("recompiles"):
             self.recompiles.append(self._message(record))
 
     def _on_break(self, record: logging.LogRecord) -> None:
-        with self._listening("breaks"):
+        with hooks.guard("graph_breaks"):
             self.breaks.append(self._break(record))
 
     def _break(self, record: logging.LogRecord) -> Message:
@@ -298,24 +329,26 @@ class DynamoWatch:
         stack = getattr(error, "real_stack", None)
         if not stack and torch._guards.TracingContext.try_get():
             stack = torch._guards.TracingContext.extract_stack()
-        traced = [(frame.filename, frame.lineno or 0) for frame in stack or ()] or frames.in_text(text)
-        if "Explanation:" not in text and error is not None:
+        traced = _as_frames(stack or ()) or logs.frames_in(text)
+        if error is not None and not logs.explains_break(text):
             text = f"{text}\n{error}"
-        # A backend fails after the frame has been traced, when only the text says where its operator came from.
-        traced = traced or frames.in_text(text.partition("Original traceback:")[2].partition("\n\n")[0])
+        if not traced:
+            # A backend fails after the frame has been traced, when only the text says where its operator came from.
+            traced = logs.frames_of_backend_error(text)
         return Message(text, [*frames.live(), *traced], self.position, self._frame)
 
     def _on_warning(self, record: logging.LogRecord) -> None:
         """Record Dynamo's warnings that it reached a recompile limit or suppressed an error."""
-        with self._listening("fallbacks"):
-            if "hit config." in str(record.msg):
+        with hooks.guard("fallbacks"):
+            template = str(record.msg)  # without its arguments, which may quote the user's code
+            if logs.is_recompile_limit(template):
                 self.limits.append(self._message(record))
-            elif record.exc_info and record.exc_info[1] and "WON'T CONVERT" in str(record.msg):
+            elif logs.is_suppressed_error(template) and record.exc_info and record.exc_info[1]:
                 self.suppressed.append(record.exc_info[1])
 
 
 def forget_compiled_code() -> None:
-    torch._dynamo.reset()
+    torch.compiler.reset()
 
 
 def never_compile(function: Callable[..., Any]) -> None:
@@ -323,17 +356,22 @@ def never_compile(function: Callable[..., Any]) -> None:
 
     Unlike `torch.compiler.disable`, this adds no wrapper.
     """
-    torch._dynamo.eval_frame.skip_code(function.__code__)
+    with hooks.guard("skip_code"):
+        torch._dynamo.eval_frame.skip_code(function.__code__)
 
 
 def seconds_compiling() -> float:
-    return float(utils.calculate_time_spent().get("total_wall_time", 0.0))
+    """Return the time that Dynamo says it has spent in this process, or 0 if it does not say."""
+    with hooks.guard("compile_time"):
+        return float(torch._dynamo.utils.calculate_time_spent().get("total_wall_time", 0.0))
+    return 0.0
 
 
 def trace_to(folder: str) -> None:
     """Write the structured compile log that tlparse reads, as TORCH_TRACE does."""
-    logs = torch._logging._internal
-    handler = logs.LazyTraceHandler(folder)
-    handler.setFormatter(logs.TorchLogsFormatter(trace=True))
-    logs.trace_log.handlers[:] = [handler]
-    logs.trace_log.setLevel(logging.DEBUG)
+    with hooks.guard("compile_trace"):
+        internal = torch._logging._internal
+        handler = internal.LazyTraceHandler(folder)
+        handler.setFormatter(internal.TorchLogsFormatter(trace=True))
+        internal.trace_log.handlers[:] = [handler]
+        internal.trace_log.setLevel(logging.DEBUG)

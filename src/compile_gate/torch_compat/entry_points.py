@@ -4,20 +4,19 @@ Those processes load this file by its path, so it imports neither torch nor the 
 """
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-Patch = Callable[[Any, str, Any], None]  # `setattr`, or a version of it that can be undone
+Patch = Callable[[Any, str, Any], None]  # replaces an attribute, and raises if there is none to replace
 
-# For each module, the function whose first call means that compiled code is about to run.
-COMPILED_CODE = {"torch._dynamo.convert_frame": "_compile", "torch._inductor.package": "load_package"}
-# The module with `set_stance`, which every use of torch.compile imports.
-STANCE = "torch._dynamo"
-# The module from which `caching_precompile` loads frames that an earlier process compiled.
-PRECOMPILE = "torch._dynamo.package"
-# For each module, the methods that run compiled code whatever the stance is. A build of torch may lack some.
+# The module that every use of torch.compile imports.
+DYNAMO = "torch._dynamo"
+# The module that loads AOTInductor's packages, which need no Dynamo.
+PACKAGES = "torch._inductor.package"
+# For each module, the methods that run compiled code whatever the stance is.
 IGNORING_THE_STANCE = {
     "torch": (
         "_C._aoti.AOTIModelPackageLoader.run",
@@ -28,6 +27,31 @@ IGNORING_THE_STANCE = {
     "torch._inductor.output_code": ("CompiledFxGraph.__call__",),
     "torch._dynamo.aot_compile": ("AOTCompiledFunction.__call__",),
 }
+# Every version and build of torch has these two of them, and may lack the others.
+_ALWAYS_THERE = ("_C._aoti.AOTIModelPackageLoader.run", "CompiledFxGraph.__call__")
+
+
+def _call_first(owner: Any, name: str, patch: Patch, attach: Callable[[], bool]) -> None:
+    """Call `attach` before a function. If it returns True, it has replaced the function, so the call starts again."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def attach_and_call(*args: Any, **kwargs: Any) -> Any:
+        if attach():
+            return getattr(owner, name)(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    patch(owner, name, attach_and_call)
+
+
+def before_compiling(dynamo: Any, patch: Patch, attach: Callable[[], bool]) -> None:
+    """Call `attach` before Dynamo compiles a frame. It returns whether it has just attached the observers."""
+    _call_first(dynamo.convert_frame, "_compile", patch, attach)
+
+
+def before_loading_a_package(packages: Any, patch: Patch, attach: Callable[[], bool]) -> None:
+    """Call `attach` before an AOTInductor package is loaded. It returns whether it has just attached the observers."""
+    _call_first(packages, "load_package", patch, attach)
 
 
 def lock_stance(dynamo: Any, patch: Patch) -> None:
@@ -60,9 +84,20 @@ def _let_higher_order_operators_trace(eval_frame: Any, patch: Patch) -> None:
     patch(eval_frame, "_callback_from_stance", choose_callback)
 
 
-def ignore_precompiled_frames(package: Any, patch: Patch) -> None:
+def ignore_precompiled_frames(dynamo: Any, patch: Patch) -> None:
     """Make `caching_precompile` find nothing, as on a first run. Only a real compile shows breaks and recompiles."""
+    package = importlib.import_module(f"{dynamo.__name__}.package")
     patch(package.DiskDynamoCache, "load", lambda *args, **kwargs: None)
+
+
+def force_off(config: Any, setting: str, patch: Patch) -> None:
+    """Turn a setting off, whatever is assigned to it. This fills the slot of its overriding environment variable."""
+    patch(config._config[setting], "env_value_force", False)
+
+
+def stop_precompiling(dynamo: Any, patch: Patch) -> None:
+    """Turn `caching_precompile` off, for when its stored frames cannot be ignored."""
+    force_off(dynamo.config, "caching_precompile", patch)
 
 
 def _wrap_with_report(method: Callable[..., Any], report: Callable[[], None]) -> Callable[..., Any]:
@@ -83,5 +118,5 @@ def report_compiled_runs(module: Any, patch: Patch, report: Callable[[], None]) 
         owner = module
         for parent in parents:
             owner = getattr(owner, parent, None)
-        if owner is not None and hasattr(owner, name):
+        if hasattr(owner, name) or path in _ALWAYS_THERE:
             patch(owner, name, _wrap_with_report(getattr(owner, name), report))

@@ -16,13 +16,12 @@ from compile_gate.schema.inputs import is_installed
 from compile_gate.schema.measurement import Event
 from compile_gate.text.masking import mask_message
 from compile_gate.text.wording import quote
-from compile_gate.torch_compat import autograd
+from compile_gate.torch_compat import autograd, logs
 
-Frame = tuple[str, int]
+Frame = logs.Frame
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 GATE = f"{Path(__file__).parents[1]}{os.sep}"
 _LIBRARIES = (_TORCH, GATE, sysconfig.get_path("stdlib") + os.sep)
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _root = Path.cwd()
 
 
@@ -60,11 +59,6 @@ def live() -> list[Frame]:
     """
     stack = [*traceback.walk_stack(sys._getframe()), *autograd.waiting_stack()]
     return [(frame.f_code.co_filename, line) for frame, line in reversed(stack)]
-
-
-def in_text(text: str) -> list[Frame]:
-    """Return the frames of the tracebacks that are printed in a text."""
-    return [(file, int(line)) for file, line in _FRAME.findall(text)]
 
 
 def loaded_files() -> list[str]:
@@ -129,7 +123,7 @@ def of_exception(error: BaseException, kind: str = "raised", details: Iterable[s
     if isinstance(error, SyntaxError) and error.filename:
         stack.append((error.filename, error.lineno or 0))
     # Dynamo and the CUDA graph manager put the user's stack into the message.
-    return event([*stack, *in_text(str(error))], kind, details=details)
+    return event([*stack, *logs.frames_in(str(error))], kind, details=details)
 
 
 def print_traceback(error: BaseException) -> None:

@@ -11,10 +11,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import output_graph
-from torch.utils._pytree import tree_map_only
 
-from compile_gate.torch_compat import frames
+from compile_gate.torch_compat import frames, hooks, logs
 from compile_gate.torch_compat.patches import replace
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
@@ -51,7 +49,7 @@ class NodeSource:
 
 @functools.cache
 def _stack_in(trace: str) -> tuple[frames.Frame, ...]:
-    return tuple(frames.in_text(trace))
+    return tuple(logs.frames_in(trace))
 
 
 def source_of(node: fx.Node) -> NodeSource:
@@ -88,7 +86,9 @@ def replace_backends(undo: ExitStack, substitute: Callable[[fx.GraphModule, Back
 
     `substitute` is given the graph and the original backend, and returns the function to run.
     """
-    compile_graph = output_graph.OutputGraph.call_user_compiler
+    hooks.require("locating")
+    output_type = torch._dynamo.output_graph.OutputGraph
+    compile_graph = output_type.call_user_compiler
 
     def call_user_compiler(output: Any, *args: Any, **kwargs: Any) -> Any:
         backend = output.compiler_fn
@@ -96,7 +96,7 @@ def replace_backends(undo: ExitStack, substitute: Callable[[fx.GraphModule, Back
             replace(afterwards, output, "compiler_fn", lambda module, *_, **__: substitute(module, backend))
             return compile_graph(output, *args, **kwargs)
 
-    replace(undo, output_graph.OutputGraph, "call_user_compiler", call_user_compiler)
+    replace(undo, output_type, "call_user_compiler", call_user_compiler)
 
 
 def copy_of(module: fx.GraphModule) -> fx.GraphModule:
@@ -129,6 +129,7 @@ def changed_configs() -> str:
 
 def watch_nodes(undo: ExitStack) -> list[fx.Node]:
     """Return a list that always holds the nodes that `fx.Interpreter` is running, the innermost last."""
+    hooks.require("locating")
     nodes: list[fx.Node] = []
     run_node = fx.Interpreter.run_node
 
@@ -207,7 +208,7 @@ class _RegionRecorder(fx.Interpreter):
         if node is self._region[0]:
             needed = {source for member in self._region for source in member.all_input_nodes if source.op != "get_attr"}
             self.given = {
-                source: tree_map_only(torch.Tensor, self._keep, value)
+                source: torch.utils._pytree.tree_map_only(torch.Tensor, self._keep, value)
                 for source, value in self.env.items()
                 if source in needed
             }
@@ -230,7 +231,10 @@ def region(
         given.append(tensor)
         return graph.placeholder(f"x{len(given)}")
 
-    values = {node: tree_map_only(torch.Tensor, placeholder, value) for node, value in recorder.given.items()}
+    values = {
+        node: torch.utils._pytree.tree_map_only(torch.Tensor, placeholder, value)
+        for node, value in recorder.given.items()
+    }
 
     def switch(old: Ambient, new: Ambient) -> None:
         for function, arguments in (call for call in new.calls() if call not in old.calls()):

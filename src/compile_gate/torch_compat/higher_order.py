@@ -2,11 +2,19 @@
 
 import functools
 import types
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+
+from compile_gate.torch_compat import hooks
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    try:
+        TorchDispatchMode = hooks.find("torch.utils._python_dispatch:TorchDispatchMode")
+    except LookupError:  # the modes can still be defined, and the hooks that would enter them fail
+        TorchDispatchMode = object
 
 
 def is_higher_order(operator: Any) -> bool:
@@ -31,7 +39,7 @@ class HigherOrderMode(TorchDispatchMode):
 
         torch turns a mode off while the mode handles an operator, so branches and loop bodies would escape it.
         """
-        return operator(*tree_map(self._under_this_mode, args), **kwargs)
+        return operator(*torch.utils._pytree.tree_map(self._under_this_mode, args), **kwargs)
 
     def _under_this_mode(self, argument: Any) -> Any:
         """Wrap a function or module so that it runs under this mode. Return any other argument unchanged."""

@@ -3,51 +3,66 @@
 import functools
 import logging
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch._inductor import async_compile, codecache, config, cpp_builder, cudagraph_utils, output_code, scheduler
-from torch._inductor.runtime.benchmarking import benchmarker
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from compile_gate.system import debug_log
-from compile_gate.torch_compat import graph_hashes
+from compile_gate.torch_compat import graph_hashes, hooks, logs
 from compile_gate.torch_compat.patches import replace, tap
 
 KERNEL_RANGE = "compile_gate::kernel::"
+FOLDER = f"{Path(torch.__file__).parent / '_inductor'}{os.sep}"
 # Inductor forgets its generated modules whenever it clears its caches: with `force_disable_caches`, on every compile.
 _generated_modules: list[ModuleType] = []
 
 
 def configure(compile_threads: int) -> None:
     """Set the number of compile threads unless the environment does, and stop remembering dynamic shapes."""
-    if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
-        config.compile_threads = compile_threads
+    if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ and hooks.works("compile_pool"):
+        torch._inductor.config.compile_threads = compile_threads
     forget_shapes_between_runs()
 
 
 def forget_shapes_between_runs() -> None:
     """Stop Dynamo from storing which shapes were dynamic, or a second run would recompile less than the first."""
-    torch._dynamo.config.automatic_dynamic_local_pgo = False
+    if hooks.works("remembered_shapes"):
+        torch._dynamo.config.automatic_dynamic_local_pgo = False
+
+
+def try_aligning_random_numbers(undo: ExitStack) -> bool:
+    """Make compiled code draw its random numbers with eager's operators, and return whether that worked."""
+
+    def align(changes: ExitStack) -> None:
+        replace(changes, torch._inductor.config, "fallback_random", True)
+
+    return hooks.install("aligned_random", undo, align)
 
 
 def align_random_numbers(undo: ExitStack) -> None:
-    """Make compiled code draw its random numbers with eager's operators."""
-    replace(undo, config, "fallback_random", True)
+    """Make compiled code draw its random numbers with eager's operators, or raise `HookError`."""
+    if not try_aligning_random_numbers(undo):
+        raise hooks.HookError("aligned_random")
 
 
-def option_names() -> list[str]:
-    return list(torch._inductor.list_options())
+def option_names() -> list[str] | None:
+    """Return the names of Inductor's options, or None if they cannot be read."""
+    with hooks.guard("option_names"):
+        return list(torch._inductor.list_options())
+    return None
 
 
 def has_cpp_compiler() -> bool:
+    """Whether Inductor finds a C++ compiler. If it cannot be asked, the first compile will tell."""
+    if not hooks.works("cpp_compiler"):
+        return True
     try:
-        return bool(cpp_builder.get_cpp_compiler())
+        return bool(torch._inductor.cpp_builder.get_cpp_compiler())
     except Exception:
         debug_log.note_error("looking for a C++ compiler")
         return False
@@ -55,8 +70,9 @@ def has_cpp_compiler() -> bool:
 
 def stop_compile_pool() -> None:
     """Shut down Inductor's compile processes, which would otherwise be starting or polling while calls are timed."""
-    config.compile_threads = 1
-    async_compile.shutdown_compile_workers()
+    if hooks.works("compile_pool"):
+        torch._inductor.config.compile_threads = 1
+        torch._inductor.async_compile.shutdown_compile_workers()
 
 
 def around_autotuning(undo: ExitStack, context: Callable[[], AbstractContextManager[None]]) -> None:
@@ -72,8 +88,13 @@ def around_autotuning(undo: ExitStack, context: Callable[[], AbstractContextMana
 
         return wrapped
 
-    for owner, name in ((benchmarker, "benchmark_gpu"), (CachingAutotuner, "benchmark_all_configs")):
-        replace(undo, owner, name, within_context(getattr(owner, name)))
+    def wrap_benchmarks(changes: ExitStack) -> None:
+        benchmarker = torch._inductor.runtime.benchmarking.benchmarker
+        autotuner = torch._inductor.runtime.triton_heuristics.CachingAutotuner
+        replace(changes, benchmarker, "benchmark_gpu", within_context(benchmarker.benchmark_gpu))
+        replace(changes, autotuner, "benchmark_all_configs", within_context(autotuner.benchmark_all_configs))
+
+    hooks.install("autotuning", undo, wrap_benchmarks)
 
 
 @contextmanager
@@ -87,47 +108,53 @@ def cpp_kernels_visible() -> Iterator[None]:
 
         return run
 
-    kernels = {
-        (id(module), name): (vars(module), name, kernel)
-        for module in (*codecache.PyCodeCache.modules, *_generated_modules)
-        for name, kernel in vars(module).items()
-        if name.startswith("cpp_") and callable(kernel)
-    }.values()
-    for table, name, kernel in kernels:
-        table[name] = visible(name, kernel)
-    try:
+    modules: list[ModuleType] = []
+    if hooks.works("cpp_kernels"):
+        modules = [*torch._inductor.codecache.PyCodeCache.modules, *_generated_modules]
+    with ExitStack() as undo:
+        for module in dict.fromkeys(modules):
+            for name, kernel in list(vars(module).items()):
+                if name.startswith("cpp_") and callable(kernel):
+                    replace(undo, module, name, visible(name, kernel))
         yield
-    finally:
-        for table, name, kernel in kernels:
-            table[name] = kernel
 
 
-def _remember_generated_modules(undo: ExitStack) -> None:
-    load = codecache.PyCodeCache.load_by_key_path
+def remember_generated_modules(undo: ExitStack) -> None:
+    """Keep each module that Inductor generates for `cpp_kernels_visible`, until `undo` closes."""
 
-    @functools.wraps(load)
-    def load_and_remember(*args: Any, **kwargs: Any) -> ModuleType:
-        module = load(*args, **kwargs)
-        _generated_modules.append(module)
-        return module
+    def wrap_loader(changes: ExitStack) -> None:
+        cache = torch._inductor.codecache.PyCodeCache
+        load = cache.load_by_key_path
 
-    undo.callback(_generated_modules.clear)
-    replace(undo, codecache.PyCodeCache, "load_by_key_path", staticmethod(load_and_remember))
+        @functools.wraps(load)
+        def load_and_remember(*args: Any, **kwargs: Any) -> ModuleType:
+            module = load(*args, **kwargs)
+            _generated_modules.append(module)
+            return module
+
+        changes.callback(_generated_modules.clear)
+        replace(changes, cache, "load_by_key_path", staticmethod(load_and_remember))
+
+    hooks.install("cpp_kernels", undo, wrap_loader)
 
 
 def watch_code(undo: ExitStack) -> list[str]:
     """Return a list that gets the hash of each graph's generated code, whether compiled or loaded from the cache."""
     hashes: list[str] = []
-    graph_type: Any = output_code.CompiledFxGraph
-    post_compile = graph_type.post_compile
 
-    @functools.wraps(post_compile)
-    def note(graph: Any, *args: Any, **kwargs: Any) -> None:
-        hashes.append(graph_hashes.of_code(graph.source_code or ""))
-        post_compile(graph, *args, **kwargs)
+    def wrap_post_compile(changes: ExitStack) -> None:
+        graph_type: Any = torch._inductor.output_code.CompiledFxGraph
+        post_compile = graph_type.post_compile
 
-    replace(undo, graph_type, "post_compile", note)
-    _remember_generated_modules(undo)
+        @functools.wraps(post_compile)
+        def note(graph: Any, *args: Any, **kwargs: Any) -> None:
+            with hooks.guard("generated_code"):
+                hashes.append(graph_hashes.of_code(graph.source_code or ""))
+            post_compile(graph, *args, **kwargs)
+
+        replace(changes, graph_type, "post_compile", note)
+
+    hooks.install("generated_code", undo, wrap_post_compile)
     return hashes
 
 
@@ -139,52 +166,63 @@ class GraphNote:
     text: str
 
 
+def cudagraph_loggers(*modules: ModuleType) -> list[logging.Logger]:
+    """Return the loggers on which these modules write about CUDA graphs. Their names differ between versions."""
+    loggers = []
+    for module in modules:
+        for name in ("cudagraphs_log", "perf_hint_log"):
+            if hasattr(module, name):
+                loggers.append(getattr(module, name))
+    if not loggers:
+        raise LookupError(f"{modules[0].__name__} has no log of CUDA graphs")
+    return loggers
+
+
 def watch_cudagraphs(undo: ExitStack) -> list[GraphNote]:
     """Return a list of CUDA graph skips and partitions, which fills as graphs are compiled or loaded, and run."""
     notes: list[GraphNote] = []
+    hooks.install("cudagraph_logs", undo, lambda changes: _collect_graph_notes(changes, notes))
+    return notes
+
+
+def _collect_graph_notes(undo: ExitStack, notes: list[GraphNote]) -> None:
     partitions: list[str] = []
+    graph_type: Any = torch._inductor.output_code.CompiledFxGraph
+    create, post_compile = graph_type.__init__, graph_type.post_compile
 
     def on_skip(record: logging.LogRecord) -> None:
-        if "skipping cudagraph" in (text := record.getMessage()):
-            notes.append(GraphNote("skip", text))
+        with hooks.guard("cudagraph_logs"):
+            text = record.getMessage()
+            if logs.is_cudagraph_skip(text):
+                notes.append(GraphNote("skip", text))
 
     def on_partition(record: logging.LogRecord) -> None:
-        text = record.getMessage()
-        if not config.triton.cudagraphs:
-            return  # Inductor then calls the whole graph one partition, and lists every node
-        if reason := re.search(r"reason=(.*?), ir=|cudagraph partition due to (.*)", text, re.DOTALL):
-            partitions.append(reason[1] or reason[2])
-        elif partitions and text.startswith(" " * 9):
-            partitions[-1] += f"\n{text}"
-
-    # The loggers' names have changed between versions.
-    for module, listen in (
-        (cudagraph_utils, on_skip),
-        (scheduler, on_partition),
-        (torch._inductor.utils, on_partition),
-    ):
-        for name in ("cudagraphs_log", "perf_hint_log"):
-            if logger := vars(module).get(name):
-                tap(undo, logger, listen)
-    graph_type: Any = output_code.CompiledFxGraph
-    create, post_compile = graph_type.__init__, graph_type.post_compile
+        with hooks.guard("cudagraph_logs"):
+            # Without CUDA graphs, Inductor calls the whole graph one partition, and lists every node.
+            if torch._inductor.config.triton.cudagraphs:
+                logs.add_partition(partitions, record.getMessage())
 
     @functools.wraps(create)
     def remember(graph: Any, *args: Any, **kwargs: Any) -> None:
         create(graph, *args, **kwargs)
-        # Partitions are logged only while compiling. Kept on the graph, they are cached with it.
-        graph.gate_partitions = list(partitions)
+        with hooks.guard("cudagraph_logs"):
+            # Partitions are logged only while compiling. Kept on the graph, they are cached with it.
+            graph.gate_partitions = list(partitions)
         partitions.clear()
 
     @functools.wraps(post_compile)
     def recall(graph: Any, *args: Any, **kwargs: Any) -> None:
         before = len(notes)
         post_compile(graph, *args, **kwargs)
-        reasons = getattr(graph.cudagraph_info, "cudagraph_fail_reasons", None)
-        if reasons and len(notes) == before and "cuda" in graph.device_types:  # some versions log no skip
-            notes.extend(GraphNote("skip", reason) for reason in reasons)
-        notes.extend(GraphNote("partition", text) for text in getattr(graph, "gate_partitions", ()))
+        with hooks.guard("cudagraph_logs"):
+            reasons = getattr(graph.cudagraph_info, "cudagraph_fail_reasons", None)
+            if reasons and len(notes) == before and "cuda" in graph.device_types:  # some versions log no skip
+                notes.extend(GraphNote("skip", reason) for reason in reasons)
+            notes.extend(GraphNote("partition", text) for text in getattr(graph, "gate_partitions", ()))
 
+    for logger in cudagraph_loggers(torch._inductor.cudagraph_utils):
+        tap(undo, logger, on_skip)
+    for logger in cudagraph_loggers(torch._inductor.scheduler, torch._inductor.utils):
+        tap(undo, logger, on_partition)
     replace(undo, graph_type, "__init__", remember)
     replace(undo, graph_type, "post_compile", recall)
-    return notes

@@ -9,10 +9,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from torch._inductor import ir, output_code
+import torch
 
 from compile_gate.system import debug_log
-from compile_gate.torch_compat import graphs
+from compile_gate.torch_compat import graphs, hooks
 from compile_gate.torch_compat.patches import replace
 
 Keys = tuple[tuple[str, str], ...]  # the `NodeSource.key` of each node in a kernel
@@ -28,7 +28,9 @@ def _keys_of(buffer: Any) -> Keys:
     An external kernel counts as one node. Views cost nothing, whether they lead to such a kernel or are part of a fused
     one, so they are left out unless there is no other node.
     """
-    nodes = [buffer.origin_node] if isinstance(buffer, ir.ExternKernel) and buffer.origin_node else buffer.origins
+    nodes = buffer.origins
+    if isinstance(buffer, torch._inductor.ir.ExternKernel) and buffer.origin_node:
+        nodes = [buffer.origin_node]
     working = [node for node in nodes if node.op == "call_function" and not getattr(node.target, "is_view", False)]
     return tuple(graphs.source_of(node).key for node in working or nodes)
 
@@ -49,26 +51,31 @@ def watch(undo: ExitStack) -> dict[str, dict[str, Keys]]:
     The nodes are stored on the compiled graph, so they are cached with it.
     """
     found: dict[str, dict[str, Keys]] = {}
-    graph_type: Any = output_code.CompiledFxGraph
+    hooks.install("kernel_sources", undo, lambda changes: _collect_buffers(changes, found))
+    return found
+
+
+def _collect_buffers(undo: ExitStack, found: dict[str, dict[str, Keys]]) -> None:
+    graph_type: Any = torch._inductor.output_code.CompiledFxGraph
     create, post_compile = graph_type.__init__, graph_type.post_compile
 
     @functools.wraps(create)
-    def remember(graph: Any, function: Any, lowered: Any, *args: Any, **kwargs: Any) -> None:
-        create(graph, function, lowered, *args, **kwargs)
+    def remember(graph: Any, *args: Any, **kwargs: Any) -> None:
+        create(graph, *args, **kwargs)
         # After an error the user's compile goes on, and this graph's time is just not split by line.
         with debug_log.ignoring_errors("finding the lines of a graph's kernels"):
-            graph.gate_buffers = {buffer.get_name(): _keys_of(buffer) for buffer in lowered.buffers} | _collectives(
-                lowered
-            )
+            lowered = args[1]
+            buffers = {buffer.get_name(): _keys_of(buffer) for buffer in lowered.buffers}
+            graph.gate_buffers = buffers | _collectives(lowered)
 
     @functools.wraps(post_compile)
     def recall(graph: Any, *args: Any, **kwargs: Any) -> None:
         post_compile(graph, *args, **kwargs)
-        found[graph.cache_key] = getattr(graph, "gate_buffers", {})
+        with hooks.guard("kernel_sources"):
+            found[graph.cache_key] = getattr(graph, "gate_buffers", {})
 
     replace(undo, graph_type, "__init__", remember)
     replace(undo, graph_type, "post_compile", recall)
-    return found
 
 
 def by_line(file: str, buffers: dict[str, Keys]) -> dict[int, Keys]:

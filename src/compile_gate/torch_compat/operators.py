@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 
 from compile_gate.torch_compat.higher_order import HigherOrderMode
 
@@ -31,12 +30,19 @@ def argument_names(packet: Any) -> list[str]:
     return [argument.name for argument in packet.default._schema.arguments]
 
 
+def is_written(argument: Any) -> bool:
+    """Whether an operator writes to this argument of its schema."""
+    return bool(argument.alias_info and argument.alias_info.is_write)
+
+
 def holds_subclass(func: Any, types: Any) -> bool:
     """Whether an operator was given a wrapper tensor subclass, such as a DTensor.
 
     A dispatch mode should then return `NotImplemented`. The subclass runs plain operators, which the mode does see.
     """
-    return isinstance(func, torch._ops.OpOverload) and any(map(is_traceable_wrapper_subclass_type, types))
+    if not isinstance(func, torch._ops.OpOverload):
+        return False
+    return any(map(torch.utils._python_dispatch.is_traceable_wrapper_subclass_type, types))
 
 
 class EachOperator(HigherOrderMode):

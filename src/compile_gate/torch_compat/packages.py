@@ -1,6 +1,7 @@
 """Helpers for AOTInductor: package an exported program, and watch the packages that any code loads and runs."""
 
 import functools
+import importlib
 import os
 import re
 import time
@@ -12,12 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch._inductor.package
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from compile_gate.declare import Call
-from compile_gate.torch_compat import dynamo, graph_hashes
+from compile_gate.torch_compat import dynamo, entry_points, graph_hashes, hooks
 from compile_gate.torch_compat.inductor import KERNEL_RANGE
 from compile_gate.torch_compat.patches import replace
 
@@ -50,7 +49,12 @@ def watch(undo: ExitStack, graphs: dynamo.DynamoWatch) -> dict[Path, LoadedPacka
     Each run of any package is counted in `graphs` as the run of a compiled graph.
     """
     found: dict[Path, LoadedPackage] = {}
-    package_module: Any = torch._inductor.package
+    hooks.install("packages", undo, lambda changes: _collect_packages(changes, found, graphs))
+    return found
+
+
+def _collect_packages(undo: ExitStack, found: dict[Path, LoadedPackage], graphs: dynamo.DynamoWatch) -> None:
+    package_module: Any = importlib.import_module(entry_points.PACKAGES)
     load, call = package_module.load_package, package_module.AOTICompiledModel.__call__
 
     @functools.wraps(load)
@@ -58,22 +62,28 @@ def watch(undo: ExitStack, graphs: dynamo.DynamoWatch) -> dict[Path, LoadedPacka
         began = time.perf_counter()
         model = load(path, *args, **kwargs)
         seconds = time.perf_counter() - began
-        if isinstance(path, (str, os.PathLike)) and (file := Path(path)).is_file():
-            loaded = found[file] = found.get(file) or LoadedPackage(file.stat().st_size, seconds, _generated_code(file))
-            loaded.seconds = min(loaded.seconds, seconds)
-            model.gate_kernels = _KERNEL_CALL.findall(loaded.code)
+        if isinstance(path, (str, os.PathLike)) and Path(path).is_file():
+            with hooks.guard("packages"):
+                note(Path(path), model, seconds)
         return model
 
+    def note(file: Path, model: Any, seconds: float) -> None:
+        if file not in found:
+            found[file] = LoadedPackage(file.stat().st_size, seconds, _generated_code(file))
+        package = found[file]
+        package.seconds = min(package.seconds, seconds)
+        model.gate_kernels = _KERNEL_CALL.findall(package.code)
+
     def run(model: Any, *args: Any, **kwargs: Any) -> Any:
-        # The profiler cannot see generated C++ kernels in a package, so they are taken from its source.
-        for name in vars(model).get("gate_kernels", ()) if graphs.profiling else ():
-            with torch._C._profiler._RecordFunctionFast(KERNEL_RANGE + name):
-                pass
+        if graphs.profiling:
+            # The profiler cannot see generated C++ kernels in a package, so they are taken from its source.
+            for name in vars(model).get("gate_kernels", ()):
+                with torch._C._profiler._RecordFunctionFast(KERNEL_RANGE + name):
+                    pass
         return call(model, *args, **kwargs)
 
     replace(undo, package_module, "load_package", noted)
     replace(undo, package_module.AOTICompiledModel, "__call__", graphs.counted(run, None, optimized=True))
-    return found
 
 
 def check_fit(program: ExportedProgram, example: Call, call: Call) -> None:
@@ -81,10 +91,10 @@ def check_fit(program: ExportedProgram, example: Call, call: Call) -> None:
 
     A package checks nothing, and would read a tensor of another shape or dtype as if it were the example.
     """
-    kwargs = {name: call.kwargs[name] for name in example.kwargs if name in call.kwargs} | call.kwargs
-    (leaves, structure), (example_leaves, example_structure) = (
-        pytree.tree_flatten_with_path(arguments) for arguments in ((call.args, kwargs), (example.args, example.kwargs))
-    )
+    pytree = torch.utils._pytree
+    in_order = {name: call.kwargs[name] for name in example.kwargs if name in call.kwargs}
+    leaves, structure = pytree.tree_flatten_with_path((call.args, in_order | call.kwargs))
+    example_leaves, example_structure = pytree.tree_flatten_with_path((example.args, example.kwargs))
     if structure != example_structure:
         raise ValueError("it has other arguments")
     for (path, value), (_, expected) in zip(leaves, example_leaves, strict=True):
@@ -95,6 +105,7 @@ def check_fit(program: ExportedProgram, example: Call, call: Call) -> None:
 
 def settings_for(compile_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Return Inductor's options for a `mode` or `options`, without CUDA graphs, which a package does not have."""
+    hooks.require("export")
     mode_options = torch._inductor.list_mode_options(compile_kwargs.get("mode", "default"))
     given = {name.replace("-", "_"): value for name, value in compile_kwargs.get("options", {}).items()}
     return {name: value for name, value in (mode_options | given).items() if name != "triton.cudagraphs"}
@@ -108,10 +119,12 @@ def make(program: ExportedProgram, settings: dict[str, Any], path: Path) -> None
 
 
 def load(path: Path) -> Any:
+    hooks.require("export")
     return torch._inductor.aoti_load_package(str(path))
 
 
 def share_buffers(model: Any, buffers: Mapping[str, torch.Tensor]) -> None:
     """Let the package write to these tensors and not to its own copies, so that the gate sees and restores them."""
-    if shared := {name: buffers[name] for name in model.get_constant_fqns() if name in buffers}:
+    shared = {name: buffers[name] for name in model.get_constant_fqns() if name in buffers}
+    if shared:
         model.load_constants(shared, check_full_update=False, user_managed=True)

@@ -8,29 +8,41 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from compile_gate.torch_compat import hooks
+
 # While a module computes, FSDP2 swaps gathered parameters in for its shards. This holds FSDP2's record of
 # each parameter, by module and then by name.
 _sharded: Any = WeakIdKeyDictionary()
 
 
-def _fsdp_groups(module: Any) -> Iterator[Any]:
-    """Yield a module's FSDP2 parameter groups, if it has any."""
-    if hasattr(type(module), "_get_fsdp_state"):
+def _fsdp_groups(module: Any) -> list[Any]:
+    """Return a module's FSDP2 parameter groups, if it has any."""
+    fsdp_type = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    if not issubclass(type(module), fsdp_type) and not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    with hooks.guard("fsdp"):
         state = module._get_fsdp_state()
-        yield from getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        return [group for group in groups if group]
+    return []
+
+
+def _note_shard(record: Any) -> None:
+    """Remember FSDP2's record of a parameter, under each module that has the parameter."""
+    info = record._module_info
+    owners = (info.module, *info.shared_modules)
+    names = (info.param_name, *info.shared_param_names)
+    for owner, name in zip(owners, names, strict=True):
+        _sharded.setdefault(owner, {})[name] = record
 
 
 def note_shards(modules: Iterable[nn.Module]) -> None:
     """Remember the parameters that FSDP2 shards in these modules, for the other functions of this file."""
-    for record in (param for module in modules for group in _fsdp_groups(module) for param in group.fsdp_params):
-        module_info = record._module_info
-        owners = zip(
-            (module_info.module, *module_info.shared_modules),
-            (module_info.param_name, *module_info.shared_param_names),
-            strict=True,
-        )
-        for module, name in owners:
-            _sharded.setdefault(module, {})[name] = record
+    for module in modules:
+        for group in _fsdp_groups(module):
+            with hooks.guard("fsdp"):
+                for record in group.fsdp_params:
+                    _note_shard(record)
 
 
 def shards_of(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -39,7 +51,8 @@ def shards_of(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _fsdp_records() -> Iterator[Any]:
-    return (record for by_name in _sharded.values() for record in by_name.values())
+    for by_name in _sharded.values():
+        yield from by_name.values()
 
 
 def shard_ids() -> set[int]:
@@ -54,8 +67,12 @@ def gathered_ids() -> set[int]:
 
 def compute_dtypes(modules: Iterable[nn.Module]) -> set[torch.dtype]:
     """Return the dtypes of FSDP2's mixed precision, which no persistent tensor shows."""
-    policies = (group.mp_policy for module in modules for group in _fsdp_groups(module))
-    return {dtype for policy in policies for dtype in (policy.param_dtype, policy.reduce_dtype) if dtype}
+    dtypes = set()
+    for module in modules:
+        for group in _fsdp_groups(module):
+            with hooks.guard("fsdp"):
+                dtypes |= {group.mp_policy.param_dtype, group.mp_policy.reduce_dtype}
+    return dtypes - {None}
 
 
 def widen(modules: Iterable[nn.Module], dtype: torch.dtype) -> None:
@@ -68,5 +85,5 @@ def widen(modules: Iterable[nn.Module], dtype: torch.dtype) -> None:
         if isinstance(module, nn.parallel.DistributedDataParallel):
             replicated: Any = module.to(dtype)
             replicated.__setstate__(replicated.__getstate__())  # this rebuilds DDP's gradient buckets
-        elif any(_fsdp_groups(module)) or any(isinstance(param, dtensor) for param in module.parameters(recurse=False)):
+        elif _fsdp_groups(module) or any(isinstance(param, dtensor) for param in module.parameters(recurse=False)):
             module.to(dtype)

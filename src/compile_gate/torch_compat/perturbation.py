@@ -7,7 +7,6 @@ copy or select are exact in every kernel, so they are left alone.
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from compile_gate.torch_compat import higher_order, operators
 
@@ -71,6 +70,7 @@ class PerturbedRounding(higher_order.HigherOrderMode):
         result = func(*args, **kwargs)
         if _rounds_result(func):
             # Some operators hand an argument back, or one number expanded to many elements.
+            tree_leaves = torch.utils._pytree.tree_leaves
             given = {id(argument) for argument in tree_leaves((args, kwargs))}
             for tensor in filter(_is_plain_float, tree_leaves(result)):
                 if id(tensor) not in given and 0 not in tensor.stride():

@@ -2,13 +2,12 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map, tree_map_only
 
-from compile_gate.torch_compat import higher_order, operators, tensors
+from compile_gate.torch_compat import higher_order, hooks, operators, tensors
 from compile_gate.torch_compat.patches import replace
 
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
@@ -24,14 +23,19 @@ def _converted(value: Any, sources: Collection[torch.dtype], target: torch.dtype
     return target if isinstance(value, torch.dtype) and value in sources else value
 
 
+def _all_converted(values: Any, sources: Collection[torch.dtype], target: torch.dtype) -> Any:
+    """Apply `_converted` to each value inside lists, tuples and dicts."""
+    return torch.utils._pytree.tree_map(lambda leaf: _converted(leaf, sources, target), values)
+
+
 def _call_in(dtype: torch.dtype, sources: Collection[torch.dtype], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call an operator with its arguments converted to `dtype`, except those that it writes to."""
-    written = {
-        argument.name for argument in func._schema.arguments if argument.alias_info and argument.alias_info.is_write
-    }
+    written = {argument.name for argument in func._schema.arguments if operators.is_written(argument)}
 
     def passed(name: str, value: Any) -> Any:
-        return value if name in written else tree_map(lambda leaf: _converted(leaf, sources, dtype), value)
+        if name in written:
+            return value
+        return _all_converted(value, sources, dtype)
 
     positional = [passed(argument.name, value) for argument, value in zip(func._schema.arguments, args, strict=False)]
     return func(*positional, **{name: passed(name, value) for name, value in kwargs.items()})
@@ -47,7 +51,9 @@ def _with_float32_counters(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     def passed(name: str, value: Any) -> Any:
         is_scale = name == "self" and "update_scale" in func._schema.name
-        return tree_map_only(torch.Tensor, narrow, value) if name in _COUNTERS or is_scale else value
+        if name in _COUNTERS or is_scale:
+            return torch.utils._pytree.tree_map_only(torch.Tensor, narrow, value)
+        return value
 
     positional = [passed(argument.name, value) for argument, value in zip(func._schema.arguments, args, strict=False)]
     result = func(*positional, **{name: passed(name, value) for name, value in kwargs.items()})
@@ -83,7 +89,7 @@ class _Widening(higher_order.HigherOrderMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if higher_order.is_higher_order(func):
-            wide_args = tree_map(lambda leaf: _converted(leaf, self.narrower, self._dtype), args)
+            wide_args = _all_converted(args, self.narrower, self._dtype)
             return self.call_higher_order(func, wide_args, kwargs)
         if operators.holds_subclass(func, types):
             return NotImplemented
@@ -110,7 +116,7 @@ class _Widening(higher_order.HigherOrderMode):
             for dtype in self.narrower:
                 with suppress(RuntimeError, ValueError):
                     result = _call_in(dtype, (self._dtype, *_NARROW), func, args, kwargs)
-                    return tree_map(lambda leaf: _converted(leaf, self.narrower, self._dtype), result)
+                    return _all_converted(result, self.narrower, self._dtype)
             raise
 
 
@@ -141,14 +147,15 @@ def _widen_while_tracing(undo: ExitStack, narrower: Collection[torch.dtype], dty
 
     The widening mode is off during that trace. `cond` and the loops would refuse a body that returns another dtype.
     """
-    dispatch = FakeTensorMode.dispatch
+    fake_mode = torch._subclasses.fake_tensor.FakeTensorMode
+    dispatch = fake_mode.dispatch
 
     def dispatch_widened(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs and kwargs.get("dtype") in narrower:
             kwargs = {**kwargs, "dtype": dtype}
         return dispatch(mode, func, types, args, kwargs or {})
 
-    replace(undo, FakeTensorMode, "dispatch", dispatch_widened)
+    replace(undo, fake_mode, "dispatch", dispatch_widened)
 
 
 @contextmanager
@@ -157,6 +164,7 @@ def widened(dtype: torch.dtype, in_place: Iterable[torch.Tensor]) -> Iterator[No
 
     Every other tensor is widened only while an operator uses it.
     """
+    hooks.require("reference")
     mode = _Widening(dtype)
     with ExitStack() as undo:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -179,16 +187,21 @@ def noting_autocasts(dtypes: set[torch.dtype]) -> Iterator[None]:
 
     Do not use this around compiled code: Dynamo would trace the hook.
     """
-    region: Any = torch.autocast
-    enter = region.__enter__
 
-    def noted(self: Any) -> Any:
-        if self._enabled:
-            dtypes.add(self.fast_dtype)
-        return enter(self)
+    def wrap_enter(changes: ExitStack) -> None:
+        region_type: Any = torch.autocast
+        enter = region_type.__enter__
 
-    region.__enter__ = noted
-    try:
+        # If these attributes are gone, raise here and not in the user's code.
+        attrgetter("_enabled", "fast_dtype")(torch.autocast("cpu", enabled=False))
+
+        def noted(region: Any) -> Any:
+            if region._enabled:
+                dtypes.add(region.fast_dtype)
+            return enter(region)
+
+        replace(changes, region_type, "__enter__", noted)
+
+    with ExitStack() as undo:
+        hooks.install("autocast", undo, wrap_enter)
         yield
-    finally:
-        region.__enter__ = enter

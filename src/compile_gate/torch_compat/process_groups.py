@@ -6,13 +6,14 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
+
+from compile_gate.torch_compat import hooks, operators
 
 # Every collective ends in an operator of one of these namespaces. `c10d` gets eager collectives, the functional ones
 # of graphs, and those of DDP's C++ reducer. `symm_mem` gets those on symmetric memory, which bypass the process group.
@@ -49,6 +50,7 @@ class Collective:
 
 def simulate(world_size: int) -> None:
     """Make this process rank 0 of a fake process group, which exchanges no data."""
+    hooks.require("fake_group")
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
@@ -83,7 +85,7 @@ def _operators() -> dict[Any, str]:
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _size_bytes(value: Any) -> int:
@@ -144,13 +146,24 @@ def _hook_collectives(before: Callable[[Collective], None], after: Callable[[Col
     This registers kernels, so code still compiles meanwhile, unlike under a dispatch mode. A collective that is made of
     others, as some of `symm_mem` are, is reported once.
     """
+    with ExitStack() as undo:
+        hooks.install("collectives", undo, lambda changes: _register_kernels(changes, before, after))
+        yield
+
+
+def _register_kernels(
+    undo: ExitStack, before: Callable[[Collective], None], after: Callable[[Collective, Any], None]
+) -> None:
     key = torch._C.DispatchKey.BackendSelect
     busy_threads: set[int] = set()
 
     def kernel(kind: str, operator: Any) -> Callable[..., Any]:
         def heard(keys: Any, *args: Any, **kwargs: Any) -> Any:
             thread = threading.get_ident()
-            collective = None if thread in busy_threads else _describe_collective(kind, operator, args)
+            collective = None
+            if thread not in busy_threads:
+                with hooks.guard("collectives"):
+                    collective = _describe_collective(kind, operator, args)
             if collective is None:
                 return operator.redispatch(keys.remove(key), *args, **kwargs)
             before(collective)
@@ -165,14 +178,12 @@ def _hook_collectives(before: Callable[[Collective], None], after: Callable[[Col
         untraced: Callable[..., Any] = torch.compiler.disable(heard)
         return untraced
 
-    libraries: dict[str, Any] = {namespace: torch.library.Library(namespace, "IMPL") for namespace in _NAMESPACES}
-    try:
-        for operator, kind in _operators().items():
-            libraries[operator.namespace].impl(operator, kernel(kind, operator), key.name, with_keyset=True)
-        yield
-    finally:
-        for library in libraries.values():
-            library._destroy()
+    libraries: dict[str, Any] = {}
+    for namespace in _NAMESPACES:
+        libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        undo.callback(libraries[namespace]._destroy)
+    for operator, kind in _operators().items():
+        libraries[operator.namespace].impl(operator, kernel(kind, operator), key.name, with_keyset=True)
 
 
 def listening(hear: Callable[[Collective], None]) -> AbstractContextManager[None]:
@@ -196,7 +207,7 @@ def one_at_a_time() -> AbstractContextManager[None]:
 
 def _wait_for(result: Any) -> None:
     """Wait for each `Work` in an operator's result. A synchronous NCCL collective has none, and needs no wait."""
-    for leaf in tree_leaves(result):
+    for leaf in torch.utils._pytree.tree_leaves(result):
         work = dist.Work.unbox(leaf) if isinstance(leaf, torch.ScriptObject) else None
         if work is not None:
             work.wait()
@@ -205,7 +216,7 @@ def _wait_for(result: Any) -> None:
 def _written_arguments(operator: Any, args: Any) -> list[Any]:
     """Return the arguments that an operator writes to, according to its schema."""
     pairs = zip(operator._schema.arguments, args, strict=False)
-    return [value for argument, value in pairs if argument.alias_info and argument.alias_info.is_write]
+    return [value for argument, value in pairs if operators.is_written(argument)]
 
 
 def results_of(operator: Any, args: Any, result: Any) -> list[Any] | None:
@@ -215,10 +226,10 @@ def results_of(operator: Any, args: Any, result: Any) -> list[Any] | None:
     """
     namespace, name = getattr(operator, "namespace", ""), operator.__name__
     if namespace == "_c10d_functional" and not name.startswith(("wait_tensor", "_wrap")):
-        return [torch.ops._c10d_functional.wait_tensor(tensor) for tensor in tree_leaves(result)]
+        return [torch.ops._c10d_functional.wait_tensor(tensor) for tensor in torch.utils._pytree.tree_leaves(result)]
     if namespace not in _NAMESPACES or _operators().get(operator) in (None, "send", "put"):
         return None
     if namespace == "symm_mem":
         return _tensors([result, _written_arguments(operator, args)])
     _wait_for(result)
-    return tree_leaves(args[0])
+    return torch.utils._pytree.tree_leaves(args[0])

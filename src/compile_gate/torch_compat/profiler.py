@@ -9,7 +9,12 @@ from typing import Any
 
 import torch
 
+from compile_gate.torch_compat import hooks
+from compile_gate.torch_compat.dynamo import GRAPH_RANGE
+
 CALL_RANGE = "compile_gate::call"
+_COMPILED_REGIONS = (GRAPH_RANGE, "## Call CompiledFxGraph", "Pregraph bytecode", "TorchDynamo Cache Lookup")
+_AUTOGRAD_BOOKKEEPING = ("CompiledFunctionBackward", "AccumulateGrad")
 # Kernels that spin until the other ranks arrive: NCCL's, NVSHMEM's, and those of symmetric memory in torch 2.14.
 # Only the start of a name counts, since Inductor names its own kernels after the collectives beside them.
 _WAITS_FOR_PEERS = re.compile(
@@ -59,6 +64,16 @@ def nest(spans: list[Span]) -> list[Span]:
         (open_spans[-1].children if open_spans else roots).append(span)
         open_spans.append(span)
     return roots
+
+
+def is_compiled_region(span: Span) -> bool:
+    """Whether a span is the run of a compiled graph, or Dynamo's work before it."""
+    return span.name.startswith(_COMPILED_REGIONS)
+
+
+def is_autograd_bookkeeping(span: Span) -> bool:
+    """Whether a span is autograd's node for a compiled backward, or for adding up a gradient."""
+    return span.name.endswith(_AUTOGRAD_BOOKKEEPING)
 
 
 def is_device_work(event: Any) -> bool:
@@ -150,6 +165,7 @@ def launched_by_calls(run: Callable[[], object]) -> list[Launched]:
 
     Launches count from any thread and on any stream, whenever their kernels then ran.
     """
+    hooks.require("profiler")
     with torch.autograd.profiler.profile(use_device="cuda", use_kineto=True) as session:
         run()
     results: Any = session.kineto_results

@@ -12,12 +12,15 @@ import torch
 import torch._dynamo
 
 from compile_gate.system import debug_log
+from compile_gate.torch_compat import hooks
 
 _CUDA_NOT_INITIALIZED = 3
 _HANG_S = 2
 _LATE_IMPORTS = (
     "torch._inductor.compile_fx",
     "torch._inductor.async_compile",
+    "torch._inductor.package",
+    "torch._inductor.scheduler",
     "torch._inductor.cudagraph_trees",
     "torch._inductor.select_algorithm",
     "torch._inductor.codegen.cpp",
@@ -45,8 +48,11 @@ def warm_up() -> None:
     for name in _LATE_IMPORTS:
         with debug_log.ignoring_errors(f"importing {name} in advance"):
             importlib.import_module(name)
-    if tqdm := sys.modules.get("tqdm"):
+    tqdm = sys.modules.get("tqdm")
+    if tqdm:
         tqdm.tqdm.monitor_interval = 0  # otherwise any progress bar, even torch's disabled ones, leaves a thread
+    if not hooks.works("warm_up"):
+        return
     with debug_log.ignoring_errors("filling torch's tables in advance"):
         torch._inductor.codecache.torch_key()
         torch._dynamo.trace_rules.get_torch_obj_rule_map()
@@ -63,7 +69,7 @@ def warm_up() -> None:
     with debug_log.ignoring_errors("warming up the compiler"), torch._inductor.config.patch(compile_threads=1):
         backend = "inductor" if used_inductor else "aot_eager"
         torch.compile(_warm_up_function, backend=backend)(torch.ones(2, 2, requires_grad=thorough))
-    torch._dynamo.reset()
+    torch.compiler.reset()
     torch._dynamo.utils.reset_frame_count()
 
 
@@ -72,8 +78,9 @@ def survived_fork() -> bool:
 
     Call this only in a trial child: it may raise, and an alarm kills the process if OpenMP hangs.
     """
+    may_be_bad = not hooks.works("bad_fork") or torch.cuda._is_in_bad_fork()
     # Without a driver, merely asking a CUDA build for a GPU marks the fork as bad, though no CUDA state is lost.
-    if torch.cuda._is_in_bad_fork() and torch.cuda.is_available():
+    if may_be_bad and torch.cuda.is_available():
         return False
     if torch.cuda.is_available() and torch.version.cuda:
         # Another library may have started the driver without torch knowing. In a child it then refuses to start.

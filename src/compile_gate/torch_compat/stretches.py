@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from compile_gate.torch_compat import dynamo, frames, profiler
+from compile_gate.torch_compat import dynamo, frames, hooks, profiler
 from compile_gate.torch_compat.autograd import runs_a_backward
 from compile_gate.torch_compat.patches import replace
 from compile_gate.torch_compat.profiler import Span
@@ -56,7 +56,9 @@ class Cutter(Generic[T]):
     """
 
     def __init__(self, label: Callable[[FrameType], T], generated: Collection[str]) -> None:
-        self._label, self._labels = label, list[T | None]()
+        hooks.require("cost_by_line")
+        self._label = label
+        self._labels: list[T | None] = []
         self._cut = torch.compiler.disable(self._make_cut)
         # The cache is the outer wrapper, since this runs at every function call and its time counts in a stretch.
         self._has_lines = functools.cache(

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 # A small sparse tensor is read densely, so that it does not matter which zeros it stores.
 _DENSE_LIMIT = 2**24
@@ -21,7 +20,7 @@ def unobserved() -> Iterator[None]:
 
     Neither the reference's widening nor the user's modes may affect that arithmetic.
     """
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
         yield
 
 
@@ -39,7 +38,7 @@ def stored_parts(tensor: torch.Tensor, path: str = "") -> dict[str, torch.Tensor
         inner = {".values": jagged._values, ".offsets": jagged._offsets, ".lengths": jagged._lengths}
     elif tensor.is_nested:
         inner = {f"[{index}]": row for index, row in enumerate(tensor.unbind())}
-    elif is_traceable_wrapper_subclass(tensor):
+    elif torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):
         inner = {f".{name}": getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
     else:
         return {path: tensor}

@@ -39,6 +39,11 @@ def unjudged(check: str, context: CheckContext) -> CheckStatus | None:
     return None
 
 
+def lacks_a_hook(check: str, context: CheckContext) -> bool:
+    """Whether a hook into torch that the check depends on has failed, so that its figures cannot be trusted."""
+    return any(missing.check == check and missing.hook for missing in context.now.missing)
+
+
 def gaps_of(check: str, context: CheckContext, outcomes: Sequence[Outcome]) -> list[NotMeasured]:
     """Return what the check should have examined and did not. The list is never empty if it showed no evidence."""
     unmeasured = [outcome for outcome in outcomes if isinstance(outcome, NotMeasured)]

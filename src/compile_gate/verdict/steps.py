@@ -59,7 +59,9 @@ def _run_checks(context: CheckContext) -> tuple[list[Outcome | Failure], list[Ch
         if skipped:
             statuses.append(skipped)
             continue
-        found = list(check.judge(context))
+        found: list[Outcome] = []
+        if not check_statuses.lacks_a_hook(name, context):
+            found += check.judge(context)
         unmeasured[name] = check_statuses.gaps_of(name, context, found)
         statuses.append(check_statuses.status_of(name, context, found, unmeasured[name]))
         outcomes += found

@@ -17,7 +17,7 @@ from compile_gate.errors import GateError
 from compile_gate.schema import protocol
 from compile_gate.schema.measurement import GraphRuns, Measurement, Missing
 from compile_gate.schema.variants import EAGER, REFERENCE, Precision, Variant
-from compile_gate.torch_compat import dynamo, inductor, perturbation, precision
+from compile_gate.torch_compat import dynamo, hooks, inductor, perturbation, precision
 from compile_gate.worker import blame, builders, machine, ranks
 from compile_gate.worker.autotune_lock import AutotuneLock
 from compile_gate.worker.locating.minifier import Minifier
@@ -43,6 +43,7 @@ class RunningBuild:
     """
 
     def __init__(self, undo: ExitStack, case: Case, request: protocol.Prepare, announce: Callable[[str], None]) -> None:
+        hooks.require("tensors")
         self._case, self._request, self._variant, self._announce = case, request, request.variant, announce
         self._device, self._folder = torch.device(request.device), Path(request.folder)
         self._turns = AutotuneLock(request.gpu_lock)
@@ -103,7 +104,10 @@ class RunningBuild:
             undo.callback(driver.rewind)
             self._recorder = self._new_recorder(self._variant, self._request.recorded)
         if self._variant.precision is Precision.PERTURBED:
+            hooks.require("reference")
             self._while_recording.enter_context(self._perturbation)
+        if self._request.recorded:
+            hooks.works("reference")  # without it, rounding could not be told from a fault later
         if self._variant == EAGER:
             self._while_recording.enter_context(precision.noting_autocasts(self._recorder.autocasts))
 
@@ -150,6 +154,7 @@ class RunningBuild:
                 case protocol.RunProbes():
                     return self._count()
                 case protocol.AttributeCost():
+                    hooks.require_for("shares")
                     return shares.read(Replay(self._driver, self._observers, self._notes.outputs))
                 case protocol.Follow() if self._minifier:
                     return self._minifier.follow(self._driver, request, compiled=self._variant.compiled)
@@ -205,7 +210,12 @@ class RunningBuild:
         self._recorder.save(self._file("values"))
         self._while_recording.close()
         ran_graphs = observers.dynamo.optimized_runs or observers.captures.replays
-        if ran_graphs and not self._variant.compiled and not self._case.spec.eager_only:
+        if (
+            ran_graphs
+            and not self._variant.compiled
+            and not self._case.spec.eager_only
+            and not hooks.failed("force_eager")
+        ):
             raise GateError(
                 "The eager build ran a compiled or captured graph, so there is nothing to compare with. "
                 "Compile and capture only if `ctx.compiled`."
@@ -264,7 +274,10 @@ class RunningBuild:
         """Run one observer or probe, and store its result. If it fails, only the checks that need it are lost."""
         module, _, function = reading.source.partition(":")
         try:
+            hooks.require_for(reading.field)
             value = getattr(importlib.import_module(f"compile_gate.worker.{module}"), function)(source)
+        except hooks.HookError as error:
+            self._missing += hooks.missing_for(error.hook, error.reason, reading.checks)
         except BlindError as error:
             self._missing += [
                 Missing(check=check, reason=str(error), blind=True, users_code=error.users_code, fix=error.fix)
@@ -297,7 +310,7 @@ class RunningBuild:
             ),
             random=self._recorder.drew_random,
         )
-        return Measurement(
+        measurement = Measurement(
             environment=machine.environment(self._device),
             definition=self._definition,
             calls=len(driver.calls),
@@ -306,3 +319,4 @@ class RunningBuild:
             missing=tuple(self._missing),
             **self._fields,
         )
+        return hooks.with_failures(measurement)

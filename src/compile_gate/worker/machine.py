@@ -6,14 +6,15 @@ import os
 import platform
 import re
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
 
 from compile_gate.schema.measurement import Environment
 from compile_gate.schema.protocol import Inspect, Machine
-from compile_gate.torch_compat import inductor
+from compile_gate.torch_compat import caches, hooks, inductor, stance
+from compile_gate.worker.observers.attached import Observers
 
 
 def _cpu_model() -> str:
@@ -70,6 +71,17 @@ def _toolchain_problems(device: torch.device) -> list[str]:
     return problems
 
 
+def _failed_hooks(device: torch.device) -> dict[str, str]:
+    """Install the hooks of a build and look for the targets of all others. Return the reason of each that fails."""
+    with ExitStack() as undo:
+        Observers(undo, device)
+        caches.ignore_precompiled_frames(undo)
+        caches.extend_keys(undo)
+        caches.stop_caching_graphs(undo)
+        stance.force_eager(undo)
+    return hooks.try_all()
+
+
 def _matching_gpus() -> tuple[str, ...]:
     """Return the UUIDs of the GPUs that NCCL ranks can use: the first, and those of its model directly after it."""
     # NCCL does not support MIG instances: it sees two on one card as the same GPU, and they have no peer access.
@@ -100,4 +112,5 @@ def inspect(request: Inspect) -> Machine:
         gpus=_matching_gpus() if device == torch.device("cuda", 0) else (),
         memory_bytes=memory,
         problems=tuple(_toolchain_problems(device)) if request.toolchain else (),
+        failed_hooks=_failed_hooks(device) if request.toolchain else {},
     )

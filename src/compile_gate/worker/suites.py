@@ -71,7 +71,9 @@ def _check_settings(name: str, settings: dict[str, Any]) -> None:
     if isinstance(backend, str) and backend != "inductor":
         known["backend"] = ([backend], torch.compiler.list_backends(exclude_tags=()))
     elif backend == "inductor" and settings.get("options"):
-        known["option"] = ([key.replace("-", "_") for key in settings["options"]], inductor.option_names())
+        option_names = inductor.option_names()
+        if option_names is not None:
+            known["option"] = ([key.replace("-", "_") for key in settings["options"]], option_names)
     for what, (values, choices) in known.items():
         for value in values:
             if value not in choices:

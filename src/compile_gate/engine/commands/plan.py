@@ -79,14 +79,17 @@ class Plan:
     ) -> None:
         self._case_config, self._run, self._doubt = case_config, run, doubt
         self._wanted = [check for check in _VALUE_CHECKS if check in case_config.measured]
+        self._of_failed_hooks: list[Missing] = []
         self.inputs: Inputs | None = None
 
     def _ran(self, variant: Variant) -> CommandRun:
         """Run one variant, and raise `_RunError` if it fails."""
         try:
-            return self._run(variant)
+            run = self._run(variant)
         except WorkerError as error:
             raise _RunError(variant, error) from None
+        self._of_failed_hooks += run.missing
+        return run
 
     def _compiled(self) -> CommandRun:
         """Run the command compiled.
@@ -142,7 +145,8 @@ class Plan:
                 del definition["values"]
             outputs = printed_numbers.outputs(printed, _dtype(run)) if printed else None
             now = reports.joined(measurements, self._case_config.environment)
-            ranks.append(dataclasses.replace(now, definition=definition, outputs=outputs, missing=missing))
+            now = dataclasses.replace(now, definition=definition, outputs=outputs, missing=missing)
+            ranks.append(reports.without_checks(now, self._of_failed_hooks))
         return of_ranks(ranks)
 
     def _with_eager(self, run: CommandRun) -> tuple[Values | None, Comparison | None, tuple[Missing, ...]]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from compile_gate.checks.registry import CHECKS
 from compile_gate.schema.measurement import (
     Anatomy,
     CompileCost,
@@ -12,6 +13,7 @@ from compile_gate.schema.measurement import (
     Environment,
     Event,
     Measurement,
+    Missing,
     Shapes,
 )
 
@@ -26,8 +28,10 @@ def _unique_events(parts: Iterable[Sequence[Event] | None]) -> tuple[Event, ...]
     return tuple({(event.kind, event.operation, event.location): event for event in events}.values())
 
 
-def _total_compile_cost(costs: Sequence[CompileCost]) -> CompileCost:
+def _total_compile_cost(costs: Sequence[CompileCost]) -> CompileCost | None:
     """Return the compile cost with the most ops, but with graphs, ops, guards and time summed over all."""
+    if not costs:
+        return None
     largest = max(costs, key=lambda cost: (cost.ops, cost.graph_hash))
     sums: dict[str, Any] = {
         name: sum(getattr(cost, name) for cost in costs) for name in ("graphs", "ops", "guards", "time_s")
@@ -87,6 +91,14 @@ def joined(parts: Sequence[Measurement], environment: Environment) -> Measuremen
         if environment.cuda
         else None,
         compile_cost=_total_compile_cost([part.compile_cost for part in parts if part.compile_cost]),
-        memory=max((part.memory for part in parts if part.memory), key=lambda memory: memory.peak_bytes),
+        memory=max((part.memory for part in parts if part.memory), key=lambda memory: memory.peak_bytes, default=None),
         anatomy=_merge_anatomies([part.anatomy for part in parts if part.anatomy]),
     )
+
+
+def without_checks(now: Measurement, missing: Sequence[Missing]) -> Measurement:
+    """Return a measurement without the figures of these checks, and with the reasons why they are missing."""
+    dropped: dict[str, Any] = {}
+    for lost in missing:
+        dropped |= dict.fromkeys(CHECKS[lost.check].needed_fields)
+    return dataclasses.replace(now, missing=tuple(dict.fromkeys((*now.missing, *missing))), **dropped)

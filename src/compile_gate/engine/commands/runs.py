@@ -14,6 +14,7 @@ from compile_gate.engine.workers.process import WorkerError
 from compile_gate.schema.cases import CommandSpec
 from compile_gate.schema.commands import CommandEnded, ProcessReport, RunCommand
 from compile_gate.schema.files import adapter
+from compile_gate.schema.measurement import Missing
 from compile_gate.schema.protocol import WorkerFailure, WorkerFailureKind
 from compile_gate.schema.trees import Tree
 from compile_gate.schema.variants import Variant
@@ -35,6 +36,7 @@ class CommandRun:
     reports: list[ProcessReport]
     printed: Printed
     ignored_the_stance: bool
+    missing: tuple[Missing, ...] = ()  # the checks of the hooks that failed in any of its processes
 
     @property
     def packages(self) -> dict[str, str]:
@@ -119,7 +121,10 @@ class Runs:
             raise WorkerError(worker_failure, variant.label, log)
         texts = (file.read_bytes() for file in sorted(folder.glob("*.report")))
         reports = [masked(adapter(ProcessReport).validate_python(json.loads(text))) for text in texts]
-        return CommandRun(command, reports, printed, ended.ignored_the_stance)
+        missing = list(ended.missing)
+        for report in reports:
+            missing += report.measurement.missing
+        return CommandRun(command, reports, printed, ended.ignored_the_stance, tuple(dict.fromkeys(missing)))
 
 
 def _failure_of_run(ended: CommandEnded, folder: Path, printed: Printed, root: Path) -> WorkerFailure | None:

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from compile_gate.errors import GateError
 from compile_gate.schema.commands import CommandEnded, RunCommand
+from compile_gate.schema.measurement import Missing
 from compile_gate.schema.variants import RandomNumbers
+from compile_gate.system import debug_log
 from compile_gate.text.wording import quote
-from compile_gate.torch_compat import entry_points
+from compile_gate.torch_compat import hooks
 
 
 def _environment(request: RunCommand) -> dict[str, str]:
@@ -29,6 +31,17 @@ def _environment(request: RunCommand) -> dict[str, str]:
     }
 
 
+def _failed_hooks(folder: Path) -> tuple[Missing, ...]:
+    """Return the checks of the hooks that `sitecustomize.py` could not install in the command's processes."""
+    missing = []
+    for file in sorted(folder.glob("*.failed")):
+        torch_version, _, error = file.read_text(encoding="utf-8").partition("\n")
+        reason = hooks.reason_for(file.stem, torch_version, error)
+        debug_log.log.debug("A command went on although %s.", reason)
+        missing += hooks.missing_for(file.stem, reason)
+    return tuple(missing)
+
+
 def run(request: RunCommand) -> CommandEnded:
     """Run the command to its end, and return how it ended.
 
@@ -38,7 +51,6 @@ def run(request: RunCommand) -> CommandEnded:
     settings = {
         "package": str(here.parents[1]),
         "tree": dataclasses.asdict(request.tree),
-        "entry_points": entry_points.__file__,
         "eager": not request.variant.compiled,
         "aligned": request.variant.random_numbers is RandomNumbers.ALIGNED,
         **{name: getattr(request, name) for name in ("device", "seeded", "cold", "explaining")},
@@ -52,4 +64,5 @@ def run(request: RunCommand) -> CommandEnded:
             )
         except OSError as error:
             raise GateError(f"{quote(request.run[0])} cannot be run: {error.strerror}.") from None
-    return CommandEnded(code=code, ignored_the_stance=(folder / "ignored-the-stance").exists())
+    ignored_the_stance = (folder / "ignored-the-stance").exists()
+    return CommandEnded(code=code, ignored_the_stance=ignored_the_stance, missing=_failed_hooks(folder))

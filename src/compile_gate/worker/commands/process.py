@@ -5,7 +5,7 @@ import json
 import re
 import resource
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,8 @@ from compile_gate.schema.measurement import Anatomy, BreakCost, Coverage, Event,
 from compile_gate.schema.trees import Tree
 from compile_gate.schema.values import rtol_of
 from compile_gate.system.platforms import max_rss_bytes
-from compile_gate.torch_compat import caches, compile_times, frames, inductor
+from compile_gate.torch_compat import caches, compile_times, cuda_graphs, frames, hooks, inductor, logs
 from compile_gate.torch_compat.dynamo import Message
-from compile_gate.torch_compat.patches import replace
 from compile_gate.worker import imports, machine
 from compile_gate.worker.observers import breaks, compile_cost, cudagraphs, fallback, inputs, recompiles, shapes
 from compile_gate.worker.observers.attached import Observers
@@ -28,10 +27,9 @@ from compile_gate.worker.observers.attached import Observers
 
 def _recompiles(observers: Observers) -> tuple[Event, ...]:
     """Return one event for each recompiled function, since a command has no declared calls to group them by."""
-    observers.dynamo.require("recompiles")
     by_function: dict[str, list[Message]] = defaultdict(list)
     for message in observers.dynamo.recompiles:
-        by_function[message.text.partition("\n")[0]].append(message)
+        by_function[logs.recompiled_function(message.text)].append(message)
     return tuple(recompiles.explain(group, count=len(group)) for group in by_function.values())
 
 
@@ -73,20 +71,14 @@ class Observed:
         inductor.forget_shapes_between_runs()
         caches.extend_keys(self._undo)
         if settings["aligned"]:
-            inductor.align_random_numbers(self._undo)
+            inductor.try_aligning_random_numbers(self._undo)
         self._observers = Observers(self._undo, torch.device(settings["device"]), cold=settings["cold"], passive=True)
         self._observers.dynamo.position = (0, 0)
-        for home in (torch.cuda, torch.cuda.memory):
-            replace(self._undo, home, "reset_peak_memory_stats", self._noting_the_peak(home.reset_peak_memory_stats))
+        cuda_graphs.report_peaks(self._undo, self._note_peak)
 
-    def _noting_the_peak(self, reset: Callable[..., None]) -> Callable[..., None]:
-        """Wrap `reset_peak_memory_stats`, so that the peak is remembered when the script resets it."""
-
-        def noted(device: Any = None) -> None:
-            self._cuda_peak_bytes = max(self._cuda_peak_bytes, torch.cuda.max_memory_allocated(device))
-            reset(device)
-
-        return noted
+    def _note_peak(self, peak_bytes: int) -> None:
+        """Remember a peak of GPU memory that the script is about to reset."""
+        self._cuda_peak_bytes = max(self._cuda_peak_bytes, peak_bytes)
 
     def detach(self) -> None:
         self._undo.close()
@@ -100,7 +92,13 @@ class Observed:
     def _measurement(self) -> Measurement:
         observers = self._observers
         device = self._settings["device"] if torch.cuda.is_initialized() else "cpu"
-        return Measurement(
+        anatomy = None
+        if self._settings["explaining"] and hooks.works("compile_metrics"):
+            anatomy = _anatomy(observers)
+        missing = []
+        if hooks.failed("graphs"):  # only the graphs show the dtype, which sets the tolerance of printed numbers
+            missing = hooks.missing_for("graphs", hooks.reason_of("graphs"), ("numerics", "outputs"))
+        measurement = Measurement(
             environment=machine.environment(torch.device(device)),
             fallbacks=fallback.read(observers),
             coverage=Coverage(graph_runs=observers.dynamo.runs, outside_ops=None, inside_ops=observers.dynamo.ops_run),
@@ -110,8 +108,10 @@ class Observed:
             cudagraphs=cudagraphs.summarize(observers.graph_notes, observers.captures.replays),
             compile_cost=compile_cost.read(observers),
             memory=self._memory(),
-            anatomy=_anatomy(observers) if self._settings["explaining"] else None,
+            anatomy=anatomy,
+            missing=tuple(missing),
         )
+        return hooks.with_failures(measurement)
 
     def _report(self) -> ProcessReport:
         imports.prove_revision(self._tree)

@@ -13,7 +13,7 @@ import random
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -67,26 +67,19 @@ class _AfterImport:
         return found
 
 
-def _attach_at_first_call(module: Any, name: str) -> None:
-    """Wrap the function `name` of `module`, so that its first call attaches the observers."""
-    original = getattr(module, name)
-
-    @functools.wraps(original)
-    def first(*args: Any, **kwargs: Any) -> Any:
-        if _attached:
-            return original(*args, **kwargs)
-        _attached.append(None)
-        # This file stays if the process is killed, or if the observers do not work with its torch.
-        (unfinished := _FOLDER / f"{os.getpid()}.unfinished").touch()
-        try:
-            _attached[0] = _import_gate_module("worker.commands.process").Observed(
-                _SETTINGS, unfinished, _RANK, _AT_START
-            )
-        except Exception as error:
-            unfinished.write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
-        return getattr(module, name)(*args, **kwargs)
-
-    setattr(module, name, first)
+def _attach() -> bool:
+    """Attach the observers unless that has been tried, and return whether it was tried now."""
+    if _attached:
+        return False
+    _attached.append(None)
+    # This file stays if the process is killed, or if the observers cannot be imported in it.
+    unfinished = _FOLDER / f"{os.getpid()}.unfinished"
+    unfinished.touch()
+    try:
+        _attached[0] = _import_gate_module("worker.commands.process").Observed(_SETTINGS, unfinished, _RANK, _AT_START)
+    except Exception as error:
+        unfinished.write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
+    return True
 
 
 def _finish() -> None:
@@ -146,13 +139,29 @@ def _run_user_sitecustomize() -> None:
     sys.modules.setdefault("sitecustomize", this_module)
 
 
-def _load_entry_points() -> Any:
-    """Load `torch_compat/entry_points.py` by its path, without importing the gate or torch."""
-    spec = importlib.util.spec_from_file_location("entry_points", _SETTINGS["entry_points"])
+def _load_from_torch_compat(name: str) -> Any:
+    """Load a file of `torch_compat/` by its path, without importing the gate or torch."""
+    spec = importlib.util.spec_from_file_location(name, Path(_SETTINGS["package"], "torch_compat", f"{name}.py"))
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _install(hook: str, function: Callable[..., None], module: Any, **arguments: Any) -> bool:
+    """Apply a function of `entry_points.py` to a module, and return whether that worked.
+
+    If it raises, its changes are undone, and the file `HOOK.failed` tells the gate torch's version and the error.
+    """
+    undo = ExitStack()
+    try:
+        function(module, functools.partial(_load_from_torch_compat("patches").replace, undo), **arguments)
+    except Exception as error:
+        undo.close()
+        text = f"{sys.modules['torch'].__version__}\n{type(error).__name__}: {error}"
+        (_FOLDER / f"{hook}.failed").write_text(text, encoding="utf-8")
+        return False
+    return True
 
 
 @functools.cache
@@ -163,17 +172,29 @@ def _note_compiled_code() -> None:
 
 def _actions() -> Actions:
     """Return the actions to run after torch's modules are imported: force eager, or attach the observers."""
-    entry_points = _load_entry_points()
+    entry_points = _load_from_torch_compat("entry_points")
     actions: Actions = defaultdict(list)
+
+    def after_import(module: str, hook: str, function: Callable[..., None], **arguments: Any) -> None:
+        actions[module].append(functools.partial(_install, hook, function, **arguments))
+
+    def force_eager(dynamo: Any) -> None:
+        stance = dynamo.set_stance("force_eager")
+        if not _install("force_eager", entry_points.lock_stance, dynamo):
+            stance.__exit__(None, None, None)
+
+    def ignore_precompiled_frames(dynamo: Any) -> None:
+        if not _install("precompiled_frames", entry_points.ignore_precompiled_frames, dynamo):
+            _install("caches_off", entry_points.stop_precompiling, dynamo)
+
     if _SETTINGS["eager"]:
-        actions[entry_points.STANCE].append(lambda module: module.set_stance("force_eager"))
-        actions[entry_points.STANCE].append(lambda module: entry_points.lock_stance(module, setattr))
+        actions[entry_points.DYNAMO].append(force_eager)
         for name in entry_points.IGNORING_THE_STANCE:
-            actions[name].append(lambda module: entry_points.report_compiled_runs(module, setattr, _note_compiled_code))
+            after_import(name, "compiled_runs", entry_points.report_compiled_runs, report=_note_compiled_code)
     else:
-        for name, function in entry_points.COMPILED_CODE.items():
-            actions[name].append(functools.partial(_attach_at_first_call, name=function))
-    actions[entry_points.PRECOMPILE].append(lambda module: entry_points.ignore_precompiled_frames(module, setattr))
+        after_import(entry_points.DYNAMO, "first_compile", entry_points.before_compiling, attach=_attach)
+        after_import(entry_points.PACKAGES, "packages", entry_points.before_loading_a_package, attach=_attach)
+    actions[entry_points.DYNAMO].append(ignore_precompiled_frames)
     return actions
 
 

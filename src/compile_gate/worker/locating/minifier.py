@@ -13,7 +13,7 @@ import torch
 
 from compile_gate.schema import protocol
 from compile_gate.schema.values import Place, rtol_of
-from compile_gate.torch_compat import dispatch, dynamo, graphs, inductor, tensors
+from compile_gate.torch_compat import caches, dispatch, graphs, inductor, tensors
 from compile_gate.worker import sources
 from compile_gate.worker.locating import divergence, script
 from compile_gate.worker.locating.op_trace import OpTrace, OpTraceRecorder
@@ -40,7 +40,7 @@ class Minifier:
         self._following = False
         graphs.replace_backends(undo, self._interpreted)
         inductor.align_random_numbers(undo)
-        dynamo.stop_caching_graphs(undo)  # a cache's key does not cover a patch to the compiler
+        caches.stop_caching_graphs(undo)  # a cache's key does not cover a patch to the compiler
 
     def _interpreted(self, module: torch.fx.GraphModule, backend: graphs.Backend) -> Callable[..., Any]:
         """Replace a backend: return a function that runs the graph eagerly, and saves its inputs during `follow`."""

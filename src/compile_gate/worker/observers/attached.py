@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 import torch
 
 from compile_gate.torch_compat import caches, dynamo, inductor, kernel_sources, packages
+from compile_gate.torch_compat.cuda_graphs import Captures
 from compile_gate.worker.observers import library_warnings
-from compile_gate.worker.observers.captures import Captures
 from compile_gate.worker.observers.collective_watch import CollectiveWatch, Places
 
 
@@ -15,7 +15,7 @@ class Observers:
     """All observers of a process, which listen from their creation until `undo` closes.
 
     The `read` functions in this folder turn what they collect into records. If `passive` is set, they do not reset
-    torch's peak memory statistics, which the process may print.
+    torch's peak memory statistics, which the process may print. An observer whose hook fails collects nothing.
     """
 
     def __init__(
@@ -32,6 +32,7 @@ class Observers:
         self.graph_notes = inductor.watch_cudagraphs(undo)
         self.code_hashes = inductor.watch_code(undo)
         self.buffer_sources = kernel_sources.watch(undo)
+        inductor.remember_generated_modules(undo)
         self.cache_bypasses = caches.watch_bypasses(undo)
         self.captures = Captures(undo, device, sizing_pools=not passive)
         self.collectives = CollectiveWatch(undo, device, Places(self.dynamo, kernel_sources.Lines(self.buffer_sources)))

@@ -1,6 +1,5 @@
 """The observer of collectives, which reports each with the user's line, even when a CUDA graph replays it."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,8 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from compile_gate.torch_compat import dynamo, frames, kernel_sources, process_groups
-from compile_gate.torch_compat.patches import replace
+from compile_gate.torch_compat import cuda_graphs, dynamo, frames, hooks, kernel_sources, process_groups
 from compile_gate.torch_compat.process_groups import Collective
 from compile_gate.worker import ranks
 
@@ -58,7 +56,7 @@ class CollectiveWatch:
         self._capturing: Any = None  # the CUDA graph that is being captured
         self._in_graph: WeakKeyDictionary[Any, list[tuple[Collective, frames.Frame | None]]] = WeakKeyDictionary()
         if ranks.in_a_group():
-            self._hook(undo, torch.cuda.CUDAGraph)
+            hooks.install("captured_collectives", undo, self._follow_cuda_graphs)
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
@@ -95,31 +93,22 @@ class CollectiveWatch:
         elif self._listener:
             self._listener(collective, line)
 
-    def _hook(self, undo: ExitStack, graph_type: Any) -> None:
-        """Patch the capture and replay methods of `graph_type` until `undo` closes."""
-        begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
+    def _follow_cuda_graphs(self, undo: ExitStack) -> None:
+        """Store the collectives of each CUDA graph during its capture, and report them at each replay."""
         during_capture = undo.enter_context(ExitStack())
 
-        @functools.wraps(begin)
-        def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
-            begin(graph, *args, **kwargs)
+        def began(graph: Any) -> None:
             self._capturing = graph
             self._in_graph[graph] = []
             during_capture.enter_context(self._intercepting())
 
-        @functools.wraps(end)
-        def capture_end(graph: Any, *args: Any, **kwargs: Any) -> None:
+        def ending() -> None:
             during_capture.close()
             self._capturing = None
-            end(graph, *args, **kwargs)
 
-        @functools.wraps(replay)
-        def heard_replay(graph: Any) -> None:
+        def replaying(graph: Any) -> None:
             if self._listener:
                 for collective, line in self._in_graph.get(graph, ()):
                     self._listener(collective, line)
-            replay(graph)
 
-        replace(undo, graph_type, "capture_begin", capture_begin)
-        replace(undo, graph_type, "capture_end", capture_end)
-        replace(undo, graph_type, "replay", heard_replay)
+        cuda_graphs.follow_graphs(undo, began=began, ending=ending, replaying=replaying)

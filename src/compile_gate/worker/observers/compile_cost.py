@@ -7,7 +7,6 @@ from compile_gate.worker.observers.attached import Observers
 
 def read(observers: Observers) -> CompileCost:
     """Return the counts, times and hashes of all compiled graphs and AOTInductor packages."""
-    observers.dynamo.require("graphs")
     graphs, packages = observers.dynamo.graphs, observers.packages.values()
     return CompileCost(
         graphs=len(graphs),

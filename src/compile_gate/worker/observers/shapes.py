@@ -9,7 +9,6 @@ _MAX_NAMES = 50
 
 def read(observers: Observers) -> Shapes:
     """Return the names of the dynamic sizes, and an event at the line that specialised each of the others."""
-    observers.dynamo.require("shapes")
     dynamic: set[str] = set()
     specialised: dict[str, Event] = {}
     for symbol in observers.dynamo.symbols:

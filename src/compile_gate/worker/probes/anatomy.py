@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import CodeType
 
 from compile_gate.schema.measurement import Anatomy, BreakCost, Event
-from compile_gate.torch_compat import compile_times, frames
+from compile_gate.torch_compat import compile_times, frames, logs
 from compile_gate.worker.observers import breaks
 from compile_gate.worker.probes import break_rates, shares
 from compile_gate.worker.probes.replay import Replay
@@ -37,7 +37,9 @@ def _breaks(replay: Replay) -> list[_Break]:
             for message in replay.observers.dynamo.breaks
             if frames.event(message.stack, "").location == event.location
         )
-        lines = {line for message in messages if breaks.kind_of(message.text) == event.kind for line in message.stack}
+        lines = {
+            line for message in messages if logs.graph_break(message.text).kind == event.kind for line in message.stack
+        }
         depth = len(lines)
         lines.update(*(_lines_of(frame.original) for frame in compiles if frame.running is frame.original))
         found.append(_Break(event, lines, depth))

@@ -4,14 +4,13 @@ import os
 import threading
 import time
 from collections import Counter, defaultdict
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 
 from compile_gate.schema.measurement import Event, HostWork
-from compile_gate.torch_compat import dynamo, frames, threads
+from compile_gate.torch_compat import dynamo, frames, inductor, threads
 from compile_gate.worker import ranks
 from compile_gate.worker.probes.replay import Replay
 from compile_gate.worker.workload.driver import SEED, Driver
@@ -33,9 +32,8 @@ class _CallCounter:
         self._users = {file for file in frames.loaded_files() if not frames.is_library(file)}
         # The calls that run a graph are left to the `kernels` check. Inductor's launches depend on its tuning and its
         # caches, and a backend that interprets the graph makes dozens of calls for each operator.
-        inductor = f"{Path(torch.__file__).parent / '_inductor'}{os.sep}"
-        generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR", inductor)
-        self._launching = (inductor, generated, torch.fx.interpreter.__file__)
+        generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR", inductor.FOLDER)
+        self._launching = (inductor.FOLDER, generated, torch.fx.interpreter.__file__)
         self.counts: defaultdict[Line, int] | None = None
 
     def hear(self, frame: FrameType, event: str, _: Any) -> None:

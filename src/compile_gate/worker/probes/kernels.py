@@ -8,16 +8,13 @@ import torch
 
 from compile_gate.declare import Context, Workload
 from compile_gate.schema.measurement import Kernels
-from compile_gate.torch_compat import operators
-from compile_gate.torch_compat.dynamo import GRAPH_RANGE
+from compile_gate.torch_compat import operators, profiler
 from compile_gate.torch_compat.inductor import KERNEL_RANGE
 from compile_gate.torch_compat.profiler import Span
 from compile_gate.worker.planted import canary, random_calls
 from compile_gate.worker.probes.profiled_pass import ProfiledPass
 from compile_gate.worker.probes.replay import BlindError, Replay
 
-_COMPILED = (GRAPH_RANGE, "## Call CompiledFxGraph", "Pregraph bytecode", "TorchDynamo Cache Lookup")
-_BOOKKEEPING = ("CompiledFunctionBackward", "AccumulateGrad")
 _OPERATOR = re.compile(r"\w+::\w+")
 _MAX_FAMILIES = 60
 
@@ -37,7 +34,7 @@ def host_kernels(spans: Sequence[Span], *, outside_only: bool = False) -> Iterat
     If `outside_only` is set, skip what runs inside compiled graphs, and autograd's bookkeeping.
     """
     for span in spans:
-        if outside_only and (span.name.startswith(_COMPILED) or span.name.endswith(_BOOKKEEPING)):
+        if outside_only and (profiler.is_compiled_region(span) or profiler.is_autograd_bookkeeping(span)):
             continue
         if span.name.startswith(KERNEL_RANGE):
             yield family(span.name.removeprefix(KERNEL_RANGE))

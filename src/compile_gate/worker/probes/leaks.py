@@ -13,9 +13,9 @@ from contextlib import nullcontext
 import torch
 
 from compile_gate.declare import Context, Workload
-from compile_gate.torch_compat import profiler
+from compile_gate.torch_compat import hooks, profiler
+from compile_gate.torch_compat.cuda_graphs import live_bytes
 from compile_gate.worker import blame, ranks
-from compile_gate.worker.observers.captures import live_bytes
 from compile_gate.worker.planted import canary, random_calls
 from compile_gate.worker.probes.replay import Replay
 from compile_gate.worker.workload.driver import SEED, Driver, WorkloadError
@@ -62,7 +62,8 @@ def bytes_per_call(replay: Replay) -> float:
     if driver.device.type == "cuda":
         bytes_left = int(_MAX_DEVICE_SHARE * torch.cuda.get_device_properties(driver.device).total_memory)
     # Prevent recompiles: a growing container would cause one after another.
-    with torch.compiler.set_stance("eager_on_recompile") if replay.observers.dynamo.graphs else nullcontext():
+    may_compile = replay.observers.dynamo.graphs or hooks.failed("graphs")
+    with torch.compiler.set_stance("eager_on_recompile") if may_compile else nullcontext():
         passes = 1
         while ranks.on_any(rate > 0 and calls_left > 0 and bytes_left > 0):
             try:

@@ -10,7 +10,7 @@ from compile_gate.schema.measurement import Memory
 from compile_gate.system.platforms import max_rss_bytes
 from compile_gate.text.wording import quote
 from compile_gate.torch_compat import tensors
-from compile_gate.worker.observers.captures import requested_bytes
+from compile_gate.torch_compat.cuda_graphs import requested_bytes
 from compile_gate.worker.probes import leaks
 from compile_gate.worker.probes.replay import BlindError, Replay
 from compile_gate.worker.workload.workload_tensors import WorkloadTensors

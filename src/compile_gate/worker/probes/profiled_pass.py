@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from compile_gate.errors import GateError
-from compile_gate.torch_compat import frames, inductor, profiler
+from compile_gate.torch_compat import frames, hooks, inductor, logs, profiler
+from compile_gate.torch_compat.cuda_graphs import live_bytes, requested_bytes
 from compile_gate.worker import ranks
 from compile_gate.worker.observers.attached import Observers
-from compile_gate.worker.observers.captures import live_bytes, requested_bytes
 from compile_gate.worker.workload.driver import SEED, Driver
 
 _ATTEMPTS = 3
@@ -71,7 +71,7 @@ def _locating_syncs(lines: list[frames.Frame | None]) -> Iterator[None]:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def listen(message: Warning | str, *_: Any, **__: Any) -> None:
-        if "called a synchronizing" in str(message):
+        if logs.is_sync_warning(str(message)):
             lines.append(frames.own(frames.live()))
 
     with warnings.catch_warnings():
@@ -114,6 +114,7 @@ def _attempt(driver: Driver, observers: Observers, trace_file: str | None) -> Pr
 
 def record(driver: Driver, observers: Observers, trace_file: str | None) -> ProfiledPass:
     """Profile one pass. Retry if the profiler lost device events, and raise `GateError` if it keeps losing them."""
+    hooks.require("profiler")
     observers.dynamo.profiling = True
     try:
         with inductor.cpp_kernels_visible(), ranks.in_step() if driver.device.type == "cpu" else nullcontext():

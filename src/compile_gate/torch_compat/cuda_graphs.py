@@ -1,11 +1,13 @@
-"""The observer of CUDA graph captures and replays, and the allocator statistics that it uses."""
+"""Hooks on the capture and replay of CUDA graphs, and on the allocator's statistics."""
 
 import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
+from compile_gate.torch_compat import hooks
 from compile_gate.torch_compat.patches import replace
 
 
@@ -42,10 +44,11 @@ class Captures:
         self._need: dict[object, int] = {}
         self._allocated_at_begin = 0
         if device.type == "cuda":
-            self._hook(undo, torch.cuda.CUDAGraph)
+            hooks.install("cuda_graphs", undo, self._patch)
 
-    def _hook(self, undo: ExitStack, graph_type: Any) -> None:
-        """Patch the capture and replay methods of `graph_type` until `undo` closes."""
+    def _patch(self, undo: ExitStack) -> None:
+        """Replace the methods that capture and replay a CUDA graph, until `undo` closes."""
+        graph_type: Any = torch.cuda.CUDAGraph
         begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
 
         @functools.wraps(begin)
@@ -86,3 +89,47 @@ class Captures:
     def pool_bytes(self) -> int:
         """The memory that the captured graphs need, summed over their pools."""
         return sum(self._need.values())
+
+
+def follow_graphs(
+    undo: ExitStack, *, began: Callable[[Any], None], ending: Callable[[], None], replaying: Callable[[Any], None]
+) -> None:
+    """Call `began` once a CUDA graph's capture has begun, `ending` before it ends, and `replaying` before a replay."""
+    graph_type: Any = torch.cuda.CUDAGraph
+    begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
+
+    @functools.wraps(begin)
+    def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+        begin(graph, *args, **kwargs)
+        began(graph)
+
+    @functools.wraps(end)
+    def capture_end(graph: Any, *args: Any, **kwargs: Any) -> None:
+        ending()
+        end(graph, *args, **kwargs)
+
+    @functools.wraps(replay)
+    def heard_replay(graph: Any) -> None:
+        replaying(graph)
+        replay(graph)
+
+    replace(undo, graph_type, "capture_begin", capture_begin)
+    replace(undo, graph_type, "capture_end", capture_end)
+    replace(undo, graph_type, "replay", heard_replay)
+
+
+def report_peaks(undo: ExitStack, report: Callable[[int], None]) -> None:
+    """Call `report` with a GPU's peak of allocated bytes whenever any code resets that peak."""
+
+    def reporting(reset: Callable[..., None]) -> Callable[..., None]:
+        def report_and_reset(device: Any = None) -> None:
+            report(torch.cuda.max_memory_allocated(device))
+            reset(device)
+
+        return report_and_reset
+
+    def wrap_resets(changes: ExitStack) -> None:
+        for module in (torch.cuda, torch.cuda.memory):
+            replace(changes, module, "reset_peak_memory_stats", reporting(module.reset_peak_memory_stats))
+
+    hooks.install("peak_memory", undo, wrap_resets)
