@@ -1,6 +1,7 @@
 """Tests the probes on canary cases: each probe must detect a planted fault, and report nothing without it."""
 
 import dataclasses
+import itertools
 import os
 import shutil
 from dataclasses import dataclass
@@ -40,7 +41,10 @@ class Proof:
 def _failures(check: str, canary: Canary, now: Measurement, before: Measurement) -> list[Finding]:
     """Run one check on two measurements, and return its findings of the severity that the canary expects."""
     findings = judge_case(CheckContext(now, before, Rules(), frozenset({check}))).findings
-    return [finding for finding in findings if finding.severity == ("warn" if canary.warns else "fail")]
+    severity = "fail"
+    if canary.warns:
+        severity = "warn"
+    return [finding for finding in findings if finding.severity == severity]
 
 
 def _timing_problem(check: str, clean: Measurement, planted: Measurement) -> str | None:
@@ -50,37 +54,47 @@ def _timing_problem(check: str, clean: Measurement, planted: Measurement) -> str
     """
     slow, fast = planted.timing, clean.timing
     if slow and fast and slow.eager:
-        others = fast.subject if check == "latency" else slow.eager
+        others = slow.eager
+        if check == "latency":
+            others = fast.subject
         if slow.subject.latency_us - others.latency_us > _MIN_SLEEP_US:
             return None
     return "a planted sleep of 20 ms was not seen"
 
 
-def _problem(check: str, canary: Canary, clean: CaseResult, planted: CaseResult) -> str | None:
-    """Return why a check failed its self-test, given the canary's results without and with the fault, or None."""
-    for result in (clean, planted):
-        for error in (error for error in result.errors if error.check is None):
+def _why_unmeasured(check: str, result: CaseResult) -> str | None:
+    """Return the error of a canary's case, or why the check's probe was blind in it, or None."""
+    for error in result.errors:
+        if error.check is None:
             return error.message.rstrip(".")
-        for missing in result.measurement.missing if result.measurement else ():
+    if result.measurement:
+        for missing in result.measurement.missing:
             if missing.check == check and missing.blind:
                 return f"{missing.reason}. {missing.fix}".rstrip(". ")
+    return None
+
+
+def _problem(check: str, canary: Canary, clean: CaseResult, planted: CaseResult) -> str | None:
+    """Return why a check failed its self-test, given the canary's results without and with the fault, or None."""
+    unmeasured = _why_unmeasured(check, clean) or _why_unmeasured(check, planted)
+    if unmeasured:
+        return unmeasured
     if not clean.measurement or not planted.measurement:
-        findings = (*clean.findings, *planted.findings)
-        return next(
-            (" ".join((finding.message, *finding.details)) for finding in findings if finding.check == "fallback"),
-            "it did not run",
-        )
+        for finding in (*clean.findings, *planted.findings):
+            if finding.check == "fallback":
+                return " ".join((finding.message, *finding.details))
+        return "it did not run"
     if check in TIMED:
         return _timing_problem(check, clean.measurement, planted.measurement)
-    if false_alarms := _failures(check, canary, clean.measurement, clean.measurement):
+    false_alarms = _failures(check, canary, clean.measurement, clean.measurement)
+    if false_alarms:
         return f"it fails correct code: {false_alarms[0].message}"
-    if not (detections := _failures(check, canary, planted.measurement, clean.measurement)):
+    detections = _failures(check, canary, planted.measurement, clean.measurement)
+    if not detections:
         return "the planted fault was not seen"
-    return (
-        "the fault was seen, but not its line"
-        if canary.located and not any(finding.location for finding in detections)
-        else None
-    )
+    if canary.located and not any(finding.location for finding in detections):
+        return "the fault was seen, but not its line"
+    return None
 
 
 def prove(runner: Runner, *, quick: bool) -> list[Proof]:
@@ -97,12 +111,10 @@ def prove(runner: Runner, *, quick: bool) -> list[Proof]:
     shutil.copy(Path(__file__).parents[1] / "worker" / "canaries.py", folder / "gate_canary.py")
     load = Load(tree=Tree(root=str(folder)), suite_file="gate_canary.py")
     specs = {spec.id: spec for spec in workspace.launcher.load(load).cases}
-    trials = [
-        (name, canary)
-        for name, check in CHECKS.items()
-        for canary in check.canaries
-        if (canary.quick or not quick) and (runner.environment.cuda or Trait.CUDA not in check.needs)
-    ]
+    trials: list[tuple[str, Canary]] = []
+    for name, check in CHECKS.items():
+        if runner.environment.cuda or Trait.CUDA not in check.needs:
+            trials += [(name, canary) for canary in check.canaries if canary.quick or not quick]
 
     def measure(job: tuple[str, bool]) -> CaseResult:
         name, planted = job
@@ -117,7 +129,8 @@ def prove(runner: Runner, *, quick: bool) -> list[Proof]:
         )
         return run_in_workers(runner, case_config, load)[0]
 
-    jobs = list(dict.fromkeys((canary.name, planted) for _, canary in trials for planted in (False, True)))
+    names = dict.fromkeys(canary.name for _, canary in trials)
+    jobs = list(itertools.product(names, (False, True)))
     results = dict(zip(jobs, in_parallel(measure, jobs, workspace.jobs), strict=True))
     proofs = [
         Proof(check, canary.name, _problem(check, canary, results[canary.name, False], results[canary.name, True]))

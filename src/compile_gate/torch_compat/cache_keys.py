@@ -62,7 +62,9 @@ def _origin(file: str) -> str | None:
     if frames.in_torch(file) or file.startswith((frames.GATE, "<frozen")):
         return None
     if not is_installed(file):
-        return None if file.startswith(_STANDARD_LIBRARY) else _PROJECT_CODE
+        if file.startswith(_STANDARD_LIBRARY):
+            return None
+        return _PROJECT_CODE
     package = Path(file.rpartition("-packages")[2]).parts[1].removesuffix(".py")
     if package in _DEPENDENCIES:
         return None
@@ -76,12 +78,16 @@ def _file_of(value: object) -> str | None:
         if not value.__code__.co_filename.startswith("<"):
             return value.__code__.co_filename
         module = value.__globals__.get("__name__")  # a generated method, such as a dataclass's, or `python -c`
+    elif issubclass(type(value), type):
+        module = value.__module__
     else:
-        module = (value if issubclass(type(value), type) else type(value)).__module__
+        module = type(value).__module__
     if module == "__main__":  # it may have no file
         return "__main__"
     file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
-    return file if isinstance(file, str) else None
+    if isinstance(file, str):
+        return file
+    return None
 
 
 def _wrapped_objects(value: Any) -> Iterator[object]:
@@ -118,7 +124,9 @@ def _name(value: object) -> str:
     """Name a part of a lowering, so that two of torch's own lowerings can be told apart."""
     if type(value) is types.FunctionType:
         return f"{value.__code__.co_name}:{value.__code__.co_firstlineno}"
-    return str(value) if issubclass(type(value), (str, *_OPERATORS)) else ""
+    if issubclass(type(value), (str, *_OPERATORS)):
+        return str(value)
+    return ""
 
 
 def _holds_code(setting: object) -> bool:
@@ -140,7 +148,9 @@ def _settings() -> Iterator[object]:
     for config in configs:
         for entry in config._config.values():
             value = entry.user_override
-            yield value.get() if isinstance(value, contextvars.ContextVar) else value
+            if isinstance(value, contextvars.ContextVar):
+                value = value.get()
+            yield value
     yield list(common.custom_backend_passes.values())
 
 

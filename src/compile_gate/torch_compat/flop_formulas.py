@@ -28,12 +28,16 @@ def _attention(scores: int, query: Any, value: Any, backward: bool) -> int:
     backward recomputes the scores, and then does two matrix products for each of the forward's two.
     """
     width, value_width = query.shape[-1], value.shape[-1]
-    return int(2 * scores * (3 * width + 2 * value_width if backward else width + value_width))
+    if backward:
+        return int(2 * scores * (3 * width + 2 * value_width))
+    return int(2 * scores * (width + value_width))
 
 
 def _padded_attention(*args: Any, backward: bool, **_: Any) -> int:
     """Return the FLOPs of attention over tensors of shape (batch, heads, length, width)."""
-    query, key, value = args[1:4] if backward else args[:3]
+    if backward:
+        args = args[1:]  # the first is the output's gradient
+    query, key, value = args[:3]
     return _attention(query.shape[:-1].numel() * key.shape[-2], query, value, backward)
 
 
@@ -59,12 +63,13 @@ def by_operator() -> dict[Any, Formula]:
     """
     hooks.require("flops")
     found: dict[Any, Formula] = dict(torch.utils.flop_counter.flop_registry)
-    for backward in (False, True):
-        for kernel in _ATTENTION_KERNELS:
-            operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}{'_backward' if backward else ''}")
+    for kernel in _ATTENTION_KERNELS:
+        for suffix, backward in (("", False), ("_backward", True)):
+            operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}{suffix}")
             found[operator] = functools.partial(_padded_attention, backward=backward)
-        for kernel, bounds in _PACKED_ATTENTION.items():
-            operator = getattr(torch.ops.aten, f"{kernel}_{'backward' if backward else 'forward'}")
+    for kernel, bounds in _PACKED_ATTENTION.items():
+        for suffix, backward in (("_forward", False), ("_backward", True)):
+            operator = getattr(torch.ops.aten, f"{kernel}{suffix}")
             names = operators.argument_names(operator)
             found[operator] = functools.partial(_packed_attention, names=names, bounds=bounds, backward=backward)
     return found
@@ -77,9 +82,11 @@ def _sparse_product(left: torch.Tensor, right: torch.Tensor) -> int:
     """
     if tensors.is_sparse(left) and tensors.is_sparse(right):
         raise ValueError("the work depends on where the stored elements lie")
-    if tensors.is_sparse(left):
-        return 2 * tensors.stored_elements(left) * (right.shape[-1] if right.dim() > 1 else 1)
-    return 2 * tensors.stored_elements(right) * left.shape[-2]
+    if tensors.is_sparse(right):
+        return 2 * tensors.stored_elements(right) * left.shape[-2]
+    if right.dim() > 1:
+        return 2 * tensors.stored_elements(left) * right.shape[-1]
+    return 2 * tensors.stored_elements(left)
 
 
 def count(formulas: dict[Any, Formula], operator: Any, args: Any, kwargs: Any, result: Any) -> int | None:

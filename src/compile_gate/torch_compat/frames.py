@@ -1,5 +1,6 @@
 """Helpers that find the user's own line in a stack, and format frames and exceptions for messages."""
 
+import dataclasses
 import functools
 import linecache
 import os
@@ -75,8 +76,10 @@ def by_suffix(short: str) -> str | None:
 def own(stack: Sequence[Frame]) -> Frame | None:
     """Return the innermost frame in the project, or else the innermost one that is not in a library."""
     candidates = [frame for frame in reversed(stack) if not is_library(frame[0])]
-    inside = (frame for frame in candidates if Path(frame[0]).absolute().is_relative_to(_root))
-    return next(inside, candidates[0] if candidates else None)
+    for file, line in candidates:
+        if Path(file).absolute().is_relative_to(_root):
+            return file, line
+    return next(iter(candidates), None)
 
 
 def relative(file: str) -> str:
@@ -104,17 +107,20 @@ def event(
     details: Iterable[str] = (),
 ) -> Event:
     """Return an event at the user's innermost frame. `stack` has its outermost frame first."""
+    unplaced = Event(kind=kind, operation=operation, count=count, internal=internal, details=tuple(details))
     frame = own(stack)
-    return Event(
-        kind=kind,
-        operation=operation,
-        count=count,
-        internal=internal,
-        details=tuple(details),
-        file=relative(frame[0]) if frame else None,
-        line=frame[1] if frame else None,
-        code=linecache.getline(*frame).strip()[:200] if frame else "",
-    )
+    if frame is None:
+        return unplaced
+    file, line = frame
+    code = linecache.getline(file, line).strip()[:200]
+    return dataclasses.replace(unplaced, file=relative(file), line=line, code=code)
+
+
+def event_at(frame: Frame | None, kind: str, *, count: float = 1) -> Event:
+    """Return an event at one of the user's lines, or without a place if `frame` is None."""
+    if frame is None:
+        return event([], kind, count=count)
+    return event([frame], kind, count=count)
 
 
 def of_exception(error: BaseException, kind: str = "raised", details: Iterable[str] = ()) -> Event:
@@ -141,7 +147,9 @@ def headline(text: str) -> str:
     """Return the start of an error message on one line, without secrets or the advice that torch appends."""
     text = re.split(r"\n\s*(?:from user code|Set TORCH|Hint:|Stack trace:)", mask_message(text).strip())[0]
     text = " ".join(text.replace(f"{_root}{os.sep}", "").split())
-    return text if len(text) <= 300 else f"{text[:299]}…"
+    if len(text) > 300:
+        return f"{text[:299]}…"
+    return text
 
 
 def quoted(error: BaseException) -> str:

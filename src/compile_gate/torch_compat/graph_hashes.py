@@ -27,12 +27,16 @@ def _renumber_gpus(text: str) -> str:
     """Renumber the GPUs so that the lowest index is 0. The differences between indexes stay the same."""
     indexes = {int(index) for _, index in _GPU_INDEX.findall(text)}
     lowest = min(indexes, default=0)
+    if lowest == 0:
+        return text
 
     def renumber(found: re.Match[str]) -> str:
         index = int(found[2])
-        return f"{found[1]}{index - lowest}" if index in indexes else found[0]
+        if index not in indexes:
+            return found[0]
+        return f"{found[1]}{index - lowest}"
 
-    return _STREAM.sub(renumber, _GPU_INDEX.sub(renumber, text)) if lowest else text
+    return _STREAM.sub(renumber, _GPU_INDEX.sub(renumber, text))
 
 
 def _digest(text: str) -> str:
@@ -45,9 +49,13 @@ def _digest(text: str) -> str:
 def _describe_value(value: Any) -> str:
     """Describe a value: a tensor by its metadata, an integer by its value, and anything else by its type."""
     if isinstance(value, torch.Tensor):
-        strides = value.stride() if value.layout == torch.strided and not value.is_nested else value.layout
+        strides: object = value.layout
+        if value.layout == torch.strided and not value.is_nested:
+            strides = value.stride()
         return f"{value.dtype} {value.device.type} {tuple(value.shape)} {strides} {value.requires_grad}"
-    return str(value) if isinstance(value, (int, torch.SymInt)) else type(value).__name__
+    if isinstance(value, (int, torch.SymInt)):
+        return str(value)
+    return type(value).__name__
 
 
 def _graph_lines(module: torch.fx.GraphModule) -> Iterator[str]:
@@ -57,10 +65,13 @@ def _graph_lines(module: torch.fx.GraphModule) -> Iterator[str]:
         if node.op == "placeholder":
             yield _describe_value(node.meta.get("example_value", node.meta.get("val")))
         elif node.op in ("get_attr", "call_module"):
-            part = module
+            part: Any = module
             for name in str(node.target).split("."):
                 part = getattr(part, name)
-            yield from _graph_lines(part) if isinstance(part, torch.fx.GraphModule) else [_describe_value(part)]
+            if isinstance(part, torch.fx.GraphModule):
+                yield from _graph_lines(part)
+            else:
+                yield _describe_value(part)
         elif callable(node.target):
             yield f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__name__', node.target)}"
         else:
@@ -80,4 +91,7 @@ def of_code(source: str) -> str:
 
 def of_all(hashes: Iterable[str]) -> str:
     """Combine hashes into one, ignoring order and repeats. Return "" if there are none."""
-    return _digest(" ".join(known)) if (known := sorted(set(hashes))) else ""
+    distinct = sorted(set(hashes))
+    if not distinct:
+        return ""
+    return _digest(" ".join(distinct))

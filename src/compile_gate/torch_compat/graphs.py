@@ -54,12 +54,16 @@ def _stack_in(trace: str) -> tuple[frames.Frame, ...]:
 
 def source_of(node: fx.Node) -> NodeSource:
     stack = _stack_in(node.meta.get("stack_trace") or "")
-    if not (owners := node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")):
+    owners = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not owners:
         return NodeSource(stack)
     name, (path, kind) = next(reversed(owners.items()))
     number = name.partition("@")[0]  # a module that is called again gets a suffix
     kind = getattr(kind, "__name__", str(kind).rpartition(".")[2])
-    return NodeSource(stack, int(number) if number.isdigit() else 0, path, kind)
+    module_id = 0
+    if number.isdigit():
+        module_id = int(number)
+    return NodeSource(stack, module_id, path, kind)
 
 
 def tensor_operators(nodes: Sequence[fx.Node]) -> tuple[tuple[str, NodeSource], ...]:
@@ -122,9 +126,9 @@ def settings_of(backend: Backend) -> dict[str, Any]:
 def changed_configs() -> str:
     """Return Python code that sets each Inductor and AOTAutograd setting that is not at its default."""
     configs: tuple[Any, ...] = (torch._inductor.config, torch._functorch.config)
-    return "\n".join(
-        [*(f"import {config.__name__}" for config in configs), *(config.codegen_config() for config in configs)]
-    )
+    imports = [f"import {config.__name__}" for config in configs]
+    assignments = [config.codegen_config() for config in configs]
+    return "\n".join(imports + assignments)
 
 
 def watch_nodes(undo: ExitStack) -> list[fx.Node]:
@@ -204,14 +208,18 @@ class _RegionRecorder(fx.Interpreter):
         self.given: dict[fx.Node, Any] = {}
         self.ambient: dict[fx.Node, Ambient] = {}
 
+    def _keep_inputs(self) -> None:
+        """Keep each value that the region reads and that is computed before it."""
+        needed: set[fx.Node] = set()
+        for member in self._region:
+            needed.update(source for source in member.all_input_nodes if source.op != "get_attr")
+        for source, value in self.env.items():
+            if source in needed:
+                self.given[source] = torch.utils._pytree.tree_map_only(torch.Tensor, self._keep, value)
+
     def run_node(self, node: fx.Node) -> Any:
         if node is self._region[0]:
-            needed = {source for member in self._region for source in member.all_input_nodes if source.op != "get_attr"}
-            self.given = {
-                source: torch.utils._pytree.tree_map_only(torch.Tensor, self._keep, value)
-                for source, value in self.env.items()
-                if source in needed
-            }
+            self._keep_inputs()
         self.ambient[node] = Ambient.now(self._device)
         return super().run_node(node)
 
@@ -223,8 +231,10 @@ def region(
 
     The tensors come from running the whole graph eagerly on `inputs`. Each is passed through `keep`.
     """
-    recorder, graph, members = _RegionRecorder(module, nodes, start.device, keep), fx.Graph(), set(nodes)
+    recorder = _RegionRecorder(module, nodes, start.device, keep)
     recorder.run(*inputs)
+    graph = fx.Graph()
+    members = set(nodes)
     given: list[torch.Tensor] = []
 
     def placeholder(tensor: torch.Tensor) -> fx.Node:
@@ -237,15 +247,20 @@ def region(
     }
 
     def switch(old: Ambient, new: Ambient) -> None:
-        for function, arguments in (call for call in new.calls() if call not in old.calls()):
-            graph.call_function(function, arguments)
+        for function, arguments in new.calls():
+            if (function, arguments) not in old.calls():
+                graph.call_function(function, arguments)
+
+    def value_of(source: fx.Node) -> Any:
+        if source in values:
+            return values[source]
+        return graph.node_copy(source)
 
     ambient = start
     for node in nodes:
-        switch(ambient, ambient := recorder.ambient[node])
-        values[node] = graph.node_copy(
-            node, lambda source: values[source] if source in values else graph.node_copy(source)
-        )
+        switch(ambient, recorder.ambient[node])
+        ambient = recorder.ambient[node]
+        values[node] = graph.node_copy(node, value_of)
         values[node].meta = {name: node.meta[name] for name in _KEPT_META if name in node.meta}
     switch(ambient, start)
     used = (node for node in nodes if not members.issuperset(node.users) and _is_tensor(node))

@@ -83,22 +83,28 @@ def by_line(file: str, buffers: dict[str, Keys]) -> dict[int, Keys]:
 
     A kernel is identified by the buffers that it is the first to be given, since those are the ones that it writes.
     """
-    found, written, buffers = {}, set[str](), dict(buffers)
-    collectives = (f"collective{number}" for number in itertools.count())
+    found: dict[int, Keys] = {}
+    written: set[str] = set()
+    buffers = dict(buffers)
+    collectives = itertools.count()
     for number, line in enumerate(linecache.getlines(file), 1):
-        if _COLLECTIVE.search(line) and not line.lstrip().startswith(_NON_COMPUTING_PREFIXES):
-            found[number] = buffers.get(next(collectives), ())
-            written.update(_BUFFER.findall(line))
-        elif (names := _BUFFER.findall(line)) and not line.lstrip().startswith(_NON_COMPUTING_PREFIXES):
-            if _ALLOCATION.search(line):
-                own = names[:1]
-                # A kernel that computes one buffer and then another in its place is given only the second.
-                if names[1:] and names[1] not in written:
-                    buffers[names[0]] = buffers.get(names[0], ()) + buffers.get(names[1], ())
-            else:
-                own = [name for name in dict.fromkeys(names) if name not in written] or names[:1]
-                written.update(names)
-            found[number] = tuple(key for name in own for key in buffers.get(name, ()))
+        if line.lstrip().startswith(_NON_COMPUTING_PREFIXES):
+            continue
+        names = _BUFFER.findall(line)
+        if _COLLECTIVE.search(line):
+            found[number] = buffers.get(f"collective{next(collectives)}", ())
+            written.update(names)
+        elif names and _ALLOCATION.search(line):
+            # A kernel that computes one buffer and then another in its place is given only the second.
+            if len(names) > 1 and names[1] not in written:
+                buffers[names[0]] = buffers.get(names[0], ()) + buffers.get(names[1], ())
+            found[number] = buffers.get(names[0], ())
+        elif names:
+            new_names = [name for name in dict.fromkeys(names) if name not in written]
+            written.update(names)
+            found[number] = ()
+            for name in new_names or names[:1]:
+                found[number] += buffers.get(name, ())
     return found
 
 
@@ -112,5 +118,10 @@ class Lines:
 
     def running(self, innermost_first: Iterable[tuple[str, int]]) -> Keys:
         """Return the keys for the innermost generated line of a stack that has any."""
-        generated = ((file, line) for file, line in innermost_first if self._stem(file) in self._watched)
-        return next(filter(None, (self._of_file(file).get(line) for file, line in generated)), ())
+        for file, line in innermost_first:
+            if self._stem(file) not in self._watched:
+                continue
+            keys = self._of_file(file).get(line)
+            if keys:
+                return keys
+        return ()

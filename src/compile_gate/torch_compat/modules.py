@@ -18,9 +18,14 @@ def _is_a_tensor(value: Any) -> bool:
 
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """Return a module's parameters, buffers (persistent or not) and tensor attributes, without its submodules'."""
-    tables = [*attribute_tables(module), *([module._parameters] if parallelism.shards_of(module) else [])]
-    found = {name: value for table in tables for name, value in table.items() if _is_a_tensor(value)}
-    return found | parallelism.shards_of(module)
+    shards = parallelism.shards_of(module)
+    tables = attribute_tables(module)
+    if shards:
+        tables.append(module._parameters)
+    found = {}
+    for table in tables:
+        found.update({name: value for name, value in table.items() if _is_a_tensor(value)})
+    return found | shards
 
 
 def attribute_tables(module: nn.Module) -> list[dict[str, Any]]:
@@ -28,8 +33,13 @@ def attribute_tables(module: nn.Module) -> list[dict[str, Any]]:
 
     The parameters of a module that FSDP2 shards are left out, since FSDP2 keeps swapping them.
     """
-    names = ("_buffers",) if parallelism.shards_of(module) else ("_parameters", "_buffers")
-    return [vars(module), *(vars(module).get(name, {}) for name in names if _is_ordinary_module(module))]
+    attributes = vars(module)
+    if not _is_ordinary_module(module):
+        return [attributes]
+    buffers = attributes.get("_buffers", {})
+    if parallelism.shards_of(module):
+        return [attributes, buffers]
+    return [attributes, attributes.get("_parameters", {}), buffers]
 
 
 def _is_ordinary_module(module: nn.Module) -> bool:
@@ -50,7 +60,9 @@ def plain_name(path: str) -> str:
 
 def entry_point(module: nn.Module) -> str:
     """Return the name of the attribute that a call of the module goes through before it reaches any compiled code."""
-    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+    if module._compiled_call_impl is None:
+        return "forward"
+    return "_compiled_call_impl"
 
 
 def called_in(frame: FrameType) -> nn.Module | None:
@@ -58,6 +70,9 @@ def called_in(frame: FrameType) -> nn.Module | None:
 
     A `GraphModule` gives None, since a compiler's graph is not part of the model.
     """
-    module = frame.f_locals.get("self") if frame.f_code.co_name in ("_call_impl", "forward") else None
-    in_model = isinstance(module, nn.Module) and not isinstance(module, torch.fx.GraphModule)
-    return getattr(module, "_orig_mod", module) if in_model else None
+    if frame.f_code.co_name not in ("_call_impl", "forward"):
+        return None
+    module = frame.f_locals.get("self")
+    if not isinstance(module, nn.Module) or isinstance(module, torch.fx.GraphModule):
+        return None
+    return getattr(module, "_orig_mod", module)

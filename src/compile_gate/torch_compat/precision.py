@@ -18,9 +18,11 @@ _COUNTERS = {"found_inf", "inv_scale", "grad_scale", "state_steps", "lr"}
 
 def _converted(value: Any, sources: Collection[torch.dtype], target: torch.dtype) -> Any:
     """Convert a tensor or a dtype to `target` if its dtype is in `sources`. Return any other value unchanged."""
-    if isinstance(value, torch.Tensor):
-        return value.to(target) if value.dtype in sources else value
-    return target if isinstance(value, torch.dtype) and value in sources else value
+    if isinstance(value, torch.Tensor) and value.dtype in sources:
+        return value.to(target)
+    if isinstance(value, torch.dtype) and value in sources:
+        return target
+    return value
 
 
 def _all_converted(values: Any, sources: Collection[torch.dtype], target: torch.dtype) -> Any:
@@ -60,7 +62,9 @@ def _with_float32_counters(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for original, copy in copies:
         if not torch.equal(original.float(), copy):
             original.copy_(copy)
-    return None if result is None else args[0]
+    if result is None:
+        return None
+    return args[0]
 
 
 def _scaled_product(dtype: torch.dtype, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
@@ -72,10 +76,12 @@ def _scaled_product(dtype: torch.dtype, func: Any, args: Any, kwargs: dict[str, 
     left, right, left_scale, right_scale = (given[name] for name in ("self", "mat2", "scale_a", "scale_b"))
     if left_scale.numel() not in (1, len(left)) or right_scale.numel() not in (1, right.shape[1]):
         return None
-    product: torch.Tensor = (left.to(dtype) * left_scale.reshape(-1, 1)) @ (
-        right.to(dtype) * right_scale.reshape(1, -1)
-    )
-    return product if given.get("bias") is None else product + given["bias"]
+    left = left.to(dtype) * left_scale.reshape(-1, 1)
+    right = right.to(dtype) * right_scale.reshape(1, -1)
+    product: torch.Tensor = left @ right
+    if given.get("bias") is not None:
+        product = product + given["bias"]
+    return product
 
 
 class _Widening(higher_order.HigherOrderMode):
@@ -101,8 +107,9 @@ class _Widening(higher_order.HigherOrderMode):
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             # The operator may write to a tensor that was not widened, which the other arguments must then match.
-            narrow_target = isinstance(args[0], torch.Tensor) and args[0].dtype in self.narrower if args else False
-            return func(*args, **kwargs) if narrow_target else _call_in(self._dtype, self.narrower, func, args, kwargs)
+            if args and isinstance(args[0], torch.Tensor) and args[0].dtype in self.narrower:
+                return func(*args, **kwargs)
+            return _call_in(self._dtype, self.narrower, func, args, kwargs)
         if func is torch.ops.aten._scaled_mm.default:
             product = _scaled_product(self._dtype, func, args, kwargs)
             if product is not None:
@@ -126,6 +133,16 @@ def _set_data(tensor: torch.Tensor, data: torch.Tensor, grad: torch.Tensor | Non
         tensor.data = data
     if tensor.is_leaf and tensor.requires_grad:
         tensor.grad = grad
+
+
+def _convert_in_place(undo: ExitStack, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    """Convert a tensor and its gradient to `dtype`, until `undo` closes."""
+    grad, converted_grad = None, None
+    if tensor.is_leaf and tensor.grad is not None:
+        grad = tensor.grad
+        converted_grad = grad.to(dtype)
+    undo.callback(_set_data, tensor, tensor.data, grad)
+    _set_data(tensor, tensor.data.to(dtype), converted_grad)
 
 
 def _without_tf32(undo: ExitStack) -> None:
@@ -173,9 +190,7 @@ def widened(dtype: torch.dtype, in_place: Iterable[torch.Tensor]) -> Iterator[No
             _without_tf32(undo)
         for tensor in in_place:
             if tensor.dtype in mode.narrower and tensors.stored_parts(tensor).keys() == {""}:
-                grad = tensor.grad if tensor.is_leaf else None
-                undo.callback(_set_data, tensor, tensor.data, grad)
-                _set_data(tensor, tensor.data.to(dtype), None if grad is None else grad.to(dtype))
+                _convert_in_place(undo, tensor, dtype)
         _widen_while_tracing(undo, mode.narrower, dtype)
         undo.enter_context(mode)
         yield

@@ -77,7 +77,8 @@ def _operators() -> dict[Any, str]:
         name, _, overload = rest.partition(".")
         packet = getattr(getattr(torch.ops, namespace), name)
         operator = getattr(packet, overload or "default")
-        if kind := kind_of(name):
+        kind = kind_of(name)
+        if kind:
             found[operator] = kind
         elif any(argument.name == "process_group" for argument in operator._schema.arguments):
             found[operator] = name.strip("_")
@@ -136,7 +137,10 @@ def _describe_collective(kind: str, operator: Any, args: tuple[Any, ...]) -> Col
         size = _symmetric_size_bytes(kind, given, group)
     else:
         size = max(map(_size_bytes, args))
-    return Collective(kind, size, group, tensors[0].device.type if tensors else None)
+    device_type = None
+    if tensors:
+        device_type = tensors[0].device.type
+    return Collective(kind, size, group, device_type)
 
 
 @contextmanager
@@ -208,7 +212,9 @@ def one_at_a_time() -> AbstractContextManager[None]:
 def _wait_for(result: Any) -> None:
     """Wait for each `Work` in an operator's result. A synchronous NCCL collective has none, and needs no wait."""
     for leaf in torch.utils._pytree.tree_leaves(result):
-        work = dist.Work.unbox(leaf) if isinstance(leaf, torch.ScriptObject) else None
+        if not isinstance(leaf, torch.ScriptObject):
+            continue
+        work = dist.Work.unbox(leaf)
         if work is not None:
             work.wait()
 

@@ -61,7 +61,10 @@ def nest(spans: list[Span]) -> list[Span]:
     for span in sorted(spans, key=lambda span: (span.start_ns, -span.end_ns)):
         while open_spans and (open_spans[-1].end_ns < span.end_ns or open_spans[-1].end_ns <= span.start_ns):
             open_spans.pop()
-        (open_spans[-1].children if open_spans else roots).append(span)
+        if open_spans:
+            open_spans[-1].children.append(span)
+        else:
+            roots.append(span)
         open_spans.append(span)
     return roots
 
@@ -101,11 +104,17 @@ def _without_operator_events() -> Iterator[None]:
         torch._C._autograd._enable_record_function(True)
 
 
+def profiling(*, cuda: bool, memory: bool) -> Any:
+    """Return a session of torch's profiler. It always records the CPU, and with `cuda` the GPU too."""
+    device = None
+    if cuda:
+        device = "cuda"
+    return torch.autograd.profiler.profile(use_device=device, use_kineto=True, profile_memory=memory)
+
+
 def record(run: Callable[[], object], settle: Callable[[], None], cuda: bool, trace_file: str | None) -> Session:
     """Profile `run`. `settle` waits for the device, inside the session and outside the call."""
-    with torch.autograd.profiler.profile(
-        use_device="cuda" if cuda else None, use_kineto=True, profile_memory=not cuda
-    ) as session:
+    with profiling(cuda=cuda, memory=not cuda) as session:
         settle()
         with torch._C._profiler._RecordFunctionFast(CALL_RANGE):
             kept = run()
@@ -133,10 +142,15 @@ def record(run: Callable[[], object], settle: Callable[[], None], cuda: bool, tr
         else:
             threads.setdefault(event.start_thread_id(), []).append(span)
     end_ns = max([call.end_ns(), *(span.end_ns for span in device)])
-    elsewhere = [span for thread, spans in threads.items() if thread != call.start_thread_id() for span in spans]
+    roots: list[Span] = []
+    elsewhere: list[Span] = []
+    for thread, spans in threads.items():
+        roots += nest(spans)
+        if thread != call.start_thread_id():
+            elsewhere += spans
     return Session(
         wall_us=(end_ns - call.start_ns()) / 1e3,
-        host=[root for spans in threads.values() for root in nest(spans)],
+        host=roots,
         api=api,
         device=device,
         allocations=allocations,
@@ -166,13 +180,15 @@ def launched_by_calls(run: Callable[[], object]) -> list[Launched]:
     Launches count from any thread and on any stream, whenever their kernels then ran.
     """
     hooks.require("profiler")
-    with torch.autograd.profiler.profile(use_device="cuda", use_kineto=True) as session:
+    with profiling(cuda=True, memory=False) as session:
         run()
     results: Any = session.kineto_results
-    events, on_host = results.events(), torch._C._autograd.DeviceType.CPU
+    events = results.events()
+    on_host = torch._C._autograd.DeviceType.CPU
     host = [event for event in events if event.device_type() == on_host]
     calls = sorted((event.start_ns(), event.end_ns()) for event in host if event.name() == CALL_RANGE)
-    found, launched_in = [Launched() for _ in calls], {}
+    found = [Launched() for _ in calls]
+    launched_in = {}  # the call, by the correlation id of each launch in it
     for event in host:
         index = bisect.bisect(calls, event.start_ns(), key=lambda call: call[0]) - 1
         if is_api_call(event.name()) and index >= 0 and event.start_ns() <= calls[index][1]:
@@ -189,7 +205,7 @@ def host_bytes_kept(run: Callable[[], object]) -> int:
 
     Only blocks whose allocation a profiler session saw are counted.
     """
-    with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as session, _without_operator_events():
+    with profiling(cuda=False, memory=True) as session, _without_operator_events():
         run()
     results: Any = session.kineto_results
     on_host = torch._C._autograd.DeviceType.CPU

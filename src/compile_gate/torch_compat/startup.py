@@ -65,9 +65,10 @@ def warm_up() -> None:
     # Tracing a backward, as Inductor does on its first use, starts autograd's device threads in a CUDA build of
     # torch, even without a GPU. No child could then run a backward.
     thorough = not torch.backends.cuda.is_built()
-    used_inductor = thorough and Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "fxgraph").is_dir()
+    backend = "aot_eager"
+    if thorough and Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "fxgraph").is_dir():  # an earlier run used Inductor
+        backend = "inductor"
     with debug_log.ignoring_errors("warming up the compiler"), torch._inductor.config.patch(compile_threads=1):
-        backend = "inductor" if used_inductor else "aot_eager"
         torch.compile(_warm_up_function, backend=backend)(torch.ones(2, 2, requires_grad=thorough))
     torch.compiler.reset()
     torch._dynamo.utils.reset_frame_count()

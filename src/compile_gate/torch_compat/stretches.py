@@ -71,10 +71,16 @@ class Cutter(Generic[T]):
         """End the current stretch, and start one at `frame` unless that is None."""
         if len(self._labels) <= _MAX_CUTS:
             with torch._C._profiler._RecordFunctionFast(_CUT):
-                self._labels.append(self._label(frame) if frame and len(self._labels) < _MAX_CUTS else None)
+                label = None
+                if frame and len(self._labels) < _MAX_CUTS:
+                    label = self._label(frame)
+                self._labels.append(label)
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
-        self._cut(frame.f_back if event == "return" else frame)
+        if event == "return":
+            self._cut(frame.f_back)
+        else:
+            self._cut(frame)
         return self._on_line
 
     def _on_call(self, frame: FrameType, *_: Any) -> Any:
@@ -84,7 +90,9 @@ class Cutter(Generic[T]):
             frame.f_trace_lines = False
             self._cut(frame)
             return self._on_line
-        return self._on_line if self._has_lines(frame.f_code.co_filename) else None
+        if self._has_lines(frame.f_code.co_filename):
+            return self._on_line
+        return None
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -120,23 +128,28 @@ class Cutter(Generic[T]):
     def record(self, run: Callable[[], object], cuda: bool) -> list[Stretch[T]]:
         """Profile `run` and return its stretches. `run` must make each call within `cutting`."""
         self._labels.clear()
-        with torch.autograd.profiler.profile(
-            use_device="cuda" if cuda else None, use_kineto=True, profile_memory=True
-        ) as session:
+        with profiler.profiling(cuda=cuda, memory=True) as session:
             run()
-        results: Any = session.kineto_results
-        events, on_host = results.events(), torch._C._autograd.DeviceType.CPU
-        host = [event for event in events if event.device_type() == on_host or event.name() == "[memory]"]
+        events = session.kineto_results.events()
+        on_host = torch._C._autograd.DeviceType.CPU
+        host, device = [], []
+        for event in events:
+            if event.device_type() == on_host or event.name() == "[memory]":
+                host.append(event)
+            elif cuda:
+                device.append(event)
         cuts = sorted((event.start_ns(), event.end_ns()) for event in host if event.name() == _CUT)
-        begins, ends = [end for _, end in cuts], [start for start, _ in cuts[1:]]
-        found = {
-            index: Stretch(label, (end - begin) / 1e3)
-            for index, (label, begin, end) in enumerate(zip(self._labels[:-1], begins, ends, strict=False))
-            if label is not None
-        }
+        # A stretch begins where its cut ends, and ends where the next cut starts.
+        begins = [end for _, end in cuts]
+        ends = [start for start, _ in cuts[1:]]
+        found: dict[int, Stretch[T]] = {}
+        for index, (label, begin, end) in enumerate(zip(self._labels[:-1], begins, ends, strict=False)):
+            if label is not None:
+                found[index] = Stretch(label, host_us=(end - begin) / 1e3)
         launched_in = {}
         for event in host:
-            index, name = bisect.bisect(begins, event.start_ns()) - 1, event.name()
+            name = event.name()
+            index = bisect.bisect(begins, event.start_ns()) - 1
             if index not in found or name == _CUT:
                 continue
             if name == "[memory]":
@@ -147,14 +160,9 @@ class Cutter(Generic[T]):
                 launched_in[event.correlation_id()] = found[index]
             elif event.end_ns() <= ends[index]:
                 found[index].host.append(Span(name, event.start_ns(), event.end_ns()))
-        for event in events if cuda else ():
+        for event in device:
             stretch = launched_in.get(event.correlation_id())
-            if (
-                stretch
-                and event.device_type() != on_host
-                and event.name() != "[memory]"
-                and profiler.is_device_work(event)
-            ):
+            if stretch and profiler.is_device_work(event):
                 stretch.device.append(Span(event.name(), event.start_ns(), event.end_ns()))
         for stretch in found.values():
             stretch.host = profiler.nest(stretch.host)

@@ -31,7 +31,8 @@ def is_sparse(tensor: torch.Tensor) -> bool:
 def stored_parts(tensor: torch.Tensor, path: str = "") -> dict[str, torch.Tensor]:
     """Return the tensors that hold a tensor's data, by the path to each. Writing to them changes the tensor."""
     inner: dict[str, Any]
-    if wait := getattr(type(tensor), "trigger_wait", None):  # eager's result of a collective that may still be running
+    wait = getattr(type(tensor), "trigger_wait", None)
+    if wait:  # this is eager's result of a collective that may still be running
         return stored_parts(wait(tensor), path)
     if tensor.layout == torch.jagged:
         jagged: Any = tensor
@@ -58,8 +59,10 @@ def dense_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
         if is_sparse(part) and part.numel() > _DENSE_LIMIT:
             part = part.to_sparse_coo().coalesce()
             found |= {f"{path}.indices": part.indices(), f"{path}.values": part.values()}
+        elif part.is_quantized:
+            found[path] = part.dequantize()
         else:
-            found[path] = (part.dequantize() if part.is_quantized else part.to_dense()).resolve_conj().resolve_neg()
+            found[path] = part.to_dense().resolve_conj().resolve_neg()
     return found
 
 
@@ -67,9 +70,12 @@ def differentiable_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """Return regularly shaped parts through which a gradient reaches all of a tensor, by the path to each."""
     if tensor.layout == torch.jagged:
         return {".values": tensor.values()}
-    if to_local := getattr(tensor, "to_local", None):  # a DTensor
+    to_local = getattr(tensor, "to_local", None)
+    if to_local:  # a DTensor
         return {".local": to_local()}
-    return {f"[{index}]": row for index, row in enumerate(tensor.unbind())} if tensor.is_nested else {"": tensor}
+    if tensor.is_nested:
+        return {f"[{index}]": row for index, row in enumerate(tensor.unbind())}
+    return {"": tensor}
 
 
 def shape_of(tensor: torch.Tensor) -> list[int]:
@@ -77,15 +83,21 @@ def shape_of(tensor: torch.Tensor) -> list[int]:
 
     A nested tensor has no shape that is the same in every process, so the shape of its first stored part is used.
     """
-    parts = stored_parts(tensor).values() if tensor.is_nested else [tensor]
-    return next((list(part.shape) for part in parts), [])
+    if not tensor.is_nested:
+        return list(tensor.shape)
+    shapes = (list(part.shape) for part in stored_parts(tensor).values())
+    return next(shapes, [])
 
 
 def stored_elements(tensor: torch.Tensor) -> int:
     """Return how many elements a sparse tensor stores."""
-    return (tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()).numel()
+    if tensor.layout == torch.sparse_coo:
+        return tensor._values().numel()
+    return tensor.values().numel()
 
 
 def writes_to(tensor: torch.Tensor) -> int:
     """Return a tensor's version, which rises when it is written in place. An inference tensor always gives 0."""
-    return 0 if tensor.is_inference() else tensor._version
+    if tensor.is_inference():
+        return 0
+    return tensor._version

@@ -18,22 +18,30 @@ class Places:
     """A lookup of the user's line that issues the running collective, even from inside a compiled graph."""
 
     def __init__(self, watch: dynamo.DynamoWatch, lines: kernel_sources.Lines) -> None:
-        self._watch, self._lines = watch, lines
-        self._run, self._issued_in_run = -1, list[str]()
+        self._watch = watch
+        self._lines = lines
+        self._run = -1  # the number of the graph run that issued the last collective
+        self._issued_in_run: list[str] = []
 
     def _traced(self, kind: str, stack: list[frames.Frame]) -> tuple[frames.Frame, ...]:
         """Return the stack at which Dynamo traced the running collective, or () if there is none."""
-        nodes = (self._watch.nodes.get(key) for key in self._lines.running(reversed(stack)))
-        if found := [node.stack for node in nodes if node and node.stack]:
-            return found[0]
+        for key in self._lines.running(reversed(stack)):
+            node = self._watch.nodes.get(key)
+            if node and node.stack:
+                return node.stack
         # Backends other than Inductor run the collectives in the order in which Dynamo captured them.
         if self._run != self._watch.runs:
-            self._run, self._issued_in_run = self._watch.runs, []
-        graph, earlier = self._watch.running, self._issued_in_run.count(kind)
+            self._run = self._watch.runs
+            self._issued_in_run = []
+        earlier = self._issued_in_run.count(kind)
         self._issued_in_run.append(kind)
-        operators = graph.operators if graph else ()
-        captured = [source.stack for name, source in operators if process_groups.kind_of(name) == kind]
-        return captured[earlier] if earlier < len(captured) else ()
+        graph = self._watch.running
+        if graph is None:
+            return ()
+        captured = [source.stack for name, source in graph.operators if process_groups.kind_of(name) == kind]
+        if earlier < len(captured):
+            return captured[earlier]
+        return ()
 
     def of(self, kind: str) -> frames.Frame | None:
         """Return the user's line that issues the running collective of this kind, or None."""

@@ -19,7 +19,10 @@ class Journal:
     """The writer of a rank's log of collectives. It does nothing unless `membership` names a log file."""
 
     def __init__(self, observers: Observers, membership: Membership | None) -> None:
-        self._watch, self._file = observers.collectives, membership.journal if membership else ""
+        self._watch = observers.collectives
+        self._file = ""
+        if membership:
+            self._file = membership.journal
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -33,11 +36,14 @@ class Journal:
                 kind = collective.kind
                 if kind in process_groups.BETWEEN_TWO or collective.group is None:
                     return
+                size_bytes = None
+                if kind not in _UNEVEN_KINDS:
+                    size_bytes = collective.size_bytes
                 issued = Issued(
                     group=collective.group.group_name,
                     ranks=tuple(dist.get_process_group_ranks(collective.group)),
-                    size_bytes=None if kind in _UNEVEN_KINDS else collective.size_bytes,
-                    event=frames.event([line] if line else [], kind),
+                    size_bytes=size_bytes,
+                    event=frames.event_at(line, kind),
                 )
                 file.write(json.dumps(dataclasses.asdict(issued)) + "\n")
 

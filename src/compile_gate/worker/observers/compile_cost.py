@@ -7,17 +7,25 @@ from compile_gate.worker.observers.attached import Observers
 
 def read(observers: Observers) -> CompileCost:
     """Return the counts, times and hashes of all compiled graphs and AOTInductor packages."""
-    graphs, packages = observers.dynamo.graphs, observers.packages.values()
+    graphs = observers.dynamo.graphs
+    packages = observers.packages.values()
+    time_s = observers.compile_s
+    if time_s is None:
+        time_s = dynamo.seconds_compiling()
+    package_bytes, load_s = None, None
+    if packages:
+        package_bytes = sum(package.size_bytes for package in packages)
+        load_s = round(sum(package.seconds for package in packages), 3)
     return CompileCost(
         graphs=len(graphs),
         ops=sum(graph.ops for graph in graphs),
         guards=sum(graph.guards for graph in graphs),
-        time_s=round(dynamo.seconds_compiling() if observers.compile_s is None else observers.compile_s, 2),
+        time_s=round(time_s, 2),
         cold=observers.cold,
         autotuned=any(graph.autotuned for graph in graphs),
         uncached=tuple(sorted(observers.cache_bypasses)),
         graph_hash=graph_hashes.of_all(graph.hash for graph in graphs),
         code_hash=graph_hashes.of_all([*observers.code_hashes, *(package.code_hash for package in packages)]),
-        package_bytes=sum(package.size_bytes for package in packages) if packages else None,
-        load_s=round(sum(package.seconds for package in packages), 3) if packages else None,
+        package_bytes=package_bytes,
+        load_s=load_s,
     )

@@ -116,7 +116,9 @@ class InputWatch:
             while frame and len(callers) < 12:
                 callers.append(frame.f_code.co_filename)
                 frame = frame.f_back
-            self._heard.append((event, args[1:] if event == "socket.connect" else args, _working_folder(), callers))
+            if event == "socket.connect":
+                args = args[1:]  # keep the address, and let the socket go
+            self._heard.append((event, args, _working_folder(), callers))
 
     def _watch_paths(self, undo: ExitStack) -> None:
         """Record the paths that are passed to `os.stat`, for which there is no audit event."""
@@ -206,15 +208,18 @@ class InputWatch:
         searched = {entry for entry in sys.path_importer_cache if not is_installed(entry)}
         for event, args, cwd, callers in self._heard:
             if event == "socket.connect":
-                unseen |= {"it opened a network connection"} if isinstance(args[0], tuple) else set()
+                if isinstance(args[0], tuple):
+                    unseen.add("it opened a network connection")
             elif event == "os.fork":
                 unseen.add(_OTHER_PROCESS)
             elif event in _RUNNING:
-                unseen |= {"it ran another program"} if _called_by_project(callers) else set()
+                if _called_by_project(callers):
+                    unseen.add("it ran another program")
             elif not isinstance(args[0], int):  # a descriptor's file was recorded when it was opened
                 path = os.path.normpath(Path(cwd, os.fsdecode(args[0] or ".")))
                 if event in _LISTING:
-                    folders |= {path} if path not in searched or _called_by_project(callers) else set()
+                    if path not in searched or _called_by_project(callers):
+                        folders.add(path)
                 elif path in sources and callers and "importlib._bootstrap" in callers[0]:
                     continue
                 elif event != "open" or args[2] & os.O_ACCMODE != os.O_WRONLY:

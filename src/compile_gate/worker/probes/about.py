@@ -38,14 +38,15 @@ def _setting(value: Any) -> str:
 
 def _input_signature(workload_tensors: WorkloadTensors) -> str:
     """Return the distinct dtypes and shapes of the inputs as text, cut short with a checksum if it is long."""
-    inputs = (
-        tensor
-        for index in range(len(workload_tensors.calls))
-        for tensor in workload_tensors.input_tensors(index).values()
-    )
-    forms = (f"{str(tensor.dtype).removeprefix('torch.')}{tensors.shape_of(tensor)}" for tensor in inputs)
+    forms = []
+    for index in range(len(workload_tensors.calls)):
+        for tensor in workload_tensors.input_tensors(index).values():
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            forms.append(f"{dtype}{tensors.shape_of(tensor)}")
     signature = " ".join(dict.fromkeys(forms)).replace(", ", ",") or "no tensors"
-    return signature if len(signature) <= 100 else f"{signature[:80]}... #{zlib.crc32(signature.encode()):08x}"
+    if len(signature) > 100:
+        return f"{signature[:80]}... #{zlib.crc32(signature.encode()):08x}"
+    return signature
 
 
 def definition(case: Case, driver: Driver, process_group: str | None) -> dict[str, str]:
@@ -71,32 +72,40 @@ class _Moments:
         self._count, self._mean, self._squares = 0, 0.0, 0.0  # `_squares` sums the squared deviations from the mean
 
     def add(self, leaf: Any) -> None:
-        for chunk in chunks.flat_chunks(torch.from_numpy(np.array(leaf)) if isinstance(leaf, np.ndarray) else leaf):
-            values = (chunk.abs() if chunk.is_complex() else chunk).to(torch.float64)
+        if isinstance(leaf, np.ndarray):
+            leaf = torch.from_numpy(np.array(leaf))
+        for chunk in chunks.flat_chunks(leaf):
+            if chunk.is_complex():
+                chunk = chunk.abs()
+            values = chunk.to(torch.float64)
             variance, mean = map(float, torch.var_mean(values, correction=0))
-            count, step = self._count + len(values), mean - self._mean
+            count = self._count + len(values)
+            step = mean - self._mean
             self._squares += variance * len(values) + step * step * self._count * len(values) / count
-            self._count, self._mean = count, self._mean + step * len(values) / count
+            self._mean += step * len(values) / count
+            self._count = count
 
     def summary(self, path: str) -> OutputSummary:
-        known = self._count > 0 and math.isfinite(self._mean) and math.isfinite(self._squares)
-        return OutputSummary(
-            path=path,
-            shape=self._shape,
-            dtype=self._dtype,
-            finite=math.isfinite(self._mean),
-            mean=significant(self._mean) if known else None,
-            std=significant(math.sqrt(self._squares / self._count)) if known else None,
-        )
+        finite = math.isfinite(self._mean)
+        mean, std = None, None
+        if self._count > 0 and finite and math.isfinite(self._squares):
+            mean = significant(self._mean)
+            std = significant(math.sqrt(self._squares / self._count))
+        return OutputSummary(path=path, shape=self._shape, dtype=self._dtype, finite=finite, mean=mean, std=std)
+
+
+def _as_metric(declared: Any) -> Metric:
+    """Return a value of a workload's `metrics` as a `Metric`. It may be a bare number or function."""
+    if isinstance(declared, Metric):
+        return declared
+    return Metric(declared)
 
 
 class OutputNotes:
     """Statistics of one pass's first few outputs. The outputs are kept whole only if a metric needs them."""
 
     def __init__(self, workload: Workload) -> None:
-        self._keeps = any(
-            callable(metric.value if isinstance(metric, Metric) else metric) for metric in workload.metrics.values()
-        )
+        self._keeps = any(callable(_as_metric(declared).value) for declared in workload.metrics.values())
         self._moments: dict[str, _Moments] = {}
         self.outputs: list[Any] = []
 
@@ -118,11 +127,13 @@ def describe(driver: Driver, notes: OutputNotes) -> About:
     parameters = [
         weight for weight in driver.workload_tensors.weights().values() if isinstance(weight, torch.nn.Parameter)
     ]
+    total, trainable = None, None
+    if parameters:
+        total = sum(parameter.numel() for parameter in parameters)
+        trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     return About(
-        parameters=sum(parameter.numel() for parameter in parameters) if parameters else None,
-        trainable_parameters=sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-        if parameters
-        else None,
+        parameters=total,
+        trainable_parameters=trainable,
         items=driver.workload.items,
         outputs=notes.summaries(),
         info={name: str(value)[:200] for name, value in driver.workload.info.items()},
@@ -135,9 +146,12 @@ def metrics(replay: Replay) -> dict[str, CustomMetric]:
     """Evaluate the user's metrics. Raise `BlindError` if one of them raises or is not finite."""
     found = {}
     for name, declared in replay.driver.workload.metrics.items():
-        metric = declared if isinstance(declared, Metric) else Metric(declared)
+        metric = _as_metric(declared)
         try:
-            value = float(metric.value(replay.outputs) if callable(metric.value) else metric.value)
+            given = metric.value
+            if callable(given):
+                given = given(replay.outputs)
+            value = float(given)
         except Exception as error:
             frames.print_traceback(error)
             raise BlindError(f"the metric {quote(name)} raised {frames.quoted(error)}", users_code=True) from None

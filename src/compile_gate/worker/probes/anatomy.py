@@ -32,16 +32,15 @@ def _breaks(replay: Replay) -> list[_Break]:
     """Return each graph break with its rate per call and its lines."""
     found = []
     for event, (_, compiles) in zip(break_rates.read(replay) or (), breaks.sites(replay.observers), strict=True):
-        messages = (
-            message
-            for message in replay.observers.dynamo.breaks
-            if frames.event(message.stack, "").location == event.location
-        )
-        lines = {
-            line for message in messages if logs.graph_break(message.text).kind == event.kind for line in message.stack
-        }
+        lines: set[frames.Frame] = set()
+        for message in replay.observers.dynamo.breaks:
+            is_at_the_site = frames.event(message.stack, "").location == event.location
+            if is_at_the_site and logs.graph_break(message.text).kind == event.kind:
+                lines.update(message.stack)
         depth = len(lines)
-        lines.update(*(_lines_of(frame.original) for frame in compiles if frame.running is frame.original))
+        for frame in compiles:
+            if frame.running is frame.original:
+                lines |= _lines_of(frame.original)
         found.append(_Break(event, lines, depth))
     return found
 
@@ -64,13 +63,16 @@ def read(replay: Replay) -> Anatomy:
         label: dataclasses.replace(cost, host_us=max(cost.host_us, cost.device_us))
         for label, cost in shares.costs(replay).items()
     }
-    whole_us, found = sum(cost.host_us for cost in costs.values()) or 1, _breaks(replay)
+    whole_us = sum(cost.host_us for cost in costs.values()) or 1
+    found = _breaks(replay)
     for label, cost in costs.items():
         if label.under_dynamo and not label.in_a_graph and not label.in_backward:
             _attribute_eager_time(found, label.stack, cost.host_us)
     # Eager code has an eager backward too, whose time is assumed to be proportional to that of its forward.
     eager = [(label.in_backward, cost.host_us) for label, cost in costs.items() if not label.in_a_graph]
-    with_backward = sum(time_us for _, time_us in eager) / (sum(us for backward, us in eager if not backward) or 1)
+    eager_us = sum(time_us for _, time_us in eager)
+    eager_forward_us = sum(time_us for in_backward, time_us in eager if not in_backward)
+    with_backward = eager_us / (eager_forward_us or 1)
     by_time = sorted(shares.by_source(costs, len(replay.driver.calls), on_device=False), key=lambda share: -share.time)
     return Anatomy(
         compiled_time=round(sum(cost.host_us for label, cost in costs.items() if label.in_a_graph) / whole_us, 4),

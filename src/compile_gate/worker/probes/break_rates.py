@@ -13,9 +13,11 @@ from compile_gate.worker.workload.driver import SEED
 
 def read(replay: Replay) -> tuple[Event, ...] | None:
     """Return the graph breaks with their rates per call, or None if no rank has any."""
-    if not ranks.on_any(bool(sites := breaks.sites(replay.observers))):
+    sites = breaks.sites(replay.observers)
+    if not ranks.on_any(bool(sites)):
         return None
-    driver, profiler = replay.driver, cProfile.Profile(subcalls=False, builtins=False)
+    driver = replay.driver
+    profiler = cProfile.Profile(subcalls=False, builtins=False)
     for index in driver.one_pass(SEED):
         with profiler:
             driver.invoke(index)
@@ -26,7 +28,6 @@ def read(replay: Replay) -> tuple[Event, ...] | None:
         by_function: Counter[int] = Counter()
         for original, running in {(id(frame.original), id(frame.running)) for frame in compiles}:
             by_function[original] += entered.get(running, 0)
-        events.append(
-            dataclasses.replace(event, per_call=round(max(by_function.values(), default=0) / len(driver.calls), 3))
-        )
+        per_call = max(by_function.values(), default=0) / len(driver.calls)
+        events.append(dataclasses.replace(event, per_call=round(per_call, 3)))
     return tuple(events)

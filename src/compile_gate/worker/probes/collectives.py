@@ -23,8 +23,7 @@ def read(replay: Replay) -> Collectives:
             driver.invoke(index)
     return Collectives(
         events=tuple(
-            frames.event([line] if line else [], kind, count=round(times / calls, 3))
-            for (kind, line), times in counts.items()
+            frames.event_at(line, kind, count=round(times / calls, 3)) for (kind, line), times in counts.items()
         ),
         size_bytes={kind: round(size / calls, 1) for kind, size in sorted(sizes.items())},
     )

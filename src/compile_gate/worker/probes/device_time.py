@@ -28,7 +28,10 @@ def _make_passes(driver: Driver, request: TimeOnDevice) -> None:
 
     If `request.rest` is set, pause after each pass for as long as it took, so that the GPU stays under its power cap.
     """
-    time.sleep(_RECOVERY_S if request.rest else CLOCK_MARGIN_S)
+    if request.rest:
+        time.sleep(_RECOVERY_S)
+    else:
+        time.sleep(CLOCK_MARGIN_S)
     for _ in range(request.passes):
         began = time.perf_counter()
         for index in driver.one_pass():
@@ -46,19 +49,24 @@ def _timed_spans(call: Launched) -> list[Span]:
     return [span for span in profiler.without_waiting(call.device) if not span.name.startswith(_HOST_COPIES)]
 
 
+def _device_us(call: Launched) -> float:
+    return sum(span.us for span in _timed_spans(call))
+
+
 def summarize(launched: list[Launched], calls: int) -> DeviceTime:
     """Return the device time per call, in total and by kernel family.
 
     Like wall time, the total is each declared call's median over the passes, averaged over the calls.
     """
-    complete = [[call for call in launched[index::calls] if _is_complete(call)] for index in range(calls)]
+    complete = [list(filter(_is_complete, launched[index::calls])) for index in range(calls)]
     if not all(complete):
         return DeviceTime(problem="the profiler saw fewer kernels than launches; is another profiler attached?")
     total_us, kernels_us = 0.0, defaultdict[str, float](float)
     for passes in complete:
-        sums_us = [sum(span.us for span in _timed_spans(call)) for call in passes]
+        sums_us = [_device_us(call) for call in passes]
         total_us += statistics.median(sums_us) / calls
-        for span in _timed_spans(passes[sums_us.index(statistics.median_low(sums_us))]):
+        median_pass = passes[sums_us.index(statistics.median_low(sums_us))]
+        for span in _timed_spans(median_pass):
             kernels_us[kernels.family(span.name)] += span.us / calls
     return DeviceTime(total_us=total_us, kernels_us=dict(kernels_us))
 

@@ -19,8 +19,9 @@ from compile_gate.worker.workload.driver import SEED
 
 def _dtype_of(args: Any, kwargs: Any) -> str:
     """Return the name of the first tensor argument's dtype. Under autocast, this is the dtype after the cast."""
-    first = next((tensor for _, tensor in trees.tensors([args, kwargs])), None)
-    return dtype_name(first.dtype) if first is not None else "unknown"
+    for _, tensor in trees.tensors([args, kwargs]):
+        return dtype_name(tensor.dtype)
+    return "unknown"
 
 
 class _FlopCounter:
@@ -59,14 +60,14 @@ def read(replay: Replay) -> Flops:
                 driver.invoke(index)
     finally:
         torch.backends.mha.set_fastpath_enabled(fastpath)
+    heaviest = []
+    for dtype, lines in sorted(counter.lines.items()):
+        line, flops = lines.most_common(1)[0]
+        if line:
+            heaviest.append(frames.event_at(line, dtype, count=round(flops / len(driver.calls), 1)))
     return Flops(
         per_call=round(counter.by_dtype.total() / len(driver.calls), 1),
         uncounted=tuple(sorted(counter.uncounted)),
         by_dtype={dtype: round(flops / len(driver.calls), 1) for dtype, flops in sorted(counter.by_dtype.items())},
-        heaviest=tuple(
-            frames.event([line], dtype, count=round(flops / len(driver.calls), 1))
-            for dtype, lines in sorted(counter.lines.items())
-            for line, flops in lines.most_common(1)
-            if line
-        ),
+        heaviest=tuple(heaviest),
     )

@@ -41,14 +41,17 @@ class _CallCounter:
         counts = self.counts
         if counts is None or event not in ("call", "c_call") or frame.f_code.co_filename.startswith(frames.GATE):
             return
-        caller: FrameType | None = frame.f_back if event == "call" else frame
+        caller: FrameType | None = frame
+        if event == "call":  # `frame` is the function that is called
+            caller = frame.f_back
         while caller is not None and caller.f_code.co_filename not in self._users:
             if caller.f_code.co_filename.startswith(self._launching):
                 return
             caller = caller.f_back
-        counts[
-            _NO_LINE if caller is None else (caller.f_code.co_filename, caller.f_code.co_name, caller.f_lineno or 0)
-        ] += 1
+        line = _NO_LINE
+        if caller is not None:
+            line = (caller.f_code.co_filename, caller.f_code.co_name, caller.f_lineno or 0)
+        counts[line] += 1
 
     def of_a_pass(self, driver: Driver) -> dict[Line, int]:
         """Run one pass, and return its number of function calls by line."""
@@ -64,7 +67,8 @@ class _CallCounter:
 
 def _passes(driver: Driver) -> list[dict[Line, int]]:
     """Return the call counts of one pass, or of several if they are short, which shows whether the counts repeat."""
-    counter, passes = _CallCounter(), list[dict[Line, int]]()
+    counter = _CallCounter()
+    passes: list[dict[Line, int]] = []
     with threads.profiled(counter.hear):
         if not threads.REACHES_RUNNING_THREADS and threading.active_count() > 1:
             driver.plain_pass()
@@ -76,7 +80,10 @@ def _passes(driver: Driver) -> list[dict[Line, int]]:
 
 def _function(line: Line) -> str:
     """Return the label of the function that contains `line`."""
-    return _OUTSIDE if line == _NO_LINE else f"{frames.relative(line[0])}: {dynamo.source_name(line[1])}"
+    if line == _NO_LINE:
+        return _OUTSIDE
+    file, function, _ = line
+    return f"{frames.relative(file)}: {dynamo.source_name(function)}"
 
 
 def read(replay: Replay) -> HostWork:
@@ -90,11 +97,17 @@ def read(replay: Replay) -> HostWork:
         by_function[_function(line)] += count
         busiest.setdefault(_function(line), line)
     named = dict(sorted(by_function.items(), key=lambda item: (-item[1], item[0]))[:_MAX_FUNCTIONS])
-    rest = {_OTHERS: left} if (left := min(totals) - sum(named.values())) else {}
-    lines: list[Event] = [frames.event([busiest[name][::2]], name) for name in named if name != _OUTSIDE]
+    lines: list[Event] = []
+    for name in named:
+        if name != _OUTSIDE:
+            file, _, number = busiest[name]
+            lines.append(frames.event_at((file, number), name))
+    in_other_functions = min(totals) - sum(named.values())
+    if in_other_functions:
+        named[_OTHERS] = in_other_functions
     return HostWork(
         per_call=round(min(totals) / calls, 1),
         spread=round((max(totals) - min(totals)) / calls, 1),
-        functions={name: round(count / calls, 1) for name, count in (named | rest).items()},
+        functions={name: round(count / calls, 1) for name, count in named.items()},
         busiest=tuple(lines),
     )

@@ -24,7 +24,10 @@ def family(name: str) -> str:
     name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
     if name.startswith(("triton_", "cpp_")):
         return re.sub(r"_\d+$", "", name)[:80]
-    stem = re.split(r"[<(]", name)[0].strip().rpartition("::")[2] if "<" in name or "(" in name else name
+    stem = name
+    if "<" in name or "(" in name:  # a C++ signature, of which only the function's own name is kept
+        qualified = re.split(r"[<(]", name)[0].strip()
+        stem = qualified.rpartition("::")[2]
     return re.sub(r"_\d+x\d+.*|_tilesize.*", "", stem)[:80] or name[:80]
 
 
@@ -41,16 +44,19 @@ def host_kernels(spans: Sequence[Span], *, outside_only: bool = False) -> Iterat
         elif span.name.startswith("aten::"):
             if not operators.is_free(span.name.removeprefix("aten::")) or any(host_kernels(span.children)):
                 yield span.name
-        elif inside := list(host_kernels(span.children, outside_only=outside_only)):
+        else:
+            inside = list(host_kernels(span.children, outside_only=outside_only))
             yield from inside
-        elif _OPERATOR.fullmatch(span.name) and not span.name.startswith(("compile_gate::", "profiler::")):
-            yield span.name  # a custom operator that calls none of torch's
+            is_operator = _OPERATOR.fullmatch(span.name) and not span.name.startswith(("compile_gate::", "profiler::"))
+            if is_operator and not inside:
+                yield span.name  # a custom operator that calls none of torch's
 
 
 def counts_per_call(names: list[str], seen: ProfiledPass) -> dict[str, float]:
     """Return how often each name occurs per call. The rarest beyond `_MAX_FAMILIES` are summed as "(others)"."""
     ranked = sorted(Counter(names).items(), key=lambda item: (-item[1], item[0]))
-    if rest := ranked[_MAX_FAMILIES:]:
+    rest = ranked[_MAX_FAMILIES:]
+    if rest:
         ranked[_MAX_FAMILIES:] = [("(others)", sum(count for _, count in rest))]
     return {name: seen.per_call(count) for name, count in ranked}
 
@@ -64,10 +70,15 @@ def read(replay: Replay) -> Kernels:
             fix="Run without `TORCHINDUCTOR_CPP_WRAPPER` and the option `cpp_wrapper`, or switch `kernels` off.",
         )
     seen = replay.profiled()
-    names = [family(span.name) for span in seen.device] if cuda else list(host_kernels(seen.host))
+    if cuda:
+        names = [family(span.name) for span in seen.device]
+        launches = seen.per_call(seen.launches)
+    else:
+        names = list(host_kernels(seen.host))
+        launches = None
     return Kernels(
         per_call=seen.per_call(len(names)),
-        launches_per_call=seen.per_call(seen.launches) if cuda else None,
+        launches_per_call=launches,
         families=counts_per_call(names, seen),
     )
 

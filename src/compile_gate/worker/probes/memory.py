@@ -40,19 +40,28 @@ def read(replay: Replay) -> Memory:
     return dataclasses.replace(peaks(replay), leaked_bytes=leaks.bytes_per_call(replay))
 
 
+def _storage_sizes(held: Iterable[torch.Tensor], device: torch.device) -> dict[int, int]:
+    """Return the bytes of each storage that these tensors have on the device, under a key that identifies it."""
+    sizes = {}
+    for tensor in held:
+        for part in tensors.stored_parts(tensor).values():
+            if part.device.type != device.type or part.layout != torch.strided:
+                continue
+            if type(part) in (torch.Tensor, torch.nn.Parameter):
+                sizes[part.untyped_storage().data_ptr()] = part.untyped_storage().nbytes()
+            else:
+                sizes[id(part)] = part.nbytes
+    return sizes
+
+
 def resident_bytes(workload_tensors: WorkloadTensors, device: torch.device) -> int:
     """Return the bytes of the weights, the state and the largest call's inputs, counting each storage once."""
-
-    def storages(held: Iterable[torch.Tensor]) -> dict[int, int]:
-        parts = (part for tensor in held for part in tensors.stored_parts(tensor).values())
-        here = [part for part in parts if part.device.type == device.type and part.layout == torch.strided]
-        plain = [part for part in here if type(part) in (torch.Tensor, torch.nn.Parameter)]
-        wrapped = {id(part): part.nbytes for part in here if type(part) not in (torch.Tensor, torch.nn.Parameter)}
-        return wrapped | {part.untyped_storage().data_ptr(): part.untyped_storage().nbytes() for part in plain}
-
-    weights = storages(workload_tensors.weights().values())
-    calls = (storages(workload_tensors.input_tensors(index).values()) for index in range(len(workload_tensors.inputs)))
-    return max(sum((weights | inputs).values()) for inputs in calls)
+    weights = _storage_sizes(workload_tensors.weights().values(), device)
+    totals = []
+    for index in range(len(workload_tensors.inputs)):
+        inputs = _storage_sizes(workload_tensors.input_tensors(index).values(), device)
+        totals.append(sum((weights | inputs).values()))
+    return max(totals)
 
 
 def footprint(device: torch.device) -> int:

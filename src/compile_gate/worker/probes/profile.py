@@ -15,24 +15,32 @@ from compile_gate.worker.probes.replay import BlindError, Replay
 def _in_optimizers(spans: Sequence[Span]) -> Iterator[Span]:
     """Yield the outermost profiler spans of optimizers, FSDP and gloo."""
     for span in spans:
-        yield from [span] if span.name.startswith(("Optimizer.", "FSDP::", "gloo:")) else _in_optimizers(span.children)
+        if span.name.startswith(("Optimizer.", "FSDP::", "gloo:")):
+            yield span
+        else:
+            yield from _in_optimizers(span.children)
 
 
 def summary(replay: Replay) -> Profile:
     """Return the profiled pass's times and counts per call, and its memory."""
-    seen, cuda = replay.profiled(), replay.driver.device.type == "cuda"
+    seen = replay.profiled()
     peak_bytes = None
     with suppress(BlindError):
         peak_bytes = memory.peaks(replay).peak_bytes
     in_optimizers = list(_in_optimizers(seen.host))
+    device_us, launches, reserved_bytes = None, None, None
+    if replay.driver.device.type == "cuda":
+        device_us = seen.per_call(sum(span.us for span in without_waiting(seen.device)), 1)
+        launches = seen.per_call(seen.launches)
+        reserved_bytes = torch.cuda.max_memory_reserved()
     return Profile(
         wall_us=seen.per_call(sum(session.wall_us for session in seen.sessions), 1),
         host_self_us=seen.per_call(sum(span.us for span in seen.host), 1),
         events=seen.per_call(sum(session.events for session in seen.sessions), 1),
-        device_us=seen.per_call(sum(span.us for span in without_waiting(seen.device)), 1) if cuda else None,
-        launches=seen.per_call(seen.launches) if cuda else None,
+        device_us=device_us,
+        launches=launches,
         peak_bytes=peak_bytes,
-        reserved_bytes=torch.cuda.max_memory_reserved() if cuda else None,
+        reserved_bytes=reserved_bytes,
         threaded=any(session.threaded for session in seen.sessions),
         operators=seen.per_call(sum(1 for _ in kernels.host_kernels(seen.host))),
         optimizer_operators=seen.per_call(sum(1 for _ in kernels.host_kernels(in_optimizers, outside_only=True))),
@@ -44,7 +52,9 @@ def summary_on_cuda(replay: Replay) -> Profile | None:
 
     The timing checks need it only on CUDA, to tell whether the GPU waits for the host.
     """
-    return summary(replay) if replay.driver.device.type == "cuda" else None
+    if replay.driver.device.type != "cuda":
+        return None
+    return summary(replay)
 
 
 def coverage(replay: Replay) -> Coverage:

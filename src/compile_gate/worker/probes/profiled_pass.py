@@ -5,7 +5,7 @@ import re
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -43,17 +43,17 @@ class ProfiledPass:
     @cached_property
     def host(self) -> list[profiler.Span]:
         """The top-level spans on the CPU, of all calls."""
-        return [span for session in self.sessions for span in session.host]
+        return list(itertools.chain.from_iterable(session.host for session in self.sessions))
 
     @cached_property
     def api(self) -> list[profiler.Span]:
         """The CUDA API calls, of all calls."""
-        return [span for session in self.sessions for span in session.api]
+        return list(itertools.chain.from_iterable(session.api for session in self.sessions))
 
     @cached_property
     def device(self) -> list[profiler.Span]:
         """The operations on the GPU, of all calls."""
-        return [span for session in self.sessions for span in session.device]
+        return list(itertools.chain.from_iterable(session.device for session in self.sessions))
 
     @cached_property
     def launches(self) -> int:
@@ -88,7 +88,8 @@ def _attempt(driver: Driver, observers: Observers, trace_file: str | None) -> Pr
     """Run one pass, with a separate profiler session for each call."""
     cuda = driver.device.type == "cuda"
     lines: list[frames.Frame | None] = []
-    sessions, working = [], 0
+    sessions = []
+    peaks = [0]
     runs, replays = observers.dynamo.runs, observers.captures.replays
 
     def settle() -> None:
@@ -97,19 +98,24 @@ def _attempt(driver: Driver, observers: Observers, trace_file: str | None) -> Pr
             time.sleep(CLOCK_MARGIN_S)
 
     def run(index: int) -> object:
-        with _locating_syncs(lines) if cuda else nullcontext():
+        if not cuda:
+            return driver.invoke(index)
+        with _locating_syncs(lines):
             return driver.invoke(index)
 
     for index in driver.one_pass(SEED):
         driver.synchronize()
-        before = live_bytes(driver.device) if cuda else 0
         if cuda:
+            before = live_bytes(driver.device)
             torch.cuda.reset_peak_memory_stats()
-        session = profiler.record(partial(run, index), settle, cuda, trace_file if index == 0 else None)
-        peak = requested_bytes("peak") - before if cuda else max(itertools.accumulate(session.allocations, initial=0))
-        working = max(working, peak)
+        session = profiler.record(partial(run, index), settle, cuda, trace_file)
+        trace_file = None  # only the first call is traced
+        if cuda:
+            peaks.append(requested_bytes("peak") - before)
+        else:
+            peaks += itertools.accumulate(session.allocations)
         sessions.append(session)
-    return ProfiledPass(sessions, working, lines, observers.dynamo.runs - runs, observers.captures.replays - replays)
+    return ProfiledPass(sessions, max(peaks), lines, observers.dynamo.runs - runs, observers.captures.replays - replays)
 
 
 def record(driver: Driver, observers: Observers, trace_file: str | None) -> ProfiledPass:
@@ -117,10 +123,14 @@ def record(driver: Driver, observers: Observers, trace_file: str | None) -> Prof
     hooks.require("profiler")
     observers.dynamo.profiling = True
     try:
-        with inductor.cpp_kernels_visible(), ranks.in_step() if driver.device.type == "cpu" else nullcontext():
+        with ExitStack() as contexts:
+            contexts.enter_context(inductor.cpp_kernels_visible())
+            if driver.device.type == "cpu":
+                contexts.enter_context(ranks.in_step())
             for _ in range(_ATTEMPTS):
                 seen = _attempt(driver, observers, trace_file)
-                if not ranks.on_any(len(seen.device) < seen.launches or (seen.replays > 0 and not seen.launches)):
+                lost_events = len(seen.device) < seen.launches or (seen.replays > 0 and not seen.launches)
+                if not ranks.on_any(lost_events):
                     return seen
     finally:
         observers.dynamo.profiling = False

@@ -50,5 +50,6 @@ class Replay:
     @property
     def graph_runs(self) -> list[int]:
         """The number of graphs that the profiled pass ran, as a list that is empty if there was no such pass."""
-        seen = self._profiled
-        return [seen.dynamo_runs or seen.replays] if isinstance(seen, ProfiledPass) else []
+        if not isinstance(self._profiled, ProfiledPass):
+            return []
+        return [self._profiled.dynamo_runs or self._profiled.replays]

@@ -46,7 +46,8 @@ class _Labeller:
     """A callable that returns the `Running` label for a Python frame."""
 
     def __init__(self, replay: Replay) -> None:
-        self._named, self._nodes = sources.Sources(replay.driver.workload_tensors), replay.observers.dynamo.nodes
+        self._named = sources.Sources(replay.driver.workload_tensors)
+        self._nodes = replay.observers.dynamo.nodes
         self._lines = kernel_sources.Lines(replay.observers.buffer_sources)
 
     def __call__(self, frame: FrameType) -> Running:
@@ -86,19 +87,25 @@ def _profile_pass(replay: Replay, cutter: stretches.Cutter[Running]) -> dict[Run
         cost = costs[stretch.label]
         cost.host_us += stretch.host_us
         cost.device_us += sum(span.us for span in profiler.without_waiting(stretch.device))
-        cost.kernels += len(stretch.device if cuda else list(kernels.host_kernels(stretch.host)))
+        if cuda:
+            cost.kernels += len(stretch.device)
+        else:
+            cost.kernels += len(list(kernels.host_kernels(stretch.host)))
         cost.allocated_bytes += stretch.allocated_bytes
     return costs
 
 
 def costs(replay: Replay) -> dict[Running, Cost]:
     """Return the cost of one pass by label. Each time is the minimum over several passes, unless a pass is long."""
-    cutter, began = stretches.Cutter(_Labeller(replay), replay.observers.buffer_sources), time.monotonic()
+    cutter = stretches.Cutter(_Labeller(replay), replay.observers.buffer_sources)
+    began = time.monotonic()
     with inductor.cpp_kernels_visible():
         found = _profile_pass(replay, cutter)
         deadline = min(time.monotonic() + _REPEAT_BUDGET_S, began + _LONG_PASS_S)
         for _ in range(_MAX_REPEATS):
-            again = _profile_pass(replay, cutter) if ranks.on_any(time.monotonic() < deadline) else {}
+            if not ranks.on_any(time.monotonic() < deadline):
+                break
+            again = _profile_pass(replay, cutter)
             for label in again.keys() & found.keys():
                 found[label].host_us = min(found[label].host_us, again[label].host_us)
                 found[label].device_us = min(found[label].device_us, again[label].device_us)
@@ -109,7 +116,10 @@ def by_source(found: dict[Running, Cost], calls: int, on_device: bool) -> list[S
     """Return each source's fraction of the time, and its kernels and allocated bytes per call."""
     sums: dict[tuple[Source, bool], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     for label, cost in found.items():
-        figures = (cost.device_us if on_device else cost.host_us, cost.kernels, cost.allocated_bytes)
+        time_us = cost.host_us
+        if on_device:
+            time_us = cost.device_us
+        figures = (time_us, cost.kernels, cost.allocated_bytes)
         for source in label.sources:
             total = sums[source, label.in_a_graph]
             total[:] = [old + new / len(label.sources) for old, new in zip(total, figures, strict=True)]

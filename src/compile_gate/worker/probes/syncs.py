@@ -9,11 +9,15 @@ from compile_gate.worker.probes.replay import Replay
 _WAITS = ("StreamSynchronize", "DeviceSynchronize", "EventSynchronize", "CtxSynchronize")
 
 
+def _is_wait(api_call: str) -> bool:
+    return api_call == "cudaMemcpy" or any(wait in api_call for wait in _WAITS)
+
+
 def read(replay: Replay) -> tuple[Event, ...]:
     """Return the syncs per call at each line. Syncs that only the profiler saw have no line."""
     seen = replay.profiled()
-    total = sum(span.name == "cudaMemcpy" or any(wait in span.name for wait in _WAITS) for span in seen.api)
-    counts = Counter(seen.sync_lines) + Counter({None: max(0, total - len(seen.sync_lines))})
-    return tuple(
-        frames.event([frame] if frame else [], "sync", count=seen.per_call(times)) for frame, times in counts.items()
-    )
+    counts = Counter(seen.sync_lines)
+    without_line = sum(_is_wait(span.name) for span in seen.api) - len(seen.sync_lines)
+    if without_line > 0:
+        counts[None] += without_line
+    return tuple(frames.event_at(line, "sync", count=seen.per_call(times)) for line, times in counts.items())

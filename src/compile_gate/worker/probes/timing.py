@@ -11,8 +11,9 @@ import os
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -72,13 +73,21 @@ def _pin_main_thread() -> Iterator[None]:
     Beside a busy process, the scheduler may put two of torch's threads on one core, and calls then take many times as
     long.
     """
-    cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
-    threads = [int(task.name) for task in Path("/proc/self/task").iterdir()] if len(cores) > 1 else []
+    cores: set[int] = set()
+    if sys.platform == "linux":
+        cores = os.sched_getaffinity(0)
+    if len(cores) < 2:
+        yield
+        return
+    threads = [int(task.name) for task in Path("/proc/self/task").iterdir()]
 
     def place(main: set[int], others: set[int]) -> None:
         for thread in threads:
             with suppress(OSError):
-                os.sched_setaffinity(thread, main if thread == os.getpid() else others)
+                if thread == os.getpid():
+                    os.sched_setaffinity(thread, main)
+                else:
+                    os.sched_setaffinity(thread, others)
 
     first = set(sorted(cores)[:1])
     place(first, cores - first)
@@ -105,7 +114,9 @@ class Stopwatch:
     """A timer for a workload's calls and stages. It wraps the stages until `undo` closes."""
 
     def __init__(self, undo: ExitStack, workload: Workload, device: torch.device) -> None:
-        self._clock = _DeviceClock(device) if device.type == "cuda" else _HostClock()
+        self._clock: _HostClock | _DeviceClock = _HostClock()
+        if device.type == "cuda":
+            self._clock = _DeviceClock(device)
         self._marks: list[tuple[str, Any, Any]] | None = None
         self._reported = {name: stage for name, stage in workload.stages.items() if isinstance(stage, Reported)}
         self._names = list(workload.stages)
@@ -135,7 +146,9 @@ class Stopwatch:
 
     def block(self, driver: Driver, passes: int, count_graph_runs: Callable[[], Callable[[], int]]) -> Block:
         """Run `passes` passes, and return the time of every call and the median time per call of each stage."""
-        with _pin_main_thread() if driver.device.type == "cpu" and torch.get_num_threads() > 1 else nullcontext():
+        with ExitStack() as contexts:
+            if driver.device.type == "cpu" and torch.get_num_threads() > 1:
+                contexts.enter_context(_pin_main_thread())
             return self._block(driver, passes, count_graph_runs)
 
     def _block(self, driver: Driver, passes: int, count_graph_runs: Callable[[], Callable[[], int]]) -> Block:
@@ -168,16 +181,16 @@ class Stopwatch:
         for number, group in enumerate(marks):
             for name, start, end in group:
                 stages[name][number] += clock.between_us(start, end)
+        calls_us = []
+        for call_spans in spans:
+            calls_us.append(tuple(max(clock.between_us(*span), _RESOLUTION_US) for span in call_spans))
+        runs_in_a_pass = Counter(name for name, _, _ in marks[0])
         return Block(
-            calls_us=tuple(
-                tuple(max(clock.between_us(*span), _RESOLUTION_US) for span in call_spans) for call_spans in spans
-            ),
+            calls_us=tuple(calls_us),
             wall_us=pass_s * 1e6 / calls,
             graph_runs=graph_runs() / passes,
             stages_us={name: statistics.median(totals) / calls for name, totals in stages.items()},
-            stage_runs={
-                name: sum(stage_mark[0] == name for stage_mark in marks[0]) / calls or 1 for name in self._names
-            },
+            stage_runs={name: runs_in_a_pass[name] / calls or 1 for name in self._names},
         )
 
 
