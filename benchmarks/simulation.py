@@ -25,7 +25,6 @@ class Process:
     subject_us: float
     eager_us: float
     base_ratio: float | None = None
-    control_us: tuple[float, float] | None = None
     disturbed: bool = False
     device_us: float | None = None
     base_device_us: float | None = None
@@ -35,7 +34,7 @@ class Process:
         blocks = {name: [Block(calls_us=((times[name],) * 2,), wall_us=times[name])] for name in step.builds}
         device_us = {"subject": self.device_us, "base": self.base_device_us}
         on_device = {name: DeviceTime(total_us=us) for name in step.builds if (us := device_us.get(name))}
-        return Sample(blocks, ["busy"] if self.disturbed else [], control_us=self.control_us, on_device=on_device)
+        return Sample(blocks, ["busy"] if self.disturbed else [], on_device=on_device)
 
 
 def run_case(

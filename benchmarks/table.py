@@ -1,6 +1,5 @@
 """The figures that the timing benchmark's records give."""
 
-import dataclasses
 import random
 import statistics
 from collections.abc import Iterator
@@ -48,20 +47,18 @@ def _processes(cases: list[CaseResult]) -> list[Process]:
             timing.subject.typical_us,
             timing.eager.typical_us,
             timing.base_ratios,
-            timing.control_us,
             timing.subject.device_us,
             timing.base.device_us if timing.base else (),
         )
     ]
 
 
-def _drawn(rng: random.Random, pool: list[Process], control: bool) -> list[Process]:
+def _drawn(rng: random.Random, pool: list[Process]) -> list[Process]:
     """No process is drawn twice until they run out."""
-    order = rng.sample(pool, len(pool)) * 2
-    return order if control else [dataclasses.replace(each, control_us=None) for each in order]
+    return rng.sample(pool, len(pool)) * 2
 
 
-def _simulate(records: list[dict[str, Any]], stage: str, cuda: bool, control: bool = True) -> float:
+def _simulate(records: list[dict[str, Any]], stage: str, cuda: bool) -> float:
     """The share of 20-case runs that fail. The cases of a kind do the same work, so a run's processes are pooled.
 
     Each simulated run takes its baselines from one recorded quiet run and its processes from another run, so that
@@ -78,7 +75,7 @@ def _simulate(records: list[dict[str, Any]], stage: str, cuda: bool, control: bo
         second = rng.choice([index for index in range(len(runs)) if index != first])
         findings = []
         for kind in KINDS * 10:
-            old, new = (_drawn(rng, pools[index][kind], control) for index in (first, second))
+            old, new = (_drawn(rng, pools[index][kind]) for index in (first, second))
             paired = stage == "against"
             stored = None if paired else simulation.run_case(templates[kind], old, rules[kind], None).measurement
             findings += simulation.run_case(templates[kind], new, rules[kind], stored, against=paired).findings
@@ -110,8 +107,6 @@ def rows(records: list[dict[str, Any]], cuda: bool) -> Iterator[str]:
                     f"{unsure} inconclusive, median detectable {detectable:.1%}"
                 )
         yield f"simulated 20-case runs that fail, {stage}: {_simulate(records, stage, cuda):.2%} of {SIMULATED_RUNS}"
-    if "stored" in stages:
-        yield f"the same, stored, without the control's times: {_simulate(records, 'stored', cuda, False):.2%}"
     for kind in KINDS if "planted" in stages else ():
         figures = [_latency(case) for case in _cases(records, "planted", kind)]
         size = statistics.median(figure.now / figure.baseline - 1 for figure in figures)

@@ -123,13 +123,16 @@ class Bench:
             aside.rename(stored)
 
     def planted(self) -> None:
+        """Device time shows a GPU's longer kernels against stored baselines. A slower host needs a pair."""
         with self._slowed():
-            if self.cuda:
-                for _ in range(2):
-                    self._gate("planted", "check")
+            if not self.cuda:
+                with self._without_baselines():
+                    self._gate("planted", "check", "--against=HEAD")
                 return
-            with self._without_baselines():
-                self._gate("planted", "check", "--against=HEAD")
+            for _ in range(2):
+                self._gate("planted", "check", "-k", "compute")
+                with self._without_baselines():
+                    self._gate("planted", "check", "--against=HEAD", "-k", "launch")
 
     def _pytest(self, kind: str, busy: bool = False) -> None:
         output = self.folder / "pytest.json"

@@ -113,7 +113,7 @@ def test_compile_time_warns_and_only_cold_against_cold():
 
 
 def test_costs_stand_under_their_cause():
-    now = measurement(graph_breaks=(ITEM,), kernels=Kernels(per_call=40), timing=timing(scaled(1.5)))
+    now = measurement(graph_breaks=(ITEM,), kernels=Kernels(per_call=40), timing=timing(scaled(5)))
     causes = {finding.check: finding.caused_by for finding in judge(now).findings}
     assert causes == {"graph_breaks": None, **dict.fromkeys(("kernels", "latency", "speedup"), "graph_breaks")}
 
@@ -161,7 +161,7 @@ def test_refresh_leaves_noise_and_moved_lines_alone():
     assert accepted(case(now=now, before=old), old) == old
 
 
-@pytest.mark.parametrize("now", [measurement(timing=timing(scaled(1.2))), measurement(graph_breaks=(ITEM,))])
+@pytest.mark.parametrize("now", [measurement(timing=timing(scaled(5), 10_000.0)), measurement(graph_breaks=(ITEM,))])
 def test_what_refresh_accepts_then_passes(now):
     assert failed(judge(now))
     assert not judge(now, accepted(case(now=now), facts_of(measurement()))).findings

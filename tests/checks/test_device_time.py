@@ -7,7 +7,7 @@ from made import GPU, case, failed, judge, kinds, measurement, scaled, series, t
 from support import Project
 
 from compile_gate.report import figures, view
-from compile_gate.schema.measurement import CompileCost, HostWork, Kernels, Profile
+from compile_gate.schema.measurement import CompileCost, HostWork, Kernels
 from compile_gate.torch_compat.profiler import Launched, Span
 from compile_gate.verdict.accept import accepted
 from compile_gate.worker.probes import device_time
@@ -148,7 +148,7 @@ def test_another_gpu_is_not_compared():
 def test_a_baseline_without_it_is_still_judged_and_a_refresh_records_it():
     old = step(device=None)
     assert not severities(judge(step(), old)) and kinds(judge(step(), old)) == {"baseline_outdated"}
-    assert "latency" in failed(judge(step(wall=3), old))
+    assert "latency" in failed(judge(step(wall=5), old))
     stored = accepted(case(now=old), None)
     assert accepted(case(now=step(), before=stored), stored).timing.subject.device_us
 
@@ -182,7 +182,7 @@ def test_where_it_cannot_be_had_that_is_said():
         pytest.param(step(host=OTHER_HOST, graph="b"), True, id="another graph"),
         pytest.param(step(host=OTHER_HOST, calls=900), True, id="more host work"),
         pytest.param(step(device=1.1, host=OTHER_HOST), True, id="more device time"),
-        pytest.param(step(4, host=OTHER_HOST), True, id="more wall time than a host explains"),
+        pytest.param(step(5, host=OTHER_HOST), True, id="more wall time than a host explains"),
     ],
 )
 def test_on_another_host_a_pair_is_made_only_where_it_is_needed(now, paired):
@@ -196,8 +196,10 @@ def test_a_pair_cannot_acquit_an_upgrade_on_another_host():
     assert not (judgement.more and judgement.more.paired) and failed(judgement) == {"latency"}
 
 
-def test_without_a_base_wall_time_that_no_host_explains_warns():
-    assert severities(judge(step(4, host=OTHER_HOST), step())) == {"warn"}
+@pytest.mark.parametrize(("wall", "expected"), [(3, set()), (5, {"fail"})])
+def test_without_a_base_wall_time_on_another_host_fails_only_beyond_the_drift(wall, expected):
+    """A training step has taken three times as long on one host of an H100 as on another."""
+    assert severities(judge(step(wall, host=OTHER_HOST), step())) == expected
 
 
 @pytest.mark.parametrize(("base", "expected"), [(1.0, {"fail"}), (1.2, {"warn"})])
@@ -207,52 +209,13 @@ def test_a_pair_tells_the_change_from_drift_on_the_base(base, expected):
     assert severities(judgement) == expected and figure(judgement, "device time").basis == "paired"
 
 
-def on_a_busy_gpu(wall=1.0, busy=1.0, streams=1, **fields):
-    """A call of 1 ms, in which each stream is busy for all but 4 µs. Its processes agree closely."""
-    times = [1000, 1001, 999, 1000, 1000]
-    wall_us, busy_us = scaled(wall, times), scaled(0.996 * busy * streams, times)
-    profile = Profile(wall_us=wall_us[0], host_self_us=100, events=10, device_us=busy_us[0])
-    return measurement(timing=timing(wall_us, 2000 * wall, device_us=busy_us, **fields), profile=profile)
+@pytest.mark.parametrize(("factor", "fails"), [(1.003, False), (1.02, True)])
+def test_a_tight_tolerance_tells_a_small_slowdown_from_another_gpu_of_the_same_model(factor, fails):
+    def busy(factor):
+        times = scaled(factor, [1000, 1001, 999, 1000, 1000])
+        return measurement(timing=timing(times, device_us=times))
 
-
-@pytest.mark.parametrize(
-    ("wall", "busy", "fields", "fails"),
-    [
-        pytest.param(1.003, 1.003, {}, False, id="another GPU of the same model"),
-        pytest.param(1.015, 1.015, {}, True, id="a small slowdown of the kernels"),
-        pytest.param(1.015, 1.0, {"sustained": True}, False, id="another clock at the power cap"),
-        pytest.param(1.03, 1.0, {"streams": 2}, False, id="kernels that overlap"),
-        pytest.param(1.2, 1.0, {"streams": 2}, True, id="they overlap much less"),
-        pytest.param(1.05, 1.0, {}, False, id="a slower host makes the GPU wait"),
-        pytest.param(1.1, 1.0, {}, False, id="it waits for almost a tenth of the call"),
-    ],
-)
-def test_the_wall_time_of_a_busy_gpu_is_in_doubt_as_far_as_it_waits(wall, busy, fields, fails):
-    now, before = on_a_busy_gpu(wall, busy, **fields), on_a_busy_gpu(**fields)
-    assert bool(failed(judge(now, before, 'latency = { tolerance = "1%" }'))) == fails
-
-
-@pytest.mark.parametrize(("wall", "busy", "fails"), [(1.1, 1.0, False), (1.07, 1.07, True)])
-def test_a_busy_gpu_is_judged_alike_from_a_baseline_without_device_time(wall, busy, fails):
-    assert bool(failed(judge(on_a_busy_gpu(wall, busy), step(device=None)))) == fails
-
-
-@pytest.mark.parametrize(("host", "fails"), [(1.15, False), (1.0, True)])
-def test_one_inflated_profile_does_not_make_a_waiting_gpu_count_as_busy(host, fails):
-    profile = Profile(wall_us=3500, host_self_us=500, events=10, device_us=2000)
-    now = dataclasses.replace(step(1.15, control_us=((200 * host,) * 2,) * 5), profile=profile)
-    assert bool(failed(judge(now, step(control_us=((200, 200),) * 5)))) == fails
-
-
-def test_times_from_short_blocks_do_not_convict_sustained_ones():
-    heavy = dataclasses.replace(step(), timing=timing(scaled(1.12), device_us=scaled(1 / 3), sustained=True))
-    assert not severities(judge(heavy, step())) and "latency" in failed(judge(heavy, step(sustained=True)))
-
-
-@pytest.mark.parametrize(("calls", "wall", "more"), [(500, 1.07, False), (530, 1.07, True), (500, 1.3, True)])
-def test_the_same_work_gets_no_further_processes_for_what_the_host_explains(calls, wall, more):
-    now = dataclasses.replace(step(calls=calls), timing=timing([1000 * wall], device_us=[333.0]))
-    assert bool(judge(now, step(), final=False).more) == more
+    assert bool(failed(judge(busy(factor), busy(1), 'latency = { tolerance = "1%" }'))) == fails
 
 
 def test_the_summary_shows_it_where_wall_time_was_not_compared():

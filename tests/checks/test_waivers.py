@@ -1,6 +1,7 @@
 """Each waiver softens a verdict within its bound, and the finding stands beyond it."""
 
 import dataclasses
+import re
 
 import pytest
 from made import CPU, GPU, STEADY, failed, judge, measurement, scaled, timing
@@ -35,7 +36,7 @@ def tuned(kernels=20, family="template", slowdown=1.0, autotuned=True, **fields)
     return measurement(
         compile_cost=cost(autotuned=autotuned),
         kernels=Kernels(per_call=kernels, families=families),
-        timing=timing(scaled(slowdown)),
+        timing=timing(device_us=scaled(slowdown)),
         **fields,
     )
 
@@ -44,14 +45,13 @@ def padded(kernels):
     return tuned(kernels, "triton_poi_fused_mm", autotuned=False), tuned(family="gemm", autotuned=False)
 
 
-def disturbed(slowdown, eager=1.0):
-    return measurement(timing=timing(scaled(slowdown), 2000 * eager, disturbances=("The CPU was busy.",))), None
+def disturbed(slowdown):
+    return measurement(timing=timing(scaled(slowdown), 2000 * slowdown, disturbances=("The CPU was busy.",))), None
 
 
-def slower_cpu(slowdown, control):
-    before = measurement(environment=CPU, timing=timing(control_us=((200, 200),) * 5))
-    times = timing(scaled(slowdown), 2000 * slowdown, control_us=((200 * control,) * 2,) * 5)
-    return measurement(environment=CPU, timing=times), before
+def drifted(slowdown, environment):
+    now = measurement(environment=environment, timing=timing(scaled(slowdown), 2000 * slowdown))
+    return now, measurement(environment=environment)
 
 
 def on_another_host(slowdown):
@@ -98,20 +98,20 @@ BOUNDS = {
     "far less memory": ("kernels", lambda n: (more_kernels(n, memory=less_memory(0.01)), None), 2, 2.5),
     "a few less FLOPs": ("kernels", lambda n: (more_kernels(n, flops=Flops(per_call=8e8)), None), 1.2, 1.5),
     "no FLOPs": ("kernels", lambda n: (more_kernels(n, flops=Flops(per_call=0)), None), 3, 4),
-    "a faster call": ("kernels", lambda n: (more_kernels(n, timing=timing(scaled(0.8))), None), 3, 4),
-    "tuned kernels": ("kernels", lambda n: (tuned(n), tuned(family="gemm")), 60, 70),
+    "a faster call": ("kernels", lambda n: (more_kernels(n, timing=timing(scaled(0.7))), None), 3, 4),
+    "tuned kernels": ("kernels", lambda n: (tuned(n), tuned(family="gemm")), 80, 90),
     "padded kernels": ("kernels", padded, 80, 90),
     "tuned time": ("latency", lambda n: (tuned(21, slowdown=n), tuned(family="gemm")), 1.4, 1.6),
     "tuned memory": ("memory", lambda n: (tuned(memory=less_memory(n)), tuned()), 1.4, 1.6),
-    "a disturbance that eager does not show": ("latency", disturbed, 3, 3.5),
-    "a disturbance that slows eager too": ("latency", lambda n: disturbed(n, n), 8, 9),
-    "a slower CPU": ("latency", lambda n: slower_cpu(n, n), 3, 6),
-    "another host": ("latency", on_another_host, 8, 9),
+    "a disturbance": ("latency", disturbed, 8, 9),
+    "drift on a CPU": ("latency", lambda n: drifted(n, CPU), 2.6, 2.8),
+    "drift on a GPU": ("latency", lambda n: drifted(n, GPU), 4.1, 4.4),
+    "another host": ("latency", on_another_host, 4.1, 4.4),
     "noise": ("latency", noisy, 5, 10),
-    "a fixed break": ("compile_cost", fixed_break, 400, 500),
-    "a fixed break after which all ran eagerly": ("compile_cost", lambda n: fixed_break(n, outside_ops=900), 9000, 10_000),
+    "a fixed break": ("compile_cost", fixed_break, 500, 600),
+    "a fixed break after which all ran eagerly": ("compile_cost", lambda n: fixed_break(n, outside_ops=900), 5000, 6000),
     "a fixed break in each block": ("compile_cost", lambda n: fixed_break(n, graph_runs=64), 3200, 32_000),
-    "a fixed break in a long loop": ("compile_cost", lambda n: fixed_break(n, graph_runs=1e6), 50_000, 60_000),
+    "a fixed break in a long loop": ("compile_cost", lambda n: fixed_break(n, graph_runs=1e6), 64_000, 70_000),
     "guards in another torch": ("compile_cost", lambda n: (measurement(environment=NEXT_TORCH, compile_cost=cost(guards=n)), None), 600, 700),
     "a break that another torch meets more often": ("graph_breaks", met_under_next_torch, 3, 4),
     "breaks inside another torch": ("graph_breaks", inside_next_torch, 5, 6),
@@ -137,22 +137,22 @@ def test_beyond_its_bound_the_finding_stands(name):
 
 
 def test_a_gain_does_not_pay_while_a_slowdown_is_only_unproven():
-    unproven = timing([1100.0, 1000.0, 1200.0, 1050.0, 1150.0])
+    unproven = timing(scaled(1.3))
     assert failed(judge(more_kernels(1.5, memory=less_memory(0.25), timing=unproven))) == {"kernels"}
 
 
 @pytest.mark.parametrize(("eager", "expected"), [(4000.0, {"kernels"}), (2000.0, set())])
-def test_a_call_that_is_faster_only_than_a_disturbed_baseline_pays_for_nothing(eager, expected):
-    before = measurement(timing=timing(scaled(2), eager, disturbances=("The CPU was busy.",)))
-    assert failed(judge(more_kernels(1.5), before)) == expected
+def test_a_call_that_a_faster_machine_can_explain_pays_for_nothing_until_a_pair_proves_it(eager, expected):
+    judgement = judge(more_kernels(1.5), measurement(timing=timing(scaled(2), eager)), pairing="base", final=False)
+    assert failed(judgement) == expected and bool(judgement.more and judgement.more.paired) == bool(expected)
 
 
 @pytest.mark.parametrize(
     ("software", "expected"),
     [
-        ({"torch": "2.12.0"}, {"latency", "speedup", "kernels"}),
-        ({"triton": "3.7"}, {"latency", "speedup", "kernels"}),
-        ({"packages": {"nvidia-cudnn-cu13": "10"}}, {"latency", "speedup", "kernels"}),
+        ({"torch": "2.12.0"}, {"latency", "kernels"}),
+        ({"triton": "3.7"}, {"latency", "kernels"}),
+        ({"packages": {"nvidia-cudnn-cu13": "10"}}, {"latency", "kernels"}),
         ({"packages": {"nvidia-ml-py": "13"}}, set()),
     ],
 )
@@ -168,6 +168,8 @@ def test_a_second_process_is_asked_for_before_any_slowdown_fails():
 
 def test_each_waiver_is_documented_with_its_bound():
     page = (REPOSITORY / "docs/waivers.md").read_text()
-    for waiver in (row for row in vars(waivers).values() if isinstance(row, waivers.Waiver)):
+    rows = [row for row in vars(waivers).values() if isinstance(row, waivers.Waiver)]
+    for waiver in rows:
         bound = f"{waiver.bound:g}×" if waiver.unit == "x" else show(waiver.bound, waiver.unit)
         assert f"| {waiver.name} | {bound} |" in page
+    assert len(re.findall(r"(?m)^\| [^|]+ \| \d", page)) == len(rows)

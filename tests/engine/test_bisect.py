@@ -40,7 +40,7 @@ def test_a_commit_is_good_only_on_evidence():
     def trial(times, **fields):
         return standing([case(now=measurement(timing=timing(times)), **{"reference": measurement()} | fields)], TIMED)
 
-    assert [trial(times) for times in (scaled(1), scaled(2), [1500.0])] == ["good", "bad", "unsure"]
+    assert [trial(times) for times in (scaled(1), scaled(5), [1500.0])] == ["good", "bad", "unsure"]
     assert trial(scaled(1), reference=None) == standing([None], TIMED) == "cannot run"
     assert trial(scaled(1), errors=(Failure(phase="probe", message="blind"),)) == "cannot run"
 

@@ -183,7 +183,7 @@ def test_shares_are_read_with_the_other_figures_only_where_they_are_sure_to_be_n
 
 def test_a_slowdown_fails_also_if_its_cost_cannot_be_divided():
     script = Script(
-        lambda step, need: isinstance(step, steps.AttributeCostStep) and failure(COMPILED, "raised"), subject_us=2000
+        lambda step, need: isinstance(step, steps.AttributeCostStep) and failure(COMPILED, "raised"), subject_us=5000
     )
     result = script.run()
     assert script.names.count("AttributeCost") == 1 and result.verdict == "fail" and not result.errors
@@ -358,17 +358,17 @@ def test_a_new_case_gets_all_the_processes_of_a_baseline_as_memory_allows():
 
 
 def test_a_slowdown_is_confirmed_in_fresh_processes():
-    result = Script(subject_us=2000).run()
+    result = Script(subject_us=5000).run()
     assert result.verdict == "fail" and result.measurement.timing.processes == 5
 
 
 @pytest.mark.parametrize("exclusive", [False, True])
 def test_a_spent_time_budget_ends_the_sampling_with_whole_samples(exclusive):
-    script = Script(subject_us=1500, seconds=110, footprint=8)
+    script = Script(subject_us=5000, seconds=110, footprint=8)
     result = script.run(spec=dataclasses.replace(SPEC, exclusive=exclusive))
     timing = result.measurement.timing
     assert (timing.processes, len(timing.eager.typical_us)) == (2, 2)
-    assert Script(subject_us=1500, footprint=8).run().measurement.timing.processes == 5
+    assert Script(subject_us=5000, footprint=8).run().measurement.timing.processes == 5
 
 
 def test_a_cold_first_pair_does_not_spend_the_time_budget():
@@ -399,7 +399,7 @@ def test_the_reference_of_a_random_case_in_half_precision_is_made_while_the_subj
 
 @pytest.mark.parametrize(("ratio", "verdict", "kind"), [(1.0, "warn", "base_drifted"), (2.0, "fail", "regressed")])
 def test_the_base_is_brought_in_only_for_a_suspicion(ratio, verdict, kind):
-    quiet, slow = Script(), Script(subject_us=2000, base_ratio=ratio)
+    quiet, slow = Script(), Script(subject_us=5000, base_ratio=ratio)
     assert quiet.run(pairing="base").verdict == "pass" and "FindBase" not in quiet.names
     result = slow.run(pairing="base")
     assert result.verdict == verdict and kind in kinds(result)
@@ -415,7 +415,7 @@ def test_against_measures_both_revisions_together():
 
 @pytest.mark.parametrize("pairing", ["against", "base"])
 def test_a_base_that_lacks_the_case_leaves_the_stored_baseline(pairing):
-    result = Script(has_base=False, subject_us=2000).run(pairing=pairing)
+    result = Script(has_base=False, subject_us=5000).run(pairing=pairing)
     assert result.verdict == "fail" and result.measurement.timing.base is None
 
 
@@ -426,7 +426,7 @@ def test_a_base_that_lacks_the_case_leaves_the_stored_baseline(pairing):
     ids=["its build raises", "its suite cannot be imported"],
 )  # fmt: skip
 def test_a_base_that_cannot_run_is_said_and_the_stored_baseline_is_used(pairing, fails):
-    result = Script(fails, subject_us=2000).run(pairing=pairing)
+    result = Script(fails, subject_us=5000).run(pairing=pairing)
     assert result.verdict == "fail" and not result.errors and result.measurement.timing.base is None
     assert "base_failed" in kinds(result)
 

@@ -132,7 +132,7 @@ def test_the_comment_leads_with_the_verdict_and_the_line():
     assert "**`src/policy.py:88`** · New graph break: `Tensor.item()`. · [`graph_breaks`]" in top
     assert ".md)\n```python\nscale = logits.max().item()\n```" in top
     assert "| kernels | 20 | 41 | +105% | 10% more |" in top
-    assert "| latency | 1 ms | 1.36 ms | +36% |" in top
+    assert "| latency | 1 ms | 1.36 ms | +36%, too noisy to judge on this runner |" in top
     assert "Reproduce: `compile-gate check -k 'm/policy[batch=8]'`" in top
     assert top.count("❌") == 2  # the verdict, and one cause
     assert "m/other" not in top

@@ -59,10 +59,7 @@ class Situation:
     fixed_break: bool = False
     graph_runs: int = 2
     busy_share: float = 0.5  # of a call, in the baseline
-    threaded: bool = False
-    sustained: bool = False
     disturbed: bool = False
-    control: float = 1
     eager: float = 1
     processes: int = 5
     time_spread: float = 0.002
@@ -82,10 +79,7 @@ SITUATIONS = st.builds(
     fixed_break=st.booleans(),
     graph_runs=st.sampled_from([2, 32]),
     busy_share=st.sampled_from([0.1, 0.5, 0.9, 0.98]),
-    threaded=st.booleans(),
-    sustained=st.booleans(),
     disturbed=st.booleans(),
-    control=st.sampled_from([1, 0.7, 1.2, 2, 1000]),
     eager=st.sampled_from([1, 0.7, 1.2, 2, 1000]),
     processes=st.sampled_from([5, 1, 2, 15]),
     time_spread=st.sampled_from([0.002, 0.03, 0.3]),
@@ -120,10 +114,8 @@ def timing(situation, revision, base):
     found = Timing(
         subject=ours,
         eager=made.series([2000.0 * situation.eager] * situation.processes),
-        control_us=((200 * situation.control, 220 * situation.control),) * situation.processes,
         disturbances=("The machine was busy.",) * situation.disturbed,
         device_disturbed=situation.disturbed,
-        sustained=situation.sustained,
     )
     if not situation.paired or situation.software:  # no pair is made after an upgrade
         return found
@@ -156,7 +148,7 @@ def measured(situation, revision, *, is_baseline=False, base=None):
 
     if is_baseline:
         calm = {"software": {}, "other_host": False, "fixed_break": False, "disturbed": False, "paired": False}
-        situation = dataclasses.replace(situation, control=1, eager=1, processes=5, **calm)
+        situation = dataclasses.replace(situation, eager=1, processes=5, **calm)
     environment = dataclasses.replace(made.GPU if situation.cuda else made.CPU, **situation.software)
     tuning = "same graph" if is_baseline else situation.tuning
     families = {"triton_poi_fused_add": 20}
@@ -194,7 +186,6 @@ def measured(situation, revision, *, is_baseline=False, base=None):
         custom={"loss": records.CustomMetric(value=scaled("metric", 2.0))},
         outputs=outputs(situation, revision),
         timing=timing(situation, revision, base),
-        profile=records.Profile(wall_us=1000, host_self_us=100, events=10, threaded=situation.threaded),
     )
 
 
@@ -246,7 +237,7 @@ def test_a_worse_figure_never_gives_a_better_verdict(figure, situation, revision
 
 @seeded(200)
 @given(SITUATIONS, st.permutations(["host time", "kernel time"]), st.sampled_from([0.5, 1, *STEPS]))
-@example(Situation(tuning="same graph", busy_share=0.9, sustained=True), ["kernel time", "host time"], 1.6)
+@example(Situation(tuning="same graph", busy_share=0.9), ["kernel time", "host time"], 1.6)
 def test_a_longer_time_never_gives_a_better_verdict(situation, parts, other_factor):
     """Times have the most waivers, so they are also tried without a failing count to hide behind."""
     part, other_part = parts

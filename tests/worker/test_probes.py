@@ -248,23 +248,20 @@ def test_faults_of_the_device_end_one_case_and_not_the_run(tmp_path):
     assert "device-side assert" in run.case("f[fault=assert]")["errors"][0]["message"]
 
 
-def test_timing_alone_records_what_tells_the_host_from_the_code(tmp_path, device):
+def test_timing_alone_runs_no_other_probe(tmp_path, device):
     project = Project(tmp_path / "project", device)
     project.write("compile-gate.toml", "[rules]\nlatency = { processes = 2 }")
     project.suite(
         """
-        @case(eager_only=True, params={"grad": [False, True]})
-        def f(ctx, grad):
-            return Workload(nn.Linear(8, 8).to(ctx.device), [(torch.ones(8, device=ctx.device),)], grad=grad)
+        @case(eager_only=True)
+        def f(ctx):
+            return Workload(nn.Linear(8, 8).to(ctx.device), [(torch.ones(8, device=ctx.device),)], grad=True)
         """
     )
-    run = project.gate("refresh", "--only", "latency")
-    for grad in (False, True):
-        measured = run.measured(f"f[grad={grad}]")
-        assert len(measured["timing"]["control_us"]) == 2 and not measured.get("kernels")
-        profile = measured.get("profile") or {}
-        assert bool(profile.get("device_us")) == (device == "cuda")
-        assert profile.get("threaded", False) == (device == "cuda" and grad)
+    measured = project.gate("refresh", "--only", "latency").measured("f")
+    times = measured["timing"]["subject"]
+    assert len(times["typical_us"]) == 2 and bool(times["device_us"]) == (device == "cuda")
+    assert not measured.get("kernels") and not measured.get("profile")
 
 
 @pytest.mark.cuda

@@ -36,7 +36,7 @@ def _growth_from_fixed_breaks(context: CheckContext) -> float:
     further_runs = max(0.0, before.coverage.graph_runs - before.compile_cost.graphs)
     copies = min(1 + further_runs, waivers.INLINED_BLOCKS.bound)
     ran_eagerly = (before.coverage.outside_ops or 0) / max(before.compile_cost.ops, 1)
-    return waivers.FIXED_BREAK.bound * copies + waivers.NEWLY_CAPTURED.bound * ran_eagerly
+    return waivers.FIXED_BREAK.bound * (copies + ran_eagerly)
 
 
 def _check_graph_size(context: CheckContext, now: CompileCost, before: CompileCost | None, growth: float) -> Outcomes:
@@ -49,7 +49,7 @@ def _check_graph_size(context: CheckContext, now: CompileCost, before: CompileCo
     guards = Amount(
         "compile_cost", "guards", now.guards, was_guards, rule.tolerance, rule.guards_floor, stands_in_for_time=True
     )
-    torch_explains = context.torch_changed and guards.factor <= waivers.OTHER_TORCH.bound
+    torch_explains = context.torch_changed and guards.factor <= waivers.OTHER_VERSION.bound
     severity = "warn" if torch_explains else rule.severity
     yield from guards.judge(context, excused=guards.factor <= growth, severity=severity)
 

@@ -64,7 +64,7 @@ def _check_break_rates(context: CheckContext, now: Sequence[Event], before: Sequ
         event = max(
             same, key=lambda candidate: (candidate.per_call or 0) - stored.get((candidate.file, candidate.code), 0)
         )
-        torch_explains = context.torch_changed and rates[key] <= waivers.OTHER_TORCH.bound * max(old_rates[key], 1)
+        torch_explains = context.torch_changed and rates[key] <= waivers.OTHER_VERSION.bound * max(old_rates[key], 1)
         yield context.finding(
             "graph_breaks",
             "break_more_often",

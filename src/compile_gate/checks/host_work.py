@@ -36,7 +36,7 @@ def _other_python_explains(context: CheckContext, now: HostWork, before: HostWor
     assert context.before
     if context.before.environment.python == context.now.environment.python:
         return False
-    return now.per_call <= waivers.OTHER_PYTHON.bound * before.per_call + context.rules.host_work.floor
+    return now.per_call <= waivers.OTHER_VERSION.bound * before.per_call + context.rules.host_work.floor
 
 
 def _allowance_for_spread(now: HostWork, before: HostWork) -> float:

@@ -1,10 +1,9 @@
 """The `kernels` check: counts the kernels that a call runs, and on CUDA the launches that they take."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from compile_gate.checks.shared import autotuning
 from compile_gate.checks.shared.amounts import Amount, diff
-from compile_gate.checks.shared.autotuning import tuning_explains_kernels
 from compile_gate.checks.shared.check import (
     EAGER_PROFILE,
     GRAPH_SIZE,
@@ -23,18 +22,13 @@ from compile_gate.schema.measurement import BaselineData, Kernels
 from compile_gate.text.wording import quote
 
 _TORCH_OP_PREFIXES = ("aten::", "prims::", "inductor::", "mkl", "onednn::", "quantized::", "c10d", "_c10d")
-# The fields of a finding about a rise that the autotuner may have caused.
-AUTOTUNED: dict[str, Any] = {
-    "severity": "warn",
-    "fix": "The graph has not grown, so the autotuner may just have chosen otherwise.",
-}
 
 
-def _fields_if_autotuned(context: CheckContext, count: Amount) -> dict[str, Any]:
-    """Return the fields that make a finding a warning if the autotuner can explain the rise, or else no fields."""
-    if context.before and tuning_explains_kernels(context.now, context.before, count.factor):
-        return AUTOTUNED
-    return {}
+def _compare_count(context: CheckContext, count: Amount, details: tuple[str, ...] = (), fix: str = "") -> Outcomes:
+    """Compare one count with the baseline's. A rise only warns if the autotuner can explain it."""
+    if context.before and autotuning.explains_kernels(context.now, context.before, count.factor):
+        return count.judge(context, details=details, severity="warn", fix=autotuning.EXPLANATION)
+    return count.judge(context, details=details, fix=fix)
 
 
 def _fix(now: Kernels, before: Kernels | None) -> str:
@@ -73,14 +67,13 @@ def judge(context: CheckContext) -> Outcomes:
         most=rule.max,
         stands_in_for_time=True,
     )
-    fields = _fields_if_autotuned(context, count) or {"fix": _fix(now, before)}
-    yield from count.judge(context, details=moved, **fields)
+    yield from _compare_count(context, count, moved, _fix(now, before))
     if now.launches_per_call is not None:
         earlier = before.launches_per_call if before else None
         launches = Amount(
             "kernels", "launches", now.launches_per_call, earlier, rule.tolerance, rule.floor, stands_in_for_time=True
         )
-        yield from launches.judge(context, **_fields_if_autotuned(context, launches))
+        yield from _compare_count(context, launches)
 
 
 def headlines(data: BaselineData) -> Iterator[Headline]:

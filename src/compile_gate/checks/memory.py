@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-from compile_gate.checks.kernels import AUTOTUNED
-from compile_gate.checks.shared import waivers
+from compile_gate.checks.shared import autotuning, waivers
 from compile_gate.checks.shared.amounts import Amount
-from compile_gate.checks.shared.autotuning import same_graph_autotuned
 from compile_gate.checks.shared.check import (
     EAGER_PROFILE,
     GRAPH_SIZE,
@@ -28,18 +26,8 @@ def _floor_for_script(context: CheckContext, was_peak: float) -> float:
     rule = context.rules.memory
     if "floor" in rule.model_fields_set:
         return rule.floor
-    return min(max(was_peak, waivers.SMALL_SCRIPT_MEMORY.bound), waivers.SCRIPT_MEMORY.bound)
-
-
-def _tuning_explains(context: CheckContext, amount: Amount) -> bool:
-    """Whether the autotuner's choice of kernels can explain this rise in memory.
-
-    Other kernels change only the memory that a call needs, so the allowance for the peak is a share of that too.
-    """
-    before = context.before
-    if not (before and before.memory and amount.before is not None and same_graph_autotuned(context.now, before)):
-        return False
-    return amount.now - amount.before < (waivers.TUNED_MEMORY.bound - 1) * before.memory.working_bytes
+    most = waivers.SCRIPT_MEMORY.bound
+    return min(max(was_peak, most / 4), most)
 
 
 def _check_leak(context: CheckContext, now: float, before: float | None) -> Outcomes:
@@ -77,8 +65,11 @@ def judge(context: CheckContext) -> Outcomes:
     working = Amount("memory", "memory per call", now.working_bytes, was_working, rule.tolerance, rule.floor, "B")
     peak = Amount("memory", "peak memory", now.peak_bytes, was_peak, rule.tolerance, rule.floor, "B", most=rule.max)
     for amount in (working, peak):
-        fields = AUTOTUNED if _tuning_explains(context, amount) else {}
-        yield from amount.judge(context, **fields)
+        rise_bytes = amount.now - (amount.before or 0)
+        if context.before and autotuning.explains_memory(context.now, context.before, rise_bytes):
+            yield from amount.judge(context, severity="warn", fix=autotuning.EXPLANATION)
+        else:
+            yield from amount.judge(context)
     if now.leaked_bytes is not None:
         yield from _check_leak(context, now.leaked_bytes, before.leaked_bytes if before else None)
 

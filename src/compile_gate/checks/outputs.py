@@ -22,6 +22,8 @@ _LEAST_TOLERANCE = 1e-3
 # The tolerance is this many times the measured rounding error. A sketch overestimates a change more than twofold about
 # once in a thousand times, and two roundings of one computation differ up to 1.4 times as much as compiled and eager.
 _ROUNDING_MULTIPLE = 4
+# The waiver for output rounding is cut to this for float16 and TF32, which round eight times as finely as bfloat16.
+_MOST_FINE_ROUNDING = 0.04
 _ATOL = 1e-6  # the error left when float32 values near 1 cancel
 _FINGERPRINT_TOLERANCE = 0.01  # fingerprints of inputs or weights that are this close count as equal
 _MAX_SHOWN = 3
@@ -41,8 +43,9 @@ def _tolerance(context: CheckContext, now: OutputSketch, before: OutputSketch) -
     # Rounding adds up through the layers, by an amount that is not known unless it was measured.
     assumed = 2 * rtol if measured or now.steps else 10 * rtol
     rounding = max(_LEAST_TOLERANCE, assumed, _ROUNDING_MULTIPLE * max(measured, default=0))
-    waiver = waivers.COARSE_OUTPUT_ROUNDING if rtol >= rtol_of("bfloat16") else waivers.FINE_OUTPUT_ROUNDING
-    return min(rounding, waiver.bound)
+    if rtol >= rtol_of("bfloat16"):
+        return min(rounding, waivers.OUTPUT_ROUNDING.bound)
+    return min(rounding, _MOST_FINE_ROUNDING)
 
 
 def _rms(numbers: tuple[float, ...] | list[float]) -> float:
@@ -62,7 +65,7 @@ def _describe_change(context: CheckContext, now: OutputSketch, before: OutputSke
     for index, (value_now, value_before) in enumerate(zip(now.steps, before.steps, strict=True)):
         size = abs(value_before) + 0.1 * printed_numbers.typical_size([abs(value) for value in before.steps])
         # A script that now prints fewer digits than it did cannot widen its own tolerance by much.
-        resolution = min(now.resolution, max(before.resolution, waivers.FINE_OUTPUT_ROUNDING.bound * size))
+        resolution = min(now.resolution, max(before.resolution, _MOST_FINE_ROUNDING * size))
         if abs(value_now - value_before) > tolerance * size + _ATOL + 1.01 * resolution:
             step = round(index * (now.elements - 1) / max(len(now.steps) - 1, 1)) + 1
             return f"went from {value_before:.6g} to {value_now:.6g}" + (f" in step {step}" if now.elements > 1 else "")

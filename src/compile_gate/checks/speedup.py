@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
+from collections.abc import Generator
 from statistics import geometric_mean
 
 from compile_gate.checks.shared.amounts import describe_missed_budget, over_budget
 from compile_gate.checks.shared.check import (
-    DEVICE_LOAD,
     GRAPH_SIZE,
     NEEDED_TO_TIME,
     TIMES,
@@ -14,9 +14,9 @@ from compile_gate.checks.shared.check import (
     Check,
     Group,
 )
-from compile_gate.checks.shared.context import CheckContext, LookedAt, Outcomes
+from compile_gate.checks.shared.context import CheckContext, LookedAt, Outcome, Outcomes
 from compile_gate.checks.timing import statistics
-from compile_gate.checks.timing.comparisons import TimedCase
+from compile_gate.checks.timing.comparisons import TimeChange, TimedCase
 from compile_gate.schema.results import Figure, Status
 from compile_gate.schema.variants import Trait
 from compile_gate.text.quantities import show
@@ -46,10 +46,56 @@ def _compiled_slowed(timed: TimedCase) -> bool:
     of this change.
     """
     assert timed.stored
-    rules, before_us = timed.context.rules, timed.stored.timings[1].subject.latency_us
+    rules, before_us = timed.context.rules, timed.stored.subject.latency_us
     ratios = timed.timing.base_ratios or [timed.timing.subject.latency_us / before_us]
     tolerance = min(rules.latency.tolerance, rules.speedup.tolerance)
     return geometric_mean(ratios) - 1 > max(tolerance, rules.latency.floor / before_us)
+
+
+def _change_from_baseline(timed: TimedCase) -> TimeChange | None:
+    """Return the fall in speedup since the baseline, or None if that has none from this hardware.
+
+    Both builds are timed in alternation, so a disturbance slows both, and is no reason to doubt their ratio.
+    """
+    if timed.stored is None or not timed.stored.speedups:
+        return None
+    limit = -math.log1p(-min(timed.context.rules.speedup.tolerance, 0.99))
+    return timed.against_stored(_inverse(timed.timing.speedups), _inverse(timed.stored.speedups), limit)
+
+
+def _check_minimum(timed: TimedCase, now: float, least: float) -> Generator[Outcome, None, Status]:
+    """Report a speedup that is below the rule's minimum, and return the status of that comparison."""
+    change = timed.against_budget(_inverse(timed.timing.speedups), 1 / least)
+    status = timed.status(change)
+    if status == "worse":
+        yield over_budget(timed.context, "speedup", "speedup", now, least, "x")
+    elif status == "inconclusive":
+        claim = describe_missed_budget("speedup", now, least, "x")
+        yield from timed.undecided("speedup", "speedup budget", claim, change)
+    return status
+
+
+def _check_fall(timed: TimedCase, now: float, before: float, change: TimeChange) -> Generator[Outcome, None, Status]:
+    """Report a fall in speedup that the compiled build caused, and return the status of the figure."""
+    status = timed.status(change)
+    if status in ("worse", "inconclusive") and not _compiled_slowed(timed):
+        return "unchanged"
+    claim = f"Speedup over eager fell from {show(before, 'x')} to {show(now, 'x')}."
+    if status == "worse":
+        yield timed.context.finding("speedup", "regressed", claim, subject="speedup", acceptable=True)
+    elif status == "inconclusive":
+        yield from timed.undecided("speedup", "speedup", claim, change)
+    return status
+
+
+def _warn_if_slower_than_eager(timed: TimedCase, now: float, at_best: float) -> Outcomes:
+    """Warn if even the upper end of the speedup's interval, `at_best`, is below 1."""
+    context, threshold = timed.context, 1.0
+    if timed.timing.processes == 1:  # a single process cannot show how much the ratio varies
+        threshold -= context.rules.speedup.tolerance
+    if at_best < threshold and not context.now.fallbacks:
+        message = f"Compiled is slower than eager: {show(now, 'x')} its speed."
+        yield context.finding("speedup", "slower_than_eager", message, severity="warn", fix=_advice(context))
 
 
 def judge(context: CheckContext) -> Outcomes:
@@ -59,55 +105,29 @@ def judge(context: CheckContext) -> Outcomes:
         return
     yield LookedAt(count=timing.processes, unit="process")
     timed, now = TimedCase(context, timing), geometric_mean(timing.speedups)
-    low, high = (1 + bound for bound in statistics.against_value(timing.speedups, 1.0, timed.noise).interval())
-    status: Status = "new"
-    before = detectable = None
-    if timed.stored and (earlier := timed.stored.timings[1].speedups):
-        noise = dataclasses.replace(timed.noise, drift=timed.stored.drift(of_a_ratio=True))
-        estimate = statistics.against_stored(_inverse(timing.speedups), _inverse(earlier), noise)
-        limit = -math.log1p(-min(rule.tolerance, 0.99))
-        change = timed.against_stored(estimate, limit, timed.stored.timings[1].subject.latency_us)
-        before, status, detectable = geometric_mean(earlier), timed.status(change), timed.detectable(change)
-        claim = f"Speedup over eager fell from {show(before, 'x')} to {show(now, 'x')}."
-        if status in ("worse", "inconclusive") and not _compiled_slowed(timed):
-            status = "unchanged"
-        elif status == "worse":
-            yield context.finding("speedup", "regressed", claim, subject="speedup", acceptable=True)
-        elif status == "inconclusive":
-            yield from timed.undecided("speedup", "speedup", claim, change)
+    low, high = statistics.against_value(timing.speedups, 1.0, timed.noise).interval()
+    allowed = f"{show(rule.tolerance, '%')} less"
+    figure = Figure(check="speedup", name="speedup", unit="x", now=now, low=1 + low, high=1 + high)
+    change = _change_from_baseline(timed)
+    if change and timed.stored:
+        before = geometric_mean(timed.stored.speedups)
+        status = yield from _check_fall(timed, now, before, change)
+        figure = dataclasses.replace(figure, baseline=before, status=status, detectable=timed.detectable(change))
     if rule.min:
-        change = timed.against_budget(_inverse(timing.speedups), 1 / rule.min)
-        met = timed.status(change)
-        if met == "worse":
-            yield over_budget(context, "speedup", "speedup", now, rule.min, "x")
-        elif met == "inconclusive":
-            claim = describe_missed_budget("speedup", now, rule.min, "x")
-            yield from timed.undecided("speedup", "speedup budget", claim, change)
-        if met in ("worse", "inconclusive") and status != "worse":
-            status = met
-    # A single process cannot show how much the ratio varies, so then it must be below 1 by the tolerance too.
-    elif high < (1 if timing.processes > 1 else 1 - rule.tolerance) and not context.now.fallbacks:
-        message = f"Compiled is slower than eager: {show(now, 'x')} its speed."
-        yield context.finding("speedup", "slower_than_eager", message, severity="warn", fix=_advice(context))
-    yield Figure(
-        check="speedup",
-        name="speedup",
-        unit="x",
-        now=now,
-        baseline=before,
-        low=low,
-        high=high,
-        allowed=f"{show(rule.tolerance, '%')} less" + (f", ≥ {show(rule.min, 'x')}" if rule.min else ""),
-        detectable=detectable,
-        status=status,
-    )
+        allowed += f", ≥ {show(rule.min, 'x')}"
+        status = yield from _check_minimum(timed, now, rule.min)
+        if status in ("worse", "inconclusive") and figure.status != "worse":
+            figure = dataclasses.replace(figure, status=status)
+    else:
+        yield from _warn_if_slower_than_eager(timed, now, 1 + high)
+    yield dataclasses.replace(figure, allowed=allowed)
 
 
 CHECK = Check(
     name="speedup",
     group=Group.COST,
     judge=judge,
-    figures=(TIMES, DEVICE_LOAD, GRAPH_SIZE),
+    figures=(TIMES, GRAPH_SIZE),
     canaries=(Canary("sleepy"),),
     needs=(Trait.COMPILED, *NEEDED_TO_TIME),
 )

@@ -286,10 +286,7 @@ class Mismatch(Record):
 
 
 class Profile(Counts):
-    """The figures of one call under the profiler, which slows the host.
-
-    `threaded` means that operators ran on another thread than the call's, as those of a backward on a GPU do.
-    """
+    """The figures of one call under the profiler, which slows the host."""
 
     wall_us: float
     host_self_us: float
@@ -298,7 +295,7 @@ class Profile(Counts):
     launches: float | None = None
     peak_bytes: int | None = None
     reserved_bytes: int | None = None
-    threaded: bool = False
+    threaded: bool = False  # only in older files, and not used
     operators: float | None = None  # the outermost ones that compute or copy
     optimizer_operators: float = 0  # those of them that an optimizer or FSDP2 runs outside compiled graphs
 

@@ -60,8 +60,7 @@ class Series(Record):
 class Timing(Record):
     """The times of all builds of one case.
 
-    `subject` is the compiled build, or the only build of an eager-only case. `control_us` measures the CPU's speed: for
-    each process, it holds the time of the gate's own fixed loop on the fastest and on the slowest core.
+    `subject` is the compiled build, or the only build of an eager-only case.
     """
 
     subject: Series
@@ -69,7 +68,7 @@ class Timing(Record):
     base: Series | None = None
     base_ratios: tuple[float, ...] = ()
     disturbances: tuple[str, ...] = ()
-    control_us: tuple[tuple[float, float], ...] = ()
+    control_us: tuple[tuple[float, float], ...] = ()  # only in older files: the times of a fixed loop, not used
     sustained: bool = False  # the calls drive the GPU to its power cap, so they were timed in long blocks
     device_disturbed: bool = False  # one of the disturbances was on the GPU itself
     device_problem: str = ""  # why a case on a GPU has no device time
@@ -82,14 +81,6 @@ class Timing(Record):
     @property
     def processes(self) -> int:
         return len(self.subject.typical_us)
-
-    @property
-    def host_us(self) -> tuple[float, ...]:
-        """The time of the control loop for each process, on the fastest core.
-
-        The fastest core is the one that no other virtual machine was using.
-        """
-        return tuple(map(min, self.control_us)) if len(self.control_us) == self.processes else ()
 
     @property
     def speedups(self) -> tuple[float, ...]:

@@ -51,7 +51,6 @@ class Session:
     device: list[Span]
     allocations: list[int]
     events: int
-    threaded: bool
 
 
 def nest(spans: list[Span]) -> list[Span]:
@@ -143,11 +142,8 @@ def record(run: Callable[[], object], settle: Callable[[], None], cuda: bool, tr
             threads.setdefault(event.start_thread_id(), []).append(span)
     end_ns = max([call.end_ns(), *(span.end_ns for span in device)])
     roots: list[Span] = []
-    elsewhere: list[Span] = []
-    for thread, spans in threads.items():
+    for spans in threads.values():
         roots += nest(spans)
-        if thread != call.start_thread_id():
-            elsewhere += spans
     return Session(
         wall_us=(end_ns - call.start_ns()) / 1e3,
         host=roots,
@@ -155,7 +151,6 @@ def record(run: Callable[[], object], settle: Callable[[], None], cuda: bool, tr
         device=device,
         allocations=allocations,
         events=sum(map(len, (api, device, *threads.values()))),
-        threaded=any("::" in span.name for span in elsewhere),  # operators, and not the profiler's own overhead
     )
 
 

@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from compile_gate.checks.registry import CHECKS, headlines
 from compile_gate.checks.shared import distances
-from compile_gate.checks.shared.autotuning import same_graph_autotuned
+from compile_gate.checks.shared.autotuning import may_pick_kernels
 from compile_gate.checks.shared.known_events import unmatched
 from compile_gate.checks.timing import statistics
-from compile_gate.checks.timing.stored import StoredTimes, noise_of
+from compile_gate.checks.timing.comparisons import SMALL_CHANGE
 from compile_gate.schema.baselines import facts_of
 from compile_gate.schema.measurement import (
     BaselineData,
@@ -23,6 +24,7 @@ from compile_gate.schema.measurement import (
     of_ranks,
 )
 from compile_gate.schema.results import CaseResult
+from compile_gate.schema.timing import Timing
 from compile_gate.text.quantities import show
 from compile_gate.verdict import growth
 from compile_gate.verdict.check_statuses import lost_checks
@@ -80,25 +82,29 @@ def _section_unchanged(name: str, old: Any, new: Any) -> bool:
     return bool(old == new)
 
 
-def _times_moved(comparison: StoredTimes) -> bool:
+def _has_moved(now: Sequence[float], before: Sequence[float], noise: statistics.Noise, margin: float = 0.0) -> bool:
+    """Whether a time moved by more than three standard errors, plus `margin`. Any change that fails is that large."""
+    estimate = statistics.against_stored(now, before, noise)
+    return abs(estimate.mean) > margin + 3 * estimate.error()
+
+
+def _times_moved(new: Timing, old: Timing, noise: statistics.Noise) -> bool:
     """Whether the stored times moved beyond their noise, or need replacing for another reason.
 
-    Those reasons are that the stages changed, that only the old run was disturbed, or that it lacks a figure.
+    Those reasons are that the stages changed, that only the old run was disturbed, or that it lacks device time.
     """
-    new, old = comparison.timings
     if old.subject.stages_us.keys() != new.subject.stages_us.keys() or (old.disturbances and not new.disturbances):
         return True
-    if (new.control_us and not old.control_us) or (new.subject.device_us and not old.subject.device_us):
-        return True
-    pairs = [(new.subject.typical_us, old.subject.typical_us)]
-    pairs += [(times, old.subject.stages_us[name]) for name, times in new.subject.stages_us.items()]
-    estimates = [comparison.estimate(now, before, 0.0) for now, before in pairs]
-    if new.speedups and old.speedups:
-        estimates.append(statistics.against_stored(new.speedups, old.speedups, noise_of(comparison.now)))
     if new.subject.device_us:
-        estimates.append(statistics.against_stored(new.subject.device_us, old.subject.device_us, statistics.KERNELS))
-    # A failure needs more than three standard errors, so every change that `check` would fail gets recorded.
-    return any(abs(estimate.mean) > 3 * estimate.error() for estimate in estimates)
+        if not old.subject.device_us:
+            return True
+        if _has_moved(new.subject.device_us, old.subject.device_us, statistics.KERNELS):
+            return True
+    wall_times = [(new.subject.typical_us, old.subject.typical_us)]
+    wall_times += [(times, old.subject.stages_us[name]) for name, times in new.subject.stages_us.items()]
+    if new.speedups and old.speedups:
+        wall_times.append((new.speedups, old.speedups))
+    return any(_has_moved(now, before, noise, SMALL_CHANGE) for now, before in wall_times)
 
 
 def _only_checks(measurement: Measurement, checks: frozenset[str]) -> Measurement:
@@ -141,7 +147,7 @@ def _baseline_of_rank(case: CaseResult, old: BaselineData | None, checks: frozen
         "custom",
         "outputs",
         "host_work",
-        *(("kernels", "memory") if same_graph_autotuned(new, old) or "command" in new.definition else ()),
+        *(("kernels", "memory") if may_pick_kernels(new, old) or "command" in new.definition else ()),
     } - flagged
     noisy -= {figure.check for figure in case.figures if figure.status != "unchanged"}
     noisy = {name for name in noisy if case.reference and getattr(case.reference, name) == getattr(old, name)}
@@ -168,7 +174,7 @@ def _baseline_of_rank(case: CaseResult, old: BaselineData | None, checks: frozen
             environment = dataclasses.replace(environment, device=kept.device, cpu=kept.cpu, threads=kept.threads)
     elif old.timing and not other_hardware:
         due = changed or old.environment != environment or flagged & {"latency", "speedup"}
-        if timing.processes < 2 or not (due or _times_moved(StoredTimes(case.measurement, old))):
+        if timing.processes < 2 or not (due or _times_moved(timing, old.timing, statistics.noise_of(new))):
             timing = old.timing
     if timing is not old.timing:  # store new times with the kernels, memory and code hash of the same compile
         sections |= {name: section for name in ("kernels", "memory") if (section := getattr(new, name))}

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from compile_gate.checks.shared import autotuning, waivers
 from compile_gate.checks.shared.context import CheckContext, Outcome
-from compile_gate.checks.timing.stored import StoredTimes
+from compile_gate.checks.timing import statistics
+from compile_gate.checks.timing.comparisons import TimedCase
 from compile_gate.schema.measurement import BaselineData
 from compile_gate.schema.results import Failure, Figure
 from compile_gate.schema.timing import DEVICE_TIME
@@ -17,19 +18,18 @@ from compile_gate.schema.timing import DEVICE_TIME
 
 def _nothing_else_changed(now: BaselineData, before: BaselineData) -> bool:
     """Whether the case's definition and the software are the same, and host calls have not fallen by over 1%."""
-    work_now, work_before = now.host_work, before.host_work
-    no_fewer_calls = bool(work_now and work_before and work_now.per_call >= 0.99 * work_before.per_call)
-    same_software = now.environment.software() == before.environment.software()
-    return no_fewer_calls and same_software and now.definition == before.definition
+    if now.definition != before.definition or now.environment.software() != before.environment.software():
+        return False
+    if now.host_work is None or before.host_work is None:
+        return False
+    return now.host_work.per_call >= 0.99 * before.host_work.per_call
 
 
-def _machine_explains(times: StoredTimes, gain: float) -> float:
-    """Return the log of the gain in wall time that a slower machine in the baseline's run can explain."""
-    if times.eager_change is not None and -times.eager_change < gain / 2:
-        return 0.0
-    if times.timings[1].disturbances:
-        return math.log(waivers.DISTURBANCE.bound)
-    return max(0.0, -times.cpu_change(min, max))
+def _drift_explains(timed: TimedCase, gain: float) -> bool:
+    """Whether a faster machine can explain a gain in wall time: it is within the drift, and eager gained too."""
+    if gain > statistics.drift_allowance(timed.context.now):
+        return False
+    return timed.eager_change is None or -timed.eager_change >= gain / 2
 
 
 def _is_chance_gain(figure: Figure, context: CheckContext) -> bool:
@@ -41,14 +41,14 @@ def _is_chance_gain(figure: Figure, context: CheckContext) -> bool:
         return False
     gain, limit = math.log(figure.baseline / figure.now), math.log1p(context.rules.latency.tolerance)
     is_wall_time = figure.check == "latency" and figure.name != DEVICE_TIME
-    if is_wall_time and gain <= _machine_explains(StoredTimes(now, before), gain):
+    if is_wall_time and now.timing and _drift_explains(TimedCase(context, now.timing), gain):
         return True
     if not _nothing_else_changed(now, before):
         return False
-    # The gain is chance if tuning would explain the same change as a slowdown, from this run back to the baseline.
+    # The gain is chance if tuning would explain the same change as a rise, from this run back to the baseline.
     if figure.check == "latency":
-        return autotuning.tuning_explains(before, now, gain, limit, figure.now)
-    return autotuning.other_kernels_explain(before, now, gain, limit)
+        return autotuning.explains_time(before, now, gain, limit, figure.now)
+    return gain <= math.log(waivers.TUNED_COST.bound) and autotuning.picked_other_kernels(before, now)
 
 
 def discounted(outcomes: Sequence[Outcome | Failure], context: CheckContext) -> Iterator[Outcome | Failure]:

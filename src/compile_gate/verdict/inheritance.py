@@ -133,7 +133,7 @@ def _base_has_same_fault(finding: Finding, result: CaseResult, base: CaseResult)
     """
     errors, base_errors = _wrong_values(result, finding.check), _wrong_values(base, finding.check)
     if errors and finding.check in RIGHT:
-        most = waivers.SAME_WRONG_VALUE.bound
+        most = waivers.KNOWN_ERROR.bound
         return all(value in base_errors and error <= most * base_errors[value] for value, error in errors.items())
     if finding.kind == "over_budget" and _figure_moved(finding, result, base):
         return False

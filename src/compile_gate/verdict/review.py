@@ -6,7 +6,6 @@ from typing import Any
 from compile_gate.checks.registry import CHECKS, headlines
 from compile_gate.checks.shared.known_events import unmatched
 from compile_gate.checks.timing import statistics
-from compile_gate.checks.timing.stored import noise_of
 from compile_gate.config.checks import Rules
 from compile_gate.config.rules import flatten
 from compile_gate.config.settings import Config
@@ -21,7 +20,7 @@ _NONFINITE = (False, None, True)  # from strict to lenient, like the levels
 def _spread(baseline: Baseline) -> float:
     """Return the spread of a baseline's wall times between processes."""
     times = baseline.timing.subject.typical_us if baseline.timing else (1.0,)
-    return statistics.against_value(times, 1.0, noise_of(baseline)).spread
+    return statistics.against_value(times, 1.0, statistics.noise_of(baseline)).spread
 
 
 def baselines(old: Baseline, new: Baseline | None) -> Iterator[Loosened]:

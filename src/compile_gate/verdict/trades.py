@@ -11,6 +11,7 @@ from compile_gate.checks.registry import CHECKS
 from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.check import Group
 from compile_gate.checks.shared.context import CheckContext, Outcome, StandIn
+from compile_gate.checks.timing.comparisons import TimedCase
 from compile_gate.schema.results import Failure, Figure, Finding
 from compile_gate.schema.timing import DEVICE_TIME, WALL_TIME
 from compile_gate.text.quantities import show
@@ -47,8 +48,8 @@ def _allowed_rise(gain: Figure) -> float:
     """Return the largest factor by which a proxy may rise in return for this gain."""
     assert gain.baseline is not None
     if gain.check == "latency":
-        return waivers.FASTER_CALL.bound
-    waiver = waivers.FEWER_FLOPS if gain.check == "flops" else waivers.LESS_MEMORY
+        return waivers.LESS_WORK.bound
+    waiver = waivers.LESS_WORK if gain.check == "flops" else waivers.LESS_MEMORY
     fell_by = gain.baseline / gain.now if gain.now else math.inf
     return min(fell_by, waiver.bound)
 
@@ -75,8 +76,26 @@ def _weigh_against_gains(stand_in: StandIn, gains: Sequence[Figure]) -> Finding:
     return dataclasses.replace(rise, details=(*rise.details, shortfall))
 
 
+def _may_be_faster(outcomes: Sequence[Outcome | Failure], context: CheckContext) -> bool:
+    """Whether wall time fell by more than the tolerance since the baseline, without counting as a gain."""
+    for figure in outcomes:
+        if isinstance(figure, Figure) and (figure.check, figure.name) == ("latency", WALL_TIME) and figure.baseline:
+            has_fallen = figure.now * (1 + context.rules.latency.tolerance) < figure.baseline
+            return has_fallen and figure.status != "better"
+    return False
+
+
 def settled(outcomes: Sequence[Outcome | Failure], context: CheckContext) -> Iterator[Outcome | Failure]:
-    """Yield the outcomes, with each `StandIn` turned into its finding, which only warns if a gain offsets it."""
+    """Yield the outcomes, with each `StandIn` turned into its finding, which only warns if a gain offsets it.
+
+    If a rise fails while the call may be faster, ask for a paired run, which can prove that gain.
+    """
     gains = _gains(outcomes, context)
     for outcome in outcomes:
-        yield _weigh_against_gains(outcome, gains) if isinstance(outcome, StandIn) else outcome
+        if not isinstance(outcome, StandIn):
+            yield outcome
+            continue
+        finding = _weigh_against_gains(outcome, gains)
+        yield finding
+        if finding.severity == "fail" and context.now.timing and _may_be_faster(outcomes, context):
+            yield from TimedCase(context, context.now.timing).request_pair()

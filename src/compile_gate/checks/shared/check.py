@@ -87,7 +87,6 @@ PROFILE = Figures("profile", "probes.profile:summary", optional=True)
 EAGER_PROFILE = Figures("eager_profile", "probes.profile:summary", from_eager=True, optional=True)
 GRAPH_SIZE = Figures("compile_cost", "observers.compile_cost:read", optional=True)
 SHARES = Figures("shares", "probes.shares:read", optional=True, quiet=True)
-DEVICE_LOAD = Figures("profile", "probes.profile:summary_on_cuda", optional=True)
 
 # Canaries that test several checks.
 WRONG = Canary("wrong", quick=True)

@@ -17,7 +17,7 @@ from compile_gate.text.wording import listed, quote
 CHECKS = ("numerics", "gradients", "state")
 Distances = dict[str, tuple[EagerDistance, ...]]
 
-_ALLOWED_GROWTH = waivers.KNOWN_DISTANCE.bound
+_ALLOWED_GROWTH = waivers.KNOWN_ERROR.bound
 # A difference is eager's own if eager lies over this many times as far from the reference as the compiled value does.
 # Such a difference is never put down to ill-conditioning, so this threshold makes verdicts stricter.
 _EAGER_IS_OFF_FACTOR = 3

@@ -17,6 +17,7 @@ _SHARE_OF_SIZE = 0.1
 # least 1, for a loss that falls to zero.
 _MOST_SIZE_IN_MEDIANS = 10
 _STORED_STEPS = 24
+_LEAST_NOISE_MULTIPLE = 10  # what the waiver for script noise falls to, with five numbers or more
 
 
 class PrintedNumber(Record):
@@ -54,7 +55,7 @@ def _size(series: PrintedSeries) -> float:
 
 def _printing_allowance(compiled: PrintedNumber, eager: PrintedNumber, size: float) -> float:
     """Return how far rounding for print may move two numbers apart. Either run may have dropped trailing zeros."""
-    most = waivers.LAST_DIGIT.bound * max(abs(eager.value), size)
+    most = waivers.SCRIPT_ROUNDING.bound * max(abs(eager.value), size)
     printed = [number.resolution for number in (compiled, eager) if number.resolution]  # "1" may stand for "1.00"
     return 1.01 * min(min(printed, default=0.0), most)
 
@@ -128,7 +129,7 @@ def differing_names(comparison: Comparison) -> set[str]:
 
 def _noise_multiple(count: int) -> float:
     """Return the safety factor on noise that was estimated from `count` numbers. Fewer numbers need a larger one."""
-    return max(waivers.SCRIPT_NOISE.bound, waivers.SINGLE_NUMBER_NOISE.bound / max(count, 1) ** 2)
+    return max(_LEAST_NOISE_MULTIPLE, waivers.SCRIPT_NOISE.bound / max(count, 1) ** 2)
 
 
 def noise_of_eager(first: Values, second: Values, dtype: str, rule: ClosenessRule) -> dict[str, PrintedNoise]:
@@ -164,8 +165,8 @@ def _resolution(series: PrintedSeries) -> float:
     The result is capped, so that a few large numbers such as "1.2e+03" cannot loosen the tolerance of the rest.
     """
     resolutions = [number.resolution for number in series if math.isfinite(number.value)] or [0.0]
-    for_most = max(min(resolutions), waivers.LAST_DIGIT.bound * statistics.median_low(_magnitudes(series)))
-    return min(max(resolutions), for_most, waivers.LAST_DIGIT.bound * _size(series))
+    for_most = max(min(resolutions), waivers.SCRIPT_ROUNDING.bound * statistics.median_low(_magnitudes(series)))
+    return min(max(resolutions), for_most, waivers.SCRIPT_ROUNDING.bound * _size(series))
 
 
 def _sketch(name: str, series: PrintedSeries) -> OutputSketch:

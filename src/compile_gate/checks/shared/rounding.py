@@ -139,14 +139,15 @@ def is_within_perturbation(elements: WrongElements, comparison: Comparison) -> b
     compiled, perturbed = elements.compiled_deviation, elements.perturbed_deviation
     if compiled is None or perturbed is None:
         return False
-    if elements.error_rms > waivers.ILL_CONDITIONED_DISTANCE.bound * elements.eager_rms:
+    if elements.error_rms > waivers.CHANCE_DISTANCE.bound * elements.eager_rms:
         return False
     rounding = max(rtol_of(elements.dtype), rtol_of(comparison.coarsest_dtype)) * elements.eager_rms
-    keeps_its_size = compiled.size_change <= waivers.ILL_CONDITIONED_ELEMENT.bound * perturbed.size_change + rounding
+    most = waivers.ILL_CONDITIONED.bound
+    most_for_one = 2 * most  # one element is a smaller sample than all, as it is against the reference
     return (
-        keeps_its_size
-        and compiled.relative_rms <= waivers.ILL_CONDITIONED.bound * perturbed.relative_rms
-        and compiled.relative_max <= waivers.ILL_CONDITIONED_ELEMENT.bound * perturbed.relative_max
+        compiled.relative_rms <= most * perturbed.relative_rms
+        and compiled.relative_max <= most_for_one * perturbed.relative_max
+        and compiled.size_change <= most_for_one * perturbed.size_change + rounding
     )
 
 

@@ -1,34 +1,44 @@
 """Decides for `latency` and `speedup` when a time fails, when to time more processes, and when to give up."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from compile_gate.checks.shared import autotuning, waivers
+from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.context import CheckContext, MoreProcesses, Outcomes
 from compile_gate.checks.timing import statistics
 from compile_gate.checks.timing.statistics import Estimate
-from compile_gate.checks.timing.stored import StoredTimes, noise_of
 from compile_gate.schema.measurement import differences
 from compile_gate.schema.results import Basis, Status
-from compile_gate.schema.timing import Timing
+from compile_gate.schema.timing import Series, Timing
+from compile_gate.text.quantities import show
 from compile_gate.text.wording import plural
 
-_SLOWER_MACHINE = "The machine is slower than for the baseline"
+SMALL_CHANGE = math.log(waivers.SMALL_CHANGE.bound)
 
 
 @dataclass(frozen=True)
 class TimeChange:
-    """The change in one time against the baseline, the base revision or a budget.
-
-    `limit` is the logarithm of the allowed ratio. `doubts` lists causes other than the code, which make a slowdown
-    inconclusive.
-    """
+    """The change in one time against the baseline, the base revision or a budget. Ratios are kept as logarithms."""
 
     basis: Basis
     estimate: Estimate
-    limit: float
-    doubts: tuple[str, ...] = ()
+    limit: float  # what the rule tolerates
+    allowance: float = 0.0  # how much further a stored wall time may drift before it fails
+    doubts: tuple[str, ...] = ()  # causes other than the code, which make a slowdown inconclusive
+
+    @property
+    def fails_above(self) -> float:
+        return self.limit + self.allowance
+
+    @property
+    def negligible(self) -> float:
+        """Return the change, in either direction, that is not reported at all."""
+        if self.basis != "stored":
+            return self.limit
+        if self.allowance:
+            return max(self.limit, SMALL_CHANGE)
+        return max(self.limit, min(self.estimate.error(), SMALL_CHANGE))
 
 
 @dataclass(frozen=True)
@@ -40,11 +50,10 @@ class TimedCase:
 
     @property
     def noise(self) -> statistics.Noise:
-        return noise_of(self.context.now)
+        return statistics.noise_of(self.context.now)
 
     @property
-    def _most(self) -> int:
-        """Return the largest number of processes that may be timed."""
+    def _most_processes(self) -> int:
         return statistics.LOOKS * self.context.rules.latency.processes
 
     @property
@@ -52,111 +61,128 @@ class TimedCase:
         """Return one test's significance level: the run's false alarm rate, split over cases, figures and looks."""
         rules, subject = self.context.rules, self.timing.subject
         budgets = (rules.latency.max, rules.latency.max_p95, rules.speedup.min, *rules.latency.max_stage.values())
-        figures = 2 + bool(subject.device_us) + len(subject.stages_us) + sum(budget is not None for budget in budgets)
+        figures = 2 + bool(subject.device_us) + len(subject.stages_us)  # the first two are wall time and speedup
+        figures += sum(budget is not None for budget in budgets)
         return statistics.RUN_FALSE_ALARMS / (self.context.cases * figures * statistics.LOOKS)
 
     @property
     def other_hardware(self) -> list[str]:
         """Return how the hardware differs from the baseline's, which is empty if it is the same."""
         before, now = self.context.before, self.context.now
-        return differences(before.environment.hardware(), now.environment.hardware()) if before else []
+        if before is None:
+            return []
+        return differences(before.environment.hardware(), now.environment.hardware())
 
     @property
-    def stored(self) -> StoredTimes | None:
-        """Return the comparison with the baseline's wall times, or None if it has none from this hardware."""
+    def stored(self) -> Timing | None:
+        """Return the baseline's timing, if that comes from this hardware."""
+        if self.context.before is None or self.other_hardware:
+            return None
+        return self.context.before.timing
+
+    @property
+    def stored_on_this_device(self) -> Series | None:
+        """Return the baseline's times if they come from the same kind of device, even if the CPU was another."""
         before = self.context.before
-        return StoredTimes(self.context.now, before) if before and before.timing and not self.other_hardware else None
+        if before is None or before.timing is None or before.environment.device != self.context.now.environment.device:
+            return None
+        return before.timing.subject
+
+    @property
+    def eager_change(self) -> float | None:
+        """Return the log of how much longer eager takes than in the baseline, or None unless both runs timed it."""
+        if self.stored is None or self.stored.eager is None or self.timing.eager is None:
+            return None
+        return math.log(self.timing.eager.latency_us / self.stored.eager.latency_us)
 
     def limit(self, before_us: float) -> float:
         """Return the logarithm of the largest allowed ratio to `before_us`, from the rule's tolerance and floor."""
         rule = self.context.rules.latency
         return math.log1p(max(rule.tolerance, rule.floor / before_us))
 
-    def _slow_core(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
-        """Return a reason for doubt if a slower CPU core can explain the slowdown, and eager, if timed, slowed too.
-
-        This assumes the worst case: the baseline ran on its fastest core, and this run on its slowest.
-        """
-        if not self.stored or ((eager := self.stored.eager_change) is not None and eager < estimate.mean / 2):
-            return ()
-        most = self.stored.cpu_change(max, min)
-        reason = f"{_SLOWER_MACHINE}: a fixed loop takes up to {math.expm1(most):.0%} longer."
-        return (reason,) if limit < estimate.mean <= limit + most else ()
-
-    def _disturbances(self, estimate: Estimate, limit: float) -> tuple[str, ...]:
-        """Return this run's disturbances, if they can explain the slowdown.
-
-        A disturbance slows eager too. So if eager was timed, it cannot explain a slowdown far beyond eager's.
-        """
-        eager = self.stored.eager_change if self.stored else None
-        if eager is not None and estimate.mean > limit + max(eager, 0) + math.log(waivers.DISTURBANCE.bound):
-            return ()
-        return self.timing.disturbances
-
     def against_stored(
-        self, estimate: Estimate, limit: float, before_us: float, *, on_device: bool = False
+        self, now: Sequence[float], before: Sequence[float], limit: float, doubts: tuple[str, ...] = ()
     ) -> TimeChange:
-        """Return the change in a stored time that was `before_us`, with every reason to doubt it."""
-        assert self.context.before
-        doubts = self._disturbances(estimate, limit) if self.timing.device_disturbed or not on_device else ()
-        doubts += self._slow_core(estimate, limit)
-        if autotuning.tuning_explains(self.context.now, self.context.before, estimate.mean, limit, before_us):
-            doubts += ("The graph is the same, and the autotuner's choice of kernels or block sizes can explain it.",)
-        return TimeChange(
-            "stored", replace(estimate, excused=self.stored.slower_cpu if self.stored else 0), limit, doubts
-        )
+        """Return the change in a wall time, or in a ratio of two, since the baseline. It gets the drift allowance."""
+        estimate = statistics.against_stored(now, before, self.noise)
+        return TimeChange("stored", estimate, limit, statistics.drift_allowance(self.context.now), doubts)
 
     def against_budget(self, times: Sequence[float], budget: float) -> TimeChange:
         """Return how the times compare with a budget, which has no tolerance."""
-        return TimeChange("budget", statistics.against_value(times, budget, self.noise), 0.0, self.timing.disturbances)
+        estimate = statistics.against_value(times, budget, self.noise)
+        return TimeChange("budget", estimate, 0.0, doubts=self.timing.disturbances)
 
     def status(self, change: TimeChange) -> Status:
         """Return whether the change is worse, better, unchanged or inconclusive."""
         estimate = change.estimate
         if estimate.is_past_all_doubt(change.limit):  # even so, wait for a second process if one can be timed
             return "worse" if estimate.processes > 1 or self.context.final else "inconclusive"
-        answer = estimate.answer(change.limit, self.alpha)
-        if answer == "beyond" and not change.doubts:
+        if not change.doubts and estimate.proves(change.fails_above, self.alpha):
             return "worse"
-        # Against a stored baseline, a reading within its own standard error is no reason for doubt.
-        within_error = estimate.mean <= min(estimate.error(), math.log(waivers.WITHIN_ERROR.bound))
-        if answer != "within" and not (change.basis == "stored" and within_error):
+        if estimate.mean > change.negligible:
             return "inconclusive"
-        is_better = change.basis != "budget" and -estimate.mean > max(change.limit, 3 * estimate.error())
-        return "better" if is_better else "unchanged"
+        if change.basis != "budget" and -estimate.mean > max(change.negligible, 3 * estimate.error()):
+            return "better"
+        return "unchanged"
 
     def detectable(self, change: TimeChange) -> float:
         """Return the smallest relative slowdown that this comparison would reliably catch."""
-        return change.estimate.detectable(change.limit, self.alpha, self._most)
+        return change.estimate.detectable(change.fails_above, self.alpha, self._most_processes)
+
+    def request_pair(self) -> Iterator[MoreProcesses]:
+        """Ask to time the base revision side by side, if that is possible and has not been done.
+
+        Do not ask if packages changed since the baseline and its times can be used. Both revisions run with today's
+        packages, so a paired run would hide a slowdown that a package caused.
+        """
+        context, series = self.context, self.stored_on_this_device
+        if context.pairing != "base" or context.before is None or self.timing.base or context.final:
+            return
+        same_software = context.before.environment.software() == context.now.environment.software()
+        has_stored_times = self.stored or (series and series.device_us)
+        if same_software or not has_stored_times:
+            yield MoreProcesses(processes=1, paired=True)
 
     def _more_could_settle(self, change: TimeChange) -> bool:
         """Whether timing more processes could decide an inconclusive change."""
         estimate = change.estimate
         if estimate.is_past_all_doubt(change.limit):
             return True
+        is_first_round = estimate.processes < self.context.rules.latency.processes
+        if change.allowance and estimate.mean + estimate.error() < change.fails_above:
+            # It cannot fail, but one more round may show that the first process was slow by chance.
+            return is_first_round and estimate.mean - 2 * estimate.error() < change.negligible
         if change.doubts:  # a disturbance may end, so try one more round of processes
-            return bool(self.timing.disturbances) and estimate.processes < self.context.rules.latency.processes
-        out_of_reach = estimate.mean + estimate.error() < estimate.needed(change.limit, self.alpha, self._most)
-        return estimate.processes < self._most and not (out_of_reach and estimate.drift > estimate.spread / 2)
+            return bool(self.timing.disturbances) and is_first_round
+        if estimate.processes >= self._most_processes:
+            return False
+        needed = estimate.needed(change.fails_above, self.alpha, self._most_processes)
+        is_out_of_reach = estimate.mean + estimate.error() < needed
+        is_mostly_drift = estimate.drift > estimate.spread / 2  # which more processes do not lessen
+        return not (is_out_of_reach and is_mostly_drift)
 
     def undecided(self, check: str, subject: str, claim: str, change: TimeChange) -> Outcomes:
         """Ask for more processes if they could help, and report the inconclusive change unless the rule says not to."""
         rule, processes = self.context.rules.latency, change.estimate.processes
         if not self.context.final and self._more_could_settle(change):
-            yield MoreProcesses(
-                processes=(processes // rule.processes + 1) * rule.processes, paired=change.basis == "paired"
-            )
+            next_look = (processes // rule.processes + 1) * rule.processes
+            yield MoreProcesses(processes=next_look, paired=change.basis == "paired")
         if rule.inconclusive == "off":
             return
-        advice = "Raise `processes` or `time_budget` in the `latency` rule, or use a quieter runner."
-        excused = math.expm1(change.estimate.excused)
-        slower = (f"{_SLOWER_MACHINE} by {excused:.0%}, and the rest is within the noise.",) if excused else ()
+        details = change.doubts
+        if change.allowance and change.estimate.mean <= change.fails_above:
+            factor = show(math.exp(change.allowance), "x")
+            details += (f"Wall time moves between runs, so against a stored baseline it fails only beyond {factor}.",)
+        if change.basis == "stored":
+            fix = "Pass `--base REF`, so that a paired run settles it."
+        else:
+            fix = "Raise `processes` or `time_budget` in the `latency` rule, or use a quieter runner."
         yield self.context.finding(
             check,
             "inconclusive",
             f"Inconclusive after {plural(processes, 'process')}: {claim}",
             subject=subject,
             severity="warn" if self.context.rules.of(check).severity == "warn" else rule.inconclusive,
-            details=change.doubts or slower,
-            fix="Pass `--base REF`, so that a paired run settles it." if change.basis == "stored" else advice,
+            details=details,
+            fix=fix,
         )

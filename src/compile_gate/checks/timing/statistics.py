@@ -7,13 +7,14 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from compile_gate.checks.shared import waivers
+from compile_gate.schema.measurement import BaselineData
 
 RUN_FALSE_ALARMS = 0.01
 LOOKS = 3  # the significance test runs after 1, 2 and 3 times the rule's number of processes
-Answer = Literal["within", "beyond", "open"]
+_LARGEST_LOG = 50  # keeps an exponential finite
+_NINE_IN_TEN = 1.28  # the normal distribution's 90% quantile
 
 
 @dataclass(frozen=True)
@@ -21,21 +22,32 @@ class Noise:
     """The timing noise that is assumed for a kind of device, where the samples cannot show it.
 
     `least` is a lower bound on the spread between processes. `assumed` is the spread to use if there is only one
-    process. `drift` is how far a whole run may lie from another run. All processes of a run are timed within seconds,
-    so their spread does not show how the machine varies between runs.
+    process. `drift` is the standard error between runs. All processes of a run are timed within seconds, so their
+    spread does not show it. Wall time drifts too far for that, and has a `drift_allowance` instead.
     """
 
     least: float
     assumed: float
-    drift: float
+    drift: float = 0.0
 
 
 # On an H100, processes spread by 0.2% (compute-bound) to 2.3% (launch-bound). On a shared CPU, the ratio of two
 # processes timed in alternation spreads by 1 to 2.4%, and one process against a later one by 14% and more.
-GPU = Noise(least=0.002, assumed=0.023, drift=0.002)
-CPU = Noise(least=0.01, assumed=0.024, drift=waivers.CPU_DRIFT.bound)
+GPU = Noise(least=0.002, assumed=0.023)
+CPU = Noise(least=0.01, assumed=0.024)
 # The summed durations of a case's kernels.
 KERNELS = Noise(least=0.002, assumed=0.005, drift=waivers.DEVICE_DRIFT.bound)
+
+
+def noise_of(data: BaselineData) -> Noise:
+    """Return the noise in wall time that is assumed for the case's device."""
+    return GPU if data.environment.cuda else CPU
+
+
+def drift_allowance(data: BaselineData) -> float:
+    """Return the log of the factor by which unchanged code's wall time may differ between two runs on this device."""
+    waiver = waivers.GPU_DRIFT if data.environment.cuda else waivers.CPU_DRIFT
+    return math.log(waiver.bound)
 
 
 def quantile(probability: float, degrees: float) -> float:
@@ -60,7 +72,6 @@ class Estimate:
     processes: int
     others: float = math.inf
     drift: float = 0.0
-    excused: float = 0.0  # the part of the mean that a slower machine explains; only the rest is evidence
 
     def error(self, processes: int | None = None) -> float:
         """Return the standard error of the mean, drift included, for these `processes` or else for those timed."""
@@ -77,21 +88,21 @@ class Estimate:
 
     def interval(self) -> tuple[float, float]:
         """Return the 95% confidence interval, as relative changes."""
-        margin = (quantile(0.975, self._degrees()) if self.degrees else 1.96) * self.error()
-        return math.expm1(self.mean - margin), math.expm1(min(self.mean + margin, 50))
+        errors = quantile(0.975, self._degrees()) if self.degrees else 1.96
+        margin = errors * self.error()
+        return math.expm1(self.mean - margin), math.expm1(min(self.mean + margin, _LARGEST_LOG))
 
     def needed(self, limit: float, alpha: float, processes: int | None = None) -> float:
         """Return the smallest mean that fails: above zero at the level `alpha`, and above `limit` at the 5% level."""
         error, degrees = self.error(processes), self._degrees(processes)
-        return self.excused + max(quantile(1 - alpha, degrees) * error, limit + quantile(0.95, degrees) * error)
+        return max(quantile(1 - alpha, degrees) * error, limit + quantile(0.95, degrees) * error)
 
-    def answer(self, limit: float, alpha: float) -> Answer:
-        """Return "within" if the mean is within the limit, "beyond" if a slowdown is proven, and else "open"."""
-        if self.mean <= limit:
-            return "within"
+    def proves(self, limit: float, alpha: float) -> bool:
+        """Whether the slowdown is proven to be beyond the limit."""
         # More processes are timed because the first looked slow, so it is biased. The rest must show the slowdown too.
-        holds = self.fresh_mean is not None and self.fresh_mean > limit + self.excused
-        return "beyond" if holds and self.mean > self.needed(limit, alpha) else "open"
+        if self.fresh_mean is None or self.fresh_mean <= limit:
+            return False
+        return self.mean > self.needed(limit, alpha)
 
     def is_past_all_doubt(self, limit: float) -> bool:
         """Whether the slowdown is more than noise and the machine are ever allowed to explain."""
@@ -100,8 +111,9 @@ class Estimate:
 
     def detectable(self, limit: float, alpha: float, most: int) -> float:
         """Return the smallest slowdown that nine runs in ten would see in one process, and prove with `most`."""
-        suspected = limit + 1.28 * self.error(1)
-        return math.expm1(min(max(suspected, self.needed(limit, alpha, most) + 1.28 * self.error(most)), 50))
+        suspected = limit + _NINE_IN_TEN * self.error(1)
+        proven = self.needed(limit, alpha, most) + _NINE_IN_TEN * self.error(most)
+        return math.expm1(min(max(suspected, proven), _LARGEST_LOG))
 
 
 def _logs(values: Sequence[float]) -> list[float]:

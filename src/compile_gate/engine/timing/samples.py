@@ -32,7 +32,6 @@ class Sample:
     blocks: dict[TimedAs, list[Block]] = field(default_factory=dict)
     disturbances: list[str] = field(default_factory=list)
     interleaved: bool = True
-    control_us: tuple[float, float] | None = None
     on_device: dict[TimedAs, DeviceTime] = field(default_factory=dict)
     sustained: bool = False
     device_disturbed: bool = False
@@ -130,7 +129,6 @@ def summarize(samples: Sequence[Sample]) -> Timing | None:
         eager=_series(samples, "eager"),
         base=_series(samples, "base"),
         base_ratios=tuple(significant(sample.base_ratio(), 5) for sample in samples if "base" in sample.blocks),
-        control_us=tuple(sample.control_us for sample in samples if sample.control_us),
         # A short disturbance already shows in the spread between processes, so only one that lasts is reported.
         disturbances=tuple(sorted({why for reasons in disturbed for why in reasons}))
         if 2 * len(disturbed) > len(samples)

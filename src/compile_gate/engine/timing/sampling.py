@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from compile_gate.checks.timing.statistics import CPU
-from compile_gate.engine.timing.control import Control
 from compile_gate.engine.timing.samples import Sample, TimedAs, typical
 from compile_gate.schema.protocol import Block, DeviceTime
 
@@ -25,6 +23,8 @@ _TIMING_S, _PAIRED_TIMING_S = 0.8, 2.0
 _LONG_BLOCK_S, _SETTLING_S, _HEAVY_US = 0.2, 1.0, 500
 # Each pause between blocks saves power, which the GPU then spends on a higher clock. So the blocks are few and long.
 _SUSTAINED_BLOCK_S, _SUSTAINED_ROUNDS = 0.5, 2
+# One process on a shared CPU differs from a later one by 14%, so a stored time need be no more precise than this.
+_STORED_CPU_PRECISION = 0.02
 Timer = Callable[[float], Block]  # times one block that fills the given seconds
 
 
@@ -121,35 +121,29 @@ def _load_if_heavy(timer: Timer) -> bool:
     return True
 
 
-def _wall_times(
-    timers: Mapping[TimedAs, Timer], tolerance: float, watch: MachineWatch, between: Callable[[], None]
-) -> Sample:
+def _wall_times(timers: Mapping[TimedAs, Timer], tolerance: float, watch: MachineWatch) -> Sample:
     """Measure wall times in short blocks, or in long ones if the calls drive the GPU to its power cap."""
     gated_timers = [timer for series, timer in timers.items() if series != "eager"]
     heavy = watch.cuda and bool(gated_timers) and _load_if_heavy(gated_timers[0])
     if heavy and watch.saw_power_cap():
-        return _time_sustained(timers, between)
+        return _time_sustained(timers, watch.glance)
     paired = "base" in timers
-    # A precision of a fifth of the tolerance, or of a CPU's drift, is enough: beyond that, the spread between processes
-    # matters more.
-    precision = max(tolerance, 0 if watch.cuda or paired else CPU.drift) / 5
-    sample = alternate(timers, precision, _PAIRED_TIMING_S if paired else _TIMING_S, between)
+    # A precision of a fifth of the tolerance is enough: beyond that, the spread between processes matters more.
+    precision = tolerance / 5
+    if not watch.cuda and not paired:
+        precision = max(precision, _STORED_CPU_PRECISION)
+    sample = alternate(timers, precision, _PAIRED_TIMING_S if paired else _TIMING_S, watch.glance)
     # NVML may report the cap only after the load has ended.
-    return _time_sustained(timers, between) if heavy and watch.saw_power_cap() else sample
+    return _time_sustained(timers, watch.glance) if heavy and watch.saw_power_cap() else sample
 
 
 def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: MachineWatch) -> Sample:
     """Measure the builds' wall times and, on a GPU, their kernel times, and record any disturbances."""
-    blocks, control = {series: build_timers.block for series, build_timers in timers.items()}, Control()
+    blocks = {series: build_timers.block for series, build_timers in timers.items()}
     gpu_timers: dict[TimedAs, Timers] = {
         name: build_timers for name, build_timers in timers.items() if name != "eager" and watch.cuda
     }
-
-    def between() -> None:
-        watch.glance()
-        control.glance()
-
-    sample = _wall_times(blocks, tolerance, watch, between)
+    sample = _wall_times(blocks, tolerance, watch)
     on_the_host = watch.on_the_host()
     on_device = {series: build_timers.on_device(sample.sustained) for series, build_timers in gpu_timers.items()}
     on_the_device = watch.on_the_device()
@@ -158,7 +152,6 @@ def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: Machi
     return dataclasses.replace(
         sample,
         on_device=on_device,
-        control_us=control.conclude(),
         disturbances=on_the_host + on_the_device,
         device_disturbed=bool(on_the_device),
     )

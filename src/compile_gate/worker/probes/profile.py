@@ -41,20 +41,9 @@ def summary(replay: Replay) -> Profile:
         launches=launches,
         peak_bytes=peak_bytes,
         reserved_bytes=reserved_bytes,
-        threaded=any(session.threaded for session in seen.sessions),
         operators=seen.per_call(sum(1 for _ in kernels.host_kernels(seen.host))),
         optimizer_operators=seen.per_call(sum(1 for _ in kernels.host_kernels(in_optimizers, outside_only=True))),
     )
-
-
-def summary_on_cuda(replay: Replay) -> Profile | None:
-    """Return the summary on CUDA, and None elsewhere.
-
-    The timing checks need it only on CUDA, to tell whether the GPU waits for the host.
-    """
-    if replay.driver.device.type != "cuda":
-        return None
-    return summary(replay)
 
 
 def coverage(replay: Replay) -> Coverage:
