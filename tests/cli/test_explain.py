@@ -69,9 +69,9 @@ def test_shares_do_not_make_a_baseline_change_and_hold_no_line_numbers():
 
 def test_the_picture_adds_each_module_to_those_around_it():
     compiled = Share(source=Source(module="h.0.mlp (MLP)"), time=0.5, compiled=True)
-    whole = explanation.picture([compiled, Share(source=Source(module="h.1 (Block)"), time=0.5)])
+    whole = explanation.module_tree([compiled, Share(source=Source(module="h.1 (Block)"), time=0.5)])
     assert (whole.compiled, whole.eager) == (0.5, 0.5)
-    assert {name: part.compiled for name, part in whole.parts["h"].parts.items()} == {"0.mlp": 0.5, "1": 0}
+    assert {name: part.compiled for name, part in whole.children["h"].children.items()} == {"0.mlp": 0.5, "1": 0}
 
 
 def test_a_kernel_has_the_nodes_of_a_buffer_that_it_overwrites_in_place(tmp_path):

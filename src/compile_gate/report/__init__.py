@@ -1,1 +1,1 @@
-"""Pure: results in; text for a terminal, markdown, HTML, JUnit and CSV out."""
+"""Renders results for the terminal, and as markdown, HTML, JUnit and CSV. It never judges them."""

@@ -1,4 +1,4 @@
-"""The report of `explain`: what to fix first, a picture of the model, and where its time and its compiling go."""
+"""Renders the report of `explain`: what to fix first, a tree of the model's modules, and where its time goes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,17 +13,21 @@ from compile_gate.text.quantities import show
 from compile_gate.text.wording import plural
 
 MAX_FINDINGS = 30
-_LEAST_PART, _BAR, _ROWS = 0.02, 30, 10
+_LEAST_TIME_SHARE = 0.02  # a module with less of a call's time is left out of the tree
+_BAR_WIDTH = 30
+_MAX_TABLE_ROWS = 10
+_MAX_TREE_ROWS = 40
+_MAX_TREE_DEPTH = 20
 
 
 @dataclass
-class Part:
-    """A module with all that is in it. Its times are shares of the whole call."""
+class ModuleNode:
+    """A module in the tree of the model. Its times include its children's, and are shares of the whole call."""
 
     name: str
     compiled: float = 0.0
     eager: float = 0.0
-    parts: dict[str, "Part"] = field(default_factory=dict)
+    children: dict[str, "ModuleNode"] = field(default_factory=dict)
 
     @property
     def time(self) -> float:
@@ -31,110 +35,169 @@ class Part:
 
     @property
     def bar(self) -> str:
-        return "█" * round(_BAR * self.compiled) + "░" * round(_BAR * self.eager)
+        return "█" * round(_BAR_WIDTH * self.compiled) + "░" * round(_BAR_WIDTH * self.eager)
 
-    def pruned(self) -> "Part":
-        """Without parts that are too small to see, and with a part that holds just one other joined to it."""
-        parts = sorted(
-            (each.pruned() for each in self.parts.values() if each.time >= _LEAST_PART), key=lambda p: -p.time
-        )
-        if self.name and len(parts) == 1 and parts[0].time > self.time - _LEAST_PART:
-            return Part(f"{self.name}.{parts[0].name}", self.compiled, self.eager, parts[0].parts)
-        return Part(self.name, self.compiled, self.eager, {each.name: each for each in parts})
+    def pruned(self) -> "ModuleNode":
+        """Return the tree without tiny modules. A module whose time is all in one child is merged with that child."""
+        children = [child.pruned() for child in self.children.values() if child.time >= _LEAST_TIME_SHARE]
+        children.sort(key=lambda child: -child.time)
+        if self.name and len(children) == 1 and children[0].time > self.time - _LEAST_TIME_SHARE:
+            return ModuleNode(f"{self.name}.{children[0].name}", self.compiled, self.eager, children[0].children)
+        return ModuleNode(self.name, self.compiled, self.eager, {child.name: child for child in children})
 
 
-def picture(shares: Sequence[Share]) -> Part:
-    whole = Part("")
+def module_tree(shares: Sequence[Share]) -> ModuleNode:
+    """Return the tree of modules, with each line's share of the time added to its module and all that contain it."""
+    root = ModuleNode("")
     for share in shares:
-        path, has_path, _ = share.source.module.partition(" (")
-        parts = [whole]
-        for name in path.split(".")[:20] if has_path else ():
-            parts.append(parts[-1].parts.setdefault(name, Part(name)))
-        for part in parts:
-            part.compiled += share.time * share.compiled
-            part.eager += share.time * (not share.compiled)
-    whole = whole.pruned()
-    whole.name = "the whole call"
-    return whole
+        path, has_class, _ = share.source.module.partition(" (")  # as in "layers.0 (Block)"
+        nodes = [root]
+        if has_class:
+            for name in path.split(".")[:_MAX_TREE_DEPTH]:
+                nodes.append(nodes[-1].children.setdefault(name, ModuleNode(name)))
+        for node in nodes:
+            if share.compiled:
+                node.compiled += share.time
+            else:
+                node.eager += share.time
+    root = root.pruned()
+    root.name = "the whole call"
+    return root
 
 
-def _tree(part: Part, depth: int = 0) -> Iterator[tuple[str, Part]]:
-    yield "  " * depth + one_line(part.name, 60), part
-    for each in part.parts.values():
-        yield from _tree(each, depth + 1)
+def _walk(node: ModuleNode, depth: int = 0) -> Iterator[tuple[str, ModuleNode]]:
+    """Yield each node with its indented name, parents first."""
+    yield "  " * depth + one_line(node.name, 60), node
+    for child in node.children.values():
+        yield from _walk(child, depth + 1)
 
 
-def picture_lines(shares: Sequence[Share]) -> list[str]:
-    rows = list(_tree(picture(shares)))[:40]
+def tree_lines(shares: Sequence[Share]) -> list[str]:
+    """Return the tree of modules as text, with a bar for each module's time."""
+    rows = list(_walk(module_tree(shares)))[:_MAX_TREE_ROWS]
     width = max(len(name) for name, _ in rows)
-    return [f"{name:{width}} {show(part.time, '%'):>5} {part.bar}".rstrip() for name, part in rows]
+    return [f"{name:{width}} {show(node.time, '%'):>5} {node.bar}".rstrip() for name, node in rows]
 
 
 def summary(case: CaseResult, anatomy: Anatomy) -> str:
-    if anatomy.compiled_time is None:
-        cost = case.measurement.compile_cost if case.measurement else None
-        compiled = f"{plural(cost.graphs, 'graph')} in {show(cost.time_s * 1e6, 'us')}" if cost else "its graphs"
-        return f"It compiled {compiled}, and has {plural(len(anatomy.breaks), 'graph break')}."
-    facts = [f"{show(anatomy.compiled_time, '%')} of its time runs compiled"]
-    facts += [f"and {share} of its operators"] if (share := view.compiled(case)) else []
-    latency, speedup = figures.named_row(case, "latency").now, figures.named_row(case, "speedup").now
-    timed = f" A call takes {latency}" + (f", which is {speedup} eager's speed." if speedup else ".") if latency else ""
-    return f"{', '.join(facts)}. It has {plural(len(anatomy.breaks), 'graph break')}.{timed}"
+    """Return a few sentences on how much of the case is compiled, and how fast it is."""
+    breaks = plural(len(anatomy.breaks), "graph break")
+    if anatomy.compiled_time is None:  # a script, whose time is not measured
+        graphs = "its graphs"
+        if case.measurement and case.measurement.compile_cost:
+            cost = case.measurement.compile_cost
+            graphs = f"{plural(cost.graphs, 'graph')} in {show(cost.time_s * 1e6, 'us')}"
+        return f"It compiled {graphs}, and has {breaks}."
+    text = f"{show(anatomy.compiled_time, '%')} of its time runs compiled"
+    operator_share = view.compiled_share(case)
+    if operator_share:
+        text += f", and {operator_share} of its operators"
+    text += f". It has {breaks}."
+    latency = figures.named_row(case, "latency").now
+    speedup = figures.named_row(case, "speedup").now
+    if latency and speedup:
+        return f"{text} A call takes {latency}, which is {speedup} eager's speed."
+    if latency:
+        return f"{text} A call takes {latency}."
+    return text
 
 
 def line_rows(anatomy: Anatomy) -> list[tuple[str, ...]]:
-    """The first row is the header."""
-    known = [share for share in anatomy.shares if any(share.source.identity)][:_ROWS]
-    rows = (
-        (each.source.module, str(each.source.inside or each.source.location or ""), show(each.time, "%"), each.compiled)
-        for each in known
-    )
-    return [("module", "line", "time", "runs"), *((*row[:3], "compiled" if row[3] else "eager") for row in rows)]
+    """Return the table of the source lines that take most time. The first row is the header."""
+    rows: list[tuple[str, ...]] = [("module", "line", "time", "runs")]
+    located = [share for share in anatomy.shares if any(share.source.identity)]
+    for share in located[:_MAX_TABLE_ROWS]:
+        line = str(share.source.inside or share.source.location or "")
+        runs = "compiled" if share.compiled else "eager"
+        rows.append((share.source.module, line, show(share.time, "%"), runs))
+    return rows
 
 
 def compile_rows(anatomy: Anatomy) -> list[tuple[str, ...]]:
-    frames = sorted(anatomy.compiles, key=lambda each: -sum(each.seconds.values()))[:_ROWS]
-    phases = list(dict.fromkeys(phase for each in frames for phase in each.seconds))
-    rows = (
-        (each.function, str(each.location), *(show(each.seconds.get(phase, 0) * 1e6, "us") for phase in phases))
-        for each in frames
-    )
-    return [("function", "line", *phases), *rows]
+    """Return the table of the functions that took longest to compile, by phase. The first row is the header."""
+    frames = sorted(anatomy.compiles, key=lambda frame: -sum(frame.seconds.values()))[:_MAX_TABLE_ROWS]
+    phases: list[str] = []
+    for frame in frames:
+        phases += [phase for phase in frame.seconds if phase not in phases]
+    rows = [("function", "line", *phases)]
+    for frame in frames:
+        times = [show(frame.seconds.get(phase, 0) * 1e6, "us") for phase in phases]
+        rows.append((frame.function, str(frame.location), *times))
+    return rows
 
 
 def compile_title(case: CaseResult) -> str:
-    cost = case.measurement.compile_cost if case.measurement else None
-    return "Compile time" + ("" if cost and cost.cold else " (with caches; --cold gives a first compile's)")
+    """Return the title of the table of compile times, which says if caches were used."""
+    if case.measurement and case.measurement.compile_cost and case.measurement.compile_cost.cold:
+        return "Compile time"
+    return "Compile time (with caches; --cold gives a first compile's)"
+
+
+def _table_lines(title: str, rows: list[tuple[str, ...]]) -> list[str]:
+    """Return a table under its title, or nothing if it has only a header."""
+    if len(rows) == 1:
+        return []
+    return ["", f"  {title}", *plain.table(rows, "    ")]
+
+
+def _anatomy_lines(case: CaseResult, anatomy: Anatomy) -> Iterator[str]:
+    yield f"  {summary(case, anatomy)}"
+    if anatomy.shares:
+        yield ""
+        yield "  Time by module (█ compiled, ░ eager)"
+        for line in tree_lines(anatomy.shares):
+            yield f"    {line}"
+    yield from _table_lines("Time by line", line_rows(anatomy))
+    yield from _table_lines(compile_title(case), compile_rows(anatomy))
+
+
+def _advice_lines(case: CaseResult) -> Iterator[str]:
+    """Yield the numbered list of what to fix."""
+    if not case.findings:
+        return
+    yield ""
+    yield "  What to fix, in order"
+    for number, finding in enumerate(case.findings[:MAX_FINDINGS], 1):
+        place = ""
+        if finding.location not in (None, case.location):
+            place = f"{one_line(finding.location)}: "
+        yield f"  {number:3}. {place}{one_line(finding.message)}"
+        for note in plain.notes_of(finding):
+            yield f"       {note}"
+    if len(case.findings) > MAX_FINDINGS:
+        yield f"  And {len(case.findings) - MAX_FINDINGS} more, which --json has."
 
 
 def _case_lines(case: CaseResult) -> Iterator[str]:
-    anatomy = case.measurement.anatomy if case.measurement else None
-    yield from ("", one_line(case.id + (f": skipped, since {case.skip_reason}" if case.skip_reason else "")))
-    yield from (line for error in case.errors for line in plain.error_lines(error))
-    if anatomy:
-        yield f"  {summary(case, anatomy)}"
-        if anatomy.shares:
-            yield from ("", "  Time by module (█ compiled, ░ eager)")
-            yield from (f"    {line}" for line in picture_lines(anatomy.shares))
-        for title, rows in (("Time by line", line_rows(anatomy)), (compile_title(case), compile_rows(anatomy))):
-            yield from ("", f"  {title}", *plain.table(rows, "    ")) if rows[1:] else ()
-    yield from ("", "  What to fix, in order") if case.findings else ()
-    for number, finding in enumerate(case.findings[:MAX_FINDINGS], 1):
-        place = f"{one_line(finding.location)}: " if finding.location not in (None, case.location) else ""
-        notes = [*([f"| {finding.code}"] if finding.code else []), *finding.details]
-        notes += [f"Fix: {finding.fix}"] if finding.fix else []
-        yield from (f"  {number:3}. {place}{one_line(finding.message)}", *(f"       {one_line(n)}" for n in notes))
-    if more := len(case.findings[MAX_FINDINGS:]):
-        yield f"  And {more} more, which --json has."
+    heading = case.id
+    if case.skip_reason:
+        heading += f": skipped, since {case.skip_reason}"
+    yield ""
+    yield one_line(heading)
+    for error in case.errors:
+        yield from plain.error_lines(error)
+    if case.measurement and case.measurement.anatomy:
+        yield from _anatomy_lines(case, case.measurement.anatomy)
+    yield from _advice_lines(case)
 
 
 def lines(results: Results) -> Iterator[str]:
-    yield from (line for case in results.cases for line in _case_lines(case))
-    yield from (line for error in results.errors for line in plain.error_lines(error, ""))
+    """Yield the report for a terminal."""
+    for case in results.cases:
+        yield from _case_lines(case)
+    for error in results.errors:
+        yield from plain.error_lines(error, "")
 
 
-def render(results: Results, kind: str) -> str:
-    """`kind` is "md" or "html"."""
-    helpers = (summary, picture, picture_lines, line_rows, compile_rows, compile_title)
-    page = template(f"explanation.{kind}.j2")
-    return page.render(results=results, max_findings=MAX_FINDINGS, **{each.__name__: each for each in helpers})
+def render(results: Results, extension: str) -> str:
+    """Return the report as a page. `extension` is "md" or "html"."""
+    return template(f"explanation.{extension}.j2").render(
+        results=results,
+        max_findings=MAX_FINDINGS,
+        summary=summary,
+        module_tree=module_tree,
+        tree_lines=tree_lines,
+        line_rows=line_rows,
+        compile_rows=compile_rows,
+        compile_title=compile_title,
+    )

@@ -29,21 +29,22 @@ class Row:
 
 
 def _value(figure: Figure, value: float) -> str:
+    """Return a value with its unit. A count that has a fraction is labelled as an average."""
     text = show(value, figure.unit)
-    is_an_average = not figure.unit and figure.check in _COUNTED_PER_CALL and "." in text
-    return f"{text} per call" if is_an_average else text
+    if not figure.unit and figure.check in _COUNTED_PER_CALL and "." in text:
+        return f"{text} per call"
+    return text
 
 
 def _change(figure: Figure) -> str:
+    """Return the change since the baseline, with a remark if it is too noisy to judge."""
     if figure.baseline is None or figure.now == figure.baseline:
         return ""
     if not figure.baseline:
         return f"+{_value(figure, figure.now)}"
     change = (figure.now - figure.baseline) / abs(figure.baseline)
-    if figure.status == "inconclusive":
-        return f"{show_change(change)}, {_TOO_NOISY}"
-    is_a_time = figure.detectable is not None
-    if is_a_time and figure.status == "unchanged" and _NOTICEABLE_CHANGE < abs(change) < (figure.detectable or 0):
+    could_be_noise = figure.detectable is not None and _NOTICEABLE_CHANGE < abs(change) < figure.detectable
+    if figure.status == "inconclusive" or (figure.status == "unchanged" and could_be_noise):
         return f"{show_change(change)}, {_TOO_NOISY}"
     return show_change(change)
 
@@ -58,6 +59,7 @@ def _interval(figure: Figure) -> str:
 
 
 def row(figure: Figure) -> Row:
+    """Return a figure as text."""
     return Row(
         name=figure.name,
         baseline="" if figure.baseline is None else _value(figure, figure.baseline),

@@ -1,4 +1,4 @@
-"""One self-contained page, without scripts: findings, latency distributions, stage shares and kernel diffs."""
+"""Renders one self-contained page without scripts: findings, latency distributions, stage shares and kernel counts."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from compile_gate.report import scorecard, view
 from compile_gate.report.templating import template
 from compile_gate.schema.results import CaseResult, Results
-from compile_gate.schema.timing import Series
+from compile_gate.schema.timing import Series, Timing
 
 _KERNEL_ROWS = 25
 
@@ -22,43 +22,67 @@ class Strip:
 
 @dataclass(frozen=True)
 class Chart:
+    """The distributions of one case on one axis. A tick is a position in percent, and its time in microseconds."""
+
     strips: list[Strip]
-    ticks: list[tuple[float, float]]
+    ticks: list[tuple[int, float]]
+
+
+def _charted_series(case: CaseResult, timing: Timing) -> dict[str, Series]:
+    """Return the times to draw, by their label."""
+    charted = {"now": timing.subject}
+    if timing.eager:
+        charted = {"eager": timing.eager, "compiled": timing.subject}
+    if timing.base:
+        charted["baseline"] = timing.base
+    elif case.reference and case.reference.timing:
+        charted["baseline"] = case.reference.timing.subject
+    return charted
 
 
 def _chart(case: CaseResult) -> Chart | None:
-    timing = case.measurement.timing if case.measurement else None
-    if timing is None:
+    """Return the chart of the case's single calls, or None if it was not timed."""
+    if case.measurement is None or case.measurement.timing is None:
         return None
-    stored = case.reference.timing.subject if case.reference and case.reference.timing else None
-    named = {
-        "eager": timing.eager,
-        "compiled" if timing.eager else "now": timing.subject,
-        "baseline": timing.base or stored,
-    }
-    sides = {name: series for name, series in named.items() if series}
+    charted = _charted_series(case, case.measurement.timing)
     # A logarithmic axis that ends soon after the slowest p95, so that one outlier does not flatten the rest.
-    low = math.log(min(series.percentile(0) for series in sides.values())) - 0.05
-    high = math.log(max(series.percentile(95) for series in sides.values())) + 0.15
+    low = math.log(min(series.percentile(0) for series in charted.values())) - 0.05
+    high = math.log(max(series.percentile(95) for series in charted.values())) + 0.15
 
-    def place(value_us: float) -> float:
+    def position(value_us: float) -> float:
         return round(min(100.0, 100 * (math.log(value_us) - low) / (high - low)), 2)
 
-    strips = [Strip(name, s, {p: place(s.percentile(p)) for p in range(0, 101, 5)}) for name, s in sides.items()]
-    return Chart(strips, [(share, math.exp(low + (high - low) * share / 100)) for share in (10, 30, 50, 70, 90)])
+    strips = []
+    for name, series in charted.items():
+        positions = {percent: position(series.percentile(percent)) for percent in range(0, 101, 5)}
+        strips.append(Strip(name, series, positions))
+    ticks = [(percent, math.exp(low + (high - low) * percent / 100)) for percent in (10, 30, 50, 70, 90)]
+    return Chart(strips, ticks)
 
 
 def _kernel_rows(case: CaseResult) -> list[tuple[str, float | None, float]]:
-    """(family, baseline, now), those that moved most first."""
+    """Return each kernel family with its count in the baseline and now. Those that moved most come first."""
     if not case.measurement or not case.measurement.kernels:
         return []
     now = case.measurement.kernels.families
-    before = case.reference.kernels.families if case.reference and case.reference.kernels else None
-    rows = [(name, None if before is None else before.get(name, 0), now.get(name, 0)) for name in (before or {}) | now]
-    return sorted(rows, key=lambda row: (-abs(row[2] - (row[1] or 0)), -row[2], row[0]))[:_KERNEL_ROWS]
+    has_baseline = False
+    before: dict[str, float] = {}
+    if case.reference and case.reference.kernels:
+        has_baseline, before = True, case.reference.kernels.families
+
+    def rank(family: str) -> tuple[float, float, str]:
+        count = now.get(family, 0)
+        return -abs(count - before.get(family, 0)), -count, family
+
+    rows = []
+    for family in sorted(before | now, key=rank)[:_KERNEL_ROWS]:
+        was = before.get(family, 0) if has_baseline else None
+        rows.append((family, was, now.get(family, 0)))
+    return rows
 
 
 def render(results: Results) -> str:
+    """Return the page."""
     return template("page.html.j2").render(
         results=results,
         cases=view.by_urgency(results.cases),

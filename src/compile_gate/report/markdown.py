@@ -1,21 +1,22 @@
-"""The comment: the verdict, then what needs action, and the rest folded."""
+"""Renders the pull request's comment: the verdict, then what needs action, and the rest folded away."""
 
 import re
 from dataclasses import dataclass
 
 from compile_gate.report import figures, view
 from compile_gate.report.templating import template
-from compile_gate.schema.results import CaseResult, Results
+from compile_gate.schema.results import CaseResult, Finding, Results
 
 # GitHub takes 65,536 characters in a comment; the rest is room for its marker.
 LIMIT = 65_000
 # How many (cases in full, lines in each list, findings in each case) to show, until it fits.
 _CUTS = ((20, 400, 8), (15, 200, 6), (10, 100, 4), (8, 40, 3), (4, 15, 2), (2, 4, 1), (1, 1, 1), (0, 0, 0))
+_URGENT = ("regressed", "failed", "not measured")
 
 
 @dataclass(frozen=True)
 class Setting:
-    """Where the report is read. `fetch` is a command that puts the results at `sources`."""
+    """Where the comment is shown: its job's name and address. `fetch` is a command that downloads `sources`."""
 
     name: str = ""
     run_url: str = ""
@@ -24,8 +25,8 @@ class Setting:
     from_fork: bool = False
 
     def accept(self, results: Results) -> str:
-        """The commands that make these results the baselines. If the first fails, the second must not run."""
-        return " &&\n".join(filter(None, (self.fetch, view.accept(results, self.sources))))
+        """Return the commands that make these results the baselines. If the first fails, the second must not run."""
+        return " &&\n".join(filter(None, (self.fetch, view.accept_command(results, self.sources))))
 
 
 def _groups(cases: list[CaseResult]) -> list[list[CaseResult]]:
@@ -39,29 +40,25 @@ def _groups(cases: list[CaseResult]) -> list[list[CaseResult]]:
 
 
 def render(results: Results, setting: Setting | None = None) -> str:
+    """Return the comment, cut down until GitHub accepts its length."""
     setting = setting or Setting()
     cases = view.by_urgency(results.cases)
-    standings = [view.standing(case) for case in cases]
-    urgent = [
-        case
-        for case, standing in zip(cases, standings, strict=True)
-        if standing in ("regressed", "failed", "not measured") or case.errors
-    ]
+    urgent = [case for case in cases if view.standing(case) in _URGENT or case.errors]
+    warnings: list[tuple[CaseResult, Finding]] = []
+    timed: list[tuple[CaseResult, figures.Row]] = []
+    for case in cases:
+        warnings += [(case, cause.finding) for cause in view.first_causes(case) if cause.finding.severity != "fail"]
+        timed += [(case, row) for row in figures.timed_rows(case)]
     context = {
         "results": results,
         "setting": setting,
         "cases": cases,
         "urgent": _groups(urgent),
-        "new": [case for case, standing in zip(cases, standings, strict=True) if standing == "without a baseline"],
-        "warnings": [
-            (case, cause.finding)
-            for case in cases
-            for cause in view.first_causes(case)
-            if cause.finding.severity != "fail"
-        ],
-        "timed": [(case, row) for case in cases for row in figures.timed_rows(case)],
-        "breaks": list(view.known_breaks(results, internal=False)),
-        "torch_breaks": list(view.known_breaks(results, internal=True)),
+        "new": [case for case in cases if view.standing(case) == "without a baseline"],
+        "warnings": warnings,
+        "timed": timed,
+        "breaks": view.known_breaks(results, internal=False),
+        "torch_breaks": view.known_breaks(results, internal=True),
         "several_runners": len({case.runner for case in cases}) > 1,
         "accept": setting.accept(results) if view.acceptable(results) else "",
         "notes": view.notes(results),

@@ -1,4 +1,4 @@
-"""The scorecard: what each case costs, without judging it. A row per case, as markdown and as CSV."""
+"""Renders the scorecard, which shows what each case costs without judging it, as markdown and as CSV."""
 
 import csv
 import io
@@ -17,11 +17,13 @@ from compile_gate.text.quantities import show, significant
 
 _MODE = re.compile(r"(?<=[\[,])mode=([\w-]+)")
 _CSV_UNITS = {"B": "bytes", "%": "fraction", "x": "ratio"}
+_CSV_PREFIXES = {"Stages": "stage ", "Own figures": "own "}  # these names are the user's, and could clash
+CsvRow = dict[str, float | str | None]
 
 
 @dataclass(frozen=True)
 class ScorecardEntry:
-    """`group` is the table that it stands in, in markdown."""
+    """One value of one case. In markdown, `group` is the table that it belongs to."""
 
     group: str
     name: str
@@ -29,22 +31,29 @@ class ScorecardEntry:
     unit: str = ""
 
     def __str__(self) -> str:
-        return show(self.value, self.unit) if isinstance(self.value, (int, float)) else self.value or ""
+        if isinstance(self.value, (int, float)):
+            return show(self.value, self.unit)
+        return self.value or ""
 
 
 def stage_shares(series: Series) -> list[tuple[str, float, float]]:
-    """Each stage, and the rest, as (name, microseconds per call, share of the call)."""
-    times = {name: statistics.geometric_mean(values) for name, values in series.stages_us.items()}
-    total = max(series.latency_us, sum(times.values()))
-    parts = [*times.items(), ("the rest", total - sum(times.values()))] if times else []
-    return [(name, time_us, time_us / total) for name, time_us in parts]
+    """Return the name, the microseconds and the share of the call for each stage, and for the rest of the call."""
+    if not series.stages_us:
+        return []
+    stages = [(name, statistics.geometric_mean(times)) for name, times in series.stages_us.items()]
+    staged_us = sum(time_us for _, time_us in stages)
+    total_us = max(series.latency_us, staged_us)
+    stages.append(("the rest", total_us - staged_us))
+    return [(name, time_us, time_us / total_us) for name, time_us in stages]
 
 
 def _speed(case: CaseResult, now: Measurement) -> Iterator[ScorecardEntry]:
+    """Yield the case's times, what compiling gains and costs, and the times of its stages."""
     yield ScorecardEntry("Compiling", "compiled", now.compiled_share, "%")
     if now.timing is None:
         return
-    times, items = now.timing.subject, now.about.items if now.about else None
+    times = now.timing.subject
+    items = now.about.items if now.about else None
     yield ScorecardEntry("Speed", "mean", times.mean_us, "us")
     for name, percent in (("median", 50), ("p95", 95), ("min", 0), ("max", 100)):
         yield ScorecardEntry("Speed", name, times.percentile(percent), "us")
@@ -57,24 +66,27 @@ def _speed(case: CaseResult, now: Measurement) -> Iterator[ScorecardEntry]:
         yield ScorecardEntry("Compiling", "speedup", now.timing.eager.latency_us / times.latency_us, "x")
         yield ScorecardEntry("Compiling", "compile time", now.compile_cost.time_s * 1e6, "us")
         yield ScorecardEntry("Compiling", "cache", "cold" if now.compile_cost.cold else "on")
-        yield ScorecardEntry(
-            "Compiling", "calls to break even", "never" if (calls := view.break_even(case)) is None else calls
-        )
+        calls = view.break_even(case)
+        yield ScorecardEntry("Compiling", "calls to break even", "never" if calls is None else calls)
     for name, time_us, share in stage_shares(times):
         yield ScorecardEntry("Stages", name, time_us, "us")
         yield ScorecardEntry("Stages", f"{name}, share", share, "%")
-        if (runs := times.stage_runs.get(name, 1)) > 1:
+        runs = times.stage_runs.get(name, 1)
+        if runs > 1:
             yield ScorecardEntry("Stages", f"{name}, per step", time_us / runs, "us")
 
 
 def _size(now: Measurement, about: About) -> Iterator[ScorecardEntry]:
+    """Yield the case's parameters, FLOPs and memory, the user's own figures, and a summary of its first output."""
     yield ScorecardEntry("Size", "parameters", about.parameters)
     yield ScorecardEntry("Size", "trainable", about.trainable_parameters)
     if now.flops:
         yield ScorecardEntry("Size", "GFLOPs", now.flops.per_call / 1e9)
         yield ScorecardEntry("Size", "operators without a FLOP count", ", ".join(now.flops.uncounted) or None)
-    yield ScorecardEntry("Size", "peak allocated", now.memory.peak_bytes if now.memory else None, "B")
-    yield ScorecardEntry("Size", "peak reserved", now.profile.reserved_bytes if now.profile else None, "B")
+    if now.memory:
+        yield ScorecardEntry("Size", "peak allocated", now.memory.peak_bytes, "B")
+    if now.profile:
+        yield ScorecardEntry("Size", "peak reserved", now.profile.reserved_bytes, "B")
     for name, metric in (now.custom or {}).items():
         yield ScorecardEntry("Own figures", name, metric.value, metric.unit)
     for name, fact in about.info.items():
@@ -87,6 +99,7 @@ def _size(now: Measurement, about: About) -> Iterator[ScorecardEntry]:
 
 
 def _profile(side: str, profile: Profile | None) -> Iterator[ScorecardEntry]:
+    """Yield the figures of one build under the profiler. Without a profile, their values are None."""
     for name, field, unit in (
         ("device time", "device_us", "us"),
         ("wall time", "wall_us", "us"),
@@ -99,58 +112,82 @@ def _profile(side: str, profile: Profile | None) -> Iterator[ScorecardEntry]:
 
 
 def entries(case: CaseResult) -> list[ScorecardEntry]:
-    if (now := case.measurement) is None:
+    """Return all of a case's entries that have a value."""
+    now = case.measurement
+    if now is None:
         return []
-    eager, compiled = (now.eager_profile, now.profile) if now.compile_cost else (now.profile, None)
-    profiles = zip(_profile("eager", eager), _profile("compiled", compiled), strict=True)
-    found = (*_speed(case, now), *_size(now, now.about or About()), *(entry for pair in profiles for entry in pair))
+    found = [*_speed(case, now), *_size(now, now.about or About())]
+    eager, compiled = now.eager_profile, now.profile
+    if not now.compile_cost:  # an eager-only case has a single profile
+        eager, compiled = now.profile, None
+    for side_by_side in zip(_profile("eager", eager), _profile("compiled", compiled), strict=True):
+        found += side_by_side
     return [entry for entry in found if entry.value is not None]
 
 
 def best_modes(results: Results) -> Iterator[tuple[str, str, CaseResult]]:
-    """For each grid of modes: its name, and the mode and case that are fastest among those that are right."""
+    """Yield the name, the fastest correct mode and its case, for each set of cases that differ only in `mode`."""
     grids: dict[tuple[str, str], list[tuple[float, str, CaseResult]]] = {}
     for case in results.cases:
-        if (mode := _MODE.search(case.id)) and case.measurement and case.measurement.timing:
-            latency_us = case.measurement.timing.subject.latency_us
-            grids.setdefault((_MODE.sub("mode=*", case.id), case.runner), []).append((latency_us, mode[1], case))
+        match = _MODE.search(case.id)
+        if match and case.measurement and case.measurement.timing:
+            grid = (_MODE.sub("mode=*", case.id), case.runner)
+            grids.setdefault(grid, []).append((case.measurement.timing.subject.latency_us, match[1], case))
     for (name, _), members in grids.items():
-        if len(members) > 1 and (right := [member for member in members if not member[2].wrong]):
-            yield name, *min(right, key=lambda member: member[0])[1:]
+        correct = [(latency_us, mode, case) for latency_us, mode, case in members if not case.wrong]
+        if len(members) > 1 and correct:
+            _, mode, case = min(correct, key=lambda member: member[0])
+            yield name, mode, case
 
 
 def render_markdown(results: Results) -> str:
+    """Return the scorecard as one table for each group of entries, with a row for each case."""
     tables: dict[str, list[tuple[CaseResult, dict[str, str]]]] = {}
+    columns: dict[str, list[str]] = {}
     for case in results.cases:
         rows: dict[str, dict[str, str]] = {"Speed": {"verdict": case.verdict}}
         for entry in entries(case):
             rows.setdefault(entry.group, {})[entry.name] = str(entry)
         for group, cells in rows.items():
             tables.setdefault(group, []).append((case, cells))
-    best = [
-        (name, mode, case, {entry.name: str(entry) for entry in entries(case) if entry.group in ("Speed", "Compiling")})
-        for name, mode, case in best_modes(results)
-    ]
-    columns = {
-        group: list(dict.fromkeys(name for _, cells in rows for name in cells)) for group, rows in tables.items()
-    }
+            names = columns.setdefault(group, [])
+            names += [name for name in cells if name not in names]
+    best = []
+    for name, mode, case in best_modes(results):
+        cells = {entry.name: str(entry) for entry in entries(case) if entry.group in ("Speed", "Compiling")}
+        best.append((name, mode, case, cells))
     return template("scorecard.md.j2").render(results=results, tables=tables, columns=columns, best=best)
 
 
+def _csv_row(case: CaseResult) -> CsvRow:
+    """Return a case's values by column. A column's name includes its unit."""
+    row: CsvRow = {"case": case.id, "runner": case.runner, "verdict": case.verdict}
+    for entry in entries(case):
+        column = _CSV_PREFIXES.get(entry.group, "") + entry.name
+        if entry.unit:
+            column += f" ({_CSV_UNITS.get(entry.unit, entry.unit)})"
+        row[column] = significant(entry.value, 9) if isinstance(entry.value, float) else entry.value
+    return row
+
+
+def _csv_cell(value: float | str | None) -> float | str | None:
+    return for_spreadsheet(value) if isinstance(value, str) else value
+
+
 def render_csv(results: Results) -> str:
+    """Return the scorecard as one table, with a row for each case."""
     best = {id(case) for _, _, case in best_modes(results)}
     rows = []
+    columns: CsvRow = dict.fromkeys(("case", "runner", "verdict"))  # only its keys are used, in order
     for case in results.cases:
-        row: dict[str, float | str | None] = {"case": case.id, "runner": case.runner, "verdict": case.verdict}
-        for entry in entries(case):
-            prefix = {"Stages": "stage ", "Own figures": "own "}.get(entry.group, "")
-            unit = f" ({_CSV_UNITS.get(entry.unit, entry.unit)})" if entry.unit else ""
-            value = entry.value
-            row[prefix + entry.name + unit] = significant(value, 9) if isinstance(value, float) else value
-        rows.append(row | ({"best mode": "yes"} if id(case) in best else {}))
-    columns = list(dict.fromkeys(["case", "runner", "verdict", *(name for row in rows for name in row)]))
-    out = io.StringIO()
-    header: dict[str, float | str | None] = dict(zip(columns, columns, strict=True))
-    for line in ([row.get(name) for name in columns] for row in (header, *rows)):
-        csv.writer(out).writerow(for_spreadsheet(value) if isinstance(value, str) else value for value in line)
-    return out.getvalue()
+        row = _csv_row(case)
+        if id(case) in best:
+            row["best mode"] = "yes"
+        rows.append(row)
+        columns |= row
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_csv_cell, columns))
+    for row in rows:
+        writer.writerow(_csv_cell(row.get(column)) for column in columns)
+    return text.getvalue()

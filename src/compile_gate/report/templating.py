@@ -1,4 +1,4 @@
-"""The two template environments."""
+"""Loads the Jinja templates, with the filters that make untrusted text safe in markdown and in HTML."""
 
 import functools
 
@@ -11,15 +11,19 @@ from compile_gate.text.wording import plural
 
 
 def _html_prose(message: str) -> Markup:
-    parts = (
-        Markup("<code>{}</code>").format(part) if is_code else escape(part) for is_code, part in text.pieces(message)
-    )
-    return Markup().join(parts)
+    """Return a message as HTML, with the text between backticks as code."""
+    html = Markup()
+    for is_code, part in text.pieces(message):
+        html += Markup("<code>{}</code>").format(part) if is_code else escape(part)
+    return html
 
 
 @functools.cache
 def template(name: str) -> jinja2.Template:
-    """HTML is escaped automatically. In markdown, every value goes through `prose`, `code` or `fence`."""
+    """Return a template by its file name.
+
+    HTML is escaped automatically. In markdown, every value must go through `prose`, `code` or `fence`.
+    """
     html = ".html" in name
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("compile_gate.report"),

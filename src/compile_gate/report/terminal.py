@@ -1,4 +1,4 @@
-"""The terminal: live progress and colour where there is one, and plain lines in a log."""
+"""Writes to the terminal: with live progress and colour if it is interactive, and as plain lines in a log."""
 
 import logging
 import os
@@ -24,6 +24,7 @@ def _interactive(stream: TextIO) -> bool:
 
 
 def write(lines: Iterable[str], stream: TextIO | None = None) -> None:
+    """Print the lines with secrets masked, and in a terminal with the verdicts in colour."""
     stream = stream or sys.stdout
     text = for_log("\n".join(lines))
     encoding = stream.encoding or "utf-8"
@@ -48,7 +49,7 @@ class DebugHandler(logging.Handler):
 
 
 class TerminalProgress:
-    """Reports on standard error, which leaves standard output to the report."""
+    """Shows a run's progress on standard error, which leaves standard output to the report."""
 
     def __init__(self, *, refreshing: bool = False) -> None:
         self._refreshing = refreshing
@@ -63,7 +64,7 @@ class TerminalProgress:
             from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
             columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-            # Redrawn seldom: this process shares the cores with the calls that are timed.
+            # Redraw seldom, since this process shares the cores with the calls that are timed.
             self._live = Progress(*columns, console=Console(file=sys.stderr), transient=True, refresh_per_second=2)
             self._task = self._live.add_task("Importing torch and the suites")
             self._live.start()
@@ -74,6 +75,7 @@ class TerminalProgress:
             self._live.stop()
 
     def say(self, text: str) -> None:
+        """Print one line, above the live display if there is one."""
         if self._live:
             self._live.console.out(for_log(text), highlight=False)
         else:
@@ -97,6 +99,7 @@ class TerminalProgress:
             self._show_running()
 
     def finished(self, result: CaseResult) -> None:
+        """Print a case's verdict and how long it took. Under `refresh`, a failure that is accepted reads "moved"."""
         with self._lock:
             self._finished += 1
             seconds = time.monotonic() - self._running.pop(result.id)

@@ -22,10 +22,16 @@ _ORDER = (
     *("with warnings", "improved", "new", "unchanged", "skipped"),
 )
 _REPEATED_FLAGS = ("--baselines", "--runner", "--against", "--device", "--param")
+_MOST_FLAGS = 20
 _GRAPH_CHANGES = {
     "same graph": "The compiled graph is the same.",
     "same graph, other tuning": "The compiled graph is the same, but Inductor generated other code for it.",
     "other graph": "The compiled graph changed.",
+}
+_GROWTH_NOUNS = {
+    "time": ("Share of the time", "%"),
+    "kernels": ("Kernels per call", ""),
+    "memory": ("Memory allocated", "B"),
 }
 # A reader takes a pass to rule out a slowdown of this size, so the report says when it does not.
 _EXPECTED_SENSITIVITY = 0.25
@@ -35,7 +41,9 @@ _CHECK_PAGES = "https://github.com/org/compile-gate/blob/v1/docs/checks"
 
 def check_page(finding: Finding) -> str:
     """Return the address of the manual's page on the finding's check, or "" if a results file names an unknown one."""
-    return f"{_CHECK_PAGES}/{finding.check}.md" if finding.check in Rules.model_fields else ""
+    if finding.check not in Rules.model_fields:
+        return ""
+    return f"{_CHECK_PAGES}/{finding.check}.md"
 
 
 def _is_a_gain(figure: Figure) -> bool:
@@ -53,57 +61,92 @@ def _improved(case: CaseResult) -> bool:
 
 
 def standing(case: CaseResult) -> str:
-    failing = {finding.check for finding in case.findings if finding.severity == "fail"}
+    """Return the word of `_ORDER` under which a report counts the case."""
     if case.verdict == "fail":
-        return "without a baseline" if failing == {"baseline"} else "failed" if case.new else "regressed"
-    if case.verdict in ("error", "skip"):
-        return "not measured" if case.verdict == "error" else "skipped"
+        failing = {finding.check for finding in case.findings if finding.severity == "fail"}
+        if failing == {"baseline"}:
+            return "without a baseline"
+        return "failed" if case.new else "regressed"
+    if case.verdict == "error":
+        return "not measured"
+    if case.verdict == "skip":
+        return "skipped"
     if _improved(case):
         return "improved"
     if case.verdict == "warn":
         return "with warnings"
-    return "new" if case.figures and all(figure.baseline is None for figure in case.figures) else "unchanged"
+    if case.figures and all(figure.baseline is None for figure in case.figures):
+        return "new"
+    return "unchanged"
 
 
 def counts(results: Results) -> dict[str, int]:
+    """Return the number of cases with each standing, the most urgent first."""
     found = Counter(map(standing, results.cases))
     return {name: found[name] for name in _ORDER if found[name]}
 
 
 def by_urgency(cases: Sequence[CaseResult]) -> list[CaseResult]:
+    """Return the cases sorted by their standing, the most urgent first."""
     return sorted(cases, key=lambda case: _ORDER.index(standing(case)))
 
 
 def headline(results: Results) -> str:
-    found, total = counts(results), plural(len(results.cases), "case")
-    if count := found.get("regressed", 0) + found.get("failed", 0):
-        return f"{count} of {total} {'failed' if 'failed' in found else 'regressed'}"
-    if count := found.get("without a baseline", 0):
-        return f"{count} of {total} {'has' if count == 1 else 'have'} no baseline yet"
-    if count := found.get("not measured", 0):
-        return f"{count} of {total} could not be measured"
+    """Return the outcome of the run in a few words, such as "2 of 5 cases regressed"."""
+    found = Counter(map(standing, results.cases))
+    total = plural(len(results.cases), "case")
+    if found["failed"]:
+        return f"{found['regressed'] + found['failed']} of {total} failed"
+    if found["regressed"]:
+        return f"{found['regressed']} of {total} regressed"
+    if found["without a baseline"]:
+        verb = "has" if found["without a baseline"] == 1 else "have"
+        return f"{found['without a baseline']} of {total} {verb} no baseline yet"
+    if found["not measured"]:
+        return f"{found['not measured']} of {total} could not be measured"
     if any(error.usage for error in results.errors):
         return "the command or the config is wrong"
-    if results.verdict in ("error", "fail"):
-        return "the run is incomplete" if results.verdict == "error" else "the run failed"
-    passed = plural(len(results.cases) - found.get("skipped", 0), "case")
-    return f"{passed} passed" + (", with warnings" if results.verdict == "warn" else "")
+    if results.verdict == "error":
+        return "the run is incomplete"
+    if results.verdict == "fail":
+        return "the run failed"
+    passed = plural(len(results.cases) - found["skipped"], "case")
+    if results.verdict == "warn":
+        return f"{passed} passed, with warnings"
+    return f"{passed} passed"
 
 
 def machines(results: Results) -> list[str]:
-    found = {case.runner: case.measurement.environment for case in results.cases if case.measurement}
-    runners = dict.fromkeys((*results.runners, *found))
-    return [quote(name) + (f" with torch {quote(found[name].torch)}" if name in found else "") for name in runners]
+    """Return the name of each runner, with its version of torch if it measured a case."""
+    names = {runner: quote(runner) for runner in results.runners}
+    for case in results.cases:
+        if case.measurement:
+            names[case.runner] = f"{quote(case.runner)} with torch {quote(case.measurement.environment.torch)}"
+    return list(names.values())
+
+
+def _checks_left_out(cases: Sequence[CaseResult], by: str) -> list[str]:
+    """Return the checks that a "flag" or a "rule" left out, each with its number of cases unless that is all."""
+    case_counts: Counter[str] = Counter()
+    for case in cases:
+        case_counts.update(status.check for status in case.checks if status.left_out_by == by)
+    cases_run = sum(bool(case.checks) for case in cases)
+    names = []
+    for check, count in case_counts.items():
+        if count == cases_run:
+            names.append(quote(check))
+        else:
+            names.append(f"{quote(check)} ({plural(count, 'case')})")
+    return names
 
 
 def left_out(cases: Sequence[CaseResult]) -> list[str]:
-    """A sentence for the checks that flags left out, and one for those that rules switched off."""
-    ran = sum(bool(case.checks) for case in cases)
+    """Return a sentence for the checks that flags left out, and one for those that rules switched off."""
     sentences = []
     for by, opening in (("flag", "Left out by `--only` or `--skip`"), ("rule", "Switched off by a rule")):
-        found = Counter(status.check for case in cases for status in case.checks if status.left_out_by == by)
-        names = [quote(check) + ("" if n == ran else f" ({plural(n, 'case')})") for check, n in found.items()]
-        sentences += [f"{opening}: {', '.join(names)}."] if names else []
+        names = _checks_left_out(cases, by)
+        if names:
+            sentences.append(f"{opening}: {', '.join(names)}.")
     return sentences
 
 
@@ -140,29 +183,34 @@ def _too_noisy_to_time(cases: Sequence[CaseResult]) -> list[str]:
 
 
 def reused(cases: Sequence[CaseResult]) -> list[str]:
-    """A sentence for each commit from which results were taken over."""
-    commits = Counter(case.measured_on for case in cases if case.reused)
-    return [
-        f"Reused, since nothing that they read has changed: {plural(count, 'case')} measured "
-        + (f"on {quote(commit[:12])}." if commit else "earlier.")
-        for commit, count in commits.items()
-    ]
+    """Return a sentence for each commit whose results were reused."""
+    sentences = []
+    for commit, count in Counter(case.measured_on for case in cases if case.reused).items():
+        when = f"on {quote(commit[:12])}" if commit else "earlier"
+        sentences.append(f"Reused, since nothing that they read has changed: {plural(count, 'case')} measured {when}.")
+    return sentences
 
 
 def title(case: CaseResult) -> str:
+    """Return the case's id, with a remark if its result was reused."""
     return f"{case.id} (reused)" if case.reused else case.id
 
 
-def compiled(case: CaseResult) -> str:
-    """How much of the case runs inside compiled graphs. It is rounded down, so that 100% means all of it."""
-    share = case.measurement.compiled_share if case.measurement else None
-    return "" if share is None else f"{math.floor(100 * min(share, 1))}%"
+def compiled_share(case: CaseResult) -> str:
+    """Return how much of the case runs inside compiled graphs. It is rounded down, so that 100% means all of it."""
+    if case.measurement is None or case.measurement.compiled_share is None:
+        return ""
+    return f"{math.floor(100 * min(case.measurement.compiled_share, 1))}%"
 
 
-def outcome(account: CheckStatus) -> str:
-    """How a check ended, in words."""
-    looked_at = "" if account.looked_at is None else f" on {plural(account.looked_at, account.unit)}"
-    return account.status.replace("_", " ") + looked_at + (f": {account.reason}" if account.reason else "")
+def describe_status(status: CheckStatus) -> str:
+    """Return how a check ended, such as "judged on 3 calls"."""
+    text = status.status.replace("_", " ")
+    if status.looked_at is not None:
+        text += f" on {plural(status.looked_at, status.unit)}"
+    if status.reason:
+        text += f": {status.reason}"
+    return text
 
 
 def _is_a_note(finding: Finding) -> bool:
@@ -186,7 +234,7 @@ def _notes_of_cases(cases: Sequence[CaseResult]) -> list[str]:
 
 
 def notes(results: Results) -> list[str]:
-    """What to know before reading on: what was left out, and what differs from the baselines beside the code."""
+    """Return what to know first: what was left out, and what besides the code differs from the baselines."""
     not_judged = []
     if results.verdict in ("pass", "warn"):
         not_judged = [*_not_judged_in_scripts(results.cases), *_too_noisy_to_time(results.cases)]
@@ -201,26 +249,33 @@ def notes(results: Results) -> list[str]:
 
 @dataclass(frozen=True)
 class Cause:
+    """A finding, with the findings that it explains."""
+
     finding: Finding
     costs: tuple[Finding, ...]
 
 
 def causes(case: CaseResult) -> list[Cause]:
-    """The case's findings that need reading, each with those that it explains."""
+    """Return the case's findings that stand alone, each with those that it explains."""
     shown = [finding for finding in case.findings if not _is_a_note(finding)]
-    checks = {finding.check for finding in shown if finding.caused_by is None}
-    roots = [finding for finding in shown if finding.caused_by not in checks]
-    if any(finding.severity == "fail" and finding.check != "baseline" for finding in roots) and case.wrong:
-        roots = [finding for finding in roots if finding.check != "baseline"]  # it could not be given one
-    first = {finding.check: finding for finding in reversed(roots)}
-    return [
-        Cause(root, tuple(f for f in shown if f.caused_by == root.check and first[root.check] is root))
-        for root in roots
-    ]
+    checks_with_a_cause = {finding.check for finding in shown if finding.caused_by is None}
+    roots = [finding for finding in shown if finding.caused_by not in checks_with_a_cause]
+    if case.wrong and any(finding.severity == "fail" and finding.check != "baseline" for finding in roots):
+        # A wrong case cannot get a baseline, so it would not help to say that one is missing.
+        roots = [finding for finding in roots if finding.check != "baseline"]
+    found = []
+    seen_checks = set()
+    for root in roots:
+        costs: tuple[Finding, ...] = ()
+        if root.check not in seen_checks:  # a check's first finding gets all that the check explains
+            costs = tuple(finding for finding in shown if finding.caused_by == root.check)
+        seen_checks.add(root.check)
+        found.append(Cause(root, costs))
+    return found
 
 
 def _shortened(findings: Sequence[Finding]) -> Iterator[Finding]:
-    """The first few findings of each check and severity, and one that says how many more there are."""
+    """Yield the first few findings of each check and severity, and one that says how many more there are."""
     totals = Counter((finding.check, finding.severity) for finding in findings)
     seen: Counter[tuple[str, str]] = Counter()
     for finding in findings:
@@ -234,7 +289,7 @@ def _shortened(findings: Sequence[Finding]) -> Iterator[Finding]:
 
 
 def first_causes(case: CaseResult) -> list[Cause]:
-    """As `causes`, for a report that must stay short."""
+    """Return the first few of `causes`, for a report that must stay short."""
     found = causes(case)
     costs = {cause.finding: cause.costs for cause in reversed(found)}
     roots = _shortened([cause.finding for cause in found])
@@ -242,23 +297,23 @@ def first_causes(case: CaseResult) -> list[Cause]:
 
 
 def failures(case: CaseResult) -> list[Cause]:
+    """Return those of `causes` that fail."""
     return [cause for cause in causes(case) if cause.finding.severity == "fail"]
 
 
 def growth(case: CaseResult) -> list[str]:
-    """A sentence for each source whose share grew."""
-    nouns = {
-        "time": ("Share of the time", "%"),
-        "kernels": ("Kernels per call", ""),
-        "memory": ("Memory allocated", "B"),
-    }
+    """Return a sentence for each module or line whose share of a cost grew."""
     sentences = []
     for rise in case.growth:
-        noun, unit = nouns[rise.figure]
-        before = ("at most " if rise.at_most else "") + show(rise.before, unit)
-        code = rise.source.identity[1]
+        noun, unit = _GROWTH_NOUNS[rise.figure]
+        before = show(rise.before, unit)
+        if rise.at_most:
+            before = f"at most {before}"
         sentence = f"{noun} in {rise.source}: {before} → {show(rise.now, unit)}."
-        sentences.append(f"{sentence} {quote(code)}" if code else sentence)
+        _, code = rise.source.identity
+        if code:
+            sentence += f" {quote(code)}"
+        sentences.append(sentence)
     return sentences
 
 
@@ -268,50 +323,63 @@ def graph_change(case: CaseResult) -> str:
 
 
 def break_even(case: CaseResult) -> int | None:
-    """How many calls repay the compile time that was measured, if any number does."""
+    """Return how many calls repay the compile time that was measured, or None if no number does."""
     now = case.measurement
     if not now or not now.timing or not now.timing.eager or not now.compile_cost:
         return None
     saved_us = now.timing.eager.latency_us - now.timing.subject.latency_us
-    return math.ceil(min(now.compile_cost.time_s * 1e6 / saved_us, 1e18)) if saved_us > 0 else None
+    if saved_us <= 0:
+        return None
+    return math.ceil(min(now.compile_cost.time_s * 1e6 / saved_us, 1e18))
 
 
-def known_breaks(results: Results, *, internal: bool) -> Iterator[tuple[Event, int]]:
-    """Each break that no finding reports, once, with the number of cases that have it."""
-    found: Counter[Event] = Counter()
+def _unreported_breaks(case: CaseResult) -> set[Event]:
+    """Return the case's graph breaks that no failure reports, without their rates, which differ between cases."""
+    if case.measurement is None:
+        return set()
+    failures = [finding for finding in case.findings if finding.check == "graph_breaks" and finding.severity == "fail"]
+    reported = {finding.location for finding in failures}
+    events = case.measurement.graph_breaks or ()
+    return {dataclasses.replace(event, per_call=None) for event in events if event.location not in reported}
+
+
+def known_breaks(results: Results, *, internal: bool) -> list[tuple[Event, int]]:
+    """Return each break that no failure reports, with its number of cases. `internal` picks those inside torch."""
+    case_counts: Counter[Event] = Counter()
     for case in results.cases:
-        reported = {f.location for f in case.findings if f.check == "graph_breaks" and f.severity == "fail"}
-        events = (case.measurement.graph_breaks if case.measurement else None) or ()
-        found.update(
-            {
-                dataclasses.replace(event, per_call=None)
-                for event in events
-                if event.internal == internal and event.location not in reported
-            }
-        )
-    yield from sorted(found.items(), key=lambda item: (item[0].file or "", item[0].line or 0, item[0].kind))
+        case_counts.update(event for event in _unreported_breaks(case) if event.internal == internal)
+    events = sorted(case_counts, key=lambda event: (event.file or "", event.line or 0, event.kind))
+    return [(event, case_counts[event]) for event in events]
 
 
-def flags(results: Results, wanted: Sequence[str] = _REPEATED_FLAGS) -> list[str]:
-    """The run's own flags, and only flags that a run records: the file may come from anyone."""
-    pairs = zip(results.options[::2], results.options[1::2], strict=False)
-    return [word for flag, value in list(pairs)[:20] if flag in wanted for word in (flag, value)]
+def _flags(results: Results, wanted: Sequence[str] = _REPEATED_FLAGS) -> list[str]:
+    """Return the run's flags with their values. Only known flags are kept, since the file may come from anyone."""
+    options = results.options[: 2 * _MOST_FLAGS]
+    words = []
+    for flag, value in zip(options[::2], options[1::2], strict=False):
+        if flag in wanted:
+            words += [flag, value]
+    return words
 
 
 def reproduce(results: Results, case: CaseResult) -> str:
-    return command("compile-gate", "check", "-k", case.id, *flags(results))
+    """Return the command that checks this case again."""
+    return command("compile-gate", "check", "-k", case.id, *_flags(results))
 
 
 def acceptable(results: Results) -> bool:
-    return any(
-        finding.acceptable and finding.severity != "info"
-        for case in results.cases
-        if not case.wrong and not case.errors
-        for finding in case.findings
-    )
+    """Whether a `refresh` would make some failure or warning go away."""
+    for case in results.cases:
+        if case.wrong or case.errors:
+            continue
+        if any(finding.acceptable and finding.severity != "info" for finding in case.findings):
+            return True
+    return False
 
 
-def accept(results: Results, sources: Sequence[str]) -> str:
+def accept_command(results: Results, sources: Sequence[str]) -> str:
+    """Return the `refresh` command that accepts the results: from the files `sources`, or else by measuring again."""
     if sources:
-        return command("compile-gate", "refresh", "--from", *sources, *flags(results, ["--baselines"]))
-    return command("compile-gate", "refresh", *flags(results, [f for f in _REPEATED_FLAGS if f != "--against"]))
+        return command("compile-gate", "refresh", "--from", *sources, *_flags(results, ["--baselines"]))
+    wanted = [flag for flag in _REPEATED_FLAGS if flag != "--against"]
+    return command("compile-gate", "refresh", *_flags(results, wanted))
