@@ -314,3 +314,10 @@ def test_the_slowdown_shown_as_detectable_is_mostly_detected(pairs, low, high):
     shown = sorted(simulate(rng, slowdown=1, **machine).figures[0].detectable for _ in range(101))[50]
     assert low < shown < high
     assert sum("latency" in failed(simulate(rng, slowdown=1 + shown, **machine)) for _ in range(200)) >= 140
+
+
+def test_however_noisy_the_times_the_slowdown_shown_as_detectable_is_near_the_bound_of_all_doubt():
+    noisy = measurement(timing=timing([600.0, 1000.0, 1700.0]))
+    shown = next(figure.detectable for figure in judge(noisy, noisy).figures if figure.name == "latency")
+    assert 7 < shown < 25
+    assert "latency" in failed(judge(measurement(timing=timing(scaled(1 + shown, [600.0, 1000.0, 1700.0]))), noisy))

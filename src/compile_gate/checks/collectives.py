@@ -37,8 +37,12 @@ def _describe_step(rank: int, event: Event | None) -> str:
     """Return a clause that says what one rank does at the point where the ranks diverge."""
     if event is None:
         return f"rank {rank} has nothing more"
-    size = "".join(f" of {detail}" for detail in event.details)
-    return f"rank {rank} has {quote(event.kind)}{size}" + (f" at {quote(event.location)}" if event.location else "")
+    text = f"rank {rank} has {quote(event.kind)}"
+    for detail in event.details:
+        text += f" of {detail}"
+    if event.location:
+        text += f" at {quote(event.location)}"
+    return text
 
 
 def describe_divergence(context: CheckContext, divergence: RankDivergence, kind: FindingKind) -> Finding:
@@ -59,7 +63,7 @@ def judge(context: CheckContext) -> Outcomes:
         return EventReport(phrase=f"collective: {quote(event.kind)}, {event.count:g} per call", fix=fix)
 
     now, rule = context.now.collectives, context.rules.collectives
-    before = context.before.collectives if context.before else None
+    before = context.baseline.collectives
     if context.now.other_graphs and not rule.allow_different_graphs:
         yield describe_divergence(context, context.now.other_graphs, "ranks_compile_apart")
     if now is None:

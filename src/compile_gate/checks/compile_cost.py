@@ -42,7 +42,9 @@ def _growth_from_fixed_breaks(context: CheckContext) -> float:
 def _check_graph_size(context: CheckContext, now: CompileCost, before: CompileCost | None, growth: float) -> Outcomes:
     """Compare the captured operators and the guards with the baseline's. A rise by up to the factor `growth` passes."""
     rule = context.rules.compile_cost
-    was_ops, was_guards = (before.ops, before.guards) if before else (None, None)
+    was_ops = was_guards = None
+    if before:
+        was_ops, was_guards = before.ops, before.guards
     ops = Amount("compile_cost", "captured operators", now.ops, was_ops, rule.tolerance, rule.floor, most=rule.max)
     fix = "Dynamo unrolls Python loops: vectorize the loop, or compile only its body."
     yield from ops.judge(context, excused=ops.factor <= growth, fix=fix)
@@ -70,59 +72,87 @@ def _check_cacheability(context: CheckContext, now: CompileCost, before: Compile
         )
 
 
+def _same_machine(context: CheckContext) -> bool:
+    return context.baseline.environment.hardware() == context.now.environment.hardware()
+
+
 def _check_package(context: CheckContext, now: CompileCost, before: CompileCost | None) -> Outcomes:
     """Compare the size and the load time of an AOTInductor package with the baseline's and with their budgets."""
     rule = context.rules.compile_cost
     if now.package_bytes is None or now.load_s is None:
         return
-    size = before.package_bytes if before else None
-    limits = (rule.package_tolerance, rule.package_floor, "B")
-    yield from Amount("compile_cost", "package size", now.package_bytes, size, *limits, most=rule.max_package).judge(
-        context, fix="Look for weights in a wider dtype, and for tensors that became constants."
+    size = Amount(
+        "compile_cost",
+        "package size",
+        now=now.package_bytes,
+        before=before.package_bytes if before else None,
+        tolerance=rule.package_tolerance,
+        floor=rule.package_floor,
+        unit="B",
+        most=rule.max_package,
     )
-    if rule.time_severity != "off":
-        earlier = before.load_s * 1e6 if before and before.load_s is not None and _same_machine(context) else None
-        limits = (rule.time_tolerance, rule.load_floor, "us")
-        load = Amount("compile_cost", "load time", now.load_s * 1e6, earlier, *limits, most=rule.max_load_time)
-        yield from load.judge(context, severity=rule.time_severity)
-
-
-def _same_machine(context: CheckContext) -> bool:
-    return bool(context.before and context.before.environment.hardware() == context.now.environment.hardware())
-
-
-def judge(context: CheckContext) -> Outcomes:
-    """Check graph size, package size and cacheability. Compile time is compared only after a cold compile."""
-    now, rule = context.now.compile_cost, context.rules.compile_cost
-    before = context.before.compile_cost if context.before else None
-    if now is None:
+    yield from size.judge(context, fix="Look for weights in a wider dtype, and for tensors that became constants.")
+    if rule.time_severity == "off":
         return
-    graphs = now.graphs or int(now.package_bytes is not None)
-    yield LookedAt(count=graphs, unit="graph") if graphs else NotApplicable(reason="Dynamo made no graph")
-    yield from context.unrecorded("compile_cost", before)
-    growth = _growth_from_fixed_breaks(context)
-    yield from _check_graph_size(context, now, before, growth)
-    yield from _check_package(context, now, before)
-    if before:
-        yield from _check_cacheability(context, now, before)
+    before_us = None
+    if before and before.load_s is not None and _same_machine(context):
+        before_us = before.load_s * 1e6
+    load = Amount(
+        "compile_cost",
+        "load time",
+        now=now.load_s * 1e6,
+        before=before_us,
+        tolerance=rule.time_tolerance,
+        floor=rule.load_floor,
+        unit="us",
+        most=rule.max_load_time,
+    )
+    yield from load.judge(context, severity=rule.time_severity)
+
+
+def _check_compile_time(context: CheckContext, now: CompileCost, before: CompileCost | None, growth: float) -> Outcomes:
+    """Compare the time of a cold compile with the baseline's and with its budget. Any other is only reported."""
+    rule = context.rules.compile_cost
+    name = "compile time (cold)" if now.cold else "compile time (caches on)"
     if not now.cold and rule.max_time is not None and rule.time_severity != "off":
         yield NotMeasured(reason="`max_time` is for a cold compile, and this run kept its caches", fix="Pass `--cold`.")
     if not now.cold or rule.time_severity == "off":
-        name = f"compile time ({'cold' if now.cold else 'caches on'})"
         yield Figure(check="compile_cost", name=name, unit="us", now=now.time_s * 1e6)
         return
-    earlier = before.time_s * 1e6 if before and before.cold and _same_machine(context) else None
+    before_us = None
+    if before and before.cold and _same_machine(context):
+        before_us = before.time_s * 1e6
     time = Amount(
         "compile_cost",
-        "compile time (cold)",
+        name,
         now.time_s * 1e6,
-        earlier,
+        before_us,
         rule.time_tolerance,
         rule.time_floor,
         "us",
         most=rule.max_time,
     )
     yield from time.judge(context, excused=time.factor <= growth, severity=rule.time_severity)
+
+
+def judge(context: CheckContext) -> Outcomes:
+    """Check graph size, package size, cacheability and compile time."""
+    now, before = context.now.compile_cost, context.baseline.compile_cost
+    if now is None:
+        return
+    if now.graphs:
+        yield LookedAt(count=now.graphs, unit="graph")
+    elif now.package_bytes is not None:  # an exported model is one graph, which Dynamo did not make
+        yield LookedAt(count=1, unit="graph")
+    else:
+        yield NotApplicable(reason="Dynamo made no graph")
+    yield from context.unrecorded("compile_cost", before)
+    growth = _growth_from_fixed_breaks(context)
+    yield from _check_graph_size(context, now, before, growth)
+    yield from _check_package(context, now, before)
+    if before:
+        yield from _check_cacheability(context, now, before)
+    yield from _check_compile_time(context, now, before, growth)
 
 
 def headlines(data: BaselineData) -> Iterator[Headline]:

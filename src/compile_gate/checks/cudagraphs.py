@@ -34,7 +34,7 @@ def judge(context: CheckContext) -> Outcomes:
         fix = next((fix for keyword, fix in _FIXES if keyword in event.operation.lower()), "")
         return EventReport(phrase=f"{what} of a CUDA graph: {quote(event.operation)}", fix=fix)
 
-    now, before = context.now.cudagraphs, context.before.cudagraphs if context.before else None
+    now, before = context.now.cudagraphs, context.baseline.cudagraphs
     if now is None:
         return
     known = before.events if before else None

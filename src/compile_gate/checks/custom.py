@@ -13,7 +13,8 @@ from compile_gate.checks.shared.check import (
 from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotApplicable, Outcomes
 from compile_gate.config.checks import CustomRule, MetricRule
 from compile_gate.config.rules import layer
-from compile_gate.schema.measurement import BaselineData
+from compile_gate.schema.measurement import BaselineData, CustomMetric
+from compile_gate.schema.results import Finding
 from compile_gate.text.wording import quote
 
 
@@ -22,45 +23,56 @@ def _rule_of(context: CheckContext, name: str) -> CustomRule:
     return layer(context.rules.custom, context.rules.custom.metrics.get(name, MetricRule()))
 
 
+def _check_metric(context: CheckContext, name: str, metric: CustomMetric, earlier: CustomMetric | None) -> Outcomes:
+    """Compare one metric with its baseline and its budgets, and report if it is declared differently."""
+    if earlier and earlier.better != metric.better:
+        message = f"{quote(name)} was better when {earlier.better}, and is now declared better when {metric.better}."
+        yield context.finding("custom", "metric_direction_changed", message, subject=name, acceptable=True)
+    before = None
+    if earlier and earlier.unit == metric.unit:
+        before = earlier.value
+    elif context.before:
+        message = f"The baseline has no {quote(name)} in this unit, so it was not compared."
+        yield context.finding("custom", "not_in_baseline", message, severity="warn", subject=name, acceptable=True)
+    rule = _rule_of(context, name)
+    amount = Amount(
+        "custom",
+        quote(name),
+        now=metric.value,
+        before=before,
+        tolerance=rule.tolerance,
+        floor=rule.floor,
+        unit=metric.unit,
+        higher_is_better=metric.better == "higher",
+        most=rule.max,
+        least=rule.min,
+    )
+    yield from amount.judge(context)
+
+
+def _report_gone(context: CheckContext, name: str) -> Finding:
+    """Return the finding for a metric that only the baseline has. It only warns unless the metric has a budget."""
+    rule = _rule_of(context, name)
+    if rule.min is None and rule.max is None:
+        message, severity = f"{quote(name)} is no longer reported.", "warn"
+    else:
+        message, severity = f"{quote(name)} has a budget, and is no longer reported.", rule.severity
+    return context.finding("custom", "metric_gone", message, severity=severity, subject=name, acceptable=True)
+
+
 def judge(context: CheckContext) -> Outcomes:
-    """Compare each metric with its baseline and budgets, and report one that is gone or declared differently."""
-    now = context.now.custom
+    """Compare each metric with its baseline and budgets, and report one that is gone."""
+    now, before = context.now.custom, context.baseline.custom or {}
     if now is None:
         return
-    yield LookedAt(count=len(now), unit="metric") if now else NotApplicable(reason="the workload has no `metrics`")
-    before = (context.before.custom if context.before else None) or {}
+    if now:
+        yield LookedAt(count=len(now), unit="metric")
+    else:
+        yield NotApplicable(reason="the workload has no `metrics`")
     for name, metric in now.items():
-        rule, earlier = _rule_of(context, name), before.get(name)
-        if earlier and earlier.better != metric.better:
-            message = (
-                f"{quote(name)} was better when {earlier.better}, and is now declared better when {metric.better}."
-            )
-            yield context.finding("custom", "metric_direction_changed", message, subject=name, acceptable=True)
-        if earlier and earlier.unit != metric.unit:
-            earlier = None
-        if context.before and not earlier:
-            message = f"The baseline has no {quote(name)} in this unit, so it was not compared."
-            yield context.finding("custom", "not_in_baseline", message, severity="warn", subject=name, acceptable=True)
-        value, higher = earlier.value if earlier else None, metric.better == "higher"
-        yield from Amount(
-            "custom",
-            quote(name),
-            metric.value,
-            value,
-            rule.tolerance,
-            rule.floor,
-            metric.unit,
-            higher,
-            rule.max,
-            rule.min,
-        ).judge(context)
+        yield from _check_metric(context, name, metric, before.get(name))
     for name in sorted(before.keys() - now.keys()):
-        rule = _rule_of(context, name)
-        if rule.min is None and rule.max is None:
-            message, severity = f"{quote(name)} is no longer reported.", "warn"
-        else:
-            message, severity = f"{quote(name)} has a budget, and is no longer reported.", rule.severity
-        yield context.finding("custom", "metric_gone", message, severity=severity, subject=name, acceptable=True)
+        yield _report_gone(context, name)
 
 
 def headlines(data: BaselineData) -> Iterator[Headline]:

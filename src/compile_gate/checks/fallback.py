@@ -73,7 +73,7 @@ def describe_fault(context: CheckContext, event: Event, ranks: tuple[int, ...] =
 
 def lost_a_graph(context: CheckContext) -> bool:
     """Whether a call runs compiled graphs less often than it did in the baseline."""
-    now, before = context.now.coverage, context.before.coverage if context.before else None
+    now, before = context.now.coverage, context.baseline.coverage
     return now is not None and before is not None and now.graph_runs < before.graph_runs
 
 
@@ -85,7 +85,9 @@ def mostly_eager(now: Measurement) -> Finding | None:
     if now.fallbacks or not now.coverage or not now.eager_profile or not now.eager_profile.operators:
         return None
     assert now.coverage.outside_ops is not None
-    outside = now.coverage.outside_ops - (now.profile.optimizer_operators if now.profile else 0)
+    outside = now.coverage.outside_ops
+    if now.profile:
+        outside -= now.profile.optimizer_operators
     if outside < _FEW_OPERATORS or 2 * outside <= now.eager_profile.operators - now.eager_profile.optimizer_operators:
         return None
     return Finding(
@@ -113,39 +115,43 @@ def _check_ops_inside_graphs(context: CheckContext, now: Coverage, before: Cover
     yield from amount.judge(context, excused=bool(context.now.fallbacks), severity=severity, fix=fix)
 
 
-def judge(context: CheckContext) -> Outcomes:
-    """Report fallback events, and a rise in the operators that run outside compiled graphs.
+def _check_ops_outside_graphs(context: CheckContext, now: Coverage, before: Coverage | None) -> Outcomes:
+    """Report a rise in the operators that run outside compiled graphs.
 
     If a call also runs fewer graphs, the default tolerance and floor do not apply.
     """
-    now, rule = context.now, context.rules.fallback
+    assert now.outside_ops is not None
+    rule = context.rules.fallback
+    tolerance, floor, fix = rule.tolerance, rule.floor, ""
+    if lost_a_graph(context):
+        fix = "A compiled part is bypassed: look for a direct `.forward()`, or a lost `compile`."
+        if "tolerance" not in rule.model_fields_set:
+            tolerance = 0.0
+        if "floor" not in rule.model_fields_set:
+            floor = 0.0
+    earlier = before.outside_ops if before else None
+    details = diff(before.outside, now.outside) if before else ()
+    amount = Amount("fallback", "operators outside graphs", now.outside_ops, earlier, tolerance, floor, most=rule.max)
+    yield from amount.judge(context, excused=bool(context.now.fallbacks), details=details, fix=fix)
+
+
+def judge(context: CheckContext) -> Outcomes:
+    """Report fallback events, and a change in how many operators run compiled."""
+    now = context.now
     for event in now.fallbacks or ():
         yield describe_fault(context, event)
     if now.coverage is None:
         return
     yield context.calls
-    before = context.before.coverage if context.before else None
+    before = context.baseline.coverage
     yield from context.unrecorded("fallback", before)
     if now.coverage.outside_ops is None:
         yield from _check_ops_inside_graphs(context, now.coverage, before)
         return
-    if (context.refreshing or before is None) and (warning := mostly_eager(now)):
+    warning = mostly_eager(now)
+    if warning and (context.refreshing or before is None):
         yield warning
-    fewer_graphs = lost_a_graph(context)
-    tolerance, floor = (
-        0.0 if fewer_graphs and key not in rule.model_fields_set else getattr(rule, key)
-        for key in ("tolerance", "floor")
-    )
-    outside = before.outside_ops if before else None
-    amount = Amount(
-        "fallback", "operators outside graphs", now.coverage.outside_ops, outside, tolerance, floor, most=rule.max
-    )
-    yield from amount.judge(
-        context,
-        excused=bool(now.fallbacks),
-        details=diff(before.outside, now.coverage.outside) if before else (),
-        fix="A compiled part is bypassed: look for a direct `.forward()`, or a lost `compile`." if fewer_graphs else "",
-    )
+    yield from _check_ops_outside_graphs(context, now.coverage, before)
 
 
 def headlines(data: BaselineData) -> Iterator[Headline]:

@@ -15,6 +15,7 @@ from compile_gate.checks.shared.check import (
 )
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.schema.measurement import BaselineData, Flops
+from compile_gate.schema.results import Finding
 from compile_gate.text.quantities import show
 from compile_gate.text.wording import quote
 
@@ -31,6 +32,20 @@ def _split_by_width(by_dtype: Mapping[str, float], bits: int) -> tuple[float, fl
     return narrow, sum(by_dtype.values()) - narrow
 
 
+def _report_wider_dtype(context: CheckContext, now: Flops, before: Flops, bits: int, moved: float) -> Finding:
+    """Return the finding for `moved` FLOPs that went from dtypes narrower than `bits` to the others."""
+    assert now.by_dtype is not None and before.by_dtype is not None
+    dtypes = sorted({*now.by_dtype, *before.by_dtype})
+    rises = {dtype: now.by_dtype.get(dtype, 0) - before.by_dtype.get(dtype, 0) for dtype in dtypes}
+    source = min((dtype for dtype in dtypes if _bits(dtype) < bits), key=rises.__getitem__)
+    target = max((dtype for dtype in dtypes if _bits(dtype) >= bits), key=rises.__getitem__)
+    share = f"{show(moved, 'FLOP')} of {show(now.per_call, 'FLOP')}"
+    message = f"Matrix work moved from {quote(source)} to {quote(target)}: {share} in a call."
+    # Blame the heaviest line only if it alone does more work than the whole dtype did before.
+    lines = (line for line in now.heaviest if line.kind == target and line.count > before.by_dtype.get(target, 0))
+    return context.finding("flops", "wider_dtype", message, next(lines, None), acceptable=True)
+
+
 def _check_wider_dtypes(context: CheckContext, now: Flops, before: Flops) -> Outcomes:
     """Report work that moved to a wider dtype: the narrow dtypes lost some FLOPs, and the wide ones gained some.
 
@@ -39,29 +54,21 @@ def _check_wider_dtypes(context: CheckContext, now: Flops, before: Flops) -> Out
     """
     if now.by_dtype is None or before.by_dtype is None:
         return
-    flops_now, flops_before, rule = now.by_dtype, before.by_dtype, context.rules.flops
-    for bits in sorted(set(map(_bits, flops_now)), reverse=True):
-        (narrow, wide), (was_narrow, was_wide) = _split_by_width(flops_now, bits), _split_by_width(flops_before, bits)
-        moved, most = sorted((was_narrow - narrow, wide - was_wide))
-        is_the_same_work = moved > rule.floor and most - moved <= rule.tolerance * moved
+    rule = context.rules.flops
+    for bits in sorted(set(map(_bits, now.by_dtype)), reverse=True):
+        narrow, wide = _split_by_width(now.by_dtype, bits)
+        was_narrow, was_wide = _split_by_width(before.by_dtype, bits)
+        lost, gained = was_narrow - narrow, wide - was_wide
+        moved = min(lost, gained)
+        is_the_same_work = moved > rule.floor and abs(lost - gained) <= rule.tolerance * moved
         if moved > rule.tolerance * before.per_call or is_the_same_work:
-            change = {
-                dtype: flops_now.get(dtype, 0) - flops_before.get(dtype, 0)
-                for dtype in sorted({*flops_now, *flops_before})
-            }
-            source = min((dtype for dtype in change if _bits(dtype) < bits), key=change.__getitem__)
-            target = max((dtype for dtype in change if _bits(dtype) >= bits), key=change.__getitem__)
-            share = f"{show(moved, 'FLOP')} of {show(now.per_call, 'FLOP')}"
-            message = f"Matrix work moved from {quote(source)} to {quote(target)}: {share} in a call."
-            # Blame the heaviest line only if it alone does more work than the whole dtype did before.
-            lines = (line for line in now.heaviest if line.kind == target and line.count > flops_before.get(target, 0))
-            yield context.finding("flops", "wider_dtype", message, next(lines, None), acceptable=True)
+            yield _report_wider_dtype(context, now, before, bits, moved)
             return
 
 
 def judge(context: CheckContext) -> Outcomes:
     """Compare the FLOPs of a call with the baseline and the budget, and report work that moved to a wider dtype."""
-    now, before, rule = context.now.flops, context.before.flops if context.before else None, context.rules.flops
+    now, before, rule = context.now.flops, context.baseline.flops, context.rules.flops
     if now is None:
         return
     yield context.calls
@@ -76,12 +83,14 @@ def judge(context: CheckContext) -> Outcomes:
 
 def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the FLOPs of a call, and the mean width of their dtypes."""
-    if data.flops:
-        yield Headline(name="FLOPs", value=data.flops.per_call, unit="FLOP")
-        by_dtype = data.flops.by_dtype
-        if by_dtype is not None and (total := sum(by_dtype.values())):
-            bits = sum(_bits(dtype) * flops for dtype, flops in by_dtype.items()) / total
-            yield Headline(name="mean bits of the matrix work", value=round(bits, 3))
+    if data.flops is None:
+        return
+    yield Headline(name="FLOPs", value=data.flops.per_call, unit="FLOP")
+    by_dtype = data.flops.by_dtype or {}
+    total = sum(by_dtype.values())
+    if total:
+        bits = sum(_bits(dtype) * flops for dtype, flops in by_dtype.items()) / total
+        yield Headline(name="mean bits of the matrix work", value=round(bits, 3))
 
 
 CHECK = Check(

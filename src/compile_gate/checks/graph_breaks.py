@@ -1,6 +1,5 @@
 """The `graph_breaks` check: matches breaks with the baseline's by kind and operation, and not by their total."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from compile_gate.checks.shared import waivers
@@ -16,9 +15,10 @@ from compile_gate.checks.shared.check import (
 from compile_gate.checks.shared.context import CheckContext, Headline, NotMeasured, Outcomes
 from compile_gate.checks.shared.known_events import EventReport, judge_events, subject_of, total, unmatched
 from compile_gate.schema.measurement import BaselineData, Event
-from compile_gate.schema.results import Figure, Status
+from compile_gate.schema.results import Figure, Finding, Status
 from compile_gate.text.wording import plural, quote
 
+BreakKey = tuple[str, str, bool]  # the kind, the operation, and whether it is inside torch
 _EPSILON = 0.005  # counts per call are rounded
 _FIXES = (
     (("item", "tolist", "scalar_dense", "numpy"), "Keep the value a tensor, or read it outside the compiled region."),
@@ -34,41 +34,46 @@ _FIXES = (
 )
 
 
-def _rates(events: Sequence[Event]) -> dict[tuple[str, str, bool], float] | None:
+def _key(event: Event) -> BreakKey:
+    return event.kind, event.operation, event.internal
+
+
+def _rates(events: Sequence[Event]) -> dict[BreakKey, float] | None:
     """Return how often a call hits the breaks of each kind and operation, or None if that was not counted."""
-    rates: dict[tuple[str, str, bool], float] = defaultdict(float)
+    rates: dict[BreakKey, float] = {}
     for event in events:
         if event.per_call is None:
             return None
-        rates[event.kind, event.operation, event.internal] += event.per_call
+        rates[_key(event)] = rates.get(_key(event), 0.0) + event.per_call
     return rates
 
 
-def _check_break_rates(context: CheckContext, now: Sequence[Event], before: Sequence[Event] | None) -> Outcomes:
-    """Report each known break that a call hits more often than in the baseline, and yield the total as a figure."""
-    rates, old_rates = _rates(now), None if before is None else _rates(before)
-    if rates is None:
-        yield NotMeasured(reason="the gate's own probe could not count how often the breaks are met")
-        return
-    if not now:
-        return
-    yield from context.newer_than_the_baseline(old_rates)
-    new = {(event.kind, event.operation, event.internal) for event in unmatched(now, before or ())[0]}
-    more_frequent = [key for key, rate in rates.items() if old_rates and rate > old_rates.get(key, rate) + _EPSILON]
-    if not context.torch_changed:  # a new break has its own finding, which only a torch change can waive
-        more_frequent = [key for key in more_frequent if key not in new]
-    for key in more_frequent:
-        assert old_rates and before
-        stored = {(event.file, event.code): event.per_call or 0 for event in before}
-        same = (event for event in now if (event.kind, event.operation, event.internal) == key)
-        event = max(
-            same, key=lambda candidate: (candidate.per_call or 0) - stored.get((candidate.file, candidate.code), 0)
-        )
-        torch_explains = context.torch_changed and rates[key] <= waivers.OTHER_VERSION.bound * max(old_rates[key], 1)
+def _break_that_grew(key: BreakKey, now: Sequence[Event], before: Sequence[Event]) -> Event:
+    """Return the break of this kind and operation whose own rate rose most."""
+    old_rates = {(event.file, event.code): event.per_call or 0 for event in before}
+
+    def rise(event: Event) -> float:
+        return (event.per_call or 0) - old_rates.get((event.file, event.code), 0)
+
+    return max((event for event in now if _key(event) == key), key=rise)
+
+
+def _more_frequent_breaks(context: CheckContext, now: Sequence[Event], before: Sequence[Event]) -> Iterator[Finding]:
+    """Yield a finding for each known break that a call hits more often than in the baseline."""
+    rates, old_rates = _rates(now) or {}, _rates(before) or {}
+    new_events, _ = unmatched(now, before)
+    new_keys = set(map(_key, new_events))
+    for key, rate in rates.items():
+        if key not in old_rates or rate <= old_rates[key] + _EPSILON:
+            continue
+        if key in new_keys and not context.torch_changed:
+            continue  # a new break has its own finding, which only a torch change can waive
+        event = _break_that_grew(key, now, before)
+        torch_explains = context.torch_changed and rate <= waivers.OTHER_VERSION.bound * max(old_rates[key], 1)
         yield context.finding(
             "graph_breaks",
             "break_more_often",
-            f"A known graph break is met {rates[key]:g} times in a call, up from {old_rates[key]:g}: {name_of(event)}.",
+            f"A known graph break is met {rate:g} times in a call, up from {old_rates[key]:g}: {name_of(event)}.",
             event,
             severity="warn" if torch_explains else context.rules.graph_breaks.severity,
             subject=subject_of(event),
@@ -76,11 +81,31 @@ def _check_break_rates(context: CheckContext, now: Sequence[Event], before: Sequ
             fix="Move it out of the code that repeats, so that a call meets it once.",
             acceptable=True,
         )
-    met, was_met = sum(rates.values()), None if old_rates is None else sum(old_rates.values())
-    status: Status = "new" if was_met is None else "better" if met < was_met - _EPSILON else "unchanged"
-    yield Figure(
-        check="graph_breaks", name="breaks met", now=met, baseline=was_met, status="worse" if more_frequent else status
-    )
+
+
+def _check_break_rates(context: CheckContext, now: Sequence[Event], before: Sequence[Event] | None) -> Outcomes:
+    """Report the known breaks that a call hits more often than in the baseline, and yield the total as a figure."""
+    rates = _rates(now)
+    if rates is None:
+        yield NotMeasured(reason="the gate's own probe could not count how often the breaks are met")
+        return
+    if not now:
+        return
+    met = sum(rates.values())
+    old_rates = None if before is None else _rates(before)
+    if before is None or old_rates is None:
+        yield from context.newer_than_the_baseline(None)
+        yield Figure(check="graph_breaks", name="breaks met", now=met)
+        return
+    findings = list(_more_frequent_breaks(context, now, before))
+    yield from findings
+    was_met = sum(old_rates.values())
+    status: Status = "unchanged"
+    if findings:
+        status = "worse"
+    elif met < was_met - _EPSILON:
+        status = "better"
+    yield Figure(check="graph_breaks", name="breaks met", now=met, baseline=was_met, status=status)
 
 
 def of_the_users(data: BaselineData | None) -> list[Event] | None:
@@ -92,13 +117,18 @@ def of_the_users(data: BaselineData | None) -> list[Event] | None:
 
 def name_of(event: Event) -> str:
     """Return a break's kind for a message, with its operation unless the kind already names it."""
-    return quote(event.kind) + (f" ({quote(event.operation)})" if event.operation not in event.kind else "")
+    if event.operation in event.kind:
+        return quote(event.kind)
+    return f"{quote(event.kind)} ({quote(event.operation)})"
 
 
 def fix_for(event: Event) -> str:
     """Return advice on how to remove this break, or "" if there is none."""
     text = f"{event.kind} {event.operation}".lower()
-    return next((fix for keywords, fix in _FIXES if any(keyword in text for keyword in keywords)), "")
+    for keywords, fix in _FIXES:
+        if any(keyword in text for keyword in keywords):
+            return fix
+    return ""
 
 
 def _torch_change_explains_breaks(context: CheckContext, now: Sequence[Event], before: Sequence[Event]) -> bool:
@@ -110,6 +140,22 @@ def _torch_change_explains_breaks(context: CheckContext, now: Sequence[Event], b
         return False
     new, _ = unmatched(now, before, reworded=True)
     return total([event for event in new if event.internal]) <= waivers.OTHER_TORCH_BREAKS.bound
+
+
+def _note_breaks_by_design(context: CheckContext) -> Outcomes:
+    """Note the breaks that FSDP2 or DDP makes by design, and that are not counted."""
+    events = [event for event in context.now.graph_breaks or () if event.by_design]
+    if not events:
+        return
+    places = []
+    for event in events:
+        place = name_of(event)
+        if event.location:
+            place += f" at {quote(event.location)}"
+        places.append(place)
+    message = f"Not counted: {plural(total(events), 'graph break')} that FSDP2 or DDP makes by design."
+    details = tuple(dict.fromkeys(places))
+    yield context.finding("graph_breaks", "breaks_by_design", message, severity="info", details=details)
 
 
 def judge(context: CheckContext) -> Outcomes:
@@ -129,20 +175,18 @@ def judge(context: CheckContext) -> Outcomes:
     yield from judge_events(context, "graph_breaks", "graph break", now, before, describe)
     if now is not None and not context.of_a_command:
         yield from _check_break_rates(context, now, before)
-    if by_design := [event for event in context.now.graph_breaks or () if event.by_design]:
-        message = f"Not counted: {plural(total(by_design), 'graph break')} that FSDP2 or DDP makes by design."
-        details = dict.fromkeys(
-            name_of(event) + (f" at {quote(event.location)}" if event.location else "") for event in by_design
-        )
-        yield context.finding("graph_breaks", "breaks_by_design", message, severity="info", details=tuple(details))
+    yield from _note_breaks_by_design(context)
 
 
 def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the number of graph breaks, and how often a call hits them."""
-    if (events := of_the_users(data)) is not None:
-        yield Headline(name="graph breaks", value=total(events))
-        if (rates := _rates(events)) is not None:
-            yield Headline(name="breaks met", value=sum(rates.values()))
+    events = of_the_users(data)
+    if events is None:
+        return
+    yield Headline(name="graph breaks", value=total(events))
+    rates = _rates(events)
+    if rates is not None:
+        yield Headline(name="breaks met", value=sum(rates.values()))
 
 
 CHECK = Check(

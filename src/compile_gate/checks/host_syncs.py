@@ -24,7 +24,7 @@ def judge(context: CheckContext) -> Outcomes:
         fix = "Keep the value on the device: `.item()`, `.cpu()`, `nonzero()` and copies from the host all wait."
         return EventReport(phrase=f"wait for the GPU, {event.count:g} per call", fix=fix)
 
-    before = context.before.host_syncs if context.before else None
+    before = context.baseline.host_syncs
     yield from judge_events(context, "host_syncs", "host sync", context.now.host_syncs, before, describe)
 
 

@@ -1,5 +1,6 @@
 """The `host_work` check: counts the Python and C function calls that one call of the workload makes."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from compile_gate.checks.shared import waivers
@@ -28,7 +29,9 @@ def _line_that_grew(now: HostWork, before: HostWork) -> Event | None:
         return now.functions[line.kind] - before.functions.get(line.kind, 0)
 
     line = max(now.busiest, key=growth, default=None)
-    return line if line and growth(line) > 0.25 * (now.per_call - before.per_call) else None
+    if line is None or growth(line) <= 0.25 * (now.per_call - before.per_call):
+        return None
+    return line
 
 
 def _other_python_explains(context: CheckContext, now: HostWork, before: HostWork) -> bool:
@@ -47,7 +50,7 @@ def _allowance_for_spread(now: HostWork, before: HostWork) -> float:
 
 def judge(context: CheckContext) -> Outcomes:
     """Compare the count of function calls with the baseline and the budget, and name the functions that changed."""
-    now, before, rule = context.now.host_work, context.before and context.before.host_work, context.rules.host_work
+    now, before, rule = context.now.host_work, context.baseline.host_work, context.rules.host_work
     if now is None:
         return
     yield context.calls
@@ -56,13 +59,14 @@ def judge(context: CheckContext) -> Outcomes:
         message = "Host calls were not compared: another version of Python makes other calls for the same code."
         yield context.finding("host_work", "other_python", message, severity="warn", acceptable=True)
         before = None
-    floor = rule.floor + (_allowance_for_spread(now, before) if before else 0)
-    earlier = before.per_call if before else None
     count = Amount(
-        "host_work", _NAME, now.per_call, earlier, rule.tolerance, floor, most=rule.max, stands_in_for_time=True
+        "host_work", _NAME, now.per_call, None, rule.tolerance, rule.floor, most=rule.max, stands_in_for_time=True
     )
-    where = {"at": _line_that_grew(now, before), "details": diff(before.functions, now.functions)} if before else {}
-    yield from count.judge(context, **where)  # type: ignore[arg-type]
+    if before is None:
+        yield from count.judge(context)
+        return
+    count = dataclasses.replace(count, before=before.per_call, floor=rule.floor + _allowance_for_spread(now, before))
+    yield from count.judge(context, at=_line_that_grew(now, before), details=diff(before.functions, now.functions))
 
 
 def moved(context: CheckContext) -> bool:

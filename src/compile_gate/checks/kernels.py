@@ -33,20 +33,18 @@ def _compare_count(context: CheckContext, count: Amount, details: tuple[str, ...
 
 def _fix(now: Kernels, before: Kernels | None) -> str:
     """Return advice if a custom operator runs more often, or else "". No other cause shows in the kernels' names."""
-    grown = (name for name, count in now.families.items() if before and count > before.families.get(name, 0))
-    custom = next((name for name in grown if "::" in name and not name.startswith(_TORCH_OP_PREFIXES)), None)
-    return (
-        f"Inductor cannot fuse across the custom op {quote(custom)}: write it with torch's operators." if custom else ""
-    )
+    if before is None:
+        return ""
+    for name, count in now.families.items():
+        is_custom = "::" in name and not name.startswith(_TORCH_OP_PREFIXES)
+        if is_custom and count > before.families.get(name, 0):
+            return f"Inductor cannot fuse across the custom op {quote(name)}: write it with torch's operators."
+    return ""
 
 
 def judge(context: CheckContext) -> Outcomes:
     """Compare the kernels and launches of a call with the baseline's, and the kernels with their budget."""
-    now, before, rule = (
-        context.now.kernels,
-        context.before.kernels if context.before else None,
-        context.rules.kernels,
-    )
+    now, before, rule = context.now.kernels, context.baseline.kernels, context.rules.kernels
     if now is None:
         return
     if now.per_call:

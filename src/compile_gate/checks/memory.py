@@ -51,12 +51,14 @@ def _check_leak(context: CheckContext, now: float, before: float | None) -> Outc
 
 def judge(context: CheckContext) -> Outcomes:
     """Compare memory per call, peak memory and leaks with the baseline's. A script has only a peak."""
-    now, before, rule = context.now.memory, context.before.memory if context.before else None, context.rules.memory
+    now, before, rule = context.now.memory, context.baseline.memory, context.rules.memory
     if now is None:
         return
     yield context.calls
     yield from context.unrecorded("memory", before)
-    was_working, was_peak = (before.working_bytes, before.peak_bytes) if before else (None, None)
+    was_working = was_peak = was_leaked = None
+    if before:
+        was_working, was_peak, was_leaked = before.working_bytes, before.peak_bytes, before.leaked_bytes
     if context.of_a_command:
         floor = _floor_for_script(context, was_peak or 0)
         peak = Amount("memory", "peak memory", now.peak_bytes, was_peak, rule.tolerance, floor, "B", most=rule.max)
@@ -71,7 +73,7 @@ def judge(context: CheckContext) -> Outcomes:
         else:
             yield from amount.judge(context)
     if now.leaked_bytes is not None:
-        yield from _check_leak(context, now.leaked_bytes, before.leaked_bytes if before else None)
+        yield from _check_leak(context, now.leaked_bytes, was_leaked)
 
 
 def headlines(data: BaselineData) -> Iterator[Headline]:

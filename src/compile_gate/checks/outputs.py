@@ -11,7 +11,7 @@ from compile_gate.checks.shared.check import (
     Group,
 )
 from compile_gate.checks.shared.context import CheckContext, LookedAt, NotApplicable, Outcomes
-from compile_gate.schema.measurement import Outputs, OutputSketch
+from compile_gate.schema.measurement import BaselineData, Outputs, OutputSketch
 from compile_gate.schema.values import rtol_of
 from compile_gate.schema.variants import Trait
 from compile_gate.text.quantities import show
@@ -29,13 +29,19 @@ _FINGERPRINT_TOLERANCE = 0.01  # fingerprints of inputs or weights that are this
 _MAX_SHOWN = 3
 
 
+def _dtypes_in_use(data: BaselineData) -> Iterator[str]:
+    """Yield the dtypes that a case is known to compute in."""
+    if data.outputs:
+        yield data.outputs.dtype
+    if data.flops and data.flops.by_dtype:
+        yield from data.flops.by_dtype
+
+
 def _tolerance(context: CheckContext, now: OutputSketch, before: OutputSketch) -> float:
     """Return the relative tolerance for one output: the rule's, or else what rounding in its dtypes can explain."""
-    if (stated := context.rules.outputs.tolerance) is not None:
-        return stated
-    sides = [data for data in (context.now, context.before) if data]
-    dtypes = [now.dtype, before.dtype, *(data.outputs.dtype for data in sides if data.outputs)]
-    dtypes += [dtype for data in sides if data.flops for dtype in data.flops.by_dtype or ()]
+    if context.rules.outputs.tolerance is not None:
+        return context.rules.outputs.tolerance
+    dtypes = [now.dtype, before.dtype, *_dtypes_in_use(context.now), *_dtypes_in_use(context.baseline)]
     rtol = max(map(rtol_of, dtypes))
     if not rtol_of(now.dtype):  # integers: near ties may go either way, and then some elements change entirely
         return min(math.sqrt(10 * rtol), waivers.INTEGER_OUTPUT_TIES.bound)
@@ -67,8 +73,11 @@ def _describe_change(context: CheckContext, now: OutputSketch, before: OutputSke
         # A script that now prints fewer digits than it did cannot widen its own tolerance by much.
         resolution = min(now.resolution, max(before.resolution, _MOST_FINE_ROUNDING * size))
         if abs(value_now - value_before) > tolerance * size + _ATOL + 1.01 * resolution:
-            step = round(index * (now.elements - 1) / max(len(now.steps) - 1, 1)) + 1
-            return f"went from {value_before:.6g} to {value_now:.6g}" + (f" in step {step}" if now.elements > 1 else "")
+            moved = f"went from {value_before:.6g} to {value_now:.6g}"
+            if now.elements <= 1:
+                return moved
+            step = round(index * (now.elements - 1) / max(len(now.steps) - 1, 1)) + 1  # only some steps are stored
+            return f"{moved} in step {step}"
     change = max(_rms([new - old for new, old in zip(now.sums, before.sums, strict=True)]), abs(now.rms - before.rms))
     if change > tolerance * before.rms + _ATOL * min(1, 1000 * before.rms or 1):
         amount = f"{show(change / before.rms, '%')} of its size" if before.rms else f"{change:.3g}"
@@ -91,14 +100,20 @@ def _changes(context: CheckContext, now: Outputs, before: Outputs) -> Iterator[s
     newly_named = [sketch for sketch in now.sketches if sketch.path not in old_paths]
     for old in before.sketches:
         if old.path not in by_path:
-            if renamed := _first_equal(context, old, newly_named):
+            renamed = _first_equal(context, old, newly_named)
+            if renamed:
                 newly_named.remove(renamed)
             else:
                 yield f"{quote(old.path)} is no longer returned."
-        elif how := _describe_change(context, by_path[old.path], old):
-            holder = _first_equal(context, old, now.sketches)
-            whereabouts = f" Its earlier value is now in {quote(holder.path)}." if holder else ""
-            yield f"{quote(old.path)} {how}.{whereabouts}"
+            continue
+        how = _describe_change(context, by_path[old.path], old)
+        if how is None:
+            continue
+        sentence = f"{quote(old.path)} {how}."
+        holder = _first_equal(context, old, now.sketches)
+        if holder:
+            sentence += f" Its earlier value is now in {quote(holder.path)}."
+        yield sentence
 
 
 def changed_starts(now: Outputs, before: Outputs) -> list[str]:
@@ -120,15 +135,21 @@ def judge(context: CheckContext) -> Outcomes:
 
     This only warns if the inputs, the initial weights or the random numbers changed too.
     """
-    now, before = context.now.outputs, context.before.outputs if context.before else None
+    now, before = context.now.outputs, context.baseline.outputs
     if now is None:
         return
-    nothing = NotApplicable(reason="the calls return no numbers")
-    yield LookedAt(count=len(now.sketches), unit="output") if now.sketches else nothing
+    if now.sketches:
+        yield LookedAt(count=len(now.sketches), unit="output")
+    else:
+        yield NotApplicable(reason="the calls return no numbers")
     yield from context.newer_than_the_baseline(before)
-    if before is None or not (changes := list(_changes(context, now, before))):
+    if before is None:
         return
-    if causes := changed_starts(now, before):
+    changes = list(_changes(context, now, before))
+    if not changes:
+        return
+    causes = changed_starts(now, before)
+    if causes:
         message = f"The case's {listed(causes)} changed, so its outputs cannot be compared with the earlier ones."
         yield context.finding("outputs", "other_start", message, severity="warn", acceptable=True)
         return

@@ -40,16 +40,16 @@ def _check_specialised_sizes(context: CheckContext, now: Shapes, before: Shapes)
     if not made_static and len(now.dynamic) < len(before.dynamic) and len(now.specialised) > len(before.specialised):
         made_static = new
     consequence = "so each further value compiles again"
-    for event in {event.location: event for event in reversed(made_static)}.values():
+    fix = "This line needs the size as a Python number. Use tensor operations on it instead."
+    first_on_each_line = {event.location: event for event in reversed(made_static)}
+    for event in first_on_each_line.values():
         function, _, name = event.operation.partition(": ")
         yield context.finding(
             "recompiles",
             "size_specialised",
             f"A dynamic graph is now specialised on {quote(name)} in {quote(function)}, {consequence}.",
             event,
-            fix="This line needs the size as a Python number. Use tensor operations on it instead."
-            if event.line
-            else "",
+            fix=fix if event.line else "",
             subject=event.operation,
             acceptable=True,
         )
@@ -96,10 +96,10 @@ def _check_steady_state(context: CheckContext) -> Outcomes:
 def judge(context: CheckContext) -> Outcomes:
     """Report new recompiles, sizes that are no longer dynamic, and calls that never reach a steady state."""
     now = context.now
-    known = context.before.recompiles if context.before else None
+    known = context.baseline.recompiles
     describe = functools.partial(_describe, context)
     yield from judge_events(context, "recompiles", "recompile", now.recompiles, known, describe, list_repeats=True)
-    earlier = context.before.shapes if context.before else None
+    earlier = context.baseline.shapes
     if now.shapes and now.shapes.dynamic:
         yield from context.newer_than_the_baseline(earlier)
     if now.shapes and earlier:

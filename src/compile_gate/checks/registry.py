@@ -51,10 +51,6 @@ CHECKS: dict[str, Check] = {check.name: check for check in _ALL}
 TIMED = frozenset(check.name for check in _ALL if TIMES in check.figures)
 
 
-def _badness(headline: Headline) -> float:
-    return -headline.value if headline.higher_is_better else headline.value
-
-
 def headlines(data: BaselineData) -> list[Headline]:
     """Return the gated figures of all checks in a baseline, each from the rank on which it is worst."""
     by_name: dict[str, list[Headline]] = {}
@@ -64,4 +60,4 @@ def headlines(data: BaselineData) -> list[Headline]:
                 continue
             for headline in check.headlines(rank):
                 by_name.setdefault(headline.name, []).append(headline)
-    return [max(of_all_ranks, key=_badness) for of_all_ranks in by_name.values()]
+    return [max(of_all_ranks, key=lambda headline: headline.badness) for of_all_ranks in by_name.values()]

@@ -51,7 +51,9 @@ _FIXES = {
 
 
 def _sentence(mismatch: Mismatch) -> str:
-    return f"{mismatch.where}{' failed:' if mismatch.kind == 'verify' else ''} {mismatch.message}."
+    if mismatch.kind == "verify":
+        return f"{mismatch.where} failed: {mismatch.message}."
+    return f"{mismatch.where} {mismatch.message}."
 
 
 def _why_no_outputs(comparison: Comparison, eager_only: bool) -> NotMeasured | NotApplicable:
@@ -88,13 +90,16 @@ def _what_was_compared(context: CheckContext, check: str, comparison: Comparison
     """Yield how many values the check compared, or why it compared none."""
     tally = comparison.tallies.get(check, Tally())
     if check == "randomness":
-        no_draws = NotApplicable(reason="the workload draws no random numbers")
-        varies = comparison.draws or any(difference.kind == "frozen" for difference in comparison.differences)
-        yield LookedAt(count=tally.compared, unit="value") if varies else no_draws
+        if comparison.draws or any(difference.kind == "frozen" for difference in comparison.differences):
+            yield LookedAt(count=tally.compared, unit="value")
+        else:
+            yield NotApplicable(reason="the workload draws no random numbers")
         return
     if check == "layout":
-        no_tensors = NotApplicable(reason="the calls return no tensors")
-        yield LookedAt(count=tally.compared, unit="output") if tally.compared else no_tensors
+        if tally.compared:
+            yield LookedAt(count=tally.compared, unit="output")
+        else:
+            yield NotApplicable(reason="the calls return no tensors")
         return
     if tally.random and "randomness" not in context.checks:
         reason = f"{plural(tally.random, 'random value')} can only be judged by `randomness`, which is left out"
@@ -120,14 +125,16 @@ def _details(kind: str, rest: list[Mismatch], comparison: Comparison) -> tuple[s
         return (f"{quote(comparison.other_start.path)} {why}.",)
     if kind == "verify" or not rest:
         return tuple(map(_sentence, rest))
-    return (
-        f"Also {', '.join(other.where for other in rest[:_MAX_SHOWN])}{', and more' if rest[_MAX_SHOWN:] else ''}.",
-    )
+    places = [other.where for other in rest[:_MAX_SHOWN]]
+    if len(rest) > _MAX_SHOWN:
+        places.append("and more")
+    return (f"Also {', '.join(places)}.",)
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
     """Yield one finding for each kind of mismatch that belongs to `check`."""
-    if (comparison := context.now.values) is None:
+    comparison = context.now.values
+    if comparison is None:
         return
     eager_only = Trait.COMPILED not in builder_of(context.now.definition).traits
     yield from _what_was_compared(context, check, comparison, eager_only)
@@ -136,19 +143,26 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     for mismatch in value_messages.mismatches(comparison, context.rules, eager_only):
         if mismatch.check == check:
             groups.setdefault(mismatch.kind, []).append(mismatch)
-    for opaque in groups.pop("opaque", [])[:1]:
+    if "opaque" in groups:
+        opaque = groups.pop("opaque")[0]
         yield NotMeasured(reason=f"{opaque.where} {opaque.message}", fix="Pick the tensors to compare with `compare=`.")
+    only_warn = ["aligned", "strides", "requires_grad"]
     allow_nonfinite = getattr(context.rules.of(check), "allow_nonfinite", None)
-    if allow_nonfinite:
-        groups = {kind: found for kind, found in groups.items() if kind not in ("nonfinite", "masked")}
-    only_warn = ("aligned", "strides", "requires_grad", *(["masked"] if allow_nonfinite is None else []))
+    if allow_nonfinite is None:
+        only_warn.append("masked")
+    elif allow_nonfinite:
+        groups.pop("nonfinite", None)
+        groups.pop("masked", None)
     if groups.keys() - {"aligned", "masked"} or any(difference.slopes for difference in comparison.differences):
         groups.pop("aligned", None)  # the ordinary compiled build already shows the fault
     for kind, (first, *rest) in groups.items():
+        message = _sentence(first)
+        if kind == "aligned":
+            message = f"With random numbers aligned to eager's, {message}"
         yield context.finding(
             check,
             _FINDING_KINDS[kind],
-            ("With random numbers aligned to eager's, " if kind == "aligned" else "") + _sentence(first),
+            message,
             subject=first.path,
             location=first.location,
             details=_details(kind, rest, comparison),
@@ -159,10 +173,12 @@ def judge(context: CheckContext, check: str) -> Outcomes:
 
 def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield the largest distance from eager that is far beyond rounding, leaving out ill-conditioned values."""
-    if data.distances:
-        found = (distance for of_a_check in data.distances.values() for distance in of_a_check)
-        far = [distance.share for distance in found if distance.is_far and not distance.ill_conditioned]
-        yield Headline(name="distance from eager beyond rounding", value=max(far, default=0.0), unit="%")
+    if not data.distances:
+        return
+    shares = [0.0]
+    for of_a_check in data.distances.values():
+        shares += [distance.share for distance in of_a_check if distance.is_far and not distance.ill_conditioned]
+    yield Headline(name="distance from eager beyond rounding", value=max(shares), unit="%")
 
 
 _VALUES = Figures("values")

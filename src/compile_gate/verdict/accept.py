@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from compile_gate.checks.registry import CHECKS, headlines
+from compile_gate.checks.registry import CHECKS, TIMED, headlines
 from compile_gate.checks.shared import distances
 from compile_gate.checks.shared.autotuning import may_pick_kernels
 from compile_gate.checks.shared.known_events import unmatched
@@ -14,6 +15,9 @@ from compile_gate.checks.timing.comparisons import SMALL_CHANGE
 from compile_gate.schema.baselines import facts_of
 from compile_gate.schema.measurement import (
     BaselineData,
+    Collectives,
+    CompileCost,
+    CudaGraphs,
     Event,
     Flops,
     HostWork,
@@ -29,13 +33,18 @@ from compile_gate.text.quantities import show
 from compile_gate.verdict import growth
 from compile_gate.verdict.check_statuses import lost_checks
 
-# Each section of a baseline, and the check whose figures it holds. `speedup` reads the times of `latency`.
-_CHECK_OF_SECTION = {
-    field: check
-    for check in reversed(CHECKS)
-    for field in CHECKS[check].needed_fields
-    if field in BaselineData.__annotations__
-}
+
+def _check_of_each_section() -> dict[str, str]:
+    """Return the check whose figures each section of a baseline holds. Of two that read one section, the first does."""
+    owners: dict[str, str] = {}
+    for check in CHECKS.values():
+        for field in check.needed_fields:
+            if field in BaselineData.__annotations__:
+                owners.setdefault(field, check.name)
+    return owners
+
+
+_CHECK_OF_SECTION = _check_of_each_section()
 _SECTIONS = [name for name in _CHECK_OF_SECTION if name != "timing"]
 
 
@@ -64,21 +73,40 @@ def _stored_section(section: Any) -> Any:
     return section
 
 
-def _section_unchanged(name: str, old: Any, new: Any) -> bool:
+def _events_unchanged(old: Sequence[Event], new: Sequence[Event]) -> bool:
+    """Whether the events match, and are hit as often."""
+    old_rates = Counter(event.per_call for event in old)
+    new_rates = Counter(event.per_call for event in new)
+    return old_rates == new_rates and unmatched(new, old) == ([], [])
+
+
+def _is_near(old_s: float, new_s: float, slack_s: float) -> bool:
+    """Whether two times that were each measured once lie within a factor of 1.5, after adding `slack_s` to both."""
+    return 2 / 3 < (new_s + slack_s) / (old_s + slack_s) < 3 / 2
+
+
+def _compile_cost_unchanged(old: CompileCost, new: CompileCost) -> bool:
+    """Whether the counts are equal, and the times and the package's size are about the same."""
+    if new.cold and not (old.cold and _is_near(old.time_s, new.time_s, slack_s=1)):
+        return False
+    if not _is_near(old.load_s or 0, new.load_s or 0, slack_s=0.1):
+        return False
+    if not math.isclose(new.package_bytes or 0, old.package_bytes or 0, rel_tol=0.005):  # a package embeds paths
+        return False
+    inexact = {name: getattr(old, name) for name in ("time_s", "cold", "code_hash", "load_s", "package_bytes")}
+    return dataclasses.replace(new, **inexact) == old
+
+
+def _section_unchanged(old: Any, new: Any) -> bool:
     """Whether a section is close enough to the old one that the baseline can keep the old one."""
     if isinstance(new, tuple):
-        rates = [sorted(-1 if event.per_call is None else event.per_call for event in events) for events in (old, new)]
-        return unmatched(new, old) == ([], []) and rates[0] == rates[1]
-    if name == "cudagraphs":
-        return old.replays_per_call == new.replays_per_call and _section_unchanged("", old.events, new.events)
-    if name == "collectives":
-        return old.size_bytes == new.size_bytes and _section_unchanged("", old.events, new.events)
-    if name == "compile_cost":
-        time_moved = new.cold and not (old.cold and 2 / 3 < (new.time_s + 1) / (old.time_s + 1) < 3 / 2)
-        load_moved = not 2 / 3 < ((new.load_s or 0) + 0.1) / ((old.load_s or 0) + 0.1) < 3 / 2
-        size_moved = not math.isclose(new.package_bytes or 0, old.package_bytes or 0, rel_tol=0.005)  # it embeds paths
-        kept = {name: getattr(old, name) for name in ("time_s", "cold", "code_hash", "load_s", "package_bytes")}
-        return not (time_moved or load_moved or size_moved) and dataclasses.replace(new, **kept) == old
+        return _events_unchanged(old, new)
+    if isinstance(new, CudaGraphs):
+        return old.replays_per_call == new.replays_per_call and _events_unchanged(old.events, new.events)
+    if isinstance(new, Collectives):
+        return old.size_bytes == new.size_bytes and _events_unchanged(old.events, new.events)
+    if isinstance(new, CompileCost):
+        return _compile_cost_unchanged(old, new)
     return bool(old == new)
 
 
@@ -128,83 +156,128 @@ def _without_lost_sections(
     return dataclasses.replace(old, **gone), new
 
 
-def _baseline_of_rank(case: CaseResult, old: BaselineData | None, checks: frozenset[str]) -> BaselineData:
-    """Return one rank's new baseline, which keeps each old section that has not really changed."""
-    assert case.measurement
-    checks -= {check_status.check for check_status in case.checks if check_status.left_out_by == "flag"}
-    new = facts_of(_only_checks(case.measurement, checks))
-    new = dataclasses.replace(new, distances=distances.to_store(new.distances, old.distances if old else {}, checks))
-    if old:
-        old, new = _without_lost_sections(old, new, checks)
-    timing = new.timing and dataclasses.replace(new.timing, base=None, base_ratios=())
-    sections = {name: _stored_section(getattr(new, name)) for name in _SECTIONS}
-    shares = growth.to_store(new.shares, timed=bool(timing)) if new.shares else None
-    if old is None:
-        return dataclasses.replace(new, timing=timing, shares=shares, **sections)
-    flagged = {finding.check for finding in case.findings if finding.acceptable and finding.severity != "info"}
-    # These sections may not repeat exactly. Keep their old figures if the new ones passed against them.
-    noisy = {
-        "custom",
-        "outputs",
-        "host_work",
-        *(("kernels", "memory") if may_pick_kernels(new, old) or "command" in new.definition else ()),
-    } - flagged
-    noisy -= {figure.check for figure in case.figures if figure.status != "unchanged"}
-    noisy = {name for name in noisy if case.reference and getattr(case.reference, name) == getattr(old, name)}
-    if (
-        new.outputs
-        and old.outputs
-        and [sketch.path for sketch in new.outputs.sketches] != [sketch.path for sketch in old.outputs.sketches]
-    ):
-        noisy.discard("outputs")
-    reworded = old.environment.torch != new.environment.torch
-    for name, section in sections.items():
-        before = getattr(old, name)
-        if section is None or (
-            before is not None and (name in noisy or (not reworded and _section_unchanged(name, before, section)))
-        ):
-            sections[name] = before
-    other_hardware = old.environment.hardware() != new.environment.hardware()
-    changed = old.definition != new.definition or any(sections[name] != getattr(old, name) for name in _SECTIONS)
-    environment = new.environment
-    if timing is None:
-        timing = old.timing
-        if timing and other_hardware:  # label the kept times with the machine that they were measured on
-            kept = old.environment
-            environment = dataclasses.replace(environment, device=kept.device, cpu=kept.cpu, threads=kept.threads)
-    elif old.timing and not other_hardware:
-        due = changed or old.environment != environment or flagged & {"latency", "speedup"}
-        if timing.processes < 2 or not (due or _times_moved(timing, old.timing, statistics.noise_of(new))):
-            timing = old.timing
-    if timing is not old.timing:  # store new times with the kernels, memory and code hash of the same compile
-        sections |= {name: section for name in ("kernels", "memory") if (section := getattr(new, name))}
-        if (cost := sections["compile_cost"]) and new.compile_cost:
-            sections["compile_cost"] = dataclasses.replace(cost, code_hash=new.compile_cost.code_hash)
+def _flagged_checks(case: CaseResult) -> set[str]:
+    """Return the checks that fail or warn of something that a new baseline would accept."""
+    return {finding.check for finding in case.findings if finding.acceptable and finding.severity != "info"}
+
+
+def _output_paths(data: BaselineData) -> list[str] | None:
+    if data.outputs is None:
+        return None
+    return [sketch.path for sketch in data.outputs.sketches]
+
+
+def _passed_within_noise(case: CaseResult, old: BaselineData, new: BaselineData) -> set[str]:
+    """Return the sections that may not repeat exactly, and whose new figures passed against those of `old`."""
+    if case.reference is None:
+        return set()
+    sections = {"custom", "host_work"}
+    if _output_paths(new) == _output_paths(old):
+        sections.add("outputs")
+    if may_pick_kernels(new, old) or "command" in new.definition:
+        sections |= {"kernels", "memory"}
+    sections -= _flagged_checks(case)
+    sections -= {figure.check for figure in case.figures if figure.status != "unchanged"}
+    return {name for name in sections if getattr(case.reference, name) == getattr(old, name)}
+
+
+def _merged_sections(case: CaseResult, old: BaselineData, new: BaselineData) -> dict[str, Any]:
+    """Return each section but the times: the old one, unless it was measured again and has really changed."""
+    within_noise = _passed_within_noise(case, old, new)
+    same_torch = old.environment.torch == new.environment.torch  # another torch may name the same events differently
+    sections = {}
+    for name in _SECTIONS:
+        before, now = getattr(old, name), _stored_section(getattr(new, name))
+        if before is None or now is None:
+            keeps_old = now is None
+        else:
+            keeps_old = name in within_noise or (same_torch and _section_unchanged(before, now))
+        sections[name] = before if keeps_old else now
+    return sections
+
+
+def _keeps_old_times(case: CaseResult, old: BaselineData, new: BaselineData, sections: dict[str, Any]) -> bool:
+    """Whether the baseline keeps its times: there are no better ones, or neither they nor anything else changed."""
+    if new.timing is None:
+        return True
+    if old.timing is None or old.environment.hardware() != new.environment.hardware():
+        return False
+    if new.timing.processes < 2:
+        return True
+    if old.definition != new.definition or old.environment != new.environment or _flagged_checks(case) & TIMED:
+        return False
+    if any(sections[name] != getattr(old, name) for name in _SECTIONS):
+        return False
+    return not _times_moved(new.timing, old.timing, statistics.noise_of(new))
+
+
+def _merged(case: CaseResult, old: BaselineData, new: BaselineData, checks: frozenset[str]) -> BaselineData:
+    """Return `new`, with each part of `old` kept that has not really changed."""
+    sections = _merged_sections(case, old, new)
+    keeps_old_times = _keeps_old_times(case, old, new, sections)
+    if keeps_old_times and old.timing:  # label the kept times with the machine that they were measured on
+        machine = old.environment
+        environment = dataclasses.replace(
+            new.environment, device=machine.device, cpu=machine.cpu, threads=machine.threads
+        )
+        new = dataclasses.replace(new, environment=environment, timing=old.timing)
+    if not keeps_old_times:  # store new times with the kernels, memory and code hash of the same compile
+        sections["kernels"] = new.kernels or sections["kernels"]
+        sections["memory"] = new.memory or sections["memory"]
+        if sections["compile_cost"] and new.compile_cost:
+            code_hash = new.compile_cost.code_hash
+            sections["compile_cost"] = dataclasses.replace(sections["compile_cost"], code_hash=code_hash)
     # Shares by line never repeat exactly, so replace them only when the times, kernels or memory are replaced.
-    moved = timing is not old.timing or (sections["kernels"], sections["memory"]) != (old.kernels, old.memory)
-    if not shares or (old.shares and not moved) or checks.isdisjoint({"latency", "kernels", "memory"}):
-        shares, new = old.shares, dataclasses.replace(new, share_lines=old.share_lines)
-    return dataclasses.replace(new, environment=environment, timing=timing, shares=shares, **sections)
+    same_costs = keeps_old_times and sections["kernels"] == old.kernels and sections["memory"] == old.memory
+    if not new.shares or (old.shares and same_costs) or checks.isdisjoint({"latency", "kernels", "memory"}):
+        new = dataclasses.replace(new, shares=old.shares, share_lines=old.share_lines)
+    return dataclasses.replace(new, **sections)
+
+
+def _baseline_of_rank(case: CaseResult, old: BaselineData | None, checks: frozenset[str]) -> BaselineData:
+    """Return one rank's new baseline."""
+    assert case.measurement
+    checks -= {status.check for status in case.checks if status.left_out_by == "flag"}
+    new = facts_of(_only_checks(case.measurement, checks))
+    old_distances = old.distances if old else {}
+    shares = growth.to_store(new.shares, timed=bool(new.timing)) if new.shares else None
+    new = dataclasses.replace(new, distances=distances.to_store(new.distances, old_distances, checks), shares=shares)
+    if new.timing:
+        new = dataclasses.replace(new, timing=dataclasses.replace(new.timing, base=None, base_ratios=()))
+    if old is None:
+        return dataclasses.replace(new, **{name: _stored_section(getattr(new, name)) for name in _SECTIONS})
+    old, new = _without_lost_sections(old, new, checks)
+    return _merged(case, old, new, checks)
+
+
+def _by_rank_number(baseline: BaselineData | None) -> dict[int, BaselineData]:
+    if baseline is None:
+        return {}
+    return dict(enumerate(by_rank(baseline)))
 
 
 def accepted(case: CaseResult, old: BaselineData | None, checks: frozenset[str] = frozenset(CHECKS)) -> BaselineData:
     """Return the old baseline with the changed figures of `checks` replaced. What was not measured is kept."""
     assert case.measurement
-    stored, compared = (dict(enumerate(by_rank(baseline) if baseline else ())) for baseline in (old, case.reference))
+    stored, compared = _by_rank_number(old), _by_rank_number(case.reference)
     ranks = []
-    for rank, now in enumerate(by_rank(case.measurement)):
-        now = dataclasses.replace(now, shares=None, share_lines="") if rank else now
-        rank_result = dataclasses.replace(case, measurement=now, reference=compared.get(rank))
+    for rank, measured in enumerate(by_rank(case.measurement)):
+        if rank > 0:  # only the first rank's shares are stored
+            measured = dataclasses.replace(measured, shares=None, share_lines="")
+        rank_result = dataclasses.replace(case, measurement=measured, reference=compared.get(rank))
         ranks.append(_baseline_of_rank(rank_result, stored.get(rank), checks))
     return of_ranks(ranks)
 
 
+def _summary(data: BaselineData) -> dict[str, str]:
+    """Return a baseline's gated figures, its definition and its environment, as text by name."""
+    figures = {headline.name: show(headline.value, headline.unit) for headline in headlines(data)}
+    return figures | data.definition | data.environment.software() | data.environment.hardware()
+
+
 def what_moved(old: BaselineData, new: BaselineData) -> list[str]:
     """Return a short description of each difference between two baselines."""
-    before, now = (
-        {headline.name: show(headline.value, headline.unit) for headline in headlines(facts)} for facts in (old, new)
-    )
-    before |= old.definition | old.environment.software() | old.environment.hardware()
-    now |= new.definition | new.environment.software() | new.environment.hardware()
-    moved = differences(before, now) + (["outputs"] if old.outputs and old.outputs != new.outputs else [])
+    moved = differences(_summary(old), _summary(new))
+    if old.outputs and old.outputs != new.outputs:
+        moved.append("outputs")
     return moved or ["details, with the same totals"]

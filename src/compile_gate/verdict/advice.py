@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from compile_gate.checks import graph_breaks
 from compile_gate.checks.shared.known_events import subject_of
-from compile_gate.schema.measurement import Anatomy, Event, Measurement
+from compile_gate.schema.measurement import Anatomy, BreakCost, Event, Measurement
 from compile_gate.schema.results import RIGHT, CaseResult, Finding
 from compile_gate.text.quantities import show
 from compile_gate.text.wording import plural, quote
 
 _MIN_TIME_SHARE = 0.1  # a smaller share of a call's time is not worth reporting
 _LAUNCH_BOUND = 0.7  # a call is launch-bound if the GPU is busy for less than this share of it
+_RECOMPILE_FIXES = {"shape": "Pad or bucket the shapes, or mark them dynamic.", "value": "Pass the value as a tensor."}
 _MATMUL_CONV_KEYWORDS = ("gemm", "nvjet", "cutlass", "conv", "xmma")  # in the names of cuBLAS's and cuDNN's kernels
 
 
@@ -30,29 +31,32 @@ def _warning_at(event: Event, check: str, message: str, fix: str, *more: str) ->
     )
 
 
+def _describe_break(cost: BreakCost, anatomy: Anatomy) -> str:
+    """Return what a graph break costs. For a script, whose time is not measured, that is only how often it is met."""
+    name = graph_breaks.name_of(cost.event)
+    if anatomy.compiled_time is not None:
+        met = plural(cost.event.per_call or 0, "time")
+        share = show(cost.eager_time, "%")
+        return f"A graph break leaves {share} of the time eager, and is met {met} in a call: {name}."
+    if cost.met:
+        return f"A graph break, met {plural(cost.met, 'time')}: {name}."
+    return f"A graph break: {name}."
+
+
 def _break_advice(anatomy: Anatomy) -> Iterator[Finding]:
     """Yield a warning for each graph break, starting with the one that leaves the most time in eager."""
-    for cost in sorted(
-        anatomy.breaks, key=lambda break_cost: (-break_cost.eager_time, -(break_cost.event.per_call or break_cost.met))
-    ):
-        if (event := cost.event).by_design:
-            continue
-        message = (
-            f"A graph break leaves {show(cost.eager_time, '%')} of the time eager, and is met "
-            f"{plural(event.per_call or 0, 'time')} in a call: {graph_breaks.name_of(event)}."
-        )
-        if anatomy.compiled_time is None:
-            met = f", met {plural(cost.met, 'time')}" if cost.met else ""
-            message = f"A graph break{met}: {graph_breaks.name_of(event)}."
+    costs = [cost for cost in anatomy.breaks if not cost.event.by_design]
+    costs.sort(key=lambda cost: (-cost.eager_time, -(cost.event.per_call or cost.met)))
+    for cost in costs:
         page = [f"torch's page on this kind: {cost.page}"] if cost.page else []
-        yield _warning_at(event, "graph_breaks", message, graph_breaks.fix_for(event), *page)
+        fix = graph_breaks.fix_for(cost.event)
+        yield _warning_at(cost.event, "graph_breaks", _describe_break(cost, anatomy), fix, *page)
 
 
 def _event_advice(now: Measurement) -> Iterator[Finding]:
     """Yield a warning for each recompile, each skip or partition of a CUDA graph, and each host sync."""
     for event in now.recompiles or ():
-        fix = "Pad or bucket the shapes, or mark them dynamic." if event.kind == "shape" else ""
-        fix = fix or ("Pass the value as a tensor." if event.kind == "value" else "Keep it the same in every call.")
+        fix = _RECOMPILE_FIXES.get(event.kind, "Keep it the same in every call.")
         yield _warning_at(event, "recompiles", f"It compiles again, {plural(event.count, 'time')}.", fix)
     for event in now.cudagraphs.events if now.cudagraphs else ():
         yield _warning_at(event, "cudagraphs", f"A {event.kind} of a CUDA graph: {quote(event.operation)}.", "")
@@ -80,6 +84,11 @@ def _uncompiled_advice(anatomy: Anatomy) -> Iterator[Finding]:
         )
 
 
+def _is_a_product(kernel: str) -> bool:
+    """Whether a kernel's name is that of a library's matrix product or convolution."""
+    return any(keyword in kernel.lower() for keyword in _MATMUL_CONV_KEYWORDS)
+
+
 def _mode_advice(now: Measurement) -> str:
     """Return a sentence on which `torch.compile` mode could help, or "" if the case was not compiled and timed."""
     if not now.timing or not now.compile_cost:
@@ -88,13 +97,12 @@ def _mode_advice(now: Measurement) -> str:
     if not times.busy_us:
         return "On a CPU, `reduce-overhead` does nothing, and `max-autotune` helps only with frozen weights."
     busy = times.busy_us / times.latency_us
-    products = sum(
-        us for name, us in times.kernels_us.items() if any(keyword in name.lower() for keyword in _MATMUL_CONV_KEYWORDS)
-    )
+    products_us = sum(us for name, us in times.kernels_us.items() if _is_a_product(name))
     if busy < _LAUNCH_BOUND and not (now.cudagraphs and now.cudagraphs.replays_per_call):
         first = ", once the breaks and syncs are gone" if now.graph_breaks or now.host_syncs else ""
         return f'The GPU is busy for {show(busy, "%")} of a call. Try `mode="reduce-overhead"`{first}.'
-    if (share := products / times.busy_us) > 0.5 and not now.compile_cost.autotuned:
+    share = products_us / times.busy_us
+    if share > 0.5 and not now.compile_cost.autotuned:
         return f'Products and convolutions take {show(share, "%")} of the GPU\'s time. Try `mode="max-autotune"`.'
     return "Another mode is not likely to help."
 
@@ -110,9 +118,8 @@ def ranked_findings(result: CaseResult) -> tuple[Finding, ...]:
     others = [finding for finding in kept if finding not in urgent and finding.check not in ("graph_breaks", "latency")]
     if now is None or now.anatomy is None:
         return (*urgent, *others)
-    mode = [
-        Finding(check="speedup", kind="mode_advice", severity="info", message=text)
-        for text in [_mode_advice(now)]
-        if text
-    ]
-    return (*urgent, *_break_advice(now.anatomy), *_event_advice(now), *_uncompiled_advice(now.anatomy), *others, *mode)
+    ranked = [*urgent, *_break_advice(now.anatomy), *_event_advice(now), *_uncompiled_advice(now.anatomy), *others]
+    on_modes = _mode_advice(now)
+    if on_modes:
+        ranked.append(Finding(check="speedup", kind="mode_advice", severity="info", message=on_modes))
+    return tuple(ranked)

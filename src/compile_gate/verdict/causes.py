@@ -16,8 +16,12 @@ def _deepest_cause_first() -> list[str]:
     """Return the checks so that each comes after all that can explain it, and otherwise in the order of `CHECKS`."""
     left, order = list(CHECKS), []
     while left:
-        order.append(next(check for check in left if not any(check in CHECKS[other].explains for other in left)))
-        left.remove(order[-1])
+        explained: set[str] = set()
+        for check in left:
+            explained.update(CHECKS[check].explains)
+        deepest = next(check for check in left if check not in explained)
+        order.append(deepest)
+        left.remove(deepest)
     return order
 
 
@@ -25,7 +29,7 @@ def _stands_alone(finding: Finding, cause: Finding, now: Measurement, lost_a_gra
     """Whether a finding is reported by itself although the cause's check could explain it."""
     match cause.check, finding.check:
         case "numerics", "recompiles":  # a wrong value explains only that outputs do not repeat
-            return finding.acceptable or finding.location is not None
+            return finding.kind != "unrepeatable"
         case "graph_breaks", "recompiles":
             events = (*(now.recompiles or ()), *filter(None, [now.unsettled]))
             return not any(event.on_break_result and event.location == finding.location for event in events)
@@ -61,7 +65,9 @@ def with_causes(given: Sequence[Finding], now: Measurement, lost_a_graph: bool) 
             for finding in findings
             if finding.check == check and finding.severity == "fail" and finding.caused_by is None
         ]
-        for index, finding in enumerate(findings if causes else ()):
+        if not causes:
+            continue
+        for index, finding in enumerate(findings):
             may_be_effect = (
                 finding.check in CHECKS[check].explains and not finding.caused_by and finding.severity != "info"
             )

@@ -32,9 +32,11 @@ def left_out(check: str, rules: Rules, checks: frozenset[str]) -> CheckStatus | 
 
 def unjudged(check: str, context: CheckContext) -> CheckStatus | None:
     """Return the status of a check that is left out or does not apply, or None if the check must run."""
-    if status := left_out(check, context.rules, context.checks):
+    status = left_out(check, context.rules, context.checks)
+    if status:
         return status
-    if trait := CHECKS[check].lacking_trait(context.now.traits):
+    trait = CHECKS[check].lacking_trait(context.now.traits)
+    if trait:
         return CheckStatus(check=check, status="not_applicable", reason=trait.value)
     return None
 
@@ -59,19 +61,18 @@ def _evidence(check: str, context: CheckContext, outcomes: Sequence[Outcome]) ->
     """Return the check's record of what it examined or why it does not apply; None if that or its data is missing."""
     if any(getattr(context.now, field) is None for field in CHECKS[check].needed_fields):
         return None
-    evidence = (
-        outcome
-        for outcome in outcomes
-        if isinstance(outcome, NotApplicable) or (isinstance(outcome, LookedAt) and outcome.count)
-    )
-    return next(evidence, None)
+    for outcome in outcomes:
+        if isinstance(outcome, NotApplicable) or (isinstance(outcome, LookedAt) and outcome.count):
+            return outcome
+    return None
 
 
 def status_of(
     check: str, context: CheckContext, outcomes: Sequence[Outcome], gaps: Sequence[NotMeasured]
 ) -> CheckStatus:
     """Return the status of a check that ran. `gaps` holds what it could not measure."""
-    evidence, reason = _evidence(check, context, outcomes), "; ".join(unmeasured.reason for unmeasured in gaps)
+    evidence = _evidence(check, context, outcomes)
+    reason = "; ".join(unmeasured.reason for unmeasured in gaps)
     if isinstance(evidence, LookedAt):
         return CheckStatus(check=check, status="judged", looked_at=evidence.count, unit=evidence.unit, reason=reason)
     if evidence and not gaps:
@@ -103,12 +104,13 @@ def reports_of(
     """
     partly = {status.check for status in statuses if status.status == "judged"}
     warned: dict[NotMeasured, list[str]] = defaultdict(list)
-    for check, unmeasured in ((check, unmeasured) for check, found in gaps.items() for unmeasured in found):
-        if _is_an_error(check, context):
-            message = f"{quote(check)} could not be measured: {unmeasured.reason}. {unmeasured.fix}".rstrip()
-            yield Failure(phase="probe", message=message, check=check)
-        else:
-            warned[unmeasured].append(check)
+    for check, of_the_check in gaps.items():
+        for unmeasured in of_the_check:
+            if _is_an_error(check, context):
+                message = f"{quote(check)} could not be measured: {unmeasured.reason}. {unmeasured.fix}".rstrip()
+                yield Failure(phase="probe", message=message, check=check)
+            else:
+                warned[unmeasured].append(check)
     for unmeasured, checks in warned.items():
         extent = " in full" if partly.issuperset(checks) else ""
         message = f"{listed([quote(check) for check in checks])} could not be measured{extent}: {unmeasured.reason}."
@@ -119,26 +121,29 @@ def reports_of(
 
 def lost_checks(now: BaselineData, before: BaselineData) -> dict[str, Trait]:
     """Return the checks that no longer apply because the case's declaration changed, each with the trait it lacks."""
-    lacking = {
-        check: CHECKS[check].lacking_trait(now.traits)
-        for check in CHECKS
-        if not CHECKS[check].lacking_trait(before.traits)
-    }
-    return {check: trait for check, trait in lacking.items() if trait and trait in _DECLARED_TRAITS}
+    lost = {}
+    for name, check in CHECKS.items():
+        trait = check.lacking_trait(now.traits)
+        if trait and trait in _DECLARED_TRAITS and not check.lacking_trait(before.traits):
+            lost[name] = trait
+    return lost
 
 
 def no_longer_judged(context: CheckContext) -> Iterator[Finding]:
     """Report checks that have stopped applying. Their figures are lost, which must be accepted like any regression."""
-    lost = lost_checks(context.now, context.before) if context.before else {}
+    if context.before is None:
+        return
+    lost = lost_checks(context.now, context.before)
     checks = [check for check in lost if check in context.checks and CHECKS[check].group is not Group.RIGHT]
-    if checks:
-        trait = lost[checks[0]]
-        message = "The case is now eager-only." if trait is Trait.COMPILED else f"The case has changed: {trait.value}."
-        details = (f"No longer judged: {listed([quote(check) for check in checks])}.",)
-        severity = "fail" if trait is not Trait.COMPILED else context.rules.of(checks[0]).severity
-        yield context.finding(
-            checks[0], "no_longer_judged", message, details=details, acceptable=True, severity=severity
-        )
+    if not checks:
+        return
+    trait = lost[checks[0]]
+    if trait is Trait.COMPILED:
+        message, severity = "The case is now eager-only.", context.rules.of(checks[0]).severity
+    else:
+        message, severity = f"The case has changed: {trait.value}.", "fail"
+    details = (f"No longer judged: {listed([quote(check) for check in checks])}.",)
+    yield context.finding(checks[0], "no_longer_judged", message, details=details, acceptable=True, severity=severity)
 
 
 def limits_of_the_group(context: CheckContext) -> Iterator[Finding]:

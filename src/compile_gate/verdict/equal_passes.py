@@ -26,7 +26,9 @@ def _replayed_fields(check: str) -> list[str]:
 
 def _reason(runs: GraphRuns) -> str:
     """Return a clause that says how many compiled graphs the first pass and the later passes ran."""
-    later = f"{min(runs.later):g}" + (f" to {max(runs.later):g}" if len(runs.later) > 1 else "")
+    later = f"{min(runs.later):g}"
+    if len(runs.later) > 1:
+        later += f" to {max(runs.later):g}"
     return f"the first pass ran {plural(runs.first, 'compiled graph')}, and the counted and timed passes {later}"
 
 
@@ -42,8 +44,11 @@ def without_other_work(now: Measurement, checks: Iterable[str]) -> Measurement:
     uneven = len(runs.later) > 1 and not runs.random
     if not idle and not uneven and (runs.rebuilt or runs.random or runs.later == (runs.first,)):
         return now
-    affected = {check: fields for check in checks if (fields := _replayed_fields(check))}
+    affected = [check for check in checks if _replayed_fields(check)]
     missing = [Missing(check=check, reason=_reason(runs), fix=_FIX) for check in affected]
     # Passes that agree with each other, as after work that is done only once, still give figures that repeat.
-    dropped: dict[str, Any] = {field: None for fields in affected.values() for field in fields if idle or uneven}
+    dropped: dict[str, Any] = {}
+    if idle or uneven:
+        for check in affected:
+            dropped |= dict.fromkeys(_replayed_fields(check))
     return dataclasses.replace(now, missing=(*now.missing, *missing), **dropped)

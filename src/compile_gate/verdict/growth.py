@@ -1,7 +1,6 @@
 """Finds where a case got slower, or gained kernels or memory: the modules and lines whose share grew most."""
 
 import dataclasses
-import itertools
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -57,12 +56,17 @@ def _largest_rises(
     if not any(totals_before.values()):
         return
     totals_before.update({key: 0 for key in totals_now if lines and _hash(key[1]) not in lines})
-    ranked = sorted((getattr(share, SHARE_FIELDS[of]) for share in before), reverse=True)
-    at_most = ranked[STORED - 1] if len(ranked) >= STORED else 0
+    # A source that the baseline did not store had at most as much as the smallest that it did.
+    at_most = 0
+    if len(before) >= STORED:
+        at_most = sorted((getattr(share, SHARE_FIELDS[of]) for share in before), reverse=True)[STORED - 1]
     rises = {key: value - totals_before.get(key, at_most) for key, value in totals_now.items() if any(key)}
-    least = max(max(rises.values(), default=0) / 4, time_noise if of == "time" else 0)
+    least = max(rises.values(), default=0) / 4
+    least = max(least, time_noise if of == "time" else 0)
+    grown = [key for key, rise in rises.items() if rise > least]
+    grown.sort(key=lambda key: -rises[key])
     sources = {share.source.identity: share.source for share in now}
-    for key in sorted((key for key, rise in rises.items() if rise > least), key=lambda key: -rises[key])[:_MAX_SHOWN]:
+    for key in grown[:_MAX_SHOWN]:
         is_bound = key not in totals_before and bool(at_most)
         yield Growth(
             figure=of,
@@ -86,7 +90,8 @@ def where(now: BaselineData, before: BaselineData | None, figures: Sequence[Figu
     is_slower |= any(figure.check == "latency" and figure.status == "inconclusive" for figure in figures)
     wanted: dict[ShareOf, bool] = {"time": is_slower, "kernels": "kernels" in worse, "memory": "memory" in worse}
     noise = _GPU_NOISE if now.environment.cuda else _CPU_NOISE
-    grown = (
-        _largest_rises(now.shares, before.shares, before.share_lines, of, noise) for of, rose in wanted.items() if rose
-    )
-    return tuple(itertools.chain.from_iterable(grown))
+    grown: list[Growth] = []
+    for of, has_risen in wanted.items():
+        if has_risen:
+            grown += _largest_rises(now.shares, before.shares, before.share_lines, of, noise)
+    return tuple(grown)

@@ -44,8 +44,11 @@ def checks_to_try(result: CaseResult, checks: frozenset[str], *, against_stored:
     failed = {
         finding.check for finding in _inheritable_failures(result.findings) if may_inherit or not finding.acceptable
     }
-    compares_values = not failed.isdisjoint((*RIGHT, "outputs"))
-    return checks - TIMED - (frozenset() if compares_values else RIGHT) if failed else frozenset()
+    if not failed:
+        return frozenset()
+    if failed.isdisjoint((*RIGHT, "outputs")):  # no values need to be compared
+        return checks - TIMED - RIGHT
+    return checks - TIMED
 
 
 def _covers(ours: Finding, other: Finding) -> bool:

@@ -70,21 +70,16 @@ def merged_errors(by_ranks: Sequence[Sequence[Failure]]) -> tuple[Failure, ...]:
 def worst_figures(by_ranks: Sequence[Sequence[Figure]]) -> tuple[Figure, ...]:
     """Return each figure from the rank with the worst status, and among those with the largest value."""
     rows: dict[tuple[str, str], list[Figure]] = defaultdict(list)
-    for figure in (figure for figures in by_ranks for figure in figures):
-        rows[figure.check, figure.name].append(figure)
+    for figures in by_ranks:
+        for figure in figures:
+            rows[figure.check, figure.name].append(figure)
     return tuple(max(row, key=lambda figure: (_STATUSES.index(figure.status), figure.now)) for row in rows.values())
 
 
 def weakest_statuses(by_ranks: Sequence[Sequence[CheckStatus]]) -> tuple[CheckStatus, ...]:
     """Return one status for each check: `not_measured` if any rank has that, or else `judged` if any rank has that."""
-    return tuple(
-        max(
-            row,
-            key=lambda rank_status: (
-                rank_status.status == "not_measured",
-                rank_status.status == "judged",
-                bool(rank_status.reason),
-            ),
-        )
-        for row in zip(*by_ranks, strict=True)
-    )
+
+    def precedence(status: CheckStatus) -> tuple[bool, bool, bool]:
+        return status.status == "not_measured", status.status == "judged", bool(status.reason)
+
+    return tuple(max(of_all_ranks, key=precedence) for of_all_ranks in zip(*by_ranks, strict=True))

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from compile_gate.checks.registry import CHECKS, headlines
-from compile_gate.checks.shared.known_events import unmatched
+from compile_gate.checks.shared.context import Headline
+from compile_gate.checks.shared.known_events import subject_of, unmatched
 from compile_gate.checks.timing import statistics
 from compile_gate.config.checks import Rules
 from compile_gate.config.rules import flatten
@@ -13,6 +14,7 @@ from compile_gate.schema.baselines import Baseline
 from compile_gate.schema.results import Loosened
 from compile_gate.text.quantities import show
 
+Change = tuple[str, str, str]  # what changed, and its old and its new value as text
 _LEVELS = ("fail", "warn", "off")
 _NONFINITE = (False, None, True)  # from strict to lenient, like the levels
 
@@ -23,41 +25,56 @@ def _spread(baseline: Baseline) -> float:
     return statistics.against_value(times, 1.0, statistics.noise_of(baseline)).spread
 
 
-def baselines(old: Baseline, new: Baseline | None) -> Iterator[Loosened]:
-    """Yield each way in which the new baseline is more lenient than the old. `new` is None if it was deleted."""
-    subject = f"{old.id} on {old.runner}"
-    if new is None:
-        yield Loosened(subject=subject, what="baseline", old="present", new="deleted")
-        return
-    now = {headline.name: headline for headline in headlines(new)}
+def _direction(headline: Headline) -> str:
+    return "higher" if headline.higher_is_better else "lower"
+
+
+def _worse_figures(old: Baseline, new: Baseline) -> Iterator[Change]:
+    """Yield each gated figure that is worse in the new baseline, is gone, or counts as better the other way."""
+    figures_now = {headline.name: headline for headline in headlines(new)}
     for was in headlines(old):
-        figure, before = now.get(was.name), show(was.value, was.unit)
-        if figure and figure.higher_is_better != was.higher_is_better:
-            better = ("higher", "lower") if was.higher_is_better else ("lower", "higher")
-            yield Loosened(subject=subject, what=f"{was.name}, better when", old=better[0], new=better[1])
-        elif figure is None or (figure.value < was.value if was.higher_is_better else figure.value > was.value):
-            after = show(figure.value, was.unit) if figure else "deleted"
-            if after != before:
-                yield Loosened(subject=subject, what=was.name, old=before, new=after)
+        now, before = figures_now.get(was.name), show(was.value, was.unit)
+        if now is None:
+            yield was.name, before, "deleted"
+        elif now.higher_is_better != was.higher_is_better:
+            yield f"{was.name}, better when", _direction(was), _direction(now)
+        elif now.badness > was.badness and show(now.value, was.unit) != before:
+            yield was.name, before, show(now.value, was.unit)
+
+
+def _newly_known_events(old: Baseline, new: Baseline) -> Iterator[Change]:
+    """Yield each event that the new baseline accepts, and the old one does not."""
     for what, new_events, old_events in (
         ("known graph break", new.graph_breaks, old.graph_breaks),
         ("known recompile", new.recompiles, old.recompiles),
         ("known CUDA graph gap", new.cudagraphs and new.cudagraphs.events, old.cudagraphs and old.cudagraphs.events),
     ):
-        for event in unmatched(new_events or (), old_events or ())[0]:
-            yield Loosened(subject=subject, what=what, old="none", new=f"{event.kind} {event.operation}".strip())
+        added, _ = unmatched(new_events or (), old_events or ())
+        for event in added:
+            yield what, "none", subject_of(event)
+
+
+def _weaker_comparisons(old: Baseline, new: Baseline) -> Iterator[Change]:
+    """Yield each change that leaves later runs with less to be compared with."""
     if len(new.other_ranks) < len(old.other_ranks):
-        ranks = [str(1 + len(baseline.other_ranks)) for baseline in (old, new)]
-        yield Loosened(subject=subject, what="ranks", old=ranks[0], new=ranks[1])
+        yield "ranks", str(1 + len(old.other_ranks)), str(1 + len(new.other_ranks))
     if old.outputs and old.outputs != new.outputs:
-        yield Loosened(subject=subject, what="outputs", old="recorded", new="changed" if new.outputs else "deleted")
+        yield "outputs", "recorded", "changed" if new.outputs else "deleted"
     if old.timing and new.timing and _spread(new) > max(3 * _spread(old), 0.05):
-        yield Loosened(
-            subject=subject, what="spread of times", old=show(_spread(old), "%"), new=show(_spread(new), "%")
-        )
+        yield "spread of times", show(_spread(old), "%"), show(_spread(new), "%")
+    hardware_now = new.environment.hardware()
     for name, part in old.environment.hardware().items():  # times from other hardware are not compared
-        if (other := new.environment.hardware()[name]) != part:
-            yield Loosened(subject=subject, what=name, old=part, new=other)
+        if hardware_now[name] != part:
+            yield name, part, hardware_now[name]
+
+
+def baselines(old: Baseline, new: Baseline | None) -> Iterator[Loosened]:
+    """Yield each way in which the new baseline is more lenient than the old. `new` is None if it was deleted."""
+    changes = [("baseline", "present", "deleted")]
+    if new is not None:
+        changes = [*_worse_figures(old, new), *_newly_known_events(old, new), *_weaker_comparisons(old, new)]
+    for what, was, now in changes:
+        yield Loosened(subject=f"{old.id} on {old.runner}", what=what, old=was, new=now)
 
 
 def _looser(key: str, old: Any, new: Any) -> bool:
@@ -78,15 +95,20 @@ def _looser(key: str, old: Any, new: Any) -> bool:
         return new is not None and (old is None or new > old)
     if old is None or new is None:
         return new is None
-    return bool(new < old if words[-1] == "min" else new > old)
+    if words[-1] == "min":
+        return bool(new < old)
+    return bool(new > old)
 
 
 def _loosened_settings(old: Rules, new: Rules) -> Iterator[tuple[str, str, str]]:
     """Yield the key, the old text and the new text of each setting that became more lenient."""
-    for check in CHECKS if old != new else ():
+    if old == new:
+        return
+    for check in CHECKS:
         before, now = flatten(old.of(check), check), flatten(new.of(check), check)
         for key in sorted(before.keys() | now.keys()):
-            (was, was_text), (value, text) = (side.get(key, (None, "unset")) for side in (before, now))
+            was, was_text = before.get(key, (None, "unset"))
+            value, text = now.get(key, (None, "unset"))
             if was != value and _looser(key, was, value):
                 yield key, was_text, text
 
@@ -104,8 +126,9 @@ def rules(old: Config, new: Config, ids_by_runner: Mapping[str, Sequence[str]]) 
             for change in _loosened_settings(before[case_id], now[case_id]):
                 cases.setdefault(change, set()).add(case_id)
     for (key, was, value), ids_hit in cases.items():
-        first, *rest = sorted(ids_hit)
-        subject = first + (f" and {len(rest)} more" if rest else "")
+        subject = min(ids_hit)
+        if len(ids_hit) > 1:
+            subject += f" and {len(ids_hit) - 1} more"
         yield Loosened(subject=subject, what=f"rule {key}", old=was, new=value)
     for key in ("paths", "baselines"):
         if getattr(old, key) != getattr(new, key):

@@ -20,7 +20,7 @@ from compile_gate.text.wording import listed
 
 def _has_new_uncounted_ops(context: CheckContext) -> bool:
     """Whether an operator without a FLOP formula is new. FLOPs also fall when a matrix product moves into one."""
-    now, before = context.now.flops, context.before.flops if context.before else None
+    now, before = context.now.flops, context.baseline.flops
     return bool(now and before and set(now.uncounted) - set(before.uncounted))
 
 

@@ -24,10 +24,12 @@ class Declared:
         """
         if about is None and (baseline is None or baseline.custom is None or baseline.timing is None):
             return None
-        metrics, stages = (set(about.metrics), set(about.stages)) if about else (set(), set())
+        about = about or About()
+        metrics, stages = set(about.metrics), set(about.stages)
         if baseline:
             metrics |= (baseline.custom or {}).keys()
-            stages |= baseline.timing.subject.stages_us.keys() if baseline.timing else set()
+        if baseline and baseline.timing:
+            stages |= baseline.timing.subject.stages_us.keys()
         return cls(frozenset(metrics), frozenset(stages))
 
 
@@ -39,11 +41,15 @@ def _unknown_names(place: str, rules: Rules, cases: list[Declared | None], check
         ("custom", "metrics", "metric", rules.custom.metrics),
         ("latency", "max_stage", "stage", rules.latency.max_stage),
     ):
-        known = sorted({name for case in cases for name in getattr(case, check)})
-        for name in names if check in checks else ():
+        if check not in checks:
+            continue
+        known: set[str] = set()
+        for case in cases:
+            known |= getattr(case, check)
+        for name in names:
             if name not in known:
                 problem = f"none of its cases has such a {noun}. Correct or remove it."
-                yield f"{place}.{check}.{key}.{name}: {problem}{suggest(name, known)}"
+                yield f"{place}.{check}.{key}.{name}: {problem}{suggest(name, sorted(known))}"
 
 
 def unbound_rules(

@@ -42,7 +42,8 @@ class Amount:
         rise = self.now - self.before
         if abs(rise) <= max(self.floor, self.tolerance * abs(self.before)) * (1 + 1e-9):
             return "unchanged"
-        return "better" if (rise > 0) == self.higher_is_better else "worse"
+        is_better = (rise > 0) == self.higher_is_better
+        return "better" if is_better else "worse"
 
     @property
     def factor(self) -> float:
@@ -52,18 +53,22 @@ class Amount:
         """
         if self.before is None:
             return 1.0
-        worse, better = (self.before, self.now) if self.higher_is_better else (self.now, self.before)
+        worse, better = self.now, self.before
+        if self.higher_is_better:
+            worse, better = better, worse
         better = max(better, self.floor)
-        return worse / better if better else math.inf
+        if not better:
+            return math.inf
+        return worse / better
 
     def moved(self) -> str:
         """Return a sentence that says how the number changed since the baseline."""
         assert self.before is not None
-        change = f" ({show_change((self.now - self.before) / abs(self.before))})" if self.before else ""
         verb = "rose" if self.now > self.before else "fell"
-        return (
-            f"{capital(self.name)} {verb} from {show(self.before, self.unit)} to {show(self.now, self.unit)}{change}."
-        )
+        text = f"{capital(self.name)} {verb} from {show(self.before, self.unit)} to {show(self.now, self.unit)}"
+        if self.before:
+            text += f" ({show_change((self.now - self.before) / abs(self.before))})"
+        return f"{text}."
 
     def _missed_budgets(self) -> Iterator[float]:
         if self.most is not None and self.now > self.most:
@@ -86,7 +91,9 @@ class Amount:
 
         `fields` go into the finding about the regression. With `excused`, a regression passes, but budgets still apply.
         """
-        status: Status = "unchanged" if excused and self.status == "worse" else self.status
+        status = self.status
+        if excused and status == "worse":
+            status = "unchanged"
         if status == "worse":
             rise = context.finding(self.check, "regressed", self.moved(), subject=self.name, acceptable=True, **fields)
             yield StandIn(rise=rise, factor=self.factor) if self.stands_in_for_time else rise
@@ -127,4 +134,6 @@ def diff(before: Mapping[str, float], now: Mapping[str, float], unit: str = "") 
     moves = {name: now.get(name, 0) - before.get(name, 0) for name in before.keys() | now.keys()}
     ranked = sorted((name for name, move in moves.items() if move), key=lambda name: (-abs(moves[name]), name))
     rows = [f"{quote(name)}: {shown(before.get(name, 0))} → {shown(now.get(name, 0))}" for name in ranked[:_DIFF_ROWS]]
-    return (*rows, *([f"and {len(ranked) - _DIFF_ROWS} more"] if len(ranked) > _DIFF_ROWS else []))
+    if len(ranked) > _DIFF_ROWS:
+        rows.append(f"and {len(ranked) - _DIFF_ROWS} more")
+    return tuple(rows)

@@ -58,6 +58,11 @@ class Headline(Record):
     unit: str = ""
     higher_is_better: bool = False
 
+    @property
+    def badness(self) -> float:
+        """Return the value with its sign set so that more is worse."""
+        return -self.value if self.higher_is_better else self.value
+
 
 @dataclass(frozen=True)
 class CheckContext:
@@ -71,6 +76,11 @@ class CheckContext:
     pairing: Pairing = None  # "against": `before` is a revision timed alongside; "base": one can be, on request
     final: bool = True  # no more processes can be timed
     refreshing: bool = False  # the measurement is about to become the baseline
+
+    @property
+    def baseline(self) -> BaselineData:
+        """Return the baseline, or an empty one if there is none. Every section of that is None."""
+        return self.before or BaselineData(environment=self.now.environment)
 
     @property
     def of_a_command(self) -> bool:

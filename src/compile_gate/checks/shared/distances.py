@@ -155,10 +155,12 @@ def _is_new(distance: EagerDistance, earlier: EagerDistance | None) -> bool:
 
 def _describe_others(distances: Sequence[EagerDistance]) -> tuple[str, ...]:
     """Return a line of details that names further values and their distances, if there are any."""
+    if not distances:
+        return ()
     names = [f"{quote(distance.path)} ({show(distance.share, '%')})" for distance in distances[:_MOST_NAMED]]
     if len(distances) > _MOST_NAMED:
         names.append(f"{len(distances) - _MOST_NAMED} more")
-    return (f"Also {listed(names)}.",) if names else ()
+    return (f"Also {listed(names)}.",)
 
 
 def judge(context: CheckContext, check: str) -> Outcomes:
@@ -166,11 +168,12 @@ def judge(context: CheckContext, check: str) -> Outcomes:
     now = context.now.distances.get(check)
     if now is None:
         return
-    before = context.before.distances.get(check) if context.before else None
+    before = context.baseline.distances.get(check)
     if context.pairing != "against":
         yield from context.newer_than_the_baseline(before)
     known, ill_conditioned = [], []
-    for distance in (distance for distance in now if distance.is_far):
+    far = [distance for distance in now if distance.is_far]
+    for distance in far:
         earlier = _baseline_distance(distance, now, before or ())
         if distance.ill_conditioned:
             ill_conditioned.append(distance)

@@ -52,27 +52,28 @@ def unmatched(
         lambda event: (event.kind, event.operation, event.internal, event.file, event.code),
         lambda event: (event.kind, event.operation, event.internal, event.file),
         lambda event: (event.kind, event.operation, event.internal),
-        *([lambda event: (event.file, event.code)] if reworded else []),
     ]
-    left_now, left_before = [event.count for event in now], [event.count for event in before]
+    if reworded:
+        keys.append(lambda event: (event.file, event.code))
+    left_now = [event.count for event in now]
+    left_before = [event.count for event in before]
     for key in keys:
         for now_index, event_now in enumerate(now):
             for before_index, event_before in enumerate(before):
-                if left_now[now_index] and left_before[before_index] and key(event_now) == key(event_before):
-                    shared = min(left_now[now_index], left_before[before_index])
-                    left_now[now_index], left_before[before_index] = (
-                        left_now[now_index] - shared,
-                        left_before[before_index] - shared,
-                    )
+                matched = min(left_now[now_index], left_before[before_index])
+                if matched and key(event_now) == key(event_before):
+                    left_now[now_index] -= matched
+                    left_before[before_index] -= matched
+    return _with_counts(now, left_now), _with_counts(before, left_before)
 
-    def remaining(events: Sequence[Event], counts: list[float]) -> list[Event]:
-        return [
-            dataclasses.replace(event, count=round(count, 3))
-            for event, count in zip(events, counts, strict=True)
-            if count > _EPSILON
-        ]
 
-    return remaining(now, left_now), remaining(before, left_before)
+def _with_counts(events: Sequence[Event], counts: Sequence[float]) -> list[Event]:
+    """Return the events with these counts in place of their own, leaving out those with none."""
+    return [
+        dataclasses.replace(event, count=round(count, 3))
+        for event, count in zip(events, counts, strict=True)
+        if count > _EPSILON
+    ]
 
 
 def judge_events(

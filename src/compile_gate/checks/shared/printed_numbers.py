@@ -79,10 +79,13 @@ def _differences(
     size = _size(theirs)
     if len(ours) != len(theirs) and not noise.in_length:
         place = Place(check="numerics", path=name, call=min(len(ours), len(theirs)), printed=True)
-        forms = {"compiled_form" if len(ours) > len(theirs) else "eager_form": "a number"}
-        yield Difference(place=place, kind="form", **forms)  # type: ignore[arg-type]
+        if len(ours) > len(theirs):
+            yield Difference(place=place, kind="form", compiled_form="a number")
+        else:
+            yield Difference(place=place, kind="form", eager_form="a number")
     for step, (compiled, eager) in enumerate(zip(ours, theirs, strict=False)):
-        place, error = Place(check="numerics", path=name, call=step, printed=True), abs(compiled.value - eager.value)
+        place = Place(check="numerics", path=name, call=step, printed=True)
+        error = abs(compiled.value - eager.value)
         if not math.isfinite(compiled.value) and repr(compiled.value) == repr(eager.value):
             yield Difference(place=place, kind="nonfinite", compiled_nonfinite=1, eager_nonfinite=1)
             continue

@@ -55,8 +55,9 @@ def usable_reference(elements: WrongElements, comparison: Comparison) -> Against
     A float32 reference says nothing about a value that eager itself computed in float32 throughout.
     """
     reference = elements.reference
-    if reference and elements.dtype.endswith(comparison.reference_dtype) and comparison.reference_dtype == "float32":
-        return reference if reference.eager.relative_rms > _FLOAT32_ROUNDING else None
+    both_are_float32 = comparison.reference_dtype == "float32" and elements.dtype.endswith("float32")
+    if reference and both_are_float32 and reference.eager.relative_rms <= _FLOAT32_ROUNDING:
+        return None
     return reference
 
 
@@ -100,9 +101,15 @@ def excess_error(elements: WrongElements, found: AgainstReference, comparison: C
     is partly chance, and the ratio of their largest errors is only chance.
     """
     own_rtol = rtol_of(elements.dtype)
-    rtol = max(own_rtol, rtol_of(comparison.coarsest_dtype)) if own_rtol else 0.0
-    factor = 3 if rtol > rtol_of("float32") or found.elements < 1000 else 2
-    slack = rtol if found.elements < _FEW_ELEMENTS or elements.after_training else own_rtol / 10
+    rtol = 0.0  # integers are not rounded
+    if own_rtol:
+        rtol = max(own_rtol, rtol_of(comparison.coarsest_dtype))
+    factor = 2
+    if rtol > rtol_of("float32") or found.elements < 1000:
+        factor = 3
+    slack = own_rtol / 10
+    if found.elements < _FEW_ELEMENTS or elements.after_training:
+        slack = rtol
     compiled, eager = found.compiled, found.eager
     if compiled.relative_rms > factor * eager.relative_rms + slack:
         return compiled.relative_rms / (eager.relative_rms or 1e-300)
@@ -201,16 +208,17 @@ def _slopes_disagree(slopes: Slopes, comparison: Comparison, rules: Rules) -> bo
     tolerance = slope_tolerance(comparison.coarsest_dtype)
     if any(abs(trial.ratio - 1) > tolerance for trial in slopes.eager) or len(slopes.compiled) < 2:
         return False
-    errors = [abs(trial.ratio - 1) if trial.steady else 0.0 for trial in slopes.compiled]
     limit = max(_SLOPE_TOLERANCES * tolerance, rules.gradients.rtol or 0.0)
-    return 2 * sum(error > limit for error in errors) > len(errors)
+    clearly_wrong = [trial for trial in slopes.compiled if trial.steady and abs(trial.ratio - 1) > limit]
+    return 2 * len(clearly_wrong) > len(slopes.compiled)
 
 
 def _is_real(difference: Difference, comparison: Comparison, rules: Rules) -> bool:
     """Whether a difference is a fault, and not rounding or ill-conditioning."""
     if difference.slopes:
         return _slopes_disagree(difference.slopes, comparison, rules)
-    if (elements := difference.elements) is None:
+    elements = difference.elements
+    if elements is None:
         return True
     if difference.kind == "aligned":
         is_far = _far_apart(elements.error_rms, elements.eager_rms, elements.dtype, comparison)

@@ -6,7 +6,7 @@ from statistics import median
 from compile_gate.checks.shared import rounding
 from compile_gate.config.checks import Rules
 from compile_gate.schema.measurement import Mismatch, MismatchKind, When
-from compile_gate.schema.values import Comparison, Difference, DifferenceKind, Place, WrongElements
+from compile_gate.schema.values import Comparison, Difference, DifferenceKind, Place, Slopes, WrongElements
 from compile_gate.text.wording import plural, quote
 
 _MISMATCH_KINDS: dict[DifferenceKind, MismatchKind] = {
@@ -37,17 +37,24 @@ def describe_when(when: When | None) -> str:
         return "a timed pass"
     if when.call is None:
         return "the factory"
-    return f"call {when.call + 1}" + (f" of pass {when.pass_index + 1}" if when.pass_index else "")
+    if when.pass_index:
+        return f"call {when.call + 1} of pass {when.pass_index + 1}"
+    return f"call {when.call + 1}"
 
 
 def describe_place(place: Place) -> str:
     """Return a phrase that names a value and its call, such as "`output` of call 1"."""
     if place.printed and place.call is not None:
         return f"{quote(place.path)} in step {place.call + 1}"
-    when = "after the last call"
-    if place.call is not None:
-        when = f"{'after' if place.check == 'state' else 'of'} call {place.call + 1}"
-    return f"{quote(place.path)} {when}" + (f" (pass {place.pass_index + 1})" if place.pass_index else "")
+    if place.call is None:
+        when = "after the last call"
+    elif place.check == "state":
+        when = f"after call {place.call + 1}"
+    else:
+        when = f"of call {place.call + 1}"
+    if place.pass_index:
+        when += f" (pass {place.pass_index + 1})"
+    return f"{quote(place.path)} {when}"
 
 
 def _describe_elements(elements: WrongElements) -> str:
@@ -67,7 +74,9 @@ def _describe_reference(elements: WrongElements, comparison: Comparison) -> str:
     """Return what the reference showed, as a further sentence with a leading ". ", or "" if there is nothing to add."""
     reference, dtype = rounding.usable_reference(elements, comparison), comparison.reference_dtype
     if reference is None:
-        return f". No reference: {comparison.reference_problem}" if comparison.reference_problem else ""
+        if comparison.reference_problem:
+            return f". No reference: {comparison.reference_problem}"
+        return ""
     if rounding.started_elsewhere(elements, comparison):
         return ""
     if rounding.computed_something_else(reference):
@@ -79,7 +88,8 @@ def _describe_reference(elements: WrongElements, comparison: Comparison) -> str:
     ):
         return f". On the whole it is {1 + scale:.3g} times what {dtype} gives"
     ratio = rounding.excess_error(elements, reference, comparison) or 0
-    return f". Against {dtype} the error is {f'{ratio:,.0f}' if ratio < 1000 else 'over 1,000'} times eager's"
+    times = f"{ratio:,.0f}" if ratio < 1000 else "over 1,000"
+    return f". Against {dtype} the error is {times} times eager's"
 
 
 def _describe_change(change: tuple[str, ...]) -> str:
@@ -88,40 +98,64 @@ def _describe_change(change: tuple[str, ...]) -> str:
     return f"stayed {after}" if before == after else f"went from {before} to {after}"
 
 
+def _describe_slopes(slopes: Slopes) -> str:
+    """Return how a gradient disagrees with its forward, as the rest of a sentence."""
+    others = ""
+    if slopes.tensors > 1:
+        others = f", with the next {plural(slopes.tensors - 1, 'gradient')},"
+    ratio = median(trial.ratio for trial in slopes.compiled)
+    return (
+        f"disagrees{others} with the compiled build's own forward: a step along it changes the result by "
+        f"{ratio:.2f} times what it predicts. Eager's agrees"
+    )
+
+
+def _describe_partner(difference: Difference, partner: Place) -> str:
+    """Return with which other value this one shares its memory or its random numbers, as the rest of a sentence."""
+    if difference.kind == "aliased":
+        is_of_another_call = partner.call is not None and partner.call != difference.place.call
+        other = describe_place(partner) if is_of_another_call else quote(partner.path)
+        return f"shares its memory with {other}, and eager's does not"
+    other = "other elements of its own" if partner == difference.place else describe_place(partner)
+    return f"gets the same random numbers as {other}, where eager draws them apart"
+
+
+def _describe_nonfinite(difference: Difference, eager_only: bool) -> str:
+    """Return how many elements are NaN or infinite, as the rest of a sentence."""
+    what = "-Inf" if difference.kind == "masked" else "NaN or Inf"
+    text = f"holds {difference.compiled_nonfinite:,} {what}"
+    if eager_only:
+        return text
+    if difference.eager_nonfinite:
+        return f"{text}, as in eager"
+    return f"{text} where eager has none"
+
+
 def _what_differs(difference: Difference, comparison: Comparison, rules: Rules, eager_only: bool) -> str:
     """Return how a value differs from eager's, as the rest of a sentence that begins with its name."""
     kind, compiled, eager = difference.kind, difference.compiled_form, difference.eager_form
-    if elements := difference.elements:
-        final = kind == "aligned" or rounding.is_final(difference, rules)
-        return _describe_elements(elements) + ("" if final else _describe_reference(elements, comparison))
-    if statistic := difference.statistic:
+    if difference.elements:
+        text = _describe_elements(difference.elements)
+        if kind != "aligned" and not rounding.is_final(difference, rules):
+            text += _describe_reference(difference.elements, comparison)
+        return text
+    if difference.statistic:
+        statistic = difference.statistic
         return f"{_STATISTICS[kind]} {statistic.compiled:.4g} compiled and {statistic.eager:.4g} eager"
-    if slopes := difference.slopes:
-        others = f", with the next {plural(slopes.tensors - 1, 'gradient')}," if slopes.tensors > 1 else ""
-        ratio = median(trial.ratio for trial in slopes.compiled)
-        return (
-            f"disagrees{others} with the compiled build's own forward: a step along it changes the result by "
-            f"{ratio:.2f} times what it predicts. Eager's agrees"
-        )
-    if kind == "aliased" and (partner := difference.partner):
-        earlier = partner.call is not None and partner.call != difference.place.call
-        other = describe_place(partner) if earlier else quote(partner.path)
-        return f"shares its memory with {other}, and eager's does not"
+    if difference.slopes:
+        return _describe_slopes(difference.slopes)
     if kind == "lost":
-        compiled_change, eager_change = (
-            _describe_change(change) for change in (difference.compiled_change, difference.eager_change)
-        )
+        compiled_change = _describe_change(difference.compiled_change)
+        eager_change = _describe_change(difference.eager_change)
         return f"{eager_change} in eager, and {compiled_change} when compiled"
     if kind in ("strides", "requires_grad"):
         return f"has {quote(f'{kind}={compiled}')} compiled and {quote(eager)} eager"
-    if partner := difference.partner:
-        other = "other elements of its own" if partner == difference.place else describe_place(partner)
-        return f"gets the same random numbers as {other}, where eager draws them apart"
+    if difference.partner:
+        return _describe_partner(difference, difference.partner)
     if kind == "form" and compiled and eager:
         return f"is {quote(compiled)} compiled and {quote(eager)} eager"
     if kind in ("nonfinite", "masked"):
-        in_eager = "" if eager_only else ", as in eager" if difference.eager_nonfinite else " where eager has none"
-        return f"holds {difference.compiled_nonfinite:,} {'-Inf' if kind == 'masked' else 'NaN or Inf'}{in_eager}"
+        return _describe_nonfinite(difference, eager_only)
     return {
         "form": f"exists only in the {'compiled' if compiled else 'eager'} build",
         "written": "is changed by the compiled build, and left alone by eager",
@@ -173,10 +207,12 @@ def mismatches(comparison: Comparison, rules: Rules, eager_only: bool) -> Iterat
         )
     for difference in rounding.real_differences(comparison, rules).differences:
         kind = _MISMATCH_KINDS.get(difference.kind, "skewed")
+        if kind == "nonfinite" and not difference.eager_nonfinite:
+            kind = "differs"
         yield Mismatch(
             check=check_of(difference),
             path=difference.place.path,
-            kind="differs" if kind == "nonfinite" and not difference.eager_nonfinite else kind,
+            kind=kind,
             where=describe_place(difference.place),
             message=_what_differs(difference, comparison, rules, eager_only),
             fix=_fix(difference, comparison, rules),

@@ -127,7 +127,8 @@ class TimedCase:
 
     def detectable(self, change: TimeChange) -> float:
         """Return the smallest relative slowdown that this comparison would reliably catch."""
-        return change.estimate.detectable(change.fails_above, self.alpha, self._most_processes)
+        provable = change.estimate.detectable(change.fails_above, self.alpha, self._most_processes)
+        return min(provable, change.estimate.detectable_without_proof(change.limit))
 
     def request_pair(self) -> Iterator[MoreProcesses]:
         """Ask to time the base revision side by side, if that is possible and has not been done.

@@ -6,7 +6,7 @@ The statistics work on logarithms of times, and each process is one sample.
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compile_gate.checks.shared import waivers
 from compile_gate.schema.measurement import BaselineData
@@ -115,6 +115,11 @@ class Estimate:
         proven = self.needed(limit, alpha, most) + _NINE_IN_TEN * self.error(most)
         return math.expm1(min(max(suspected, proven), _LARGEST_LOG))
 
+    def detectable_without_proof(self, limit: float) -> float:
+        """Return the smallest slowdown that nine runs in ten would find to be past all doubt."""
+        slowdown = limit + math.log(waivers.NOISY_TIME.bound) + _NINE_IN_TEN * self.error(1)
+        return math.expm1(min(slowdown, _LARGEST_LOG))
+
 
 def _logs(values: Sequence[float]) -> list[float]:
     return [math.log(value) for value in values]
@@ -125,16 +130,16 @@ def _estimate(now: list[float], reference: float, noise: Noise, before: Sequence
     groups = [group for group in (now, before) if group]
     degrees = sum(len(group) - 1 for group in groups)
     squares = sum(statistics.pvariance(group) * len(group) for group in groups)
-    spread = max(math.sqrt(squares / degrees), noise.least) if degrees else noise.assumed
-    return Estimate(
-        mean=statistics.fmean(now) - reference,
-        fresh_mean=statistics.fmean(now[1:]) - reference if len(now) > 1 else None,
-        spread=spread,
-        degrees=degrees,
-        processes=len(now),
-        others=len(before) or math.inf,
-        drift=max(noise.drift, spread / 2) if before else 0.0,
-    )
+    spread = noise.assumed
+    if degrees:
+        spread = max(math.sqrt(squares / degrees), noise.least)
+    fresh_mean = None
+    if len(now) > 1:
+        fresh_mean = statistics.fmean(now[1:]) - reference
+    estimate = Estimate(statistics.fmean(now) - reference, fresh_mean, spread, degrees, processes=len(now))
+    if not before:
+        return estimate
+    return replace(estimate, others=len(before), drift=max(noise.drift, spread / 2))
 
 
 def against_stored(now: Sequence[float], before: Sequence[float], noise: Noise) -> Estimate:
