@@ -1,6 +1,7 @@
 """Running the real command on scratch projects, and reading what it wrote."""
 
 import ast
+import functools
 import json
 import os
 import re
@@ -20,6 +21,7 @@ COMMAND = [sys.executable, "-m", "compile_gate"]
 UNTIMED = ("--skip", "latency,speedup")
 HEADER = "import os, time\nimport torch\nfrom torch import nn\nfrom compile_gate import *\n"
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], str(REPOSITORY / ".tools/bin")])
+CODE_BLOCK = r"(?ms)^```(\w*)\n(.*?)^```"
 # `gh run download RUN -n NAME -D FOLDER`, from a folder of artifacts.
 GH = '#!/bin/sh\ntest "$4" = -n && test -d "$ARTIFACTS/$5" && cp -r "$ARTIFACTS/$5" "$7"\n'
 
@@ -33,6 +35,11 @@ def fake_gh(scratch):
     """An environment whose `gh` downloads from scratch/artifacts."""
     Project(scratch).write("bin/gh", GH).chmod(0o755)
     return os.environ | {"PATH": f"{scratch / 'bin'}{os.pathsep}{PATH}", "ARTIFACTS": str(scratch / "artifacts")}
+
+
+def code_blocks(text):
+    """The language and the code of each fenced block in markdown."""
+    return re.findall(CODE_BLOCK, text)
 
 
 def printed_commands(comment, scratch):
@@ -152,6 +159,22 @@ def measure_suite(tmp_path_factory, device, name, config):
     project.copy(TESTS / f"suites/gate_{name}.py")
     project.write("compile-gate.toml", config)
     return project, *before_and_after(project, *UNTIMED)
+
+
+def members(groups, marks):
+    """The parameters `group` and `name` for each name in each group, with that group's marks."""
+    return [pytest.param(group, name, marks=marks[group]) for group, names in groups.items() for name in names]
+
+
+def once_per_group(tmp_path_factory, measure):
+    """A function of a group that calls `measure(project, group)` once. The group "cuda" has its project on the GPU."""
+
+    @functools.cache
+    def measured(group):
+        project = Project(tmp_path_factory.mktemp(group) / "project", "cuda" if group == "cuda" else "cpu")
+        return measure(project, group)
+
+    return measured
 
 
 def expectations(suite):

@@ -1,10 +1,9 @@
 """Each check's page is current, its faulty example is caught by that check, and its mended example passes."""
 
-import re
 import runpy
 
 import pytest
-from support import REPOSITORY, UNTIMED, Project
+from support import REPOSITORY, UNTIMED, code_blocks, members, once_per_group
 
 from compile_gate.checks.registry import CHECKS, TIMED
 from compile_gate.config.checks import Rules
@@ -34,26 +33,23 @@ def test_a_page_must_list_exactly_the_keys_of_its_rule(listed):
 
 def write_examples(project, checks, which):
     for check in checks:
-        faulty, mended = re.findall(r"(?ms)^```python\n(.*?)^```", (REPOSITORY / f"docs/checks/{check}.md").read_text())
+        blocks = code_blocks((REPOSITORY / f"docs/checks/{check}.md").read_text())
+        faulty, mended = (code for language, code in blocks if language == "python")
         project.write(f"gate_{check}.py", {"faulty": faulty, "mended": mended}[which])
+
+
+def measure(project, group):
+    project.write("compile-gate.toml", "[rules]\nlatency = { processes = 3 }")
+    arguments = ("--only", "latency,speedup") if group == "timed" else UNTIMED
+    write_examples(project, GROUPS[group], "mended")
+    mended = project.gate("refresh", *arguments)
+    write_examples(project, GROUPS[group], "faulty")
+    return mended, project.gate("check", *arguments)
 
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
-    done = {}
-
-    def measure(group):
-        if group not in done:
-            project = Project(tmp_path_factory.mktemp(group) / "project", "cuda" if group == "cuda" else "cpu")
-            project.write("compile-gate.toml", "[rules]\nlatency = { processes = 3 }")
-            arguments = ("--only", "latency,speedup") if group == "timed" else UNTIMED
-            write_examples(project, GROUPS[group], "mended")
-            mended = project.gate("refresh", *arguments)
-            write_examples(project, GROUPS[group], "faulty")
-            done[group] = mended, project.gate("check", *arguments)
-        return done[group]
-
-    return measure
+    return once_per_group(tmp_path_factory, measure)
 
 
 def severities(run, check):
@@ -62,7 +58,7 @@ def severities(run, check):
     return {finding["severity"] for case in cases for finding in case["findings"] if finding["check"] == check}
 
 
-@pytest.mark.parametrize(("group", "check"), [pytest.param(g, c, marks=MARKS[g]) for g in GROUPS for c in GROUPS[g]])
+@pytest.mark.parametrize(("group", "check"), members(GROUPS, MARKS))
 def test_examples(measured, group, check):
     mended, faulty = measured(group)
     # A busy machine warns, and so does the speedup of a single operator.

@@ -9,15 +9,14 @@ import sys
 import jsonschema
 import pytest
 import yaml
-from support import REPOSITORY, TESTS, UNTIMED
+from support import CODE_BLOCK, REPOSITORY, TESTS, UNTIMED, code_blocks
 
 from compile_gate.config.project import parse_config, tomllib
 from compile_gate.config.settings import Config
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 TUTORIAL = REPOSITORY / "docs/tutorial.md"  # its snippets build on each other, so it has a test of its own
-SNIPPET = r"(?ms)^```(\w*)\n(.*?)^```"
-SNIPPETS = [found for page in PAGES if page != TUTORIAL for found in re.findall(SNIPPET, page.read_text())]
+SNIPPETS = [found for page in PAGES if page != TUTORIAL for found in code_blocks(page.read_text())]
 # Installing has its own test, and these are the project's own checks and benchmarks.
 RUN_ELSEWHERE = ("pip install git+", "make ", "python benchmarks/")
 
@@ -91,7 +90,7 @@ def test_the_readmes_first_steps_gate_a_script(project):
 @pytest.mark.slow
 def test_the_tutorial(project):
     text, project.device = TUTORIAL.read_text(), None
-    for snippet in re.finditer(SNIPPET, text):
+    for snippet in re.finditer(CODE_BLOCK, text):
         if snippet[1] == "python":
             project.write(re.findall(r"Save this as `(.*?)`", text[: snippet.start()])[-1], snippet[2])
             continue

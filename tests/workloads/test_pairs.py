@@ -4,7 +4,7 @@ import re
 from importlib.metadata import version
 
 import pytest
-from support import TESTS, UNTIMED, Project, before_and_after
+from support import TESTS, UNTIMED, before_and_after, members, once_per_group
 
 CHECKS = {
     "graph_break": {"graph_breaks"},
@@ -45,24 +45,20 @@ GROUPS = {
 MARKS = {"quick": (), "slow": pytest.mark.slow, "cuda": pytest.mark.cuda}
 
 
+def measure(project, group):
+    project.copy(TESTS / "pairs", TESTS / "suites/gate_pairs.py")
+    arguments = (*UNTIMED, *(word for name in GROUPS[group] for word in ("-k", f"pairs/{name}")))
+    before, after = before_and_after(project, *arguments)
+    stored = project.baselines()
+    return project, before, after, project.gate("refresh", *arguments, SIDE="before"), stored
+
+
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
-    done = {}
-
-    def measure(group):
-        if group not in done:
-            project = Project(tmp_path_factory.mktemp(group) / "project", "cuda" if group == "cuda" else "cpu")
-            project.copy(TESTS / "pairs", TESTS / "suites/gate_pairs.py")
-            arguments = (*UNTIMED, *(word for name in GROUPS[group] for word in ("-k", f"pairs/{name}")))
-            before, after = before_and_after(project, *arguments)
-            stored = project.baselines()
-            done[group] = project, before, after, project.gate("refresh", *arguments, SIDE="before"), stored
-        return done[group]
-
-    return measure
+    return once_per_group(tmp_path_factory, measure)
 
 
-@pytest.mark.parametrize(("group", "name"), [pytest.param(g, n, marks=MARKS[g]) for g in GROUPS for n in GROUPS[g]])
+@pytest.mark.parametrize(("group", "name"), members(GROUPS, MARKS))
 def test_pair(measured, group, name):
     _, before, after, again, _ = measured(group)
     case, kind = f"pairs/{name}", EXPECTED[name]
