@@ -165,6 +165,7 @@ input()
 """
 
 
+@pytest.mark.slow
 def test_a_rank_can_be_asked_for_its_stack_at_any_moment(tmp_path):
     (script := tmp_path / "größe.py").write_text(COMPILES_AND_WAITS)
     with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, text=True) as rank:

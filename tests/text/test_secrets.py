@@ -206,6 +206,7 @@ def test_a_refresh_masks_the_secret_in_an_older_baseline(project):
     assert project.baselines() == before
 
 
+@pytest.mark.slow
 def test_a_failing_script_leaks_into_no_output(project):
     project.write(
         "train.py",
@@ -225,6 +226,7 @@ def test_a_failing_script_leaks_into_no_output(project):
     assert not leaks(TOKEN, written) and not leaks(OTHER, written) and "hunter2" not in written
 
 
+@pytest.mark.slow
 def test_a_baseline_holds_no_secret_and_still_fits_when_the_secret_changes(project):
     script = "import torch\ntorch.compile(lambda x: x + 1, backend='eager')(torch.ones(2))"
     project.write("train.py", script)
