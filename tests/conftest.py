@@ -6,12 +6,16 @@ import subprocess
 import sys
 
 import pytest
-from support import REPOSITORY, Project
+from support import REPOSITORY, TESTS, Project
 from warm_start import SERVERS
+
+from compile_gate.engine.workers.device import sign_of_a_gpu
 
 collect_ignore = ["pairs", "suites"]
 
 NO_GPU = "there is no CUDA device"
+LONGEST_FOLDERS = (TESTS / "manual", TESTS / "workloads")
+CACHE = REPOSITORY / ".pytest_cache"
 
 
 @functools.cache
@@ -31,13 +35,28 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith(("GITHUB_", "GH_", "INPUT_"))]:
         del os.environ[name]
-    os.environ.setdefault("COMPILE_GATE_CACHE", str(REPOSITORY / ".pytest_cache" / "compile-gate"))
+    os.environ.setdefault("COMPILE_GATE_CACHE", str(CACHE / "compile-gate"))
     if not hasattr(config, "workerinput"):
         # Under PYTHONDONTWRITEBYTECODE, every run of the gate would compile its source again.
         compileall.compile_dir(REPOSITORY / "src", quiet=2)
+    elif not sign_of_a_gpu():
+        # With one lock for all, a core would idle whenever a test waits for another's builds to end, or is timed.
+        os.environ.setdefault("COMPILE_GATE_LOCKS", str(CACHE / "locks" / config.workerinput["workerid"]))
     if sys.platform == "linux" and not config.getoption("fresh_servers"):
         SERVERS.enable()
         config.add_cleanup(SERVERS.close)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Run the longest files first and the shortest last, so that all workers end at about the same time."""
+    with_slow_tests = {item.path for item in items if item.get_closest_marker("slow")}
+
+    def place(item):
+        is_unit = item.get_closest_marker("unit") is not None
+        return is_unit, item.path.parent not in LONGEST_FOLDERS, item.path not in with_slow_tests
+
+    items.sort(key=place)
 
 
 def pytest_runtest_setup(item):

@@ -24,4 +24,4 @@ jobs:
           persist-credentials: false
       - name: Install its build for the CPU
         run: python3 -m venv .venv && .venv/bin/pip install --index-url https://download.pytorch.org/whl/cpu "$TORCH"
-      - run: make test-all
+      - run: make test-all PYTEST_FLAGS=--fresh-servers
