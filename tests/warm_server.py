@@ -11,6 +11,7 @@ import select
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 # Python, the loader, torch or its libraries read these as they start. A run that changes one imports torch itself.
 READ_AT_START = (
@@ -44,7 +45,7 @@ def become_server(request, descriptors, set_by_torch):
 
 
 def main(listener):
-    """Answer each connection with a forked server, or decline it, until stdin closes."""
+    """Answer each connection with a forked server, or decline it, until stdin closes. Then remove the socket."""
     from compile_gate.worker import server
 
     at_start = dict(os.environ)
@@ -67,6 +68,9 @@ def main(listener):
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
+    address = Path(listener.getsockname())
+    address.unlink()
+    address.parent.rmdir()
     os._exit(0)
 
 

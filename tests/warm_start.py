@@ -5,7 +5,6 @@ process that has already done its imports (`warm_server.py`). `pytest --fresh-se
 """
 
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -43,15 +42,15 @@ if declined:
 
 class WarmServer:
     def __init__(self, environment):
-        self.folder = tempfile.mkdtemp(prefix="warm-server-")
-        self.address = f"{self.folder}/socket"
+        folder = tempfile.mkdtemp(prefix="warm-server-")
+        self.address = f"{folder}/socket"
         source = Path(__file__).with_name("warm_server.py").read_text()
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self.address)
             listener.listen()
             self.process = subprocess.Popen(
                 [sys.executable, "-c", source, str(listener.fileno())],
-                cwd=self.folder,
+                cwd=folder,
                 env=environment,
                 stdin=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
@@ -60,7 +59,6 @@ class WarmServer:
 
     def close(self):
         self.process.communicate()
-        shutil.rmtree(self.folder)
 
 
 class WarmServers:
