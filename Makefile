@@ -24,9 +24,9 @@ lint: setup
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
-# Only these files are collected, since others import torch.
+# Only these files are collected, since others import torch. They share no costly fixtures, so files may be split.
 test-unit: setup
-	$(PYTEST) -m "not slow" $$(grep -rl --include='test_*.py' '^pytestmark = pytest.mark.unit' tests)
+	$(PYTEST) --dist worksteal -m "not slow" $$(grep -rl --include='test_*.py' '^pytestmark = pytest.mark.unit' tests)
 
 test: lint
 	$(PYTEST) -m "not slow"

@@ -84,7 +84,7 @@ FORCED_CACHES = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "1", "TORCHINDUCTOR_AUTOGRAD_CA
 
 
 @pytest.mark.parametrize(
-    "variables", [pytest.param({}, marks=pytest.mark.slow), FORCED_CACHES], ids=["plain", "forced"]
+    "variables", [{}, pytest.param(FORCED_CACHES, marks=pytest.mark.slow)], ids=["plain", "forced"]
 )
 def test_a_kept_cache_does_not_run_an_old_backward(project, variables):
     project.suite(
