@@ -9,13 +9,19 @@ import pytest
 from compile_gate.torch_compat import logs
 
 pytestmark = pytest.mark.unit
-FILES = sorted(Path(__file__).with_name("log_samples").glob("*.json"))
+FOLDER = Path(__file__).with_name("log_samples")
+FILES = sorted(FOLDER.glob("*.json"))
 SCRIPT = "/project/scripts/record_logs.py"
 
 
-@pytest.fixture(params=[file for file in FILES if not file.stem.endswith("-cuda")], ids=lambda file: file.stem)
-def samples(request):
-    return json.loads(request.param.read_text())["scenarios"]
+@pytest.fixture(params=[file.stem for file in FILES if not file.stem.endswith("-cuda")])
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def samples(version):
+    return json.loads((FOLDER / f"{version}.json").read_text())["scenarios"]
 
 
 @pytest.mark.parametrize(
@@ -28,7 +34,9 @@ def samples(request):
         ("break_in_a_loop", "Failed to trace builtin operator", "print", True),
     ],
 )
-def test_a_graph_break(samples, scenario, kind, operation, skips_function):
+def test_a_graph_break(version, samples, scenario, kind, operation, skips_function):
+    if version in ("2.9", "2.10"):  # their messages do not say that the function is skipped
+        skips_function = False
     (text,) = samples[scenario]["graph_breaks"]
     assert logs.graph_break(text) == logs.GraphBreak(kind, operation, skips_function, False, None)
     assert logs.explains_break(text) and logs.frames_in(text)[-1][0] == SCRIPT
