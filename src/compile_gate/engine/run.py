@@ -112,14 +112,16 @@ class _GateRun:
         if selftest.proven(runner):
             return ()
         self._progress.say("Testing the probes, once for this version of torch and these settings")
-        problems = {proof.check: proof.problem for proof in selftest.prove(runner, quick=True) if proof.problem}
-        problems = {check: problem for check, problem in problems.items() if check in self._options.checks}
+        proofs = selftest.prove(runner, quick=True)
+        failed = {proof.check: proof for proof in proofs if proof.problem and proof.check in self._options.checks}
         advice = "Run `compile-gate doctor`, or leave the check out with `--skip`."
-        messages = (f"The probe of `{check}` is blind here: {why}. {advice}" for check, why in problems.items())
+        messages = (
+            f"The probe of `{check}` is blind here: {proof.problem}. {advice}" for check, proof in failed.items()
+        )
         self._add(errors=[Failure(phase="self-test", message=message) for message in messages])
         return tuple(
-            Missing(check=check, reason=f"its probe failed the self-test: {why}", blind=True)
-            for check, why in problems.items()
+            proof.failed_hook or Missing(check=check, reason="its probe failed the self-test", blind=True)
+            for check, proof in failed.items()
         )
 
     def _artifacts(self) -> Path | None:

@@ -16,7 +16,7 @@ from compile_gate.engine.options import Options
 from compile_gate.engine.parallel import in_parallel
 from compile_gate.engine.run_in_workers import run_in_workers
 from compile_gate.engine.runner import Runner
-from compile_gate.schema.measurement import Measurement
+from compile_gate.schema.measurement import Measurement, Missing
 from compile_gate.schema.protocol import Load
 from compile_gate.schema.results import CaseResult, Finding
 from compile_gate.schema.trees import Tree
@@ -36,6 +36,7 @@ class Proof:
     check: str
     canary: str
     problem: str | None
+    failed_hook: Missing | None = None  # the check's record of it, if a hook into torch is the cause
 
 
 def _failures(check: str, canary: Canary, now: Measurement, before: Measurement) -> list[Finding]:
@@ -60,6 +61,14 @@ def _timing_problem(check: str, clean: Measurement, planted: Measurement) -> str
         if slow.subject.latency_us - others.latency_us > _MIN_SLEEP_US:
             return None
     return "a planted sleep of 20 ms was not seen"
+
+
+def _failed_hook(check: str, result: CaseResult) -> Missing | None:
+    if result.measurement:
+        for missing in result.measurement.missing:
+            if missing.check == check and missing.hook:
+                return missing
+    return None
 
 
 def _why_unmeasured(check: str, result: CaseResult) -> str | None:
@@ -112,9 +121,9 @@ def prove(runner: Runner, *, quick: bool) -> list[Proof]:
     load = Load(tree=Tree(root=str(folder)), suite_file="gate_canary.py")
     specs = {spec.id: spec for spec in workspace.launcher.load(load).cases}
     trials: list[tuple[str, Canary]] = []
-    for name, check in CHECKS.items():
-        if runner.environment.cuda or Trait.CUDA not in check.needs:
-            trials += [(name, canary) for canary in check.canaries if canary.quick or not quick]
+    for name, definition in CHECKS.items():
+        if runner.environment.cuda or Trait.CUDA not in definition.needs:
+            trials += [(name, canary) for canary in definition.canaries if canary.quick or not quick]
 
     def measure(job: tuple[str, bool]) -> CaseResult:
         name, planted = job
@@ -132,10 +141,10 @@ def prove(runner: Runner, *, quick: bool) -> list[Proof]:
     names = dict.fromkeys(canary.name for _, canary in trials)
     jobs = list(itertools.product(names, (False, True)))
     results = dict(zip(jobs, in_parallel(measure, jobs, workspace.jobs), strict=True))
-    proofs = [
-        Proof(check, canary.name, _problem(check, canary, results[canary.name, False], results[canary.name, True]))
-        for check, canary in trials
-    ]
+    proofs = []
+    for check, canary in trials:
+        clean, planted = results[canary.name, False], results[canary.name, True]
+        proofs.append(Proof(check, canary.name, _problem(check, canary, clean, planted), _failed_hook(check, clean)))
     if not any(proof.problem for proof in proofs):
         workspace.cache.mark("proven", *_cache_key(runner))
     return proofs
