@@ -14,7 +14,7 @@ CANARIES: list[tuple[Callable[..., Any], dict[str, Any]]] = []
 def canary(**case_arguments: Any) -> Callable[[Factory], Factory]:
     """Return a decorator that registers a factory as a canary, with these arguments for `@case`.
 
-    The table of checks refers to a canary by the name of its factory.
+    A check refers to a canary by the name of its factory.
     """
 
     def register(factory: Factory) -> Factory:
