@@ -113,6 +113,7 @@ class Workload:
             when `ctx.compiled` is true.
         grad: Turns autograd on. Unless the call runs `backward()`, the gate backpropagates from its outputs.
         state: Tensors, and objects with a `state_dict()`, to compare after the calls and restore between passes.
+            A dict gives them the names that reports use.
         reset: Runs before each later pass, to restore state that the gate cannot reach.
         context: Returns a context manager to enter around each call, such as `torch.inference_mode`.
         compare: Takes an output, and returns the part of it to compare.
@@ -129,7 +130,7 @@ class Workload:
     _: KW_ONLY
     self_compiled: bool = False
     grad: bool = False
-    state: Sequence[Any] = ()
+    state: Sequence[Any] | Mapping[str, Any] = ()
     reset: Callable[[], object] | None = None
     context: Callable[[], AbstractContextManager[Any]] | None = None
     compare: Callable[[Any], Any] | None = None
@@ -149,7 +150,7 @@ class Workload:
                 f"Workload: calls[{index}] is a {type(step).__name__}; write Call(x), a tuple (x,) or Do(action)",
             )
         _require(any(not isinstance(step, Do) for step in self.calls), "Workload: calls needs at least one Call")
-        _require(isinstance(self.state, (list, tuple)), "Workload: state is a list, such as [model, optimizer]")
+        _require(isinstance(self.state, (list, tuple, dict)), "Workload: state is a list, such as [model, optimizer]")
         for name in ("reset", "context", "compare", "verify"):
             value = getattr(self, name)
             _require(value is None or callable(value), f"Workload: {name} must be a function")

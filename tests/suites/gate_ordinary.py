@@ -107,6 +107,31 @@ def masked_output_moves_far_from_eager(ctx):
     return Workload(masked, xs(ctx, 64, 64, dtype=HALF))
 
 
+def bias_before_a_norm(ctx, scale):
+    """The gradient of that bias is zero, so in bfloat16 it is nothing but rounding."""
+    model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1)).to(ctx.device)
+    model[0].bias.data.zero_()
+
+    def forward(x):
+        bias = model[0].bias
+        return model(x) + scale() * (bias - bias.detach())
+
+    autocast = functools.partial(torch.autocast, ctx.device.type, HALF)
+    return Workload(forward, xs(ctx, 8, 16), grad=True, state=[model], context=autocast)
+
+
+@quick()
+def gradient_of_pure_rounding(ctx):
+    """none"""
+    return bias_before_a_norm(ctx, lambda: 0.0)
+
+
+@quick()
+def gradient_in_place_of_pure_rounding(ctx):
+    """randomness"""
+    return bias_before_a_norm(ctx, lambda: 1.0 if planted() else 0.0)
+
+
 def small_steps(ctx, step):
     """Eager rounds each sum to bfloat16 and so loses every step. Fused, they add up."""
 

@@ -25,7 +25,7 @@ UNTIMED = frozenset(CHECKS) - TIMED
 # The case below needs none of these, so losing one costs it nothing.
 UNUSED_BY_THE_CASE = {
     *("cuda_graphs", "collectives", "captured_collectives", "fsdp", "fake_group", "export", "aligned_random"),
-    *("first_compile", "peak_memory", "caches_off", "locating", "compile_metrics", "compile_trace"),
+    *("first_compile", "regions", "peak_memory", "caches_off", "locating", "compile_metrics", "compile_trace"),
     *("remembered_shapes", "compile_pool", "option_names", "cpp_compiler", "warm_up", "bad_fork", "skip_code"),
 }
 

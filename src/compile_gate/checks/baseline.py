@@ -23,6 +23,10 @@ def judge(context: CheckContext) -> Outcomes:
     yield LookedAt(count=1, unit="case")
     if context.refreshing:
         return
+    if before is None and "region" in now.definition:
+        message = "This region has no baseline, so only its values were judged. A `refresh` would record its costs."
+        yield context.finding("baseline", "new_region", message, severity="info", acceptable=True)
+        return
     if before is None:
         fix = "Record one with `compile-gate refresh`."
         yield context.finding("baseline", "no_baseline", "There is no baseline yet.", fix=fix, acceptable=True)

@@ -171,7 +171,7 @@ CHECK = Check(
     headlines=headlines,
     figures=(Figures("compile_cost", "observers.compile_cost:read"),),
     canaries=(WASTEFUL, Canary("uncached", warns=True)),
-    needs=(Trait.COMPILED,),
+    needs=(Trait.COMPILED, Trait.OWN_PROCESS),
     explains=("kernels", "host_work", "memory", *TIME_CHECKS),
     one_story=True,
 )

@@ -15,6 +15,7 @@ from compile_gate.config.checks import CustomRule, MetricRule
 from compile_gate.config.rules import layer
 from compile_gate.schema.measurement import BaselineData, CustomMetric
 from compile_gate.schema.results import Finding
+from compile_gate.schema.variants import Trait
 from compile_gate.text.wording import quote
 
 
@@ -89,5 +90,5 @@ CHECK = Check(
     headlines=headlines,
     figures=(Figures("custom", "probes.about:metrics"),),
     canaries=(WRONG,),
-    needs=NEEDED_TO_REPLAY,
+    needs=(*NEEDED_TO_REPLAY, Trait.DECLARED),
 )

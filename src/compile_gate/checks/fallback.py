@@ -1,6 +1,7 @@
 """The `fallback` check: finds code that was meant to be compiled but runs eagerly, in whole or in part."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.amounts import Amount, diff
@@ -17,7 +18,7 @@ from compile_gate.checks.shared.check import (
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.checks.shared.value_messages import describe_when
 from compile_gate.schema.finding_kinds import FindingKind
-from compile_gate.schema.measurement import BaselineData, Coverage, Event, Measurement
+from compile_gate.schema.measurement import BaselineData, Coverage, Event, Measurement, Region
 from compile_gate.schema.results import Finding
 from compile_gate.schema.variants import Trait
 from compile_gate.text.quantities import show
@@ -103,12 +104,47 @@ def mostly_eager(now: Measurement) -> Finding | None:
     )
 
 
+def _stem(region: Region) -> str:
+    """Return the name of a region without the suffix that tells it from others of the same function."""
+    return region.name.partition("[")[0]
+
+
+def _check_regions(context: CheckContext, now: Coverage, before: Coverage | None) -> Outcomes:
+    """Fail each region of the baseline that is gone, unless another region has taken over its work.
+
+    The regions of tests come and go with their tests, so they are left alone.
+    """
+    if before is None or before.regions is None or now.regions is None or context.now.fallbacks:
+        return
+    names_before = {region.name for region in before.regions}
+    names_now = {region.name for region in now.regions}
+    compiles_as_much = (now.inside_ops or 0) >= (before.inside_ops or 0)
+    for region in before.regions:
+        if region.name in names_now or "::" in region.name:
+            continue
+        heirs = [other for other in now.regions if other.name not in names_before or _stem(other) == _stem(region)]
+        has_moved = any(other.graph_hash == region.graph_hash for other in now.regions)
+        fields: dict[str, Any] = {"subject": region.name, "acceptable": True}
+        if has_moved:
+            message = f"The region {quote(region.name)} is gone, and another one has its graph."
+            yield context.finding("fallback", "region_replaced", message, severity="info", **fields)
+        elif heirs and compiles_as_much:
+            message = f"The region {quote(region.name)} is gone. Its work may now be part of {quote(heirs[0].name)}."
+            yield context.finding("fallback", "region_replaced", message, severity="warn", **fields)
+        else:
+            message = f"The region {quote(region.name)} is no longer compiled, or no longer called."
+            fix = "Look for a lost `torch.compile`, or for a call of the original in place of the compiled one."
+            yield context.finding("fallback", "region_gone", message, fix=fix, **fields)
+
+
 def _check_ops_inside_graphs(context: CheckContext, now: Coverage, before: Coverage | None) -> Outcomes:
     """Report a script that runs fewer operators inside compiled graphs than its baseline did.
 
     A smaller model lowers this count too, so a drop only warns unless little is left.
     """
     rule, earlier = context.rules.fallback, before.inside_ops if before else None
+    if context.before and context.before.definition.get("command_calls") != context.now.definition.get("command_calls"):
+        earlier = None  # the command was ended at another point
     name, fix = "operators run in graphs", "If the command does as much as before, a part is no longer compiled."
     amount = Amount("fallback", name, now.inside_ops or 0, earlier, rule.tolerance, rule.floor, higher_is_better=True)
     severity = "warn" if amount.factor <= waivers.SHORTER_SCRIPT.bound else rule.severity
@@ -146,6 +182,7 @@ def judge(context: CheckContext) -> Outcomes:
     before = context.baseline.coverage
     yield from context.unrecorded("fallback", before)
     if now.coverage.outside_ops is None:
+        yield from _check_regions(context, now.coverage, before)
         yield from _check_ops_inside_graphs(context, now.coverage, before)
         return
     warning = mostly_eager(now)

@@ -166,5 +166,5 @@ CHECK = Check(
     judge=judge,
     figures=(Figures("outputs", "probes.outputs:read", from_eager=True),),
     canaries=(Canary("rescaled", warns=True),),
-    needs=(Trait.VALUES, Trait.REAL_RANKS),
+    needs=(Trait.VALUES, Trait.REAL_RANKS, Trait.OWN_PROCESS),
 )

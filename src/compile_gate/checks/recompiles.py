@@ -16,6 +16,7 @@ from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.checks.shared.known_events import EventReport, judge_events, subject_of, total
 from compile_gate.checks.shared.value_messages import describe_place, describe_when
 from compile_gate.schema.measurement import BaselineData, Event, Shapes
+from compile_gate.schema.variants import Trait
 from compile_gate.text.wording import quote
 
 _FIXES = {
@@ -126,6 +127,6 @@ CHECK = Check(
         Figures("shapes", "observers.shapes:read"),
     ),
     canaries=(WASTEFUL_LINE, Canary("specialised", located=True)),
-    needs=NEEDED_TO_TRACE,
+    needs=(*NEEDED_TO_TRACE, Trait.OWN_PROCESS),
     explains=COST_CHECKS,
 )

@@ -74,7 +74,7 @@ def _why_no_outputs(comparison: Comparison, eager_only: bool) -> NotMeasured | N
     return NotMeasured(reason="the calls return nothing, and change no state that the gate compares", fix=fix)
 
 
-def _why_no_gradients(comparison: Comparison) -> NotMeasured | NotApplicable:
+def _why_no_gradients(context: CheckContext, comparison: Comparison) -> NotMeasured | NotApplicable:
     """Return why no gradient was compared, as either not applicable or not measured."""
     if comparison.gradients_named_apart:
         return NotMeasured(
@@ -82,6 +82,8 @@ def _why_no_gradients(comparison: Comparison) -> NotMeasured | NotApplicable:
         )
     if comparison.gradients_out_of_sight:
         return NotApplicable(reason="the factory set the gradients, or a graph captured by hand computes them")
+    if "region" in context.now.definition:
+        return NotApplicable(reason="no output of the region requires grad")
     fix = "Return an output that requires grad, or drop `grad=True`."
     return NotMeasured(reason="`grad=True` gave no gradient", fix=fix)
 
@@ -113,7 +115,7 @@ def _what_was_compared(context: CheckContext, check: str, comparison: Comparison
     elif check == "state":
         yield NotApplicable(reason="the workload has neither state nor tensors as inputs")
     elif check == "gradients":
-        yield _why_no_gradients(comparison)
+        yield _why_no_gradients(context, comparison)
     elif not any(difference.kind == "opaque" for difference in comparison.differences):
         yield _why_no_outputs(comparison, eager_only)
 

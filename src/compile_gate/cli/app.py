@@ -63,6 +63,10 @@ Base = Annotated[
 ]
 Cold = Annotated[bool, _option("--cold", None, "Compile with empty caches.")]
 Jobs = Annotated[int | None, typer.Option("--jobs", min=1, metavar="N", help="How many cases compile at once.")]
+Calls = Annotated[
+    int | None,
+    typer.Option("--calls", min=1, metavar="N", help="End a script once a compiled callable has been called N times."),
+]
 Json = Annotated[Path | None, _option("--json", "FILE", "Write the results.")]
 Markdown = Annotated[Path | None, _option("--markdown", "FILE", "Write the comment.")]
 Html = Annotated[Path | None, _option("--html", "FILE", "Write a self-contained page.")]
@@ -99,8 +103,20 @@ def _root(
     pass
 
 
-@app.command()
+class _CommandAfterDashes(TyperCommand):
+    """A typer command that takes the words after `--` as a command to run, unless they all name suites."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = args[args.index("--") + 1 :] if "--" in args else []
+        paths = [Path(word) for word in words if word]
+        if not all(path.is_dir() or path.match("gate_*.py") or path.match("*.toml") for path in paths):
+            ctx.meta["command"], args = tuple(words), args[: args.index("--")]
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_CommandAfterDashes)
 def check(
+    context: typer.Context,
     paths: Paths = None,
     patterns: Patterns = None,
     params: Params = None,
@@ -115,6 +131,7 @@ def check(
     changed: Annotated[bool, _option("--changed", None, "Reuse the results that no change can have touched.")] = False,
     cold: Cold = False,
     jobs: Jobs = None,
+    calls: Calls = None,
     artifacts: Annotated[Path | None, _option("--artifacts", "DIR", "Keep logs and traces of failures here.")] = None,
     json: Json = None,
     markdown: Markdown = None,
@@ -124,7 +141,7 @@ def check(
     csv: Csv = None,
     debug: Debug = False,
 ) -> None:
-    """Measure the cases and compare them with their baselines."""
+    """Measure the cases and compare them with their baselines. `--against main -- python train.py` needs no file."""
     require_posix("check")
     from compile_gate.cli import commands
     from compile_gate.engine.options import Options
@@ -135,7 +152,8 @@ def check(
     options = Options.parse(
         paths, patterns, params, only, skip, shard,
         device=device, runner=runner, baselines=baselines, against=against, base=base,
-        changed=changed, cold=cold, jobs=jobs, artifacts=artifacts,
+        changed=changed, cold=cold, jobs=jobs, calls=calls, artifacts=artifacts,
+        command=context.meta.get("command", ()),
     )  # fmt: skip
     raise typer.Exit(commands.check(options, files))
 
@@ -157,6 +175,7 @@ def refresh(
     shard: ShardOf = None,
     cold: Cold = False,
     jobs: Jobs = None,
+    calls: Calls = None,
     json: Json = None,
     markdown: Markdown = None,
     html: Html = None,
@@ -176,7 +195,7 @@ def refresh(
         files.remove_older()
     options = Options.parse(
         paths, patterns, params, only, skip, shard,
-        device=device, runner=runner, baselines=baselines, cold=cold, jobs=jobs, refreshing=True,
+        device=device, runner=runner, baselines=baselines, cold=cold, jobs=jobs, calls=calls, refreshing=True,
     )  # fmt: skip
     if sources:
         raise typer.Exit(accepting.from_files(options, files, sources, prune))
@@ -205,16 +224,6 @@ def report(
     raise typer.Exit(outputs.report(results, files, comment, name))
 
 
-class _CommandAfterDashes(TyperCommand):
-    """A typer command that takes the words after `--` as a command to run, unless they are all suites or folders."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        words = args[args.index("--") + 1 :] if "--" in args else []
-        if not all(Path(word).is_dir() or Path(word).match("gate_*.py") for word in words if word):
-            ctx.meta["command"], args = tuple(words), args[: args.index("--")]
-        return super().parse_args(ctx, args)
-
-
 @app.command(cls=_CommandAfterDashes)
 def explain(
     context: typer.Context,
@@ -226,6 +235,7 @@ def explain(
     skip: Skip = None,
     cold: Cold = False,
     jobs: Jobs = None,
+    calls: Calls = None,
     json: Json = None,
     markdown: Annotated[Path | None, _option("--markdown", "FILE", "Write it as markdown.")] = None,
     html: Html = None,
@@ -241,7 +251,7 @@ def explain(
     files.remove_older()
     options = Options.parse(
         paths, patterns, params, only, [*(skip or []), "baseline"], None,
-        device=device, cold=cold, jobs=jobs, explaining=True, command=context.meta.get("command", ()),
+        device=device, cold=cold, jobs=jobs, calls=calls, explaining=True, command=context.meta.get("command", ()),
     )  # fmt: skip
     raise typer.Exit(commands.explain(options, files))
 

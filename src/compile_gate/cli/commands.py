@@ -26,8 +26,14 @@ def _measure(project: Project, options: Options) -> Results:
         return run.run(project, options, progress)
 
 
+def _project_of(options: Options) -> Project:
+    """Return the project of the current folder. A command after `--` takes the place of its cases."""
+    project = find_project(Path.cwd())
+    return project.with_only(options.command, Path.cwd()) if options.command else project
+
+
 def check(options: Options, files: Files) -> int:
-    results = requiring_a_case(_measure(find_project(Path.cwd()), options))
+    results = requiring_a_case(_measure(_project_of(options), options))
     show(results, files, Setting(sources=(str(files.json),) if files.json else ()))
     return results.exit_code
 
@@ -38,9 +44,7 @@ def refresh(options: Options, files: Files, prune: bool) -> int:
 
 
 def explain(options: Options, files: Files) -> int:
-    project = find_project(Path.cwd())
-    project = project.with_only(options.command, Path.cwd()) if options.command else project
-    results = requiring_a_case(_measure(project, options))
+    results = requiring_a_case(_measure(_project_of(options), options))
     try:
         write_results(files.json, results)
         write_file(files.markdown, lambda: explanation.render(results, "md"))

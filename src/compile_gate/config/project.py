@@ -53,7 +53,9 @@ class Project:
                 location=Location(file=file, line=line),
                 devices=command.devices,
                 timeout_s=command.timeout and command.timeout / 1e6,
-                command=CommandSpec(run=command.run, values=command.values),
+                command=CommandSpec(
+                    run=command.run, values=command.values, calls=command.calls, regions=command.regions
+                ),
             )
             for command, line in zip(self.config.commands, itertools.chain(headers, itertools.repeat(1)), strict=False)
         )

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from compile_gate.config.checks import Rules
 from compile_gate.config.rules import Bytes, Microseconds, Patterns, Table, layer
-from compile_gate.schema.cases import matches, pick
+from compile_gate.schema.cases import command_of, matches, pick
 
 
 class Override(Rules):
@@ -19,10 +19,11 @@ class Override(Rules):
     reason: str = ""
 
     def cases_among(self, ids: Sequence[str], runner: str) -> set[str]:
-        """Return the ids to which this override applies on this runner."""
+        """Return the ids to which this override applies on this runner. A command's rules apply to its regions."""
         if not any(matches(pattern, runner) for pattern in self.runners):
             return set()
-        return {case_id for pattern in self.cases for case_id in pick(pattern, ids)}
+        picked = {case_id for pattern in self.cases for case_id in pick(pattern, ids)}
+        return picked | {case_id for case_id in ids if command_of(case_id) in picked}
 
 
 def _validate_command_words(value: object) -> object:
@@ -55,6 +56,8 @@ class Command(Table):
     name: Annotated[str, AfterValidator(_validate_command_name)]
     run: Annotated[tuple[str, ...], BeforeValidator(_validate_command_words)]
     values: dict[str, Annotated[str, AfterValidator(_validate_value_pattern)]] = Field(default_factory=dict)
+    calls: Annotated[int, Field(gt=0, strict=True)] | None = None
+    regions: tuple[str, ...] | None = None
     timeout: Annotated[Microseconds, Field(gt=0)] | None = None
     devices: Annotated[tuple[Literal["cpu", "cuda"], ...], Field(min_length=1)] = ("cpu", "cuda")
 

@@ -12,7 +12,7 @@ from compile_gate.engine.reuse.result_cache import ResultCache
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.engine.workspace import Workspace
 from compile_gate.errors import UsageError
-from compile_gate.schema.cases import MAX_CASES, CaseSpec, pick
+from compile_gate.schema.cases import MAX_CASES, CaseSpec, command_of, pick
 from compile_gate.schema.protocol import Load, Loaded, Machine
 from compile_gate.schema.results import Failure, Finding
 from compile_gate.schema.trees import Tree
@@ -72,7 +72,7 @@ def _check_overrides(workspace: Workspace, ids: Sequence[str]) -> None:
     """Raise `UsageError` if an override in the config has a pattern that matches no case."""
     for number, override in enumerate(workspace.project.config.overrides):
         for pattern in override.cases:
-            if not pick(pattern, ids):
+            if not pick(command_of(pattern) or pattern, ids):  # regions are known only once their command has run
                 raise UsageError(
                     f"{workspace.project.config_file}: overrides[{number}].cases: {pattern!r} matches no case. "
                     f"Correct or remove it.{suggest(pattern, ids)}"
@@ -104,7 +104,7 @@ def discover(workspace: Workspace, suites: Sequence[str], result_cache: ResultCa
     if len(cases) > MAX_CASES:
         raise UsageError(f"There are more than the limit of {MAX_CASES:,} cases. Make the grids smaller.")
     ids = list(cases)
-    picked = {pattern: pick(pattern, ids) for pattern in options.patterns}
+    picked = {pattern: pick(command_of(pattern) or pattern, ids) for pattern in options.patterns}
     whole = (
         not errors
         and not options.command

@@ -10,7 +10,7 @@ from compile_gate.checks.registry import CHECKS
 from compile_gate.config.project import Project
 from compile_gate.errors import UsageError
 from compile_gate.schema.baselines import Store
-from compile_gate.schema.cases import Shard, pick
+from compile_gate.schema.cases import Shard, command_of, pick
 from compile_gate.schema.results import Finding
 from compile_gate.text.masking import remember_arguments, remember_parameters
 from compile_gate.text.wording import quote, suggest
@@ -56,9 +56,10 @@ class Options:
     changed: bool = False
     jobs: int | None = None
     artifacts: Path | None = None
+    calls: int | None = None
     refreshing: bool = False
     explaining: bool = False
-    command: tuple[str, ...] = ()  # the command that `explain` runs instead of the project's cases
+    command: tuple[str, ...] = ()  # the command after `--`, which runs instead of the project's cases
 
     def __post_init__(self) -> None:
         remember_parameters(self.params)
@@ -69,6 +70,10 @@ class Options:
             raise UsageError(f"--runner takes letters, digits, '.', '_' and '-', not {self.runner!r}.")
         if self.command and self.paths:
             raise UsageError("Give either suites, or a command after `--`.")
+        if self.command and not self.against and not self.explaining:
+            raise UsageError(
+                f"{self.command[0]}: this is no suite. A command after `--` needs `--against REF` to be compared with."
+            )
         if self.against and self.base:
             raise UsageError("--against and --base both name the other revision. Give one of them.")
 
@@ -108,13 +113,14 @@ class Options:
                 message=f"-k {quote(pattern)} matches no case.{suggest(pattern, ids)}",
             )
             for pattern in self.patterns
-            if not pick(pattern, ids)
+            if not pick(command_of(pattern) or pattern, ids)
         )
 
     def to_repeat(self) -> tuple[str, ...]:
         """Return the flags needed to reproduce this run's cases and compare them with the same baselines."""
         flags = {"--baselines": self.baselines, "--runner": self.runner, "--against": self.against}
         flags["--device"] = None if self.device == "auto" else self.device
+        flags["--calls"] = str(self.calls) if self.calls else None
         words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
         return (
             *words,

@@ -18,6 +18,7 @@ from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.discovery import Catalogue, discover, elsewhere
 from compile_gate.engine.options import Options
 from compile_gate.engine.parallel import in_parallel
+from compile_gate.engine.regions.run_regions import with_regions
 from compile_gate.engine.renames import lookup
 from compile_gate.engine.reuse.result_cache import ResultCache
 from compile_gate.engine.revisions import review
@@ -30,10 +31,9 @@ from compile_gate.engine.workers.process import Cancelled, WorkerError
 from compile_gate.engine.workspace import Workspace, open_workspace
 from compile_gate.errors import GateError, UsageError
 from compile_gate.schema.baselines import Baseline, facts_of, relative_path
-from compile_gate.schema.cases import CaseSpec
+from compile_gate.schema.cases import CaseSpec, command_of
 from compile_gate.schema.files import NewerSchemaError
 from compile_gate.schema.measurement import Missing
-from compile_gate.schema.protocol import Load
 from compile_gate.schema.results import CaseResult, Failure, Loosened, Results, verdict_of
 from compile_gate.schema.versions import VERSION
 from compile_gate.text.masking import masked
@@ -47,7 +47,7 @@ class Progress(Protocol):
     def still_working(self, text: str) -> None: ...
     def expect(self, cases: int) -> None: ...
     def started(self, case_id: str) -> None: ...
-    def finished(self, result: CaseResult) -> None: ...
+    def finished(self, result: CaseResult, regions: Sequence[CaseResult]) -> None: ...
 
 
 def suites_of(project: Project, options: Options) -> list[str]:
@@ -72,6 +72,7 @@ class _GateRun:
         self._base = BaseRevision(workspace, revision, self._store) if revision else None
         self._former_ids: dict[str, str] = {}
         self._done: dict[str, CaseResult] = {}
+        self._regions: dict[str, list[CaseResult]] = {}  # by the id of their command
         self._order: Sequence[str] = ()
         self._usage_error: UsageError | None = None
         self.artifacts = self._artifacts()
@@ -94,8 +95,8 @@ class _GateRun:
         self.results = dataclasses.replace(self.results, **grown)  # type: ignore[arg-type]
 
     def _stored(self, runner: str, case_id: str) -> Baseline | None:
-        """Return a case's stored baseline, if any. `explain` uses none, and `refresh` ignores a damaged one."""
-        if self._options.explaining:
+        """Return a case's stored baseline, if any. A command after `--` has none, nor has `explain`."""
+        if self._options.explaining or self._options.command:
             return None
         try:
             return self._store.read(runner, case_id)
@@ -183,26 +184,35 @@ class _GateRun:
 
         return steps.advise_bisect(result, *ends)
 
-    def _one(self, runner: Runner, load: Load, case_config: CaseConfig) -> None:
-        """Run one case and record its result. A usage error stops the whole run."""
+    def _region_config(self, runner: Runner, catalogue: Catalogue, spec: CaseSpec) -> CaseConfig:
+        """Collect what is needed to check one region of a command."""
+        command = command_of(spec.id) or ""
+        if command in self._former_ids:
+            self._former_ids[spec.id] = self._former_ids[command] + spec.id.removeprefix(command)
+        rules = self._workspace.project.config.rules_for([*catalogue.cases, spec.id], runner.key)[spec.id]
+        return self._case_config(runner, spec, rules, len(catalogue.selected))
+
+    def _one(self, runner: Runner, catalogue: Catalogue, case_config: CaseConfig) -> None:
+        """Run one case and record its result, with those of its regions. A usage error stops the whole run."""
         if self._workspace.stop.is_set():
             return
         self._progress.started(case_config.spec.id)
+        load, configure = catalogue.loads[case_config.spec.suite_file], partial(self._region_config, runner, catalogue)
         try:
             result, inputs = run_in_workers(runner, case_config, load, self._base, self.artifacts)
+            results = with_regions(runner, case_config, load, result, configure, self._base, self.artifacts)
         except UsageError as error:
             self._usage_error = error
             self._workspace.stop.set()
         except Cancelled:
             pass
         else:
-            if case_config.explaining:
-                result = steps.rank_for_explain(result)
-            else:
-                result = self._with_bisect_commands(result)
+            last_step = steps.rank_for_explain if case_config.explaining else self._with_bisect_commands
+            result, *regions = map(last_step, results)
+            if not case_config.explaining:
                 self._result_cache.keep(case_config, masked(result), inputs)
-            self._done[case_config.spec.id] = result
-            self._progress.finished(result)
+            self._done[result.id], self._regions[result.id] = result, regions
+            self._progress.finished(result, regions)
 
     def _look_around(self, runner: Runner, catalogue: Catalogue) -> None:
         """Record what concerns the run as a whole: a missing GPU, orphaned baselines, renames and loosened rules."""
@@ -212,9 +222,6 @@ class _GateRun:
             self._add(orphans=upkeep.orphans(self._store, runner.key, catalogue))
         renames = lookup.trace(runner, catalogue, self._store, self.results.orphans, self._base)
         self._former_ids = renames.former_ids
-        if "baseline" in self._options.checks & self._workspace.project.config.rules.active():
-            followed = {relative_path(runner.key, former_id).as_posix() for former_id in renames.former_ids.values()}
-            self._add(findings=upkeep.warn_of_orphans([file for file in self.results.orphans if file not in followed]))
         if self._base:
             config, ids = self._workspace.project.config, list(catalogue.cases)
             deleted = [
@@ -224,6 +231,17 @@ class _GateRun:
             self._add(notes=renames.notes)
         if self._base and self._options.against:
             self._add(findings=review.warn_of_dependencies(self._base))
+
+    def _warn_of_orphans(self, runner: Runner) -> None:
+        """Warn of the baselines that have no case and that no renamed case has taken over.
+
+        Those of regions that are gone are only listed for `--prune`, since their command reports the loss.
+        """
+        if "baseline" in self._options.checks & self._workspace.project.config.rules.active():
+            followed = {relative_path(runner.key, former_id).as_posix() for former_id in self._former_ids.values()}
+            self._add(findings=upkeep.warn_of_orphans([file for file in self.results.orphans if file not in followed]))
+        if not self._options.command:
+            self._add(orphans=upkeep.orphans_of_regions(self._store, runner.key, self._done))
 
     def measure(self, suites: Sequence[str]) -> None:
         """Discover the cases, reuse earlier results where `--changed` allows it, and run the rest in parallel."""
@@ -251,12 +269,13 @@ class _GateRun:
         # Exclusive cases wait for an empty device, so they go last.
         case_configs.sort(key=lambda case_config: case_config.spec.exclusive)
         in_parallel(
-            lambda case_config: self._one(runner, catalogue.loads[case_config.spec.suite_file], case_config),
+            lambda case_config: self._one(runner, catalogue, case_config),
             case_configs,
             runner.parallel,
         )
         if self._usage_error:
             raise self._usage_error
+        self._warn_of_orphans(runner)
         if catalogue.whole:
             self._add(errors=upkeep.unbound_rules(runner, self._store, catalogue, self._done))
 
@@ -265,11 +284,14 @@ class _GateRun:
 
     def conclude(self) -> Results:
         """Return the final results with their verdict, and with secrets masked."""
-        cases = tuple(self._done[case_id] for case_id in self._order if case_id in self._done)
-        complete = len(cases) == len(self._order) and bool(self.results.runners)
+        finished = [self._done[case_id] for case_id in self._order if case_id in self._done]
+        cases = tuple(case for result in finished for case in (result, *self._regions.get(result.id, ())))
+        complete = len(finished) == len(self._order) and bool(self.results.runners)
         if self._workspace.stop.is_set() and not complete:
             self._add(
-                errors=[Failure(phase="run", message=f"The run was stopped with {len(cases)} of its cases finished.")]
+                errors=[
+                    Failure(phase="run", message=f"The run was stopped with {len(finished)} of its cases finished.")
+                ]
             )
         if any(case.artifacts for case in cases):
             self._progress.say(f"Logs and traces of the cases that failed are in {self.artifacts}")

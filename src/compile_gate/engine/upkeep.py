@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from compile_gate.engine.discovery import Catalogue
+from compile_gate.engine.regions import selection
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.workers import device
 from compile_gate.errors import GateError, UsageError
-from compile_gate.schema.baselines import Store, relative_path
+from compile_gate.schema.baselines import Store, readable_baseline, relative_path
+from compile_gate.schema.cases import command_of
 from compile_gate.schema.results import CaseResult, Failure, Finding
 from compile_gate.text.wording import quote
 from compile_gate.verdict import unused_rules
@@ -29,9 +31,29 @@ def notes_on_gpus(runner: Runner, store: Store) -> list[str]:
     return ["There is no GPU here, so the baselines for GPUs were not checked."] if for_gpus else []
 
 
+def _stored_regions(store: Store, runner: str) -> list[str]:
+    """Return the ids of the regions that have a baseline for this runner."""
+    files = (store.folder / file for file in store.files(runner) if file.split("/")[1] == "commands")
+    baselines = (readable_baseline(file.read_bytes()) for file in files if file.is_file())
+    return [baseline.id for baseline in baselines if baseline and command_of(baseline.id)]
+
+
+def orphans_of_regions(store: Store, runner: str, done: Mapping[str, CaseResult]) -> list[str]:
+    """Return the baseline files of regions that their command, which has just run, no longer has."""
+    found = []
+    for region in _stored_regions(store, runner):
+        command = done.get(command_of(region) or "")
+        if command and command.measurement and not command.wrong:
+            names = selection.regions_by_rank(command.measurement)
+            if region.removeprefix(f"{command.id}/") not in names:
+                found.append(relative_path(runner, region).as_posix())
+    return found
+
+
 def orphans(store: Store, runner: str, catalogue: Catalogue) -> list[str]:
-    """Return the runner's baseline files that belong to no case."""
-    owned = {relative_path(runner, case_id).as_posix() for case_id in catalogue.cases}
+    """Return the runner's baseline files that belong to no case. That of a region belongs to its command."""
+    regions = (region for region in _stored_regions(store, runner) if command_of(region) in catalogue.cases)
+    owned = {relative_path(runner, case_id).as_posix() for case_id in (*catalogue.cases, *regions)}
     return [file for file in store.files(runner) if file not in owned]
 
 

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, TextIO
 
@@ -98,12 +98,18 @@ class TerminalProgress:
             self._running[case_id] = time.monotonic()
             self._show_running()
 
-    def finished(self, result: CaseResult) -> None:
-        """Print a case's verdict and how long it took. Under `refresh`, a failure that is accepted reads "moved"."""
+    def _word(self, result: CaseResult) -> str:
+        """Return a verdict as the progress shows it. Under `refresh`, a failure that is accepted reads "moved"."""
+        is_accepted = self._refreshing and result.verdict == "fail" and not result.wrong
+        return "moved" if is_accepted else result.verdict
+
+    def finished(self, result: CaseResult, regions: Sequence[CaseResult]) -> None:
+        """Print a case's verdict and how long it took, and the verdicts of its regions."""
         with self._lock:
             self._finished += 1
             seconds = time.monotonic() - self._running.pop(result.id)
-            accepted = self._refreshing and result.verdict == "fail" and not result.wrong
-            word = "moved" if accepted else result.verdict
-            self.say(f"[{self._finished}/{self._total}] {word:5} {one_line(result.id)} ({seconds:.0f} s)")
+            count = f"[{self._finished}/{self._total}]"
+            self.say(f"{count} {self._word(result):5} {one_line(result.id)} ({seconds:.0f} s)")
+            for region in regions:
+                self.say(f"{' ' * len(count)} {self._word(region):5} {one_line(region.id)}")
             self._show_running()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from compile_gate.config.checks import Rules
 from compile_gate.report.text import command
+from compile_gate.schema.cases import command_of
 from compile_gate.schema.measurement import Event
 from compile_gate.schema.results import CaseResult, CheckStatus, Figure, Finding, Results
 from compile_gate.schema.timing import DEVICE_TIME, WALL_TIME
@@ -157,9 +158,9 @@ def _not_judged_in_scripts(cases: Sequence[CaseResult]) -> list[str]:
     ]
     if not scripts:
         return []
-    sentence = (
-        "For a script, the gate does not judge gradients, state, kernels or time. A `gate_*.py` suite gets all checks."
-    )
+    sentence = "For a script, the gate does not judge time. A `gate_*.py` suite gets all checks."
+    if not any(command_of(case.id) for case in cases):
+        sentence = "No region of a script was replayed, so gradients, state, kernels and time were not judged."
     without_values = sum(Trait.VALUES not in traits for traits in scripts)
     if without_values:
         sentence += f" No results were compared for {plural(without_values, 'script')} without `values`."

@@ -1,5 +1,6 @@
 """Descriptions of cases that hold no user code, and the ways to select among them."""
 
+import re
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import field
@@ -10,6 +11,7 @@ from compile_gate.schema.variants import BUILDERS, DEFAULT_COMPILER, EAGER_BUILD
 from compile_gate.text.masking import mask_arguments
 
 MAX_CASES = 100_000
+_REGION_ID = re.compile(r"(commands/[\w.+-]+)/")
 
 
 class CommandSpec(Record):
@@ -17,6 +19,8 @@ class CommandSpec(Record):
 
     run: tuple[str, ...]
     values: dict[str, str] = field(default_factory=dict)  # regular expressions, by name
+    calls: int | None = None
+    regions: tuple[str, ...] | None = None  # patterns; None selects all
 
 
 class CaseSpec(Record):
@@ -35,6 +39,7 @@ class CaseSpec(Record):
     simulate: bool = False
     compiler: str = DEFAULT_COMPILER.name
     command: CommandSpec | None = None
+    is_region: bool = False  # a compiled callable of a command, which is replayed in that command's processes
 
     @property
     def processes(self) -> int:
@@ -52,6 +57,8 @@ class CaseSpec(Record):
             "ranks": self.ranks,
             "process_group": process_group,
             "compiler": None if self.compiler == DEFAULT_COMPILER.name else self.compiler,
+            "region": self.is_region or None,
+            "command_calls": self.command and self.command.calls,
             "command": self.command and shlex.join(mask_arguments(self.command.run)),
             "values": (self.command and ", ".join(self.command.values)) or None,
         }
@@ -79,10 +86,19 @@ def matches(pattern: str, text: str) -> bool:
     return True
 
 
+def command_of(case_id: str) -> str | None:
+    """Return `commands/NAME` for the id of a region, `commands/NAME/REGION`, and None for any other id."""
+    found = _REGION_ID.match(case_id)
+    return found[1] if found else None
+
+
 def pick(pattern: str, ids: Sequence[str]) -> list[str]:
-    """Return the ids that a pattern selects: an equal id, else whole matches, else ids that contain it."""
+    """Return the ids that a pattern selects: an equal id, else whole matches, else ids that contain it.
+
+    The id of a command selects its regions too.
+    """
     if pattern in ids:
-        return [pattern]
+        return [case_id for case_id in ids if case_id == pattern or command_of(case_id) == pattern]
     return [case_id for case_id in ids if matches(pattern, case_id)] or [
         case_id for case_id in ids if matches(f"*{pattern}*", case_id)
     ]

@@ -20,6 +20,8 @@ FindingKind = Literal[
     "no_baseline", "baseline_outdated", "definition_changed", "environment_changed", "renamed", "device_excluded",
     "orphaned_baselines", "simulated_ranks", "shared_device", "base_lacks_case", "base_failed", "base_untrusted",
     "baseline_edited", "packages_changed", "dependencies_changed", "unmatched_pattern",
+    # The regions of a command.
+    "region_gone", "region_replaced", "new_region", "not_replayed", "regions_left_out", "other_shapes",
     # The advice of `explain`.
     "costly_event", "uncompiled_time", "mode_advice",
     # A finding from a file of schema version 1, which has no kinds.

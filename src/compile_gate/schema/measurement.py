@@ -85,6 +85,23 @@ class Event(Counts):
         return Location(file=self.file, line=self.line) if self.file and self.line else None
 
 
+class Region(Record):
+    """An outermost compiled callable of a command. A baseline keeps only `name` and `graph_hash`.
+
+    The call to replay is the one that has `call` earlier calls of the same `function` in the same `test`.
+    """
+
+    name: str
+    graph_hash: str
+    test: str = ""  # the id of the pytest test that calls it
+    function: str = ""  # the name of its function, or of its module's class
+    grad: bool = False
+    call: int = 0
+    graphs: tuple[str, ...] = ()  # the hashes of the graphs that this call compiled
+    location: Location | None = None
+    world_size: int = 1
+
+
 class Coverage(Counts):
     """How often compiled graphs ran in a call, and how many operators ran outside them.
 
@@ -96,6 +113,7 @@ class Coverage(Counts):
     outside_ops: float | None
     inside_ops: float | None = None
     outside: dict[str, float] = field(default_factory=dict)
+    regions: tuple[Region, ...] | None = None  # of a command
 
 
 class CudaGraphs(Counts):

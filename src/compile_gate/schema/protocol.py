@@ -164,6 +164,10 @@ class Finish(Record):
     """Save the build's recording and read the observers, once the build has settled. The reply is `Built`."""
 
 
+class EndBuild(Record):
+    """End the build in a paused script, and put the script's state back."""
+
+
 class Built(Record):
     """What a worker learned about its build while it ran the first passes."""
 
@@ -348,4 +352,4 @@ RequestToBuild = (
     | Follow
     | TryRegion
 )
-Request = Fork | Reap | Serve | Inspect | Load | RunCommand | OpenStore | Prepare | RequestToBuild
+Request = Fork | Reap | Serve | Inspect | Load | RunCommand | OpenStore | Prepare | EndBuild | RequestToBuild

@@ -62,6 +62,7 @@ class _InProcessBackend:
     """The `BuildBackend` of the assertions. It has no base revision, waits for no other case, and times nothing."""
 
     waited_s = 0.0
+    footprint_bytes = 0
 
     def __init__(self, case: Case, device: torch.device, folder: str) -> None:
         self._case, self._device, self._folder = case, device, folder

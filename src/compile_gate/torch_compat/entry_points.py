@@ -8,6 +8,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 Patch = Callable[[Any, str, Any], None]  # replaces an attribute, and raises if there is none to replace
@@ -82,6 +83,33 @@ def _let_higher_order_operators_trace(eval_frame: Any, patch: Patch) -> None:
         return callback_from_stance(callback)
 
     patch(eval_frame, "_callback_from_stance", choose_callback)
+
+
+def watch_calls(
+    dynamo: Any, patch: Patch, on_compile: Callable[[], None], on_call: Callable[[FrameType], Callable[[], None]]
+) -> None:
+    """Call `on_compile` for each `torch.compile`, and `on_call` before each call of what that returned.
+
+    `on_call` gets the frame of torch's wrapper, and returns a function to run after the call. Nothing is wrapped, and
+    Dynamo traces none of this.
+    """
+    context_type = dynamo.eval_frame.OptimizeContext
+    initialize = context_type.__init__
+
+    def entering() -> Callable[[], None]:
+        frame = sys._getframe(1)
+        if frame.f_code.co_name == "<listcomp>" and frame.f_back:  # before Python 3.12
+            frame = frame.f_back
+        return on_call(frame)
+
+    @functools.wraps(initialize)
+    def with_hook(context: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(context, *args, **kwargs)
+        on_compile()
+        if not getattr(context, "export", False):
+            getattr(context, "enter_exit_hooks", []).insert(0, entering)
+
+    patch(context_type, "__init__", with_hook)
 
 
 def ignore_precompiled_frames(dynamo: Any, patch: Patch) -> None:

@@ -24,6 +24,7 @@ _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 GATE = f"{Path(__file__).parents[1]}{os.sep}"
 _LIBRARIES = (_TORCH, GATE, sysconfig.get_path("stdlib") + os.sep)
 _root = Path.cwd()
+_gate_folders: list[str] = []
 
 
 def set_root(root: Path) -> None:
@@ -32,11 +33,18 @@ def set_root(root: Path) -> None:
     _root = root
 
 
+def add_gate_folder(folder: Path) -> None:
+    """Count the files in this folder as the gate's own, as the copy of its `sitecustomize.py` is."""
+    _gate_folders.append(f"{folder}{os.sep}")
+    is_library.cache_clear()
+
+
 @functools.cache
 def is_library(file: str) -> bool:
     """Whether a file is not the user's: an installed package, torch, the gate, Python or generated code."""
     generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "<")
-    return is_installed(file) or file.startswith((*_LIBRARIES, generated, "<")) or not Path(file).is_file()
+    prefixes = (*_LIBRARIES, *_gate_folders, generated, "<")
+    return is_installed(file) or file.startswith(prefixes) or not Path(file).is_file()
 
 
 @functools.cache

@@ -94,6 +94,21 @@ HOOKS = {
             "compile_cost",
         ),
     ),
+    # It also lists its regions, and replays them. `fallback` reports the regions that are gone.
+    "regions": Hook(
+        targets=(
+            "torch._dynamo.convert_frame:output_codes.seen",
+            "torch._dynamo.convert_frame:input_codes.seen",
+            "torch._dynamo.eval_frame:OptimizeContext",
+            "torch._guards:TracingContext.try_get",
+            "torch:_C._autograd._top_saved_tensors_default_hooks",
+            "torch:_C._current_graph_task_id",
+            "torch:_C._dynamo.eval_frame.reset_code",
+            "torch:_C._functorch.get_dynamic_layer_stack_depth",
+            "torch:_C._len_torch_dispatch_stack",
+        ),
+        checks=("fallback",),
+    ),
     # What Inductor does.
     "generated_code": Hook(targets=(_GRAPH_READY,), checks=("compile_cost",)),
     "cpp_kernels": Hook(

@@ -17,11 +17,13 @@ from compile_gate.schema.measurement import (
     BaselineData,
     Collectives,
     CompileCost,
+    Coverage,
     CudaGraphs,
     Event,
     Flops,
     HostWork,
     Measurement,
+    Region,
     Shapes,
     by_rank,
     differences,
@@ -64,6 +66,9 @@ def _stored_section(section: Any) -> Any:
             section,
             specialised=tuple(Event(kind=event.kind, operation=event.operation) for event in section.specialised),
         )
+    if isinstance(section, Coverage) and section.regions:
+        regions = (Region(name=region.name, graph_hash=region.graph_hash) for region in section.regions)
+        return dataclasses.replace(section, regions=tuple(sorted(regions, key=lambda region: region.name)))
     if isinstance(section, Flops):
         return dataclasses.replace(section, heaviest=())
     if isinstance(section, HostWork):

@@ -14,9 +14,10 @@ The later steps need what the engine learns afterwards, so it calls each one whe
 7. `add_origin` says where a wrong value begins, once that has been traced.
 8. `mark_inherited` turns into warnings the failures that the base revision has too.
 9. `add_note` says why the base revision did not run, or cannot be trusted.
-10. `advise_bisect` tells how to find the commit behind an inherited finding. Under `explain`, `rank_for_explain` runs
+10. `join_regions` settles what a command and its regions report together.
+11. `advise_bisect` tells how to find the commit behind an inherited finding. Under `explain`, `rank_for_explain` runs
     in its place.
-11. `accept_by_refresh` turns into warnings the failures that `refresh` has just recorded.
+12. `accept_by_refresh` turns into warnings the failures that `refresh` has just recorded.
 
 After any step, the verdict is the most severe of the findings and the errors: see `verdict_of`.
 """
@@ -34,7 +35,17 @@ from compile_gate.schema.record import Location, Record
 from compile_gate.schema.results import CaseResult, CheckStatus, Failure, Figure, Finding, verdict_of
 from compile_gate.schema.sources import Origin
 from compile_gate.text.wording import quote
-from compile_gate.verdict import advice, causes, chance_gains, check_statuses, inheritance, origins, ranks, trades
+from compile_gate.verdict import (
+    advice,
+    causes,
+    chance_gains,
+    check_statuses,
+    inheritance,
+    origins,
+    ranks,
+    regions,
+    trades,
+)
 
 
 class Judgement(Record):
@@ -140,8 +151,22 @@ def add_note(result: CaseResult, note: Finding) -> CaseResult:
     return _with_findings(result, dict.fromkeys((*result.findings, note)))
 
 
+def join_regions(
+    command: CaseResult, region_results: Sequence[CaseResult], left_out: Sequence[str]
+) -> list[CaseResult]:
+    """Step 10: return the results of a command and of its regions, in which each finding stands once.
+
+    `left_out` names the regions that were not replayed.
+    """
+    results = [add_note(command, regions.left_out(left_out)) if left_out else command]
+    for result in region_results:
+        findings = regions.without_repeats(regions.without_unlike_costs(result), command)
+        results.append(_with_findings(result, causes.ungroup_orphans(findings)))
+    return results
+
+
 def advise_bisect(result: CaseResult, good_commit: str, bad_commit: str) -> CaseResult:
-    """Step 10: give each inherited finding, as its fix, the `bisect` command that searches these commits."""
+    """Step 11: give each inherited finding, as its fix, the `bisect` command that searches these commits."""
     findings = list(result.findings)
     for index, finding in enumerate(findings):
         if finding.inherited and not finding.caused_by:
@@ -151,14 +176,14 @@ def advise_bisect(result: CaseResult, good_commit: str, bad_commit: str) -> Case
 
 
 def rank_for_explain(result: CaseResult) -> CaseResult:
-    """Step 10 under `explain`: replace the findings with the list of things to fix, the most costly first."""
+    """Step 11 under `explain`: replace the findings with the list of things to fix, the most costly first."""
     if result.verdict == "skip":
         return result
     return _with_findings(result, advice.ranked_findings(result))
 
 
 def accept_by_refresh(result: CaseResult, *, budgets_too: bool) -> CaseResult:
-    """Step 11: turn the failures that a new baseline accepts into warnings, and with `budgets_too` the others too.
+    """Step 12: turn the failures that a new baseline accepts into warnings, and with `budgets_too` the others too.
 
     A case that is wrong or not compiled gets no baseline, and is left as it is.
     """

@@ -125,6 +125,11 @@ class RunningBuild:
         """The code objects that Dynamo has traced."""
         return self._observers.dynamo.traced_code
 
+    @property
+    def graph_hashes(self) -> set[str]:
+        """The hashes of the graphs that this build has compiled."""
+        return {graph.hash for graph in self._observers.dynamo.graphs}
+
     def answer(self, request: protocol.RequestToBuild) -> object:
         """Carry out one request, and return the reply."""
         if isinstance(request, protocol.TimeBlock):  # the engine holds the device lock for these three requests

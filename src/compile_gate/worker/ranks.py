@@ -4,7 +4,8 @@ import itertools
 import os
 import socket
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -95,6 +96,18 @@ def join(membership: Membership, device: torch.device) -> None:
         timeout=_NO_TIMEOUT,
         device_id=device if membership.backend == "nccl" else None,
     )
+
+
+@contextmanager
+def in_the_scripts_group(membership: Membership) -> Iterator[None]:
+    """Act as a rank of the process group that a script has made by itself, until the block ends."""
+    stack_answers.start(membership.stack_pipe, membership.stack)
+    store = dist.TCPStore(_LOOPBACK, membership.port, timeout=_NO_TIMEOUT)
+    _state.membership, _state.votes = membership, dist.PrefixStore("votes", store)
+    try:
+        yield
+    finally:
+        _state.membership, _state.votes = None, None
 
 
 def in_a_group() -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from compile_gate.checks.registry import CHECKS, TIMED
 from compile_gate.config.checks import Rules
@@ -12,6 +13,7 @@ from compile_gate.engine.bisect import candidates
 from compile_gate.engine.bisect.candidates import Candidates, Standing
 from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.options import Options
+from compile_gate.engine.regions.run_regions import with_regions
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.revisions.git import Commit
 from compile_gate.engine.run import Progress
@@ -21,7 +23,7 @@ from compile_gate.engine.workers import device
 from compile_gate.engine.workers.process import Cancelled, WorkerError
 from compile_gate.engine.workspace import Workspace, open_workspace
 from compile_gate.errors import UsageError
-from compile_gate.schema.cases import CaseSpec, pick
+from compile_gate.schema.cases import CaseSpec, command_of, pick
 from compile_gate.schema.results import CaseResult
 from compile_gate.text.wording import listed, plural, quote, suggest
 
@@ -71,50 +73,61 @@ class _Bisection:
         return f"{commit[:12]} {self._repository.text('log', '-1', '--format=%s', commit)}"
 
     def _select(self, bad: BaseRevision) -> None:
-        """Choose the cases of the BAD commit that match `-k`, and look up their rules."""
+        """Choose the cases of the BAD commit that match `-k`."""
         cases: dict[str, CaseSpec] = {}
         for file in bad.suites():
             with suppress(WorkerError):  # if no other suite has a matching case, the error below reports that
                 cases |= bad.cases_in(file)
         patterns = self._workspace.options.patterns or ("*",)
-        self._cases = [
-            cases[case_id]
-            for case_id in dict.fromkeys(matched for pattern in patterns for matched in pick(pattern, list(cases)))
-        ]
+        picked = (case_id for pattern in patterns for case_id in pick(command_of(pattern) or pattern, list(cases)))
+        self._cases = [cases[case_id] for case_id in dict.fromkeys(picked)]
         if not self._cases:
             problem = "matches no case that BAD can import"
             raise UsageError(f"-k {', '.join(patterns)}: {problem}.{suggest(patterns[0], list(cases))}")
-        self._rules = self._workspace.project.config.rules_for(list(cases), self._runner.key)
+        self._ids = list(cases)
 
-    def _measure(self, commit: str, case: CaseSpec, effort: int) -> CaseResult | None:
-        """Run one case at a commit and compare it with GOOD. Return None if there is no trustworthy result."""
-        revision, runner, rules = self._revision(commit), self._runner, _strict_rules(self._rules[case.id], effort)
+    def _case_config(self, spec: CaseSpec, effort: int) -> CaseConfig:
+        runner = self._runner
+        rules = self._workspace.project.config.rules_for([*self._ids, spec.id], runner.key)[spec.id]
+        rules = _strict_rules(rules, effort)
+        return CaseConfig(
+            spec=spec,
+            runner=runner.key,
+            environment=runner.environment,
+            rules=rules,
+            checks=self._checks & rules.active(),
+            pairing="against",
+            against=True,
+            cases=len(self._cases),
+            room=runner.room,
+            gpus=len(runner.machine.gpus),
+            footprint_bytes=runner.expected_footprint(spec.id, None),
+        )
+
+    def _measure(self, commit: str, case: CaseSpec, effort: int) -> Sequence[CaseResult | None]:
+        """Run one case at a commit, and compare it with GOOD. A command's result is followed by its regions'.
+
+        The only result is None if there is no trustworthy one.
+        """
+        revision, good = self._revision(commit), self._revision(self._good)
+        configure = partial(self._case_config, effort=effort)
         try:
             if not (found := revision.find([case.id], case.suite_file)):
-                return None
-            case_config = CaseConfig(
-                spec=found[1],
-                runner=runner.key,
-                environment=runner.environment,
-                rules=rules,
-                checks=self._checks & rules.active(),
-                pairing="against",
-                against=True,
-                cases=len(self._cases),
-                room=runner.room,
-                gpus=len(runner.machine.gpus),
-                footprint_bytes=runner.expected_footprint(case.id, None),
-            )
-            result, inputs = run_in_workers(runner, case_config, found[0], self._revision(self._good))
+                return [None]
+            load, case_config = found[0], configure(found[1])
+            result, inputs = run_in_workers(self._runner, case_config, load, good)
+            if inputs and revision.doubt(inputs):  # it may have run code that was built from the working tree
+                return [None]
+            result, *regions = with_regions(self._runner, case_config, load, result, configure, good)
         except (WorkerError, UsageError):
-            return None
-        # Discard the result if the commit may have run code that was built from the working tree.
-        return None if inputs and revision.doubt(inputs) else result
+            return [None]
+        # A region that is new since GOOD has no costs to compare, so it counts only if it is wrong.
+        return [result, *(region for region in regions if region.reference or region.wrong or not region.measurement)]
 
     def _try(self, commit: str, efforts: Sequence[int] = _EFFORTS) -> Standing:
         """Run the cases at a commit and classify it, retrying with more effort while its times are inconclusive."""
         for effort in efforts:
-            results = [self._measure(commit, case, effort) for case in self._cases]
+            results = [result for case in self._cases for result in self._measure(commit, case, effort)]
             self._results[commit] = [result for result in results if result and candidates.worse_checks(result)]
             if (found := candidates.standing(results, self._wanted)) != "unsure":
                 break
@@ -126,7 +139,8 @@ class _Bisection:
 
         Timing is expensive, so the timed checks are dropped unless one of them is among those failures.
         """
-        self._cases = [case for case in self._cases if case.id in {result.id for result in results}]
+        failed = {command_of(result.id) or result.id for result in results}
+        self._cases = [case for case in self._cases if case.id in failed]
         self._wanted = frozenset().union(*map(candidates.worse_checks, results))
         self._checks = self._checks if self._wanted & TIMED else self._checks - TIMED
 

@@ -68,6 +68,11 @@ class CaseConfig(Record):
         return EAGER if self.spec.eager_only else COMPILED
 
     @property
+    def calls(self) -> int | None:
+        """The number of calls after which a command is ended, in either revision."""
+        return self.spec.command.calls if self.spec.command else None
+
+    @property
     def is_tuned(self) -> bool:
         """Whether Inductor picks some of its kernels by timing them, as it does in every mode on a GPU."""
         return bool(self.environment.cuda) or self.spec.mode.startswith("max-autotune")
@@ -97,6 +102,10 @@ class CaseConfig(Record):
         traits = traits_of(definition, cuda=bool(self.environment.cuda)) | {Trait.GRADIENTS}
         wanted = self.checks - {missing.check for missing in self.blind}
         return tuple(name for name, check in CHECKS.items() if name in wanted and traits.issuperset(check.needs))
+
+    @property
+    def measures_anything(self) -> bool:
+        return any(CHECKS[check].figures for check in self.measured)
 
     @cached_property
     def recorded(self) -> frozenset[str]:

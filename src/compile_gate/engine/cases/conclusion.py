@@ -18,7 +18,7 @@ from compile_gate.schema.measurement import BaselineData, Event, Measurement, Mi
 from compile_gate.schema.results import CaseResult, CheckStatus, Failure, Finding, verdict_of
 from compile_gate.schema.variants import ALIGNED, EAGER, REFERENCE, Variant
 from compile_gate.text.wording import capital, quote
-from compile_gate.verdict import check_statuses, equal_passes, growth, notes, steps
+from compile_gate.verdict import check_statuses, equal_passes, growth, notes, regions, steps
 
 _FROM_EAGER = {figures.field for check in CHECKS.values() for figures in check.figures if figures.from_eager}
 
@@ -67,6 +67,12 @@ def not_for_this_device(case_config: CaseConfig, reason: str) -> CaseResult:
     """Return the result of a case that may not run on this device: a skip, or a warning if it has a baseline."""
     stale = (notes.DEVICE_EXCLUDED,) if case_config.stored else ()
     return _result(case_config, stale, verdict="warn" if stale else "skip", skip_reason=reason)
+
+
+def not_replayed(case_config: CaseConfig, reason: str) -> CaseResult:
+    """Return the result of a region that could not be checked, which is a warning."""
+    statuses = _none_measured(case_config, "the region could not be replayed")
+    return _result(case_config, (regions.not_replayed(reason),), checks=statuses)
 
 
 def skipped(case_config: CaseConfig, reason: str) -> CaseResult:

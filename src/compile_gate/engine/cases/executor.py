@@ -31,6 +31,10 @@ class BuildBackend(Protocol):
     def waited_s(self) -> float:
         """The seconds spent so far waiting for memory and for the device lock."""
 
+    @property
+    def footprint_bytes(self) -> int:
+        """The memory that one build has taken, or 0 if that is not known."""
+
     def has_base(self) -> bool:
         """Whether the base revision has the case."""
 

@@ -80,6 +80,8 @@ class Plan:
         self._case_config, self._run, self._doubt = case_config, run, doubt
         self._wanted = [check for check in _VALUE_CHECKS if check in case_config.measured]
         self._of_failed_hooks: list[Missing] = []
+        stored = case_config.stored
+        self._known_regions = (stored and stored.coverage and stored.coverage.regions) or ()
         self.inputs: Inputs | None = None
 
     def _ran(self, variant: Variant) -> CommandRun:
@@ -144,7 +146,7 @@ class Plan:
             if eager and not printed:  # another rank prints the values
                 del definition["values"]
             outputs = printed_numbers.outputs(printed, _dtype(run)) if printed else None
-            now = reports.joined(measurements, self._case_config.environment)
+            now = reports.joined(measurements, self._case_config.environment, self._known_regions, run.ended)
             now = dataclasses.replace(now, definition=definition, outputs=outputs, missing=missing)
             ranks.append(reports.without_checks(now, self._of_failed_hooks))
         return of_ranks(ranks)
@@ -161,7 +163,7 @@ class Plan:
         missing = []
         if is_noisy and not _differ(found):
             missing.append(_NOISY)
-        if eager_run.ignored_the_stance and not _differ(found):
+        if eager_run.ended.ignored_the_stance and not _differ(found):
             missing.append(_NOT_EAGER)
         comparison = None
         if not missing or any(rank.differences for rank in found):
@@ -179,7 +181,9 @@ class Plan:
         except GateError as error:
             lost = (Missing(check=check, reason=str(error), blind=True, users_code=True) for check in self._wanted)
             missing = tuple(lost)
-        counted = {COMPILED: self._measured(run, eager, missing)}
+        now = self._measured(run, eager, missing)
+        self._known_regions = (now.coverage and now.coverage.regions) or ()  # the base's regions take the same names
+        counted = {COMPILED: now}
         return dataclasses.replace(
             state, comparison=comparison, counted=counted, built={COMPILED: Built(packages=run.packages)}
         )

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from compile_gate.checks.registry import CHECKS
+from compile_gate.engine.commands import region_names
+from compile_gate.schema.commands import CommandEnded
 from compile_gate.schema.measurement import (
     Anatomy,
     CompileCost,
@@ -14,12 +16,20 @@ from compile_gate.schema.measurement import (
     Event,
     Measurement,
     Missing,
+    Region,
     Shapes,
 )
+from compile_gate.text.wording import plural
 
-_NOT_SEEN = (
-    "No Python process of the command compiled. One that runs with `-I`, or sets `PYTHONPATH` anew, is not seen."
-)
+
+def _why_nothing_compiled(run: CommandEnded) -> str:
+    """Return what the gate saw of a command in which no process ran compiled code."""
+    if not run.processes:
+        return "No Python process was seen. One that runs with `-I`, or that gets another `PYTHONPATH`, cannot be."
+    seen = f"The gate saw {plural(run.processes, 'Python process')}"
+    if run.called_compile:
+        return f"{seen}. `torch.compile` was called, but what it returned never was."
+    return f"{seen}, and none of them called `torch.compile`."
 
 
 def _unique_events(parts: Iterable[Sequence[Event] | None]) -> tuple[Event, ...]:
@@ -54,17 +64,19 @@ def _with_own_versions(gate: Environment, own: Environment) -> Environment:
     return environment
 
 
-def joined(parts: Sequence[Measurement], environment: Environment) -> Measurement:
+def joined(
+    parts: Sequence[Measurement], environment: Environment, known: Sequence[Region], run: CommandEnded
+) -> Measurement:
     """Merge the measurements of one rank's processes.
 
     Counts are summed, events other than recompiles are kept once per site, and the memory is that of the largest
-    process.
+    process. Regions keep the names that they have among the `known` ones.
     """
     if not parts:
         return Measurement(
             environment=environment,
-            fallbacks=(Event(kind="nothing", details=(_NOT_SEEN,)),),
-            coverage=Coverage(graph_runs=0, outside_ops=None, inside_ops=0),
+            fallbacks=(Event(kind="nothing", details=(_why_nothing_compiled(run),)),),
+            coverage=Coverage(graph_runs=0, outside_ops=None, inside_ops=0, regions=()),
         )
     coverage, graphs = (
         [part.coverage for part in parts if part.coverage],
@@ -76,7 +88,10 @@ def joined(parts: Sequence[Measurement], environment: Environment) -> Measuremen
         environment=_with_own_versions(environment, parts[0].environment),
         fallbacks=tuple(event for event in fallbacks if event.kind != "nothing" or not runs),
         coverage=Coverage(
-            graph_runs=runs, outside_ops=None, inside_ops=sum(covered.inside_ops or 0 for covered in coverage)
+            graph_runs=runs,
+            outside_ops=None,
+            inside_ops=sum(covered.inside_ops or 0 for covered in coverage),
+            regions=region_names.named([region for covered in coverage for region in covered.regions or ()], known),
         ),
         graph_breaks=_unique_events(part.graph_breaks for part in parts),
         recompiles=tuple(event for part in parts for event in part.recompiles or ()),

@@ -1,8 +1,12 @@
 """Runs a command once, as one variant, and collects its output and its reports."""
 
+import dataclasses
 import json
+import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,14 +14,15 @@ from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.commands.printed import Printed
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.workers.admission import Need
-from compile_gate.engine.workers.process import WorkerError
+from compile_gate.engine.workers.process import Worker, WorkerError
 from compile_gate.schema.cases import CommandSpec
-from compile_gate.schema.commands import CommandEnded, ProcessReport, RunCommand
+from compile_gate.schema.commands import CommandEnded, ProcessReport, ReplayRequest, RunCommand
 from compile_gate.schema.files import adapter
 from compile_gate.schema.measurement import Missing
 from compile_gate.schema.protocol import WorkerFailure, WorkerFailureKind
 from compile_gate.schema.trees import Tree
-from compile_gate.schema.variants import Variant
+from compile_gate.schema.variants import COMPILED, Variant
+from compile_gate.system import isolation
 from compile_gate.text.masking import masked
 from compile_gate.text.wording import quote
 
@@ -27,15 +32,12 @@ _WAITING = "waiting for the device, which it takes alone"
 
 @dataclass(frozen=True)
 class CommandRun:
-    """What one successful run of a command reported and printed.
-
-    `ignored_the_stance` means that the command was forced to run eagerly, and ran compiled code anyway.
-    """
+    """What one successful run of a command reported and printed."""
 
     command: CommandSpec
     reports: list[ProcessReport]
     printed: Printed
-    ignored_the_stance: bool
+    ended: CommandEnded
     missing: tuple[Missing, ...] = ()  # the checks of the hooks that failed in any of its processes
 
     @property
@@ -57,6 +59,8 @@ class Runs:
     def __init__(self, runner: Runner, case_config: CaseConfig, folder: Path) -> None:
         self._runner, self._workspace, self._case_config, self._folder = runner, runner.workspace, case_config, folder
         self._doing = _WAITING
+        self.timeout_s = case_config.spec.timeout_s or self._workspace.project.config.timeout / 1e6
+        self._calls = self._workspace.options.calls or case_config.calls
         self.logs: dict[str, str] = {}
         self.seconds: dict[str, float] = {}
 
@@ -80,23 +84,40 @@ class Runs:
             seeded=bool(command.values),
             cold=cold,
             explaining=self._case_config.explaining,
+            calls=self._calls,
         )
 
-    def _ask(self, request: RunCommand) -> CommandEnded:
-        """Run the command in a fresh worker, with the device to itself, and return how it ended.
+    def replay_request(self, command: CommandSpec, tree: Tree, replay: ReplayRequest) -> RunCommand:
+        """Return the request for a run that pauses at regions.
+
+        That run is ended halfway. So where Linux allows it, what it writes to the project goes to a temporary folder.
+        """
+        workspace = self._workspace
+        overlay = isolation.Isolation(
+            protected=[str(Path(tree.root).resolve())],
+            writable=[str(workspace.scratch.resolve()), str(workspace.cache.folder.resolve())],
+            changes=str(Path(tempfile.mkdtemp(dir=self._folder)).resolve()),
+            python_prefix=str(Path(sys.prefix).resolve()),
+            use_mounts=True,
+        )
+        if not tree.isolation and isolation.best_method(overlay) == "overlay":
+            tree = dataclasses.replace(tree, isolation=overlay.save())
+        return dataclasses.replace(self._request(command, tree, COMPILED), seeded=True, replay=replay)
+
+    @contextmanager
+    def launcher(self, label: str) -> Iterator[Worker]:
+        """Start a fresh worker for one run of the command, with the device to itself, and close it afterwards.
 
         Commands run one at a time, because two may want the same port, the same files or all of a GPU.
         """
-        runner, spec, label = self._runner, self._case_config.spec, request.variant.label
+        runner, spec = self._runner, self._case_config.spec
         runner.admission.enter(spec.id, Need(size_bytes=None, alone=True))
         try:
             with runner.turns.working(len(runner.machine.gpus)):
                 worker, began = self._workspace.launcher.bare(label), time.monotonic()
                 self._doing = f"{label}, running"
                 try:
-                    timeout_s = spec.timeout_s or self._workspace.project.config.timeout / 1e6
-                    ended: CommandEnded = worker.ask(request, CommandEnded, timeout_s)
-                    return ended
+                    yield worker
                 finally:
                     worker.close()
                     self._doing = _WAITING
@@ -112,7 +133,8 @@ class Runs:
         request = self._request(command, tree, variant)
         folder, worker_failure = Path(request.folder), None
         try:
-            ended = self._ask(request)
+            with self.launcher(variant.label) as worker:
+                ended: CommandEnded = worker.ask(request, CommandEnded, self.timeout_s)
         except WorkerError as error:
             worker_failure = error.worker_failure
         printed = Printed(folder)
@@ -124,7 +146,8 @@ class Runs:
         missing = list(ended.missing)
         for report in reports:
             missing += report.measurement.missing
-        return CommandRun(command, reports, printed, ended.ignored_the_stance, tuple(dict.fromkeys(missing)))
+        command = dataclasses.replace(command, calls=self._calls)
+        return CommandRun(command, reports, printed, ended, tuple(dict.fromkeys(missing)))
 
 
 def _failure_of_run(ended: CommandEnded, folder: Path, printed: Printed, root: Path) -> WorkerFailure | None:
@@ -136,7 +159,10 @@ def _failure_of_run(ended: CommandEnded, folder: Path, printed: Printed, root: P
         kind: WorkerFailureKind = "error" if is_machine_fault else "raised"
         return WorkerFailure(kind=kind, message=f"The command {how}{why}", location=printed.last_line(root))
     for file in folder.glob("*.unfinished"):
-        why = file.read_text(encoding="utf-8") or "it was killed, or still ran when the command ended."
+        problem = file.read_text(encoding="utf-8")
+        if ended.stopped and not problem:  # the gate itself killed it while it compiled
+            continue
+        why = problem or "it was killed while it compiled, or still compiled when the command ended."
         return WorkerFailure(
             kind="error", message=f"A process of the command compiled, and could not be observed: {why}"
         )

@@ -8,9 +8,9 @@ from typing import Any
 
 from compile_gate.checks.shared import rounding
 from compile_gate.engine.cases.case_config import CaseConfig
+from compile_gate.engine.cases.executor import BuildBackend
 from compile_gate.engine.cases.steps import Build, BuildRequest
 from compile_gate.engine.locating import narrowing
-from compile_gate.engine.worker_backend import WorkerBackend
 from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.schema import protocol
@@ -32,7 +32,7 @@ class _Search:
     `origin` always holds the narrowest origin confirmed so far, even if a request fails or the time runs out.
     """
 
-    def __init__(self, host: WorkerBackend, rank: int, place: Place, coarsest_dtype: str, seconds: float) -> None:
+    def __init__(self, host: BuildBackend, rank: int, place: Place, coarsest_dtype: str, seconds: float) -> None:
         self._rank = rank
         self._host, self._place, self._dtype, self._seconds = host, place, coarsest_dtype, seconds
         self._began = time.monotonic() - host.waited_s
@@ -132,7 +132,7 @@ class _Search:
 
 
 def located(
-    host: WorkerBackend, case_config: CaseConfig, result: CaseResult, seconds: float, folder: Path
+    host: BuildBackend, case_config: CaseConfig, result: CaseResult, seconds: float, folder: Path
 ) -> CaseResult:
     """Return the result with the origin of its wrong value, if it has one. The verdict never changes.
 

@@ -52,6 +52,8 @@ class BaseRevision:
     @cached_property
     def _project(self) -> Project:
         """Return the project as this revision configures it, or with defaults if it has no valid config."""
+        if self._workspace.options.command:  # both revisions run the command that was given
+            return Project(self._root, self._workspace.project.config)
         for path in (self._workspace.project.root / name for name in CONFIG_FILES):
             try:
                 data = self.revision.files(path).get(path)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import psutil
 
@@ -43,6 +43,12 @@ class WorkerError(Exception):
         self.worker_failure, self.kind, self.log = worker_failure, worker_failure.kind, log
         tail = "\n".join(log.rstrip().splitlines()[-_SHOWN_LINES:])[-_SHOWN_CHARACTERS:]
         self.failure = Failure(phase=phase, message=worker_failure.message, location=worker_failure.location, log=tail)
+
+
+class PrintedText(Protocol):
+    """The end of what a worker printed."""
+
+    def text(self, wait_s: float = 0.0) -> str: ...
 
 
 class Log:
@@ -85,7 +91,7 @@ class Worker:
         name: str,
         pid: int,
         channel: socket.socket,
-        log: Log,
+        log: PrintedText,
         stop: threading.Event,
         reap: Callable[[], int | None],
     ) -> None:

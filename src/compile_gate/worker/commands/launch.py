@@ -2,10 +2,13 @@
 
 import dataclasses
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from compile_gate.errors import GateError
@@ -16,6 +19,8 @@ from compile_gate.system import debug_log
 from compile_gate.text.wording import quote
 from compile_gate.torch_compat import hooks
 
+_POLL_S, _OTHER_RANKS_S = 0.05, 20.0
+
 
 def _environment(request: RunCommand) -> dict[str, str]:
     """Return the command's environment, with the folder of our `sitecustomize.py` first on PYTHONPATH."""
@@ -24,7 +29,7 @@ def _environment(request: RunCommand) -> dict[str, str]:
         return {name: os.pathsep.join(filter(None, (str(folder), os.environ.get(name))))}
 
     return {
-        **os.environ,
+        **{name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"},  # it names regions
         **before("PYTHONPATH", request.folder),
         **before("PATH", Path(sys.executable).parent),  # use the `python` and `torchrun` of the gate's environment
         **request.variables,
@@ -42,6 +47,23 @@ def _failed_hooks(folder: Path) -> tuple[Missing, ...]:
     return tuple(missing)
 
 
+def _wait(process: subprocess.Popen[bytes], folder: Path) -> int | None:
+    """Wait for the command, and return its exit code, or None once its processes have made enough calls.
+
+    A process that has made them saves its report and waits. The other ranks get some time to reach the same call.
+    """
+    deadline = math.inf
+    while time.monotonic() < deadline:
+        with suppress(subprocess.TimeoutExpired):
+            return process.wait(_POLL_S)
+        stopped = {file.stem for file in folder.glob("*.stopped")}
+        if stopped and stopped >= {file.stem for file in folder.glob("*.counting")}:
+            return None
+        if stopped:
+            deadline = min(deadline, time.monotonic() + _OTHER_RANKS_S)
+    return None
+
+
 def run(request: RunCommand) -> CommandEnded:
     """Run the command to its end, and return how it ended.
 
@@ -53,16 +75,24 @@ def run(request: RunCommand) -> CommandEnded:
         "tree": dataclasses.asdict(request.tree),
         "eager": not request.variant.compiled,
         "aligned": request.variant.random_numbers is RandomNumbers.ALIGNED,
-        **{name: getattr(request, name) for name in ("device", "seeded", "cold", "explaining")},
+        **{name: getattr(request, name) for name in ("device", "seeded", "cold", "explaining", "calls")},
+        "replay": request.replay and dataclasses.asdict(request.replay),
     }
     (folder / "settings.json").write_text(json.dumps(settings), encoding="utf-8")
     shutil.copy(here / "sitecustomize.py", folder)
     with (folder / "stdout").open("ab") as stdout, (folder / "stderr").open("ab") as stderr:
         try:
-            code = subprocess.call(
+            process = subprocess.Popen(
                 request.run, cwd=request.tree.root, env=_environment(request), stdout=stdout, stderr=stderr
             )
         except OSError as error:
             raise GateError(f"{quote(request.run[0])} cannot be run: {error.strerror}.") from None
-    ignored_the_stance = (folder / "ignored-the-stance").exists()
-    return CommandEnded(code=code, ignored_the_stance=ignored_the_stance, missing=_failed_hooks(folder))
+    code = _wait(process, folder)
+    return CommandEnded(
+        code=code or 0,
+        ignored_the_stance=(folder / "ignored-the-stance").exists(),
+        missing=_failed_hooks(folder),
+        stopped=code is None,
+        processes=len(list(folder.glob("*.seen"))),
+        called_compile=(folder / "called-compile").exists(),
+    )

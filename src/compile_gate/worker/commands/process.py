@@ -1,7 +1,5 @@
 """The observers in one process of a command, which run from its first compile until it exits."""
 
-import dataclasses
-import json
 import re
 import resource
 from collections import defaultdict
@@ -12,14 +10,13 @@ from typing import Any
 
 import torch
 
-from compile_gate.errors import GateError
 from compile_gate.schema.commands import ProcessReport
-from compile_gate.schema.measurement import Anatomy, BreakCost, Coverage, Event, Measurement, Memory
+from compile_gate.schema.measurement import Anatomy, BreakCost, Coverage, Event, Measurement, Memory, Region
 from compile_gate.schema.trees import Tree
 from compile_gate.schema.values import rtol_of
 from compile_gate.system.platforms import max_rss_bytes
 from compile_gate.torch_compat import caches, compile_times, cuda_graphs, frames, hooks, inductor, logs
-from compile_gate.torch_compat.dynamo import Message
+from compile_gate.torch_compat.dynamo import Graph, Message
 from compile_gate.worker import imports, machine
 from compile_gate.worker.observers import breaks, compile_cost, cudagraphs, fallback, inputs, recompiles, shapes
 from compile_gate.worker.observers.attached import Observers
@@ -58,13 +55,11 @@ def _peak_cpu_bytes() -> int:
 
 
 class Observed:
-    """The observers attached to this process. `save` replaces the file `unfinished` with the process's report."""
+    """The observers attached to this process, from which it makes its report."""
 
-    def __init__(self, settings: dict[str, Any], unfinished: Path, rank: int | None, at_start: Collection[str]) -> None:
-        self._settings, self._unfinished, self._undo = settings, unfinished, ExitStack()
+    def __init__(self, settings: dict[str, Any], at_start: Collection[str]) -> None:
+        self._settings, self._undo = settings, ExitStack()
         self._tree, self._cuda_peak_bytes = Tree(**settings["tree"]), 0
-        in_a_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self._rank = torch.distributed.get_rank() if rank is None and in_a_group else rank or 0
         frames.set_root(Path(self._tree.root))
         imports.count_from(at_start)
         imports.note_the_script()
@@ -80,6 +75,11 @@ class Observed:
         """Remember a peak of GPU memory that the script is about to reset."""
         self._cuda_peak_bytes = max(self._cuda_peak_bytes, peak_bytes)
 
+    @property
+    def graphs(self) -> list[Graph]:
+        """The graphs that were compiled so far."""
+        return self._observers.dynamo.graphs
+
     def detach(self) -> None:
         self._undo.close()
 
@@ -89,7 +89,7 @@ class Observed:
         peak = max([self._cuda_peak_bytes, *map(torch.cuda.max_memory_allocated, on_gpus)]) or _peak_cpu_bytes()
         return Memory(peak_bytes=peak, working_bytes=peak)
 
-    def _measurement(self) -> Measurement:
+    def _measurement(self, regions: tuple[Region, ...]) -> Measurement:
         observers = self._observers
         device = self._settings["device"] if torch.cuda.is_initialized() else "cpu"
         anatomy = None
@@ -101,7 +101,9 @@ class Observed:
         measurement = Measurement(
             environment=machine.environment(torch.device(device)),
             fallbacks=fallback.read(observers),
-            coverage=Coverage(graph_runs=observers.dynamo.runs, outside_ops=None, inside_ops=observers.dynamo.ops_run),
+            coverage=Coverage(
+                graph_runs=observers.dynamo.runs, outside_ops=None, inside_ops=observers.dynamo.ops_run, regions=regions
+            ),
             graph_breaks=breaks.read(observers),
             recompiles=_recompiles(observers),
             shapes=shapes.read(observers),
@@ -113,28 +115,17 @@ class Observed:
         )
         return hooks.with_failures(measurement)
 
-    def _report(self) -> ProcessReport:
+    def report(self, rank: int, regions: tuple[Region, ...]) -> ProcessReport:
+        """Return what the observers have seen so far."""
         imports.prove_revision(self._tree)
         dtypes = {dtype for graph in self._observers.dynamo.graphs for dtype in graph.dtypes}
         if torch.cuda.is_initialized():
             convolves = any("conv" in name for graph in self._observers.dynamo.graphs for name, _ in graph.operators)
             dtypes |= {"float16"} if convolves or machine.allows_tf32() else set()  # TF32 has float16's 10-bit mantissa
         return ProcessReport(
-            rank=self._rank,
-            measurement=self._measurement(),
+            rank=rank,
+            measurement=self._measurement(regions),
             coarsest_dtype=max(["float32", *dtypes], key=rtol_of),
             packages=imports.packages(imports.modules()),
             inputs=inputs.loaded() if self._tree.instead_of else None,
         )
-
-    def save(self) -> None:
-        """Write the report and remove the file `unfinished`. If there can be no report, write the error there."""
-        if not self._unfinished.exists():
-            return
-        try:
-            text = json.dumps(dataclasses.asdict(self._report()))
-        except Exception as error:
-            self._unfinished.write_text(str(error) if isinstance(error, GateError) else repr(error), encoding="utf-8")
-        else:
-            self._unfinished.with_suffix(".report").write_text(text, encoding="utf-8")
-            self._unfinished.unlink()

@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 _FOLDER = Path(__file__).parent
@@ -72,14 +72,22 @@ def _attach() -> bool:
     if _attached:
         return False
     _attached.append(None)
-    # This file stays if the process is killed, or if the observers cannot be imported in it.
-    unfinished = _FOLDER / f"{os.getpid()}.unfinished"
-    unfinished.touch()
     try:
-        _attached[0] = _import_gate_module("worker.commands.process").Observed(_SETTINGS, unfinished, _RANK, _AT_START)
-    except Exception as error:
-        unfinished.write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
+        _attached[0] = _import_gate_module("worker.commands.attachment").Attachment(
+            _SETTINGS, _FOLDER, _RANK, _AT_START
+        )
+    except Exception as error:  # the observers cannot be imported in this process
+        (_FOLDER / f"{os.getpid()}.unfinished").write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
     return True
+
+
+def _before_compiled_call(frame: FrameType) -> Callable[[], None]:
+    """Pass a call of a compiled callable to the attachment, and return the function to run after that call."""
+    _attach()
+    if _attached[0] is None:
+        return lambda: None
+    after: Callable[[], None] = _attached[0].before_call(frame)
+    return after
 
 
 def _finish() -> None:
@@ -165,9 +173,14 @@ def _install(hook: str, function: Callable[..., None], module: Any, **arguments:
 
 
 @functools.cache
+def _leave_marker(name: str) -> None:
+    """Leave an empty file, whose name tells the gate what happened."""
+    with suppress(OSError):  # a process may outlive the run, or belong to another user
+        (_FOLDER / name).touch()
+
+
 def _note_compiled_code() -> None:
-    """Leave a marker file which says that compiled code ran despite the `force_eager` stance."""
-    (_FOLDER / "ignored-the-stance").touch()
+    _leave_marker("ignored-the-stance")
 
 
 def _actions() -> Actions:
@@ -194,12 +207,22 @@ def _actions() -> Actions:
     else:
         after_import(entry_points.DYNAMO, "first_compile", entry_points.before_compiling, attach=_attach)
         after_import(entry_points.PACKAGES, "packages", entry_points.before_loading_a_package, attach=_attach)
+    if _SETTINGS["calls"] or not _SETTINGS["eager"]:
+        on_compile = functools.partial(_leave_marker, "called-compile")
+        after_import(
+            entry_points.DYNAMO,
+            "regions",
+            entry_points.watch_calls,
+            on_compile=on_compile,
+            on_call=_before_compiled_call,
+        )
     actions[entry_points.DYNAMO].append(ignore_precompiled_frames)
     return actions
 
 
 def _set_up() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != str(_FOLDER)]
+    _leave_marker(f"{os.getpid()}.seen")
     if _RANK is not None:
         _redirect_rank_output(_RANK)
     if _SETTINGS["tree"]["instead_of"]:

@@ -49,6 +49,12 @@ def _input_signature(workload_tensors: WorkloadTensors) -> str:
     return signature
 
 
+def _digest_of_shapes(workload_tensors: WorkloadTensors) -> str:
+    """Return a checksum of the distinct shapes among the first call's inputs."""
+    shapes = {str(tensors.shape_of(tensor)) for tensor in workload_tensors.input_tensors(0).values()}
+    return f"{zlib.crc32(repr(sorted(shapes)).encode()):08x}"
+
+
 def definition(case: Case, driver: Driver, process_group: str | None) -> dict[str, str]:
     """Return what defines the case, as text by name: its settings, parameters, flags, calls and inputs."""
     workload = driver.workload
@@ -60,6 +66,7 @@ def definition(case: Case, driver: Driver, process_group: str | None) -> dict[st
         **case.spec.definition(process_group),
         "calls": str(len(driver.calls)),
         "inputs": _input_signature(driver.workload_tensors),
+        **({"shapes": _digest_of_shapes(driver.workload_tensors)} if case.spec.is_region else {}),
         "matmul_precision": machine.matmul_precision(),
     }
 

@@ -23,6 +23,9 @@ _FALSE_ALARM_RATE = 1e-4
 _T_ELEMENT, _T_POOLED, _T_BIAS = 10.0, 7.0, 3.0
 # As for values that are not random, the compiled build may be this many times as far from the reference as eager is.
 _BIAS_FACTOR = 3
+# A value is only rounding noise if the reference's is smaller than this share of eager's. The reference has at least 13
+# more bits, so its own noise is about 8,000 times smaller.
+_NOISE_SHARE = 0.01
 
 
 def _varying_elements(draws: torch.Tensor) -> torch.Tensor:
@@ -108,6 +111,13 @@ class Draws:
         tables = (side.get(key) for side in (self.eager, self.compiled))
         return any(table is not None and bool(_varying_elements(table).any()) for table in tables)
 
+    def _is_only_noise(self, key: Key) -> bool:
+        """Whether the value is zero but for rounding, as the gradient of a bias in front of a batch norm is."""
+        eager, exact = self.eager.get(key), self.reference.get(key)
+        if eager is None or exact is None or eager.shape[1] != exact.shape[1] or not eager.numel():
+            return False
+        return bool(exact.abs().max() < _NOISE_SHARE * eager.abs().max())
+
     def room_for_rounding(self, key: Key) -> float:
         """Return how far the value may be from the reference's, given how far rounding moves eager's on average.
 
@@ -116,6 +126,8 @@ class Draws:
         eager, exact = self.eager.get(key), self.reference.get(key)
         if eager is None or exact is None or eager.shape[1] != exact.shape[1]:
             return 0.0
+        if self._is_only_noise(key):
+            return _BIAS_FACTOR * float(eager.abs().max())
         bias = (eager.mean(0) - exact.mean(0)).square().mean().sqrt()
         standard_error = (eager.var(0) / len(eager) + exact.var(0) / len(exact)).mean().sqrt()
         return (
@@ -146,6 +158,8 @@ class Draws:
         threshold = math.log(max(elements, 1) / _FALSE_ALARM_RATE)
         merged = dict(_merged_draws(pairs))
         for key, (compiled_rows, eager_rows) in pairs.items():
+            if self._is_only_noise(key) and float(compiled_rows.abs().max()) <= self.room_for_rounding(key):
+                continue
             rounding = 4 * max(rtol, 1e-4) * (eager_rows.mean(0).abs() + sketch.scale_of(eager_rows.flatten())) + 1e-6
             frozen = (_surprise_of_constant(compiled_rows, eager_rows) > threshold) & (eager_rows.std(0) > rounding)
             thawed = (_surprise_of_constant(eager_rows, compiled_rows) > threshold) & (compiled_rows.std(0) > rounding)

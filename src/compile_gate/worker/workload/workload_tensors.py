@@ -76,19 +76,26 @@ def _reachable(function: Any, path: str = "", depth: int = 0) -> Iterator[tuple[
             yield from _reachable(value, path + name if isinstance(value, (list, tuple, dict)) else "", depth + 1)
 
 
+def _named_state(workload: Workload) -> dict[str, Any]:
+    if isinstance(workload.state, dict):
+        return dict(workload.state)
+    return {f"state[{index}]": holder for index, holder in enumerate(workload.state)}
+
+
 class WorkloadTensors:
     """A workload's state, its inputs, and the other tensors that its function can reach."""
 
     def __init__(self, workload: Workload) -> None:
         self.steps = [step if isinstance(step, (Call, Do)) else Call(*step) for step in workload.calls]
         self.calls = calls = [step for step in self.steps if isinstance(step, Call)]
-        self.state: dict[str, Any] = {f"state[{index}]": holder for index, holder in enumerate(workload.state)}
+        self.state = _named_state(workload)
         for name, holder in self.state.items():
             if not hasattr(holder, "state_dict") and not any(trees.tensors(holder)):
                 raise DeclarationError(f"Workload: {name} is a {type(holder).__name__}, not a tensor or a state_dict()")
         function = _unwrapped(workload.fn)
         owner = getattr(function, "__self__", function)
-        if isinstance(owner, (nn.Module, torch.optim.Optimizer)):
+        is_named = isinstance(workload.state, dict) and any(holder is owner for holder in self.state.values())
+        if isinstance(owner, (nn.Module, torch.optim.Optimizer)) and not is_named:
             self.state["model" if isinstance(owner, nn.Module) else "optimizer"] = owner
         self.inputs = [
             {f"args[{index}]": value for index, value in enumerate(call.args)} | call.kwargs for call in calls

@@ -1,0 +1,45 @@
+"""Names the regions that the processes of a command listed, so that each keeps its name from run to run."""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from compile_gate.schema.measurement import Region
+
+
+def _candidates(region: Region, also_with_grad: bool) -> Iterator[str]:
+    """Yield the names that a region may take, such as `Net`, `Net[2]` and `Net[3]`."""
+    stem = f"{region.test}/{region.function}" if region.test else region.function
+    labels = ["no_grad"] if also_with_grad and not region.grad else []
+    yield f"{stem}[{labels[0]}]" if labels else stem
+    for number in itertools.count(2):
+        yield f"{stem}[{','.join([*labels, str(number)])}]"
+
+
+def named(listed: Sequence[Region], known: Sequence[Region]) -> tuple[Region, ...]:
+    """Return the distinct regions under their names, in the order of their first compile.
+
+    Regions with the same function and graph are one. If several share a function, each keeps the name that its graph
+    has among the `known` regions, so that adding one does not rename the others.
+    """
+    distinct: dict[tuple[str, bool, str], Region] = {}
+    for region in sorted(listed, key=lambda region: (region.test, region.function, region.call, region.graph_hash)):
+        distinct.setdefault((region.function, region.grad, region.graph_hash), region)
+    groups: dict[tuple[str, str, bool], list[Region]] = defaultdict(list)
+    for region in distinct.values():
+        groups[region.test, region.function, region.grad].append(region)
+    known_graphs = {region.name: region.graph_hash for region in known}
+    names: dict[Region, str] = {}
+    for (test, function, _), group in groups.items():
+        candidates = _candidates(group[0], also_with_grad=(test, function, True) in groups)
+        free = list(itertools.islice(candidates, len(group) + len(known)))
+        for region in group:
+            former = next((name for name in free if known_graphs.get(name) == region.graph_hash), None)
+            if former:
+                names[region] = former
+                free.remove(former)
+        for region in group:
+            if region not in names:
+                names[region] = free.pop(0)
+    return tuple(dataclasses.replace(region, name=names[region]) for region in dict.fromkeys(listed) if region in names)

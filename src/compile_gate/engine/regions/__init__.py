@@ -1,0 +1,1 @@
+"""Checks the regions of a command: its outermost compiled callables, replayed inside a second run."""

@@ -1,0 +1,105 @@
+"""Runs the builds of one region inside the command's own processes, which are paused at that region."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+
+from compile_gate.engine.cases.builds import BuildGroup
+from compile_gate.engine.cases.case_config import CaseConfig
+from compile_gate.engine.cases.steps import BuildRequest
+from compile_gate.engine.ranks.group import RankGroup
+from compile_gate.engine.regions.replay_run import Pause
+from compile_gate.engine.regions.script import Script
+from compile_gate.engine.runner import Runner
+from compile_gate.engine.timing.interference import Interference
+from compile_gate.engine.timing.samples import Sample, TimedAs
+from compile_gate.engine.timing.sampling import Timers, take_sample
+from compile_gate.engine.workers.admission import Need
+from compile_gate.engine.workers.process import WorkerError
+from compile_gate.schema import protocol
+from compile_gate.schema.variants import Precision, Variant
+
+
+class RegionBackend:
+    """The `BuildBackend` of a region. Its builds share their processes, so only one is alive at a time.
+
+    The command already has the device to itself, and holds its lock.
+    """
+
+    waited_s = 0.0
+    footprint_bytes = 0
+
+    def __init__(self, runner: Runner, case_config: CaseConfig, script: Script, pause: Pause, folder: Path) -> None:
+        self._runner, self._case_config, self._script, self._folder = runner, case_config, script, folder
+        self._region, self._workers = pause.region, pause.workers
+        self._config = runner.workspace.project.config
+        self._timeout_s = case_config.spec.timeout_s or self._config.timeout / 1e6
+
+    def has_base(self) -> bool:
+        return False
+
+    def admit(self, need: Need) -> None:
+        pass
+
+    def in_background(self, work: Callable[[], protocol.Built]) -> Future[protocol.Built]:
+        """Run the work at once, since no other build can run beside it."""
+        future: Future[protocol.Built] = Future()
+        try:
+            future.set_result(work())
+        except WorkerError as error:
+            future.set_exception(error)
+        return future
+
+    def working(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    quiet = working
+
+    def _start_the_script_again(self, variant: Variant) -> None:
+        """Bring a fresh run of the command to the region. It is seeded, so it arrives in the same state."""
+        pause = self._script.run_to_any({self._region.name: self._region})
+        if pause is None or pause.problem:
+            self._script.is_spoiled = True
+            failure = protocol.WorkerFailure(kind="error", message="A further run of the command did not reach it.")
+            raise WorkerError(failure, variant.label, "")
+        self._workers = pause.workers
+
+    def start(self, variant: Variant) -> BuildGroup:
+        if self._script.is_spoiled:
+            self._start_the_script_again(variant)
+        # DDP and FSDP2 cannot be brought back from the reference's precision.
+        self._script.is_spoiled = variant.precision is Precision.WIDE and len(self._workers) > 1
+        for worker in self._workers:
+            worker.name = variant.label
+        if len(self._workers) == 1:
+            return BuildGroup(self._workers, self._timeout_s)
+        return RankGroup(self._workers, self._timeout_s, self._config.hang_timeout / 1e6, self._script.root)
+
+    def request(self, order: BuildRequest) -> protocol.Prepare:
+        backend, ranks = self._case_config.process_group, self._case_config.spec.ranks
+        return protocol.Prepare(
+            case_id=self._case_config.spec.id,
+            variant=order.build.variant,
+            device=self._runner.machine.device,
+            folder=str(self._folder),
+            recorded=order.recorded,
+            readings=order.readings,
+            half_precision=order.half_precision,
+            membership=protocol.Membership(backend=backend, world_size=ranks) if backend and ranks else None,
+        )
+
+    def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
+        return built
+
+    def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
+        pids = [worker.pid for worker in self._workers]
+        return take_sample(timers, tolerance, Interference(self._runner.machine, pids, 1))
+
+    def stop(self) -> None:
+        """End the live build, which puts the script's state back."""
+        for worker in self._workers:
+            with suppress(WorkerError):
+                worker.ask(protocol.EndBuild(), None, self._timeout_s)
+        if any(worker.failed for worker in self._workers):
+            self._script.is_spoiled = True

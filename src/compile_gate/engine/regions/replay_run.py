@@ -1,0 +1,148 @@
+"""Runs a command a second time, so that it pauses at each region that is to be checked."""
+
+import socket
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from compile_gate.engine.commands.printed import Printed
+from compile_gate.engine.commands.runs import Runs
+from compile_gate.engine.workers.process import Cancelled, Worker, WorkerError
+from compile_gate.engine.workspace import Workspace
+from compile_gate.schema.cases import CommandSpec
+from compile_gate.schema.commands import CommandEnded, Paused, RegionToReplay, ReplayRequest
+from compile_gate.schema.measurement import Environment
+from compile_gate.schema.trees import Tree
+from compile_gate.text.wording import quote
+
+_POLL_S = 0.05
+_MAX_FOLDER_LENGTH = 70  # the whole path of a socket may have only about 100 bytes
+
+
+@dataclass(frozen=True)
+class Pause:
+    """The processes that wait at one region, by rank. If it cannot be replayed, `problem` says why."""
+
+    region: RegionToReplay
+    workers: list[Worker]
+    environment: Environment | None
+    problem: str = ""
+
+    def resume(self) -> None:
+        for worker in self.workers:
+            worker.hang_up()
+
+
+class _CommandLog:
+    """What the command printed, in the form of a worker's log."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def text(self, wait_s: float = 0.0) -> str:
+        return Printed(self._folder).log()
+
+
+class ReplayRun:
+    """A running command, whose processes connect to `listener` when they reach a region."""
+
+    def __init__(
+        self, workspace: Workspace, listener: socket.socket, launcher: Worker, ended: Future[CommandEnded], folder: Path
+    ) -> None:
+        self._workspace, self._listener, self._launcher, self._ended = workspace, listener, launcher, ended
+        self._folder = folder
+        self._workers: list[Worker] = []
+        self._waiting: dict[str, dict[int, tuple[Worker, Paused]]] = {}  # by region and rank
+
+    def _accept(self) -> tuple[Worker, Paused] | None:
+        """Return the next process that pauses, or None if none does within a moment."""
+        try:
+            connection, _ = self._listener.accept()
+        except TimeoutError:
+            return None
+        log, stop = _CommandLog(self._folder), self._workspace.stop
+        worker = Worker("replay", self._launcher.pid, connection, log, stop, reap=lambda: None)
+        self._workers.append(worker)
+        paused: Paused = worker.ask(None, Paused, self._workspace.project.config.timeout / 1e6)
+        worker.pid = paused.pid
+        return worker, paused
+
+    def _take(self, region: RegionToReplay, problem: str = "") -> Pause:
+        by_rank = self._waiting.pop(region.name)
+        workers, replies = zip(*(by_rank[rank] for rank in sorted(by_rank)), strict=True)
+        problem = problem or next((reply.problem for reply in replies if reply.problem), "")
+        return Pause(region, list(workers), replies[0].environment, problem)
+
+    def next_pause(self, wanted: Mapping[str, RegionToReplay]) -> Pause | None:
+        """Wait until all ranks have reached one of the `wanted` regions. Return None if the command ends first."""
+        last_arrival = time.monotonic()
+        while not self._ended.done():
+            if self._workspace.stop.is_set():
+                raise Cancelled
+            try:
+                arrival = self._accept()
+            except WorkerError:  # the process died as it connected
+                continue
+            if arrival is None:
+                is_stuck = time.monotonic() - last_arrival > self._workspace.project.config.hang_timeout / 1e6
+                if self._waiting and is_stuck:
+                    return self._take(wanted[next(iter(self._waiting))], "Its ranks do not reach it at the same time.")
+                continue
+            last_arrival = time.monotonic()
+            worker, paused = arrival
+            if paused.region not in wanted or paused.rank in self._waiting.get(paused.region, {}):
+                worker.hang_up()  # another process, such as one of a pool, got there first
+                continue
+            by_rank = self._waiting.setdefault(paused.region, {})
+            by_rank[paused.rank] = arrival
+            if len(by_rank) == len(wanted[paused.region].ranks):
+                return self._take(wanted[paused.region])
+        return None
+
+    def failure(self) -> str:
+        """Return how the command failed, or an empty string if it has not."""
+        if not self._ended.done():
+            return ""
+        try:
+            code = self._ended.result().code
+        except WorkerError as error:
+            return str(error)
+        if not code:
+            return ""
+        exception = Printed(self._folder).exception()
+        return f"It exited with code {code}: {quote(exception)}" if exception else f"It exited with code {code}."
+
+    def hang_up(self) -> None:
+        for worker in self._workers:
+            worker.hang_up()
+
+
+@contextmanager
+def started(
+    workspace: Workspace, runs: Runs, command: CommandSpec, tree: Tree, regions: Mapping[str, RegionToReplay]
+) -> Iterator[ReplayRun]:
+    """Start the command, and kill it when the block ends."""
+    home = workspace.scratch if len(bytes(workspace.scratch)) <= _MAX_FOLDER_LENGTH else "/tmp"
+    with ExitStack() as stack:
+        address = f"{stack.enter_context(tempfile.TemporaryDirectory(dir=home))}/socket"
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(address)
+        listener.listen()
+        listener.settimeout(_POLL_S)
+        request = runs.replay_request(command, tree, ReplayRequest(address=address, regions=tuple(regions.values())))
+        launcher = stack.enter_context(runs.launcher("replay"))
+        thread = ThreadPoolExecutor(1)
+        ended: Future[CommandEnded] = thread.submit(
+            launcher.ask, request, CommandEnded, runs.timeout_s * (1 + len(regions))
+        )
+        run = ReplayRun(workspace, listener, launcher, ended, Path(request.folder))
+        try:
+            yield run
+        finally:
+            launcher.kill()
+            thread.shutdown()  # its request fails, and that kills all processes of the command
+            run.hang_up()

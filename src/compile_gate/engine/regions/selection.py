@@ -1,0 +1,58 @@
+"""Chooses which of a command's regions to replay, and on which ranks."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from compile_gate.schema.cases import CommandSpec, pick
+from compile_gate.schema.commands import RegionToReplay
+from compile_gate.schema.measurement import BaselineData, Region, by_rank
+
+MAX_REGIONS = 12  # for one command, since each costs about one more compile of its code
+
+
+def regions_by_rank(measurement: BaselineData | None) -> dict[str, dict[int, Region]]:
+    """Return each region that a command has, by its name and by the ranks that list it."""
+    found: dict[str, dict[int, Region]] = defaultdict(dict)
+    for rank, of_rank in enumerate(by_rank(measurement) if measurement else ()):
+        for region in (of_rank.coverage and of_rank.coverage.regions) or ():
+            found[region.name][rank] = region
+    return dict(found)
+
+
+def first_of(listed: dict[int, Region]) -> Region:
+    return listed[min(listed)]
+
+
+def to_replay(listed: dict[int, Region]) -> RegionToReplay:
+    """Return where the ranks must pause for a region. The ranks of a process group pause together."""
+    first = first_of(listed)
+    ranks = tuple(listed) if first.world_size > 1 else (min(listed),)
+    graphs = tuple(graph for region in listed.values() for graph in region.graphs)
+    return RegionToReplay(
+        name=first.name, test=first.test, function=first.function, call=first.call, ranks=ranks, graphs=graphs
+    )
+
+
+def wanted(command: CommandSpec, names: Sequence[str]) -> list[str]:
+    """Return the names that the command's `regions` patterns select."""
+    if command.regions is None:
+        return list(names)
+    picked = {name for pattern in command.regions for name in pick(pattern, names)}
+    return [name for name in names if name in picked]
+
+
+def by_priority(
+    now: Sequence[Region], before: Sequence[Region], with_a_baseline: Collection[str], refreshing: bool
+) -> list[str]:
+    """Return the names of the regions, in the order in which they get a place among `MAX_REGIONS`.
+
+    A check begins with those whose graph is new. A refresh begins with those that have a baseline to keep up to date.
+    """
+    known_graphs = {region.graph_hash for region in before}
+
+    def priority(region: Region) -> tuple[bool, bool]:
+        is_untouched = region.graph_hash in known_graphs
+        lacks_a_baseline = region.name not in with_a_baseline
+        return (lacks_a_baseline, is_untouched) if refreshing else (is_untouched, lacks_a_baseline)
+
+    return [region.name for region in sorted(now, key=priority)]

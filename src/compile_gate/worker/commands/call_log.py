@@ -1,0 +1,139 @@
+"""Counts the calls of compiled callables in one process of a command, and lists its regions."""
+
+import inspect
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from compile_gate.schema.measurement import Region
+from compile_gate.schema.record import Location
+from compile_gate.torch_compat import frames, graph_hashes
+
+
+@dataclass
+class _Stretch:
+    """A call that compiled, and the calls of the same callable that followed until the next compile."""
+
+    first_call: int
+    graphs: tuple[str, ...]
+    location: Location | None
+    world_size: int
+    calls: int = 1
+
+
+@dataclass
+class History:
+    """The calls of one callable in one test, with autograd either on or off."""
+
+    test: str
+    function: str
+    grad: bool
+    calls: int = 0
+    stretches: list[_Stretch] = field(default_factory=list)
+
+
+def _without_ddp(target: Any) -> Any:
+    return target.module if isinstance(target, nn.parallel.DistributedDataParallel) else target
+
+
+def _name_of(target: Any) -> str:
+    """Return the name of a module's class, of a method with its class, or of a function."""
+    target = _without_ddp(target)
+    if inspect.ismethod(target):
+        return f"{type(target.__self__).__name__}.{getattr(target, '__name__', 'method')}"
+    if inspect.isroutine(target):
+        return str(target.__name__).strip("<>")
+    return type(target).__name__
+
+
+def _identity_of(target: Any) -> object:
+    """Return the object that stands for a callable from call to call, which a bound method does not."""
+    if inspect.ismethod(target):
+        return target.__self__
+    if inspect.isfunction(target) and not target.__closure__:
+        return target.__code__
+    return target
+
+
+def _location_of(target: Any) -> Location | None:
+    """Return the line that defines a callable if that is the user's, and else the user's line that calls it."""
+    target = _without_ddp(target)
+    function = inspect.unwrap(type(target).forward) if isinstance(target, nn.Module) else target
+    code = getattr(function, "__code__", None)
+    definition = [(code.co_filename, code.co_firstlineno)] if code else []
+    frame = frames.own([*frames.live(), *definition])
+    return Location(file=frames.relative(frame[0]), line=frame[1]) if frame else None
+
+
+def _world_size() -> int:
+    in_a_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if in_a_group else 1
+
+
+def _current_test() -> str:
+    """Return the id of the pytest test that is running, or an empty string."""
+    return os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
+
+
+class CallLog:
+    """The outermost calls of compiled callables.
+
+    Calls are numbered by test and by the callable's name, which lets another run of the command find the same call.
+    """
+
+    def __init__(self) -> None:
+        self._numbers: Counter[tuple[str, str]] = Counter()
+        self._by_object = WeakIdKeyDictionary()
+        self._by_name: dict[tuple[str, str, bool], History] = {}  # for objects that take no weak reference
+        self._compiled: list[History] = []
+
+    def add(self, target: Any) -> tuple[History, int]:
+        """Count a call. Return the history of its callable, and the number of earlier calls under the same name."""
+        test, function, grad = _current_test(), _name_of(target), torch.is_grad_enabled()
+        try:
+            histories = self._by_object.setdefault(_identity_of(target), {})
+        except TypeError:
+            histories = self._by_name
+        history: History = histories.setdefault((test, function, grad), History(test, function, grad))
+        history.calls += 1
+        number = self._numbers[test, function]
+        self._numbers[test, function] += 1
+        return history, number
+
+    def finish(self, history: History, number: int, target: Any, graphs: Sequence[str]) -> None:
+        """Note the end of a call, with the hashes of the graphs that were compiled during it."""
+        if not graphs:
+            if history.stretches:
+                history.stretches[-1].calls += 1
+            return
+        if not history.stretches:
+            self._compiled.append(history)
+        history.stretches.append(_Stretch(number, tuple(graphs), _location_of(target), _world_size()))
+
+    def regions(self) -> tuple[Region, ...]:
+        """Return a region for each callable that compiled, at the compile that served the most calls.
+
+        A callable that only ran another's graphs, as the later blocks of a model do, is no region of its own.
+        """
+        found = []
+        for history in self._compiled:
+            stretch = max(history.stretches, key=lambda stretch: stretch.calls)
+            region = Region(
+                name=history.function,
+                graph_hash=graph_hashes.of_all(stretch.graphs),
+                test=history.test,
+                function=history.function,
+                grad=history.grad,
+                call=stretch.first_call,
+                graphs=stretch.graphs,
+                location=stretch.location,
+                world_size=stretch.world_size,
+            )
+            found.append(region)
+        return tuple(found)

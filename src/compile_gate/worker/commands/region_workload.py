@@ -1,0 +1,147 @@
+"""Makes a workload of a script's live callable, with the arguments and the settings of one real call."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from compile_gate.declare import Call, Workload
+from compile_gate.torch_compat import compiled_calls
+from compile_gate.torch_compat.compiled_calls import CompiledCall
+from compile_gate.worker.workload import reach
+from compile_gate.worker.workload.containers import Contents
+
+_HOLDERS = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+_MAX_TENSOR_BYTES = 2**26  # a larger tensor that needs no gradient is taken for data, which calls do not change
+_MAX_LIST_LENGTH = 10_000
+
+
+def _detached(value: Any, copies: dict[int, torch.Tensor]) -> Any:
+    """Return an argument with its tensors cut off from the script's autograd graph.
+
+    A container is copied only if it holds such a tensor. `copies` keeps a tensor that is passed twice one object.
+    """
+    if isinstance(value, torch.Tensor) and not value.is_leaf:
+        if id(value) not in copies:
+            copies[id(value)] = value.detach().requires_grad_()
+            vars(copies[id(value)]).update(vars(value))  # such as the marks of `mark_dynamic`
+        return copies[id(value)]
+    if type(value) is dict:
+        items = {key: _detached(item, copies) for key, item in value.items()}
+        return value if all(items[key] is item for key, item in value.items()) else items
+    if type(value) in (list, tuple):
+        entries = [_detached(entry, copies) for entry in value]
+        return value if all(new is old for new, old in zip(entries, value, strict=True)) else type(value)(entries)
+    return value
+
+
+def _is_state(value: Any) -> bool:
+    if issubclass(type(value), torch.Tensor):
+        return bool(
+            value.is_leaf and (value.requires_grad or value.numel() * value.element_size() <= _MAX_TENSOR_BYTES)
+        )
+    return issubclass(type(value), _HOLDERS)
+
+
+def _reachable_state(roots: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the modules, optimizers and tensors that can be reached from `roots`, by the name of their variable."""
+    found: dict[str, Any] = {}
+    held: set[int] = set()
+
+    def add(name: str, value: Any) -> None:
+        if id(value) in held or not _is_state(value):
+            return
+        found[name] = value
+        held.update(map(id, value.modules()) if isinstance(value, nn.Module) else [id(value)])
+
+    for name, value in roots.items():
+        add(name, value)
+    for path, variables in reach.owners(roots):
+        if id(variables.owner) in held:
+            continue
+        for name, value in variables.read().items():
+            full_name = f"{path}.{name}".removeprefix("fn.")
+            add(full_name, value)
+            for key, child in reach.children(value) if reach.is_container(value) else ():
+                add(f"{full_name}[{key!r}]", child)
+    return found
+
+
+class _Counters:
+    """The numbers and lists that can be reached from `roots`, such as a count of steps, as they are now.
+
+    All builds share the script's process, so each would otherwise start from what the one before it left.
+    """
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self._numbers: list[tuple[reach.Attributes | reach.Variables, dict[str, Any]]] = []
+        self._lists: list[Contents] = []
+        for _, variables in reach.owners(roots):
+            values = variables.read()
+            numbers = {name: value for name, value in values.items() if type(value) in (int, float)}
+            if numbers:
+                self._numbers.append((variables, numbers))
+            lists = (value for value in values.values() if type(value) is list and len(value) <= _MAX_LIST_LENGTH)
+            self._lists += map(Contents, lists)
+
+    def restore(self) -> None:
+        for variables, numbers in self._numbers:
+            now = variables.read()
+            for name, number in numbers.items():
+                if now.get(name) is not number:
+                    variables.write(name, number)
+        for contents in self._lists:
+            if contents.changed():
+                contents.restore()
+
+
+@contextmanager
+def _autocast(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(torch.clear_autocast_cache)  # torch clears it only when the script leaves its own autocast
+        for device_type, dtype in dtypes.items():
+            stack.enter_context(torch.autocast(device_type, dtype))
+        yield
+
+
+def _leave_autocast(undo: ExitStack) -> dict[str, torch.dtype]:
+    """Turn the script's autocast off until `undo` closes, and return its dtype for each type of device.
+
+    The workload enters it again around each forward. The backward and the gate's own arithmetic stay outside it.
+    """
+    dtypes = {name: torch.get_autocast_dtype(name) for name in ("cpu", "cuda") if torch.is_autocast_enabled(name)}
+    for device_type in dtypes:
+        torch.set_autocast_enabled(device_type, False)
+        undo.callback(torch.set_autocast_enabled, device_type, True)
+    torch.clear_autocast_cache()
+    return dtypes
+
+
+def make(undo: ExitStack, call: CompiledCall) -> Workload:
+    """Return the workload of this call. The script's own settings come back when `undo` closes."""
+    autocast_dtypes = _leave_autocast(undo)
+    undo.enter_context(compiled_calls.saving_tensors_plainly())
+    copies: dict[int, torch.Tensor] = {}
+    args, kwargs = _detached(call.args, copies), _detached(call.kwargs, copies)
+    function = call.compiled_again()
+    roots = {"self": call.target.__self__} if inspect.ismethod(call.target) else {}
+    roots["fn"] = call.target
+    if isinstance(call.target, nn.Module):
+        state = {"model": call.target}
+    else:
+        arguments = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
+        holders = {name: value for name, value in arguments.items() if issubclass(type(value), _HOLDERS)}
+        state = _reachable_state(roots | holders)
+    return Workload(
+        function,
+        [Call(*args, **kwargs)],
+        self_compiled=True,
+        grad=torch.is_grad_enabled(),
+        state=state,
+        reset=_Counters(roots).restore,
+        context=partial(_autocast, autocast_dtypes) if autocast_dtypes else None,
+    )
