@@ -64,8 +64,8 @@ def script(*regions, inside_ops=1000):
         pytest.param(script(region("a"), inside_ops=990), True, id="lost"),
         pytest.param(script(region("a"), inside_ops=2000), True, id="lost in a longer run"),
         pytest.param(script(region("a"), region("b", "Renamed"), inside_ops=990), False, id="renamed"),
-        pytest.param(script(region("c", "Whole")), False, id="compiled as a whole"),
-        pytest.param(script(region("c", "Little"), inside_ops=500), True, id="replaced by less"),
+        pytest.param(script(region("c", "Whole", parts=("Net", "Head"))), False, id="compiled as a whole"),
+        pytest.param(script(region("a"), region("c", "Other"), inside_ops=2000), True, id="lost beside a new one"),
         pytest.param(script(region("a"), region("b", "Head"), region("c", "New")), False, id="added"),
     ],
 )

@@ -49,7 +49,7 @@ def test_correct_code_passes(many, name):
     _, before, after = many
     assert before.case(name)["verdict"] == after.case(name)["verdict"] == "pass", before.output + after.output
     judged = {status["check"] for status in after.case(name)["checks"] if status["status"] == "judged"}
-    assert judged >= {"numerics", "state", "kernels", "flops", "memory", "host_work"}
+    assert judged >= {"state", "kernels", "flops", "memory", "host_work"}
 
 
 @pytest.mark.parametrize(

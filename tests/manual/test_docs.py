@@ -13,6 +13,8 @@ from support import CODE_BLOCK, REPOSITORY, TESTS, UNTIMED, code_blocks
 
 from compile_gate.config.project import parse_config, tomllib
 from compile_gate.config.settings import Config
+from compile_gate.schema.files import adapter
+from compile_gate.schema.results import Finding
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 TUTORIAL = REPOSITORY / "docs/tutorial.md"  # its snippets build on each other, so it has a test of its own
@@ -31,6 +33,7 @@ def test_no_snippet_is_of_a_kind_that_nothing_runs():
         "python",
         "toml",
         "yaml",
+        "json",
         "mermaid",
         "text",
     }  # a picture, and output
@@ -50,6 +53,11 @@ def test_configs():
     for text in snippets("toml"):
         assert parse_config(text.encode(), "compile-gate.toml") != Config()
         jsonschema.validate(tomllib.loads(text), schema)
+
+
+def test_findings():
+    for text in snippets("json"):
+        assert adapter(Finding).validate_json(text).kind != "unknown"
 
 
 def test_workflow_steps_are_those_of_the_template_that_act_runs():

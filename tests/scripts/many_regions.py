@@ -64,9 +64,7 @@ def logged(x):
 
 
 def dropped(x):
-    for _ in range(20):
-        x = x.sin()
-    return x
+    return x.exp().sum()
 
 
 def added(x):

@@ -109,6 +109,22 @@ def _stem(region: Region) -> str:
     return region.name.partition("[")[0]
 
 
+def _successor(gone: Region, now: Coverage, before: Coverage) -> Region | None:
+    """Return the region that now does the work of one that is gone, if there is one.
+
+    It has the same graph; or it is new and has compiled that code as one of its parts; or it is of the same function,
+    and no fewer operators run in graphs, as when two blocks come to share a graph.
+    """
+    names_before = {region.name for region in before.regions or ()}
+    compiles_as_much = (now.inside_ops or 0) >= (before.inside_ops or 0)
+    for region in now.regions or ():
+        has_it_as_a_part = region.name not in names_before and _stem(gone) in region.parts
+        has_merged = _stem(region) == _stem(gone) and compiles_as_much
+        if region.graph_hash == gone.graph_hash or has_it_as_a_part or has_merged:
+            return region
+    return None
+
+
 def _check_regions(context: CheckContext, now: Coverage, before: Coverage | None) -> Outcomes:
     """Fail each region of the baseline that is gone, unless another region has taken over its work.
 
@@ -116,21 +132,15 @@ def _check_regions(context: CheckContext, now: Coverage, before: Coverage | None
     """
     if before is None or before.regions is None or now.regions is None or context.now.fallbacks:
         return
-    names_before = {region.name for region in before.regions}
     names_now = {region.name for region in now.regions}
-    compiles_as_much = (now.inside_ops or 0) >= (before.inside_ops or 0)
     for region in before.regions:
         if region.name in names_now or "::" in region.name:
             continue
-        heirs = [other for other in now.regions if other.name not in names_before or _stem(other) == _stem(region)]
-        has_moved = any(other.graph_hash == region.graph_hash for other in now.regions)
         fields: dict[str, Any] = {"subject": region.name, "acceptable": True}
-        if has_moved:
-            message = f"The region {quote(region.name)} is gone, and another one has its graph."
+        successor = _successor(region, now, before)
+        if successor:
+            message = f"The region {quote(region.name)} is gone, and {quote(successor.name)} does its work."
             yield context.finding("fallback", "region_replaced", message, severity="info", **fields)
-        elif heirs and compiles_as_much:
-            message = f"The region {quote(region.name)} is gone. Its work may now be part of {quote(heirs[0].name)}."
-            yield context.finding("fallback", "region_replaced", message, severity="warn", **fields)
         else:
             message = f"The region {quote(region.name)} is no longer compiled, or no longer called."
             fix = "Look for a lost `torch.compile`, or for a call of the original in place of the compiled one."

@@ -100,6 +100,7 @@ class Region(Record):
     graphs: tuple[str, ...] = ()  # the hashes of the graphs that this call compiled
     location: Location | None = None
     world_size: int = 1
+    parts: tuple[str, ...] = ()  # the names of the functions and of the classes of modules that it compiles
 
 
 class Coverage(Counts):

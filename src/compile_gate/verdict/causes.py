@@ -27,6 +27,8 @@ def _deepest_cause_first() -> list[str]:
 
 def _stands_alone(finding: Finding, cause: Finding, now: Measurement, lost_a_graph: bool) -> bool:
     """Whether a finding is reported by itself although the cause's check could explain it."""
+    if finding.kind == "region_gone":
+        return True
     match cause.check, finding.check:
         case "numerics", "recompiles":  # a wrong value explains only that outputs do not repeat
             return finding.kind != "unrepeatable"

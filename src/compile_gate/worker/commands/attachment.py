@@ -138,7 +138,7 @@ class Attachment:
             return
         graphs = [graph.hash for graph in self._observed.graphs[graphs_before:]]
         with self._lock, debug_log.ignoring_errors("listing a region"):
-            self._log.finish(history, number, target, graphs)
+            self._log.finish(history, number, target, graphs, self._observed.traced_code)
             self._calls += 1
             # Saving at each power of two keeps the counts of a killed process above half of the true ones.
             if graphs or self._calls.bit_count() == 1:

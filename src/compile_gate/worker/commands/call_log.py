@@ -3,8 +3,9 @@
 import inspect
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class _Stretch:
     graphs: tuple[str, ...]
     location: Location | None
     world_size: int
+    parts: tuple[str, ...]
     calls: int = 1
 
 
@@ -71,6 +73,16 @@ def _location_of(target: Any) -> Location | None:
     return Location(file=frames.relative(frame[0]), line=frame[1]) if frame else None
 
 
+def _parts_of(target: Any, traced: Iterable[CodeType]) -> tuple[str, ...]:
+    """Return the names that the parts of a callable would have as regions of their own."""
+    names = set(map(_name_of, target.modules())) if isinstance(target, nn.Module) else set()
+    for code in traced:
+        if frames.is_model_code(code.co_filename):
+            qualified_name = getattr(code, "co_qualname", code.co_name)  # Python 3.10 has none
+            names |= {code.co_name, qualified_name, qualified_name.removesuffix(".forward")}
+    return tuple(sorted(names))
+
+
 def _world_size() -> int:
     in_a_group = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_world_size() if in_a_group else 1
@@ -106,15 +118,18 @@ class CallLog:
         self._numbers[test, function] += 1
         return history, number
 
-    def finish(self, history: History, number: int, target: Any, graphs: Sequence[str]) -> None:
-        """Note the end of a call, with the hashes of the graphs that were compiled during it."""
+    def finish(
+        self, history: History, number: int, target: Any, graphs: Sequence[str], traced: Iterable[CodeType]
+    ) -> None:
+        """Note the end of a call, with the hashes of the graphs that it compiled, and the code that Dynamo traced."""
         if not graphs:
             if history.stretches:
                 history.stretches[-1].calls += 1
             return
         if not history.stretches:
             self._compiled.append(history)
-        history.stretches.append(_Stretch(number, tuple(graphs), _location_of(target), _world_size()))
+        stretch = _Stretch(number, tuple(graphs), _location_of(target), _world_size(), _parts_of(target, traced))
+        history.stretches.append(stretch)
 
     def regions(self) -> tuple[Region, ...]:
         """Return a region for each callable that compiled, at the compile that served the most calls.
@@ -134,6 +149,7 @@ class CallLog:
                 graphs=stretch.graphs,
                 location=stretch.location,
                 world_size=stretch.world_size,
+                parts=stretch.parts,
             )
             found.append(region)
         return tuple(found)

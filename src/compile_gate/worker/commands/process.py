@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -79,6 +80,10 @@ class Observed:
     def graphs(self) -> list[Graph]:
         """The graphs that were compiled so far."""
         return self._observers.dynamo.graphs
+
+    @property
+    def traced_code(self) -> set[CodeType]:
+        return self._observers.dynamo.traced_code
 
     def detach(self) -> None:
         self._undo.close()
