@@ -21,10 +21,14 @@ def _notes_on_imported_results(project: Project, results: Results) -> Iterator[s
     head = head_commit(project.root)
     if head and results.commit != head:
         # On GitHub a pull request is measured as a merge commit, so this cannot be an error.
-        measured = f"commit {one_line(results.commit)[:12]}" if results.commit else "no known commit"
+        measured = "no known commit"
+        if results.commit:
+            measured = f"commit {one_line(results.commit)[:12]}"
         yield f"warning: These results are of {measured}, and the checkout is at commit {head[:12]}."
-    yield from (line for finding in results.findings for line in plain.finding_lines(finding, ""))
-    yield from (line for error in results.errors for line in plain.error_lines(error, ""))
+    for finding in results.findings:
+        yield from plain.finding_lines(finding, "")
+    for error in results.errors:
+        yield from plain.error_lines(error, "")
 
 
 def _report(results: Results, files: Files, *, measured: bool) -> None:
@@ -49,19 +53,22 @@ def accept(project: Project, results: Results, options: Options, files: Files, *
         changes = baselines.write_baselines(store, results, options.checks, prune)
     lines = [f"\nBaselines in {store.folder}:"]
     for change in changes:
-        lines += [
-            f"  {change.action:9} {one_line(change.subject)}",
-            *(f"{'':14}{one_line(detail)}" for detail in change.details),
-        ]
-    terminal.write([*lines, *(() if measured else _notes_on_imported_results(project, results))])
+        lines.append(f"  {change.action:9} {one_line(change.subject)}")
+        lines += [f"{'':14}{one_line(detail)}" for detail in change.details]
+    if not measured:
+        lines += _notes_on_imported_results(project, results)
+    terminal.write(lines)
     if any(error.usage for error in results.errors):
         return UsageError.exit_code
     if any(change.action == "refused" for change in changes):
         return 1
-    return 3 if results.errors or any(case.errors for case in results.cases) else 0
+    if results.errors or any(case.errors for case in results.cases):
+        return 3
+    return 0
 
 
 def from_files(options: Options, files: Files, sources: Sequence[Path], prune: bool) -> int:
     """Run `compile-gate refresh --from`, and return its exit code."""
-    project, results = find_project(Path.cwd()), baselines.from_files([*sources, *options.paths], options)
+    project = find_project(Path.cwd())
+    results = baselines.from_files([*sources, *options.paths], options)
     return accept(project, results, options, files, prune=prune, measured=False)

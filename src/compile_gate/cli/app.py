@@ -107,10 +107,14 @@ class _CommandAfterDashes(TyperCommand):
     """A typer command that takes the words after `--` as a command to run, unless they all name suites."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        words = args[args.index("--") + 1 :] if "--" in args else []
-        paths = [Path(word) for word in words if word]
-        if not all(path.is_dir() or path.match("gate_*.py") or path.match("*.toml") for path in paths):
-            ctx.meta["command"], args = tuple(words), args[: args.index("--")]
+        if "--" in args:
+            dashes = args.index("--")
+            words = args[dashes + 1 :]
+            paths = [Path(word) for word in words if word]
+            are_suites = all(path.is_dir() or path.match("gate_*.py") or path.match("*.toml") for path in paths)
+            if not are_suites:
+                ctx.meta["command"] = tuple(words)
+                args = args[:dashes]
         return super().parse_args(ctx, args)
 
 

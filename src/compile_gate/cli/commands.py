@@ -29,12 +29,17 @@ def _measure(project: Project, options: Options) -> Results:
 def _project_of(options: Options) -> Project:
     """Return the project of the current folder. A command after `--` takes the place of its cases."""
     project = find_project(Path.cwd())
-    return project.with_only(options.command, Path.cwd()) if options.command else project
+    if options.command:
+        return project.with_only(options.command, Path.cwd())
+    return project
 
 
 def check(options: Options, files: Files) -> int:
     results = requiring_a_case(_measure(_project_of(options), options))
-    show(results, files, Setting(sources=(str(files.json),) if files.json else ()))
+    setting = Setting()
+    if files.json:
+        setting = Setting(sources=(str(files.json),))
+    show(results, files, setting)
     return results.exit_code
 
 
@@ -53,15 +58,24 @@ def explain(options: Options, files: Files) -> int:
         terminal.write(explanation.lines(results))
     if any(error.usage for error in results.errors):
         return results.exit_code
-    unmeasured = (case.errors or (case.verdict != "skip" and not case.measurement) for case in results.cases)
-    return 3 if results.errors or any(unmeasured) else 0
+    if results.errors:
+        return 3
+    for case in results.cases:
+        is_unmeasured = case.verdict != "skip" and not case.measurement
+        if case.errors or is_unmeasured:
+            return 3
+    return 0
 
 
 def bisect(options: Options, good: str, bad: str) -> int:
     with terminal.TerminalProgress() as progress:
         outcome = search.search(find_project(Path.cwd()), options, good, bad, progress)
-    shown = (line for case in outcome.context for line in (one_line(case.id), *plain.case_lines(case)))
-    terminal.write([*shown, *map(one_line, outcome.lines)])
+    lines = []
+    for case in outcome.context:
+        lines.append(one_line(case.id))
+        lines += plain.case_lines(case)
+    lines += map(one_line, outcome.lines)
+    terminal.write(lines)
     return 0 if outcome.found else 3
 
 
@@ -69,20 +83,26 @@ def _changed_rules(rules: Rules) -> Iterator[str]:
     """Yield "key = value" for each setting that differs from its default."""
     for check in CHECKS:
         default = flatten(Rules().of(check), check)
-        yield from (
-            f"{key} = {entry[1]}" for key, entry in flatten(rules.of(check), check).items() if entry != default.get(key)
-        )
+        for key, entry in flatten(rules.of(check), check).items():
+            if entry != default.get(key):
+                yield f"{key} = {entry[1]}"
 
 
 def list_cases(options: Options) -> int:
     listing = survey.list_cases(find_project(Path.cwd()), options)
     lines = []
     for case in listing.cases:
-        note = f"; skipped: {case.skipped}" if case.skipped else "" if case.has_baseline else "; no baseline"
+        note = ""
+        if case.skipped:
+            note = f"; skipped: {case.skipped}"
+        elif not case.has_baseline:
+            note = "; no baseline"
         lines.append(f"{case.spec.id}  ({case.spec.location}{note})")
         lines += [f"    {rule}" for rule in _changed_rules(case.rules)]
-    lines += [line for finding in listing.findings for line in plain.finding_lines(finding, "")]
-    lines += [line for error in listing.errors for line in plain.error_lines(error, "")]
+    for finding in listing.findings:
+        lines += plain.finding_lines(finding, "")
+    for error in listing.errors:
+        lines += plain.error_lines(error, "")
     terminal.write([*lines, f"{plural(len(listing.cases), 'case')} for the runner {listing.runner}"])
     return 3 if listing.errors else 0
 
@@ -90,7 +110,13 @@ def list_cases(options: Options) -> int:
 def doctor(options: Options) -> int:
     with terminal.TerminalProgress():
         findings = list(survey.examine(find_project(Path.cwd()), options))
-    terminal.write(
-        f"{'FAIL' if problem else 'PASS'} {what}{f': {problem}' if problem else ''}" for what, problem in findings
-    )
-    return 3 if any(problem for _, problem in findings) else 0
+    lines = []
+    exit_code = 0
+    for what, problem in findings:
+        if problem:
+            lines.append(f"FAIL {what}: {problem}")
+            exit_code = 3
+        else:
+            lines.append(f"PASS {what}")
+    terminal.write(lines)
+    return exit_code

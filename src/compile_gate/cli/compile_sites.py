@@ -95,29 +95,46 @@ def _compiles(node: ast.AST) -> bool:
     if not isinstance(node, ast.Attribute):
         return False
     owner = getattr(node.value, "id", getattr(node.value, "attr", ""))
-    is_of_a_model = owner == "torch" or any(
-        word in owner.lower() for word in ("model", "module", "net", "block", "layer")
-    )
-    return node.attr == "compile_repeated_blocks" or (node.attr == "compile" and is_of_a_model)
+    if node.attr == "compile_repeated_blocks":
+        return True
+    is_named_like_a_model = any(word in owner.lower() for word in ("model", "module", "net", "block", "layer"))
+    return node.attr == "compile" and (owner == "torch" or is_named_like_a_model)
+
+
+def _constant_settings(call: ast.Call) -> dict[str, object]:
+    """Return those settings of a compile call whose values are constants."""
+    settings: dict[str, object] = {}
+    for keyword in call.keywords:
+        if keyword.arg in _SETTINGS:
+            with suppress(ValueError, TypeError):  # not a constant, or one such as 1e999 whose repr is no literal
+                value = ast.literal_eval(keyword.value)
+                settings[keyword.arg] = ast.literal_eval(repr(value))
+    return settings
 
 
 def _compile_calls(file: str, tree: ast.Module) -> Iterator[CompileCall]:
-    applied = {id(node.func): node for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    calls_by_function = {id(node.func): node for node in ast.walk(tree) if isinstance(node, ast.Call)}
     for node in filter(_compiles, ast.walk(tree)):
-        call, settings = applied.get(id(node)), dict[str, object]()
-        for keyword in call.keywords if call else ():
-            if keyword.arg in _SETTINGS:
-                with suppress(ValueError, TypeError):  # not a constant, or one such as 1e999 whose repr is no literal
-                    settings[keyword.arg] = ast.literal_eval(repr(ast.literal_eval(keyword.value)))
-        code = " ".join(mask(ast.unparse(call or node)).split())[:100]
+        call = calls_by_function.get(id(node))
+        if call:
+            settings = _constant_settings(call)
+            source = ast.unparse(call)
+        else:
+            settings = {}
+            source = ast.unparse(node)
+        code = " ".join(mask(source).split())[:100]
         yield CompileCall(file, getattr(node, "lineno", 1), code, settings)
 
 
 def _imported(tree: ast.Module) -> set[str]:
     """Return each part of each dotted name that the file imports."""
-    imports = (node for node in ast.walk(tree) if isinstance(node, (ast.Import, ast.ImportFrom)))
-    names = (f"{getattr(node, 'module', '')}.{alias.name}" for node in imports for alias in node.names)
-    return {part for name in names for part in name.split(".")}
+    parts: set[str] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            for alias in node.names:
+                dotted_name = f"{getattr(node, 'module', '')}.{alias.name}"
+                parts.update(dotted_name.split("."))
+    return parts
 
 
 def _is_main_guard(node: ast.AST) -> bool:
@@ -133,6 +150,13 @@ def _needs_a_launcher(node: ast.AST) -> bool:
     return any(map(_needs_a_launcher, ast.iter_child_nodes(node)))
 
 
+def _does_work(statement: ast.stmt) -> bool:
+    """Whether a top-level statement is neither a declaration nor a docstring."""
+    if isinstance(statement, _DECLARATION_NODES):
+        return False
+    return not isinstance(getattr(statement, "value", statement), ast.Constant)
+
+
 def _how_to_run(file: str, tree: ast.Module) -> list[str] | None:
     """Return the command that probably runs the file, or None if the file only declares things."""
     if file.startswith("-"):  # Python would take it for a flag
@@ -140,11 +164,7 @@ def _how_to_run(file: str, tree: ast.Module) -> list[str] | None:
     if Path(file).name.startswith("test_"):
         return ["python", "-m", "pytest", file]
     has_main = any(map(_is_main_guard, tree.body))
-    # A string by itself is a docstring, and any other statement that is not a declaration does work.
-    does_work = any(
-        not isinstance(node, _DECLARATION_NODES) and not isinstance(getattr(node, "value", node), ast.Constant)
-        for node in tree.body
-    )
+    does_work = any(map(_does_work, tree.body))
     if not has_main and not does_work:
         return None
     if _needs_a_launcher(tree):
@@ -195,17 +215,21 @@ class _SourceFiles:
         for path in paths:
             file = path.relative_to(root).as_posix()
             self.by_file[file] = _read(path, file)
-            module = path.parent.name if path.stem == "__init__" else path.stem
+            module = path.stem
+            if module == "__init__":
+                module = path.parent.name
             self._by_module.setdefault(module, []).append(file)
 
     def reached_from(self, file: str) -> list[str]:
         """Return the file and all project files that it may import, directly or not."""
-        reached, seen = [file], {file}
+        reached = [file]
+        seen = {file}
         for importer in reached:  # the list grows during the loop
-            modules = self.by_file[importer].imports
-            new = {imported for module in modules for imported in self._by_module.get(module, ())} - seen
-            reached += sorted(new)
-            seen |= new
+            imported: set[str] = set()
+            for module in self.by_file[importer].imports:
+                imported.update(self._by_module.get(module, ()))
+            reached += sorted(imported - seen)
+            seen |= imported
         return reached
 
 
@@ -213,7 +237,9 @@ def _hazard(reached: list[str], sources: _SourceFiles) -> str:
     """Return why running the first of these files may do harm, or an empty string."""
     for file in reached:
         source = sources.by_file[file]
-        subject = "it" if file == reached[0] else f"it imports {file}, which"
+        subject = "it"
+        if file != reached[0]:
+            subject = f"it imports {file}, which"
         if source.effect:
             return f"{subject} {source.effect}"
         if source.problem:
@@ -223,7 +249,8 @@ def _hazard(reached: list[str], sources: _SourceFiles) -> str:
 
 def _classify_script(file: str, run: list[str], reached: list[str], sources: _SourceFiles) -> Script:
     """Decide whether to enable, suggest or leave out a script that leads to a compile."""
-    source, words = sources.by_file[file], words_in(Path(file).stem)
+    source = sources.by_file[file]
+    words = words_in(Path(file).stem)
     hazard = _hazard(reached, sources)
     if words & _MAINTENANCE_WORDS:
         return Script(file, run, "left out", "by its name, it does something other than run the model")
@@ -251,7 +278,9 @@ def look_through(root: Path) -> Sites:
     compiling = [file for file, source in sources.by_file.items() if source.calls]
     runs = {file: source.run for file, source in sources.by_file.items() if source.run and compiling}
     scripts: list[Script] = []
-    offered, covered = 0, set[str]()
+    offered = 0
+    covered: set[str] = set()
+    # Scripts named `train` come first, and tests last.
     for file in sorted(runs, key=lambda file: ("pytest" in runs[file], Path(file).stem != "train")):
         reached = sources.reached_from(file)
         if not any(sources.by_file[imported].calls for imported in reached):
@@ -263,6 +292,9 @@ def look_through(root: Path) -> Sites:
             offered += 1
             covered.update(reached)
         scripts.append(script)
-    calls = [call for file in compiling if file not in covered for call in sources.by_file[file].calls]
+    calls: list[CompileCall] = []
+    for file in compiling:
+        if file not in covered:
+            calls += sources.by_file[file].calls
     unread = {file: source.problem for file, source in sources.by_file.items() if source.problem}
     return Sites(scripts, calls, unread)

@@ -21,14 +21,18 @@ def show(results: Results, files: Files, setting: Setting) -> None:
     try:
         files.write(results, setting)
     finally:
-        here = Setting(sources=(str(files.json),)) if files.json else setting
-        terminal.write(plain.report_lines(results, here.accept(results).replace("\n", " ")))
+        if files.json:
+            setting = Setting(sources=(str(files.json),))
+        accept_command = setting.accept(results).replace("\n", " ")
+        terminal.write(plain.report_lines(results, accept_command))
 
 
 def history(options: Options, paths: Sequence[Path], files: Files) -> int:
     """Run `compile-gate history`, and return its exit code."""
     project = find_project(Path.cwd())
-    found = read_history(project.root, options, options.store(project), read_all(paths) if paths else [])
+    store = options.store(project)
+    runs = read_all(paths) if paths else []
+    found = read_history(project.root, options, store, runs)
     try:
         write_file(files.html, lambda: trends.render_html(found))
         write_file(files.csv, lambda: trends.render_csv(found))
@@ -41,7 +45,11 @@ def report(paths: Sequence[Path], files: Files, comment: bool, name: str) -> int
     """Run `compile-gate report`, and return its exit code."""
     results = requiring_a_case(merge(read_all(paths)))
     event = WorkflowEvent.read(os.environ)
-    setting = setting_on_github(event, name, results) if event else Setting(name, sources=tuple(map(str, paths)))
+    if event:
+        setting = setting_on_github(event, name, results)
+    else:
+        sources = tuple(map(str, paths))
+        setting = Setting(name, sources=sources)
     show(results, files, setting)
     if comment:
         post_comment(markdown.render(results, setting), event, name)

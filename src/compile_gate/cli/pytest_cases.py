@@ -34,13 +34,17 @@ class Gate:
         self._listed: dict[str, list[CaseSpec]] = {}
         self._results: Results | None = None
         self._errors: tuple[Failure, ...] = ()
-        only, skip = ([flags[name]] if flags[name] else None for name in ("only", "skip"))
+        only = [flags["only"]] if flags["only"] else None
+        skip = [flags["skip"]] if flags["skip"] else None
+        baselines = None
+        if flags["baselines"]:
+            baselines = Path(flags["baselines"]).absolute()
         try:
             self._project = find_project(config.invocation_params.dir)
             self._options = Options.parse(
                 None, None, None, only, skip, None,
                 device=flags["device"] or "auto", runner=flags["runner"], against=flags["against"],
-                baselines=Path(flags["baselines"]).absolute() if flags["baselines"] else None,
+                baselines=baselines,
             )  # fmt: skip
         except UsageError as error:
             raise pytest.UsageError(for_log(str(error))) from None
@@ -59,10 +63,8 @@ class Gate:
         file = find_suites(self._project, [path])[0]
         if file not in self._listed:
             given = [Path(self._config.invocation_params.dir, arg.partition("::")[0]) for arg in self._config.args]
-            paths = (
-                path,
-                *(given_path for given_path in given if given_path.is_dir() or given_path.match("gate_*.py")),
-            )
+            suites = [place for place in given if place.is_dir() or place.match("gate_*.py")]
+            paths = (path, *suites)
             listing = survey.list_cases(self._project, dataclasses.replace(self._options, paths=paths))
             self._errors = listing.errors
             for name in find_suites(self._project, paths):
@@ -77,8 +79,9 @@ class Gate:
 
         The first call runs all selected cases together. Under pytest-xdist, each case runs by itself.
         """
-        if self._results is None or hasattr(self._config, "workerinput"):
-            selected = [item] if hasattr(self._config, "workerinput") else item.session.items
+        under_xdist = hasattr(self._config, "workerinput")
+        if self._results is None or under_xdist:
+            selected = [item] if under_xdist else item.session.items
             items = [test for test in selected if isinstance(test, CaseItem)]
             options = dataclasses.replace(
                 self._options,
@@ -86,10 +89,14 @@ class Gate:
                 patterns=tuple(case_item.spec.id for case_item in items),
             )
             self._results = run.run(self._project, options, TerminalProgress())
+        has_usage_error = any(error.usage for error in self._results.errors)
         for case in self._results.cases:
-            if case.id == item.spec.id and not any(error.usage for error in self._results.errors):
+            if case.id == item.spec.id and not has_usage_error:
                 return case
-        raise GateError("\n".join(line for error in self._results.errors for line in plain.error_lines(error, "")))
+        lines: list[str] = []
+        for error in self._results.errors:
+            lines += plain.error_lines(error, "")
+        raise GateError("\n".join(lines))
 
 
 class SuiteFile(pytest.File):
@@ -113,7 +120,8 @@ class CaseItem(pytest.Item):
 
     def __init__(self, *, spec: CaseSpec, gate: Gate, **others: Any) -> None:
         super().__init__(**others)
-        self.spec, self._gate = spec, gate
+        self.spec = spec
+        self._gate = gate
 
     def setup(self) -> None:
         """Run the case. This happens in setup so that pytest shows an unmeasured case as an error, not a failure."""

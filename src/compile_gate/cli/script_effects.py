@@ -4,8 +4,10 @@ import ast
 import re
 from collections.abc import Iterator
 
-_UPLOADS, _DELETES = "may upload", "may delete or move files"
-_WRITES, _STARTS = "may write files", "may start other programs"
+_UPLOADS = "may upload"
+_DELETES = "may delete or move files"
+_WRITES = "may write files"
+_STARTS = "may start other programs"
 # What a call may do, by a word in the name of its function.
 _BY_WORD = {
     _UPLOADS: {"upload", "push", "publish", "deploy", "commit"},
@@ -50,7 +52,9 @@ def _opens_to_write(call: ast.Call) -> bool:
 
 def _effects_of_a_name(name: str) -> list[str]:
     by_name = [effect for effect, names in _BY_NAME.items() if name in names]
-    return by_name or [effect for effect, words in _BY_WORD.items() if words & words_in(name)]
+    if by_name:
+        return by_name
+    return [effect for effect, words in _BY_WORD.items() if words & words_in(name)]
 
 
 def _effects_of_a_call(call: ast.Call) -> Iterator[str]:
@@ -65,8 +69,12 @@ def _effects_of_a_call(call: ast.Call) -> Iterator[str]:
 
 def _effects_of_an_import(node: ast.Import | ast.ImportFrom) -> Iterator[str]:
     for alias in node.names:
-        module = (getattr(node, "module", None) or alias.name).partition(".")[0]
-        yield from (f"{effect} (`{module}`)" for effect, modules in _BY_MODULE.items() if module in modules)
+        imported_from = getattr(node, "module", None)
+        dotted_name = imported_from or alias.name
+        module = dotted_name.partition(".")[0]
+        for effect, modules in _BY_MODULE.items():
+            if module in modules:
+                yield f"{effect} (`{module}`)"
         if alias.asname:  # calls will use the alias, so check the original name here
             yield from (f"{effect} (`{alias.name}`)" for effect in _effects_of_a_name(alias.name))
 
@@ -88,9 +96,13 @@ def first_effect(tree: ast.Module) -> str:
 def _is_required(call: ast.Call) -> bool:
     """Whether this call of argparse's `add_argument` declares a required argument."""
     keywords = {keyword.arg: getattr(keyword.value, "value", None) for keyword in call.keywords}
-    name = getattr(call.args[0], "value", "-") if call.args else "-"
+    if keywords.get("required") is True:
+        return True
+    if not call.args:
+        return False
+    name = getattr(call.args[0], "value", "-")
     is_positional = not str(name).startswith("-")
-    return keywords.get("required") is True or (is_positional and keywords.get("nargs") not in ("?", "*"))
+    return is_positional and keywords.get("nargs") not in ("?", "*")
 
 
 def needs_arguments(tree: ast.Module) -> bool:

@@ -28,7 +28,8 @@ def _make_unique(names: Sequence[str], separator: str) -> list[str]:
     """Return the names, with a number appended to each that repeats an earlier one."""
     distinct: list[str] = []
     for name in names:
-        candidate, number = name, 1
+        candidate = name
+        number = 1
         while candidate in distinct:
             number += 1
             candidate = f"{name}{separator}{number}"
@@ -56,16 +57,12 @@ def _literal(value: object) -> str:
 def _suite_source(calls: Sequence[CompileCall]) -> str:
     """Return the source of a suite with one placeholder case for each compile call."""
     names = [re.sub(r"\W|^(?=\d)", "_", f"{Path(call.file).stem}_{call.line}", flags=re.ASCII) for call in calls]
-    cases = (
-        _scaffold("case.py.txt").format(
-            settings=", ".join(f"{setting}={value!r}" for setting, value in call.settings.items()),
-            name=name,
-            reason=_literal(f"it does not build what {call.file}:{call.line} compiles yet"),
-            code=call.code,
-        )
-        for name, call in zip(_make_unique(names, "_"), calls, strict=True)
-    )
-    return _scaffold("suite.py.txt") + "".join(cases)
+    source = _scaffold("suite.py.txt")
+    for name, call in zip(_make_unique(names, "_"), calls, strict=True):
+        settings = ", ".join(f"{setting}={value!r}" for setting, value in call.settings.items())
+        reason = _literal(f"it does not build what {call.file}:{call.line} compiles yet")
+        source += _scaffold("case.py.txt").format(settings=settings, name=name, reason=reason, code=call.code)
+    return source
 
 
 def _create(path: Path, text: str) -> str:
@@ -78,7 +75,10 @@ def _create(path: Path, text: str) -> str:
 
 def _section(title: str, entries: Sequence[str]) -> list[str]:
     """Return the lines of a titled list, or none if it has no entries."""
-    return ["", title, *(f"  {one_line(entry)}" for entry in entries)] if entries else []
+    if not entries:
+        return []
+    indented = [f"  {one_line(entry)}" for entry in entries]
+    return ["", title, *indented]
 
 
 def _left_out(found: Sites) -> Iterator[str]:
@@ -93,18 +93,29 @@ def _what_runs(project: Project) -> list[str]:
     """Return the lines that name all that `refresh` would run in the project as it is now."""
     commands = [shlex.join(mask_arguments(command.run)) for command in project.config.commands]
     suites = [f"the suite {suite}" for suite in find_suites(project, ())]
-    lines = _section("`compile-gate refresh` and `check` will run:", [*commands, *suites])
-    return lines or ["", "Nothing is enabled, so `compile-gate refresh` has nothing to run yet."]
+    if not commands and not suites:
+        return ["", "Nothing is enabled, so `compile-gate refresh` has nothing to run yet."]
+    return _section("`compile-gate refresh` and `check` will run:", [*commands, *suites])
+
+
+def _repository_top(root: Path) -> Path:
+    """Return the top folder of the git repository that contains `root`, or else `root` itself."""
+    for folder in (root, *root.parents):
+        if (folder / ".git").exists():
+            return folder
+    return root
 
 
 def write(folder: Path) -> None:
     """Write the workflow, the config and perhaps a suite, and print what would run. Existing files are kept."""
     project = find_project(folder)
     root = project.root
-    top = next((ancestor for ancestor in (root, *root.parents) if (ancestor / ".git").exists()), root)
+    top = _repository_top(root)
     suites = find_suites(project, [root])
     is_set_up = bool(suites or project.config.commands)
-    found = Sites([], [], {}) if is_set_up else look_through(root)
+    found = Sites([], [], {})
+    if not is_set_up:
+        found = look_through(root)
     scripts = [script for script in found.scripts if script.status != "left out"]
     suggested = [f"{script.file}: {script.reason}" for script in scripts if script.status == "suggested"]
     commands = _commands_toml(scripts)
@@ -122,8 +133,9 @@ def write(folder: Path) -> None:
     if top != root:
         lines.append(f"In the workflow, give the action `working-directory: {root.relative_to(top)}`.")
     if commands and project.config_file:
-        prefix = "tool.compile-gate." if project.config_file.name == "pyproject.toml" else ""
-        lines += ["Add this to the config:", *commands.replace("[[commands]]", f"[[{prefix}commands]]").splitlines()]
+        if project.config_file.name == "pyproject.toml":
+            commands = commands.replace("[[commands]]", "[[tool.compile-gate.commands]]")
+        lines += ["Add this to the config:", *commands.splitlines()]
 
     lines += _what_runs(find_project(folder))
     lines += _section("Not enabled, and written as comments:", suggested)
