@@ -45,7 +45,9 @@ def _input(name: str) -> str:
     """Return an input of the action. An input with fixed choices is validated, and defaults to the first."""
     value = os.environ.get(f"INPUT_{name.upper()}", "").strip()
     if name in _CHOICES:
-        value = value.replace(" ", "-").replace("_", "-") or _CHOICES[name][0]
+        value = value.replace(" ", "-").replace("_", "-")
+        if not value:
+            value = _CHOICES[name][0]
         if value not in _CHOICES[name]:
             raise UsageError(f"The input {name} cannot be {value!r}.{suggest(value, _CHOICES[name])}")
     return value
@@ -60,7 +62,8 @@ def _input_words(name: str) -> list[str]:
 
 def _readable_base_commit(event: WorkflowEvent | None) -> str:
     """Return the event's base commit. Raise unless at least its baselines can be read."""
-    repository, project = Repository.around(Path.cwd()), find_project(Path.cwd())
+    repository = Repository.around(Path.cwd())
+    project = find_project(Path.cwd())
     base = action_fetch.base_commit(repository, event)
     Commit(repository, base).files(project.root / project.config.baselines)
     return base
@@ -68,10 +71,12 @@ def _readable_base_commit(event: WorkflowEvent | None) -> str:
 
 def _revision_flags(event: WorkflowEvent | None) -> list[str]:
     """Return the `--against` or `--base` flag for the check, or none if no base commit is available."""
-    if (against := _input("against")) not in ("", "base"):
+    against = _input("against")
+    if against not in ("", "base"):
         return [f"--against={against}"]
+    flag = "--against" if against else "--base"
     try:
-        return [f"--{'against' if against else 'base'}={_readable_base_commit(event)}"]
+        return [f"{flag}={_readable_base_commit(event)}"]
     except GateError as error:
         if against:
             reason = os.environ.get("FETCH_PROBLEM") or error
@@ -86,7 +91,20 @@ def _base_revision_notes(event: WorkflowEvent | None, results: Results) -> list[
         return []
     if event.has_base and results.loosened is None:
         return [f"The base revision did not run, and loosened baselines and rules are not listed. {problem}".strip()]
-    return [f"Not all of the base revision could be fetched. {problem}"] if problem else []
+    if problem:
+        return [f"Not all of the base revision could be fetched. {problem}"]
+    return []
+
+
+def _expand_wildcards(paths: list[str]) -> list[str]:
+    """Return the paths, with each relative one that contains `*` replaced by its matches."""
+    found: list[str] = []
+    for path in paths:
+        if "*" in path and not path.startswith("/"):
+            found += map(str, sorted(Path().glob(path)))
+        else:
+            found.append(path)
+    return found
 
 
 def _arguments(folder: Path, event: WorkflowEvent | None) -> list[str]:
@@ -96,21 +114,24 @@ def _arguments(folder: Path, event: WorkflowEvent | None) -> list[str]:
     words = [command, f"--json={folder / 'results.json'}"]
     paths = _input_words("paths")
     if command == "report":
-        found = [
-            str(match)
-            for path in paths
-            for match in (sorted(Path().glob(path)) if "*" in path and path[0] != "/" else [path])
-        ]
+        found = _expand_wildcards(paths)
         if not found:
             raise UsageError(
                 "The command report needs `paths`: results files, or the folder that they were downloaded to."
             )
         return [*words, *_input_words("args"), "--", *found]
-    words += [f"--{name}={value}" for name in ("device", "shard", "runner") if (value := _input(name))]
-    words += [word for line in _input("select").splitlines() if line.strip() for word in ("-k", line.strip())]
+    for name in ("device", "shard", "runner"):
+        value = _input(name)
+        if value:
+            words.append(f"--{name}={value}")
+    for line in _input("select").splitlines():
+        pattern = line.strip()
+        if pattern:
+            words += ["-k", pattern]
     if command == "check":
         words.append(f"--artifacts={folder / 'failures'}")
-        words += ["--changed"] if _input("changed") == "true" else []
+        if _input("changed") == "true":
+            words.append("--changed")
         words += _revision_flags(event)
     return [*words, *_input_words("args"), "--", *paths]
 
@@ -125,7 +146,8 @@ def measure(run_gate: RunGate) -> None:
     except Exception as error:
         if not hasattr(error, "exit_code"):  # the gate's own errors have one, and so have typer's
             terminal.write([traceback.format_exc()], sys.stderr)
-        code, message = getattr(error, "exit_code", 3), str(error) or type(error).__name__
+        code = getattr(error, "exit_code", 3)
+        message = str(error) or type(error).__name__
         terminal.write([f"error: {message}"], sys.stderr)
         failure = Failure(phase="run", message=message)
         results = Results(verdict="error", cases=(), errors=(failure,), complete=False, commit=head_commit(Path.cwd()))
@@ -140,9 +162,13 @@ def _upload(results: Results, prefix: str, attempt: int) -> Upload:
     """
     identity = [os.environ.get(key, "") for key in ("GITHUB_JOB", "GITHUB_ACTION", "MATRIX_INDEX", "OTHER_INPUTS")]
     digest = hashlib.sha256(repr([*identity, _input("shard"), prefix]).encode()).hexdigest()[:10]
-    shard = [f"{results.shard.index}-of-{results.shard.count}"] if results.shard else []
-    runner = [re.sub(r"[^\w-]", "_", portable(key)) for key in results.runners[:1]]
-    return Upload(name=prefix + ".".join([*runner, *shard, digest, f"attempt-{attempt}"]), job=digest, attempt=attempt)
+    parts = []
+    if results.runners:
+        parts.append(re.sub(r"[^\w-]", "_", portable(results.runners[0])))
+    if results.shard:
+        parts.append(f"{results.shard.index}-of-{results.shard.count}")
+    parts += [digest, f"attempt-{attempt}"]
+    return Upload(name=prefix + ".".join(parts), job=digest, attempt=attempt)
 
 
 def _annotations(results: Results, event: WorkflowEvent | None) -> Iterator[str]:
@@ -150,12 +176,17 @@ def _annotations(results: Results, event: WorkflowEvent | None) -> Iterator[str]
 
     A pull request is measured as a merge commit, but GitHub shows annotations on the lines of its head.
     """
-    root = find_project(Path.cwd()).root if results.cases else Path.cwd()
+    root = Path.cwd()
+    if results.cases:
+        root = find_project(root).root
 
     @functools.cache
     def in_the_head(place: Location) -> Location:
+        if not event or not event.head_sha:
+            return place
         with suppress(GateError, ValueError):  # a results file may name any path
-            if event and event.head_sha and fetch.is_merge_of(repository := Repository.around(root), event.head_sha):
+            repository = Repository.around(root)
+            if fetch.is_merge_of(repository, event.head_sha):
                 head = Commit(repository, event.head_sha)
                 return Location(file=place.file, line=lines.line_in(head, root / place.file, place.line))
         return place
@@ -166,27 +197,38 @@ def _annotations(results: Results, event: WorkflowEvent | None) -> Iterator[str]
 
 def publish() -> None:
     """Write the reports, the step's outputs and summary, and the annotations, and post the comment."""
-    folder, name, event = Path(os.environ["RESULTS_FOLDER"]), _input("name"), WorkflowEvent.read(os.environ)
-    command, shard = os.environ.get("INPUT_COMMAND"), _input("shard")
+    folder = Path(os.environ["RESULTS_FOLDER"])
+    name = _input("name")
+    event = WorkflowEvent.read(os.environ)
+    command = os.environ.get("INPUT_COMMAND")
+    shard = _input("shard")
     results = merge(read_all([folder / "results.json"]), whole=False)
-    prefix = "compile-gate-merged." if command == "report" else publishing.artifact_prefix(name)
-    upload, notes = _upload(results, prefix, event.attempt if event else 1), _base_revision_notes(event, results)
-    uploads = results.uploads if command == "report" else (upload,)
-    results = dataclasses.replace(results, notes=(*notes, *results.notes), uploads=uploads)
+    prefix = "compile-gate-merged."
+    if command != "report":
+        prefix = publishing.artifact_prefix(name)
+    attempt = event.attempt if event else 1
+    upload = _upload(results, prefix, attempt)
+    notes = _base_revision_notes(event, results)
+    results = dataclasses.replace(results, notes=(*notes, *results.notes))
+    if command != "report":
+        results = dataclasses.replace(results, uploads=(upload,))
     for note in notes:
         print(job.annotation("warning", "compile-gate", note))
-    setting = publishing.setting_on_github(event, name, results) if event else markdown.Setting(name)
-    files = Files(*(folder / file_name for file_name in ("results.json", "comment.md", "report.html", "junit.xml")))
+    setting = markdown.Setting(name)
+    if event:
+        setting = publishing.setting_on_github(event, name, results)
+    files = Files(folder / "results.json", folder / "comment.md", folder / "report.html", folder / "junit.xml")
     files.write(results, setting)
-    body, counts = markdown.render(results, setting), view.counts(results)
+    body = markdown.render(results, setting)
+    counts = view.counts(results)
+    cases_by_verdict = {}
+    for verdict, output in _OUTPUT_FOR_VERDICT.items():
+        cases_by_verdict[output] = sum(case.verdict == verdict for case in results.cases)
     step.write_outputs(
         {
             "verdict": results.verdict,
             "cases": len(results.cases),
-            **{
-                name: sum(case.verdict == verdict for case in results.cases)
-                for verdict, name in _OUTPUT_FOR_VERDICT.items()
-            },
+            **cases_by_verdict,
             "results": folder / "results.json",
             "markdown": files.markdown,
             "html": files.html,

@@ -57,7 +57,8 @@ def _fetch_base(repository: Repository, event: WorkflowEvent) -> None:
 
 def _fetch(repository: Repository, event: WorkflowEvent) -> None:
     """Fetch the revision to compare with, and the event's head commit."""
-    if (against := os.environ.get("INPUT_AGAINST", "").strip()) not in ("", "base"):
+    against = os.environ.get("INPUT_AGAINST", "").strip()
+    if against not in ("", "base"):
         fetch.fetch_whole(Commit(repository, Commit.find(repository.top, against).commit))
     elif event.has_base:
         _fetch_base(repository, event)
@@ -67,8 +68,11 @@ def _fetch(repository: Repository, event: WorkflowEvent) -> None:
 def _fetch_with(token: str, event: WorkflowEvent) -> None:
     """Fetch with the token. If that fails, try again with the checkout's own credentials."""
     repository = Repository.around(Path.cwd())
+    credentials = {}
+    if token:
+        credentials = _credentials(event.server_url, token)
     try:
-        _fetch(dataclasses.replace(repository, env=_credentials(event.server_url, token) if token else {}), event)
+        _fetch(dataclasses.replace(repository, env=credentials), event)
     except GateError as token_error:
         try:  # the checkout may have kept credentials with more access, as for private submodules
             _fetch(repository, event)
@@ -78,7 +82,8 @@ def _fetch_with(token: str, event: WorkflowEvent) -> None:
 
 def main() -> None:
     """Fetch the base revision. Report a failure in the output `problem`, and leave it to the later steps."""
-    token, event = os.environ.pop("GITHUB_TOKEN", "").strip(), WorkflowEvent.read(os.environ)
+    token = os.environ.pop("GITHUB_TOKEN", "").strip()
+    event = WorkflowEvent.read(os.environ)
     try:
         if event and (event.has_base or os.environ.get("INPUT_AGAINST")):
             _fetch_with(token, event)

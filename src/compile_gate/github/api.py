@@ -10,7 +10,8 @@ from compile_gate.schema.versions import VERSION
 
 ATTEMPTS = 4
 _MAX_WAIT_S = 180  # over all waits: the runner is expensive, and the verdict does not depend on the comment
-_MAX_REDIRECTS, _MAX_PAGES = 5, 100
+_MAX_REDIRECTS = 5
+_MAX_PAGES = 100
 
 
 class ApiError(Exception):
@@ -21,7 +22,8 @@ class ApiError(Exception):
 
     def __init__(self, message: str, status: int | None = None, *, uncertain: bool = False) -> None:
         super().__init__(message)
-        self.status, self.uncertain = status, uncertain
+        self.status = status
+        self.uncertain = uncertain
 
 
 def _message(response: httpx.Response) -> str:
@@ -40,8 +42,9 @@ def _rate_limit_wait(response: httpx.Response, attempt: int) -> float | None:
         return float(headers["retry-after"])
     if headers.get("x-ratelimit-remaining") == "0" and headers.get("x-ratelimit-reset", "").isdecimal():
         return max(1.0, float(headers["x-ratelimit-reset"]) - time.time())
-    limited = response.status_code == 429 or "rate limit" in _message(response).lower()
-    return 60.0 * 2.0**attempt if limited else None
+    if response.status_code == 429 or "rate limit" in _message(response).lower():
+        return 60.0 * 2.0**attempt
+    return None
 
 
 class Api:
@@ -49,7 +52,8 @@ class Api:
 
     def __init__(self, url: str, token: str, sleep: Callable[[float], None] = time.sleep) -> None:
         self._base = httpx.URL(url.rstrip("/") + "/")
-        self._sleep, self._waited_s = sleep, 0.0
+        self._sleep = sleep
+        self._waited_s = 0.0
         headers = {
             "Authorization": f"Bearer {token}",
             "Accept": "application/vnd.github+json",
@@ -93,16 +97,21 @@ class Api:
             try:
                 response = self._send(method, self._base.join(path), body)
             except httpx.HTTPError as failure:
-                error, wait_s = ApiError(f"{type(failure).__name__}: {failure}", uncertain=True), None
+                error = ApiError(f"{type(failure).__name__}: {failure}", uncertain=True)
+                wait_s = None
             else:
                 if response.is_success:
                     return response
                 status = response.status_code
                 error = ApiError(f"{status} {_message(response)}", status, uncertain=status >= 500)
                 wait_s = _rate_limit_wait(response, attempt)
-            if attempt + 1 == ATTEMPTS or (wait_s is None and (method == "POST" or not error.uncertain)):
+            if attempt + 1 == ATTEMPTS:
                 break
-            self.wait(2.0**attempt if wait_s is None else wait_s, error)
+            if wait_s is None:  # it was not a rate limit
+                if method == "POST" or not error.uncertain:
+                    break
+                wait_s = 2.0**attempt
+            self.wait(wait_s, error)
         raise error
 
     def get(self, path: str) -> Any:

@@ -29,11 +29,13 @@ def _token_login(api: Api, environ: Mapping[str, str]) -> str:
     A person's token can ask the REST API for its user. An app's token, such as GITHUB_TOKEN, can only ask GraphQL.
     """
     with suppress(ApiError):
-        if login := dig(api.get("user"), "login"):
+        login = dig(api.get("user"), "login")
+        if login:
             return str(login)
     with suppress(ApiError):
         reply = api.request("POST", environ.get("GITHUB_GRAPHQL_URL", "graphql"), {"query": "{ viewer { login } }"})
-        if login := dig(reply.json(), "data.viewer.login"):
+        login = dig(reply.json(), "data.viewer.login")
+        if login:
             return str(login).removesuffix("[bot]") + "[bot]"
     return _ACTIONS_BOT
 
@@ -50,15 +52,19 @@ def find_pull(api: Api, event: WorkflowEvent) -> int | None:
         path = f"{repository}/pulls?{urlencode({'state': 'open', 'head': event.head_label})}"
     else:
         path = f"{repository}/commits/{event.head_sha}/pulls"
-    pulls = (pull for pull in api.pages(path) if dig(pull, "head.sha") == event.head_sha)
-    return next((int(pull["number"]) for pull in pulls if pull.get("state", "open") == "open"), None)
+    for pull in api.pages(path):
+        if dig(pull, "head.sha") == event.head_sha and pull.get("state", "open") == "open":
+            return int(pull["number"])
+    return None
 
 
 class StickyComment:
     """The comment of one gate on one pull request. A hidden marker in its first line identifies it."""
 
     def __init__(self, api: Api, event: WorkflowEvent, pull: int, name: str, environ: Mapping[str, str]) -> None:
-        self._api, self._event, self._pull = api, event, pull
+        self._api = api
+        self._event = event
+        self._pull = pull
         self._name = quote(name, safe="").replace("--", "-%2D")
         self._repository = f"repos/{event.repository}"
         self._environ = environ
@@ -68,11 +74,17 @@ class StickyComment:
         """Return this gate's comments on the pull request. Anyone can paste a marker, so the author must match too."""
         found = []
         for comment in self._api.pages(f"{self._repository}/issues/{self._pull}/comments?per_page=100"):
-            marker = _MARKER.match(body := dig(comment, "body") or "")
-            if marker and marker[1] == self._name:
-                self._author = self._author or _token_login(self._api, self._environ)
-                if dig(comment, "user.login") == self._author:
-                    found.append(_Posted(int(comment["id"]), marker[2], int(marker[3] or 0), body))
+            body = dig(comment, "body") or ""
+            marker = _MARKER.match(body)
+            if not marker:
+                continue
+            name, commit, run_id = marker.groups()
+            if name != self._name:
+                continue
+            if not self._author:
+                self._author = _token_login(self._api, self._environ)
+            if dig(comment, "user.login") == self._author:
+                found.append(_Posted(int(comment["id"]), commit, int(run_id or 0), body))
         return found
 
     def _is_newer(self, posted: _Posted) -> bool:

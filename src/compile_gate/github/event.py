@@ -11,17 +11,40 @@ from typing import Any
 def dig(tree: Any, path: str) -> Any:
     """Return the value at a dotted path in parsed JSON, or None if it is missing."""
     for key in path.split("."):
-        tree = tree.get(key) if isinstance(tree, dict) else None
+        if not isinstance(tree, dict):
+            return None
+        tree = tree.get(key)
     return tree
 
 
 def _number(value: object) -> int | None:
-    return int(str(value)) if re.fullmatch(r"[0-9]{1,18}", str(value)) else None
+    """Return the value as a whole number, or None if it is not one."""
+    if re.fullmatch(r"[0-9]{1,18}", str(value)):
+        return int(str(value))
+    return None
 
 
 def _sha(value: object) -> str | None:
     """Return the value if it is a commit hash, and None otherwise. GitHub's hash of all zeros gives None."""
-    return value if isinstance(value, str) and re.fullmatch(r"[0-9a-f]{7,64}", value) and value.strip("0") else None
+    if not isinstance(value, str) or not re.fullmatch(r"[0-9a-f]{7,64}", value):
+        return None
+    if set(value) == {"0"}:
+        return None
+    return value
+
+
+def _pull_number(payload: Any, ref: str) -> int | None:
+    """Return the pull request's number from the payload, or else from the name of the merge queue's branch or `ref`."""
+    number = dig(payload, "pull_request.number")
+    if number:
+        return _number(number)
+    queue_branch = str(dig(payload, "merge_group.head_ref"))
+    found = re.search(r"/pr-(\d+)-[0-9a-f]+$", queue_branch)
+    if not found:
+        found = re.match(r"refs/pull/(\d+)/", ref)
+    if not found:
+        return None
+    return _number(found[1])
 
 
 def _target_branch(name: str, payload: Any, ref: str) -> str | None:
@@ -71,29 +94,50 @@ class WorkflowEvent:
             payload = {}
 
         def first(*paths: str) -> Any:
-            return next(filter(None, (dig(payload, path) for path in paths)), None)
+            """Return the first value at these paths of the payload that is not empty, or None."""
+            for path in paths:
+                value = dig(payload, path)
+                if value:
+                    return value
+            return None
 
         name = environ.get("GITHUB_EVENT_NAME", "")
-        queued = re.search(r"/pr-(\d+)-[0-9a-f]+$", str(first("merge_group.head_ref")))
-        in_ref = re.match(r"refs/pull/(\d+)/", environ.get("GITHUB_REF", ""))
+        ref = environ.get("GITHUB_REF", "")
+        run_id = first("workflow_run.id") or environ.get("GITHUB_RUN_ID")
+        attempt = first("workflow_run.run_attempt") or environ.get("GITHUB_RUN_ATTEMPT")
+
+        head_sha = _sha(first("pull_request.head.sha", "merge_group.head_sha", "workflow_run.head_sha", "after"))
+        if not head_sha:
+            head_sha = _sha(environ.get("GITHUB_SHA"))
+
+        target_branch = _target_branch(name, payload, first("ref") or ref)
+        base_sha = None
+        if not target_branch:
+            base_sha = _sha(first("pull_request.base.sha", "merge_group.base_sha", "before"))
+
         owner = first("workflow_run.head_repository.owner.login")
+        head_label = None
+        if owner:
+            head_label = f"{owner}:{first('workflow_run.head_branch')}"
+
         source = first("pull_request.head.repo.full_name", "workflow_run.head_repository.full_name")
-        target_branch = _target_branch(name, payload, first("ref") or environ.get("GITHUB_REF", ""))
-        base_sha = _sha(first("pull_request.base.sha", "merge_group.base_sha", "before"))
+        from_fork = name == "workflow_run"  # assumed, unless the payload names the repository
+        if source is not None:
+            from_fork = source != repository
+
         return cls(
             name=name,
             repository=repository,
             server_url=environ.get("GITHUB_SERVER_URL", "https://github.com").rstrip("/"),
-            run_id=_number(first("workflow_run.id") or environ.get("GITHUB_RUN_ID")),
-            attempt=_number(first("workflow_run.run_attempt") or environ.get("GITHUB_RUN_ATTEMPT")) or 1,
-            head_sha=_sha(first("pull_request.head.sha", "merge_group.head_sha", "workflow_run.head_sha", "after"))
-            or _sha(environ.get("GITHUB_SHA")),
-            base_sha=None if target_branch else base_sha,
+            run_id=_number(run_id),
+            attempt=_number(attempt) or 1,
+            head_sha=head_sha,
+            base_sha=base_sha,
             target_branch=target_branch,
             forced=first("forced") is True,
-            pull=_number(first("pull_request.number") or ((found := queued or in_ref) and found[1])),
-            head_label=f"{owner}:{first('workflow_run.head_branch')}" if owner else None,
-            from_fork=source != repository and (source is not None or name == "workflow_run"),
+            pull=_pull_number(payload, ref),
+            head_label=head_label,
+            from_fork=from_fork,
         )
 
     @property
@@ -102,4 +146,6 @@ class WorkflowEvent:
 
     @property
     def run_url(self) -> str:
-        return f"{self.server_url}/{self.repository}/actions/runs/{self.run_id}" if self.run_id else ""
+        if not self.run_id:
+            return ""
+        return f"{self.server_url}/{self.repository}/actions/runs/{self.run_id}"

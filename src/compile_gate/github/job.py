@@ -15,14 +15,19 @@ _LEVELS = {"fail": "error", "warn": "warning"}
 def _escape(text: str, *, in_property: bool = False) -> str:
     text = text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A").replace("##[", "## [")
     text = "".join(character if character.isprintable() else " " for character in text)
-    return text.replace(":", "%3A").replace(",", "%2C") if in_property else text
+    if in_property:
+        text = text.replace(":", "%3A").replace(",", "%2C")
+    return text
 
 
 def annotation(level: str, title: str, message: str, location: Location | None = None, folder: str = ".") -> str:
     """Return the workflow command for one annotation. `folder` is the project's root, relative to the workspace."""
     properties = {"title": mask(title)[:200]}
-    if location and not (file := os.path.normpath(Path(folder, location.file))).startswith(("..", "/")):
-        properties = {"file": file, "line": str(location.line), **properties}
+    if location:
+        file = os.path.normpath(Path(folder, location.file))
+        is_in_workspace = not file.startswith(("..", "/"))
+        if is_in_workspace:
+            properties = {"file": file, "line": str(location.line), **properties}
     listed = ",".join(f"{name}={_escape(value, in_property=True)}" for name, value in properties.items())
     return f"::{level} {listed}::{_escape(mask(message)[:1500])}"
 

@@ -21,7 +21,10 @@ _MAX_NAMED_ARTIFACTS = 32
 
 def artifact_prefix(name: str) -> str:
     """Return the prefix of this gate's artifact names, which no other gate's artifacts begin with."""
-    return f"compile-gate.{portable(name).replace('.', '_').replace('[', '_') if name else 'results'}."
+    if not name:
+        return "compile-gate.results."
+    safe_name = portable(name).replace(".", "_").replace("[", "_")
+    return f"compile-gate.{safe_name}."
 
 
 def setting_on_github(event: WorkflowEvent, name: str, results: Results) -> Setting:
@@ -32,10 +35,14 @@ def setting_on_github(event: WorkflowEvent, name: str, results: Results) -> Sett
     if event.run_id is None:
         return Setting(name=name, from_fork=event.from_fork)
     names = sorted(upload.name for upload in results.uploads)
-    wanted = [word for artifact in names for word in ("-n", artifact)]
-    if not 0 < len(names) <= _MAX_NAMED_ARTIFACTS or not all(map(_ARTIFACT.fullmatch, names)):
-        wanted = ["-p", f"{artifact_prefix(name)}*"]
-    folder = f"/tmp/compile-gate-{event.run_id}-{event.attempt}-{hashlib.sha256(repr(wanted).encode()).hexdigest()[:6]}"
+    wanted = []
+    if 0 < len(names) <= _MAX_NAMED_ARTIFACTS and all(map(_ARTIFACT.fullmatch, names)):
+        for artifact in names:
+            wanted += ["-n", artifact]
+    else:
+        wanted += ["-p", f"{artifact_prefix(name)}*"]
+    digest = hashlib.sha256(repr(wanted).encode()).hexdigest()[:6]
+    folder = f"/tmp/compile-gate-{event.run_id}-{event.attempt}-{digest}"
     fetch = text.command("gh", "run", "download", str(event.run_id), *wanted, "-D", folder)
     return Setting(name, event.run_url, fetch, (folder,), event.from_fork)
 
@@ -45,12 +52,16 @@ def post_comment(body: str, event: WorkflowEvent | None, name: str, *, create: b
     from compile_gate.github.api import Api, ApiError
     from compile_gate.github.comment import StickyComment, find_pull
 
-    token = (os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or "").strip()
+    token = os.environ.get("GITHUB_TOKEN", "")
+    if not token:
+        token = os.environ.get("GH_TOKEN", "")
+    token = token.strip()
     try:
         if event is None or not token:
             raise ApiError("GITHUB_REPOSITORY and GITHUB_TOKEN must be set")
         with closing(Api(os.environ.get("GITHUB_API_URL", "https://api.github.com"), token)) as api:
-            if pull := find_pull(api, event):
+            pull = find_pull(api, event)
+            if pull:
                 outcome = StickyComment(api, event, pull, name, os.environ).post(mask(body), create=create)
             else:
                 outcome = "No open pull request has this commit as its head, so no comment was posted."

@@ -10,7 +10,8 @@ from compile_gate.text.masking import mask
 
 def _append(variable: str, text: str) -> None:
     """Append text to the file that an environment variable names, if the variable is set."""
-    if path := os.environ.get(variable):
+    path = os.environ.get(variable)
+    if path:
         with Path(path).open("a", encoding="utf-8", errors="replace") as file:
             file.write(text)
 
@@ -21,6 +22,11 @@ def write_summary(markdown: str) -> None:
 
 def write_outputs(outputs: Mapping[str, object]) -> None:
     for name, value in outputs.items():
-        text = str(value) if isinstance(value, Path) else mask(str(value))  # later steps need the paths as they are
-        end = secrets.token_hex(16)
-        _append("GITHUB_OUTPUT", f"{name}<<{end}\n{text}\n{end}\n" if set(text) & {"\n", "\r"} else f"{name}={text}\n")
+        text = str(value)
+        if not isinstance(value, Path):  # later steps need the paths as they are
+            text = mask(text)
+        if "\n" in text or "\r" in text:
+            delimiter = secrets.token_hex(16)
+            _append("GITHUB_OUTPUT", f"{name}<<{delimiter}\n{text}\n{delimiter}\n")
+        else:
+            _append("GITHUB_OUTPUT", f"{name}={text}\n")
