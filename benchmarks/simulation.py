@@ -56,7 +56,7 @@ def run_case(
         pairing="against" if against else None,
         cases=CASES_IN_A_RUN,
         refreshing=stored is None and not against,
-        room=Capacity(builds=100, share_bytes=100, device_bytes=100),
+        capacity=Capacity(builds=100, share_bytes=100, device_bytes=100),
         footprint_bytes=1,
     )
 

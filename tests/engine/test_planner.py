@@ -91,7 +91,7 @@ class Script:
         assert len(self.steps) < 500, "the plan does not end"
         assert self.live or isinstance(step, (steps.StartStep, steps.FindBaseStep))
         if isinstance(step, steps.StartStep):
-            self.live, self.need = self.live + len(step.orders), step.need or self.need
+            self.live, self.need = self.live + len(step.requests), step.need or self.need
         self.live *= not isinstance(step, steps.StopStep)
         self.steps.append(step)
         return self.fails(step, self.need) or self.outcome(step), self.seconds
@@ -100,7 +100,7 @@ class Script:
         defaults = {
             "checks": frozenset(CHECKS),
             "stored": facts_of(measurement()),
-            "room": Capacity(builds=16, share_bytes=16, device_bytes=32),
+            "capacity": Capacity(builds=16, share_bytes=16, device_bytes=32),
             "footprint_bytes": self.footprint,
         }
         case_config = CaseConfig(spec=spec, runner="gpu", environment=GPU, rules=rules(text), **defaults | fields)
@@ -117,7 +117,9 @@ class Script:
     @property
     def starts(self):
         return [
-            [order.build.variant for order in step.orders] for step in self.steps if isinstance(step, steps.StartStep)
+            [request.build.variant for request in step.requests]
+            for step in self.steps
+            if isinstance(step, steps.StartStep)
         ]
 
 
@@ -157,7 +159,7 @@ def test_the_work_of_checks_that_are_left_out_is_left_out(checks, names):
 def test_each_build_reads_only_its_own_figures():
     script = Script()
     script.run(checks=frozenset({"flops", "graph_breaks"}))
-    eager, compiled = ({reading.field for reading in order.readings} for order in script.steps[0].orders)
+    eager, compiled = ({reading.field for reading in request.readings} for request in script.steps[0].requests)
     assert (eager, compiled) == ({"flops"}, {"graph_breaks"})
 
 
@@ -177,7 +179,7 @@ def test_shares_are_read_with_the_other_figures_only_where_they_are_sure_to_be_n
     script = Script()
     script.run(**fields)
     first = next(step for step in script.steps if isinstance(step, steps.StartStep))
-    assert any(each.field == "shares" for order in first.orders for each in order.readings) == at_once
+    assert any(each.field == "shares" for request in first.requests for each in request.readings) == at_once
     assert "AttributeCost" not in script.names
 
 
@@ -346,7 +348,7 @@ def test_a_fault_of_the_gate_costs_only_the_checks_of_its_step(kind, lost):
 def test_a_probe_that_failed_the_self_test_is_not_run():
     script = Script()
     result = script.run(blind=(Missing(check="flops", reason="it is blind", blind=True),))
-    assert "flops" not in [reading.field for order in script.steps[0].orders for reading in order.readings]
+    assert "flops" not in [reading.field for request in script.steps[0].requests for reading in request.readings]
     assert [error.check for error in result.errors] == ["flops"]
 
 
@@ -387,7 +389,7 @@ def test_a_cold_first_pair_does_not_spend_the_time_budget():
 def test_on_a_gpu_the_base_compiles_after_the_change_whose_tuning_it_takes():
     script = Script()
     script.run(pairing="against", stored=None)
-    waits = {order.build.variant: order.after.variant for order in script.steps[1].orders if order.after}
+    waits = {request.build.variant: request.after.variant for request in script.steps[1].requests if request.after}
     assert waits == {of_base(COMPILED): COMPILED}
 
 

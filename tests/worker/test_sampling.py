@@ -87,7 +87,7 @@ class Card(Machine):
     def glance(self):
         pass
 
-    on_the_host = on_the_device = staticmethod(list)
+    on_the_cpu = on_the_device = staticmethod(list)
 
 
 @pytest.mark.parametrize(("heavy", "reported_at"), [(False, 0.1), (True, 0.1), (True, 0.3)])

@@ -79,7 +79,8 @@ def open_cache(limit_bytes: float, otherwise: Path) -> Iterator[Cache]:
             stack.enter_context(locks.held(str(folder / "in-use"), exclusive=False))
         except (OSError, RuntimeError):
             folder = otherwise
-        yield (cache := Cache(folder))
+        cache = Cache(folder)
+        yield cache
     # Entries refer to each other, so an oversized cache is deleted entirely, and only when no other run is using it.
     if _size_bytes(cache.compiled) > limit_bytes:
         with suppress(OSError), locks.held(str(folder / "in-use"), exclusive=True, while_waiting=_refuse_to_wait):

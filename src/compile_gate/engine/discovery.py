@@ -23,14 +23,14 @@ from compile_gate.text.wording import suggest
 class Catalogue:
     """The cases that were discovered, and which of them to run.
 
-    `selected` has the ids left after `-k`, and `mine` those left after `--shard` too. `whole` says whether `cases`
+    `selected` has the ids left after `-k`, and `in_shard` those left after `--shard` too. `whole` says whether `cases`
     holds every case of the project.
     """
 
     loads: dict[str, Load]  # by suite file
     cases: dict[str, CaseSpec]
     selected: list[str]
-    mine: list[str]
+    in_shard: list[str]
     errors: tuple[Failure, ...]
     whole: bool
     findings: tuple[Finding, ...]
@@ -38,7 +38,10 @@ class Catalogue:
 
 def elsewhere(spec: CaseSpec, machine: Machine) -> str | None:
     """Return why the case's `devices` keep it from running on this machine, or None if they allow it."""
-    return None if machine.device.partition(":")[0] in spec.devices else f"it runs on {' and '.join(spec.devices)} only"
+    device_type = machine.device.partition(":")[0]
+    if device_type in spec.devices:
+        return None
+    return f"it runs on {' and '.join(spec.devices)} only"
 
 
 def unmet(spec: CaseSpec) -> str | None:
@@ -64,8 +67,9 @@ def _load(load: Callable[[Load], Loaded], request: Load) -> Loaded | Failure:
         if error.worker_failure.location is None and error.kind in ("error", "resources"):
             return error.failure  # this suite crashed or hung, but the others can still run
         place = error.worker_failure.location or request.suite_file
-        hint = "" if error.kind == "declaration" else f"{request.suite_file} cannot be imported: "
-        raise UsageError(f"{place}: {hint}{error}") from None
+        if error.kind == "declaration":
+            raise UsageError(f"{place}: {error}") from None
+        raise UsageError(f"{place}: {request.suite_file} cannot be imported: {error}") from None
 
 
 def _check_overrides(workspace: Workspace, ids: Sequence[str]) -> None:
@@ -79,14 +83,33 @@ def _check_overrides(workspace: Workspace, ids: Sequence[str]) -> None:
                 )
 
 
+def _cases_by_id(loaded: Sequence[Loaded]) -> dict[str, CaseSpec]:
+    """Return the cases of all suites by id. Raise `UsageError` for a repeated id or a malformed requirement."""
+    cases: dict[str, CaseSpec] = {}
+    for suite in loaded:
+        for spec in suite.cases:
+            first = cases.setdefault(spec.id, spec)
+            if first is not spec:
+                raise UsageError(
+                    f"{spec.location}: the id {spec.id!r} is taken by {first.location}. Rename one of the two."
+                )
+            unmet(spec)  # raises if a requirement is malformed
+    return cases
+
+
 def discover(workspace: Workspace, suites: Sequence[str], result_cache: ResultCache | None = None) -> Catalogue:
     """Import the suites, validate their cases, and apply `-k` and `--shard`.
 
     With a `result_cache`, the suites are loaded through it, so that `--changed` can skip imports.
     """
-    project, options = workspace.project, workspace.options
+    project = workspace.project
+    options = workspace.options
     tree = Tree(root=str(project.root), pythonpath=project.config.pythonpath)
-    load, watched = (result_cache.suite, result_cache.is_kept) if result_cache else (workspace.launcher.load, False)
+    load: Callable[[Load], Loaded] = workspace.launcher.load
+    watched = False
+    if result_cache:
+        load = result_cache.suite
+        watched = result_cache.is_kept
     requests = [
         Load(tree=tree, suite_file=file, params=options.params, watch_inputs=watched, commands=project.commands(file))
         for file in suites
@@ -94,27 +117,19 @@ def discover(workspace: Workspace, suites: Sequence[str], result_cache: ResultCa
     outcomes = in_parallel(lambda request: _load(load, request), requests, workspace.jobs)
     errors = tuple(outcome for outcome in outcomes if isinstance(outcome, Failure))
     loaded = [outcome for outcome in outcomes if isinstance(outcome, Loaded)]
-    cases: dict[str, CaseSpec] = {}
-    for spec in (spec for suite in loaded for spec in suite.cases):
-        if (first := cases.setdefault(spec.id, spec)) is not spec:
-            raise UsageError(
-                f"{spec.location}: the id {spec.id!r} is taken by {first.location}. Rename one of the two."
-            )
-        unmet(spec)  # raises if a requirement is malformed
+    cases = _cases_by_id(loaded)
     if len(cases) > MAX_CASES:
         raise UsageError(f"There are more than the limit of {MAX_CASES:,} cases. Make the grids smaller.")
     ids = list(cases)
     picked = {pattern: pick(command_of(pattern) or pattern, ids) for pattern in options.patterns}
-    whole = (
-        not errors
-        and not options.command
-        and not options.params
-        and (not options.paths or set(find_case_files(project, ())) <= set(suites))
-    )
+    whole = not errors and not options.command and not options.params
+    if whole and options.paths:
+        whole = set(find_case_files(project, ())) <= set(suites)
     if not errors:
         if not cases:
             raise UsageError(f"No case is declared in {', '.join(suites)}. Decorate a factory with @case.")
-        for name in options.params.keys() - {name for suite in loaded for name in suite.used_params}:
+        used_params = {name for suite in loaded for name in suite.used_params}
+        for name in options.params.keys() - used_params:
             raise UsageError(
                 f"--param {name}: no case has a parameter of that name. `compile-gate list` shows the cases."
             )
@@ -122,8 +137,13 @@ def discover(workspace: Workspace, suites: Sequence[str], result_cache: ResultCa
             raise UsageError(f"-k {', '.join(picked)}: matches no case.{suggest(options.patterns[0], ids)}")
     if whole:
         _check_overrides(workspace, ids)
-    wanted = {case_id for found in picked.values() for case_id in found} if picked else set(ids)
-    in_shard = set(options.shard.take(wanted)) if options.shard else wanted
-    selected, mine = ([case_id for case_id in ids if case_id in chosen] for chosen in (wanted, in_shard))
+    wanted = set(ids)
+    if picked:
+        wanted = {case_id for found in picked.values() for case_id in found}
+    shard_ids = wanted
+    if options.shard:
+        shard_ids = set(options.shard.take(wanted))
+    selected = [case_id for case_id in ids if case_id in wanted]
+    in_shard = [case_id for case_id in ids if case_id in shard_ids]
     loads = {request.suite_file: request for request in requests}
-    return Catalogue(loads, cases, selected, mine, errors, whole, options.unmatched_patterns(ids))
+    return Catalogue(loads, cases, selected, in_shard, errors, whole, options.unmatched_patterns(ids))

@@ -27,11 +27,15 @@ class Heartbeat:
     @contextmanager
     def beating(self, say: Callable[[str], None]) -> Iterator[None]:
         """Pass the report's lines to `say` once per period, from a background thread, until the block ends."""
-        done, began = threading.Event(), time.monotonic()
+        done = threading.Event()
+        began = time.monotonic()
 
         def beat() -> None:
             while not done.wait(self._period_s):
-                for line in [describe() for describe in list(self._watched)] or ["still working"]:
+                lines = [describe() for describe in list(self._watched)]
+                if not lines:
+                    lines = ["still working"]
+                for line in lines:
                     say(f"[{time.monotonic() - began:.0f} s] {line}")
 
         thread = threading.Thread(target=beat, daemon=True)

@@ -23,7 +23,8 @@ from compile_gate.schema.results import Results
 from compile_gate.text.wording import plural, suggest
 
 _LOG = ("log", "--first-parent", "--reverse", "-z")
-_BLOBS_AT_ONCE, _BLOBS_FOR_A_PROCESS = 5000, 10_000
+_BLOBS_AT_ONCE = 5000
+_BLOBS_FOR_A_PROCESS = 10_000
 
 
 class _Trends:
@@ -38,7 +39,8 @@ class _Trends:
 
         A baseline adds a point only if the value or the torch version changed. A `measured` result always adds one.
         """
-        trends, torch = self.by_case.setdefault((runner, case), {}), facts.environment.torch
+        trends = self.by_case.setdefault((runner, case), {})
+        torch = facts.environment.torch
         for headline in headlines(facts):
             if headline.name not in trends:
                 trends[headline.name] = Trend(runner, case, headline.name, headline.unit, headline.higher_is_better)
@@ -49,8 +51,11 @@ class _Trends:
 
 def _revisions(repository: Repository) -> dict[str, HistoryEntry]:
     """Return the commits of the first-parent history by their hash, oldest first."""
-    entries = (entry.split(" ", 2) for entry in repository.entries(*_LOG, "--format=%H %cs %s"))
-    return {commit: HistoryEntry(place, commit, date, subject) for place, (commit, date, subject) in enumerate(entries)}
+    revisions = {}
+    for place, entry in enumerate(repository.entries(*_LOG, "--format=%H %cs %s")):
+        commit, date, subject = entry.split(" ", 2)
+        revisions[commit] = HistoryEntry(place, commit, date, subject)
+    return revisions
 
 
 def _baseline_changes(repository: Repository, folder: Path) -> Iterator[tuple[str, str, str]]:
@@ -61,16 +66,20 @@ def _baseline_changes(repository: Repository, folder: Path) -> Iterator[tuple[st
     flags = ("--format=%H", "--raw", "--no-abbrev", "--no-renames", "-m", "--root", "--diff-filter=AM")
     entries = iter(repository.entries("--literal-pathspecs", *_LOG, *flags, "--", str(folder)))
     commit = ""
-    for entry in (raw_entry.lstrip("\n") for raw_entry in entries):
+    for raw_entry in entries:
+        entry = raw_entry.lstrip("\n")
         if not entry.startswith(":"):
             commit = entry
-        elif (file := next(entries)).endswith(".json"):
+            continue
+        file = next(entries)  # git prints a change's modes and blobs, and then its file
+        if file.endswith(".json"):
             yield commit, file, entry.split()[3]
 
 
 def _read_part(repository: Repository, changes: list[tuple[HistoryEntry, str]]) -> _Trends:
     """Parse the baseline blobs in batches, and return their trends."""
-    trends, parse = _Trends(), adapter(Baseline).validate_json
+    trends = _Trends()
+    parse = adapter(Baseline).validate_json
     for start in range(0, len(changes), _BLOBS_AT_ONCE):
         revisions, blobs = zip(*changes[start : start + _BLOBS_AT_ONCE], strict=True)
         for revision, data in zip(revisions, repository.contents(blobs), strict=True):
@@ -91,7 +100,8 @@ def _read_baselines(repository: Repository, folder: Path, revisions: dict[str, H
     for commit, file, blob in _baseline_changes(repository, folder):
         by_file[file].append((revisions[commit], blob))
     files = list(by_file.values())
-    count = min(os.cpu_count() or 1, 1 + sum(map(len, files)) // _BLOBS_FOR_A_PROCESS)
+    blobs = sum(map(len, files))
+    count = min(os.cpu_count() or 1, 1 + blobs // _BLOBS_FOR_A_PROCESS)
     parts = [list(itertools.chain(*files[number::count])) for number in range(count)]
     if count == 1:
         return _read_part(repository, parts[0])
@@ -105,18 +115,22 @@ def _read_baselines(repository: Repository, folder: Path, revisions: dict[str, H
 
 def read_history(root: Path, options: Options, store: Store, runs: Sequence[Results]) -> History:
     """Return the trends of the selected cases, from the baselines in git and the results in `runs`."""
-    trends, revisions, notes = _Trends(), dict[str, HistoryEntry](), []
+    trends = _Trends()
+    revisions: dict[str, HistoryEntry] = {}
+    notes = []
     with suppress(GateError):  # without a repository or a commit, the results files can still be shown
-        revisions = _revisions(repository := Repository.around(root))
+        repository = Repository.around(root)
+        revisions = _revisions(repository)
     if revisions and store.folder.resolve().is_relative_to(repository.top):
         trends = _read_baselines(repository, store.folder.resolve(), revisions)
-        if unreadable := trends.unreadable:
-            notes.append(f"Left out, since damaged or from a later release: {plural(unreadable, 'baseline')}.")
+        if trends.unreadable:
+            notes.append(f"Left out, since damaged or from a later release: {plural(trends.unreadable, 'baseline')}.")
         if repository.is_shallow():
             notes.append("This clone is shallow. `git fetch --unshallow` brings the rest of the history.")
     for number, run in enumerate(runs):
         # A run whose commit is not in this branch's history is added at the end.
-        revision = revisions.setdefault(run.commit or f"#{number}", HistoryEntry(len(revisions), run.commit or ""))
+        at_the_end = HistoryEntry(len(revisions), run.commit or "")
+        revision = revisions.setdefault(run.commit or f"#{number}", at_the_end)
         for case in run.cases:
             if case.measurement and not case.reused:
                 trends.add(case.runner, case.id, case.measurement, revision, measured=True)
@@ -124,12 +138,17 @@ def read_history(root: Path, options: Options, store: Store, runs: Sequence[Resu
     if not ids:
         problem = f"No baseline in {store.folder} has been committed that can be read, and no results were given."
         raise UsageError(" ".join([problem, *notes]))
-    wanted = {case_id for pattern in options.patterns or ("*",) for case_id in pick(pattern, ids)}
-    chosen = sorted(key for key in trends.by_case if key[1] in wanted and options.runner in (None, key[0]))
+    wanted: set[str] = set()
+    for pattern in options.patterns or ("*",):
+        wanted.update(pick(pattern, ids))
+    chosen = sorted(
+        (runner, case) for runner, case in trends.by_case if case in wanted and options.runner in (None, runner)
+    )
     if not chosen:
         hint = suggest(options.patterns[0], ids) if options.patterns else ""
         raise UsageError(f"-k and --runner leave no case that has a history.{hint}")
     found = [trend for key in chosen for trend in trends.by_case[key].values()]
-    for trend in found if runs else ():
-        trend.points.sort(key=lambda point: point.revision.place)
+    if runs:
+        for trend in found:
+            trend.points.sort(key=lambda point: point.revision.place)
     return History(found, len(revisions), notes)

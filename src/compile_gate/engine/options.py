@@ -16,13 +16,26 @@ from compile_gate.text.masking import remember_arguments, remember_parameters
 from compile_gate.text.wording import quote, suggest
 
 
+def _split_names(texts: list[str]) -> set[str]:
+    """Return the names in the comma-separated values of a flag."""
+    names: set[str] = set()
+    for text in texts:
+        names.update(name.strip() for name in text.split(","))
+    names.discard("")
+    return names
+
+
 def _parse_checks(only: list[str], skip: list[str]) -> frozenset[str]:
     """Return the checks that `--only` and `--skip` leave to run."""
-    named = [{name.strip() for text in texts for name in text.split(",") if name.strip()} for texts in (only, skip)]
-    for name in sorted(named[0] | named[1]):
+    wanted = _split_names(only)
+    skipped = _split_names(skip)
+    for name in sorted(wanted | skipped):
         if name not in CHECKS:
             raise UsageError(f"There is no check named {name!r}.{suggest(name, CHECKS)}")
-    if not (checks := frozenset(named[0] or CHECKS) - named[1]):
+    if not wanted:
+        wanted = set(CHECKS)
+    checks = frozenset(wanted - skipped)
+    if not checks:
         raise UsageError("--only and --skip leave no check to run.")
     return checks
 
@@ -100,7 +113,8 @@ class Options:
 
     def store(self, project: Project) -> Store:
         """Return the store of baselines: the folder given by `--baselines`, or else the one in the config."""
-        return Store((self.baselines or project.root / project.config.baselines).absolute())
+        folder = self.baselines or project.root / project.config.baselines
+        return Store(folder.absolute())
 
     def unmatched_patterns(self, ids: Sequence[str]) -> tuple[Finding, ...]:
         """Return a warning for each `-k` pattern that matches none of the ids."""
@@ -119,15 +133,15 @@ class Options:
     def to_repeat(self) -> tuple[str, ...]:
         """Return the flags needed to reproduce this run's cases and compare them with the same baselines."""
         flags = {"--baselines": self.baselines, "--runner": self.runner, "--against": self.against}
-        flags["--device"] = None if self.device == "auto" else self.device
-        flags["--calls"] = str(self.calls) if self.calls else None
-        words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
-        return (
-            *words,
-            *(
-                word
-                for name, values in self.params.items()
-                for value in values
-                for word in ("--param", f"{name}={value}")
-            ),
-        )
+        if self.device != "auto":
+            flags["--device"] = self.device
+        if self.calls:
+            flags["--calls"] = str(self.calls)
+        words = []
+        for flag, setting in flags.items():
+            if setting:
+                words += [flag, str(setting)]
+        for name, values in self.params.items():
+            for value in values:
+                words += ["--param", f"{name}={value}"]
+        return tuple(words)

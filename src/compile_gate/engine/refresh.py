@@ -39,18 +39,20 @@ def _refresh_case(store: Store, case: CaseResult, checks: frozenset[str], former
     # A failed probe loses only its own figures. But if the error leaves it unknown whether the case is correct and
     # compiled, the baseline is not written.
     if case.measurement is None or any(error.check in (None, "fallback", *RIGHT) for error in case.errors):
-        return BaselineChange(
-            "kept", case.id, (f"skipped: {case.skip_reason}" if case.skip_reason else "it was not measured",)
-        )
+        if case.skip_reason:
+            return BaselineChange("kept", case.id, (f"skipped: {case.skip_reason}",))
+        return BaselineChange("kept", case.id, ("it was not measured",))
     action: Action = "created"
     try:
         stored = store.read(case.runner, case.id)
         if stored is None and former_file and case.renamed_from:
-            stored, action = store.read(case.runner, case.renamed_from), "moved"
+            stored = store.read(case.runner, case.renamed_from)
+            action = "moved"
     except NewerSchemaError:
         raise
     except UsageError:
-        stored, action = None, "replaced"
+        stored = None
+        action = "replaced"
     old = facts_of(stored) if stored else None
     new = accepted(case, old, checks)
     has_secret = old is not None and action != "moved" and store.holds_a_secret(case.runner, case.id)
@@ -58,16 +60,21 @@ def _refresh_case(store: Store, case: CaseResult, checks: frozenset[str], former
         return BaselineChange("unchanged", case.id)
     fields = {field.name: getattr(new, field.name) for field in dataclasses.fields(new)}
     store.write(Baseline(id=case.id, runner=case.runner, **fields))
-    warning = mostly_eager(case.measurement) if "fallback" in checks else None
-    details = (
-        *(what_moved(old, new) if old and old != new else ()),
-        *([f"warning: {warning.message}"] if warning else ()),
-        *(["warning: it held a secret, which is masked now and may still be in git's history"] if has_secret else ()),
-    )
+    details: list[str] = []
+    if old and old != new:
+        details += what_moved(old, new)
+    if "fallback" in checks:
+        warning = mostly_eager(case.measurement)
+        if warning:
+            details.append(f"warning: {warning.message}")
+    if has_secret:
+        details.append("warning: it held a secret, which is masked now and may still be in git's history")
     if action == "moved" and former_file:
         store.remove(former_file)
         return BaselineChange(action, case.id, (f"from {case.renamed_from}", *details))
-    return BaselineChange("updated" if old else action, case.id, details)
+    if old:
+        action = "updated"
+    return BaselineChange(action, case.id, tuple(details))
 
 
 def from_files(paths: Sequence[Path], options: Options) -> Results:
@@ -75,17 +82,19 @@ def from_files(paths: Sequence[Path], options: Options) -> Results:
     if options.params or options.cold or options.device != "auto":
         raise UsageError("--from measures nothing, so --param, --cold and --device do not go with it.")
     runs = read_all(paths)
-    if mixed := mixed_commits(runs):
+    mixed = mixed_commits(runs)
+    if mixed:
         raise UsageError(f"{mixed} Accept one run at a time.")
     results = merge(runs, whole=False)
     cases = [case for case in results.cases if options.runner in (None, case.runner)]
     ids = sorted({case.id for case in cases})
-    wanted = (
-        {case_id for pattern in options.patterns for case_id in pick(pattern, ids)} if options.patterns else set(ids)
-    )
+    wanted = set(ids)
+    if options.patterns:
+        wanted = {case_id for pattern in options.patterns for case_id in pick(pattern, ids)}
     if not wanted and (options.patterns or options.runner):
         raise UsageError(f"The results hold no such case. They are for {', '.join(results.runners)}.")
-    wanted = set(options.shard.take(wanted)) if options.shard else wanted
+    if options.shard:
+        wanted = set(options.shard.take(wanted))
     return dataclasses.replace(
         results,
         cases=tuple(case for case in cases if case.id in wanted),
@@ -108,7 +117,10 @@ def as_accepted(results: Results, *, budgets_too: bool = False) -> Results:
 
 
 def _former_file(case: CaseResult) -> str | None:
-    return relative_path(case.runner, case.renamed_from).as_posix() if case.renamed_from else None
+    """Return the baseline file of a renamed case's former id, or None if the case was not renamed."""
+    if not case.renamed_from:
+        return None
+    return relative_path(case.runner, case.renamed_from).as_posix()
 
 
 def _prune(store: Store, file: str) -> BaselineChange:
@@ -126,14 +138,18 @@ def write_baselines(store: Store, results: Results, checks: frozenset[str], prun
         # The list of orphans may come from someone else's run, so keep only files that exist and belong to no case.
         present = {file for runner in results.runners for file in store.files(runner)}
         owned = {relative_path(case.runner, case.id).as_posix() for case in results.cases}
-        orphans, changes = (set(results.orphans) & present) - owned, []
+        orphans = (set(results.orphans) & present) - owned
+        changes = []
         # Check every file first, so that one from a newer compile-gate does not stop the refresh halfway.
         for needed in sorted(owned | orphans.intersection(map(_former_file, results.cases))):
             refuse_if_newer(store.folder / needed, Baseline)
         for case in results.cases:
             # A renamed case that gets no baseline now still needs its former one.
-            former = file if (file := _former_file(case)) in orphans else None
-            orphans.discard(former or "")
+            former = _former_file(case)
+            if former and former in orphans:
+                orphans.remove(former)
+            else:
+                former = None
             changes.append(_refresh_case(store, case, checks, former))
         if prune:
             changes += [_prune(store, file) for file in sorted(orphans)]

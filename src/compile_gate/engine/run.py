@@ -2,7 +2,7 @@
 
 import dataclasses
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -54,7 +54,8 @@ def suites_of(project: Project, options: Options) -> list[str]:
     """Return the suite files to load, or raise `UsageError` if there are none."""
     if options.command:
         return [project.commands_file]
-    if not (suites := find_case_files(project, options.paths)):
+    suites = find_case_files(project, options.paths)
+    if not suites:
         places = ", ".join(map(str, options.paths)) or str(project.root)
         remedy = "Run `compile-gate init`"
         if project.config_file:
@@ -67,9 +68,12 @@ class _GateRun:
     """A run in progress, which collects its results as the cases finish."""
 
     def __init__(self, workspace: Workspace, revision: Commit | None, progress: Progress) -> None:
-        self._workspace, self._options, self._progress = workspace, workspace.options, progress
+        self._workspace = workspace
+        self._options = workspace.options
+        self._progress = progress
         self._store = workspace.options.store(workspace.project)
         self._base = BaseRevision(workspace, revision, self._store) if revision else None
+        base_commit = revision.commit if revision else None
         self._former_ids: dict[str, str] = {}
         self._done: dict[str, CaseResult] = {}
         self._regions: dict[str, list[CaseResult]] = {}  # by the id of their command
@@ -80,18 +84,19 @@ class _GateRun:
             verdict="pass",
             cases=(),
             commit=head_commit(workspace.project.root),
-            against=revision.commit if revision and workspace.options.against else None,
+            against=base_commit if workspace.options.against else None,
             shard=workspace.options.shard,
             options=workspace.options.to_repeat(),
             gate_version=VERSION,
         )
-        self._result_cache = ResultCache(
-            workspace, self._store.folder, self.results.commit, revision.commit if revision else None
-        )
+        self._result_cache = ResultCache(workspace, self._store.folder, self.results.commit, base_commit)
 
     def _add(self, **more: Sequence[object]) -> None:
         """Append items to the named tuple fields of `self.results`."""
-        grown = {name: (*(getattr(self.results, name) or ()), *items) for name, items in more.items()}
+        grown = {}
+        for name, items in more.items():
+            before = getattr(self.results, name) or ()
+            grown[name] = (*before, *items)
         self.results = dataclasses.replace(self.results, **grown)  # type: ignore[arg-type]
 
     def _stored(self, runner: str, case_id: str) -> Baseline | None:
@@ -116,14 +121,15 @@ class _GateRun:
         proofs = selftest.prove(runner, quick=True)
         failed = {proof.check: proof for proof in proofs if proof.problem and proof.check in self._options.checks}
         advice = "Run `compile-gate doctor`, or leave the check out with `--skip`."
-        messages = (
-            f"The probe of `{check}` is blind here: {proof.problem}. {advice}" for check, proof in failed.items()
-        )
-        self._add(errors=[Failure(phase="self-test", message=message) for message in messages])
-        return tuple(
-            proof.failed_hook or Missing(check=check, reason="its probe failed the self-test", blind=True)
-            for check, proof in failed.items()
-        )
+        blind = []
+        for check, proof in failed.items():
+            message = f"The probe of `{check}` is blind here: {proof.problem}. {advice}"
+            self._add(errors=[Failure(phase="self-test", message=message)])
+            if proof.failed_hook:
+                blind.append(proof.failed_hook)
+            else:
+                blind.append(Missing(check=check, reason="its probe failed the self-test", blind=True))
+        return tuple(blind)
 
     def _artifacts(self) -> Path | None:
         """Return the folder for the logs and traces of failed cases, or None if they are not kept."""
@@ -138,15 +144,27 @@ class _GateRun:
                 shutil.rmtree(old, ignore_errors=True)
         return home / digest(self._workspace.project.root)
 
+    def _is_baseline_edited(self, runner: str, stored: Baseline | None, ids: Sequence[str | None]) -> bool:
+        """Whether a stored baseline differs from the one that the base revision has under any of these ids."""
+        if not self._base or not stored:
+            return False
+        for case_id in filter(None, ids):
+            in_base = self._base.baseline(runner, case_id)
+            if in_base and facts_of(in_base) == facts_of(stored):
+                return False
+        return True
+
     def _case_config(self, runner: Runner, spec: CaseSpec, rules: Rules, cases: int) -> CaseConfig:
         """Collect what is needed to run one case: its rules, its baseline, and how to use the base revision."""
         former_id = self._former_ids.get(spec.id)
-        stored = self._stored(runner.key, spec.id) or (self._stored(runner.key, former_id) if former_id else None)
+        stored = self._stored(runner.key, spec.id)
+        if not stored and former_id:
+            stored = self._stored(runner.key, former_id)
+        stored_as = None
+        if stored and stored.id != spec.id:
+            stored_as = former_id
         # The base revision may already include the rename, so its baseline can be under either id.
-        in_base = (
-            self._base.baseline(runner.key, case_id) for case_id in (spec.id, former_id) if self._base and case_id
-        )
-        edited = bool(self._base and stored and facts_of(stored) not in map(facts_of, filter(None, in_base)))
+        edited = self._is_baseline_edited(runner.key, stored, (spec.id, former_id))
         pairing: Pairing = None
         if self._base and not edited:  # a change that edits the baseline is compared with that baseline alone
             # `--against` takes the baseline's place. `--base` runs the revision only to explain a failure.
@@ -162,11 +180,11 @@ class _GateRun:
             baseline_edited=edited,
             against=bool(self._options.against),
             former_id=former_id,
-            stored_as=former_id if stored and stored.id != spec.id else None,
+            stored_as=stored_as,
             cases=cases,
             refreshing=self._options.refreshing or self._options.explaining,  # neither needs a baseline
             explaining=self._options.explaining,
-            room=runner.room,
+            capacity=runner.capacity,
             gpus=len(runner.machine.gpus),
             footprint_bytes=runner.expected_footprint(spec.id, stored),
         )
@@ -178,11 +196,12 @@ class _GateRun:
         """
         if not self._base or not any(finding.inherited for finding in result.findings):
             return result
-        base, file = self._base.revision, self._store.path(result.runner, result.id)
+        base = self._base.revision
+        file = self._store.path(result.runner, result.id)
         good = base.last_change_of(file)
-        ends = (good[:12] if good and good != base.commit else "GOOD", base.commit[:12])
-
-        return steps.advise_bisect(result, *ends)
+        if not good or good == base.commit:
+            good = "GOOD"  # a placeholder, for the user to fill in
+        return steps.advise_bisect(result, good[:12], base.commit[:12])
 
     def _region_config(self, runner: Runner, catalogue: Catalogue, spec: CaseSpec) -> CaseConfig:
         """Collect what is needed to check one region of a command."""
@@ -192,12 +211,13 @@ class _GateRun:
         rules = self._workspace.project.config.rules_for([*catalogue.cases, spec.id], runner.key)[spec.id]
         return self._case_config(runner, spec, rules, len(catalogue.selected))
 
-    def _one(self, runner: Runner, catalogue: Catalogue, case_config: CaseConfig) -> None:
+    def _run_case(self, runner: Runner, catalogue: Catalogue, case_config: CaseConfig) -> None:
         """Run one case and record its result, with those of its regions. A usage error stops the whole run."""
         if self._workspace.stop.is_set():
             return
         self._progress.started(case_config.spec.id)
-        load, configure = catalogue.loads[case_config.spec.suite_file], partial(self._region_config, runner, catalogue)
+        load = catalogue.loads[case_config.spec.suite_file]
+        configure = partial(self._region_config, runner, catalogue)
         try:
             result, inputs = run_in_workers(runner, case_config, load, self._base, self.artifacts)
             results = with_regions(runner, case_config, load, result, configure, self._base, self.artifacts)
@@ -207,14 +227,17 @@ class _GateRun:
         except Cancelled:
             pass
         else:
-            last_step = steps.rank_for_explain if case_config.explaining else self._with_bisect_commands
+            last_step: Callable[[CaseResult], CaseResult] = self._with_bisect_commands
+            if case_config.explaining:
+                last_step = steps.rank_for_explain
             result, *regions = map(last_step, results)
             if not case_config.explaining:
                 self._result_cache.keep(case_config, masked(result), inputs)
-            self._done[result.id], self._regions[result.id] = result, regions
+            self._done[result.id] = result
+            self._regions[result.id] = regions
             self._progress.finished(result, regions)
 
-    def _look_around(self, runner: Runner, catalogue: Catalogue) -> None:
+    def _review_project(self, runner: Runner, catalogue: Catalogue) -> None:
         """Record what concerns the run as a whole: a missing GPU, orphaned baselines, renames and loosened rules."""
         self._add(runners=[runner.key], errors=catalogue.errors, findings=catalogue.findings)
         self._add(notes=upkeep.notes_on_gpus(runner, self._store))
@@ -223,7 +246,8 @@ class _GateRun:
         renames = lookup.trace(runner, catalogue, self._store, self.results.orphans, self._base)
         self._former_ids = renames.former_ids
         if self._base:
-            config, ids = self._workspace.project.config, list(catalogue.cases)
+            config = self._workspace.project.config
+            ids = list(catalogue.cases)
             deleted = [
                 Loosened(subject=case_id, what="case", old="present", new="deleted") for case_id in renames.deleted
             ]
@@ -251,13 +275,13 @@ class _GateRun:
                 self._result_cache.machine, partial(device.inspect, workspace.launcher, self._options.device)
             )
             catalogue = discover(workspace, suites, self._result_cache)
-        runner = Runner.of(workspace, inspected.result(), len(catalogue.mine))
-        self._order = catalogue.mine
-        self._look_around(runner, catalogue)
+        runner = Runner.of(workspace, inspected.result(), len(catalogue.in_shard))
+        self._order = catalogue.in_shard
+        self._review_project(runner, catalogue)
         rules = workspace.project.config.rules_for(list(catalogue.cases), runner.key)
         case_configs = [
             self._case_config(runner, catalogue.cases[case_id], rules[case_id], len(catalogue.selected))
-            for case_id in catalogue.mine
+            for case_id in catalogue.in_shard
         ]
         self._done = self._result_cache.results(case_configs, catalogue.cases, runner.key)
         case_configs = [case_config for case_config in case_configs if case_config.spec.id not in self._done]
@@ -269,7 +293,7 @@ class _GateRun:
         # Exclusive cases wait for an empty device, so they go last.
         case_configs.sort(key=lambda case_config: case_config.spec.exclusive)
         in_parallel(
-            lambda case_config: self._one(runner, catalogue, case_config),
+            lambda case_config: self._run_case(runner, catalogue, case_config),
             case_configs,
             runner.parallel,
         )
@@ -285,18 +309,17 @@ class _GateRun:
     def conclude(self) -> Results:
         """Return the final results with their verdict, and with secrets masked."""
         finished = [self._done[case_id] for case_id in self._order if case_id in self._done]
-        cases = tuple(case for result in finished for case in (result, *self._regions.get(result.id, ())))
+        cases = []
+        for result in finished:
+            cases.append(result)
+            cases += self._regions.get(result.id, ())
         complete = len(finished) == len(self._order) and bool(self.results.runners)
         if self._workspace.stop.is_set() and not complete:
-            self._add(
-                errors=[
-                    Failure(phase="run", message=f"The run was stopped with {len(finished)} of its cases finished.")
-                ]
-            )
+            self.fail(Failure(phase="run", message=f"The run was stopped with {len(finished)} of its cases finished."))
         if any(case.artifacts for case in cases):
             self._progress.say(f"Logs and traces of the cases that failed are in {self.artifacts}")
         verdict = verdict_of(self.results.findings, self.results.errors, (case.verdict for case in cases))
-        return masked(dataclasses.replace(self.results, cases=cases, verdict=verdict, complete=complete))
+        return masked(dataclasses.replace(self.results, cases=tuple(cases), verdict=verdict, complete=complete))
 
 
 def run(project: Project, options: Options, progress: Progress) -> Results:
@@ -315,7 +338,8 @@ def run(project: Project, options: Options, progress: Progress) -> Results:
             pass
         except UsageError:
             raise
-        except (GateError, OSError, WorkerError) as error:
-            failure = error.failure if isinstance(error, WorkerError) else Failure(phase="run", message=str(error))
-            current.fail(failure)
+        except WorkerError as error:
+            current.fail(error.failure)
+        except (GateError, OSError) as error:
+            current.fail(Failure(phase="run", message=str(error)))
         return current.conclude()

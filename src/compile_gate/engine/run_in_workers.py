@@ -35,11 +35,12 @@ def _rerun_on_base(runner: Runner, case_config: CaseConfig, result: CaseResult, 
     if not checks:
         return result
     try:
-        if not (found := base.find(case_config.ids_in_base, case_config.spec.suite_file)):
+        found = base.find(case_config.ids_in_base, case_config.spec.suite_file)
+        if not found:
             return steps.add_note(result, notes.LACKS_THE_CASE)
-        base_result, inputs = run_in_workers(
-            runner, dataclasses.replace(case_config, spec=found[1], checks=checks, pairing=None), found[0]
-        )
+        load, spec = found
+        base_config = dataclasses.replace(case_config, spec=spec, checks=checks, pairing=None)
+        base_result, inputs = run_in_workers(runner, base_config, load)
     except (WorkerError, UsageError) as error:
         return steps.add_note(result, notes.could_not_run(str(error)))
     doubt = base.doubt(inputs) if inputs else ""
@@ -48,9 +49,13 @@ def _rerun_on_base(runner: Runner, case_config: CaseConfig, result: CaseResult, 
     )
     spent = {"trying the base": round(sum(base_result.seconds.values()), 2)}
     result = dataclasses.replace(result, seconds=result.seconds | spent)
-    if problem := next((error.message for error in base_result.errors if error.check is None), base_result.skip_reason):
+    case_errors = (error.message for error in base_result.errors if error.check is None)
+    problem = next(case_errors, base_result.skip_reason)
+    if problem:
         return steps.add_note(result, notes.could_not_run(problem + base.hint()))
-    return steps.add_note(result, notes.cannot_rule_out(doubt)) if doubt else result
+    if doubt:
+        return steps.add_note(result, notes.cannot_rule_out(doubt))
+    return result
 
 
 def _run_workload(
@@ -61,27 +66,33 @@ def _run_workload(
     with runner.workspace.heartbeat.watched(backend.activity), closing(backend):
         result = planner.run_case(case_config, Executor(backend).execute)
         result = dataclasses.replace(result, seconds=result.seconds | {"waiting": round(backend.waited_s, 2)})
-        result = keep_artifacts(result, artifacts, backend.logs, backend.trace_dir) if artifacts else result
+        if artifacts:
+            result = keep_artifacts(result, artifacts, backend.logs, backend.trace_dir)
         if artifacts and result.artifacts:
             seconds = runner.workspace.project.config.locate_timeout / 1e6
             unmasked = Path(tempfile.mkdtemp(dir=runner.workspace.scratch))
             result = located(backend, case_config, result, seconds, unmasked)
             with suppress(OSError):  # a full disk loses the reproduction script, but does not change the verdict
                 copy_masked(unmasked, artifacts / result.artifacts)
-    return result, combined(backend.inputs.values()) if backend.inputs else None
+    if not backend.inputs:
+        return result, None
+    return result, combined(backend.inputs.values())
 
 
 def run_in_workers(
     runner: Runner, case_config: CaseConfig, load: Load, base: BaseRevision | None = None, artifacts: Path | None = None
 ) -> tuple[CaseResult, Inputs | None]:
     """Run one case, or skip it if it cannot run here. Return its result, and what it read if that was tracked."""
-    if reason := elsewhere(case_config.spec, runner.machine):
+    reason = elsewhere(case_config.spec, runner.machine)
+    if reason:
         return conclusion.not_for_this_device(case_config, reason), None
-    if reason := unmet(case_config.spec):
+    reason = unmet(case_config.spec)
+    if reason:
         return conclusion.skipped(case_config, reason), None
-    result, inputs = (run_command if case_config.spec.command else _run_workload)(
-        runner, case_config, load, base, artifacts
-    )
+    if case_config.spec.command:
+        result, inputs = run_command(runner, case_config, load, base, artifacts)
+    else:
+        result, inputs = _run_workload(runner, case_config, load, base, artifacts)
     if base and case_config.pairing:
         result = _rerun_on_base(runner, case_config, result, base)
     return result, inputs

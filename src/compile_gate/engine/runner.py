@@ -18,23 +18,23 @@ _USABLE_MEMORY_FRACTION = 0.9
 
 @dataclass(frozen=True)
 class Runner:
-    """The machine of a run, with the device lock (`turns`) and the memory budget (`admission`) that cases share."""
+    """The machine of a run, with the device lock and the memory budget (`admission`) that cases share."""
 
     workspace: Workspace
     machine: Machine
     key: str  # the name of this runner's folder of baselines
-    turns: DeviceLock
+    device_lock: DeviceLock
     admission: Admission
     parallel: int  # how many cases run at once
 
     @classmethod
     def of(cls, workspace: Workspace, machine: Machine, cases: int) -> "Runner":
         """Create the runner for a run of `cases` cases on this machine."""
-        key, stop = workspace.options.runner or device.runner_key(machine), workspace.stop
-        admission = Admission(
-            int(_USABLE_MEMORY_FRACTION * (machine.memory_bytes or psutil.virtual_memory().available)), stop
-        )
-        return cls(workspace, machine, key, DeviceLock(machine, stop), admission, max(1, min(workspace.jobs, cases)))
+        key = workspace.options.runner or device.runner_key(machine)
+        memory_bytes = machine.memory_bytes or psutil.virtual_memory().available
+        admission = Admission(int(_USABLE_MEMORY_FRACTION * memory_bytes), workspace.stop)
+        parallel = max(1, min(workspace.jobs, cases))
+        return cls(workspace, machine, key, DeviceLock(machine, workspace.stop), admission, parallel)
 
     @property
     def environment(self) -> Environment:
@@ -42,20 +42,24 @@ class Runner:
         return self.machine.environment
 
     @property
-    def room(self) -> Capacity:
+    def capacity(self) -> Capacity:
         """Return one case's share of the machine.
 
         The cases that run at once divide two builds per core, and half of the device's usable memory, among them.
         """
-        memory_bytes, builds = self.admission.capacity_bytes, 2 * device.cores() // self.parallel
+        memory_bytes = self.admission.capacity_bytes
+        builds = 2 * device.cores() // self.parallel
         return Capacity(builds=builds, share_bytes=memory_bytes // 2 // self.parallel, device_bytes=memory_bytes)
 
     def expected_footprint(self, case_id: str, baseline: BaselineData | None) -> int | None:
         """Return the bytes that one build of the case took here last time, or else an estimate from its baseline."""
-        if (noted := self.workspace.cache.read("footprints", *self._note_key(case_id))).isdigit():
+        noted = self.workspace.cache.read("footprints", *self._note_key(case_id))
+        if noted.isdigit():
             return int(noted)
+        if not baseline or not baseline.memory:
+            return None
         # A baseline describes the compiled build. Eager keeps more tensors alive, and the process needs memory too.
-        return baseline.memory.peak_bytes * 3 // 2 + 2**30 if baseline and baseline.memory else None
+        return baseline.memory.peak_bytes * 3 // 2 + 2**30
 
     def note_footprint(self, case_id: str, size_bytes: int) -> None:
         """Remember how much memory one build of the case took, for later runs."""

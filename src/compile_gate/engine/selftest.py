@@ -53,7 +53,8 @@ def _timing_problem(check: str, clean: Measurement, planted: Measurement) -> str
 
     The times are compared directly, because the check's verdict would also depend on this machine's noise.
     """
-    slow, fast = planted.timing, clean.timing
+    slow = planted.timing
+    fast = clean.timing
     if slow and fast and slow.eager:
         others = slow.eager
         if check == "latency":
@@ -133,7 +134,7 @@ def prove(runner: Runner, *, quick: bool) -> list[Proof]:
             environment=runner.environment,
             rules=Rules(latency=LatencyRule(processes=2)),
             checks=frozenset(check for check, canary in trials if canary.name == name),
-            room=runner.room,
+            capacity=runner.capacity,
             footprint_bytes=2**30,
         )
         return run_in_workers(runner, case_config, load)[0]
@@ -143,7 +144,8 @@ def prove(runner: Runner, *, quick: bool) -> list[Proof]:
     results = dict(zip(jobs, in_parallel(measure, jobs, workspace.jobs), strict=True))
     proofs = []
     for check, canary in trials:
-        clean, planted = results[canary.name, False], results[canary.name, True]
+        clean = results[canary.name, False]
+        planted = results[canary.name, True]
         proofs.append(Proof(check, canary.name, _problem(check, canary, clean, planted), _failed_hook(check, clean)))
     if not any(proof.problem for proof in proofs):
         workspace.cache.mark("proven", *_cache_key(runner))

@@ -15,6 +15,7 @@ from compile_gate.engine.workers.process import Cancelled, WorkerError
 from compile_gate.engine.workspace import open_workspace
 from compile_gate.errors import GateError
 from compile_gate.schema.cases import CaseSpec
+from compile_gate.schema.protocol import Machine
 from compile_gate.schema.results import Failure, Finding
 
 
@@ -46,14 +47,26 @@ def list_cases(project: Project, options: Options) -> Listing:
             machine = device.inspect(workspace.launcher, options.device)
     except Cancelled:
         raise GateError("Stopped.") from None
-    runner, store = options.runner or device.runner_key(machine), options.store(project)
+    runner = options.runner or device.runner_key(machine)
+    store = options.store(project)
     rules = project.config.rules_for(list(catalogue.cases), runner)
-    specs = (catalogue.cases[case_id] for case_id in catalogue.mine)
-    cases = [
-        Listed(spec, rules[spec.id], store.path(runner, spec.id).exists(), elsewhere(spec, machine) or unmet(spec))
-        for spec in specs
-    ]
+    cases = []
+    for case_id in catalogue.in_shard:
+        spec = catalogue.cases[case_id]
+        has_baseline = store.path(runner, spec.id).exists()
+        skipped = elsewhere(spec, machine) or unmet(spec)
+        cases.append(Listed(spec, rules[spec.id], has_baseline, skipped))
     return Listing(runner, cases, catalogue.errors, catalogue.findings)
+
+
+def _missing_gpu(machine: Machine, options: Options) -> str | None:
+    """Return a message if `--device auto` chose the CPU although this machine seems to have a GPU."""
+    if options.device != "auto" or machine.device != "cpu":
+        return None
+    sign = device.sign_of_a_gpu()
+    if not sign:
+        return None
+    return f"torch sees no GPU, but {sign}"
 
 
 def examine(project: Project, options: Options) -> Iterator[tuple[str, str | None]]:
@@ -62,13 +75,10 @@ def examine(project: Project, options: Options) -> Iterator[tuple[str, str | Non
         with open_workspace(project, options) as workspace:
             machine = device.inspect(workspace.launcher, options.device, toolchain=True)
             assert machine.environment
-            runner, versions = Runner.of(workspace, machine, workspace.jobs), machine.environment.software()
-            lost = options.device == "auto" and machine.device == "cpu" and device.sign_of_a_gpu()
-            yield (
-                f"device: {machine.environment.device}, runner {runner.key}",
-                f"torch sees no GPU, but {lost}" if lost else None,
-            )
-            yield f"toolchain: {', '.join(map(' '.join, versions.items()))}", " ".join(machine.problems) or None
+            runner = Runner.of(workspace, machine, workspace.jobs)
+            yield f"device: {machine.environment.device}, runner {runner.key}", _missing_gpu(machine, options)
+            versions = ", ".join(f"{name} {version}" for name, version in machine.environment.software().items())
+            yield f"toolchain: {versions}", " ".join(machine.problems) or None
             yield "hooks into torch", "; ".join(machine.failed_hooks.values()) or None
             for proof in selftest.prove(runner, quick=bool(machine.problems)):
                 yield f"probe of {proof.check} ({proof.canary})", proof.problem

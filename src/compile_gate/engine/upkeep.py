@@ -23,12 +23,16 @@ def notes_on_gpus(runner: Runner, store: Store) -> list[str]:
     if runner.workspace.options.device != "auto" or runner.machine.device != "cpu":
         return []
     for_gpus = any(file.startswith("cuda") for file in store.files())
-    sign = device.sign_of_a_gpu() or (f"the runner is {runner.key}" if runner.key.startswith("cuda") else None)
+    sign = device.sign_of_a_gpu()
+    if not sign and runner.key.startswith("cuda"):
+        sign = f"the runner is {runner.key}"
     if not sign and for_gpus and not store.files(runner.key):
         sign = "all baselines are for other runners, some of them GPUs"
     if sign:
         raise GateError(f"torch sees no GPU, but {sign}. Repair the runner, or pass `--device cpu` if that is meant.")
-    return ["There is no GPU here, so the baselines for GPUs were not checked."] if for_gpus else []
+    if for_gpus:
+        return ["There is no GPU here, so the baselines for GPUs were not checked."]
+    return []
 
 
 def _stored_regions(store: Store, runner: str) -> list[str]:
@@ -60,7 +64,9 @@ def orphans(store: Store, runner: str, catalogue: Catalogue) -> list[str]:
 def warn_of_orphans(files: Sequence[str]) -> list[Finding]:
     if not files:
         return []
-    message = f"{len(files)} {'baseline has' if len(files) == 1 else 'baselines have'} no case any more."
+    message = f"{len(files)} baselines have no case any more."
+    if len(files) == 1:
+        message = "1 baseline has no case any more."
     fix = "Remove them with `compile-gate refresh --prune`."
     details = tuple(map(quote, files[:10]))
     return [
@@ -73,16 +79,18 @@ def unbound_rules(runner: Runner, store: Store, catalogue: Catalogue, done: Mapp
 
     For a case that this run did not measure, such as one in another shard, its baseline shows what it declares.
     """
-    project, options = runner.workspace.project, runner.workspace.options
+    project = runner.workspace.project
+    options = runner.workspace.options
     tables = (project.config.rules, *project.config.overrides)
     if not any(rules.custom.metrics or rules.latency.max_stage for rules in tables):
         return []
     declared: dict[str, unused_rules.Declared | None] = dict.fromkeys(catalogue.cases)
     for case_id in catalogue.cases:
         measurement = done[case_id].measurement if case_id in done else None
+        about = measurement.about if measurement else None
         with suppress(UsageError):  # a damaged baseline is reported by the run that needs it
             stored = store.read(runner.key, case_id)
-            declared[case_id] = unused_rules.Declared.of(measurement.about if measurement else None, stored)
+            declared[case_id] = unused_rules.Declared.of(about, stored)
     messages = unused_rules.unbound_rules(project.config, runner.key, declared, options.checks)
     file = project.config_file.name if project.config_file else ""
     return [Failure(phase="run", message=f"{file}: {message}", usage=True) for message in messages]

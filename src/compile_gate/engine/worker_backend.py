@@ -48,20 +48,29 @@ class WorkerBackend:
     def __init__(
         self, runner: Runner, case_config: CaseConfig, load: protocol.Load, base: BaseRevision | None, traced: bool
     ) -> None:
-        self._runner, self._workspace, self._spec, self._base = runner, runner.workspace, case_config.spec, base
+        self._runner = runner
+        self._workspace = runner.workspace
+        self._spec = case_config.spec
+        self._base = base
         self._traced = Build(variant=case_config.subject) if traced else None
         self._loads = {Revision.CHANGE: load}
         self._ids = {Revision.CHANGE: case_config.spec.id}
         self._ids_in_base = case_config.ids_in_base
         self._process_group = case_config.process_group
         self._folder = Path(tempfile.mkdtemp(dir=self._workspace.scratch))
-        self._gpus = case_config.spec.processes if case_config.process_group == "nccl" else 1
-        self._turns = CaseLock(runner.turns, self._gpus)
+        self._gpus = 1
+        if case_config.process_group == "nccl":
+            self._gpus = case_config.spec.processes
+        self._case_lock = CaseLock(runner.device_lock, self._gpus)
         self._workers: list[Worker] = []
         self._building: list[Future[protocol.Built]] = []
-        self._alone = self._compiled_before = self._stopping = self._base_is_tuned = False
-        self.footprint_bytes, self._waited_for_room_s = 0, 0.0
-        self._waits_for_room = False
+        self._alone = False
+        self._compiled_before = False
+        self._stopping = False
+        self._base_is_tuned = False
+        self.footprint_bytes = 0
+        self._waited_for_memory_s = 0.0
+        self._waits_for_memory = False
         self._cache_key = (case_config.spec.id, runner.key, runner.environment.torch)
         self.timeout_s = case_config.spec.timeout_s or self._workspace.project.config.timeout / 1e6
         self.trace_dir = self._folder / "traces"
@@ -71,23 +80,30 @@ class WorkerBackend:
     @property
     def waited_s(self) -> float:
         """Return the seconds spent so far waiting for the device lock and for memory."""
-        return self._turns.waited_s + self._waited_for_room_s
+        return self._case_lock.waited_s + self._waited_for_memory_s
 
     def activity(self) -> str:
         """Return a progress line that says what the case is doing."""
-        if self._waits_for_room:
+        if self._waits_for_memory:
             doing = f"waiting for memory, which {listed(self._runner.admission.others(self._spec.id)[:3])} may take"
-        elif self._turns.waiting:
-            doing = f"waiting for its turn on the device, which {self._runner.turns.holders()} holds"
+        elif self._case_lock.waiting:
+            doing = f"waiting for its turn on the device, which {self._runner.device_lock.holders()} holds"
         else:
-            doing = "; ".join(dict.fromkeys(filter(None, (worker.doing for worker in self._workers))))
+            activities = [worker.doing for worker in self._workers]
+            distinct = dict.fromkeys(filter(None, activities))
+            doing = "; ".join(distinct)
         return f"{self._spec.id}: {doing or 'starting or stopping its builds'}"
 
     def has_base(self) -> bool:
         """Whether the base revision has a comparable version of the case. If so, remember how to load it."""
-        found = self._base.find(self._ids_in_base, self._spec.suite_file) if self._base else None
-        if found and _built_alike(found[1], self._spec):
-            self._loads[Revision.BASE], self._ids[Revision.BASE] = found[0], found[1].id
+        if not self._base:
+            return False
+        found = self._base.find(self._ids_in_base, self._spec.suite_file)
+        if found:
+            load, spec = found
+            if _built_alike(spec, self._spec):
+                self._loads[Revision.BASE] = load
+                self._ids[Revision.BASE] = spec.id
         return Revision.BASE in self._loads
 
     @property
@@ -102,26 +118,29 @@ class WorkerBackend:
     def admit(self, need: Need) -> None:
         """Wait until the device has enough memory for the case."""
         need = dataclasses.replace(need, alone=need.alone or self._has_ranks_on_gpus)
-        began, self._alone, self._waits_for_room = time.monotonic(), need.alone, True
+        began = time.monotonic()
+        self._alone = need.alone
+        self._waits_for_memory = True
         self._runner.admission.enter(self._spec.id, need)
-        self._waited_for_room_s, self._waits_for_room = self._waited_for_room_s + time.monotonic() - began, False
+        self._waited_for_memory_s += time.monotonic() - began
+        self._waits_for_memory = False
 
     def working(self) -> AbstractContextManager[None]:
         """Return the lock to hold during any work that would disturb another case's timing."""
-        return self._turns.working()
+        return self._case_lock.working()
 
     def in_background(self, work: Callable[[], protocol.Built]) -> Future[protocol.Built]:
         """Run `work` in a thread. No timing can take place on the device until it ends."""
 
-        def in_its_turn() -> protocol.Built:
+        def work_and_unlock() -> protocol.Built:
             try:
                 return work()
             finally:
-                self._turns.end_work()
+                self._case_lock.end_work()
 
-        self._turns.begin_work()
+        self._case_lock.begin_work()
         thread = ThreadPoolExecutor(1)
-        self._building.append(thread.submit(in_its_turn))
+        self._building.append(thread.submit(work_and_unlock))
         thread.shutdown(wait=False)
         return self._building[-1]
 
@@ -134,10 +153,12 @@ class WorkerBackend:
 
     def start(self, variant: Variant) -> BuildGroup:
         """Start fresh workers for one build, one for each rank."""
-        if (count := self._spec.processes) == 1:
+        count = self._spec.processes
+        if count == 1:
             return BuildGroup([self._worker(variant, variant.label)], self.timeout_s)
         workers = in_parallel(lambda rank: self._worker(variant, f"{variant.label}, rank {rank}"), range(count), count)
-        root, hang_s = Path(self._loads[variant.revision].tree.root), self._workspace.project.config.hang_timeout / 1e6
+        root = Path(self._loads[variant.revision].tree.root)
+        hang_s = self._workspace.project.config.hang_timeout / 1e6
         return RankGroup(workers, self.timeout_s, hang_s, root)
 
     def _compile_threads(self) -> int:
@@ -146,40 +167,52 @@ class WorkerBackend:
         warm = not self._workspace.options.cold and self._workspace.cache.has("compiled/seen", *self._cache_key)
         if self._runner.machine.device != "cpu" and (warm or self._compiled_before):
             return 1
-        compiling = self._spec.processes * (1 if self._alone else self._runner.parallel)
+        compiling = self._spec.processes
+        if not self._alone:
+            compiling *= self._runner.parallel
         return min(_MAX_COMPILE_THREADS, max(1, cores() // compiling))
 
     def _cold_cache(self, revision: Revision) -> Path:
         return self._folder / f"cache-{revision.name}"
 
-    def request(self, order: BuildRequest) -> protocol.Prepare:
+    def request(self, build_request: BuildRequest) -> protocol.Prepare:
         """Return the message that tells a worker to prepare a build.
 
         Under `--cold`, the base revision first gets the change's autotuning results, so that both choose the same
         kernels.
         """
-        variant, cold = order.build.variant, self._workspace.options.cold
-        backend, ranks = self._process_group, self._spec.ranks
-        if traced := order.build == self._traced:
+        variant = build_request.build.variant
+        cold = self._workspace.options.cold
+        traced = build_request.build == self._traced
+        if traced:
             shutil.rmtree(self.trace_dir, ignore_errors=True)
             self.trace_dir.mkdir()
         if cold and variant == of_base(COMPILED) and not self._base_is_tuned:
             self._base_is_tuned = True
             share_tuning(self._cold_cache(Revision.CHANGE), self._cold_cache(Revision.BASE))
+        cache_dir = self._workspace.cache.compiled
+        if cold:
+            cache_dir = self._cold_cache(variant.revision)
+        gpu_lock = None
+        if not self._has_ranks_on_gpus:
+            gpu_lock = self._runner.device_lock.gpu_lock
+        membership = None
+        if self._process_group and self._spec.ranks:
+            membership = protocol.Membership(backend=self._process_group, world_size=self._spec.ranks)
         return protocol.Prepare(
             case_id=self._ids[variant.revision],
             variant=variant,
             device=self._runner.machine.device,
             folder=str(self._folder),
-            recorded=order.recorded,
-            readings=order.readings,
-            cache_dir=str(self._cold_cache(variant.revision) if cold else self._workspace.cache.compiled),
+            recorded=build_request.recorded,
+            readings=build_request.readings,
+            cache_dir=str(cache_dir),
             compile_threads=self._compile_threads(),
             cold=cold,
-            gpu_lock=None if self._has_ranks_on_gpus else self._runner.turns.gpu_lock,
+            gpu_lock=gpu_lock,
             trace_dir=str(self.trace_dir) if traced else None,
-            half_precision=order.half_precision,
-            membership=protocol.Membership(backend=backend, world_size=ranks) if backend and ranks else None,
+            half_precision=build_request.half_precision,
+            membership=membership,
         )
 
     def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
@@ -201,7 +234,7 @@ class WorkerBackend:
 
     def quiet(self) -> AbstractContextManager[None]:
         """Return the lock that keeps all other work off the device while it is held."""
-        return self._turns.timing()
+        return self._case_lock.timing()
 
     def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
         """Take one timing sample while no other work runs on the device."""
@@ -216,13 +249,18 @@ class WorkerBackend:
             for worker in list(self._workers):
                 worker.kill()
             wait(self._building)
-        workers, self._workers, self._building, self._stopping = self._workers, [], [], False
+        workers = self._workers
+        self._workers = []
+        self._building = []
+        self._stopping = False
         for worker in workers:
             if worker.failed or worker.name not in self.logs:
                 self.logs[worker.name] = worker.log.text()
         try:
-            # Ending a process is work too, and would disturb another case's timing.
-            with self.working() if workers and not self._workspace.stop.is_set() else nullcontext():
+            lock: AbstractContextManager[None] = nullcontext()
+            if workers and not self._workspace.stop.is_set():
+                lock = self.working()  # ending a process is work too, and would disturb another case's timing
+            with lock:
                 in_parallel(Worker.close, workers, len(workers))
         finally:
             self._runner.admission.leave(self._spec.id)

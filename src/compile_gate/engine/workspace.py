@@ -43,12 +43,11 @@ def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
 
     An ignored SIGHUP, as under `nohup`, stays ignored. Outside the main thread this does nothing.
     """
-    numbers: tuple[int, ...] = (
-        (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
-    )
-    numbers = tuple(
-        number for number in numbers if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
-    )
+    numbers = []
+    if threading.current_thread() is threading.main_thread():
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)
     before = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
     try:
         yield
@@ -59,6 +58,7 @@ def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
 
 @contextmanager
 def open_workspace(project: Project, options: Options) -> Iterator[Workspace]:
+    """Yield the workspace of one run, and afterwards stop its workers and remove its scratch folder."""
     stop = threading.Event()
     with ExitStack() as stack:
         stack.enter_context(_stopping_on_signals(stop))
@@ -69,5 +69,8 @@ def open_workspace(project: Project, options: Options) -> Iterator[Workspace]:
         compiled = scratch / "compiled" if options.cold else cache.compiled
         launcher = Launcher(scratch, compiled, options.device, project.config.import_timeout / 1e6, stop)
         stack.callback(launcher.close)
-        jobs = options.jobs or max(1, min(cores(), psutil.virtual_memory().available // _BYTES_PER_JOB, _MAX_JOBS))
+        jobs = options.jobs
+        if not jobs:
+            fitting_in_memory = psutil.virtual_memory().available // _BYTES_PER_JOB
+            jobs = max(1, min(cores(), fitting_in_memory, _MAX_JOBS))
         yield Workspace(project, options, scratch, cache, launcher, stop, jobs, Heartbeat(), began_ns)

@@ -18,18 +18,21 @@ def standing(results: Sequence[CaseResult | None], wanted: frozenset[str]) -> St
 
     A commit is good only if every `wanted` check was measured and compared with the GOOD commit.
     """
-    compared = [result for result in results if result and (result.reference or not result.measurement)]
+    ran = [result for result in results if result]
+    # A case whose build failed has no measurement, and needs no comparison to make the commit bad.
+    compared = [result for result in ran if result.reference or not result.measurement]
     if any(map(worse_checks, compared)):
         return "bad"
     for result in results:
         if result not in compared or not result or result.errors or not result.measurement:
             return "cannot run"
-        if any(
-            check_status.check in wanted and check_status.status == "not_measured" for check_status in result.checks
-        ):
+        unmeasured = {status.check for status in result.checks if status.status == "not_measured"}
+        if unmeasured & wanted:
             return "cannot run"
-    figures = (figure for result in compared for figure in result.figures)
-    return "unsure" if any(figure.status == "inconclusive" for figure in figures) else "good"
+    for result in compared:
+        if any(figure.status == "inconclusive" for figure in result.figures):
+            return "unsure"
+    return "good"
 
 
 class Candidates:
@@ -46,7 +49,8 @@ class Candidates:
             for parent in commit_parents:
                 self._ancestry[commit] |= self._ancestry.get(parent, 0)
         self.earliest_bad = list(parents)[-1]
-        self._left, self._skipped = self._ancestry[self.earliest_bad], set[str]()
+        self._left = self._ancestry[self.earliest_bad]
+        self._skipped: set[str] = set()
 
     @property
     def left(self) -> list[str]:
@@ -57,15 +61,19 @@ class Candidates:
         """Return the untried commit that comes closest to halving the candidates, or None if there is none."""
         untried = (commit for commit in self.left if commit != self.earliest_bad and commit not in self._skipped)
         half = self._left.bit_count() / 2
-        return min(
-            untried, key=lambda commit: abs((self._ancestry[commit] & self._left).bit_count() - half), default=None
-        )
+
+        def distance_from_half(commit: str) -> float:
+            left_if_bad = self._ancestry[commit] & self._left
+            return abs(left_if_bad.bit_count() - half)
+
+        return min(untried, key=distance_from_half, default=None)
 
     def learn(self, commit: str, found: Standing) -> None:
         """Narrow the candidates by one commit's outcome. A commit that is neither good nor bad is skipped."""
         if found == "good":
             self._left &= ~self._ancestry[commit]
         elif found == "bad":
-            self._left, self.earliest_bad = self._left & self._ancestry[commit], commit
+            self._left &= self._ancestry[commit]
+            self.earliest_bad = commit
         else:
             self._skipped.add(commit)

@@ -56,18 +56,23 @@ class _Bisection:
     """One search for the first bad commit between GOOD and BAD."""
 
     def __init__(self, workspace: Workspace, good: Commit, parents: dict[str, list[str]], progress: Progress) -> None:
-        self._workspace, self._parents, self._progress = workspace, parents, progress
+        self._workspace = workspace
+        self._parents = parents
+        self._progress = progress
         self._runner = Runner.of(workspace, device.inspect(workspace.launcher, workspace.options.device), 1)
-        self._repository, self._laid_out = good.repository, dict[str, BaseRevision]()
-        self._good, self.suspects = good.commit, Candidates(parents)
-        self._checks, self._wanted = workspace.options.checks - {"baseline"}, frozenset[str]()
+        self._repository = good.repository
+        self._revisions: dict[str, BaseRevision] = {}
+        self._good = good.commit
+        self.suspects = Candidates(parents)
+        self._checks = workspace.options.checks - {"baseline"}
+        self._wanted: frozenset[str] = frozenset()  # the checks that fail at BAD
         self._results: dict[str, list[CaseResult]] = {}
 
     def _revision(self, commit: str) -> BaseRevision:
-        if commit not in self._laid_out:
+        if commit not in self._revisions:
             store = self._workspace.options.store(self._workspace.project)
-            self._laid_out[commit] = BaseRevision(self._workspace, Commit(self._repository, commit), store, commit)
-        return self._laid_out[commit]
+            self._revisions[commit] = BaseRevision(self._workspace, Commit(self._repository, commit), store, commit)
+        return self._revisions[commit]
 
     def _title(self, commit: str) -> str:
         return f"{commit[:12]} {self._repository.text('log', '-1', '--format=%s', commit)}"
@@ -79,7 +84,9 @@ class _Bisection:
             with suppress(WorkerError):  # if no other suite has a matching case, the error below reports that
                 cases |= bad.cases_in(file)
         patterns = self._workspace.options.patterns or ("*",)
-        picked = (case_id for pattern in patterns for case_id in pick(command_of(pattern) or pattern, list(cases)))
+        picked: list[str] = []
+        for pattern in patterns:
+            picked += pick(command_of(pattern) or pattern, list(cases))
         self._cases = [cases[case_id] for case_id in dict.fromkeys(picked)]
         if not self._cases:
             problem = "matches no case that BAD can import"
@@ -99,7 +106,7 @@ class _Bisection:
             pairing="against",
             against=True,
             cases=len(self._cases),
-            room=runner.room,
+            capacity=runner.capacity,
             gpus=len(runner.machine.gpus),
             footprint_bytes=runner.expected_footprint(spec.id, None),
         )
@@ -109,12 +116,15 @@ class _Bisection:
 
         The only result is None if there is no trustworthy one.
         """
-        revision, good = self._revision(commit), self._revision(self._good)
+        revision = self._revision(commit)
+        good = self._revision(self._good)
         configure = partial(self._case_config, effort=effort)
         try:
-            if not (found := revision.find([case.id], case.suite_file)):
+            found = revision.find([case.id], case.suite_file)
+            if not found:
                 return [None]
-            load, case_config = found[0], configure(found[1])
+            load, spec = found
+            case_config = configure(spec)
             result, inputs = run_in_workers(self._runner, case_config, load, good)
             if inputs and revision.doubt(inputs):  # it may have run code that was built from the working tree
                 return [None]
@@ -122,19 +132,23 @@ class _Bisection:
         except (WorkerError, UsageError):
             return [None]
         # A region that is new since GOOD has no costs to compare, so it counts only if it is wrong.
-        return [result, *(region for region in regions if region.reference or region.wrong or not region.measurement)]
+        comparable = [region for region in regions if region.reference or region.wrong or not region.measurement]
+        return [result, *comparable]
 
     def _try(self, commit: str, efforts: Sequence[int] = _EFFORTS) -> Standing:
         """Run the cases at a commit and classify it, retrying with more effort while its times are inconclusive."""
         for effort in efforts:
-            results = [result for case in self._cases for result in self._measure(commit, case, effort)]
+            results: list[CaseResult | None] = []
+            for case in self._cases:
+                results += self._measure(commit, case, effort)
             self._results[commit] = [result for result in results if result and candidates.worse_checks(result)]
-            if (found := candidates.standing(results, self._wanted)) != "unsure":
+            found = candidates.standing(results, self._wanted)
+            if found != "unsure":
                 break
         self._progress.say(f"{found}: {self._title(commit)}")
         return found
 
-    def _keep_to_what_is_worse(self, results: list[CaseResult]) -> None:
+    def _limit_to_failures(self, results: list[CaseResult]) -> None:
         """Limit the search to the cases that failed at BAD, and note which checks failed.
 
         Timing is expensive, so the timed checks are dropped unless one of them is among those failures.
@@ -142,7 +156,8 @@ class _Bisection:
         failed = {command_of(result.id) or result.id for result in results}
         self._cases = [case for case in self._cases if case.id in failed]
         self._wanted = frozenset().union(*map(candidates.worse_checks, results))
-        self._checks = self._checks if self._wanted & TIMED else self._checks - TIMED
+        if not self._wanted & TIMED:
+            self._checks -= TIMED
 
     def cannot_tell(self, reason: str) -> Outcome:
         """Return the outcome of a search that ended without an answer, with the commits that remain."""
@@ -153,32 +168,43 @@ class _Bisection:
 
     def _last_good(self, first: str) -> str:
         """Return the commit's first parent within the searched range, or else GOOD."""
-        return next((parent for parent in self._parents[first] if parent in self._parents), self._good)
+        for parent in self._parents[first]:
+            if parent in self._parents:
+                return parent
+        return self._good
 
     def run(self) -> Outcome:
         """Confirm that BAD is bad and GOOD is good, then bisect between them."""
         bad = self.suspects.earliest_bad
         self._select(self._revision(bad))
-        if (found := self._try(bad)) != "bad":
+        found = self._try(bad)
+        if found != "bad":
             reasons = {"good": "is no worse than GOOD", "unsure": "is not provably slower than GOOD"}
             return self.cannot_tell(f"BAD {reasons.get(found, 'cannot be run beside GOOD')}, so no commit is blamed")
-        self._keep_to_what_is_worse(self._results[bad])
-        if (found := self._try(self._good)) != "good":
-            return self.cannot_tell(f"GOOD {'fails by itself' if found == 'bad' else 'cannot be confirmed'}")
-        while commit := self.suspects.next():
+        self._limit_to_failures(self._results[bad])
+        found = self._try(self._good)
+        if found == "bad":
+            return self.cannot_tell("GOOD fails by itself")
+        if found != "good":
+            return self.cannot_tell("GOOD cannot be confirmed")
+        for commit in iter(self.suspects.next, None):
             self.suspects.learn(commit, self._try(commit))
         if len(self.suspects.left) > 1:
             return self.cannot_tell("the others cannot run, or their times stay in doubt")
         first = self.suspects.earliest_bad
         # One noisy timing could have misled the search, so time the first bad commit and its parent again.
-        if self._wanted & TIMED and (self._try(self._last_good(first)), self._try(first)) != ("good", "bad"):
-            self.suspects = Candidates(self._parents)
-            return self.cannot_tell(f"the times of {first[:12]} and its parent did not repeat")
-        worse = {check for result in self._results[first] for check in candidates.worse_checks(result)}
+        if self._wanted & TIMED:
+            parent_again = self._try(self._last_good(first))
+            first_again = self._try(first)
+            if parent_again != "good" or first_again != "bad":
+                self.suspects = Candidates(self._parents)
+                return self.cannot_tell(f"the times of {first[:12]} and its parent did not repeat")
+        worse: set[str] = set()
+        for result in self._results[first]:
+            worse |= candidates.worse_checks(result)
         checks = listed([quote(check) for check in CHECKS if check in worse])
-        return Outcome(
-            [f"The first commit that is worse in {checks}:", self._title(first), first], True, self._results[first]
-        )
+        lines = [f"The first commit that is worse in {checks}:", self._title(first), first]
+        return Outcome(lines, found=True, context=self._results[first])
 
 
 def search(project: Project, options: Options, good_ref: str, bad_ref: str, progress: Progress) -> Outcome:
@@ -186,9 +212,13 @@ def search(project: Project, options: Options, good_ref: str, bad_ref: str, prog
 
     Only descendants of GOOD are tried, so a regression from a branch that forked earlier is blamed on its merge commit.
     """
-    good, bad = (Commit.find(project.root, ref) for ref in (good_ref, bad_ref))
+    good = Commit.find(project.root, good_ref)
+    bad = Commit.find(project.root, bad_ref)
     words = ("rev-list", "--parents", "--ancestry-path", "--topo-order", "--reverse", f"{good.commit}..{bad.commit}")
-    parents = {line.split()[0]: line.split()[1:] for line in good.repository.text(*words).splitlines()}
+    parents = {}
+    for line in good.repository.text(*words).splitlines():
+        commit, *commit_parents = line.split()
+        parents[commit] = commit_parents
     if not parents:
         raise UsageError(f"{good_ref} is not an earlier commit in the history of {bad_ref}. Give GOOD first.")
     options = dataclasses.replace(options, against=good.commit)

@@ -16,7 +16,9 @@ def copy_masked(source: Path, folder: Path) -> None:
     Each file is masked before it is written, so no secret is left there even if the gate is killed.
     """
     for file in source.rglob("*"):
-        contents = mask_file(file.read_bytes()) if file.is_file() else None
+        if not file.is_file():
+            continue
+        contents = mask_file(file.read_bytes())
         if contents is not None:
             copy = folder / file.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)

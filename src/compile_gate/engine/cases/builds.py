@@ -17,10 +17,14 @@ from compile_gate.schema.values import Comparison
 RECORDED_PASSES = 3
 # This is enough for a workload that recompiles on every pass to reach Dynamo's recompile limit of 8.
 MAX_PASSES = 12
-_MIN_DRAWS, _MAX_DRAWS, _DRAWING_S = 16, 64, 5.0
+_MIN_DRAWS = 16
+_MAX_DRAWS = 64
+_DRAWING_S = 5.0
 _MAX_CALLS_IN_A_BLOCK = 2000
 # Kernel times vary far less than wall time does, so a few passes are enough to measure them.
-_DEVICE_TIMING_S, _MIN_DEVICE_PASSES, _MAX_DEVICE_PASSES = 0.05, 3, 15
+_DEVICE_TIMING_S = 0.05
+_MIN_DEVICE_PASSES = 3
+_MAX_DEVICE_PASSES = 15
 _LONG_PASS_S = 1.0  # a pass longer than this runs enough kernels to be timed just once
 _PHASES = ("factory", "first pass", "later passes")
 
@@ -38,7 +42,8 @@ class BuildGroup:
     """
 
     def __init__(self, members: Sequence[Member], timeout_s: float) -> None:
-        self.members, self.timeout_s = members, timeout_s
+        self.members = members
+        self.timeout_s = timeout_s
         self._recorded_pass_s = 0.0
         self._last_block: protocol.Block | None = None
         self._other_graphs: RankDivergence | None = None
@@ -60,7 +65,8 @@ class BuildGroup:
             record = index < (passes or RECORDED_PASSES)
             reports = self.ask(protocol.RunPass(index=index, record=record), protocol.PassReport)
             self._recorded_pass_s = max(report.seconds for report in reports)
-            marks += [time.monotonic()] if index == 0 else []
+            if index == 0:
+                marks.append(time.monotonic())
             if not passes and index + 1 >= RECORDED_PASSES and all(report.settled for report in reports):
                 break
         if draws:
@@ -68,21 +74,24 @@ class BuildGroup:
         replies: list[protocol.Built] = self.ask(protocol.Finish(), protocol.Built)
         self._other_graphs = rank_divergence.of_graphs([reply.outline for reply in replies])
         spans = itertools.pairwise((*marks, time.monotonic()))
+        seconds = {phase: round(end - began, 2) for phase, (began, end) in zip(_PHASES, spans, strict=True)}
+        problems = [reply.recording_problem for reply in replies if reply.recording_problem]
+        inputs = [reply.inputs for reply in replies if reply.inputs]
         return dataclasses.replace(
             replies[0],
             random=any(reply.random for reply in replies),
             footprint_bytes=self._footprint([reply.footprint_bytes for reply in replies]),
-            recording_problem=next(filter(None, (reply.recording_problem for reply in replies)), None),
+            recording_problem=problems[0] if problems else None,
             half_precision=any(reply.half_precision for reply in replies),
             repeats=all(reply.repeats for reply in replies),
             stateless=all(reply.stateless for reply in replies),
-            inputs=combined(read) if (read := [reply.inputs for reply in replies if reply.inputs]) else None,
-            seconds={phase: round(end - began, 2) for phase, (began, end) in zip(_PHASES, spans, strict=True)},
+            inputs=combined(inputs) if inputs else None,
+            seconds=seconds,
         )
 
-    def _footprint(self, of_each: Sequence[int]) -> int:
+    def _footprint(self, worker_bytes: Sequence[int]) -> int:
         """Return the memory that the build takes on one device, given what each worker takes."""
-        return sum(of_each)
+        return sum(worker_bytes)
 
     def record_reference(self) -> None:
         self.ask(protocol.RecordReference(), None)
@@ -102,9 +111,11 @@ class BuildGroup:
         The first block is a single pass, which shows how long a pass takes.
         """
         passes = 1
-        if last := self._last_block:
-            calls = len(last.calls_us)
-            passes = max(1, min(round(seconds * 1e6 / (last.wall_us * calls)), _MAX_CALLS_IN_A_BLOCK // calls))
+        if self._last_block:
+            calls = len(self._last_block.calls_us)
+            pass_us = self._last_block.wall_us * calls
+            fitting_passes = round(seconds * 1e6 / pass_us)
+            passes = max(1, min(fitting_passes, _MAX_CALLS_IN_A_BLOCK // calls))
         blocks: list[protocol.Block] = self.ask(protocol.TimeBlock(passes=passes), protocol.Block, "timing")
         self._last_block = max(blocks, key=lambda block: block.wall_us)
         return self._last_block
@@ -117,7 +128,9 @@ class BuildGroup:
         assert self._last_block
         pass_s = self._last_block.wall_us * len(self._last_block.calls_us) / 1e6
         passes = min(max(round(_DEVICE_TIMING_S / pass_s), _MIN_DEVICE_PASSES), _MAX_DEVICE_PASSES)
-        request = protocol.TimeOnDevice(passes=1 if pass_s > _LONG_PASS_S else passes, rest=rest)
+        if pass_s > _LONG_PASS_S:
+            passes = 1
+        request = protocol.TimeOnDevice(passes=passes, rest=rest)
         times: list[protocol.DeviceTime] = self.ask(request, protocol.DeviceTime, "timing its kernels")
         return max(times, key=lambda device_time: (bool(device_time.problem), device_time.total_us))
 
@@ -125,12 +138,12 @@ class BuildGroup:
         """Have the workers profile the time of each source line. No other work may run on the device meanwhile."""
         self.ask(protocol.ReadQuietly(), None, "dividing its time among its lines")
 
-    def count(self) -> Measurement:
+    def run_probes(self) -> Measurement:
         """Run the probes, and return the measurement of all ranks."""
         found: list[Measurement] = self.ask(protocol.RunProbes(), Measurement)
         return dataclasses.replace(of_ranks(found), other_graphs=self._other_graphs)
 
-    def divide(self) -> tuple[Share, ...]:
+    def attribute_cost(self) -> tuple[Share, ...]:
         """Profile a call's cost per source line on the first rank, the only rank for which a baseline stores it."""
         found: list[tuple[Share, ...]] = self.ask(
             protocol.AttributeCost(), tuple[Share, ...], "dividing its cost among its lines"

@@ -14,8 +14,9 @@ from compile_gate.schema.record import Record
 from compile_gate.schema.results import RIGHT
 from compile_gate.schema.variants import COMPILED, EAGER, Revision, Trait, Variant, traits_of
 
-_SOURCES_READ_LAST = {figures.source for check in CHECKS.values() for figures in check.figures if figures.last}
-_QUIET_SOURCES = {figures.source for check in CHECKS.values() for figures in check.figures if figures.quiet}
+_ALL_FIGURES = [figures for check in CHECKS.values() for figures in check.figures]
+_SOURCES_READ_LAST = {figures.source for figures in _ALL_FIGURES if figures.last}
+_QUIET_SOURCES = {figures.source for figures in _ALL_FIGURES if figures.quiet}
 
 
 def of_base(variant: Variant) -> Variant:
@@ -49,7 +50,7 @@ class CaseConfig(Record):
     refreshing: bool = False
     explaining: bool = False  # for `explain`: the case neither has nor gets a baseline, and its anatomy is read
     blind: tuple[Missing, ...] = ()  # the checks whose probes failed the self-test
-    room: Capacity = Capacity()
+    capacity: Capacity = Capacity()
     footprint_bytes: int | None = None  # the expected memory of one build, from an earlier run or the baseline
     gpus: int = 0  # how many GPUs of one kind are available to ranks
     with_eager: bool = True  # False skips the eager build, for a caller whose checks do not need it
@@ -60,7 +61,9 @@ class CaseConfig(Record):
 
         A renamed case has two, because the base revision may already contain the rename.
         """
-        return (self.former_id, self.spec.id) if self.former_id else (self.spec.id,)
+        if self.former_id:
+            return (self.former_id, self.spec.id)
+        return (self.spec.id,)
 
     @property
     def subject(self) -> Variant:
@@ -82,7 +85,11 @@ class CaseConfig(Record):
         """The `torch.distributed` backend to use, or None if the case has no ranks."""
         if self.spec.ranks is None:
             return None
-        return "fake" if self.spec.simulate else "nccl" if self.gpus >= self.spec.ranks else "gloo"
+        if self.spec.simulate:
+            return "fake"
+        if self.gpus >= self.spec.ranks:
+            return "nccl"
+        return "gloo"
 
     @cached_property
     def builds(self) -> tuple[Variant, ...]:
@@ -90,7 +97,9 @@ class CaseConfig(Record):
 
         Eager comes first, so that its failure is the one reported if both fail.
         """
-        return tuple(dict.fromkeys((EAGER, self.subject) if self.with_eager else (self.subject,)))
+        if self.with_eager and self.subject != EAGER:
+            return (EAGER, self.subject)
+        return (self.subject,)
 
     @cached_property
     def measured(self) -> tuple[str, ...]:
@@ -120,12 +129,12 @@ class CaseConfig(Record):
     @cached_property
     def tolerances(self) -> dict[str, Tolerance]:
         """The `atol` and `rtol` of each measured check whose rule has them."""
-        rules = {check: self.rules.of(check) for check in self.measured}
-        return {
-            check: Tolerance(atol=rule.atol, rtol=rule.rtol)
-            for check, rule in rules.items()
-            if isinstance(rule, ClosenessRule)
-        }
+        tolerances = {}
+        for check in self.measured:
+            rule = self.rules.of(check)
+            if isinstance(rule, ClosenessRule):
+                tolerances[check] = Tolerance(atol=rule.atol, rtol=rule.rtol)
+        return tolerances
 
     @cached_property
     def defers_shares(self) -> bool:
@@ -133,10 +142,9 @@ class CaseConfig(Record):
 
         That applies to a plain check against a stored baseline.
         """
-        is_plain_check = self.stored is not None and not self.refreshing and self.pairing != "against"
-        return is_plain_check and any(
-            figures.field == "shares" for check in self.measured for figures in CHECKS[check].figures
-        )
+        if self.stored is None or self.refreshing or self.pairing == "against":
+            return False
+        return any(figures.field == "shares" for check in self.measured for figures in CHECKS[check].figures)
 
     def readings(self, variant: Variant) -> tuple[Reading, ...]:
         """Return the readings that the first build of a variant takes, in either revision."""
@@ -144,17 +152,20 @@ class CaseConfig(Record):
         needed_by: dict[tuple[str, str], list[str]] = {}
         for check in self.measured:
             for figures in CHECKS[check].figures:
-                # The subject of an eager-only case also stands in for the eager build, but only for the figures that a
-                # check requires.
-                from_here = not variant.compiled and not (is_subject and figures.optional)
-                if figures.source and (from_here if figures.from_eager else is_subject):
+                is_read_here = is_subject
+                if figures.from_eager:
+                    # The subject of an eager-only case also stands in for the eager build, but only for the figures
+                    # that a check requires.
+                    is_read_here = not variant.compiled and not (is_subject and figures.optional)
+                if figures.source and is_read_here:
                     checks = needed_by.setdefault((figures.field, figures.source), [])
-                    checks += [] if figures.optional else [check]
-        readings = [
-            Reading(field=field, source=source, checks=tuple(check_names), quiet=source in _QUIET_SOURCES)
-            for (field, source), check_names in needed_by.items()
-            if not (field == "shares" and self.defers_shares)
-        ]
+                    if not figures.optional:
+                        checks.append(check)
+        readings = []
+        for (field, source), checks in needed_by.items():
+            if field == "shares" and self.defers_shares:
+                continue
+            readings.append(Reading(field=field, source=source, checks=tuple(checks), quiet=source in _QUIET_SOURCES))
         if self.explaining and is_subject:
             readings.append(Reading(field="anatomy", source="probes.anatomy:read", checks=("fallback",), quiet=True))
         return tuple(sorted(readings, key=lambda reading: reading.source in _SOURCES_READ_LAST))
@@ -162,16 +173,16 @@ class CaseConfig(Record):
     @cached_property
     def base_builds(self) -> tuple[Variant, ...]:
         """The base revision's variants to build for `--against`: its subject, and eager if a check needs that."""
-        needed = (
-            variant
-            for variant in self.builds
-            if variant == self.subject or any(reading.checks for reading in self.readings(variant))
-        )
-        return tuple(map(of_base, needed))
+        needed = []
+        for variant in self.builds:
+            if variant == self.subject or any(reading.checks for reading in self.readings(variant)):
+                needed.append(of_base(variant))
+        return tuple(needed)
 
     @cached_property
     def timed_as(self) -> dict[Variant, TimedAs]:
         """The variants that are timed, each with the name of its series in `Timing`."""
         series: dict[Variant, TimedAs] = {EAGER: "eager"}
-        series[self.subject], series[of_base(self.subject)] = "subject", "base"
+        series[self.subject] = "subject"  # in an eager-only case, this replaces "eager"
+        series[of_base(self.subject)] = "base"
         return series

@@ -51,8 +51,8 @@ class CaseState(Record):
     comparison: Comparison | None = None
     base_recorded: frozenset[Variant] = frozenset()  # the base revision's builds that were asked to record values
     base_comparison: Comparison | None = None  # the base revision's compiled values against its eager ones
-    counted: dict[Variant, Measurement] = field(default_factory=dict)  # what the probes measured
-    divided: bool = False  # an `AttributeCostStep` was tried
+    measurements: dict[Variant, Measurement] = field(default_factory=dict)  # what the probes measured
+    cost_attributed: bool = False  # an `AttributeCostStep` was tried
     unavailable: dict[Variant, str] = field(default_factory=dict)  # second opinions that failed, and why
     timed: frozenset[Build] = frozenset()
     samples: dict[int, Sample] = field(default_factory=dict)
@@ -89,7 +89,8 @@ def _after_failed_opinion(state: CaseState, failed: Failed) -> CaseState:
     A build that ran out of memory is retried alone. If the reference runs out again, the case ends in an error, because
     a verdict without it would depend on what else was on the device.
     """
-    variant, others = failed.variant, [build for build in state.live if build.variant != failed.variant]
+    variant = failed.variant
+    others = [build for build in state.live if build.variant != variant]
     state = dataclasses.replace(
         state,
         built={built_variant: built for built_variant, built in state.built.items() if built_variant != variant},
@@ -105,24 +106,23 @@ def _after_failed_opinion(state: CaseState, failed: Failed) -> CaseState:
 
 def _after_failure(case_config: CaseConfig, state: CaseState, step: Step, failed: Failed) -> CaseState:
     """Return the state after a failed step: the case goes on without that step, starts over, or ends."""
-    kind, variant = failed.worker_failure.kind, failed.variant
+    kind = failed.worker_failure.kind
+    variant = failed.variant
     if isinstance(step, steps.BorrowReferenceStep):
         return dataclasses.replace(state, borrowed="failed")
     if isinstance(step, steps.AttributeCostStep):  # no verdict depends on the cost per line
-        return dataclasses.replace(state, divided=True)
+        return dataclasses.replace(state, cost_attributed=True)
     # Ranks lose sync when one of them stops in the middle of its passes, so the only failure that they survive is that
     # of a comparison.
-    survived = (
-        (steps.CompareStep,)
-        if case_config.spec.processes > 1
-        else (steps.SampleRandomStep, steps.CompareStep, steps.TimeStep)
-    )
-    if kind == "gate" and isinstance(step, survived):
-        return _mark_broken(
-            state,
-            case_config.timed if isinstance(step, steps.TimeStep) else case_config.recorded,
-            failed.worker_failure.message,
-        )
+    if case_config.spec.processes > 1:
+        is_survivable = isinstance(step, steps.CompareStep)
+    else:
+        is_survivable = isinstance(step, (steps.SampleRandomStep, steps.CompareStep, steps.TimeStep))
+    if kind == "gate" and is_survivable:
+        lost_checks = case_config.recorded
+        if isinstance(step, steps.TimeStep):
+            lost_checks = case_config.timed
+        return _mark_broken(state, lost_checks, failed.worker_failure.message)
     if variant in SECOND_OPINIONS:
         return _after_failed_opinion(state, failed)
     state = dataclasses.replace(state, abandoned=bool(state.live))
@@ -138,8 +138,9 @@ def _after_failure(case_config: CaseConfig, state: CaseState, step: Step, failed
 def _after_building(case_config: CaseConfig, state: CaseState, replies: dict[Build, protocol.Built]) -> CaseState:
     """Return the state with the replies of builds that have settled."""
     state = dataclasses.replace(state, pending=tuple(build for build in state.pending if build not in replies))
-    if doubts := [built.doubt for built in replies.values() if built.doubt]:
-        state = dataclasses.replace(state, base_doubt=state.base_doubt or doubts[0])
+    for built in replies.values():
+        if built.doubt and not state.base_doubt:
+            state = dataclasses.replace(state, base_doubt=built.doubt)
     first = {build.variant: built for build, built in replies.items() if build.sample == 0}
     for variant, built in first.items():
         if built.recording_problem and variant in SECOND_OPINIONS:
@@ -148,8 +149,9 @@ def _after_building(case_config: CaseConfig, state: CaseState, replies: dict[Bui
             state = _mark_broken(state, case_config.recorded, built.recording_problem)
     # A separate reference build replaces a borrowed reference under the same name, so the values must be compared
     # again.
-    compared = None if REFERENCE in first else state.compared
-    return dataclasses.replace(state, built=state.built | first, compared=compared)
+    if REFERENCE in first:
+        state = dataclasses.replace(state, compared=None)
+    return dataclasses.replace(state, built=state.built | first)
 
 
 def _after_timing(state: CaseState, step: steps.TimeStep, sample: Sample) -> CaseState:
@@ -167,7 +169,9 @@ def _phase(state: CaseState, step: Step) -> str:
         # The base's first build may compile with an empty cache, so it says little about what further samples cost and
         # does not count toward the time budget.
         of_base = {build for build in (*state.live, *state.timed) if build.variant.revision is Revision.BASE}
-        return "the first pair" if of_base and of_base.issubset(state.live) else SAMPLING
+        if of_base and of_base.issubset(state.live):
+            return "the first pair"
+        return SAMPLING
     if state.live and state.live[0].variant in SECOND_OPINIONS:
         return state.live[0].variant.label
     return _PHASES[type(step)]
@@ -179,9 +183,9 @@ def learn(case_config: CaseConfig, state: CaseState, step: Step, outcome: StepOu
     `seconds` is how long the step took, not counting waits for memory or for the device lock.
     """
     if isinstance(step, steps.StartStep):
-        builds = tuple(order.build for order in step.orders)
+        builds = tuple(build_request.build for build_request in step.requests)
         state = dataclasses.replace(state, live=state.live + builds, pending=state.pending + builds, goal=step.goal)
-        recording = {order.build.variant for order in step.orders if order.recorded}
+        recording = {build_request.build.variant for build_request in step.requests if build_request.recorded}
         of_the_base = {variant for variant in recording if variant.revision is Revision.BASE}
         state = dataclasses.replace(state, base_recorded=state.base_recorded | of_the_base)
     phase = _phase(state, step)
@@ -206,10 +210,12 @@ def learn(case_config: CaseConfig, state: CaseState, step: Step, outcome: StepOu
         case steps.TimeStep():
             return _after_timing(state, step, cast(Sample, outcome))
         case steps.RunProbesStep():
-            counted = {build.variant: found for build, found in cast(dict[Build, Measurement], outcome).items()}
-            return dataclasses.replace(state, counted=state.counted | counted)
+            measurements = {build.variant: found for build, found in cast(dict[Build, Measurement], outcome).items()}
+            return dataclasses.replace(state, measurements=state.measurements | measurements)
         case steps.AttributeCostStep():
-            found = dataclasses.replace(state.counted[step.by.variant], shares=cast(tuple[Share, ...], outcome))
-            return dataclasses.replace(state, counted=state.counted | {step.by.variant: found}, divided=True)
+            found = dataclasses.replace(state.measurements[step.by.variant], shares=cast(tuple[Share, ...], outcome))
+            return dataclasses.replace(
+                state, measurements=state.measurements | {step.by.variant: found}, cost_attributed=True
+            )
         case steps.StopStep():
             return dataclasses.replace(state, live=(), pending=(), abandoned=False)

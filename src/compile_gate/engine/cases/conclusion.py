@@ -56,17 +56,20 @@ def _notes(case_config: CaseConfig, state: CaseState, failed: bool) -> Iterator[
 
 def _none_measured(case_config: CaseConfig, reason: str) -> tuple[CheckStatus, ...]:
     """Return a status for every check: not measured for this reason, unless the check is turned off."""
-    return tuple(
-        check_statuses.left_out(check, case_config.rules, case_config.checks)
-        or CheckStatus(check=check, status="not_measured", reason=reason)
-        for check in CHECKS
-    )
+    statuses = []
+    for check in CHECKS:
+        status = check_statuses.left_out(check, case_config.rules, case_config.checks)
+        if not status:
+            status = CheckStatus(check=check, status="not_measured", reason=reason)
+        statuses.append(status)
+    return tuple(statuses)
 
 
 def not_for_this_device(case_config: CaseConfig, reason: str) -> CaseResult:
     """Return the result of a case that may not run on this device: a skip, or a warning if it has a baseline."""
-    stale = (notes.DEVICE_EXCLUDED,) if case_config.stored else ()
-    return _result(case_config, stale, verdict="warn" if stale else "skip", skip_reason=reason)
+    if case_config.stored:
+        return _result(case_config, (notes.DEVICE_EXCLUDED,), verdict="warn", skip_reason=reason)
+    return _result(case_config, verdict="skip", skip_reason=reason)
 
 
 def not_replayed(case_config: CaseConfig, reason: str) -> CaseResult:
@@ -91,7 +94,8 @@ def skipped(case_config: CaseConfig, reason: str) -> CaseResult:
 
 def _finding_for_failure(case_config: CaseConfig, failed: Failed) -> Finding | None:
     """Return the finding for a failed build if its ranks diverged or only compiled code raised, and else None."""
-    worker_failure, place = failed.worker_failure, failed.worker_failure.location
+    worker_failure = failed.worker_failure
+    place = worker_failure.location
     context = CheckContext(
         Measurement(environment=case_config.environment), None, case_config.rules, case_config.checks
     )
@@ -112,13 +116,13 @@ def _finding_for_failure(case_config: CaseConfig, failed: Failed) -> Finding | N
 
 def unmeasured(case_config: CaseConfig, state: CaseState, failed: Failed) -> CaseResult:
     """Return the result of a case whose build failed, or raise `UsageError` if the case is declared wrongly."""
-    worker_failure, error = failed.worker_failure, failed.failure
+    worker_failure = failed.worker_failure
+    error = failed.failure
     if worker_failure.kind == "skip":
         return skipped(case_config, worker_failure.message)
     if worker_failure.kind == "declaration":
-        raise UsageError(
-            f"{worker_failure.location or case_config.spec.location}: {case_config.spec.id}: {worker_failure.message}"
-        )
+        place = worker_failure.location or case_config.spec.location
+        raise UsageError(f"{place}: {case_config.spec.id}: {worker_failure.message}")
     if worker_failure.kind == "gate":
         error = dataclasses.replace(error, message=f"{capital(error.message)}. That is no fault of the case.")
     statuses = _none_measured(case_config, f"the {failed.variant.label} failed")
@@ -129,28 +133,27 @@ def unmeasured(case_config: CaseConfig, state: CaseState, failed: Failed) -> Cas
         return _result(case_config, case_notes, (error,), checks=statuses, new=new)
     judged_one = CheckStatus(check=finding.check, status="judged", looked_at=1, unit="call")
     statuses = tuple(judged_one if status.check == finding.check else status for status in statuses)
-    # If the rule only warns about the finding, keep the error, because nothing was measured.
-    return _result(
-        case_config, (finding, *case_notes), () if finding.severity == "fail" else (error,), checks=statuses, new=new
-    )
+    errors: tuple[Failure, ...] = ()
+    if finding.severity != "fail":  # the rule only warns, so keep the error, because nothing was measured
+        errors = (error,)
+    return _result(case_config, (finding, *case_notes), errors, checks=statuses, new=new)
 
 
 def _ranks(state: CaseState, variant: Variant) -> range:
-    return range(1 + len(state.counted[variant].other_ranks))
+    """Return the numbers of the ranks that were measured for this variant."""
+    return range(1 + len(state.measurements[variant].other_ranks))
 
 
 def _merge_with_eager(state: CaseState, subject: Variant, eager: Variant, rank: int) -> Measurement:
     """Return one rank's measurement of a revision's subject, with the figures that only its eager build has."""
-    found, from_eager = (
-        by_rank(state.counted[variant])[rank] if variant in state.counted else None for variant in (subject, eager)
-    )
-    assert found
+    found = by_rank(state.measurements[subject])[rank]
     # The compiled build also has torch's lazy imports, so the eager build shows best what the case imports.
     packages = state.built.get(eager, state.built[subject]).packages
     environment = dataclasses.replace(found.environment, packages=packages)
     found = dataclasses.replace(found, environment=environment, share_lines=growth.line_hashes(found.shares))
-    if from_eager is None or eager == subject:
+    if eager not in state.measurements or eager == subject:
         return found
+    from_eager = by_rank(state.measurements[eager])[rank]
     fields = {field: getattr(from_eager, field) for field in _FROM_EAGER}
     return dataclasses.replace(found, missing=(*found.missing, *from_eager.missing), **fields)
 
@@ -160,16 +163,18 @@ def _with_values(case_config: CaseConfig, state: CaseState, now: Measurement, ra
     if state.comparison is None or state.is_broken(case_config.recorded):
         return now
     values = by_rank(state.comparison)[rank]
-    values = dataclasses.replace(
-        values, reference_problem="" if values.reference_dtype else state.unavailable.get(REFERENCE, "")
-    )
+    reference_problem = ""
+    if not values.reference_dtype:
+        reference_problem = state.unavailable.get(REFERENCE, "")
+    values = dataclasses.replace(values, reference_problem=reference_problem)
     if now.outputs and "numerics" in case_config.recorded and case_config.subject != EAGER:
         now = dataclasses.replace(now, outputs=rounding.with_rounding(now.outputs, values, case_config.rules))
     if case_config.subject != EAGER and not case_config.spec.command:
         now = dataclasses.replace(now, distances=distances.measure(values, case_config.rules, case_config.recorded))
     values = rounding.real_differences(values, case_config.rules)
     missing = now.missing
-    if problem := state.unavailable.get(ALIGNED):
+    problem = state.unavailable.get(ALIGNED)
+    if problem:
         reason = f"the build with aligned random numbers failed ({problem}), so only distributions were compared"
         missing += (Missing(check="randomness", reason=reason),)
     mismatches = tuple(value_messages.mismatches(values, case_config.rules, case_config.spec.eager_only))
@@ -182,7 +187,8 @@ def _with_times(case_config: CaseConfig, state: CaseState, now: Measurement) -> 
         return now
     samples = list(state.samples.values())
     blocks = [block for sample in samples for block in sample.blocks["subject"]]
-    runs, unsettled = now.graph_runs, now.unsettled
+    runs = now.graph_runs
+    unsettled = now.unsettled
     if runs and case_config.spec.processes == 1:  # with several ranks, a block comes from whichever was slowest
         timed = {block.graph_runs for block in blocks if block.graph_runs is not None}
         runs = dataclasses.replace(runs, later=tuple(sorted(timed.union(runs.later))))
@@ -193,17 +199,18 @@ def _with_times(case_config: CaseConfig, state: CaseState, now: Measurement) -> 
 
 def _measurement(case_config: CaseConfig, state: CaseState, rank: int) -> Measurement:
     """Return one rank's whole measurement. Only rank 0 carries the times."""
-    now = _with_values(case_config, state, _merge_with_eager(state, case_config.subject, EAGER, rank), rank)
-    now = now if rank else _with_times(case_config, state, now)
+    now = _merge_with_eager(state, case_config.subject, EAGER, rank)
+    now = _with_values(case_config, state, now, rank)
+    if rank == 0:
+        now = _with_times(case_config, state, now)
     now = dataclasses.replace(now, missing=(*now.missing, *state.broken, *case_config.blind))
     return equal_passes.without_other_work(now, case_config.measured)
 
 
 def _base_as_baseline(case_config: CaseConfig, state: CaseState, now: Measurement, rank: int) -> BaselineData:
     """Return one rank's measurement of the base revision, in the form of a baseline."""
-    base = equal_passes.without_other_work(
-        _merge_with_eager(state, of_base(case_config.subject), of_base(EAGER), rank), case_config.measured
-    )
+    base = _merge_with_eager(state, of_base(case_config.subject), of_base(EAGER), rank)
+    base = equal_passes.without_other_work(base, case_config.measured)
     if base.compile_cost and base.compile_cost.autotuned:  # it reused the change's autotuning, so it was not cold
         base = dataclasses.replace(base, compile_cost=dataclasses.replace(base.compile_cost, cold=False))
     if state.base_comparison:
@@ -218,9 +225,8 @@ def _run_checks(
     """Run the checks against the stored baseline, or against the base revision if `pairing` is "against"."""
     before = case_config.stored
     if pairing == "against":
-        before = of_ranks(
-            [_base_as_baseline(case_config, state, now, rank) for rank in _ranks(state, of_base(case_config.subject))]
-        )
+        ranks = _ranks(state, of_base(case_config.subject))
+        before = of_ranks([_base_as_baseline(case_config, state, now, rank) for rank in ranks])
     final = time_is_spent(case_config, state)
     judgement = steps.judge_case(
         CheckContext(
@@ -235,9 +241,10 @@ def _run_checks(
         )
     )
     located = steps.locate_at_case(judgement.findings, case_config.spec.location)
+    failed = any(finding.severity == "fail" for finding in located)
     result = _result(
         case_config,
-        (*located, *_notes(case_config, state, any(finding.severity == "fail" for finding in located))),
+        (*located, *_notes(case_config, state, failed)),
         judgement.errors,
         figures=judgement.figures,
         checks=judgement.statuses,
@@ -253,12 +260,20 @@ def _run_checks(
 def judged(case_config: CaseConfig, state: CaseState) -> tuple[CaseResult, MoreProcesses | None]:
     """Return the result that the case would have if it ended now, and any further timing that the checks ask for."""
     now = of_ranks([_measurement(case_config, state, rank) for rank in _ranks(state, case_config.subject)])
-    result, more = _run_checks(case_config, state, now, None if state.base == "absent" else case_config.pairing)
-    failed = {finding.check for finding in result.findings if finding.severity == "fail" and finding.acceptable}
-    fails_against_base = bool(failed if case_config.pairing == "against" else failed & TIMED)
-    if not state.base_doubt or not case_config.stored or fails_against_base or (more and more.paired):
+    pairing = None if state.base == "absent" else case_config.pairing
+    result, more = _run_checks(case_config, state, now, pairing)
+    if not state.base_doubt or not case_config.stored:
         return result, more
-    # The base may be running some of the change's code, so it can fail the case but cannot pass it. Check against the
-    # stored baseline instead.
-    timing = now.timing and dataclasses.replace(now.timing, base=None, base_ratios=())
-    return _run_checks(case_config, state, dataclasses.replace(now, timing=timing), None)
+    # The base may be running some of the change's code, so it can fail the case but cannot pass it.
+    failed_against_base = {
+        finding.check for finding in result.findings if finding.severity == "fail" and finding.acceptable
+    }
+    if case_config.pairing != "against":  # only the times were compared with the base
+        failed_against_base &= TIMED
+    if failed_against_base or (more and more.paired):
+        return result, more
+    # It did not fail the case, so check against the stored baseline instead.
+    if now.timing:
+        timing_without_base = dataclasses.replace(now.timing, base=None, base_ratios=())
+        now = dataclasses.replace(now, timing=timing_without_base)
+    return _run_checks(case_config, state, now, None)

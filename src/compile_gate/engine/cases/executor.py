@@ -53,7 +53,7 @@ class BuildBackend(Protocol):
     def start(self, variant: Variant) -> BuildGroup:
         """Start fresh workers for one build."""
 
-    def request(self, order: BuildRequest) -> protocol.Prepare:
+    def request(self, build_request: BuildRequest) -> protocol.Prepare:
         """Return the message that tells the workers to make this build."""
 
     def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
@@ -84,38 +84,41 @@ def _run_for_variant(variant: Variant, action: Callable[[], T]) -> T:
 class Executor:
     """Does the steps of one case on a backend, and keeps track of its live builds."""
 
-    def __init__(self, host: BuildBackend) -> None:
-        self._host = host
+    def __init__(self, backend: BuildBackend) -> None:
+        self._backend = backend
         self._groups: dict[Build, BuildGroup] = {}
         self._building: dict[Build, Future[protocol.Built]] = {}
 
     def execute(self, step: Step) -> tuple[StepOutcome, float]:
         """Do a step, and return its outcome and the seconds that it took, not counting waits for the device."""
-        began = time.monotonic() - self._host.waited_s
+        began = time.monotonic() - self._backend.waited_s
         try:
             outcome = self._outcome(step)
         except _BuildError as error:
             outcome = error.failed
-        return outcome, time.monotonic() - self._host.waited_s - began
+        return outcome, time.monotonic() - self._backend.waited_s - began
 
-    def _each(self, builds: Iterable[Build], action: Callable[[Build], T]) -> dict[Build, T]:
+    def _run_on_each(self, builds: Iterable[Build], action: Callable[[Build], T]) -> dict[Build, T]:
         """Run `action` on these builds in parallel, and return the result for each.
 
         If several builds fail, the first in order is the one reported.
         """
         builds = list(builds)
-        with self._host.working():
+        with self._backend.working():
             replies = in_parallel(
                 lambda build: _run_for_variant(build.variant, partial(action, build)), builds, len(builds)
             )
         return dict(zip(builds, replies, strict=True))
 
-    def _start(self, order: BuildRequest, ahead: Future[protocol.Built] | None) -> protocol.Built:
+    def _start(self, build_request: BuildRequest, ahead: Future[protocol.Built] | None) -> protocol.Built:
         """Make one build, once the build `ahead` of it, if any, has finished."""
-        wait([ahead] if ahead else [])
-        variant = order.build.variant
-        group = self._groups[order.build] = self._host.start(variant)
-        return self._host.note_built(variant, group.start(self._host.request(order), order.passes, draws=order.draws))
+        if ahead:
+            wait([ahead])
+        variant = build_request.build.variant
+        group = self._backend.start(variant)
+        self._groups[build_request.build] = group
+        built = group.start(self._backend.request(build_request), build_request.passes, draws=build_request.draws)
+        return self._backend.note_built(variant, built)
 
     def _timers(self, build: Build) -> Timers:
         group = self._groups[build]
@@ -130,34 +133,38 @@ class Executor:
         groups = self._groups
         match step:
             case steps.FindBaseStep():
-                return _run_for_variant(Variant(compiled=False, revision=Revision.BASE), self._host.has_base)
+                return _run_for_variant(Variant(compiled=False, revision=Revision.BASE), self._backend.has_base)
             case steps.StartStep():
                 if step.need:
-                    self._host.admit(step.need)
-                for order in step.orders:
-                    ahead = self._building.get(order.after) if order.after else None
-                    self._building[order.build] = self._host.in_background(partial(self._start, order, ahead))
+                    self._backend.admit(step.need)
+                for build_request in step.requests:
+                    ahead = None
+                    if build_request.after:
+                        ahead = self._building.get(build_request.after)
+                    self._building[build_request.build] = self._backend.in_background(
+                        partial(self._start, build_request, ahead)
+                    )
             case steps.AwaitStep():
                 return {
                     build: _run_for_variant(build.variant, self._building.pop(build).result) for build in step.builds
                 }
             case steps.BorrowReferenceStep():
-                self._each([step.by], lambda build: groups[build].record_reference())
+                self._run_on_each([step.by], lambda build: groups[build].record_reference())
             case steps.SampleRandomStep():
-                self._each(step.builds, lambda build: groups[build].draw())
+                self._run_on_each(step.builds, lambda build: groups[build].draw())
             case steps.CompareStep():
-                return self._each([step.by], lambda build: groups[build].compare(step.request))[step.by]
+                return self._run_on_each([step.by], lambda build: groups[build].compare(step.request))[step.by]
             case steps.TimeStep():
-                return self._host.time(
-                    {name: self._timers(build) for name, build in step.builds.items()}, step.tolerance
-                )
+                timers = {name: self._timers(build) for name, build in step.builds.items()}
+                return self._backend.time(timers, step.tolerance)
             case steps.RunProbesStep():
-                return self._each(step.builds, lambda build: groups[build].count())
+                return self._run_on_each(step.builds, lambda build: groups[build].run_probes())
             case steps.AttributeCostStep():
-                with self._host.quiet() if step.quietly else self._host.working():
-                    return _run_for_variant(step.by.variant, groups[step.by].divide)
+                lock = self._backend.quiet if step.quietly else self._backend.working
+                with lock():
+                    return _run_for_variant(step.by.variant, groups[step.by].attribute_cost)
             case steps.StopStep():
-                self._host.stop()
+                self._backend.stop()
                 groups.clear()
                 self._building.clear()
         return None

@@ -32,6 +32,7 @@ def _compares_values(case_config: CaseConfig, state: CaseState) -> bool:
 
 
 def _on_any_rank(holds: Callable[[Comparison, Rules], bool], case_config: CaseConfig, comparison: Comparison) -> bool:
+    """Whether `holds` is true for the comparison of at least one rank."""
     return any(holds(rank_comparison, case_config.rules) for rank_comparison in by_rank(comparison))
 
 
@@ -42,8 +43,9 @@ def _is_random(case_config: CaseConfig, state: CaseState) -> bool:
 
 def _first_builds(case_config: CaseConfig, state: CaseState) -> tuple[Variant, ...]:
     """Return the variants of sample 0, including the base revision's under `--against`."""
-    against = case_config.pairing == "against" and state.base == "present"
-    return (*case_config.builds, *(case_config.base_builds if against else ()))
+    if case_config.pairing == "against" and state.base == "present":
+        return (*case_config.builds, *case_config.base_builds)
+    return case_config.builds
 
 
 def _footprint(case_config: CaseConfig, state: CaseState) -> int | None:
@@ -54,18 +56,36 @@ def _footprint(case_config: CaseConfig, state: CaseState) -> int | None:
 
 def _must_run_one_at_a_time(case_config: CaseConfig, state: CaseState, builds: int) -> bool:
     """Whether this many builds must run one at a time."""
-    return state.alone or (
-        builds > 1 and builds * (_footprint(case_config, state) or 0) > case_config.room.device_bytes
-    )
+    if state.alone:
+        return True
+    footprint = _footprint(case_config, state) or 0
+    return builds > 1 and builds * footprint > case_config.capacity.device_bytes
 
 
 def _start(
-    case_config: CaseConfig, state: CaseState, orders: Sequence[BuildRequest], goal: Goal | None = None
+    case_config: CaseConfig, state: CaseState, requests: Sequence[BuildRequest], goal: Goal | None = None
 ) -> steps.StartStep:
     """Return a step that starts these builds, and reserves memory for them and for the live builds."""
     footprint = _footprint(case_config, state)
-    need = Need(size_bytes=footprint and footprint * (len(state.live) + len(orders)), alone=state.alone)
-    return steps.StartStep(orders=tuple(orders), need=need, goal=goal or state.goal)
+    size_bytes = None
+    if footprint is not None:
+        size_bytes = footprint * (len(state.live) + len(requests))
+    need = Need(size_bytes=size_bytes, alone=state.alone)
+    return steps.StartStep(requests=tuple(requests), need=need, goal=goal or state.goal)
+
+
+def _request_first_build(case_config: CaseConfig, variant: Variant) -> BuildRequest:
+    """Return the build request for a variant of sample 0."""
+    recorded: frozenset[str] = frozenset()
+    if variant in case_config.builds:
+        recorded = case_config.recorded
+    # The base compiles after the change. If both compiled at once, each would autotune separately, and they could pick
+    # different kernels by chance.
+    after = None
+    if case_config.is_tuned and variant == of_base(COMPILED):
+        after = Build(variant=COMPILED)
+    readings = case_config.readings(variant)
+    return BuildRequest(build=Build(variant=variant), recorded=recorded, readings=readings, after=after)
 
 
 def _start_first_builds(case_config: CaseConfig, state: CaseState) -> steps.StartStep | None:
@@ -75,30 +95,20 @@ def _start_first_builds(case_config: CaseConfig, state: CaseState) -> steps.Star
     """
     first = _first_builds(case_config, state)
     waiting = [
-        variant for variant in first if variant not in state.counted and Build(variant=variant) not in state.live
+        variant for variant in first if variant not in state.measurements and Build(variant=variant) not in state.live
     ]
     # To avoid a deadlock, only a case whose size was unknown may ask for more memory while it holds some.
     may_grow = not state.live or case_config.footprint_bytes is None
-    if (
-        _footprint(case_config, state) is None
-        or _must_run_one_at_a_time(case_config, state, len(first))
-        or not may_grow
-    ):
-        waiting = [] if state.live else waiting[:1]
-    recorded = {variant: case_config.recorded if variant in case_config.builds else frozenset() for variant in waiting}
-    # The base compiles after the change. If both compiled at once, each would autotune separately, and they could pick
-    # different kernels by chance.
-    after = {of_base(COMPILED): Build(variant=COMPILED)} if case_config.is_tuned else {}
-    orders = [
-        BuildRequest(
-            build=Build(variant=variant),
-            recorded=recorded[variant],
-            readings=case_config.readings(variant),
-            after=after.get(variant),
-        )
-        for variant in waiting
-    ]
-    return _start(case_config, state, orders) if orders else None
+    is_size_known = _footprint(case_config, state) is not None
+    all_at_once = is_size_known and may_grow and not _must_run_one_at_a_time(case_config, state, len(first))
+    if not all_at_once:
+        if state.live:
+            return None
+        waiting = waiting[:1]
+    if not waiting:
+        return None
+    requests = [_request_first_build(case_config, variant) for variant in waiting]
+    return _start(case_config, state, requests)
 
 
 def _reference_draws(case_config: CaseConfig, state: CaseState) -> bool:
@@ -112,9 +122,12 @@ def _reference_draws(case_config: CaseConfig, state: CaseState) -> bool:
 def _request_second_opinion(case_config: CaseConfig, state: CaseState, variant: Variant) -> BuildRequest:
     """Return the build request for a second opinion: the reference, the aligned or the perturbed variant."""
     eager = state.built[EAGER]
-    passes = 1 if variant == ALIGNED or eager.repeats else RECORDED_PASSES
     if variant == PERTURBED:
         passes = _PERTURBED_PASSES
+    elif variant == ALIGNED or eager.repeats:
+        passes = 1
+    else:
+        passes = RECORDED_PASSES
     return BuildRequest(
         build=Build(variant=variant),
         recorded=case_config.recorded,
@@ -139,14 +152,10 @@ def _wants_borrowed_reference(case_config: CaseConfig, state: CaseState) -> bool
 
     A half-precision model usually needs a reference, so it gets one while the subject is still compiling.
     """
+    if state.borrowed != "untried" or case_config.subject == EAGER:
+        return False
     eager = state.built.get(EAGER)
-    if (
-        not eager
-        or not eager.repeats
-        or not eager.stateless
-        or state.borrowed != "untried"
-        or case_config.subject == EAGER
-    ):
+    if not eager or not eager.repeats or not eager.stateless:
         return False
     if case_config.spec.processes > 1:  # a rank that fails to record it would end the whole eager build
         return False
@@ -159,32 +168,40 @@ def _wants_borrowed_reference(case_config: CaseConfig, state: CaseState) -> bool
 def _step_while_compiling(case_config: CaseConfig, state: CaseState) -> Step | None:
     """Return a step on values that need not wait for the builds that are still compiling, if there is one."""
     settled = [build for build in state.live if build.sample == 0 and build not in state.pending]
-    is_small = _SMALL_SHARE * case_config.room.device_bytes >= (_footprint(case_config, state) or 0)
-    opinions = [ALIGNED] if _wants_aligned(case_config, state) else []
-    opinions += [REFERENCE] if _is_untried(state, REFERENCE) and _reference_draws(case_config, state) else []
+    is_small = _SMALL_SHARE * case_config.capacity.device_bytes >= (_footprint(case_config, state) or 0)
+    opinions = []
+    if _wants_aligned(case_config, state):
+        opinions.append(ALIGNED)
+    if _is_untried(state, REFERENCE) and _reference_draws(case_config, state):
+        opinions.append(REFERENCE)
     if settled and is_small and not state.alone and opinions:
-        orders = tuple(_request_second_opinion(case_config, state, opinion) for opinion in opinions)
-        return steps.StartStep(orders=orders, need=None, goal=state.goal)
+        requests = tuple(_request_second_opinion(case_config, state, opinion) for opinion in opinions)
+        return steps.StartStep(requests=requests, need=None, goal=state.goal)
     if Build(variant=EAGER) in settled and _wants_borrowed_reference(case_config, state):
         return steps.BorrowReferenceStep(by=Build(variant=EAGER))
     undrawn = tuple(
         build for build in settled if build.variant in case_config.builds and build.variant not in state.drawn
     )
-    return steps.SampleRandomStep(builds=undrawn) if undrawn and _is_random(case_config, state) else None
+    if undrawn and _is_random(case_config, state):
+        return steps.SampleRandomStep(builds=undrawn)
+    return None
 
 
 def _compare(case_config: CaseConfig, state: CaseState) -> steps.CompareStep | None:
     """Return a step that compares the subject with eager, if it is built and that comparison is not done yet."""
+    has_reference = REFERENCE in state.built or state.borrowed == "recorded"
     request = protocol.Compare(
         subject=case_config.subject,
         eager=EAGER,
         tolerances=case_config.tolerances,
-        reference=REFERENCE if REFERENCE in state.built or state.borrowed == "recorded" else None,
+        reference=REFERENCE if has_reference else None,
         aligned=ALIGNED if ALIGNED in state.built else None,
         perturbed=PERTURBED if PERTURBED in state.built else None,
     )
     is_due = case_config.subject in state.built and request != state.compared and state.live[0].sample == 0
-    return steps.CompareStep(by=state.live[0], request=request) if is_due else None
+    if not is_due:
+        return None
+    return steps.CompareStep(by=state.live[0], request=request)
 
 
 def _record_in_base(case_config: CaseConfig, state: CaseState) -> steps.StartStep | None:
@@ -194,15 +211,14 @@ def _record_in_base(case_config: CaseConfig, state: CaseState) -> steps.StartSte
     """
     if case_config.pairing != "against" or state.base != "present" or state.comparison is None:
         return None
-    if not _compares_values(case_config, state) or not _on_any_rank(
-        distances.could_fail, case_config, state.comparison
-    ):
+    if not _compares_values(case_config, state):
+        return None
+    if not _on_any_rank(distances.could_fail, case_config, state.comparison):
         return None
     for variant in map(of_base, case_config.builds):  # one at a time, so that they fit if a single build does
         if variant not in state.base_recorded:
-            return _start(
-                case_config, state, [BuildRequest(build=Build(variant=variant), recorded=case_config.recorded)]
-            )
+            build_request = BuildRequest(build=Build(variant=variant), recorded=case_config.recorded)
+            return _start(case_config, state, [build_request])
     return None
 
 
@@ -220,8 +236,11 @@ def _time_live_builds(case_config: CaseConfig, state: CaseState) -> Step | None:
     if not case_config.timed or state.is_broken(case_config.timed):
         return None
     untimed = [build for build in state.live if build.variant in case_config.timed_as and build not in state.timed]
-    together = {case_config.timed_as[build.variant]: build for build in untimed if build.sample == untimed[0].sample}
-    return steps.TimeStep(builds=together, tolerance=case_config.rules.latency.tolerance) if together else None
+    if not untimed:
+        return None
+    sample = untimed[0].sample
+    together = {case_config.timed_as[build.variant]: build for build in untimed if build.sample == sample}
+    return steps.TimeStep(builds=together, tolerance=case_config.rules.latency.tolerance)
 
 
 def _attribute_cost(case_config: CaseConfig, state: CaseState) -> steps.AttributeCostStep | None:
@@ -231,12 +250,13 @@ def _attribute_cost(case_config: CaseConfig, state: CaseState) -> steps.Attribut
     neither.
     """
     subject = Build(variant=case_config.subject)
-    if not case_config.defers_shares or state.divided or subject not in state.live:
+    if not case_config.defers_shares or state.cost_attributed or subject not in state.live:
         return None
     result, asked = conclusion.judged(case_config, state)
     moved = any(figure.status not in ("unchanged", "new") for figure in result.figures)
-    is_needed = moved or asked or any(finding.acceptable for finding in result.findings)
-    return steps.AttributeCostStep(by=subject, quietly=bool(state.samples)) if is_needed else None
+    if moved or asked or any(finding.acceptable for finding in result.findings):
+        return steps.AttributeCostStep(by=subject, quietly=bool(state.samples))
+    return None
 
 
 def _step_for_live_builds(case_config: CaseConfig, state: CaseState) -> Step:
@@ -245,39 +265,58 @@ def _step_for_live_builds(case_config: CaseConfig, state: CaseState) -> Step:
     The order is: wait, compare, time, run the probes, attribute the cost, stop. Steps that are not needed are skipped.
     """
     compares = _compares_values(case_config, state)
-    if compares and (step := _step_while_compiling(case_config, state)):
+    if compares:
+        step = _step_while_compiling(case_config, state)
+        if step:
+            return step
+
+    if state.pending:
+        if state.pending[0].sample == 0:  # await these one by one, because each that settles may unblock other work
+            return steps.AwaitStep(builds=state.pending[:1])
+        return steps.AwaitStep(builds=state.pending)
+
+    if compares:
+        step = _compare(case_config, state)
+        if step:
+            return step
+        step = _compare_in_base(case_config, state)
+        if step:
+            return step
+
+    step = _time_live_builds(case_config, state)
+    if step:
         return step
-    if state.pending:  # await the first builds one by one, because each that settles may unblock other work
-        return steps.AwaitStep(builds=state.pending if state.pending[0].sample else state.pending[:1])
-    if compares and (step := _compare(case_config, state) or _compare_in_base(case_config, state)):
-        return step
-    if step := _time_live_builds(case_config, state):
-        return step
+
     first = (build for build in state.live if build.sample == 0 and build.variant not in SECOND_OPINIONS)
-    uncounted = tuple(build for build in first if build.variant not in state.counted)
-    return (
-        steps.RunProbesStep(builds=uncounted) if uncounted else _attribute_cost(case_config, state) or steps.StopStep()
-    )
+    unprobed = tuple(build for build in first if build.variant not in state.measurements)
+    if unprobed:
+        return steps.RunProbesStep(builds=unprobed)
+
+    step = _attribute_cost(case_config, state)
+    if step:
+        return step
+    return steps.StopStep()
 
 
 def _second_opinion(case_config: CaseConfig, state: CaseState) -> Variant | None:
     """Return the next extra variant to build to explain a difference from eager, or None if none is needed."""
     if state.comparison is None or not _compares_values(case_config, state):
         return None
-    # A borrowed reference ran in the eager process, and may have reused low-precision caches. If it reports a mismatch,
-    # confirm that in a fresh process.
-    doubted = state.borrowed == "recorded" and _on_any_rank(
-        rounding.fails_against_reference, case_config, state.comparison
-    )
-    skewed = _reference_draws(case_config, state) and _on_any_rank(
-        rounding.differs_at_random, case_config, state.comparison
-    )
-    wanted = _on_any_rank(rounding.wants_reference, case_config, state.comparison)
-    if _is_untried(state, REFERENCE) and (doubted or skewed or wanted):
-        return REFERENCE
-    if _is_untried(state, PERTURBED) and _on_any_rank(distances.wants_perturbation, case_config, state.comparison):
+    comparison = state.comparison
+    if _is_untried(state, REFERENCE):
+        # A borrowed reference ran in the eager process, and may have reused low-precision caches. If it reports a
+        # mismatch, confirm that in a fresh process.
+        if state.borrowed == "recorded" and _on_any_rank(rounding.fails_against_reference, case_config, comparison):
+            return REFERENCE
+        if _reference_draws(case_config, state) and _on_any_rank(rounding.differs_at_random, case_config, comparison):
+            return REFERENCE
+        if _on_any_rank(rounding.wants_reference, case_config, comparison):
+            return REFERENCE
+    if _is_untried(state, PERTURBED) and _on_any_rank(distances.wants_perturbation, case_config, comparison):
         return PERTURBED
-    return ALIGNED if _wants_aligned(case_config, state) else None
+    if _wants_aligned(case_config, state):
+        return ALIGNED
+    return None
 
 
 def _start_more_samples(case_config: CaseConfig, state: CaseState, goal: Goal) -> steps.StartStep | None:
@@ -287,25 +326,35 @@ def _start_more_samples(case_config: CaseConfig, state: CaseState, goal: Goal) -
     """
     if not state.samples or state.is_broken(case_config.timed):
         return None
-    variants = (*case_config.builds, *([of_base(case_config.subject)] if goal.paired else ()))
-
+    variants = case_config.builds
+    if goal.paired:
+        variants += (of_base(case_config.subject),)
     one_at_a_time = _must_run_one_at_a_time(case_config, state, len(variants))
 
     def untimed(number: int) -> list[BuildRequest]:
+        """Return a request for each build of this sample that has not been timed."""
+        builds = [Build(variant=variant, sample=number) for variant in variants]
         # Builds that run one at a time swap their order with each sample, so that a drift in the machine's speed
         # favours neither.
-        builds = (
-            Build(variant=variant, sample=number) for variant in variants[:: -1 if one_at_a_time and number % 2 else 1]
-        )
+        if one_at_a_time and number % 2 == 1:
+            builds.reverse()
         return [BuildRequest(build=build) for build in builds if build not in state.timed]
 
     sample_count = len(state.samples)
-    orders = untimed(sample_count - 1) if sample_count > 1 and goal == state.goal else []
-    if not orders and sample_count < goal.samples and not conclusion.time_is_spent(case_config, state):
-        builds = min(case_config.room.builds, case_config.room.share_bytes // (_footprint(case_config, state) or 1))
-        numbers = range(sample_count, min(goal.samples, sample_count + max(1, builds // len(variants))))
-        orders = [order for number in numbers for order in untimed(number)]
-    return _start(case_config, state, orders[:1] if one_at_a_time else orders, goal) if orders else None
+    requests = []
+    if sample_count > 1 and goal == state.goal:
+        requests = untimed(sample_count - 1)
+    if not requests and sample_count < goal.samples and not conclusion.time_is_spent(case_config, state):
+        footprint = _footprint(case_config, state) or 1
+        builds_at_once = min(case_config.capacity.builds, case_config.capacity.share_bytes // footprint)
+        samples_at_once = max(1, builds_at_once // len(variants))
+        for number in range(sample_count, min(goal.samples, sample_count + samples_at_once)):
+            requests += untimed(number)
+    if not requests:
+        return None
+    if one_at_a_time:
+        requests = requests[:1]
+    return _start(case_config, state, requests, goal)
 
 
 def _wanted_processes(case_config: CaseConfig, result: CaseResult, asked: MoreProcesses | None) -> MoreProcesses | None:
@@ -333,15 +382,21 @@ def _finish_or_sample_more(case_config: CaseConfig, state: CaseState) -> Step | 
     """Run the checks, and return the result, or the next step if more timing samples are needed."""
     result, asked = conclusion.judged(case_config, state)
     more = _wanted_processes(case_config, result, asked)
-    if more is None or result.measurement is None or (timing := result.measurement.timing) is None:
+    timing = result.measurement.timing if result.measurement else None
+    if more is None or timing is None:
         return Done(result=result)
     paired = more.paired or any("base" in sample.blocks for sample in state.samples.values())
     if paired and state.base == "unknown":
         return steps.FindBaseStep()
-    lacking = more.processes - (len(timing.base_ratios) if more.paired else timing.processes)
-    return _start_more_samples(case_config, state, Goal(samples=len(state.samples) + lacking, paired=paired)) or Done(
-        result=result
-    )
+    timed_processes = timing.processes
+    if more.paired:
+        timed_processes = len(timing.base_ratios)
+    lacking = more.processes - timed_processes
+    goal = Goal(samples=len(state.samples) + lacking, paired=paired)
+    start = _start_more_samples(case_config, state, goal)
+    if start:
+        return start
+    return Done(result=result)
 
 
 def next_step(case_config: CaseConfig, state: CaseState) -> Step | Done:
@@ -352,16 +407,22 @@ def next_step(case_config: CaseConfig, state: CaseState) -> Step | Done:
         return Done(result=conclusion.unmeasured(case_config, state, state.fatal))
     if case_config.pairing == "against" and state.base == "unknown":
         return steps.FindBaseStep()
-    if start := _start_first_builds(case_config, state):
+    start = _start_first_builds(case_config, state)
+    if start:
         return start
     if state.live:
         return _step_for_live_builds(case_config, state)
-    if opinion := _second_opinion(case_config, state):
+    opinion = _second_opinion(case_config, state)
+    if opinion:
         return _start(case_config, state, [_request_second_opinion(case_config, state, opinion)])
-    if start := _record_in_base(case_config, state):
+    start = _record_in_base(case_config, state)
+    if start:
         return start
     # Times are checked only once a goal is reached, because each look at them is a chance for a false alarm.
-    return _start_more_samples(case_config, state, state.goal) or _finish_or_sample_more(case_config, state)
+    start = _start_more_samples(case_config, state, state.goal)
+    if start:
+        return start
+    return _finish_or_sample_more(case_config, state)
 
 
 def run_case(case_config: CaseConfig, execute: Callable[[Step], tuple[StepOutcome, float]]) -> CaseResult:
@@ -370,9 +431,12 @@ def run_case(case_config: CaseConfig, execute: Callable[[Step], tuple[StepOutcom
     `execute` does one step, and returns its outcome and the seconds that it took.
     """
     state = CaseState(alone=case_config.spec.exclusive)
-    while not isinstance(step := next_step(case_config, state), Done):
+    step = next_step(case_config, state)
+    while not isinstance(step, Done):
         debug_log.log.debug("%s: starting %s", case_config.spec.id, type(step).__name__)
-        state = learn(case_config, state, step, *execute(step))
+        outcome, step_seconds = execute(step)
+        state = learn(case_config, state, step, outcome, step_seconds)
+        step = next_step(case_config, state)
     builds = {variant.label: built.seconds for variant, built in state.built.items()}
     seconds = {phase: round(spent, 2) for phase, spent in state.seconds.items()}
     return dataclasses.replace(step.result, seconds=seconds, build_seconds=builds)

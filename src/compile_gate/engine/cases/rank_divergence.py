@@ -13,6 +13,13 @@ from compile_gate.text.quantities import show
 T = TypeVar("T")
 
 
+def _step_at(events: Sequence[Event], index: int) -> Event | None:
+    """Return a rank's step at `index`, or None if it has fewer steps."""
+    if index < len(events):
+        return events[index]
+    return None
+
+
 def _divergence_at(
     ranks: tuple[int, int], steps: tuple[Sequence[Event], Sequence[Event]], index: int
 ) -> RankDivergence:
@@ -20,7 +27,8 @@ def _divergence_at(
 
     That is the rank whose step is at a source line that the other rank never reaches.
     """
-    first_step, second_step = (events[index] if index < len(events) else None for events in steps)
+    first_step = _step_at(steps[0], index)
+    second_step = _step_at(steps[1], index)
     if second_step and (first_step is None or first_step.location in {event.location for event in steps[1]}):
         return RankDivergence(ranks=ranks[::-1], steps=(second_step, first_step))
     return RankDivergence(ranks=ranks, steps=(first_step, second_step))
@@ -29,20 +37,26 @@ def _divergence_at(
 def _first_difference(ours: Sequence[T], theirs: Sequence[T], key: Callable[[T], object]) -> int | None:
     """Return the first index at which the keys of two sequences differ, or None if they are the same."""
     pairs = itertools.zip_longest(map(key, ours), map(key, theirs))
-    return next((index for index, (one, other) in enumerate(pairs) if one != other), None)
+    for index, (one, other) in enumerate(pairs):
+        if one != other:
+            return index
+    return None
 
 
 def of_graphs(outlines: Sequence[Sequence[Event]]) -> RankDivergence | None:
     """Return the first difference between a rank's graphs and rank 0's, or None if all are the same."""
     for rank, outline in enumerate(outlines):
-        if (index := _first_difference(outline, outlines[0], lambda event: event)) is not None:
+        index = _first_difference(outline, outlines[0], lambda event: event)
+        if index is not None:
             return _divergence_at((rank, 0), (outline, outlines[0]), index)
     return None
 
 
 def _with_size(issued: Issued) -> Event:
     """Return a collective's event, with its size as the only detail."""
-    return dataclasses.replace(issued.event, details=(show(issued.size_bytes, "B"),) if issued.size_bytes else ())
+    if not issued.size_bytes:
+        return dataclasses.replace(issued.event, details=())
+    return dataclasses.replace(issued.event, details=(show(issued.size_bytes, "B"),))
 
 
 def of_collectives(journals: Sequence[Sequence[Issued]], finished: Collection[int] = ()) -> RankDivergence | None:
@@ -57,7 +71,8 @@ def of_collectives(journals: Sequence[Sequence[Issued]], finished: Collection[in
     for (_, members), by_rank in groups.items():
         ahead = max(members, key=lambda rank: len(by_rank[rank]))
         for rank in members:
-            of_rank, of_leader = by_rank[rank], by_rank[ahead]
+            of_rank = by_rank[rank]
+            of_leader = by_rank[ahead]
             index = _first_difference(
                 of_rank, of_leader, lambda collective: (collective.event.kind, collective.size_bytes)
             )
@@ -72,5 +87,7 @@ def of_collectives(journals: Sequence[Sequence[Issued]], finished: Collection[in
                 [_with_size(collective) for collective in of_rank],
                 [_with_size(collective) for collective in of_leader],
             )
-            return _divergence_at((rank, ahead), steps, index if by_line is None else by_line)
+            if by_line is not None:
+                index = by_line
+            return _divergence_at((rank, ahead), steps, index)
     return None

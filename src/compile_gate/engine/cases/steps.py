@@ -50,7 +50,7 @@ class FindBaseStep(Record):
 class StartStep(Record):
     """Start these builds, which run their passes in the background until an `AwaitStep` collects them."""
 
-    orders: tuple[BuildRequest, ...]
+    requests: tuple[BuildRequest, ...]
     need: Need | None  # memory for these and the live builds; None if they are small and need no admission
     goal: Goal
 

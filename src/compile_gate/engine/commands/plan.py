@@ -13,7 +13,7 @@ from compile_gate.engine.commands.runs import CommandRun
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.errors import GateError
 from compile_gate.schema.inputs import Inputs, combined
-from compile_gate.schema.measurement import Measurement, Missing, by_rank, of_ranks
+from compile_gate.schema.measurement import BaselineData, Measurement, Missing, Region, by_rank, of_ranks
 from compile_gate.schema.protocol import Built
 from compile_gate.schema.results import CaseResult
 from compile_gate.schema.values import Comparison, rtol_of
@@ -48,7 +48,8 @@ def _dtype(run: CommandRun) -> str:
 def _values(run: CommandRun, ranks: list[int]) -> Values:
     """Return the numbers that each rank printed, or raise `GateError` if a pattern matches on no rank."""
     found: Values = [run.printed.values(run.command.values, rank) for rank in ranks]
-    for name in run.command.values.keys() - {name for rank_values in found for name in rank_values}:
+    matched = {name for rank_values in found for name in rank_values}
+    for name in run.command.values.keys() - matched:
         raise GateError(f"the pattern of {quote(name)} matches nothing that the command prints")
     return found
 
@@ -59,13 +60,22 @@ def _differ(ranks: list[Comparison]) -> bool:
 
 
 def _differ_by_nan_or_inf(ranks: list[Comparison]) -> bool:
+    """Whether a printed number differs on any rank because it is NaN or infinite."""
     differences = (difference for rank in ranks for difference in rank.differences)
     return any(difference.elements and difference.elements.largest_error is None for difference in differences)
 
 
 def inputs_of(run: CommandRun) -> Inputs:
     """Return the inputs that a run's processes reported, marked as incomplete because it is a command."""
-    return combined([Inputs(unseen=("it is a command",)), *filter(None, (report.inputs for report in run.reports))])
+    reported = [report.inputs for report in run.reports if report.inputs]
+    return combined([Inputs(unseen=("it is a command",)), *reported])
+
+
+def _regions_of(data: BaselineData | None) -> tuple[Region, ...]:
+    """Return the regions that a baseline or a measurement lists."""
+    if data and data.coverage and data.coverage.regions:
+        return data.coverage.regions
+    return ()
 
 
 class Plan:
@@ -77,20 +87,21 @@ class Plan:
     def __init__(
         self, case_config: CaseConfig, run: Callable[[Variant], CommandRun], doubt: Callable[[Inputs], str]
     ) -> None:
-        self._case_config, self._run, self._doubt = case_config, run, doubt
+        self._case_config = case_config
+        self._run = run
+        self._doubt = doubt
         self._wanted = [check for check in _VALUE_CHECKS if check in case_config.measured]
-        self._of_failed_hooks: list[Missing] = []
-        stored = case_config.stored
-        self._known_regions = (stored and stored.coverage and stored.coverage.regions) or ()
+        self._lost_to_failed_hooks: list[Missing] = []
+        self._known_regions = _regions_of(case_config.stored)
         self.inputs: Inputs | None = None
 
-    def _ran(self, variant: Variant) -> CommandRun:
+    def _run_variant(self, variant: Variant) -> CommandRun:
         """Run one variant, and raise `_RunError` if it fails."""
         try:
             run = self._run(variant)
         except WorkerError as error:
             raise _RunError(variant, error) from None
-        self._of_failed_hooks += run.missing
+        self._lost_to_failed_hooks += run.missing
         return run
 
     def _compiled(self) -> CommandRun:
@@ -100,36 +111,41 @@ class Plan:
         the one reported.
         """
         try:
-            return self._ran(COMPILED)
+            return self._run_variant(COMPILED)
         except _RunError as error:
             if error.failed.worker_failure.kind == "raised":
-                self._ran(EAGER)
+                self._run_variant(EAGER)
             raise
 
     def _compare(self, ours: Values, theirs: Values, dtype: str, noise: Noises | None = None) -> list[Comparison]:
         """Compare each rank's compiled numbers (`ours`) with its eager ones (`theirs`), allowing for `noise`."""
-        ranks = zip(ours, theirs, noise or [{}] * len(ours), strict=True)
+        if not noise:
+            noise = [{} for _ in ours]
+        ranks = zip(ours, theirs, noise, strict=True)
         return [
             printed_numbers.compare(own, eager, dtype, self._case_config.rules.numerics, allowed)
             for own, eager, allowed in ranks
         ]
 
-    def _beside_eager(self, run: CommandRun, eager: Values) -> tuple[list[Comparison], bool]:
+    def _compare_with_eager(self, run: CommandRun, eager: Values) -> tuple[list[Comparison], bool]:
         """Return each rank's comparison, and whether a second eager run printed other numbers than the first."""
-        compiled, dtype = _values(run, run.ranks), _dtype(run)
+        compiled = _values(run, run.ranks)
+        dtype = _dtype(run)
         found = self._compare(compiled, eager, dtype)
         if not _differ(found) or _differ_by_nan_or_inf(found):
             return found, False
         # Compiled code draws different random numbers from eager, so run it again with eager's.
-        aligned = _values(self._ran(ALIGNED), run.ranks)
-        found, is_noisy = self._compare(aligned, eager, dtype), False
+        aligned = _values(self._run_variant(ALIGNED), run.ranks)
+        found = self._compare(aligned, eager, dtype)
+        is_noisy = False
         noise: Noises = [{} for _ in eager]
         if _differ(found):
-            both_runs = zip(eager, _values(self._ran(EAGER), run.ranks), strict=True)
+            both_runs = zip(eager, _values(self._run_variant(EAGER), run.ranks), strict=True)
             noise = [
                 printed_numbers.noise_of_eager(*pair, dtype, self._case_config.rules.numerics) for pair in both_runs
             ]
-            found, is_noisy = self._compare(aligned, eager, dtype, noise), any(noise)
+            found = self._compare(aligned, eager, dtype, noise)
+            is_noisy = any(noise)
         if _differ(found):
             return found, is_noisy
         # The aligned run matches eager, but it is not the code that the user runs. So compare the normal compiled run
@@ -139,25 +155,28 @@ class Plan:
 
     def _measured(self, run: CommandRun, eager: Values | None, missing: tuple[Missing, ...] = ()) -> Measurement:
         """Return a run's measurement for all ranks. Its outputs are the numbers that eager printed."""
-        spec, ranks = dataclasses.replace(self._case_config.spec, command=run.command), []
+        spec = dataclasses.replace(self._case_config.spec, command=run.command)
+        ranks = []
         for index, rank in enumerate(run.ranks):
             measurements = [report.measurement for report in run.reports if report.rank == rank]
-            definition, printed = spec.definition(None), eager[index] if eager else None
-            if eager and not printed:  # another rank prints the values
+            definition = spec.definition(None)
+            outputs = None
+            if eager and eager[index]:
+                outputs = printed_numbers.outputs(eager[index], _dtype(run))
+            elif eager:  # another rank prints the values
                 del definition["values"]
-            outputs = printed_numbers.outputs(printed, _dtype(run)) if printed else None
             now = reports.joined(measurements, self._case_config.environment, self._known_regions, run.ended)
             now = dataclasses.replace(now, definition=definition, outputs=outputs, missing=missing)
-            ranks.append(reports.without_checks(now, self._of_failed_hooks))
+            ranks.append(reports.without_checks(now, self._lost_to_failed_hooks))
         return of_ranks(ranks)
 
     def _with_eager(self, run: CommandRun) -> tuple[Values | None, Comparison | None, tuple[Missing, ...]]:
         """Return eager's numbers, the comparison with them, and what could not be measured."""
-        eager_run = self._ran(EAGER)
+        eager_run = self._run_variant(EAGER)
         eager = _values(eager_run, run.ranks)
         if "numerics" not in self._wanted:
             return eager, None, ()
-        found, is_noisy = self._beside_eager(run, eager)
+        found, is_noisy = self._compare_with_eager(run, eager)
         # If the eager run is not repeatable or not really eager, a difference still fails, but agreement proves
         # nothing.
         missing = []
@@ -172,9 +191,11 @@ class Plan:
             return None, comparison, (*missing, dataclasses.replace(_NOISY, check="outputs"))
         return eager, comparison, tuple(missing)
 
-    def _of_the_change(self, state: CaseState, run: CommandRun) -> CaseState:
+    def _with_the_change(self, state: CaseState, run: CommandRun) -> CaseState:
         """Return the state with the change's measurement and, if values are checked, its comparison with eager."""
-        eager, comparison, missing = None, None, tuple[Missing, ...]()
+        eager = None
+        comparison = None
+        missing: tuple[Missing, ...] = ()
         try:
             if self._wanted:
                 eager, comparison, missing = self._with_eager(run)
@@ -182,18 +203,20 @@ class Plan:
             lost = (Missing(check=check, reason=str(error), blind=True, users_code=True) for check in self._wanted)
             missing = tuple(lost)
         now = self._measured(run, eager, missing)
-        self._known_regions = (now.coverage and now.coverage.regions) or ()  # the base's regions take the same names
-        counted = {COMPILED: now}
+        self._known_regions = _regions_of(now)  # the base's regions take the same names
+        measurements = {COMPILED: now}
         return dataclasses.replace(
-            state, comparison=comparison, counted=counted, built={COMPILED: Built(packages=run.packages)}
+            state, comparison=comparison, measurements=measurements, built={COMPILED: Built(packages=run.packages)}
         )
 
     def _with_the_base(self, state: CaseState) -> CaseState:
         """Run the command in the base revision, and return the state with that measurement."""
+        base = of_base(COMPILED)
         try:
-            run = self._ran(base := of_base(COMPILED))
-            has_values = "outputs" in self._wanted and run.command.values
-            eager = _values(self._ran(of_base(EAGER)), run.ranks) if has_values else None
+            run = self._run_variant(base)
+            eager = None
+            if "outputs" in self._wanted and run.command.values:
+                eager = _values(self._run_variant(of_base(EAGER)), run.ranks)
         except _RunError as error:
             if error.failed.worker_failure.kind != "raised":
                 raise
@@ -202,7 +225,7 @@ class Plan:
             eager = None
         return dataclasses.replace(
             state,
-            counted=state.counted | {base: self._measured(run, eager)},
+            measurements=state.measurements | {base: self._measured(run, eager)},
             built=state.built | {base: Built()},
             base_doubt=self._doubt(inputs_of(run)),
         )
@@ -212,16 +235,18 @@ class Plan:
 
         Compiling takes memory too. The caches are warm now, so a second run shows what the command itself takes.
         """
-        again, now = by_rank(self._measured(self._ran(COMPILED), None)), by_rank(state.counted[COMPILED])
+        again = by_rank(self._measured(self._run_variant(COMPILED), None))
+        now = by_rank(state.measurements[COMPILED])
         ranks = [dataclasses.replace(first, memory=warm.memory) for first, warm in zip(now, again, strict=False)]
-        return dataclasses.replace(state, counted=state.counted | {COMPILED: of_ranks([*ranks, *now[len(ranks) :]])})
+        ranks += now[len(ranks) :]  # the second run may have had fewer ranks
+        return dataclasses.replace(state, measurements=state.measurements | {COMPILED: of_ranks(ranks)})
 
     def result(self, state: CaseState) -> CaseResult:
         """Do the runs, and return the case's result. `state` says whether the base revision has the command."""
         try:
             run = self._compiled()
             self.inputs = inputs_of(run)
-            state = self._of_the_change(state, run)
+            state = self._with_the_change(state, run)
             if self._case_config.pairing == "against" and state.base == "present":
                 state = self._with_the_base(state)
             result = conclusion.judged(self._case_config, state)[0]

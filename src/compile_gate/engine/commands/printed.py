@@ -21,8 +21,9 @@ _EXCEPTION = re.compile(
 
 def _decimal(name: str, text: str) -> Decimal:
     """Parse matched text as a number, ignoring punctuation around it, or raise `GateError`."""
+    word = text.strip("'\"()[]{},;:%").removesuffix(".")
     try:
-        float(word := text.strip("'\"()[]{},;:%").removesuffix("."))
+        float(word)  # this refuses some words that `Decimal` accepts, such as "sNaN"
         return Decimal(word)
     except (InvalidOperation, ValueError):
         raise GateError(f"the pattern of {quote(name)} matched {quote(text[:60])}, which is not a number") from None
@@ -35,16 +36,16 @@ def _series(name: str, texts: list[str]) -> PrintedSeries:
     """
     numbers = [_decimal(name, text) for text in texts]
     finite = [number.as_tuple() for number in numbers if number.is_finite()]
-    places, digits = (
-        min((int(parts.exponent) for parts in finite), default=0),
-        max((len(parts.digits) for parts in finite), default=0),
-    )
+    places = min((int(parts.exponent) for parts in finite), default=0)
+    digits = max((len(parts.digits) for parts in finite), default=0)
 
     def resolution(number: Decimal) -> float:
         is_exact = not places or not math.isfinite(number)  # whole numbers are counts
         if is_exact:
             return 0.0
-        last_place = places if number.is_zero() else max(places, number.adjusted() - digits + 1)
+        last_place = places
+        if not number.is_zero():
+            last_place = max(places, number.adjusted() - digits + 1)
         return float(Decimal(1).scaleb(max(last_place, -300)))
 
     return [PrintedNumber(value=float(number), resolution=resolution(number)) for number in numbers]
@@ -62,14 +63,18 @@ class Printed:
         self.ranks = sorted(int(file.suffix[1:]) for file in folder.glob("stdout.*"))
 
     def _files(self, stream: str, rank: int) -> list[Path]:
-        names = [stream] * (rank == min(self.ranks, default=0)) + [f"{stream}.{rank}"]
-        return [file for name in names if (file := self._folder / name).exists()]
+        files = []
+        if rank == min(self.ranks, default=0):
+            files.append(self._folder / stream)  # what the launcher printed
+        files.append(self._folder / f"{stream}.{rank}")
+        return [file for file in files if file.exists()]
 
     def _matches(self, pattern: str, stream: str, rank: int) -> list[str]:
         found = []
         for file in self._files(stream, rank):
             with file.open(encoding="utf-8", errors="replace") as lines:
-                found += [text for line in lines for text in re.findall(pattern, line)]
+                for line in lines:
+                    found += re.findall(pattern, line)
         return found
 
     def values(self, patterns: Mapping[str, str], rank: int) -> dict[str, PrintedSeries]:
@@ -77,11 +82,14 @@ class Printed:
 
         Standard error is searched only if standard output has no match, because progress bars repeat the numbers.
         """
-        texts = {
-            name: self._matches(pattern, "stdout", rank) or self._matches(pattern, "stderr", rank)
-            for name, pattern in patterns.items()
-        }
-        return {name: _series(name, found) for name, found in texts.items() if found}
+        values = {}
+        for name, pattern in patterns.items():
+            texts = self._matches(pattern, "stdout", rank)
+            if not texts:
+                texts = self._matches(pattern, "stderr", rank)
+            if texts:
+                values[name] = _series(name, texts)
+        return values
 
     def log(self) -> str:
         """Return the end of every output file, joined together.
@@ -97,7 +105,10 @@ class Printed:
 
     def exception(self) -> str:
         """Return the last line of the log that names an exception, or an empty string."""
-        return next(reversed(_EXCEPTION.findall(self.log())), "")[:300]
+        lines: list[str] = _EXCEPTION.findall(self.log())
+        if not lines:
+            return ""
+        return lines[-1][:300]
 
     def last_line(self, root: Path) -> Location | None:
         """Return the innermost line of the project's own code in the last traceback."""

@@ -10,9 +10,15 @@ from compile_gate.schema.measurement import Region
 
 def _candidates(region: Region, also_with_grad: bool) -> Iterator[str]:
     """Yield the names that a region may take, such as `Net`, `Net[2]` and `Net[3]`."""
-    stem = f"{region.test}/{region.function}" if region.test else region.function
-    labels = ["no_grad"] if also_with_grad and not region.grad else []
-    yield f"{stem}[{labels[0]}]" if labels else stem
+    stem = region.function
+    if region.test:
+        stem = f"{region.test}/{stem}"
+    labels = []
+    if also_with_grad and not region.grad:
+        labels.append("no_grad")
+        yield f"{stem}[no_grad]"
+    else:
+        yield stem
     for number in itertools.count(2):
         yield f"{stem}[{','.join([*labels, str(number)])}]"
 
@@ -35,10 +41,10 @@ def named(listed: Sequence[Region], known: Sequence[Region]) -> tuple[Region, ..
         candidates = _candidates(group[0], also_with_grad=(test, function, True) in groups)
         free = list(itertools.islice(candidates, len(group) + len(known)))
         for region in group:
-            former = next((name for name in free if known_graphs.get(name) == region.graph_hash), None)
-            if former:
-                names[region] = former
-                free.remove(former)
+            former_names = [name for name in free if known_graphs.get(name) == region.graph_hash]
+            if former_names:
+                names[region] = former_names[0]
+                free.remove(former_names[0])
         for region in group:
             if region not in names:
                 names[region] = free.pop(0)

@@ -34,8 +34,11 @@ def _why_nothing_compiled(run: CommandEnded) -> str:
 
 def _unique_events(parts: Iterable[Sequence[Event] | None]) -> tuple[Event, ...]:
     """Return the events of all processes, keeping one for each kind, operation and location."""
-    events = (event for part in parts for event in part or ())
-    return tuple({(event.kind, event.operation, event.location): event for event in events}.values())
+    unique = {}
+    for part in parts:
+        for event in part or ():
+            unique[event.kind, event.operation, event.location] = event
+    return tuple(unique.values())
 
 
 def _total_compile_cost(costs: Sequence[CompileCost]) -> CompileCost | None:
@@ -51,9 +54,36 @@ def _total_compile_cost(costs: Sequence[CompileCost]) -> CompileCost | None:
 
 def _merge_anatomies(parts: Sequence[Anatomy]) -> Anatomy | None:
     """Merge the graph breaks and the compiled frames of all processes."""
+    if not parts:
+        return None
     breaks = {cost.event: cost for part in parts for cost in part.breaks}
     compiles = tuple(frame for part in parts for frame in part.compiles)
-    return Anatomy(compiled_time=None, shares=(), breaks=tuple(breaks.values()), compiles=compiles) if parts else None
+    return Anatomy(compiled_time=None, shares=(), breaks=tuple(breaks.values()), compiles=compiles)
+
+
+def _merge_coverage(parts: Sequence[Coverage], known: Sequence[Region]) -> Coverage:
+    """Sum the graph runs and operators of all processes, and name their regions."""
+    regions: list[Region] = []
+    for part in parts:
+        regions += part.regions or ()
+    return Coverage(
+        graph_runs=sum(part.graph_runs for part in parts),
+        outside_ops=None,
+        inside_ops=sum(part.inside_ops or 0 for part in parts),
+        regions=region_names.named(regions, known),
+    )
+
+
+def _merge_shapes(parts: Sequence[Shapes]) -> Shapes:
+    """Merge the dynamic and the specialised dimensions of all processes."""
+    dynamic = {name for part in parts for name in part.dynamic}
+    return Shapes(dynamic=tuple(sorted(dynamic)), specialised=_unique_events(part.specialised for part in parts))
+
+
+def _merge_cudagraphs(parts: Sequence[CudaGraphs]) -> CudaGraphs:
+    """Sum the CUDA graph replays of all processes, and merge their events."""
+    replays = sum(part.replays_per_call for part in parts)
+    return CudaGraphs(replays_per_call=replays, events=_unique_events(part.events for part in parts))
 
 
 def _with_own_versions(gate: Environment, own: Environment) -> Environment:
@@ -78,35 +108,27 @@ def joined(
             fallbacks=(Event(kind="nothing", details=(_why_nothing_compiled(run),)),),
             coverage=Coverage(graph_runs=0, outside_ops=None, inside_ops=0, regions=()),
         )
-    coverage, graphs = (
-        [part.coverage for part in parts if part.coverage],
-        [part.cudagraphs for part in parts if part.cudagraphs],
-    )
-    shapes, runs = [part.shapes for part in parts if part.shapes], sum(covered.graph_runs for covered in coverage)
+    coverage = _merge_coverage([part.coverage for part in parts if part.coverage], known)
     fallbacks = _unique_events(part.fallbacks for part in parts)
+    if coverage.graph_runs:  # a process that compiled nothing is no fault if another one did
+        fallbacks = tuple(event for event in fallbacks if event.kind != "nothing")
+    recompiles: list[Event] = []
+    for part in parts:
+        recompiles += part.recompiles or ()
+    cudagraphs = None
+    if environment.cuda:
+        cudagraphs = _merge_cudagraphs([part.cudagraphs for part in parts if part.cudagraphs])
+    memories = [part.memory for part in parts if part.memory]
     return Measurement(
         environment=_with_own_versions(environment, parts[0].environment),
-        fallbacks=tuple(event for event in fallbacks if event.kind != "nothing" or not runs),
-        coverage=Coverage(
-            graph_runs=runs,
-            outside_ops=None,
-            inside_ops=sum(covered.inside_ops or 0 for covered in coverage),
-            regions=region_names.named([region for covered in coverage for region in covered.regions or ()], known),
-        ),
+        fallbacks=fallbacks,
+        coverage=coverage,
         graph_breaks=_unique_events(part.graph_breaks for part in parts),
-        recompiles=tuple(event for part in parts for event in part.recompiles or ()),
-        shapes=Shapes(
-            dynamic=tuple(sorted({name for process_shapes in shapes for name in process_shapes.dynamic})),
-            specialised=_unique_events(process_shapes.specialised for process_shapes in shapes),
-        ),
-        cudagraphs=CudaGraphs(
-            replays_per_call=sum(cudagraphs.replays_per_call for cudagraphs in graphs),
-            events=_unique_events(cudagraphs.events for cudagraphs in graphs),
-        )
-        if environment.cuda
-        else None,
+        recompiles=tuple(recompiles),
+        shapes=_merge_shapes([part.shapes for part in parts if part.shapes]),
+        cudagraphs=cudagraphs,
         compile_cost=_total_compile_cost([part.compile_cost for part in parts if part.compile_cost]),
-        memory=max((part.memory for part in parts if part.memory), key=lambda memory: memory.peak_bytes, default=None),
+        memory=max(memories, key=lambda memory: memory.peak_bytes, default=None),
         anatomy=_merge_anatomies([part.anatomy for part in parts if part.anatomy]),
     )
 

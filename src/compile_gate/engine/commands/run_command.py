@@ -22,12 +22,16 @@ def run_command(
     runner: Runner, case_config: CaseConfig, load: Load, base: BaseRevision | None, artifacts: Path | None
 ) -> tuple[CaseResult, Inputs | None]:
     """Check one script of `[[commands]]`, and return its result and the inputs that its compiled run read."""
-    sides, state = {Revision.CHANGE: (load, case_config.spec)}, CaseState()
+    sides = {Revision.CHANGE: (load, case_config.spec)}
+    state = CaseState()
     if base and case_config.pairing == "against":
         try:
-            if (found := base.find(case_config.ids_in_base, case_config.spec.suite_file)) and found[1].command:
+            found = base.find(case_config.ids_in_base, case_config.spec.suite_file)
+            if found and found[1].command:
                 sides[Revision.BASE] = found
-            state = CaseState(base="present" if Revision.BASE in sides else "absent")
+                state = CaseState(base="present")
+            else:
+                state = CaseState(base="absent")
         except WorkerError as error:
             state = CaseState(base="absent", base_problem=str(error))
     with tempfile.TemporaryDirectory(dir=runner.workspace.scratch, ignore_cleanup_errors=True) as folder:
@@ -38,8 +42,12 @@ def run_command(
             assert spec.command
             return runs.run(spec.command, side.tree, variant)
 
-        reason_to_doubt_base = base.doubt if base else lambda inputs: ""
+        def reason_to_doubt_base(inputs: Inputs) -> str:
+            return base.doubt(inputs) if base else ""
+
         plan = Plan(case_config, run, reason_to_doubt_base)
         with runner.workspace.heartbeat.watched(runs.activity):
             result = dataclasses.replace(plan.result(state), seconds=runs.seconds)
-    return keep_artifacts(result, artifacts, runs.logs) if artifacts else result, plan.inputs
+    if artifacts:
+        result = keep_artifacts(result, artifacts, runs.logs)
+    return result, plan.inputs

@@ -50,14 +50,22 @@ class CommandRun:
 
     @property
     def ranks(self) -> list[int]:
-        return sorted({*self.printed.ranks, *(report.rank for report in self.reports)}) or [0]
+        """The ranks that printed or reported, or only rank 0 if none did."""
+        ranks = set(self.printed.ranks)
+        ranks.update(report.rank for report in self.reports)
+        if not ranks:
+            return [0]
+        return sorted(ranks)
 
 
 class Runs:
     """The runs of one case. `logs` keeps the end of what each variant printed, and `seconds` how long it took."""
 
     def __init__(self, runner: Runner, case_config: CaseConfig, folder: Path) -> None:
-        self._runner, self._workspace, self._case_config, self._folder = runner, runner.workspace, case_config, folder
+        self._runner = runner
+        self._workspace = runner.workspace
+        self._case_config = case_config
+        self._folder = folder
         self._doing = _WAITING
         self.timeout_s = case_config.spec.timeout_s or self._workspace.project.config.timeout / 1e6
         self._calls = self._workspace.options.calls or case_config.calls
@@ -69,8 +77,11 @@ class Runs:
         return f"{self._case_config.spec.id}: {self._doing}"
 
     def _request(self, command: CommandSpec, tree: Tree, variant: Variant) -> RunCommand:
-        machine, cold = self._runner.machine, self._workspace.options.cold
-        cache = self._folder / f"cache-{variant.revision.name}" if cold else self._workspace.cache.compiled
+        machine = self._runner.machine
+        cold = self._workspace.options.cold
+        cache = self._workspace.cache.compiled
+        if cold:
+            cache = self._folder / f"cache-{variant.revision.name}"
         variables = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
         if machine.device not in ("cpu", "cuda:0"):
             variables["CUDA_VISIBLE_DEVICES"] = machine.uuid
@@ -110,11 +121,13 @@ class Runs:
 
         Commands run one at a time, because two may want the same port, the same files or all of a GPU.
         """
-        runner, spec = self._runner, self._case_config.spec
+        runner = self._runner
+        spec = self._case_config.spec
         runner.admission.enter(spec.id, Need(size_bytes=None, alone=True))
         try:
-            with runner.turns.working(len(runner.machine.gpus)):
-                worker, began = self._workspace.launcher.bare(label), time.monotonic()
+            with runner.device_lock.working(len(runner.machine.gpus)):
+                worker = self._workspace.launcher.bare(label)
+                began = time.monotonic()
                 self._doing = f"{label}, running"
                 try:
                     yield worker
@@ -131,15 +144,19 @@ class Runs:
         Raises `WorkerError` unless it exited with code 0 and every process that compiled left a report.
         """
         request = self._request(command, tree, variant)
-        folder, worker_failure = Path(request.folder), None
+        folder = Path(request.folder)
+        worker_failure = None
         try:
             with self.launcher(variant.label) as worker:
                 ended: CommandEnded = worker.ask(request, CommandEnded, self.timeout_s)
         except WorkerError as error:
             worker_failure = error.worker_failure
         printed = Printed(folder)
-        self.logs[variant.label] = log = printed.log()
-        if worker_failure := worker_failure or _failure_of_run(ended, folder, printed, Path(tree.root)):
+        log = printed.log()
+        self.logs[variant.label] = log
+        if not worker_failure:
+            worker_failure = _failure_of_run(ended, folder, printed, Path(tree.root))
+        if worker_failure:
             raise WorkerError(worker_failure, variant.label, log)
         texts = (file.read_bytes() for file in sorted(folder.glob("*.report")))
         reports = [masked(adapter(ProcessReport).validate_python(json.loads(text))) for text in texts]
@@ -153,9 +170,12 @@ class Runs:
 def _failure_of_run(ended: CommandEnded, folder: Path, printed: Printed, root: Path) -> WorkerFailure | None:
     """Return the failure if the command did not exit with code 0 or a process left no report, and else None."""
     if ended.code:
-        how = f"exited with code {ended.code}" if ended.code > 0 else f"was killed by signal {-ended.code}"
-        why = f": {quote(text)}" if (text := printed.exception()) else "."
-        is_machine_fault = ended.code < 0 or any(sign in text for sign in _MACHINE_FAULTS)
+        how = f"exited with code {ended.code}"
+        if ended.code < 0:
+            how = f"was killed by signal {-ended.code}"
+        exception = printed.exception()
+        why = f": {quote(exception)}" if exception else "."
+        is_machine_fault = ended.code < 0 or any(sign in exception for sign in _MACHINE_FAULTS)
         kind: WorkerFailureKind = "error" if is_machine_fault else "raised"
         return WorkerFailure(kind=kind, message=f"The command {how}{why}", location=printed.last_line(root))
     for file in folder.glob("*.unfinished"):

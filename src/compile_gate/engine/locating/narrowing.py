@@ -12,19 +12,29 @@ def _halves(span: Span, from_the_end: bool) -> list[Span]:
     The middle half covers the cut, which may have separated two lines that go wrong only together.
     """
     first, end = span
-    middle, quarter = (first + end) // 2, (end - first + 2) // 4
-    halves = [(first, middle), (middle, end)][:: -1 if from_the_end else 1]
-    return halves + ([(first + quarter, end - quarter)] if end - first > 3 else [])
+    middle = (first + end) // 2
+    quarter = (end - first + 2) // 4
+    halves = [(first, middle), (middle, end)]
+    if from_the_end:
+        halves.reverse()
+    if end - first > 3:
+        halves.append((first + quarter, end - quarter))
+    return halves
 
 
 def _trimmed(span: Span, shows: Shows) -> Iterator[Span]:
     """Yield ever shorter spans that still show the fault, by cutting lines off the start and then off the end."""
-    for direction in (1, -1):
+    for side in ("start", "end"):
         cut = (span[1] - span[0]) // 2
         while cut:
-            shorter = (span[0] + cut, span[1]) if direction > 0 else (span[0], span[1] - cut)
-            if shorter[0] < shorter[1] and shows(shorter):
-                yield (span := shorter)
+            first, end = span
+            if side == "start":
+                first += cut
+            else:
+                end -= cut
+            if first < end and shows((first, end)):
+                span = (first, end)
+                yield span
             else:
                 cut //= 2
 
@@ -39,9 +49,14 @@ def narrowed(lines: int, shows: Shows, *, from_the_end: bool, likely: bool) -> I
     is_confirmed = not likely or lines == 1
     if not lines or (is_confirmed and not shows(span)):
         return
-    yield from [span] if is_confirmed else []
-    while span[1] - span[0] > 1 and (half := next(filter(shows, _halves(span, from_the_end)), None)):
-        span, is_confirmed = half, True
+    if is_confirmed:
+        yield span
+    while span[1] - span[0] > 1:
+        half = next(filter(shows, _halves(span, from_the_end)), None)
+        if half is None:
+            break
+        span = half
+        is_confirmed = True
         yield span
     if not is_confirmed and not shows(span):
         return

@@ -32,24 +32,27 @@ class _Search:
     `origin` always holds the narrowest origin confirmed so far, even if a request fails or the time runs out.
     """
 
-    def __init__(self, host: BuildBackend, rank: int, place: Place, coarsest_dtype: str, seconds: float) -> None:
+    def __init__(self, backend: BuildBackend, rank: int, place: Place, coarsest_dtype: str, seconds: float) -> None:
         self._rank = rank
-        self._host, self._place, self._dtype, self._seconds = host, place, coarsest_dtype, seconds
-        self._began = time.monotonic() - host.waited_s
+        self._backend = backend
+        self._place = place
+        self._dtype = coarsest_dtype
+        self._seconds = seconds
+        self._began = time.monotonic() - backend.waited_s
         self._tried = functools.cache(self._try)
         self.origin: Origin | None = None
 
     @property
     def seconds_left(self) -> float:
         """Return the time left for the search. Waiting for memory or for the device does not count."""
-        return self._seconds - (time.monotonic() - self._host.waited_s - self._began)
+        return self._seconds - (time.monotonic() - self._backend.waited_s - self._began)
 
     def _ask(self, request: protocol.Request, reply: Any) -> list[Any]:
         """Send a request to every rank, and return their replies.
 
         All ranks must do the same work, so that their collectives match those of the rank being traced.
         """
-        with self._host.working():
+        with self._backend.working():
             self._group.timeout_s = max(self.seconds_left, 0.0)
             return self._group.ask(request, reply, "tracing the wrong value")
 
@@ -59,16 +62,17 @@ class _Search:
         If that rank's origin has no source lines, the value came from elsewhere, and the reply of the first rank that
         does have some is returned.
         """
-        self._group = self._host.start(variant)
-        request = self._host.request(BuildRequest(build=Build(variant=variant, sample=1)))
+        self._group = self._backend.start(variant)
+        request = self._backend.request(BuildRequest(build=Build(variant=variant, sample=1)))
         self._ask(dataclasses.replace(request, locating=True), None)
         follow = protocol.Follow(place=self._place, coarsest_dtype=self._dtype)
         followed: list[protocol.Followed] = self._ask(follow, protocol.Followed)
         traced_reply = followed[self._rank]
-        came_from_elsewhere = traced_reply.origin and not traced_reply.origin.sources
-        return next(
-            (reply for reply in followed if came_from_elsewhere and reply.origin and reply.origin.sources), traced_reply
-        )
+        if traced_reply.origin and not traced_reply.origin.sources:
+            for reply in followed:
+                if reply.origin and reply.origin.sources:
+                    return reply
+        return traced_reply
 
     def _request(self, execution: int, without_inductor: bool, span: narrowing.Span) -> protocol.TryRegion:
         return protocol.TryRegion(
@@ -95,14 +99,16 @@ class _Search:
 
         Returns the request for the smallest region that shows the fault, or None if no region does.
         """
-        request, last = functools.partial(self._request, execution, without_inductor), None
+        request = functools.partial(self._request, execution, without_inductor)
+        last = None
 
         def shows(span: narrowing.Span) -> bool:
             comparison = self._tried(request(span)).comparison
             return comparison is not None and rounding.proves_a_fault(comparison)
 
         for span in narrowing.narrowed(lines, shows, from_the_end=self._place.check == "gradients", likely=likely):
-            tried = self._tried(last := request(span))
+            last = request(span)
+            tried = self._tried(last)
             stage = _STAGE_BY_BACKEND.get(tried.backend, "the backend")
             self.origin = Origin(stage=stage, sources=tried.sources, backward=last.backward)
         return last
@@ -112,11 +118,14 @@ class _Search:
 
         The cheapest stage is tried first: Dynamo's tracing, then AOTAutograd, then the case's own backend.
         """
-        need = Need(size_bytes=footprint_bytes and footprint_bytes * _MEMORY_FACTOR)
-        self._host.admit(need)
+        size_bytes = None
+        if footprint_bytes is not None:
+            size_bytes = footprint_bytes * _MEMORY_FACTOR
+        need = Need(size_bytes=size_bytes)
+        self._backend.admit(need)
         self._follow(EAGER)
-        self._host.stop()
-        self._host.admit(need)
+        self._backend.stop()
+        self._backend.admit(need)
         followed = self._follow(COMPILED)
         if followed.origin:
             self.origin = followed.origin
@@ -124,7 +133,8 @@ class _Search:
         for without_inductor in (True, False):
             for execution, lines in enumerate(followed.lines):
                 likely = not without_inductor and lines > sum(followed.lines) / 3
-                if (last := self._narrow(execution, lines, without_inductor, likely)) and self.origin:
+                last = self._narrow(execution, lines, without_inductor, likely)
+                if last and self.origin:
                     request = dataclasses.replace(last, script=str(script), seconds=self.seconds_left)
                     if len(self._group.members) == 1 and self._try(request).script_shows_it:
                         self.origin = dataclasses.replace(self.origin, script=script.name)
@@ -132,7 +142,7 @@ class _Search:
 
 
 def located(
-    host: BuildBackend, case_config: CaseConfig, result: CaseResult, seconds: float, folder: Path
+    backend: BuildBackend, case_config: CaseConfig, result: CaseResult, seconds: float, folder: Path
 ) -> CaseResult:
     """Return the result with the origin of its wrong value, if it has one. The verdict never changes.
 
@@ -144,13 +154,17 @@ def located(
         return result
     assert result.measurement and result.measurement.values
     finding, rank, difference = wrong
-    search, problem = _Search(host, rank, difference.place, result.measurement.values.coarsest_dtype, seconds), ""
+    search = _Search(backend, rank, difference.place, result.measurement.values.coarsest_dtype, seconds)
+    problem = ""
     try:
-        search.run(host.footprint_bytes, folder / SCRIPT)
+        search.run(backend.footprint_bytes, folder / SCRIPT)
     except WorkerError as error:
-        problem = "`locate_timeout` ran out" if search.seconds_left <= 0 else f"the search failed ({error})"
+        problem = f"the search failed ({error})"
+        if search.seconds_left <= 0:
+            problem = "`locate_timeout` ran out"
     finally:
-        host.stop()
-    is_narrow = search.origin and len(search.origin.sources) == 1
-    result = steps.add_origin(result, finding, search.origin, "" if is_narrow else problem)
+        backend.stop()
+    if search.origin and len(search.origin.sources) == 1:  # it found the line, so how it ended does not matter
+        problem = ""
+    result = steps.add_origin(result, finding, search.origin, problem)
     return dataclasses.replace(result, seconds=result.seconds | {"locating": round(seconds - search.seconds_left, 2)})

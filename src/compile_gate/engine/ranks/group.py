@@ -33,12 +33,16 @@ class RankGroup(BuildGroup):
 
     def __init__(self, workers: Sequence[Worker], timeout_s: float, hang_s: float, root: Path) -> None:
         super().__init__(workers, timeout_s)
-        self._workers, self._hang_s, self._root = workers, hang_s, root
+        self._workers = workers
+        self._hang_s = hang_s
+        self._root = root
         self._watches: list[RankWatch] = []
         self._over_nccl = False  # under NCCL, each rank has a GPU of its own
 
-    def _footprint(self, of_each: Sequence[int]) -> int:
-        return max(of_each) if self._over_nccl else sum(of_each)
+    def _footprint(self, worker_bytes: Sequence[int]) -> int:
+        if self._over_nccl:
+            return max(worker_bytes)
+        return sum(worker_bytes)
 
     def _for_each_rank(self, request: protocol.Prepare) -> list[protocol.Prepare]:
         """Open the group's store, set up a watch on each rank, and return each rank's version of the request."""
@@ -49,7 +53,8 @@ class RankGroup(BuildGroup):
         port: int = self._workers[0].ask(protocol.OpenStore(), int, self.timeout_s)
         requests = []
         for rank, watch in enumerate(self._watches):
-            (folder := Path(request.folder, f"rank-{rank}")).mkdir(exist_ok=True)
+            folder = Path(request.folder, f"rank-{rank}")
+            folder.mkdir(exist_ok=True)
             membership = dataclasses.replace(
                 request.membership,
                 rank=rank,
@@ -102,16 +107,21 @@ class RankGroup(BuildGroup):
         hang_detector = HangDetector(self._watches, self._hang_s, waiting_spins=self._over_nccl)
         while True:
             not_done = wait(futures, _POLL_S, FIRST_EXCEPTION).not_done
-            if has_failed := any(future.done() and future.exception() for future in futures):
+            has_failed = any(future.done() and future.exception() for future in futures)
+            if has_failed:
                 wait(futures, _GRACE_S)
             replied = [rank for rank, future in enumerate(futures) if future.done() and not future.exception()]
             replies_are_final = (
                 isinstance(request, protocol.Finish) or hang_detector.seconds > _MISSING_COLLECTIVE_WAIT_S
             )
-            if divergence := self._divergence(replied if replies_are_final and not has_failed else ()):
-                raise self._parted(divergence)
+            finished = []
+            if replies_are_final and not has_failed:
+                finished = replied
+            divergence = self._divergence(finished)
+            if divergence:
+                raise self._divergence_error(divergence)
             if has_failed:
-                raise self._first_fault(futures)
+                raise self._first_failure(futures)
             if not not_done:
                 return
             waiting = [rank for rank in range(len(futures)) if rank not in replied]
@@ -119,20 +129,27 @@ class RankGroup(BuildGroup):
             if hang_detector.is_a_hang(waiting) and not isinstance(request, protocol.Prepare):
                 raise hang_detector.error(waiting)
 
-    def _parted(self, divergence: RankDivergence) -> WorkerError:
+    def _divergence_error(self, divergence: RankDivergence) -> WorkerError:
         """Return the error for ranks that issue different collectives."""
         message = f"{capital(name_ranks(sorted(divergence.ranks), 0))} issue different collectives."
-        place = next((step.location for step in divergence.steps if step and step.location), None)
+        places = (step.location for step in divergence.steps if step and step.location)
+        place = next(places, None)
         worker = self._workers[divergence.ranks[0]]
         worker_failure = protocol.WorkerFailure(kind="parted", message=message, location=place, divergence=divergence)
         return WorkerError(worker_failure, worker.name, worker.log.text())
 
-    def _first_fault(self, futures: Sequence[Future[Any]]) -> BaseException:
+    def _first_failure(self, futures: Sequence[Future[Any]]) -> BaseException:
         """Return the failure that caused the others, naming all ranks that failed in the same way."""
-        errors = {rank: error for rank, future in enumerate(futures) if future.done() and (error := future.exception())}
-        faults = {rank: error for rank, error in errors.items() if isinstance(error, WorkerError)}
-        if len(faults) < len(errors):
-            return next(error for rank, error in errors.items() if rank not in faults)
+        faults: dict[int, WorkerError] = {}
+        for rank, future in enumerate(futures):
+            if not future.done():
+                continue
+            exception = future.exception()
+            if isinstance(exception, WorkerError):
+                faults[rank] = exception
+            elif exception:  # the run was cancelled, or the gate itself raised
+                return exception
+        # A rank that only lost its connection to another is not the cause.
         first = min(faults.values(), key=lambda error: bool(_LOST_A_PEER.search(str(error))))
         ranks = [rank for rank, error in faults.items() if error.worker_failure == first.worker_failure]
         if first.kind in ("skip", "declaration"):

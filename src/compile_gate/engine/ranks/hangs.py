@@ -24,7 +24,9 @@ class HangDetector:
     """
 
     def __init__(self, watches: Sequence[RankWatch], hang_s: float, *, waiting_spins: bool = True) -> None:
-        self._watches, self._hang_s, self._waiting_spins = watches, hang_s, waiting_spins
+        self._watches = watches
+        self._hang_s = hang_s
+        self._waiting_spins = waiting_spins
         self._progress: object = None
         self._stacks: object = None
         self._restart()
@@ -43,7 +45,9 @@ class HangDetector:
         for watch in waiting:
             watch.ask_for_stack()
         time.sleep(_STACK_WRITE_S)
-        before, self._stacks, self._looked_at = self._stacks, [watch.stack() for watch in waiting], time.monotonic()
+        before = self._stacks
+        self._stacks = [watch.stack() for watch in waiting]
+        self._looked_at = time.monotonic()
         return before not in (None, self._stacks) or any(watch.is_compiling() for watch in waiting)
 
     def _allowed_s(self) -> float:
@@ -60,7 +64,8 @@ class HangDetector:
         """
         progress = [(watch.worker.doing, len(watch.journal)) for watch in self._watches]
         if progress != self._progress:
-            self._progress, self._stacks = progress, None
+            self._progress = progress
+            self._stacks = None
             self._restart()
         if time.monotonic() - self._looked_at < self._hang_s / _STACK_READS:
             return False
@@ -75,7 +80,11 @@ class HangDetector:
         """
         fewest = min(len(self._watches[rank].journal) for rank in waiting)
         behind = [rank for rank in waiting if len(self._watches[rank].journal) == fewest]
-        places = (f"rank {rank} at {quote(line)}" for rank in waiting if (line := self._watches[rank].line()))
+        places = []
+        for rank in waiting:
+            line = self._watches[rank].line()
+            if line:
+                places.append(f"rank {rank} at {quote(line)}")
         message = (
             f"{capital(name_ranks(behind, len(self._watches)))} hung: nothing moved for {self._allowed_s():g} s "
             f"({', '.join(places) or 'outside your code'}). If that is as it should be, raise `hang_timeout`."

@@ -31,8 +31,10 @@ class RankWatch:
     """Reads the files in which one rank writes its stack and its journal, which lists its collectives."""
 
     def __init__(self, worker: Worker, folder: Path, root: Path) -> None:
-        self.worker, self._root = worker, root
-        self.journal_file, self.stack_file = folder / f"{worker.pid}.journal", folder / f"{worker.pid}.stack"
+        self.worker = worker
+        self._root = root
+        self.journal_file = folder / f"{worker.pid}.journal"
+        self.stack_file = folder / f"{worker.pid}.stack"
         self.stack_pipe = folder / f"{worker.pid}.pipe"
         self.journal_file.touch()
         self.journal: list[Issued] = []
@@ -56,7 +58,9 @@ class RankWatch:
 
     def stack(self) -> list[tuple[str, str]]:
         """Return the file and line of each frame that the rank last wrote, innermost first."""
-        text = self.stack_file.read_text("utf-8", "surrogateescape") if self.stack_file.exists() else ""
+        if not self.stack_file.exists():
+            return []
+        text = self.stack_file.read_text("utf-8", "surrogateescape")
         return [(file, line) for line, file in _FRAME.findall(text)]
 
     def is_compiling(self) -> bool:

@@ -69,17 +69,31 @@ def _cases_of_the_base(
     return cases, problems
 
 
+def _added_baselines(base: BaseRevision, store: Store, runner: str) -> dict[str, Baseline]:
+    """Return, by id, the runner's baselines whose files the base revision does not have."""
+    added = {}
+    for file in store.files(runner):
+        path = (store.folder / file).resolve()
+        if path.is_file() and path not in base.baseline_files:
+            baseline = readable_baseline(path.read_bytes())
+            if baseline:
+                added[baseline.id] = baseline
+    return added
+
+
 def _moved_baselines(base: BaseRevision, store: Store) -> dict[tuple[str, str], Baseline]:
     """Return the baselines that the change has moved to a new id, by their runner and their old id."""
-    gone = [old for path, data in base.baseline_files.items() if not path.exists() and (old := readable_baseline(data))]
+    gone = []
+    for path, data in base.baseline_files.items():
+        if not path.exists():
+            old = readable_baseline(data)
+            if old:
+                gone.append(old)
     moved = {}
     for runner in {old.runner for old in gone}:
-        paths = ((store.folder / file).resolve() for file in store.files(runner))
-        added = (
-            readable_baseline(path.read_bytes()) for path in paths if path.is_file() and path not in base.baseline_files
-        )
-        new = {baseline.id: baseline for baseline in added if baseline}
-        for new_id, old_id in matching.match(new, {old.id: old for old in gone if old.runner == runner}).items():
+        new = _added_baselines(base, store, runner)
+        gone_by_id = {old.id: old for old in gone if old.runner == runner}
+        for new_id, old_id in matching.match(new, gone_by_id).items():
             moved[runner, old_id] = new[new_id]
     return moved
 
@@ -97,7 +111,7 @@ def _measure_identity(runner: Runner, spec: CaseSpec, load: Load) -> BaselineDat
         environment=runner.environment,
         rules=Rules(),
         checks=frozenset({"outputs"}),
-        room=runner.room,
+        capacity=runner.capacity,
         gpus=len(runner.machine.gpus),
     )
     with suppress(UsageError):  # the case's real run will report the error
@@ -120,21 +134,28 @@ def trace(
     """
     in_base: dict[str, CaseSpec] = {}
     notes: list[str] = []
-    moved = _moved_baselines(base, store) if base else {}
+    moved = {}
     if base:
+        moved = _moved_baselines(base, store)
         in_base, notes = _cases_of_the_base(base, runner.workspace, catalogue, bool(store.files(runner.key)))
     former_ids = {new.id: old_id for (key, old_id), new in moved.items() if key == runner.key}
     readable = (readable_baseline((store.folder / file).read_bytes()) for file in orphans)
     stored: dict[str, BaselineData] = {baseline.id: baseline for baseline in readable if baseline}
     gone = [spec for spec in in_base.values() if spec.id not in catalogue.cases and spec.id not in former_ids.values()]
     without_baseline = (
-        catalogue.cases[case_id] for case_id in catalogue.mine if not store.path(runner.key, case_id).exists()
+        catalogue.cases[case_id] for case_id in catalogue.in_shard if not store.path(runner.key, case_id).exists()
     )
     new = [spec for spec in without_baseline if stored or spec.id not in in_base]
     if new and (stored or gone):
-        unknown = (spec for spec in gone if spec.id not in stored)
-        base_cases = [(spec, found[0]) for spec in unknown if base and (found := base.find([spec.id], spec.suite_file))]
+        base_cases = []
+        for spec in gone:
+            if base and spec.id not in stored:
+                found = base.find([spec.id], spec.suite_file)
+                if found:
+                    base_cases.append((spec, found[0]))
         new_identities = _measure_identities(runner, [(spec, catalogue.loads[spec.suite_file]) for spec in new])
-        former_ids |= matching.match(new_identities, _measure_identities(runner, base_cases) | stored)
+        old_identities = _measure_identities(runner, base_cases) | stored
+        former_ids |= matching.match(new_identities, old_identities)
     notes += [f"{quote(new_id)} is {quote(old)} of the base." for new_id, old in former_ids.items() if old in in_base]
-    return RenameLookup(former_ids, moved, [spec.id for spec in gone if spec.id not in former_ids.values()], notes)
+    deleted = [spec.id for spec in gone if spec.id not in former_ids.values()]
+    return RenameLookup(former_ids, moved, deleted, notes)

@@ -47,4 +47,8 @@ def picked_by(source: Path) -> set[str]:
         return set()
     words = set(_WORD.findall(text.upper()))
     parts = {part.upper() for part in _QUOTED_PART.findall(text)}
-    return {name for name in filter(_is_per_run, os.environ) if name in words or any(part in name for part in parts)}
+    picked = set()
+    for name in filter(_is_per_run, os.environ):
+        if name in words or any(part in name for part in parts):
+            picked.add(name)
+    return picked

@@ -59,11 +59,13 @@ class Fingerprints:
     def __init__(self, ignored: Sequence[Path], began_ns: int, cache: Cache) -> None:
         self._cache = cache
         self._outlines: dict[str, Outline | None] = {}
-        self._ignored, self._began_ns = (*_VIRTUAL_FILE_SYSTEMS, *(f"{folder}{os.sep}" for folder in ignored)), began_ns
+        own_folders = [f"{folder}{os.sep}" for folder in ignored]
+        self._ignored = (*_VIRTUAL_FILE_SYSTEMS, *own_folders)
+        self._began_ns = began_ns
         self._files: dict[str, tuple[str, frozenset[str]]] = {}
         self._picked: dict[str, set[str]] = {}
 
-    def _look_at(self, path: str) -> tuple[str, frozenset[str]]:
+    def _read_fingerprint(self, path: str) -> tuple[str, frozenset[str]]:
         """Return a file's fingerprint and, for the user's Python source, the environment variables that it quotes.
 
         Installed and very large files are identified by their size and mtime, and others by a hash of their contents.
@@ -78,17 +80,20 @@ class Fingerprints:
         except (OSError, ValueError):
             return "absent", frozenset()
         is_own_source = path.endswith(".py") and not path.startswith(os.path.dirname(os.__file__))  # noqa: PTH120
-        names = {name.decode() for name in _QUOTED_NAME.findall(data)} if is_own_source else set()
+        names = set()
+        if is_own_source:
+            names = {name.decode() for name in _QUOTED_NAME.findall(data)}
         return hashlib.sha256(data).hexdigest(), frozenset(names & os.environ.keys())
 
     def of_file(self, path: str) -> str:
         if path not in self._files:
-            self._files[path] = self._look_at(path)
+            self._files[path] = self._read_fingerprint(path)
         return self._files[path][0]
 
     def _parse(self, path: str) -> Outline | None:
         """Return a source file's outline, from the cache if possible, or None if it cannot be read or parsed."""
-        key, kind = (self.of_file(path), self.of_the_machine), adapter(Outline | None)
+        key = (self.of_file(path), self.of_the_machine)
+        kind = adapter(Outline | None)
         with suppress(ValueError):  # it is not in the cache
             cached: Outline | None = kind.validate_json(self._cache.read(_OUTLINES, *key))
             return cached
@@ -115,7 +120,12 @@ class Fingerprints:
             return tuple(sorted(path for path in paths if not f"{path}{os.sep}".startswith(self._ignored)))
 
         # If no function was recorded as running, as for a suite's list of cases, every source counts as used.
-        outlines = {path: outline for path in inputs.sources if inputs.ran and (outline := self._outline(path))}
+        outlines = {}
+        if inputs.ran:
+            for path in inputs.sources:
+                outline = self._outline(path)
+                if outline:
+                    outlines[path] = outline
         only_imported = unused(outlines, inputs.ran) - set(inputs.files)
         scanned = set(inputs.scanned)
         if scanned or may_scan_environment(outlines, inputs.ran):
@@ -148,13 +158,19 @@ class Fingerprints:
         traces are not recorded.
         """
         files = {path: self.of_file(path) for path in inputs.files}
-        variables = set(inputs.variables).union(*(self._files[path][1] for path in files))
+        variables = set(inputs.variables)
+        for path in files:
+            _, quoted_variables = self._files[path]
+            variables |= quoted_variables
         if inputs.scanned:
             variables.update(environment.lasting_names(), *map(self._picked_by, inputs.scanned))
-        outlines = {path: self._outline(path) for path in inputs.sources}
+        code_on_import = {}
+        for path in inputs.sources:
+            outline = self._outline(path)
+            code_on_import[path] = outline.on_import if outline else None
         return digest(
             files,
-            {path: outline and outline.on_import for path, outline in outlines.items()},
+            code_on_import,
             {folder: _entries(folder) for folder in inputs.folders},
             {folder: self._modules_in(folder) for folder in inputs.module_folders},
             {name: os.environ.get(name) for name in sorted(variables)},
@@ -178,9 +194,15 @@ class Fingerprints:
         """
         cpu = ""
         with suppress(OSError):
-            cpu = next(iter(re.findall(r"model name.*", Path("/proc/cpuinfo").read_text())), "")
-        compilers = filter(None, map(shutil.which, (os.environ.get("CXX", "g++"), os.environ.get("CC", "gcc"))))
-        installed = (name for folder in sys.path if is_installed(folder) for name in _entries(folder))
+            model_name = re.search(r"model name.*", Path("/proc/cpuinfo").read_text())
+            if model_name:
+                cpu = model_name[0]
+        compiler_names = (os.environ.get("CXX", "g++"), os.environ.get("CC", "gcc"))
+        compilers = filter(None, map(shutil.which, compiler_names))
+        installed = []
+        for folder in sys.path:
+            if is_installed(folder):
+                installed += _entries(folder)
         return digest(
             (platform.machine(), cpu, cores(), _gpus(), sys.executable, sys.version),
             [self.of_file(path) for path in compilers],

@@ -43,7 +43,8 @@ class Outline(Record):
 
 def _may_scan_environment(tree: ast.AST) -> bool:
     """Whether the code uses `os.environ` for anything but single variables."""
-    uses, for_one_name = set(), set()
+    uses = set()
+    for_one_name = set()
     for node in ast.walk(tree):
         match node:
             case ast.Name(id=name) | ast.Attribute(attr=name) if name in _ENVIRONMENTS:
@@ -72,8 +73,12 @@ def _mentions(tree: ast.AST, *, strings: bool) -> Iterator[str]:
 
 def _is_inert(node: _Function | ast.ClassDef) -> bool:
     """Whether none of a definition's decorators can call or register it."""
-    called = (decorator.func if isinstance(decorator, ast.Call) else decorator for decorator in node.decorator_list)
-    return all(getattr(decorator, "id", getattr(decorator, "attr", "")) in _INERT_DECORATORS for decorator in called)
+    for decorator in node.decorator_list:
+        function = decorator.func if isinstance(decorator, ast.Call) else decorator
+        name = getattr(function, "id", getattr(function, "attr", ""))
+        if name not in _INERT_DECORATORS:
+            return False
+    return True
 
 
 def _strip_to_import_time(node: _Function | ast.ClassDef) -> None:
@@ -83,7 +88,9 @@ def _strip_to_import_time(node: _Function | ast.ClassDef) -> None:
             statement for statement in node.body if not (isinstance(statement, _Function) and _is_inert(statement))
         ]
     else:
-        node.body, node.decorator_list, node.returns = [], [], None
+        node.body = []
+        node.decorator_list = []
+        node.returns = None
         for argument in ast.walk(node.args):
             if isinstance(argument, ast.arg):
                 argument.annotation = None
@@ -95,7 +102,8 @@ def outline_of(source: bytes) -> Outline | None:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return None
-    definitions, registered = [], set()
+    definitions = []
+    registered = set()
     for node in tree.body:
         if isinstance(node, _Function | ast.ClassDef):
             first = min(part.lineno for part in (node, *node.decorator_list))
@@ -116,11 +124,15 @@ def _reachable(outlines: Mapping[str, Outline], ran: Iterable[tuple[str, int]]) 
     for file, outline in outlines.items():
         for definition in outline.definitions:
             by_name[definition.name].append((file, definition))
-    used, waiting = set(), [name for outline in outlines.values() for name in outline.mentions]
+    used = set()
+    waiting = [name for outline in outlines.values() for name in outline.mentions]
     for file, line in ran:
         used.add(file)
-        for definition in outlines[file].definitions if file in outlines else ():
-            waiting += definition.mentions if definition.first_line <= line <= definition.last_line else ()
+        if file not in outlines:
+            continue
+        for definition in outlines[file].definitions:
+            if definition.first_line <= line <= definition.last_line:
+                waiting += definition.mentions
     names = set()
     while waiting:
         name = waiting.pop()

@@ -26,7 +26,8 @@ from compile_gate.schema.results import CaseResult
 
 T = TypeVar("T")
 # These are stored among the compile caches, so that the config's `cache_size` limits them too.
-_ENTRIES, _SNAPSHOTS = "compiled/ledger", "compiled/ledger-files"
+_ENTRIES = "compiled/ledger"
+_SNAPSHOTS = "compiled/ledger-files"
 # A case can read files with these suffixes only through Python, where the read is recorded.
 _PYTHON_READ_SUFFIXES = (".py", ".pyi", ".md", ".rst", ".txt")
 
@@ -59,9 +60,14 @@ class ResultCache:
     """
 
     def __init__(self, workspace: Workspace, baselines: Path, commit: str | None, base: str | None) -> None:
-        self._workspace, self._cache, self._options = workspace, workspace.cache, workspace.options
-        self._root, self._baselines, self._commit, self._base = workspace.project.root, baselines, commit, base
-        self._prints = Fingerprints((workspace.cache.folder, workspace.scratch), workspace.began_ns, self._cache)
+        self._workspace = workspace
+        self._cache = workspace.cache
+        self._options = workspace.options
+        self._root = workspace.project.root
+        self._baselines = baselines
+        self._commit = commit
+        self._base = base
+        self._fingerprints = Fingerprints((workspace.cache.folder, workspace.scratch), workspace.began_ns, self._cache)
         self.is_kept = not self._options.refreshing
 
     @functools.cached_property
@@ -72,7 +78,7 @@ class ResultCache:
             path = self._root / name
             is_gate_file = name in CONFIG_FILES or path.is_relative_to(self._baselines)
             if not name.startswith(".") and not name.endswith(_PYTHON_READ_SUFFIXES) and not is_gate_file:
-                found[str(path)] = blob or self._prints.of_file(str(path))
+                found[str(path)] = blob or self._fingerprints.of_file(str(path))
         return found
 
     @functools.cached_property
@@ -93,43 +99,49 @@ class ResultCache:
 
     def _conditions(self, asked: object) -> str:
         """Return a hash of the request, the options that affect it, and the machine."""
-        options, config = self._options, self._workspace.project.config
-        return digest(asked, options.device, options.params, config.pythonpath, self._prints.of_the_machine)
+        options = self._options
+        config = self._workspace.project.config
+        return digest(asked, options.device, options.params, config.pythonpath, self._fingerprints.of_the_machine)
 
-    def _holds(self, entry: _CachedResult, asked: object, known_to_be_read: frozenset[str] = frozenset()) -> bool:
+    def _is_valid(self, entry: _CachedResult, asked: object, known_to_be_read: frozenset[str] = frozenset()) -> bool:
         """Whether a cached entry is still valid.
 
         A changed file among `_other_files` invalidates the entry unless some case is known to read it, because any case
         may have read it through native code.
         """
-        if entry.conditions != self._conditions(asked) or entry.state != self._prints.of(entry.inputs):
+        if entry.conditions != self._conditions(asked) or entry.state != self._fingerprints.of(entry.inputs):
             return False
         if entry.other_files == self._snapshot:
             return True
         with suppress(ValueError):
             old_files = json.loads(self._cache.read(_SNAPSHOTS, entry.other_files))
-            return {path for path, _ in old_files.items() ^ self._other_files.items()} <= known_to_be_read
+            changed_files = {path for path, _ in old_files.items() ^ self._other_files.items()}
+            return changed_files <= known_to_be_read
         return False
 
     def _write(self, value: object, inputs: Inputs | None, asked: object, *key: object) -> None:
         """Store a value with its inputs. Clear the entry instead if they are not fully known, or changed mid-run."""
-        text, inputs = "", self._prints.narrowed(inputs) if inputs else None
-        if inputs is not None and not inputs.unseen and not self._prints.changed_during_the_run(inputs):
+        text = ""
+        if inputs:
+            inputs = self._fingerprints.narrowed(inputs)
+        if inputs is not None and not inputs.unseen and not self._fingerprints.changed_during_the_run(inputs):
             entry = _CachedResult(
                 value=adapter(type(value)).dump_python(value, mode="json"),
                 conditions=self._conditions(asked),
                 inputs=inputs,
-                state=self._prints.of(inputs),
+                state=self._fingerprints.of(inputs),
                 other_files=self._snapshot,
             )
             text = json.dumps(entry, default=vars)
         self._cache.write(text, _ENTRIES, self._root, *key)
 
-    def _remembered(self, kind: type[T], find: Callable[[], tuple[T, Inputs | None]], *key: object) -> T:
+    def _cached(self, kind: type[T], find: Callable[[], tuple[T, Inputs | None]], *key: object) -> T:
         """Return the cached value if `--changed` is set and it is still valid. Otherwise call `find` and cache that."""
-        if self._options.changed and (entry := self._entry(*key)) and self._holds(entry, None):
-            value: T = adapter(kind).validate_python(entry.value)
-            return value
+        if self._options.changed:
+            entry = self._entry(*key)
+            if entry and self._is_valid(entry, None):
+                cached: T = adapter(kind).validate_python(entry.value)
+                return cached
         value, inputs = find()
         if self.is_kept:
             self._write(value, inputs, None, *key)
@@ -137,7 +149,7 @@ class ResultCache:
 
     def machine(self, inspect: Callable[[], Machine]) -> Machine:
         """Return the device's description, from the cache or else from `inspect`."""
-        return self._remembered(Machine, lambda: (inspect(), Inputs()), "device", self._options.device)
+        return self._cached(Machine, lambda: (inspect(), Inputs()), "device", self._options.device)
 
     def suite(self, request: Load) -> Loaded:
         """Return a suite's cases, from the cache or else by importing the suite."""
@@ -145,12 +157,14 @@ class ResultCache:
         def load() -> tuple[Loaded, Inputs | None]:
             loaded = self._workspace.launcher.load(request)
             # The list of cases also depends on decorators and line numbers, so any edit to any source counts.
-            inputs = loaded.inputs and dataclasses.replace(loaded.inputs, ran=())
+            inputs = None
+            if loaded.inputs:
+                inputs = dataclasses.replace(loaded.inputs, ran=())
             return dataclasses.replace(loaded, inputs=None), inputs
 
-        return self._remembered(Loaded, load, "suite", request.suite_file)
+        return self._cached(Loaded, load, "suite", request.suite_file)
 
-    def _asked(self, case_config: CaseConfig, result: CaseResult) -> object:
+    def _settings_of(self, case_config: CaseConfig, result: CaseResult) -> object:
         """Return the settings that a case's result depends on. The base commit is included only if it was used."""
         timing = result.measurement.timing if result.measurement else None
         about_the_base = any(
@@ -158,7 +172,9 @@ class ResultCache:
             for finding in result.findings
         )
         used_the_base = case_config.against or about_the_base or (timing is not None and timing.base is not None)
-        base = (self._base, self._workspace.project.config.build_base) if used_the_base else None
+        base = None
+        if used_the_base:
+            base = (self._base, self._workspace.project.config.build_base)
         rules = case_config.rules.model_dump()
         return (
             case_config.spec,
@@ -175,14 +191,20 @@ class ResultCache:
         """Return the earlier results that are still valid for these cases, by id and marked as reused."""
         if not self._options.changed:
             return {}
-        entries = {case_id: entry for case_id in all_ids if (entry := self._entry("case", runner, case_id))}
+        entries = {}
+        for case_id in all_ids:
+            entry = self._entry("case", runner, case_id)
+            if entry:
+                entries[case_id] = entry
         read = frozenset().union(*(entry.inputs.files for entry in entries.values()))
         found = {}
-        for case_config in (case_config for case_config in case_configs if case_config.spec.id in entries):
-            entry = entries[case_config.spec.id]
+        for case_config in case_configs:
+            entry = entries.get(case_config.spec.id)
+            if entry is None:
+                continue
             with suppress(ValueError):  # another version of the gate wrote it
                 result: CaseResult = adapter(CaseResult).validate_python(entry.value)
-                if self._holds(entry, self._asked(case_config, result), read):
+                if self._is_valid(entry, self._settings_of(case_config, result), read):
                     found[case_config.spec.id] = result
         return found
 
@@ -194,4 +216,6 @@ class ResultCache:
         if self.is_kept:
             marked = dataclasses.replace(result, reused=True, measured_on=self._commit, seconds={}, build_seconds={})
             key = ("case", case_config.runner, case_config.spec.id)
-            self._write(marked, inputs if _is_complete(result) else None, self._asked(case_config, result), *key)
+            if not _is_complete(result):
+                inputs = None
+            self._write(marked, inputs, self._settings_of(case_config, result), *key)

@@ -32,7 +32,9 @@ class BaseRevision:
     """
 
     def __init__(self, workspace: Workspace, revision: Commit, store: Store, folder: str = "base") -> None:
-        self._workspace, self.revision, self._store = workspace, revision, store
+        self._workspace = workspace
+        self.revision = revision
+        self._store = store
         self._layout = Checkout(workspace.scratch / folder, (workspace.scratch, workspace.cache.folder))
         self._isolation: str | None = None
         self._root = self._layout.folder / workspace.project.root.relative_to(revision.top)
@@ -54,10 +56,14 @@ class BaseRevision:
         """Return the project as this revision configures it, or with defaults if it has no valid config."""
         if self._workspace.options.command:  # both revisions run the command that was given
             return Project(self._root, self._workspace.project.config)
-        for path in (self._workspace.project.root / name for name in CONFIG_FILES):
+        for name in CONFIG_FILES:
+            path = self._workspace.project.root / name
             try:
                 data = self.revision.files(path).get(path)
-                if data is not None and (config := parse_config(data, path.name)):
+                if data is None:
+                    continue
+                config = parse_config(data, path.name)
+                if config:
                     return Project(self._root, config, self._root / path.name)
             except UsageError:
                 continue
@@ -84,13 +90,15 @@ class BaseRevision:
                 except (GateError, OSError) as error:
                     failure = WorkerFailure(kind="error", message=str(error))
                     self._outcomes[name] = WorkerError(failure, "laying out the base revision", "")
-        if isinstance(outcome := self._outcomes[name], WorkerError):
+        outcome = self._outcomes[name]
+        if isinstance(outcome, WorkerError):
             raise outcome
         return cast(T, outcome)
 
     def _lay_out(self) -> None:
         """Check out the revision, run `build_base`, give it the working tree's ignored files, and isolate it."""
-        workspace, config = self._workspace, self._workspace.project.config
+        workspace = self._workspace
+        config = self._workspace.project.config
         with workspace.heartbeat.watched(lambda: "laying out and building the base revision"):
             self._layout.check_out(self.revision)
             # Build before sharing ignored files, or the build would mistake the working tree's outputs for its own.
@@ -101,12 +109,14 @@ class BaseRevision:
             self._isolation = self._layout.isolate()
 
     def _request(self, suite_file: str) -> Load:
-        pythonpath, top = self._workspace.project.config.pythonpath, str(self._layout.folder)
+        pythonpath = self._workspace.project.config.pythonpath
+        top = str(self._layout.folder)
         instead_of = str(self.revision.top)
         tree = Tree(
             root=str(self._root), pythonpath=pythonpath, top=top, instead_of=instead_of, isolation=self._isolation
         )
-        params, commands = self._workspace.options.params, self._project.commands(suite_file)
+        params = self._workspace.options.params
+        commands = self._project.commands(suite_file)
         return Load(tree=tree, suite_file=suite_file, params=params, watch_inputs=True, commands=commands)
 
     def _is_in_ignored_folder(self, path: Path) -> bool:
@@ -116,10 +126,15 @@ class BaseRevision:
     def suites(self) -> list[str]:
         """Return the suite files that this revision's config names, and the config itself if it has commands."""
         self._once("", self._lay_out)
-        paths = [path for configured in self.config.paths if (path := self._root / configured).exists()]
-        commands = [self._project.commands_file] if self.config.commands else []
-        suites = find_suites(self._project, paths) if paths else []
-        return [*(suite for suite in suites if not self._is_in_ignored_folder(self._root / suite)), *commands]
+        configured = [self._root / path for path in self.config.paths]
+        paths = [path for path in configured if path.exists()]
+        files = []
+        if paths:
+            suites = find_suites(self._project, paths)
+            files = [suite for suite in suites if not self._is_in_ignored_folder(self._root / suite)]
+        if self.config.commands:
+            files.append(self._project.commands_file)
+        return files
 
     def cases_in(self, suite_file: str) -> dict[str, CaseSpec]:
         self._once("", self._lay_out)
@@ -135,10 +150,10 @@ class BaseRevision:
             return self._project.commands_file
         name = f"gate_{case_id.partition('/')[0]}.py"
         elsewhere = itertools.filterfalse(self._is_in_ignored_folder, self._root.rglob("gate_*.py"))
-        places = itertools.chain([(self._root / beside).with_name(name)], elsewhere)
-        return next(
-            (str(path.relative_to(self._root)) for path in places if path.name == name and path.is_file()), None
-        )
+        for path in itertools.chain([(self._root / beside).with_name(name)], elsewhere):
+            if path.name == name and path.is_file():
+                return str(path.relative_to(self._root))
+        return None
 
     def find(self, ids: Sequence[str], suite_file: str) -> tuple[Load, CaseSpec] | None:
         """Return the load request and the spec for the first of these ids that this revision has, or None.
@@ -147,7 +162,11 @@ class BaseRevision:
         """
         self._once("", self._lay_out)
         for case_id in ids:
-            if (file := self._file_of(case_id, suite_file)) and (spec := self.cases_in(file).get(case_id)):
+            file = self._file_of(case_id, suite_file)
+            if not file:
+                continue
+            spec = self.cases_in(file).get(case_id)
+            if spec:
                 return self._request(file), spec
         return None
 

@@ -23,7 +23,9 @@ def base_of(repository: Repository, base: str, head: str | None) -> str:
 
     The base commit that GitHub's event names may be out of date.
     """
-    return repository.parents()[0] if is_merge_of(repository, head) else base
+    if is_merge_of(repository, head):
+        return repository.parents()[0]
+    return base
 
 
 def branch_tip(repository: Repository, branch: str) -> str:
@@ -79,7 +81,8 @@ def fetch_to_merge_base(repository: Repository, other: str) -> None:
     """Fetch the history of the checkout and of `other`, as far back as their merge base."""
     _fetch(repository, other)
     tips = repository.text("rev-parse", "HEAD", other).split()
-    for further in (*(f"--deepen={commits}" for commits in _DEEPEN_STEPS), "--unshallow"):
+    deepen_flags = [f"--deepen={commits}" for commits in _DEEPEN_STEPS]
+    for further in (*deepen_flags, "--unshallow"):
         if _knows_merge_base(repository, other):
             return
         repository.git(*_FETCH, further, "origin", *tips)
@@ -98,7 +101,11 @@ def _fetch(repository: Repository, commit: str) -> None:
 def _fetch_commits(revision: Commit) -> bool:
     """Fetch a commit and its submodules' commits, and return whether any of the repositories is a partial clone."""
     _fetch(revision.repository, revision.commit)
-    return any([_is_partial(revision.repository), *map(_fetch_commits, revision.submodules().values())])
+    any_is_partial = _is_partial(revision.repository)
+    for submodule in revision.submodules().values():
+        if _fetch_commits(submodule):
+            any_is_partial = True
+    return any_is_partial
 
 
 def fetch_whole(revision: Commit) -> None:

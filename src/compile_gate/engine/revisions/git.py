@@ -32,7 +32,9 @@ _DROPPED_VARIABLES = (
 
 def _run(*words: str | Path, feed: bytes = b"", env: Mapping[str, str] | None = None) -> bytes:
     """Run git with `feed` as its standard input, and return its output. Raise `GateError` if it fails."""
-    settings = [word for setting in _SETTINGS for word in ("-c", setting)]
+    settings = []
+    for setting in _SETTINGS:
+        settings += ["-c", setting]
     inherited = {name: value for name, value in os.environ.items() if name not in _DROPPED_VARIABLES}
     environment = {**inherited, "GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", **(env or {})}
     debug_log.log.debug("Running git %s", " ".join(map(str, words)))
@@ -42,7 +44,9 @@ def _run(*words: str | Path, feed: bytes = b"", env: Mapping[str, str] | None = 
         raise GateError("git is not installed.") from None
     if done.returncode:
         reason = " ".join(done.stderr.decode(errors="replace").split())
-        raise GateError(f"git says: {reason}" if reason else f"git ended with code {done.returncode}.")
+        if reason:
+            raise GateError(f"git says: {reason}")
+        raise GateError(f"git ended with code {done.returncode}.")
     return done.stdout
 
 
@@ -63,7 +67,8 @@ class Repository:
         For any other owner, git decides.
         """
         folder = folder.resolve()
-        top = next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), None)
+        tops = (parent for parent in (folder, *folder.parents) if (parent / ".git").exists())
+        top = next(tops, None)
         if top and (top / ".git").stat().st_uid == folder.stat().st_uid:
             return cls(top, top / ".git")
         found = os.fsdecode(_run("-C", folder, "rev-parse", "--show-toplevel", "--absolute-git-dir"))
@@ -89,12 +94,18 @@ class Repository:
 
     def contents(self, blobs: Sequence[str]) -> Iterator[bytes | None]:
         """Yield the contents of each blob, or None for a blob that this clone lacks."""
-        output, offset = self.git("cat-file", "--batch", "--buffer", feed="\n".join(blobs).encode()), 0
+        output = self.git("cat-file", "--batch", "--buffer", feed="\n".join(blobs).encode())
+        offset = 0
         for _ in blobs:
             start = output.index(b"\n", offset) + 1
             size = output[offset:start].split()[-1]
-            offset = start if size == b"missing" else start + int(size) + 1
-            yield None if size == b"missing" else output[start : offset - 1]
+            if size == b"missing":
+                offset = start
+                yield None
+            else:
+                end = start + int(size)
+                offset = end + 1  # a newline follows each blob
+                yield output[start:end]
 
     def setting(self, name: str, default: str) -> str:
         return self.text("config", "--default", default, "--get", name)
@@ -156,7 +167,8 @@ def head_commit(folder: Path) -> str | None:
 def tracked_files(folder: Path) -> dict[str, str | None]:
     """Return the blob of each tracked file under a folder, or None for a modified file. Empty without git."""
     try:
-        repository, here = Repository.around(folder), ("-C", str(folder), "ls-files", "-z")
+        repository = Repository.around(folder)
+        here = ("-C", str(folder), "ls-files", "-z")
         staged = (entry.split("\t", 1) for entry in repository.entries(*here, "--stage"))
         blobs: dict[str, str | None] = {name: metadata.split()[1] for metadata, name in staged}
         with repository.seeing_every_change() as copy:
@@ -221,10 +233,11 @@ class Commit:
             return ""
         return self.repository.text("--literal-pathspecs", "rev-list", "-1", self.commit, "--", str(path.resolve()))
 
-    def _kept_aside(self, name: str) -> Path | None:
+    def _git_dir_of_removed_submodule(self, name: str) -> Path | None:
         """Return the git directory of a submodule that has been moved or removed since this commit."""
         words = ("config", "-z", "--blob", f"{self.commit}:.gitmodules", "--list")
-        for key, _, value in (entry.partition("\n") for entry in self.repository.entries(*words)):
+        for entry in self.repository.entries(*words):
+            key, _, value = entry.partition("\n")
             if key.endswith(".path") and value == name:
                 return self.repository.path_of("modules") / key.removeprefix("submodule.").removesuffix(".path")
         return None
@@ -232,12 +245,17 @@ class Commit:
     def submodules(self) -> dict[str, "Commit"]:
         """Return this commit's submodules by path, for those that the clone has. It may still lack their commits."""
         found = {}
-        for name, _, commit in (entry for entry in self._tree() if entry[1] == _SUBMODULE_MODE):
-            folder, env = self.top / name, self.repository.env
+        for name, mode, commit in self._tree():
+            if mode != _SUBMODULE_MODE:
+                continue
+            folder = self.top / name
+            env = self.repository.env
             if (folder / ".git").exists():
                 found[name] = Commit(Repository(folder, folder / ".git", env), commit)
-            elif not folder.exists() and (git_dir := self._kept_aside(name)) and git_dir.is_dir():
-                found[name] = Commit(Repository(git_dir, git_dir, env), commit)  # it has no working tree
+            elif not folder.exists():
+                git_dir = self._git_dir_of_removed_submodule(name)
+                if git_dir and git_dir.is_dir():
+                    found[name] = Commit(Repository(git_dir, git_dir, env), commit)  # it has no working tree
         return found
 
     @property
@@ -254,6 +272,8 @@ class Commit:
             entries = copy.entries(*words, self.commit, "--")
         changed = {self.top / name: letter for letter, name in zip(entries[::2], entries[1::2], strict=True)}
         for name, submodule in self.submodules().items():
-            comparable = submodule.has_working_tree and submodule.repository.has(submodule.commit)
-            changed |= submodule.changed_files() if comparable else {self.top / name: "M"}
+            if submodule.has_working_tree and submodule.repository.has(submodule.commit):
+                changed |= submodule.changed_files()
+            else:  # it cannot be compared, so it counts as modified
+                changed[self.top / name] = "M"
         return changed

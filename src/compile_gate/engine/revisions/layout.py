@@ -24,7 +24,10 @@ def _lfs_object_id(file: Path) -> str | None:
     """Return the id of the LFS object that a file points to, or None if the file is not an LFS pointer."""
     if not file.is_file() or file.is_symlink() or file.stat().st_size > _POINTER_BYTES:
         return None
-    return found[1].decode() if (found := _POINTER.match(file.read_bytes())) else None
+    pointer = _POINTER.match(file.read_bytes())
+    if not pointer:
+        return None
+    return pointer[1].decode()
 
 
 def _lfs_files(repository: Repository) -> list[str]:
@@ -61,7 +64,8 @@ class Checkout:
 
     def isolate(self) -> str:
         """Keep writes from leaving through symlinks. Return the file of the `Isolation` to run the revision in."""
-        links, self._new_links = self._new_links, []
+        links = self._new_links
+        self._new_links = []
         return self.mirror.detach(links)
 
     def check_out(self, revision: Commit, folder: Path | None = None) -> None:
@@ -95,14 +99,17 @@ class Checkout:
         store = repository.path_of(repository.setting("lfs.storage", "lfs")) / "objects"
         changed = revision.changed_files() if revision.has_working_tree else {}
         for name in names:
-            file, working_file = folder / name, revision.top / name
-            if not (oid := _lfs_object_id(file)) or _lfs_object_id(working_file):
+            file = folder / name
+            working_file = revision.top / name
+            oid = _lfs_object_id(file)
+            if not oid or _lfs_object_id(working_file):
                 continue
+            stored = store / oid[:2] / oid[2:4] / oid
             if working_file.is_file() and working_file not in changed:
                 file.unlink()
                 file.symlink_to(working_file)
                 self._new_links.append(file)
-            elif (stored := store / oid[:2] / oid[2:4] / oid).is_file():
+            elif stored.is_file():
                 shutil.copyfile(stored, file)
             else:
                 self.lacking.add(file)

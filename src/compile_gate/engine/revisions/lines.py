@@ -15,7 +15,9 @@ def line_in(other: Commit, file: Path, line: int) -> int:
     shift = 0
     for hunk in _HUNK.findall(changes):
         start, removed, other_start, added = (int(number or 1) for number in hunk)
-        if line < start + (removed == 0):  # a hunk that removes nothing names the line before it
+        if removed == 0:  # a hunk that removes nothing names the line before it
+            start += 1
+        if line < start:
             break
         if line < start + removed:
             return max(1, other_start)

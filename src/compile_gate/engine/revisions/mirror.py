@@ -12,7 +12,8 @@ from compile_gate.system import isolation
 # Creating this many entries takes a few seconds. A folder that would exceed the limit stays a single link.
 _MAX_ENTRIES = 10_000
 # Copying a GiB takes a few seconds. An overlay mount already protects the originals, so less is copied under one.
-_MAX_COPIED_BYTES, _MAX_COPIED_BYTES_UNDER_OVERLAY = 2**30, 2**26
+_MAX_COPIED_BYTES = 2**30
+_MAX_COPIED_BYTES_UNDER_OVERLAY = 2**26
 
 
 def _is_environment(folder: Path) -> bool:
@@ -40,7 +41,9 @@ class Mirror:
     """
 
     def __init__(self, folder: Path, working_tree: Path, writable: Sequence[Path] = ()) -> None:
-        self._folder, self._working_tree, self._writable = folder, working_tree, (folder, *writable)
+        self._folder = folder
+        self._working_tree = working_tree
+        self._writable = (folder, *writable)
         self._changes = folder.with_name(f"{folder.name}-changes")
         self._protected = {working_tree}
         self._entries = self._copied_bytes = 0
@@ -102,13 +105,15 @@ class Mirror:
 
     def _follow(self, links: Iterable[Path]) -> dict[Path, int]:
         """Expand links to folders, the outermost first, and return the size of each linked file by its link."""
-        waiting, sizes = deque(links), {}
+        waiting = deque(links)
+        sizes = {}
         while waiting:
             link = waiting.popleft()
             target = Path(os.path.realpath(link))
             if target.is_relative_to(self._folder):
                 continue
-            if own_version := self._own_version(link, target):
+            own_version = self._own_version(link, target)
+            if own_version:
                 _repoint(link, own_version)
             elif not os.path.exists(target):  # noqa: PTH110
                 self._cut(link)
@@ -163,9 +168,13 @@ class Mirror:
         self._changes.mkdir(exist_ok=True)
         sizes = self._follow(links)
         method = isolation.best_method(self._isolation(self._protected, use_mounts=True, required=False))
-        self._copy(sizes, _MAX_COPIED_BYTES_UNDER_OVERLAY if method == "overlay" else _MAX_COPIED_BYTES)
+        max_bytes = _MAX_COPIED_BYTES
+        if method == "overlay":
+            max_bytes = _MAX_COPIED_BYTES_UNDER_OVERLAY
+        self._copy(sizes, max_bytes)
         if method == "none":
             self._withhold_writable_links()
-        use_mounts, required = method in ("overlay", "read-only"), method != "none" and bool(self.linked)
+        use_mounts = method in ("overlay", "read-only")
+        required = method != "none" and bool(self.linked)
         targets = {*self._protected, *self.linked.values()}
         return self._isolation(targets, use_mounts=use_mounts, required=required).save()

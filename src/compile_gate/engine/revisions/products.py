@@ -26,7 +26,8 @@ _MAX_SHOWN = 3
 
 def build(command: Sequence[str], folder: Path, timeout_s: float, stop: threading.Event) -> None:
     """Run the project's `build_base` command, with the gate's own Python first on `PATH`."""
-    environment, log = without_secrets(), Log()
+    environment = without_secrets()
+    log = Log()
     environment["PWD"] = str(folder)
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment.get("PATH", os.defpath)])
     try:
@@ -42,17 +43,23 @@ def build(command: Sequence[str], folder: Path, timeout_s: float, stop: threadin
     finally:
         os.close(log.sink)
     deadline = time.monotonic() + timeout_s
-    while (code := process.poll()) is None and time.monotonic() < deadline and not stop.wait(0.1):
-        pass
+    code = process.poll()
+    while code is None and time.monotonic() < deadline and not stop.wait(0.1):
+        code = process.poll()
     with suppress(OSError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
     if stop.is_set():
         raise Cancelled
     if code != 0:
-        ended = f"timed out after {timeout_s:g} s" if code is None else f"ended with code {code}"
+        message = f"`build_base` ended with code {code}"
+        if code is None:
+            message = f"`build_base` timed out after {timeout_s:g} s"
         last_lines = " ".join(log.text(1.0).strip().splitlines()[-_MAX_SHOWN:])
-        message = f"`build_base` {ended}" + (f": {quote(last_lines)}" if last_lines else ".")
+        if last_lines:
+            message += f": {quote(last_lines)}"
+        else:
+            message += "."
         raise WorkerError(WorkerFailure(kind="error", message=message), "building the base revision", log.text())
 
 
@@ -64,9 +71,10 @@ def _name_matches(path: Path, patterns: Iterable[str]) -> bool:
 def _list_paths(paths: Iterable[Path], top: Path) -> str:
     """Return the first few paths, relative to `top`, as text for a message, with a count of the rest."""
     names = sorted(os.path.relpath(path, top) for path in paths)
-    return listed(
-        [*map(quote, names[:_MAX_SHOWN]), *([f"{len(names) - _MAX_SHOWN} more"] if names[_MAX_SHOWN:] else [])]
-    )
+    shown = [quote(name) for name in names[:_MAX_SHOWN]]
+    if len(names) > _MAX_SHOWN:
+        shown.append(f"{len(names) - _MAX_SHOWN} more")
+    return listed(shown)
 
 
 def withheld(paths: Iterable[Path], layout: Checkout) -> str:
@@ -77,6 +85,28 @@ def withheld(paths: Iterable[Path], layout: Checkout) -> str:
     )
 
 
+def _shared_builds(layout: Checkout, read: Iterable[Path]) -> list[Path]:
+    """Return the code files among `read` that git ignores and that the base shares with the working tree."""
+    loaded = set()
+    for path in read:
+        if _name_matches(path, _CODE_FILES) and not _name_matches(path, _VERSION_FILES):
+            resolved = path.resolve()
+            loaded.add(layout.mirror.originals.get(resolved, resolved))
+    not_built = {folder.resolve() for folder in (Path(sys.prefix), *layout.writable)}  # Python's, and the gate's cache
+    built = (path for path in loaded if not_built.isdisjoint(path.parents))
+    return [path for path in built if not layout.shared.isdisjoint((path, *path.parents))]
+
+
+def _may_be_a_build_input(path: Path, letter: str, top: Path) -> bool:
+    """Whether a changed file, which has this status letter in git, may affect what a build produces."""
+    if letter == "A" and path.suffix == ".py":  # a new module is used only if another file changed too
+        return False
+    if _name_matches(path, _NOT_BUILD_INPUTS):
+        return False
+    is_hidden = any(part.startswith(".") for part in path.relative_to(top).parts)
+    return not is_hidden
+
+
 def doubt(layout: Checkout, top: Path, changed: Mapping[Path, str], inputs: Inputs) -> str:
     """Return why a worker of the base revision may not have run the base's own code and data, or an empty string.
 
@@ -84,26 +114,19 @@ def doubt(layout: Checkout, top: Path, changed: Mapping[Path, str], inputs: Inpu
     each with git's status letter.
     """
     read = {Path(file) for file in (*inputs.sources, *inputs.files) if not is_installed(file)}
-    if pointers := read & layout.lacking:
+    pointers = read & layout.lacking
+    if pointers:
         return f"It read {_list_paths(pointers, layout.folder)}, of which this clone has only the pointer into Git LFS."
-    if missed := layout.mirror.withheld & {place for path in read for place in (path, *path.parents)}:
+    read_with_folders = {place for path in read for place in (path, *path.parents)}
+    missed = layout.mirror.withheld & read_with_folders
+    if missed:
         return withheld(missed, layout)
-    loaded = (
-        path.resolve() for path in read if _name_matches(path, _CODE_FILES) and not _name_matches(path, _VERSION_FILES)
-    )
-    code = {layout.mirror.originals.get(path, path) for path in loaded}
-    not_built = {folder.resolve() for folder in (Path(sys.prefix), *layout.writable)}  # Python's, and the gate's cache
-    built = (path for path in code if not_built.isdisjoint(path.parents))
-    shared_builds = [path for path in built if not layout.shared.isdisjoint((path, *path.parents))]
+    shared_builds = _shared_builds(layout, read)
     imported = {top / os.path.relpath(file, layout.folder) for file in inputs.sources}
-    sources = [
-        path
-        for path, letter in changed.items()
-        if path not in imported
-        and not (letter == "A" and path.suffix == ".py")  # a new module is used only if another file changed too
-        and not _name_matches(path, _NOT_BUILD_INPUTS)
-        and not any(part.startswith(".") for part in path.relative_to(top).parts)
-    ]
+    sources = []
+    for path, letter in changed.items():
+        if path not in imported and _may_be_a_build_input(path, letter, top):
+            sources.append(path)
     if not shared_builds or not sources:
         return ""
     return (

@@ -43,9 +43,15 @@ def loosened(
     """
     ids_by_runner = {runner: set(ids)}
     for path, data in base.baseline_files.items():
-        if old := readable_baseline(data):
-            ids_by_runner.setdefault(old.runner, set()).add(old.id)
-            if (now := _read(path)) != data:
-                yield from review.baselines(old, moved.get((old.runner, old.id)) or readable_baseline(now))
+        old = readable_baseline(data)
+        if not old:
+            continue
+        ids_by_runner.setdefault(old.runner, set()).add(old.id)
+        now = _read(path)
+        if now != data:
+            new = moved.get((old.runner, old.id))
+            if not new:
+                new = readable_baseline(now)
+            yield from review.baselines(old, new)
     ordered = {name: sorted(found) for name, found in ids_by_runner.items()}
     yield from review.rules(base.config, config, ordered)

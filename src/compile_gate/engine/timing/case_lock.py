@@ -15,29 +15,34 @@ class CaseLock:
     hold to be released.
     """
 
-    def __init__(self, turns: DeviceLock, gpus: int = 1) -> None:
-        self._turns, self._gpus, self._lock = turns, gpus, threading.Lock()
-        self._held, self._users = ExitStack(), 0
+    def __init__(self, device_lock: DeviceLock, gpus: int = 1) -> None:
+        self._device_lock = device_lock
+        self._gpus = gpus
+        self._lock = threading.Lock()
+        self._held = ExitStack()
+        self._users = 0
         self.waited_s = 0.0
         self.waiting = False
 
     @contextmanager
-    def waiting_for(self, turn: AbstractContextManager[None]) -> Iterator[None]:
-        """Hold the lock `turn`, and add the time that it took to get it to `waited_s`."""
-        began, self.waiting = time.monotonic(), True
-        with turn:
-            self.waited_s, self.waiting = self.waited_s + time.monotonic() - began, False
+    def waiting_for(self, lock: AbstractContextManager[None]) -> Iterator[None]:
+        """Hold a lock, and add the time that it took to get it to `waited_s`."""
+        began = time.monotonic()
+        self.waiting = True
+        with lock:
+            self.waited_s += time.monotonic() - began
+            self.waiting = False
             yield
 
     def timing(self) -> AbstractContextManager[None]:
         """Return the exclusive lock for timing."""
-        return self.waiting_for(self._turns.timing(self._gpus))
+        return self.waiting_for(self._device_lock.timing(self._gpus))
 
     def begin_work(self) -> None:
         """Count one more user of the work lock, and take the lock if this is the first."""
         with self._lock:
             if not self._users:
-                self._held.enter_context(self.waiting_for(self._turns.working(self._gpus)))
+                self._held.enter_context(self.waiting_for(self._device_lock.working(self._gpus)))
             self._users += 1
 
     def end_work(self) -> None:

@@ -39,7 +39,9 @@ class DeviceLock:
     """
 
     def __init__(self, machine: Machine, stop: threading.Event) -> None:
-        shared = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()  # jobs may each have a TMPDIR
+        shared = "/tmp"  # rather than TMPDIR, which may differ from job to job
+        if not os.access(shared, os.W_OK):
+            shared = tempfile.gettempdir()
         folder = Path(os.environ.get("COMPILE_GATE_LOCKS") or Path(shared, "compile-gate-locks")).absolute()
         with suppress(FileExistsError):
             folder.mkdir(parents=True)
@@ -48,8 +50,11 @@ class DeviceLock:
         self._gpu_paths = [str(folder / uuid) for uuid in machine.gpus]
         self.gpu_lock = f"{self._path}.autotune" if machine.uuid else None
         self._stop = stop
-        self._changed, self._one_timer = threading.Condition(), threading.Lock()
-        self._phase, self._inside, self._left_at = "work", 0, 0.0
+        self._changed = threading.Condition()
+        self._one_timer = threading.Lock()
+        self._phase = "work"
+        self._inside = 0
+        self._left_at = 0.0
 
     def holders(self) -> str:
         """Return a description of who holds the device's lock now."""

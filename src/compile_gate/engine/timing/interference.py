@@ -24,7 +24,9 @@ def busy_cores_allowed(cuda: bool) -> float:
 
     A CPU model uses every core, and its threads wait for the slowest. A GPU model needs only one core.
     """
-    return cores() / 2 if cuda else max(0.25, cores() / 20)
+    if cuda:
+        return cores() / 2
+    return max(0.25, cores() / 20)
 
 
 def _cpu_seconds(pids: Sequence[int]) -> float:
@@ -34,7 +36,9 @@ def _cpu_seconds(pids: Sequence[int]) -> float:
     """
     gate = psutil.Process()
     per_core = psutil.cpu_times(percpu=True)
-    gate_cores = gate.cpu_affinity() if hasattr(gate, "cpu_affinity") else range(len(per_core))
+    gate_cores: Sequence[int] = range(len(per_core))
+    if hasattr(gate, "cpu_affinity"):
+        gate_cores = gate.cpu_affinity()
     used = [per_core[core] for core in gate_cores if core < len(per_core)]
     busy = sum(times.user + times.nice + times.system + getattr(times, "steal", 0.0) for times in used)
     for pid in (gate.pid, *pids):
@@ -52,8 +56,12 @@ class Gpu:
         self._nvml = pynvml
         self._ask("Init")
         instance = f"MIG-{uuid.removeprefix('GPU-')}"  # torch gives both kinds of id without their prefix
-        self._handle = self._ask("DeviceGetHandleByUUID", uuid) or self._ask("DeviceGetHandleByUUID", instance)
-        self._card = self._of(self._handle, "DeviceHandleFromMigDeviceHandle") or self._handle
+        self._handle = self._ask("DeviceGetHandleByUUID", uuid)
+        if not self._handle:
+            self._handle = self._ask("DeviceGetHandleByUUID", instance)
+        self._card = self._of(self._handle, "DeviceHandleFromMigDeviceHandle")
+        if not self._card:  # it is a whole GPU, and no MIG instance
+            self._card = self._handle
 
     def _ask(self, query: str, *arguments: object) -> Any:
         """Call the NVML function `nvml<query>`, and return its result, or None if it fails."""
@@ -63,7 +71,9 @@ class Gpu:
 
     def _of(self, handle: object, what: str, *arguments: object) -> Any:
         """Return the result of `nvmlDeviceGet<what>` for a handle, or None if there is no handle or no answer."""
-        return self._ask(f"DeviceGet{what}", handle, *arguments) if handle else None
+        if not handle:
+            return None
+        return self._ask(f"DeviceGet{what}", handle, *arguments)
 
     def clock_events(self) -> int:
         """Return NVML's bit mask of the reasons why the GPU's clocks are lowered now."""
@@ -77,29 +87,35 @@ class Gpu:
         listed = self._of(self._handle, "ComputeRunningProcesses") or []
         memory = self._of(self._handle, "MemoryInfo", self._nvml.nvmlMemory_v2)
         own_processes = [process for process in listed if process.pid in pids]
-        if memory and memory.used - sum(process.usedGpuMemory or 0 for process in own_processes) < _LEAST_TENANT_BYTES:
+        own_bytes = sum(process.usedGpuMemory or 0 for process in own_processes)
+        if memory and memory.used - own_bytes < _LEAST_TENANT_BYTES:
             return False
         deadline = time.monotonic() + _NVML_PERIOD_S
-        while (rates := self._of(self._handle, "UtilizationRates")) and rates.gpu > _IDLE_PERCENT:
+        rates = self._of(self._handle, "UtilizationRates")
+        while rates and rates.gpu > _IDLE_PERCENT:
             if time.monotonic() > deadline:
                 return True
             time.sleep(0.05)
+            rates = self._of(self._handle, "UtilizationRates")
         if rates or not (memory and listed):
             return False
         # A MIG instance reports no utilization, so look for memory or a process that cannot be the gate's.
         unlisted_bytes = memory.used - sum(process.usedGpuMemory or 0 for process in listed)
-        return unlisted_bytes >= _LEAST_TENANT_BYTES or len(listed) > (len(own_processes) or len(pids))
+        expected_processes = len(own_processes) or len(pids)
+        return unlisted_bytes >= _LEAST_TENANT_BYTES or len(listed) > expected_processes
 
 
 class Interference:
     """Watches for disturbances during one stretch of timing, on as many `gpus` as the case's ranks use."""
 
     def __init__(self, machine: Machine, pids: Sequence[int], gpus: int = 1) -> None:
-        self.cuda, self._pids = bool(machine.uuid), pids
+        self.cuda = bool(machine.uuid)
+        self._pids = pids
         uuids = machine.gpus[:gpus] or (machine.uuid,)
         self._gpus = [Gpu(uuid) for uuid in uuids if uuid]
         self._events = 0
-        self._began, self._cpu_s = time.monotonic(), _cpu_seconds(pids)
+        self._began = time.monotonic()
+        self._cpu_s = _cpu_seconds(pids)
 
     def glance(self) -> None:
         """Record why the GPUs' clocks are lowered now, if they are."""
@@ -111,11 +127,13 @@ class Interference:
         self.glance()
         return bool(self._events & _POWER_CAP)
 
-    def on_the_host(self) -> list[str]:
+    def on_the_cpu(self) -> list[str]:
         """Return a message if other processes kept the CPU busy since the watch began."""
         window_s = max(time.monotonic() - self._began, _LEAST_WINDOW_S)
-        busy = (_cpu_seconds(self._pids) - self._cpu_s) / window_s > busy_cores_allowed(self.cuda)
-        return ["Other processes kept the CPU busy."] if busy else []
+        busy_cores = (_cpu_seconds(self._pids) - self._cpu_s) / window_s
+        if busy_cores > busy_cores_allowed(self.cuda):
+            return ["Other processes kept the CPU busy."]
+        return []
 
     def on_the_device(self) -> list[str]:
         """Return a message for each disturbance of the GPUs: throttling, or use by another process."""

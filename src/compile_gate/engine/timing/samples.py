@@ -1,6 +1,7 @@
 """Timing samples, each from one fresh build per series, and their summary as a `Timing`."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections import Counter
@@ -38,8 +39,9 @@ class Sample:
 
     def followed_by(self, later: "Sample") -> "Sample":
         """Return this sample merged with the blocks of a build that ran after this sample's builds had stopped."""
+        with_the_subject = later if "subject" in later.blocks else self
         return dataclasses.replace(
-            later if "subject" in later.blocks else self,
+            with_the_subject,
             blocks=self.blocks | later.blocks,
             on_device=self.on_device | later.on_device,
             disturbances=self.disturbances + later.disturbances,
@@ -50,14 +52,14 @@ class Sample:
     def calls_us(self, series: TimedAs) -> list[list[float]]:
         """Return the times of each of the workload's calls, pooled over all blocks of a series."""
         per_call = zip(*(block.calls_us for block in self.blocks[series]), strict=True)
-        return [[time_us for times in call_blocks for time_us in times] for call_blocks in per_call]
+        return [list(itertools.chain.from_iterable(call_blocks)) for call_blocks in per_call]
 
     def logs(self) -> list[float]:
         """Return, for each round, the log of the figure that is checked: the ratio to the base, or the time itself."""
-        logs = [
-            math.log(typical(block.calls_us))
-            for block in self.blocks["subject" if "subject" in self.blocks else next(iter(self.blocks))]
-        ]
+        series: TimedAs = "subject"
+        if series not in self.blocks:
+            series = next(iter(self.blocks))
+        logs = [math.log(typical(block.calls_us)) for block in self.blocks[series]]
         if "base" not in self.blocks or "subject" not in self.blocks:
             return logs
         return [log - math.log(typical(base.calls_us)) for log, base in zip(logs, self.blocks["base"], strict=True)]
@@ -78,7 +80,9 @@ def _quantiles(times: list[float]) -> list[float]:
 def _device_times(samples: Sequence[Sample], series: TimedAs) -> list[DeviceTime]:
     """Return a series' device time in each sample, or an empty list if any sample lacks it."""
     found = [sample.on_device.get(series, DeviceTime()) for sample in samples]
-    return found if all(device_time.total_us for device_time in found) else []
+    if all(device_time.total_us for device_time in found):
+        return found
+    return []
 
 
 def _heaviest_kernels(times: Sequence[DeviceTime]) -> dict[str, float]:
@@ -87,23 +91,30 @@ def _heaviest_kernels(times: Sequence[DeviceTime]) -> dict[str, float]:
     return {name: significant(total / len(times), 3) for name, total in totals.most_common(_MAX_FAMILIES)}
 
 
+def _stage_times(samples: Sequence[Sample], series: TimedAs) -> dict[str, tuple[float, ...]]:
+    """Return each timed stage's median in each sample, leaving out the stages that took no time in some sample."""
+    stages = {}
+    first_block = next(block for sample in samples for block in sample.blocks[series])
+    for name in first_block.stages_us:
+        medians = []
+        for sample in samples:
+            median_us = statistics.median(block.stages_us[name] for block in sample.blocks[series])
+            medians.append(significant(median_us))
+        if min(medians) > 0:
+            stages[name] = tuple(medians)
+    return stages
+
+
 def _series(samples: Sequence[Sample], series: TimedAs) -> Series | None:
     """Return the statistics of one series over all samples, or None if it was not timed."""
     samples = [sample for sample in samples if series in sample.blocks]
     if not samples:
         return None
     per_call = [sample.calls_us(series) for sample in samples]
-    singles = [[time_us for times in calls for time_us in times] for calls in per_call]
-    pooled = [time_us for times in singles for time_us in times]
+    singles = [list(itertools.chain.from_iterable(calls)) for calls in per_call]
+    pooled = list(itertools.chain.from_iterable(singles))
     blocks = [block for sample in samples for block in sample.blocks[series]]
-    stages = {
-        name: tuple(
-            significant(statistics.median(block.stages_us[name] for block in sample.blocks[series]))
-            for sample in samples
-        )
-        for name in blocks[0].stages_us
-    }
-    stages = {name: times for name, times in stages.items() if min(times) > 0}
+    stages = _stage_times(samples, series)
     on_device = _device_times(samples, series)
     return Series(
         typical_us=tuple(significant(typical(calls), 5) for calls in per_call),
@@ -120,19 +131,21 @@ def _series(samples: Sequence[Sample], series: TimedAs) -> Series | None:
 
 def summarize(samples: Sequence[Sample]) -> Timing | None:
     """Return the `Timing` of these samples, or None if the subject was not timed."""
-    if (subject := _series(samples, "subject")) is None:
+    subject = _series(samples, "subject")
+    if subject is None:
         return None
+    # A short disturbance already shows in the spread between processes, so only one that lasts is reported.
     disturbed = [sample.disturbances for sample in samples if sample.disturbances]
+    disturbances = set()
+    if 2 * len(disturbed) > len(samples):
+        disturbances = set(itertools.chain.from_iterable(disturbed))
     problems = (device_time.problem for sample in samples for device_time in sample.on_device.values())
     return Timing(
         subject=subject,
         eager=_series(samples, "eager"),
         base=_series(samples, "base"),
         base_ratios=tuple(significant(sample.base_ratio(), 5) for sample in samples if "base" in sample.blocks),
-        # A short disturbance already shows in the spread between processes, so only one that lasts is reported.
-        disturbances=tuple(sorted({why for reasons in disturbed for why in reasons}))
-        if 2 * len(disturbed) > len(samples)
-        else (),
+        disturbances=tuple(sorted(disturbances)),
         device_disturbed=2 * sum(sample.device_disturbed for sample in samples) > len(samples),
         sustained=2 * sum(sample.sustained for sample in samples) > len(samples),
         device_problem=next(filter(None, problems), ""),

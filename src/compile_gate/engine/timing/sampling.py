@@ -14,15 +14,21 @@ from compile_gate.schema.protocol import Block, DeviceTime
 # The length of a block. It is long compared with the timer's resolution and a process switch, and short compared with
 # the changes in the speed of a shared machine.
 BLOCK_S = 0.015
-_MIN_ROUNDS, _FEWEST_ROUNDS = 8, 3
-_WARM_UP_S, _STEADY_SPEEDUP = 0.5, 0.02
+_MIN_ROUNDS = 8  # before the figure may count as precise enough
+_FEWEST_ROUNDS = 3  # even if the time is spent
+_WARM_UP_S = 0.5
+_STEADY_SPEEDUP = 0.02
 # The time allowed for each sample. It is longer when two revisions are compared, because that decides the verdict.
-_TIMING_S, _PAIRED_TIMING_S = 0.8, 2.0
+_TIMING_S = 0.8
+_PAIRED_TIMING_S = 2.0
 # A Llama 1B drives an H100 to its power cap within 0.1 s, and the clocks take another 0.9 s to settle. Calls shorter
-# than `_HEAVY_US` wait for the host, or leave most of the GPU idle.
-_LONG_BLOCK_S, _SETTLING_S, _HEAVY_US = 0.2, 1.0, 500
+# than `_HEAVY_US` wait for the CPU, or leave most of the GPU idle.
+_LONG_BLOCK_S = 0.2
+_SETTLING_S = 1.0
+_HEAVY_US = 500
 # Each pause between blocks saves power, which the GPU then spends on a higher clock. So the blocks are few and long.
-_SUSTAINED_BLOCK_S, _SUSTAINED_ROUNDS = 0.5, 2
+_SUSTAINED_BLOCK_S = 0.5
+_SUSTAINED_ROUNDS = 2
 # One process on a shared CPU differs from a later one by 14%, so a stored time need be no more precise than this.
 _STORED_CPU_PRECISION = 0.02
 Timer = Callable[[float], Block]  # times one block that fills the given seconds
@@ -44,7 +50,7 @@ class MachineWatch(Protocol):
 
     def glance(self) -> None: ...
     def saw_power_cap(self) -> bool: ...
-    def on_the_host(self) -> list[str]: ...
+    def on_the_cpu(self) -> list[str]: ...
     def on_the_device(self) -> list[str]: ...
 
 
@@ -60,9 +66,11 @@ def _warm_up(timer: Timer, clock: Callable[[], float]) -> None:
 
     The first block also finds how many passes fill a block.
     """
-    deadline, last = clock() + _WARM_UP_S, typical(timer(BLOCK_S).calls_us)
+    deadline = clock() + _WARM_UP_S
+    last = typical(timer(BLOCK_S).calls_us)
     while clock() < deadline:
-        before, last = last, typical(timer(BLOCK_S).calls_us)
+        before = last
+        last = typical(timer(BLOCK_S).calls_us)
         if last > before * (1 - _STEADY_SPEEDUP):
             return
 
@@ -77,8 +85,10 @@ def alternate(
     """Time the builds in the order ABBA until the figure is known to `precision`, or `seconds` are spent."""
     for timer in timers.values():
         _warm_up(timer, clock)
-    sample, order = Sample({series: [] for series in timers}), list(timers)
-    deadline, rounds = clock() + seconds, 0
+    sample = Sample({series: [] for series in timers})
+    order = list(timers)
+    deadline = clock() + seconds
+    rounds = 0
     while rounds < _FEWEST_ROUNDS or clock() < deadline:
         for series in order:
             # No verdict depends on eager's time alone, so eager is timed only in the first rounds.
@@ -132,19 +142,22 @@ def _wall_times(timers: Mapping[TimedAs, Timer], tolerance: float, watch: Machin
     precision = tolerance / 5
     if not watch.cuda and not paired:
         precision = max(precision, _STORED_CPU_PRECISION)
-    sample = alternate(timers, precision, _PAIRED_TIMING_S if paired else _TIMING_S, watch.glance)
+    seconds = _PAIRED_TIMING_S if paired else _TIMING_S
+    sample = alternate(timers, precision, seconds, watch.glance)
     # NVML may report the cap only after the load has ended.
-    return _time_sustained(timers, watch.glance) if heavy and watch.saw_power_cap() else sample
+    if heavy and watch.saw_power_cap():
+        return _time_sustained(timers, watch.glance)
+    return sample
 
 
 def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: MachineWatch) -> Sample:
     """Measure the builds' wall times and, on a GPU, their kernel times, and record any disturbances."""
     blocks = {series: build_timers.block for series, build_timers in timers.items()}
-    gpu_timers: dict[TimedAs, Timers] = {
-        name: build_timers for name, build_timers in timers.items() if name != "eager" and watch.cuda
-    }
+    gpu_timers: dict[TimedAs, Timers] = {}
+    if watch.cuda:
+        gpu_timers = {series: build_timers for series, build_timers in timers.items() if series != "eager"}
     sample = _wall_times(blocks, tolerance, watch)
-    on_the_host = watch.on_the_host()
+    on_the_cpu = watch.on_the_cpu()
     on_device = {series: build_timers.on_device(sample.sustained) for series, build_timers in gpu_timers.items()}
     on_the_device = watch.on_the_device()
     for build_timers in timers.values():
@@ -152,6 +165,6 @@ def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: Machi
     return dataclasses.replace(
         sample,
         on_device=on_device,
-        disturbances=on_the_host + on_the_device,
+        disturbances=on_the_cpu + on_the_device,
         device_disturbed=bool(on_the_device),
     )

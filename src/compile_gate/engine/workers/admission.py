@@ -25,14 +25,25 @@ class Admission:
     """Tracks the share of the device's memory that each case has reserved."""
 
     def __init__(self, capacity_bytes: int, stop: threading.Event) -> None:
-        self.capacity_bytes, self._stop = capacity_bytes, stop
+        self.capacity_bytes = capacity_bytes
+        self._stop = stop
         self._changed = threading.Condition()
         self._shares: dict[str, float] = {}
 
     def _share(self, need: Need) -> float:
         if need.alone:
             return float("inf")
-        return _UNKNOWN_SHARE if need.size_bytes is None else need.size_bytes / self.capacity_bytes
+        if need.size_bytes is None:
+            return _UNKNOWN_SHARE
+        return need.size_bytes / self.capacity_bytes
+
+    def _must_wait(self, case: str, share: float) -> bool:
+        """Whether the other cases leave less than this share. A case that would be the only one never waits."""
+        others = self.others(case)
+        if not others:
+            return False
+        reserved = sum(self._shares[name] for name in others)
+        return share + reserved > 1
 
     def others(self, case: str) -> list[str]:
         """Return the other cases that are admitted now."""
@@ -42,7 +53,7 @@ class Admission:
         """Wait until there is enough memory, and reserve it. This replaces any earlier reservation of the case."""
         share = self._share(need)
         with self._changed:
-            while (others := self.others(case)) and share + sum(self._shares[name] for name in others) > 1:
+            while self._must_wait(case, share):
                 if self._stop.is_set():
                     raise Cancelled
                 self._changed.wait(_POLL_S)

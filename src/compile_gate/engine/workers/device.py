@@ -15,7 +15,9 @@ _INSPECT_TIMEOUT_S = 120
 
 def cores() -> int:
     """Return the number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def inspect(launcher: Launcher, device: str, *, toolchain: bool = False) -> Machine:
@@ -46,4 +48,7 @@ def sign_of_a_gpu() -> str | None:
     for name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
         if os.environ.get(name, "") not in ("", "-1", "void", "none", "NoDevFiles"):
             return f"{name} is set"
-    return next((f"{path} exists" for path in ("/dev/nvidiactl", "/proc/driver/nvidia") if Path(path).exists()), None)
+    for path in ("/dev/nvidiactl", "/proc/driver/nvidia"):
+        if Path(path).exists():
+            return f"{path} exists"
+    return None

@@ -51,11 +51,13 @@ def without_secrets() -> dict[str, str]:
 def server_environment(cache: Path, device: str) -> dict[str, str]:
     """Return the environment variables for the first server, which all workers inherit."""
     inherited = without_secrets()
-    return {
-        "PYTHONHASHSEED": "0",  # sets keep their order from build to build
+    defaults = {"PYTHONHASHSEED": "0"}  # sets keep their order from build to build
+    if "OMP_WAIT_POLICY" not in inherited:
         # By default, OpenMP's idle threads spin for 8 ms. That runs into the other worker's timing block, and takes a
         # core that their own main thread is waiting for.
-        **({} if "OMP_WAIT_POLICY" in inherited else {"GOMP_SPINCOUNT": "10000"}),
+        defaults["GOMP_SPINCOUNT"] = "10000"
+    environment = {
+        **defaults,
         **inherited,
         "PYTHONUNBUFFERED": "1",
         "PYTHONIOENCODING": "utf-8:backslashreplace",  # the encoding that workers' logs are read in
@@ -63,15 +65,18 @@ def server_environment(cache: Path, device: str) -> dict[str, str]:
         "TEARDOWN_CUPTI": "0",  # with CUDA graphs, the profiler cannot restart once CUPTI is torn down
         "TORCHINDUCTOR_CACHE_DIR": str(cache),
         "TRITON_CACHE_DIR": str(cache / "triton"),
-        **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
     }
+    if device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return environment
 
 
 class Launcher:
     """Owns the servers, and starts workers from them."""
 
     def __init__(self, scratch: Path, cache: Path, device: str, import_timeout_s: float, stop: threading.Event) -> None:
-        self._stop, self._import_timeout_s = stop, import_timeout_s
+        self._stop = stop
+        self._import_timeout_s = import_timeout_s
         self._lock = threading.RLock()
         self._loading: dict[_SuiteKey, threading.Lock] = defaultdict(threading.Lock)
         self._suites: dict[_SuiteKey, Worker | None] = {}
@@ -84,8 +89,11 @@ class Launcher:
             self._workers_log = (scratch / "debug.log").open("w+", encoding="utf-8", errors="replace")
             environment[debug_log.FILE_VARIABLE] = self._workers_log.name
         gate_socket, server_socket = socket.socketpair()
-        log, numpy = Log(), importlib.util.find_spec("numpy")
-        numpy_site = Path(numpy.origin).parents[1] if numpy and numpy.origin else ""
+        log = Log()
+        numpy = importlib.util.find_spec("numpy")
+        numpy_site = ""
+        if numpy and numpy.origin:
+            numpy_site = str(Path(numpy.origin).parents[1])
         arguments = [Path(__file__).parents[2], numpy_site, "server", server_socket.fileno(), scratch]
         with server_socket:
             self._process = subprocess.Popen(
@@ -177,15 +185,20 @@ class Launcher:
             loading = self._loading[key]
         try:
             with loading:
-                if key not in self._suites or ((suite_server := self._suites[key]) and not suite_server.alive()):
+                server = self._suites.get(key)
+                if key not in self._suites or (server and not server.alive()):
                     self.load(request)
             server = self._suites[key]
-            worker = self._fork(server, name, key) if server else self._loaded(request, name)[0]
+            if server:
+                worker = self._fork(server, name, key)
+            else:  # it is not safe to fork after importing this suite, so each worker imports it itself
+                worker, _ = self._loaded(request, name)
         except BaseException:
             self._leave(key)
             raise
         with self._lock:
-            self._workers = [*(other for other in self._workers if not other.closed), worker]
+            still_open = [other for other in self._workers if not other.closed]
+            self._workers = [*still_open, worker]
         return worker
 
     def pids(self) -> list[int]:
@@ -195,8 +208,9 @@ class Launcher:
     def close(self) -> None:
         """Shut down all servers, which kills their workers."""
         self._server.hang_up()
+        has_started = self._forks is not None
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(5 if self._forks is not None else 0)
+            self._process.wait(5 if has_started else 0)
         if self._process.poll() is None:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()

@@ -23,7 +23,8 @@ from compile_gate.text.masking import mask_message, masked
 
 T = TypeVar("T")
 _LOG_BYTES = 256 * 2**10
-_SHOWN_LINES, _SHOWN_CHARACTERS = 25, 3000
+_SHOWN_LINES = 25
+_SHOWN_CHARACTERS = 3000
 _POLL_S = 0.1
 
 
@@ -38,10 +39,14 @@ class WorkerError(Exception):
     """
 
     def __init__(self, worker_failure: WorkerFailure, phase: str, log: str) -> None:
-        worker_failure, log = masked(worker_failure), mask_message(log)
+        worker_failure = masked(worker_failure)
+        log = mask_message(log)
         super().__init__(worker_failure.message)
-        self.worker_failure, self.kind, self.log = worker_failure, worker_failure.kind, log
-        tail = "\n".join(log.rstrip().splitlines()[-_SHOWN_LINES:])[-_SHOWN_CHARACTERS:]
+        self.worker_failure = worker_failure
+        self.kind = worker_failure.kind
+        self.log = log
+        last_lines = log.rstrip().splitlines()[-_SHOWN_LINES:]
+        tail = "\n".join(last_lines)[-_SHOWN_CHARACTERS:]
         self.failure = Failure(phase=phase, message=worker_failure.message, location=worker_failure.location, log=tail)
 
 
@@ -61,7 +66,10 @@ class Log:
         self._reader.start()
 
     def _drain(self) -> None:
-        while chunk := os.read(self._source, _LOG_BYTES):
+        while True:
+            chunk = os.read(self._source, _LOG_BYTES)
+            if not chunk:
+                break
             self._tail = (self._tail + chunk)[-_LOG_BYTES:]
         os.close(self._source)
 
@@ -77,10 +85,13 @@ def _failure_from_exit_code(code: int | None) -> WorkerFailure:
         return WorkerFailure(
             kind="resources", message="The worker was killed (SIGKILL), most likely for using too much memory."
         )
-    if code is not None and code < 0:
-        name = next((member.name for member in signal.Signals if member == -code), f"signal {-code}")
+    if code is None:
+        return WorkerFailure(kind="error", message="The worker exited.")
+    if code < 0:
+        signal_names = {member.value: member.name for member in signal.Signals}
+        name = signal_names.get(-code, f"signal {-code}")
         return WorkerFailure(kind="error", message=f"The worker crashed with {name}.")
-    return WorkerFailure(kind="error", message=f"The worker exited{'' if code is None else f' with code {code}'}.")
+    return WorkerFailure(kind="error", message=f"The worker exited with code {code}.")
 
 
 class Worker:
@@ -95,9 +106,12 @@ class Worker:
         stop: threading.Event,
         reap: Callable[[], int | None],
     ) -> None:
-        self.name, self.pid, self.log = name, pid, log
+        self.name = name
+        self.pid = pid
+        self.log = log
         self._connection = Connection(channel.detach())
-        self._stop, self._reap = stop, reap
+        self._stop = stop
+        self._reap = reap
         self._asking = threading.RLock()
         self.closed = self.failed = False
         self.doing = ""  # the worker's name and phase, while a request is open
@@ -132,8 +146,9 @@ class Worker:
                     kind, body = json.loads(self._connection.recv_bytes())
                     if kind == "reply":
                         answer = adapter(reply).validate_python(body)
-                        # Mask secrets in a measurement, because the baseline that it is compared with is masked.
-                        return cast(T, masked(answer) if isinstance(answer, Measurement) else answer)
+                        if isinstance(answer, Measurement):  # the baseline that it is compared with is masked too
+                            answer = masked(answer)
+                        return cast(T, answer)
                     if kind == "refusal":
                         raise self._error(adapter(WorkerFailure).validate_python(body), phase, _POLL_S / 2)
                     phase = str(body)
@@ -150,6 +165,7 @@ class Worker:
             raise self._error(worker_failure, phase, 1.0)
 
     def _named(self, phase: str) -> str:
+        """Return the worker's name and the phase, joined for a message."""
         return ", ".join(filter(None, (self.name, phase)))
 
     def _send(self, request: Request | None, descriptors: Sequence[int]) -> None:
