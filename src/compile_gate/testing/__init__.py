@@ -32,11 +32,17 @@ def _assert(
     from compile_gate.testing.in_process import run_here
 
     workload = fn if isinstance(fn, Workload) else Workload(fn, calls)
-    rules = Rules(numerics=rule, gradients=rule, state=rule) if rule else Rules()
+    rules = Rules()
+    if rule:
+        rules = Rules(numerics=rule, gradients=rule, state=rule)
     result = masked(run_here(workload, compile_kwargs, rules, frozenset({*checks, "fallback"})))
-    findings = [finding for finding in result.findings if finding.severity == "fail" or finding.check in checks]
-    lines = [line for finding in findings for line in finding_lines(finding, "")]
-    lines += [line for error in result.errors if error.check != "fallback" for line in error_lines(error, "")]
+    lines: list[str] = []
+    for finding in result.findings:
+        if finding.severity == "fail" or finding.check in checks:
+            lines += finding_lines(finding, "")
+    for error in result.errors:
+        if error.check != "fallback":
+            lines += error_lines(error, "")
     # An assertion cannot pass with a warning, so it fails if a check could not examine everything.
     incomplete = any(
         status.check in checks and status.reason and status.status != "not_applicable" for status in result.checks

@@ -42,7 +42,9 @@ class _LocalWorker:
     """
 
     def __init__(self, undo: ExitStack, case: Case, variant: Variant) -> None:
-        self._undo, self._case, self._variant = undo, case, variant
+        self._undo = undo
+        self._case = case
+        self._variant = variant
 
     def ask(self, request: protocol.Request, reply: Any, timeout_s: float, phase: str = "") -> Any:
         try:
@@ -65,7 +67,9 @@ class _InProcessBackend:
     footprint_bytes = 0
 
     def __init__(self, case: Case, device: torch.device, folder: str) -> None:
-        self._case, self._device, self._folder = case, device, folder
+        self._case = case
+        self._device = device
+        self._folder = folder
         self._undo = ExitStack()
 
     def has_base(self) -> bool:
@@ -95,15 +99,15 @@ class _InProcessBackend:
             self._undo.callback(dynamo.forget_compiled_code)  # the caller must not reuse the aligned build's code
         return BuildGroup([_LocalWorker(self._undo, self._case, variant)], timeout_s=0.0)
 
-    def request(self, order: BuildRequest) -> protocol.Prepare:
+    def request(self, build_request: BuildRequest) -> protocol.Prepare:
         return protocol.Prepare(
             case_id=self._case.spec.id,
-            variant=order.build.variant,
+            variant=build_request.build.variant,
             device=str(self._device),
             folder=self._folder,
-            recorded=order.recorded,
-            readings=order.readings,
-            half_precision=order.half_precision,
+            recorded=build_request.recorded,
+            readings=build_request.readings,
+            half_precision=build_request.half_precision,
         )
 
     def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
@@ -116,6 +120,14 @@ class _InProcessBackend:
         self._undo.close()
 
 
+def _device_of(workload: Workload) -> torch.device:
+    """Return the device of the workload's first CUDA tensor, or the CPU if it has none."""
+    for tensor in WorkloadTensors(workload).all_tensors():
+        if tensor.is_cuda:
+            return tensor.device
+    return torch.device("cpu")
+
+
 def run_here(workload: Workload, compile_kwargs: dict[str, Any], rules: Rules, checks: frozenset[str]) -> CaseResult:
     """Check a workload against a baseline that has no graph breaks, no recompiles and no distance from eager.
 
@@ -124,9 +136,7 @@ def run_here(workload: Workload, compile_kwargs: dict[str, Any], rules: Rules, c
     hooks.forget_failures()
     hooks.require("tensors")
     frames.set_root(Path.cwd())
-    device = next(
-        (tensor.device for tensor in WorkloadTensors(workload).all_tensors() if tensor.is_cuda), torch.device("cpu")
-    )
+    device = _device_of(workload)
     file, line = frames.own(frames.live()) or (".", 0)
     caller = Location(file=frames.relative(file), line=line)
     spec = CaseSpec(id="assertion", suite_file=caller.file, location=caller, exclusive=True)
