@@ -118,6 +118,7 @@ def test_an_endless_script_is_gated_against_a_revision_without_any_file(project)
     run = project.gate("check", "--against", "HEAD", "--calls", "3", "--", "python", "-B", "train.py")
     assert run.measured("commands/train")["coverage"]["graph_runs"] == 3, run.output
     assert [finding["check"] for finding in causes(run, "f")] == ["flops"], run.output
+    assert "sitecustomize" not in run.output
     assert project.git("status", "--short") == "M model.py"
 
 
@@ -129,6 +130,26 @@ def test_calls_also_ends_the_eager_run_and_regions_can_be_turned_off(project):
     run = project.gate("refresh")
     assert run.results["verdict"] == "pass" and len(run.results["cases"]) == 1, run.output
     assert len(run.measured("train")["outputs"]["sketches"][0]["steps"]) == 4
+
+
+def test_a_command_that_fails_both_ways_is_reported_with_the_compiled_runs_message(project):
+    project.write(
+        "run.py",
+        """
+        import torch
+        torch.compile(lambda x: x.sin(), backend=lambda graph, _: [][0])(torch.ones(1))
+        raise KeyError("only the eager run gets here")
+        """,
+    )
+    project.write("compile-gate.toml", command("run", "python", "run.py"))
+    (error,) = project.gate("refresh").case("run")["errors"]
+    assert "IndexError" in error["message"] and "KeyError" not in error["log"]
+
+
+def test_a_command_that_never_compiles_is_told_what_was_seen(project):
+    project.write("compile-gate.toml", command("run", "python", "-c", "pass"))
+    (finding,) = project.gate("refresh").findings("run")
+    assert finding["details"] == ["The gate saw 1 Python process, and none of them called `torch.compile`."]
 
 
 def test_each_test_has_its_own_regions_and_a_process_that_is_killed_leaves_its_report(project):

@@ -92,7 +92,10 @@ def follow(project, *texts):
 def test_the_readmes_first_steps_gate_a_script(project):
     project.copy(TESTS / "scripts/train.py")
     follow(project, snippets("sh")[0])
-    assert [path.partition("/commands/")[2] for path in project.baselines()] == ["train.json"]
+    assert {json.loads(text)["id"] for text in project.baselines().values()} == {
+        "commands/train",
+        "commands/train/Model",
+    }
 
 
 @pytest.mark.slow

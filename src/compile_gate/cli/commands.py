@@ -16,6 +16,7 @@ from compile_gate.report import explanation, plain, terminal
 from compile_gate.report.files import Files, write_file, write_results
 from compile_gate.report.markdown import Setting
 from compile_gate.report.text import one_line
+from compile_gate.schema.cases import command_of
 from compile_gate.schema.results import Results
 from compile_gate.schema.results_files import requiring_a_case
 from compile_gate.text.wording import plural
@@ -61,7 +62,7 @@ def explain(options: Options, files: Files) -> int:
     if results.errors:
         return 3
     for case in results.cases:
-        is_unmeasured = case.verdict != "skip" and not case.measurement
+        is_unmeasured = case.verdict != "skip" and not case.measurement and not command_of(case.id)
         if case.errors or is_unmeasured:
             return 3
     return 0

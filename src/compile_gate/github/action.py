@@ -87,7 +87,7 @@ def _revision_flags(event: WorkflowEvent | None) -> list[str]:
 def _base_revision_notes(event: WorkflowEvent | None, results: Results) -> list[str]:
     """Return a note if all or part of the event's base revision was not available to the check."""
     problem = os.environ.get("FETCH_PROBLEM", "")
-    if os.environ.get("INPUT_COMMAND") not in (None, "", "check") or not results.cases or not event:
+    if os.environ.get("INPUT_COMMAND", "").strip() not in ("", "check") or not results.cases or not event:
         return []
     if event.has_base and results.loosened is None:
         return [f"The base revision did not run, and loosened baselines and rules are not listed. {problem}".strip()]
@@ -200,7 +200,7 @@ def publish() -> None:
     folder = Path(os.environ["RESULTS_FOLDER"])
     name = _input("name")
     event = WorkflowEvent.read(os.environ)
-    command = os.environ.get("INPUT_COMMAND")
+    command = os.environ.get("INPUT_COMMAND", "").strip()
     shard = _input("shard")
     results = merge(read_all([folder / "results.json"]), whole=False)
     prefix = "compile-gate-merged."

@@ -40,6 +40,8 @@ def by_frame() -> Iterator[FrameCompile]:
         if function:
             phases[function].update(_phases_us(metric))
     for (name, file, line), spent in phases.items():
+        if file.startswith(frames.GATE):  # the gate's own warm-up
+            continue
         shown, _, _ = frames.shorten((file, line)).rpartition(":")
         seconds = {phase: round(time_us / 1e6, 3) for phase, time_us in spent.items() if time_us > 0}
         yield FrameCompile(function=dynamo.source_name(name), location=Location(file=shown, line=line), seconds=seconds)

@@ -107,15 +107,25 @@ class Plan:
     def _compiled(self) -> CommandRun:
         """Run the command compiled.
 
-        If it raises, it is run eagerly too. If that also fails, compilation is not to blame, and the eager failure is
-        the one reported.
+        If it raises, it is run eagerly too. If that also fails, compilation is not to blame, and the case ends in an
+        error. That has the compiled run's message, since forcing eager can break more, such as a test that counts
+        compiles.
         """
         try:
             return self._run_variant(COMPILED)
         except _RunError as error:
             if error.failed.worker_failure.kind == "raised":
-                self._run_variant(EAGER)
+                self._fail_if_eager_fails_too(error)
             raise
+
+    def _fail_if_eager_fails_too(self, error: _RunError) -> None:
+        """Run the command eagerly. If that fails, raise the compiled run's `error` as an error of the command."""
+        try:
+            self._run_variant(EAGER)
+        except _RunError:
+            failure = dataclasses.replace(error.failed.failure, phase="run")
+            error.failed = dataclasses.replace(error.failed, variant=EAGER, failure=failure)
+            raise error from None
 
     def _compare(self, ours: Values, theirs: Values, dtype: str, noise: Noises | None = None) -> list[Comparison]:
         """Compare each rank's compiled numbers (`ours`) with its eager ones (`theirs`), allowing for `noise`."""

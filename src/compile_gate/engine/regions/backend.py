@@ -10,7 +10,7 @@ from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.cases.steps import BuildRequest
 from compile_gate.engine.ranks.group import RankGroup
 from compile_gate.engine.regions.replay_run import Pause
-from compile_gate.engine.regions.script import Script
+from compile_gate.engine.regions.script import ReplayedScript
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.timing.interference import Interference
 from compile_gate.engine.timing.samples import Sample, TimedAs
@@ -30,7 +30,9 @@ class RegionBackend:
     waited_s = 0.0
     footprint_bytes = 0
 
-    def __init__(self, runner: Runner, case_config: CaseConfig, script: Script, pause: Pause, folder: Path) -> None:
+    def __init__(
+        self, runner: Runner, case_config: CaseConfig, script: ReplayedScript, pause: Pause, folder: Path
+    ) -> None:
         self._runner, self._case_config, self._script, self._folder = runner, case_config, script, folder
         self._region, self._workers = pause.region, pause.workers
         self._config = runner.workspace.project.config
@@ -76,16 +78,16 @@ class RegionBackend:
             return BuildGroup(self._workers, self._timeout_s)
         return RankGroup(self._workers, self._timeout_s, self._config.hang_timeout / 1e6, self._script.root)
 
-    def request(self, order: BuildRequest) -> protocol.Prepare:
+    def request(self, build_request: BuildRequest) -> protocol.Prepare:
         backend, ranks = self._case_config.process_group, self._case_config.spec.ranks
         return protocol.Prepare(
             case_id=self._case_config.spec.id,
-            variant=order.build.variant,
+            variant=build_request.build.variant,
             device=self._runner.machine.device,
             folder=str(self._folder),
-            recorded=order.recorded,
-            readings=order.readings,
-            half_precision=order.half_precision,
+            recorded=build_request.recorded,
+            readings=build_request.readings,
+            half_precision=build_request.half_precision,
             membership=protocol.Membership(backend=backend, world_size=ranks) if backend and ranks else None,
         )
 

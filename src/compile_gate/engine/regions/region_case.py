@@ -15,7 +15,7 @@ from compile_gate.engine.cases.steps import Build, BuildRequest
 from compile_gate.engine.locating.search import located
 from compile_gate.engine.regions.backend import RegionBackend
 from compile_gate.engine.regions.replay_run import Pause
-from compile_gate.engine.regions.script import Script
+from compile_gate.engine.regions.script import ReplayedScript
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.errors import UsageError
@@ -33,10 +33,10 @@ def _eager_repeats(backend: RegionBackend, case_config: CaseConfig) -> bool:
     If it does not, the compiled build began from another state than eager did, and a difference proves nothing.
     """
     again = of_base(EAGER)  # only for a name under which it does not overwrite the first recording
-    order = BuildRequest(build=Build(variant=again), recorded=case_config.recorded)
+    build_request = BuildRequest(build=Build(variant=again), recorded=case_config.recorded)
     try:
         group = backend.start(again)
-        group.start(backend.request(order), RECORDED_PASSES)
+        group.start(backend.request(build_request), RECORDED_PASSES)
         comparison = group.compare(protocol.Compare(subject=again, eager=EAGER, tolerances=case_config.tolerances))
     except WorkerError:
         return False
@@ -45,7 +45,7 @@ def _eager_repeats(backend: RegionBackend, case_config: CaseConfig) -> bool:
     return not any(map(rounding.proves_a_fault, by_rank(comparison)))
 
 
-def _result_of_plan(backend: RegionBackend, script: Script, case_config: CaseConfig) -> CaseResult:
+def _result_of_plan(backend: RegionBackend, script: ReplayedScript, case_config: CaseConfig) -> CaseResult:
     """Return the region's result.
 
     The command's first run has shown that the code runs. So a build that fails here is the replay's fault, and the
@@ -60,6 +60,8 @@ def _result_of_plan(backend: RegionBackend, script: Script, case_config: CaseCon
         reasons = [error.message for error in result.errors]
         reasons += [detail for finding in result.findings for detail in finding.details]
         return conclusion.not_replayed(case_config, next(iter(reasons), "Its replay failed."))
+    if result.verdict == "error" and case_config.stored is None:  # a probe failed, and no baseline relies on it
+        return conclusion.not_replayed(case_config, result.errors[0].message)
     has_wrong_value = any(finding.check in RIGHT and finding.severity == "fail" for finding in result.findings)
     if has_wrong_value and not _eager_repeats(backend, case_config):
         script.is_spoiled = True
@@ -68,7 +70,7 @@ def _result_of_plan(backend: RegionBackend, script: Script, case_config: CaseCon
 
 
 def check_region(
-    runner: Runner, case_config: CaseConfig, script: Script, pause: Pause, artifacts: Path | None
+    runner: Runner, case_config: CaseConfig, script: ReplayedScript, pause: Pause, artifacts: Path | None
 ) -> CaseResult:
     """Check the region at which the script is paused, and return its result."""
     if pause.problem or pause.environment is None:

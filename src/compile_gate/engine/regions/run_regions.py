@@ -11,7 +11,7 @@ from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.commands.runs import Runs
 from compile_gate.engine.regions import selection
 from compile_gate.engine.regions.region_case import check_region
-from compile_gate.engine.regions.script import Script
+from compile_gate.engine.regions.script import ReplayedScript
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.run_in_workers import run_in_workers
 from compile_gate.engine.runner import Runner
@@ -64,7 +64,7 @@ def _replay(
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=workspace.scratch, ignore_cleanup_errors=True))
         runs = Runs(runner, command, Path(folder))
         stack.enter_context(workspace.heartbeat.watched(runs.activity))
-        script = stack.enter_context(closing(Script(workspace, runs, command.spec.command, load.tree)))
+        script = stack.enter_context(closing(ReplayedScript(workspace, runs, command.spec.command, load.tree)))
         while remaining:
             pause = script.run_to_any(remaining)
             if pause is None:

@@ -13,7 +13,7 @@ from compile_gate.schema.commands import RegionToReplay
 from compile_gate.schema.trees import Tree
 
 
-class Script:
+class ReplayedScript:
     """A command that is run for its regions.
 
     One run serves them all, unless a build leaves the script in another state than it found. The command is then

@@ -20,7 +20,7 @@ from compile_gate.schema.commands import RegionToReplay
 from compile_gate.system import debug_log
 from compile_gate.torch_compat import compiled_calls, frames, hooks
 from compile_gate.torch_compat.compiled_calls import CompiledCall
-from compile_gate.worker.commands.call_log import CallLog, History
+from compile_gate.worker.commands.call_log import CallHistory, CallLog
 from compile_gate.worker.commands.process import Observed
 
 # Reports on the way may take this long in all, and then this share of the process's time.
@@ -132,7 +132,7 @@ class Attachment:
         graphs_before = len(self._observed.graphs) if self._observed else 0
         return partial(self._after_call, history, number, call.target, graphs_before)
 
-    def _after_call(self, history: History, number: int, target: Any, graphs_before: int) -> None:
+    def _after_call(self, history: CallHistory, number: int, target: Any, graphs_before: int) -> None:
         self._thread.is_in_a_call = False
         if not self._reports or not self._observed:
             return

@@ -18,7 +18,7 @@ from compile_gate.torch_compat import frames, graph_hashes
 
 
 @dataclass
-class _Stretch:
+class _CompileAndReuse:
     """A call that compiled, and the calls of the same callable that followed until the next compile."""
 
     first_call: int
@@ -30,14 +30,14 @@ class _Stretch:
 
 
 @dataclass
-class History:
+class CallHistory:
     """The calls of one callable in one test, with autograd either on or off."""
 
     test: str
     function: str
     grad: bool
     calls: int = 0
-    stretches: list[_Stretch] = field(default_factory=list)
+    compiles: list[_CompileAndReuse] = field(default_factory=list)
 
 
 def _without_ddp(target: Any) -> Any:
@@ -102,34 +102,36 @@ class CallLog:
     def __init__(self) -> None:
         self._numbers: Counter[tuple[str, str]] = Counter()
         self._by_object = WeakIdKeyDictionary()
-        self._by_name: dict[tuple[str, str, bool], History] = {}  # for objects that take no weak reference
-        self._compiled: list[History] = []
+        self._by_name: dict[tuple[str, str, bool], CallHistory] = {}  # for objects that take no weak reference
+        self._compiled: list[CallHistory] = []
 
-    def add(self, target: Any) -> tuple[History, int]:
+    def add(self, target: Any) -> tuple[CallHistory, int]:
         """Count a call. Return the history of its callable, and the number of earlier calls under the same name."""
         test, function, grad = _current_test(), _name_of(target), torch.is_grad_enabled()
         try:
             histories = self._by_object.setdefault(_identity_of(target), {})
         except TypeError:
             histories = self._by_name
-        history: History = histories.setdefault((test, function, grad), History(test, function, grad))
+        history: CallHistory = histories.setdefault((test, function, grad), CallHistory(test, function, grad))
         history.calls += 1
         number = self._numbers[test, function]
         self._numbers[test, function] += 1
         return history, number
 
     def finish(
-        self, history: History, number: int, target: Any, graphs: Sequence[str], traced: Iterable[CodeType]
+        self, history: CallHistory, number: int, target: Any, graphs: Sequence[str], traced: Iterable[CodeType]
     ) -> None:
         """Note the end of a call, with the hashes of the graphs that it compiled, and the code that Dynamo traced."""
         if not graphs:
-            if history.stretches:
-                history.stretches[-1].calls += 1
+            if history.compiles:
+                history.compiles[-1].calls += 1
             return
-        if not history.stretches:
+        if not history.compiles:
             self._compiled.append(history)
-        stretch = _Stretch(number, tuple(graphs), _location_of(target), _world_size(), _parts_of(target, traced))
-        history.stretches.append(stretch)
+        compiled = _CompileAndReuse(
+            number, tuple(graphs), _location_of(target), _world_size(), _parts_of(target, traced)
+        )
+        history.compiles.append(compiled)
 
     def regions(self) -> tuple[Region, ...]:
         """Return a region for each callable that compiled, at the compile that served the most calls.
@@ -138,18 +140,18 @@ class CallLog:
         """
         found = []
         for history in self._compiled:
-            stretch = max(history.stretches, key=lambda stretch: stretch.calls)
+            compiled = max(history.compiles, key=lambda compiled: compiled.calls)
             region = Region(
                 name=history.function,
-                graph_hash=graph_hashes.of_all(stretch.graphs),
+                graph_hash=graph_hashes.of_all(compiled.graphs),
                 test=history.test,
                 function=history.function,
                 grad=history.grad,
-                call=stretch.first_call,
-                graphs=stretch.graphs,
-                location=stretch.location,
-                world_size=stretch.world_size,
-                parts=stretch.parts,
+                call=compiled.first_call,
+                graphs=compiled.graphs,
+                location=compiled.location,
+                world_size=compiled.world_size,
+                parts=compiled.parts,
             )
             found.append(region)
         return tuple(found)
