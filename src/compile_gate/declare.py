@@ -175,11 +175,15 @@ def value_name(value: object) -> str | None:
         return str(value)
     if isinstance(value, (tuple, list)):
         parts = [value_name(part) for part in value]
-        return None if None in parts else "x".join(str(part) for part in parts)
+        if None in parts:
+            return None
+        return "x".join(str(part) for part in parts)
     if type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device", "memory_format"):
         return str(value).removeprefix("torch.")
     name = getattr(value, "__name__", None)
-    return name if isinstance(name, str) and name.isidentifier() else None
+    if isinstance(name, str) and name.isidentifier():
+        return name
+    return None
 
 
 def _parse_axis(name: str, values: object) -> dict[str, Any]:
@@ -241,7 +245,10 @@ def _as_strings(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
 
 def _timeout_in_seconds(timeout: float | str | None) -> float | None:
     try:
-        seconds = parse_quantity(timeout, "us") / 1e6 if isinstance(timeout, str) else timeout
+        if isinstance(timeout, str):
+            seconds: float | None = parse_quantity(timeout, "us") / 1e6
+        else:
+            seconds = timeout
     except ValueError as error:
         raise DeclarationError(f"case: timeout: {error}") from None
     _require(
@@ -347,8 +354,9 @@ def case(
     for name in compile_axes:
         _require(name not in axes, f"case: {name} is an axis twice, in params and as {name}=")
         axes[name] = _parse_axis(name, settings.pop(name))
-    for name in () if mode is None else _as_strings("mode", mode):
-        _require(name in MODES, f"case: unknown mode {name!r}.{suggest(name, MODES)}")
+    if mode is not None:
+        for name in _as_strings("mode", mode):
+            _require(name in MODES, f"case: unknown mode {name!r}.{suggest(name, MODES)}")
     for name in _as_strings("compiler", compiler):
         _check_compiler(name, backend, eager_only)
     _check_ranks(ranks, simulate)
@@ -360,12 +368,27 @@ def case(
     _require(
         device_types and set(device_types) <= {"cpu", "cuda"}, f'case: devices holds "cpu" or "cuda", not {devices!r}'
     )
-    requirements, timeout_s = _as_strings("requires", requires), _timeout_in_seconds(timeout)
+    requirements = _as_strings("requires", requires)
+    timeout_s = _timeout_in_seconds(timeout)
 
     def register(function: Factory) -> Factory:
         _check_signature(function, list(params or {}))
-        run_settings = (device_types, requirements, timeout_s, eager_only, exclusive, ranks, bool(simulate))
-        declared.append(Declaration(function, axes, compile_axes, settings, *run_settings))
+        declaration = Declaration(
+            factory=function,
+            axes=axes,
+            compile_axes=compile_axes,
+            compile_kwargs=settings,
+            devices=device_types,
+            requires=requirements,
+            timeout_s=timeout_s,
+            eager_only=eager_only,
+            exclusive=exclusive,
+            ranks=ranks,
+            simulate=bool(simulate),
+        )
+        declared.append(declaration)
         return function
 
-    return register if factory is None else register(factory)
+    if factory is None:  # used as `@case(...)`
+        return register
+    return register(factory)

@@ -43,22 +43,28 @@ class Project:
         """Return the cases of `[[commands]]` if `file` is the config, and otherwise none."""
         if file != self.commands_file or not self.config.commands:
             return ()
-        has_text = self.config_file and self.config_file.is_file()
-        lines = decode(self.config_file.read_bytes(), file, "").split("\n") if self.config_file and has_text else []
-        headers = [number for number, line in enumerate(lines, 1) if _COMMAND_HEADER.match(line)]
-        return tuple(
-            CaseSpec(
+        lines: list[str] = []
+        if self.config_file and self.config_file.is_file():
+            lines = decode(self.config_file.read_bytes(), file, "").split("\n")
+        header_lines = [number for number, line in enumerate(lines, 1) if _COMMAND_HEADER.match(line)]
+        line_numbers = itertools.chain(header_lines, itertools.repeat(1))  # line 1 if a command has no header
+        cases = []
+        for command, line_number in zip(self.config.commands, line_numbers, strict=False):
+            timeout_s = command.timeout  # the config holds microseconds
+            if timeout_s:
+                timeout_s /= 1e6
+            case = CaseSpec(
                 id=f"commands/{command.name}",
                 suite_file=file,
-                location=Location(file=file, line=line),
+                location=Location(file=file, line=line_number),
                 devices=command.devices,
-                timeout_s=command.timeout and command.timeout / 1e6,
+                timeout_s=timeout_s,
                 command=CommandSpec(
                     run=command.run, values=command.values, calls=command.calls, regions=command.regions
                 ),
             )
-            for command, line in zip(self.config.commands, itertools.chain(headers, itertools.repeat(1)), strict=False)
-        )
+            cases.append(case)
+        return tuple(cases)
 
     def with_only(self, run: Sequence[str], folder: Path) -> "Project":
         """Return a project rooted in `folder` whose only command is `run`, as given on the command line.
@@ -66,14 +72,17 @@ class Project:
         The config's rules and timeouts still apply.
         """
         script = next((word for word in run if word.endswith(".py")), run[0])
-        command = Command(name=re.sub(r"[^\w.+-]", "_", Path(script).stem) or "command", run=tuple(run))
+        name = re.sub(r"[^\w.+-]", "_", Path(script).stem)
+        command = Command(name=name or "command", run=tuple(run))
         return Project(folder.resolve(), self.config.model_copy(update={"commands": (command,)}))
 
 
 def _advice_for_toml_error(text: str, error: str) -> str:
     """Return advice for a TOML syntax error, based on the line that the error names."""
     number = re.search(r"line (\d+)", error)
-    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    line = ""
+    if number:
+        line = text.split("\n")[int(number[1]) - 1]
     if re.search("[\u00a0\u2018\u2019\u201c\u201d]", line):
         return "The line has a no-break space or curly quotes. Type it again."
     if re.search(r"=\s*[\d.]+\s*[%a-zA-Zµ]", line):
@@ -102,9 +111,11 @@ def parse_config(data: bytes, name: str) -> Config | None:
     except (RecursionError, ValueError):
         raise UsageError(f"{name}: is nested too deeply, or holds an endless number. Simplify it.") from None
     tools = table.get("tool")
-    for key in tools if isinstance(tools, dict) else ():
-        if key != "compile-gate" and key.lower().replace("_", "").replace("-", "") == "compilegate":
-            raise UsageError(f"{name}: tool.{key}: unknown table.{suggest(key, ['compile-gate'])}")
+    if isinstance(tools, dict):
+        for key in tools:
+            letters = key.lower().replace("_", "").replace("-", "")
+            if key != "compile-gate" and letters == "compilegate":
+                raise UsageError(f"{name}: tool.{key}: unknown table.{suggest(key, ['compile-gate'])}")
     if not is_pyproject:
         if tools is not None:
             raise UsageError(f"{name}: tool: here the keys stand at the top level. Write [rules], without a prefix.")
@@ -118,11 +129,14 @@ def find_project(start: Path) -> Project:
     """Return the project in the nearest folder, from `start` upwards, that has a config. The default is `start`."""
     start = start.resolve()
     for folder in (start, *start.parents):
-        found = [
-            Project(folder, config, path)
-            for path in (folder / name for name in CONFIG_FILES)
-            if path.is_file() and (config := parse_config(read_bytes(path, MAX_SMALL_BYTES), str(path))) is not None
-        ]
+        found = []
+        for name in CONFIG_FILES:
+            path = folder / name
+            if not path.is_file():
+                continue
+            config = parse_config(read_bytes(path, MAX_SMALL_BYTES), str(path))
+            if config is not None:
+                found.append(Project(folder, config, path))
         if len(found) > 1:
             raise UsageError(f"{folder}: both {' and '.join(CONFIG_FILES)} configure the gate. Keep one of them.")
         if found:
@@ -130,18 +144,21 @@ def find_project(start: Path) -> Project:
     return Project(start, Config())
 
 
+def _is_searched(folder: Path) -> bool:
+    """Whether a folder may hold the project's own Python files."""
+    if folder.name.startswith(".") or folder.name in _NOT_SEARCHED:
+        return False
+    if not os.access(folder, os.X_OK):
+        return False
+    markers = ("pyvenv.cfg", "conda-meta", CONFIG_FILES[0])  # of an environment, or of another project
+    return not any((folder / marker).exists() for marker in markers)
+
+
 def python_files(top: Path) -> list[Path]:
     """Return the Python files under `top`, except in hidden folders, environments, builds and other projects."""
     found = []
     for folder, folders, files in os.walk(top):
-        folders[:] = [
-            name
-            for name in folders
-            if not name.startswith(".")
-            and name not in _NOT_SEARCHED
-            and os.access(Path(folder, name), os.X_OK)
-            and not any(Path(folder, name, marker).exists() for marker in ("pyvenv.cfg", "conda-meta", CONFIG_FILES[0]))
-        ]
+        folders[:] = [name for name in folders if _is_searched(Path(folder, name))]
         found += [Path(folder, name) for name in files if name.endswith(".py")]
     return found
 
@@ -149,7 +166,9 @@ def python_files(top: Path) -> list[Path]:
 def find_suites(project: Project, paths: Sequence[Path]) -> list[str]:
     """Return the suite files under `paths`, or else under the config's paths, relative to the root."""
     found: set[Path] = set()
-    for path in paths or [project.root / configured for configured in project.config.paths]:
+    if not paths:
+        paths = [project.root / configured for configured in project.config.paths]
+    for path in paths:
         if path.is_dir():
             found.update(file for file in python_files(path.resolve()) if file.name.startswith("gate_"))
         elif not path.exists():
@@ -165,6 +184,10 @@ def find_case_files(project: Project, paths: Sequence[Path]) -> list[str]:
     """Return the suite files, and also the config file if it has commands and `paths` is empty or covers it."""
     config = project.root / project.commands_file
     others = [path for path in paths if path.resolve() != config]
-    suites = find_suites(project, others) if others or not paths else []
+    files = []
+    if others or not paths:
+        files = find_suites(project, others)
     is_selected = not paths or any(config.is_relative_to(path.resolve()) for path in paths)
-    return [*suites, *([project.commands_file] if project.config.commands and is_selected else [])]
+    if project.config.commands and is_selected:
+        files.append(project.commands_file)
+    return files

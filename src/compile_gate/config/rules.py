@@ -1,5 +1,6 @@
 """The building blocks of rules: quantities with units, tables of keys, and overriding one table with another."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
@@ -40,7 +41,9 @@ class Rule(Table):
         if isinstance(value, (dict, Rule)):
             return value
         key = "severity" if value in ("fail", "warn", "off") else "tolerance"
-        example = f'{key} = "{value}"' if key in cls.model_fields and isinstance(value, str) else 'severity = "warn"'
+        example = 'severity = "warn"'
+        if key in cls.model_fields and isinstance(value, str):
+            example = f'{key} = "{value}"'
         raise ValueError(f"a rule is a table, such as {{ {example} }}")
 
 
@@ -66,22 +69,36 @@ def _unit(annotation: Any) -> str:
     """Return the unit in which a field's values are parsed, searching nested annotations too."""
     if isinstance(annotation, BeforeValidator):
         return str(getattr(annotation.func, "keywords", {}).get("unit", ""))
-    return next((unit for part in get_args(annotation) if (unit := _unit(part))), "")
+    return _first_unit(get_args(annotation))
+
+
+def _first_unit(annotations: Iterable[Any]) -> str:
+    """Return the first unit that any of the annotations has, or an empty string."""
+    for annotation in annotations:
+        unit = _unit(annotation)
+        if unit:
+            return unit
+    return ""
+
+
+def _as_text(value: Any, unit: str) -> str:
+    if isinstance(value, (str, bool)):
+        return str(value).lower()
+    return show(value, unit)
 
 
 def flatten(table: Table, path: str) -> dict[str, tuple[Any, str]]:
     """Return {dotted path: (value, text to show)} for every key that has a value."""
     found: dict[str, tuple[Any, str]] = {}
     for key, field in type(table).model_fields.items():
-        unit = next(filter(None, map(_unit, [field.annotation, *field.metadata])), "")
+        unit = _first_unit([field.annotation, *field.metadata])
         value = getattr(table, key)
-        entries = {f"{key}.{name}": entry for name, entry in value.items()} if isinstance(value, dict) else {key: value}
+        entries = {key: value}
+        if isinstance(value, dict):
+            entries = {f"{key}.{name}": entry for name, entry in value.items()}
         for name, entry in entries.items():
             if isinstance(entry, Table):
                 found |= flatten(entry, f"{path}.{name}")
             elif entry is not None:
-                found[f"{path}.{name}"] = (
-                    entry,
-                    str(entry).lower() if isinstance(entry, (str, bool)) else show(entry, unit),
-                )
+                found[f"{path}.{name}"] = (entry, _as_text(entry, unit))
     return found

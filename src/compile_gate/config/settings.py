@@ -22,7 +22,9 @@ class Override(Rules):
         """Return the ids to which this override applies on this runner. A command's rules apply to its regions."""
         if not any(matches(pattern, runner) for pattern in self.runners):
             return set()
-        picked = {case_id for pattern in self.cases for case_id in pick(pattern, ids)}
+        picked: set[str] = set()
+        for pattern in self.cases:
+            picked.update(pick(pattern, ids))
         return picked | {case_id for case_id in ids if command_of(case_id) in picked}
 
 
