@@ -37,7 +37,8 @@ _SETTINGS = {"definition", "info"}  # tables whose keys name their values
 # it is made, by `mask_labels`.
 _IDENTITIES = {"id", "runner", "runners", "renamed_from", "orphans", "artifacts", "commit", "against", "measured_on"}
 
-_USER, _PASSWORD = r"[^\s/:@\"<>`\\\[]*", r"(?!\d+[/?#,;)])[^\s\"<>`\\]"  # digits after the colon are a port
+_USER = r"[^\s/:@\"<>`\\\[]*"
+_PASSWORD = r"(?!\d+[/?#,;)])[^\s\"<>`\\]"  # its first character; digits after the colon are a port
 _URL_CREDENTIALS = (
     re.compile(rf"://(?P<secret>{_USER}:(?P<value>{_PASSWORD}[^\s/\"<>`\\,]{{0,999}}))@"),
     re.compile(rf"://(?P<secret>{_USER}:(?P<value>{_PASSWORD}[^\s@\"<>`\\]{{0,199}}))@"),  # with a slash in it
@@ -72,10 +73,11 @@ def _spans_by_form(text: str) -> Iterator[_Span]:
     """Yield the spans of secrets that can be recognized by their form, such as one that a script read from a file."""
     for found in _credentials(text):
         yield found.span("secret")
-    for found in (found for pattern in _NAMED_VALUES for found in pattern.finditer(text)):
-        name, value = found["name"], found["secret"]
-        if random_parts(value) and names_a_secret(name) and is_secret(name, value):
-            yield found.span("secret")
+    for pattern in _NAMED_VALUES:
+        for found in pattern.finditer(text):
+            name, value = found["name"], found["secret"]
+            if random_parts(value) and names_a_secret(name) and is_secret(name, value):
+                yield found.span("secret")
     for found in _KNOWN_FORMAT.finditer(text):
         if random_parts(found[0]):
             yield found.span()
@@ -109,8 +111,12 @@ class _Spelling:
         self._secret = secret
         groups = ((start, secret[start : start + _ANCHOR]) for start in range(0, len(secret) - _ANCHOR + 1, _ANCHOR))
         self._anchors = [(start, group) for start, group in groups if any(map(str.isalnum, group))]
-        windows = (window for part in random_parts(secret) for window in _windows(part))
-        self._random_pieces = {window for window in windows if not re.fullmatch(r"\d+|[A-Z]?[a-z]+", window)}
+        self._random_pieces: set[str] = set()
+        for part in random_parts(secret):
+            for window in _windows(part):
+                is_a_number_or_word = re.fullmatch(r"\d+|[A-Z]?[a-z]+", window)
+                if not is_a_number_or_word:
+                    self._random_pieces.add(window)
 
     def _gives_it_away(self, piece: str) -> bool:
         """Whether a piece of the secret is long enough, or random enough, to need masking."""
@@ -118,7 +124,8 @@ class _Spelling:
 
     def _shared_around(self, text: str, position: int, offset: int) -> _Span:
         """Return the stretch of the text around `position` that equals the secret around `offset`."""
-        shift, start, end = position - offset, position, position
+        shift = position - offset
+        start = end = position
         while start > max(shift, 0) and text[start - 1] == self._secret[start - 1 - shift]:
             start -= 1
         while end < min(len(text), len(self._secret) + shift) and text[end] == self._secret[end - shift]:
@@ -151,14 +158,19 @@ class _Masker:
         weak = {secret for secret in secrets if _WEAK.fullmatch(secret)}
         words = (secret for secret in weak if not _TOO_COMMON.fullmatch(secret))
         self._words = [re.compile(rf"(?<!\w){re.escape(word)}(?!\w)") for word in words]
-        self._spellings = [_Spelling(spelling) for secret in secrets - weak for spelling in _spellings(secret)]
+        self._spellings: list[_Spelling] = []
+        for secret in secrets - weak:
+            self._spellings += map(_Spelling, _spellings(secret))
         self._short_text = functools.lru_cache(2**14)(self.text)  # results repeat the same few strings
 
     def text(self, text: str, is_message: bool = False) -> str:
         """Return the text with secrets masked. Those that could be ordinary words are masked only if `is_message`."""
-        spans = [*_spans_by_form(text), *(span for spelling in self._spellings for span in spelling.spans(text))]
+        spans = list(_spans_by_form(text))
+        for spelling in self._spellings:
+            spans += spelling.spans(text)
         if is_message:
-            spans += [found.span() for word in self._words for found in word.finditer(text)]
+            for word in self._words:
+                spans += [found.span() for found in word.finditer(text)]
         parts: list[str] = []
         done = 0
         for start, end in sorted(spans):
@@ -178,7 +190,9 @@ class _Masker:
     def tree(self, value: Any, field: str = "") -> Any:
         """Mask each string in a record, or in parsed JSON. `field` names the record's field that holds the value."""
         if type(value) is str:
-            return value if field in _IDENTITIES else self._short_text(value, field in _MESSAGES)
+            if field in _IDENTITIES:
+                return value
+            return self._short_text(value, field in _MESSAGES)
         if value is None or isinstance(value, (int, float)):
             return value
         if isinstance(value, (tuple, list)):
@@ -190,7 +204,9 @@ class _Masker:
             return {self.tree(key): self.tree(item, field) for key, item in value.items()}
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             fields = {name: self.tree(item, name) for name, item in vars(value).items()}
-            return value if fields == vars(value) else dataclasses.replace(value, **fields)
+            if fields == vars(value):
+                return value
+            return dataclasses.replace(value, **fields)
         return value
 
 
@@ -224,11 +240,12 @@ def _secret_arguments(words: Sequence[str]) -> Iterator[tuple[int, str]]:
         if re.fullmatch(r"--?[\w.-]+", flag) and not word.startswith("--") and is_secret(flag, word):
             yield index, word
             continue
-        rest = word
-        while assignment := _ARGUMENT.fullmatch(rest):  # there are two in `--param=token=X`
-            name, rest = assignment.groups()
-            if is_secret(name, rest):
-                yield index, rest
+        assignment = _ARGUMENT.fullmatch(word)
+        while assignment:  # there are two in `--param=token=X`
+            name, value = assignment.groups()
+            if is_secret(name, value):
+                yield index, value
+            assignment = _ARGUMENT.fullmatch(value)
         inner = _split(word)
         if len(inner) > 1:  # as after `sh -c`
             yield from ((index, secret) for _, secret in _secret_arguments(inner))
@@ -237,12 +254,16 @@ def _secret_arguments(words: Sequence[str]) -> Iterator[tuple[int, str]]:
 def remember_arguments(words: Sequence[str]) -> None:
     """From now on, mask the secrets among these arguments of a command wherever they appear."""
     _remembered.update(secret for _, secret in _secret_arguments(words))
-    _remembered.update(secret for word in words for secret in _values_in_urls(word))
+    for word in words:
+        _remembered.update(_values_in_urls(word))
 
 
 def remember_parameters(params: Mapping[str, Iterable[str]]) -> None:
     """From now on, mask the secrets among the values of `--param` wherever they appear."""
-    remember_arguments([f"{name}={value}" for name, values in params.items() for value in values])
+    assignments = []
+    for name, values in params.items():
+        assignments += [f"{name}={value}" for value in values]
+    remember_arguments(assignments)
 
 
 def mask_arguments(words: Sequence[str]) -> list[str]:
@@ -258,7 +279,9 @@ def mask_labels(axis: Mapping[str, T]) -> dict[str, T]:
     labelled: dict[str, T] = {}
     for number, (label, value) in enumerate(axis.items(), 1):
         hidden = mask(label)
-        labelled[f"{hidden}{number}" if hidden in labelled else hidden] = value
+        if hidden in labelled:
+            hidden = f"{hidden}{number}"
+        labelled[hidden] = value
     return labelled
 
 

@@ -23,15 +23,17 @@ def parse_quantity(value: object, unit: str) -> float:
     """Parse a quantity into microseconds (`unit` "us"), bytes ("B"), a fraction ("%") or FLOPs ("FLOP")."""
     hint = f"write it with a unit, such as {_EXAMPLES[unit]}"
     match = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", str(value)).strip())
-    if not match or not math.isfinite(number := float(match[1])):
+    if not match or not math.isfinite(float(match[1])):
         raise ValueError(f"{value!r} is not a quantity of zero or more; {hint}")
-    if not match[2]:
+    number = float(match[1])
+    written_unit = match[2]
+    if not written_unit:
         if number == 0 or unit == "FLOP":
             return number
         raise ValueError(f"a bare {value} is ambiguous; {hint}")
     for name, factor in _UNITS[unit].items():
         # "Mb" may mean megabits, and is refused; "mb" and "MB" cannot be mistaken.
-        if match[2] in (name, name.lower(), name.upper()) and math.isfinite(number * factor):
+        if written_unit in (name, name.lower(), name.upper()) and math.isfinite(number * factor):
             return number * factor
     raise ValueError(f"{value!r} has the wrong unit; {hint}")
 
@@ -42,7 +44,9 @@ def significant(value: float, digits: int = 4) -> float:
 
 
 def _format_number(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e15 else f"{value:.3g}"
+    if 100 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return f"{value:.3g}"
 
 
 _SCALES = {
@@ -52,10 +56,18 @@ _SCALES = {
 }
 
 
+def _scale_for(value: float, unit: str) -> tuple[str, float]:
+    """Return the name and factor of the largest scale in which the value rounds to 1 or more, or else the smallest."""
+    for name, factor in _SCALES[unit]:
+        if abs(value) >= 0.9995 * factor:
+            return name, factor
+    return _SCALES[unit][-1]
+
+
 def show(value: float, unit: str = "") -> str:
     """Format a value with its unit. Times, bytes and FLOPs are scaled, as in "1.62 ms"."""
     if unit in _SCALES:
-        name, factor = next((scale for scale in _SCALES[unit] if abs(value) >= 0.9995 * scale[1]), _SCALES[unit][-1])
+        name, factor = _scale_for(value, unit)
         return f"{_format_number(value / factor)} {name}"
     if unit == "x":
         return f"{value:.2f}×"
@@ -67,4 +79,6 @@ def show(value: float, unit: str = "") -> str:
 def show_change(fraction: float) -> str:
     """Format a relative change as a signed percentage, such as "+38%"."""
     percent = fraction * 100
-    return f"{percent:+,.0f}%" if abs(percent) >= 10 or round(percent, 1).is_integer() else f"{percent:+.1f}%"
+    if abs(percent) >= 10 or round(percent, 1).is_integer():
+        return f"{percent:+,.0f}%"
+    return f"{percent:+.1f}%"

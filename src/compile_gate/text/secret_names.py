@@ -60,7 +60,8 @@ def names_a_secret(name: str) -> bool:
     words = _words(name)
     if not words or words[0] in _SWITCHES:
         return False
-    *_, previous, last = "", *words
+    last = words[-1]
+    previous = words[-2] if len(words) > 1 else ""
     if _PASSWORD.search(last):
         return True
     if previous in _BEFORE_A_SETTING:
