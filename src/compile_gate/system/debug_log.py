@@ -21,7 +21,8 @@ def start(handler: logging.Handler) -> None:
 
 def start_in_worker() -> None:
     """Log to the file that the engine named, if it named one."""
-    if file := os.environ.get(FILE_VARIABLE):
+    file = os.environ.get(FILE_VARIABLE)
+    if file:
         start(logging.FileHandler(file, encoding="utf-8", errors="backslashreplace"))
 
 

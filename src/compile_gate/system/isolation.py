@@ -21,11 +21,21 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 # From Linux's headers. The numbers of these system calls are the same on x86-64, Arm and POWER.
-_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
-_MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
-_AT_FDCWD, _AT_RECURSIVE, _MOUNT_ATTR_RDONLY = -100, 0x8000, 1
-_MOUNT_SETATTR, _LANDLOCK_CREATE_RULESET, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT_SELF = 442, 444, 445, 446
-_LANDLOCK_GET_VERSION, _LANDLOCK_RULE_PATH_BENEATH, _PR_SET_NO_NEW_PRIVS = 1, 1, 38
+_CLONE_NEWNS = 0x20000
+_CLONE_NEWUSER = 0x10000000
+_MS_BIND = 0x1000
+_MS_REC = 0x4000
+_MS_SLAVE = 0x80000
+_AT_FDCWD = -100
+_AT_RECURSIVE = 0x8000
+_MOUNT_ATTR_RDONLY = 1
+_MOUNT_SETATTR = 442
+_LANDLOCK_CREATE_RULESET = 444
+_LANDLOCK_ADD_RULE = 445
+_LANDLOCK_RESTRICT_SELF = 446
+_LANDLOCK_GET_VERSION = 1
+_LANDLOCK_RULE_PATH_BENEATH = 1
+_PR_SET_NO_NEW_PRIVS = 38
 _FILE_WRITES = 0x4002  # writing and truncating
 _ALL_WRITES = 0x7FF2  # those, and creating, removing, linking and renaming
 _LANDLOCK_VERSION = 3  # the oldest usable version, from Linux 6.2. Earlier ones let a file be truncated.
@@ -120,7 +130,9 @@ def _try_overlay(folder: str, changes: str) -> bool:
 def _protect_with_mounts(isolation: Isolation) -> bool:
     """Give each protected path an overlay, or else make it read-only. Return whether all folders got an overlay."""
     _enter_mount_namespace()
-    with_mounts_inside = {str(parent) for point in _mount_points() for parent in point.parents}
+    with_mounts_inside: set[str] = set()
+    for point in _mount_points():
+        with_mounts_inside.update(map(str, point.parents))
     all_overlaid = True
     with ExitStack() as stack:
         kept = [isolation.python_prefix, *isolation.writable]
@@ -142,7 +154,8 @@ def _protect_with_mounts(isolation: Isolation) -> bool:
 
 def _allow_writes(ruleset: int, path: Path) -> None:
     with suppress(OSError), ExitStack() as stack:  # the path is gone by now, or this user cannot access it
-        rule = struct.pack("=Qi", _ALL_WRITES if path.is_dir() else _FILE_WRITES, _open_path(stack, path))
+        writes = _ALL_WRITES if path.is_dir() else _FILE_WRITES
+        rule = struct.pack("=Qi", writes, _open_path(stack, path))
         _call_libc("syscall", _LANDLOCK_ADD_RULE, ruleset, _LANDLOCK_RULE_PATH_BENEATH, rule, 0)
 
 
@@ -152,7 +165,9 @@ def _protect_with_landlock(isolation: Isolation) -> None:
     Landlock can only allow whole folders. So this allows the siblings of each protected path and of its ancestors.
     """
     protected = {Path(path) for path in isolation.protected}
-    ancestors = {parent for path in protected for parent in path.parents}
+    ancestors: set[Path] = set()
+    for path in protected:
+        ancestors.update(path.parents)
     allowed = [Path(path) for path in (*isolation.writable, isolation.changes)]
     for folder in ancestors:
         with suppress(OSError):
@@ -204,7 +219,8 @@ def best_method(isolation: Isolation) -> str:
 def _main(file: str, *command: str) -> None:
     """Run the command under the saved `Isolation`. Without a command, try its mounts and print their kind."""
     if not command:
-        print("overlay" if _protect_with_mounts(Isolation.load(file)) else "read-only")
+        all_overlaid = _protect_with_mounts(Isolation.load(file))
+        print("overlay" if all_overlaid else "read-only")
         return
     try:
         enter(file)

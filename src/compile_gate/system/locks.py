@@ -19,7 +19,8 @@ def _acquire(path: str, operation: int, while_waiting: Callable[[], None]) -> in
     except FileNotFoundError:
         descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
     with suppress(OSError):  # whatever the umask, every user must be able to open it. Only its owner may change that.
-        if stat.S_ISREG(mode := os.fstat(descriptor).st_mode) and not mode & stat.S_IROTH:
+        mode = os.fstat(descriptor).st_mode
+        if stat.S_ISREG(mode) and not mode & stat.S_IROTH:
             os.fchmod(descriptor, 0o644)
     try:
         while True:

@@ -35,6 +35,8 @@ def kill_worker(pid: int) -> None:
     On Linux, the worker's server adopts the processes that the worker started, and kills them one by one. Elsewhere,
     the worker's whole process group is killed.
     """
-    for send in (os.kill,) if sys.platform == "linux" else (os.killpg, os.kill):  # it may not have its own group yet
-        with suppress(OSError):
-            send(pid, signal.SIGKILL)
+    if sys.platform != "linux":
+        with suppress(OSError):  # the worker may not have its own group yet
+            os.killpg(pid, signal.SIGKILL)
+    with suppress(OSError):
+        os.kill(pid, signal.SIGKILL)
