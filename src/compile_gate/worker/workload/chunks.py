@@ -27,7 +27,9 @@ def _pieces(tensor: torch.Tensor, length: int) -> Iterator[torch.Tensor]:
     """Yield a tensor's elements in order, in flat pieces of at most `length`."""
     if tensor.is_contiguous() or tensor.numel() <= length or tensor.dim() == 1:
         yield from tensor.reshape(-1).split(length)
-    elif (row := tensor[0].numel()) > length:
+        return
+    row = tensor[0].numel()
+    if row > length:
         for subtensor in tensor:
             yield from _pieces(subtensor, length)
     else:
@@ -39,7 +41,10 @@ def flat_chunks(tensor: torch.Tensor, length: int | None = None) -> Iterator[tor
     length = length or chunk_length(tensor.device)
     rest = None
     for piece in _pieces(tensor, length):
-        rest = piece if rest is None or not len(rest) else torch.cat([rest, piece])
+        if rest is not None and len(rest):  # noqa: SIM108
+            rest = torch.cat([rest, piece])
+        else:
+            rest = piece
         if len(rest) >= length:
             yield rest[:length]
             rest = rest[length:]
@@ -49,7 +54,9 @@ def flat_chunks(tensor: torch.Tensor, length: int | None = None) -> Iterator[tor
 
 def bytes_of(chunk: torch.Tensor) -> torch.Tensor:
     """Return a flat chunk's bytes as a uint8 tensor."""
-    return (chunk if chunk.stride(0) == 1 else chunk.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+    if chunk.stride(0) != 1:
+        chunk = chunk.clone(memory_format=torch.contiguous_format)
+    return chunk.view(torch.uint8)
 
 
 @functools.cache
@@ -64,7 +71,8 @@ def _row_checksums(data: torch.Tensor) -> torch.Tensor:
     The multipliers are odd, so any change of one word changes its row's sum.
     """
     whole = len(data) - len(data) % (4 * _ROW_WORDS)
-    rows = (data.clone() if data.storage_offset() % 4 else data)[:whole].view(torch.int32).view(-1, _ROW_WORDS)
+    aligned = data.clone() if data.storage_offset() % 4 else data
+    rows = aligned[:whole].view(torch.int32).view(-1, _ROW_WORDS)
     return torch.cat([(rows * _multipliers(data.device)).sum(1).view(torch.uint8), data[whole:]])
 
 

@@ -36,7 +36,8 @@ class Contents:
     """A shallow snapshot of one dict, list, deque or set."""
 
     def __init__(self, container: Any) -> None:
-        self.container, self._saved = container, _items(container)
+        self.container = container
+        self._saved = _items(container)
 
     def changed(self) -> bool:
         now = _items(self.container)
@@ -54,8 +55,10 @@ class Contents:
             half = len(self._saved) // 2
             for key, value in zip(self._saved[:half], self._saved[half:], strict=True):
                 self.container[key] = value
+        elif isinstance(self.container, set):
+            self.container.update(self._saved)
         else:
-            (self.container.update if isinstance(self.container, set) else self.container.extend)(self._saved)
+            self.container.extend(self._saved)
 
 
 def _nested_contents(value: Any, seen: set[int], depth: int = 0) -> Iterator[Contents]:
@@ -72,7 +75,8 @@ class Snapshot:
     """The value of one variable, with the contents of the containers in it."""
 
     def __init__(self, value: Any) -> None:
-        self.value, self.contents = value, list(_nested_contents(value, set()))
+        self.value = value
+        self.contents = list(_nested_contents(value, set()))
 
     def differs_from(self, value: Any) -> bool:
         """Whether `value` is another object than the saved one, or a container in it has changed."""

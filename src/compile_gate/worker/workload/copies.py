@@ -44,14 +44,17 @@ def _copy(leaf: torch.Tensor | np.ndarray[Any, Any], keep: Keep, folder: Path) -
         if keep is Keep.BESIDE_IT and not tensor.is_cpu:
             return tensor.clone()
         is_large = tensor.layout == torch.strided and not tensor.is_quantized and tensor.nbytes >= _FILE_BYTES
-        return _copy_to_file(tensor.resolve_conj(), folder) if is_large else tensor.to("cpu", copy=True)
+        if is_large:
+            return _copy_to_file(tensor.resolve_conj(), folder)
+        return tensor.to("cpu", copy=True)
 
 
 class InitialValue:
     """The digest of a tensor or array before the first pass, and a copy of it as `keep` says."""
 
     def __init__(self, leaf: torch.Tensor | np.ndarray[Any, Any], keep: Keep, folder: Path) -> None:
-        self.leaf, self.keep = leaf, keep
+        self.leaf = leaf
+        self.keep = keep
         self.saved = _copy(leaf, keep, folder)
         self.digest = "" if keep is Keep.ZEROS else chunks.digest(leaf)
 

@@ -44,7 +44,8 @@ def seeds_kept() -> Iterator[None]:
     """Restore the random state of Python, numpy and torch on exit."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+        gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+        with torch.random.fork_rng(range(gpus)):
             yield
     finally:
         random.setstate(python)
@@ -53,14 +54,17 @@ def seeds_kept() -> Iterator[None]:
 
 def _unnamed_leaves(outputs: list[torch.Tensor], known: set[int]) -> dict[str, torch.Tensor]:
     """Return the leaves of the outputs' autograd graph that are not `known`, each named by its shape and digest."""
-    found, seen = {}, set()
+    found = {}
+    seen = set()
     nodes: list[Any] = [output.grad_fn for output in outputs]
     while nodes:
-        if (node := nodes.pop()) is None or node in seen:
+        node = nodes.pop()
+        if node is None or node in seen:
             continue
         seen.add(node)
         nodes += [child for child, _ in node.next_functions]
-        if isinstance(leaf := getattr(node, "variable", None), torch.Tensor) and id(leaf) not in known:
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, torch.Tensor) and id(leaf) not in known:
             found[f"tensor{tensors.shape_of(leaf)}#{chunks.digest(leaf)[:8]}"] = leaf
     return found
 
@@ -69,7 +73,10 @@ class Driver:
     """Runs passes of one workload through `function`, which is its `fn`, compiled or not."""
 
     def __init__(self, workload: Workload, function: Callable[..., Any], device: torch.device, folder: Path) -> None:
-        self.workload, self.device, self._function, self._folder = workload, device, function, folder
+        self.workload = workload
+        self.device = device
+        self._function = function
+        self._folder = folder
         self.workload_tensors = WorkloadTensors(workload)
         self.calls = self.workload_tensors.calls
         self._fresh = True
@@ -101,7 +108,10 @@ class Driver:
             for leaf in self._leaves:
                 leaf.grad = None
         for leaf, grad, saved in self._start_grads:
-            leaf.grad = grad.detach().copy_(saved) if grad.requires_grad else grad.copy_(saved)
+            if grad.requires_grad:
+                leaf.grad = grad.detach().copy_(saved)
+            else:
+                leaf.grad = grad.copy_(saved)
         if self.workload.reset:
             self._untimed(self.workload.reset)
         elif busy or self._start_grads:
@@ -129,7 +139,8 @@ class Driver:
         With `values_only`, the attributes and containers of the workload's own objects stay as the last pass left them.
         """
         with torch.set_grad_enabled(self.workload.grad):
-            is_first, self._fresh = self._fresh, False
+            is_first = self._fresh
+            self._fresh = False
             if not is_first:
                 self._restore(values_only)
             if seed is not None:

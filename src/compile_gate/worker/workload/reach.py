@@ -9,7 +9,7 @@ import sys
 import threading
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -26,7 +26,9 @@ CONTAINERS = (*MUTABLE, tuple)
 DATA = (*CONTAINERS, torch.Tensor, np.ndarray, *trees.NUMBERS, *trees.WORDS)
 ABSENT = object()
 # These limit the search, which may run into a data set or a vocabulary.
-MAX_DEPTH, _MAX_CHILDREN, _MAX_OBJECTS = 8, 1000, 200_000
+MAX_DEPTH = 8
+_MAX_CHILDREN = 1000
+_MAX_OBJECTS = 200_000
 STANDARD_OWNERS = (types.SimpleNamespace, collections.UserList, collections.UserDict, queue.Queue)
 _SHARED_BETWEEN_THREADS = (threading.Thread, threading.Condition, type(threading.Lock()), type(threading.RLock()))
 
@@ -49,15 +51,19 @@ def _module_name_of(definition: Any) -> str:
 def is_the_users(value: Any) -> bool:
     """Whether a Python module, a class or a function is the project's own."""
     home = value if inspect.ismodule(value) else sys.modules.get(_module_name_of(value))
-    return not frames.is_library(getattr(home, "__dict__", {}).get("__file__") or "<")
+    file = getattr(home, "__dict__", {}).get("__file__")
+    return not frames.is_library(file or "<")  # a name such as "<string>" counts as a library's
 
 
 class Attributes:
     """Reads and writes the attributes of an object."""
 
     def __init__(self, owner: object) -> None:
-        self.owner, self._table = owner, getattr(owner, "__dict__", {})
-        self._hidden = modules.BUILT_IN_ATTRIBUTES if isinstance(owner, nn.Module) else frozenset()
+        self.owner = owner
+        self._table = getattr(owner, "__dict__", {})
+        self._hidden: Collection[str] = frozenset()
+        if isinstance(owner, nn.Module):
+            self._hidden = modules.BUILT_IN_ATTRIBUTES
 
     def read(self) -> dict[str, Any]:
         table = self._table or trees.attributes(self.owner)
@@ -118,27 +124,37 @@ def _has_variables(value: Any) -> bool:
 def _inspect_value(value: Any, to_read: bool) -> tuple[Attributes | Variables | None, list[tuple[str, Any]]]:
     """Return a value's variables, if it has any, and the other values that it refers to, each with a path suffix."""
     if is_container(value):
-        return None, [(f"[{key!r}]" if isinstance(key, (str, int)) else "[]", child) for key, child in children(value)]
+        items = []
+        for key, child in children(value):
+            step = f"[{key!r}]" if isinstance(key, (str, int)) else "[]"
+            items.append((step, child))
+        return None, items
     if isinstance(value, functools.partial):
         return None, [("", value.func), (".args", value.args), (".keywords", value.keywords)]
     if inspect.ismethod(value):
         name = getattr(value, "__name__", "__func__")  # a method may be bound to a partial, which has no name
         return None, [("", value.__self__), (f".{name}", value.__func__)]
     if inspect.isfunction(value):
-        own = not frames.is_library(value.__code__.co_filename)
-        return Variables(value) if own else None, [("", getattr(value, "__wrapped__", None))]
+        variables = None
+        if not frames.is_library(value.__code__.co_filename):
+            variables = Variables(value)
+        return variables, [("", getattr(value, "__wrapped__", None))]
     is_namespace = inspect.ismodule(value) or isinstance(value, type)
     if is_namespace or not _has_variables(value):
-        readable = to_read and is_the_users(value if is_namespace else type(value))
-        return Attributes(value) if readable else None, []
+        definition = value if is_namespace else type(value)
+        if to_read and is_the_users(definition):
+            return Attributes(value), []
+        return None, []
     others: list[tuple[str, Any]] = [
         (f".{name}", member) for name, member in vars(type(value)).items() if inspect.isfunction(member)
     ]
     if isinstance(value, nn.Module):
         others += [(f".{name}", child) for name, child in value.named_children()]
-        hooks = (hook for table in modules.hook_tables(value) for hook in table.values())
-        others += [(".hook", hook) for hook in hooks if to_read]
-    return Attributes(value), others + ([(".__class__", type(value))] if to_read else [])
+        for table in modules.hook_tables(value):
+            others += [(".hook", hook) for hook in table.values() if to_read]
+    if to_read:
+        others.append((".__class__", type(value)))
+    return Attributes(value), others
 
 
 def _may_have_children(value: Any) -> bool:

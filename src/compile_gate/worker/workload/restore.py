@@ -30,7 +30,9 @@ def stored_arrays(leaf: object) -> dict[str, Any]:
     """Return the plain tensors or the array in which a leaf keeps its data, by the path to each."""
     if isinstance(leaf, torch.Tensor):
         return {path: part for path, part in tensors.stored_parts(leaf).items() if not part.is_meta}
-    return {"": leaf} if isinstance(leaf, np.ndarray) else {}
+    if isinstance(leaf, np.ndarray):
+        return {"": leaf}
+    return {}
 
 
 class _SavedStateDict:
@@ -66,7 +68,8 @@ class _SavedHooks:
         if not any(table.changed() for table in self._tables):
             return False
         if self.keeps_first_change:
-            self._tables, self.keeps_first_change = self.snapshot(), False
+            self._tables = self.snapshot()
+            self.keeps_first_change = False
             return False
         return True
 
@@ -83,10 +86,13 @@ class _SavedModule:
     """
 
     def __init__(self, module: nn.Module, values: dict[int, InitialValue]) -> None:
-        self.module, self.training = module, module.training
+        self.module = module
+        self.training = module.training
         self.tensors = modules.own_tensors(module)
-        parts = (part for tensor in self.tensors.values() for part in stored_arrays(tensor).values())
-        self.values = [values[id(part)] for part in parts if id(part) in values]
+        self.values: list[InitialValue] = []
+        for tensor in self.tensors.values():
+            parts = stored_arrays(tensor).values()
+            self.values += [values[id(part)] for part in parts if id(part) in values]
         self.slots = [Contents(table) for table in modules.attribute_tables(module)]
         self.stateful = False
 
@@ -99,7 +105,9 @@ class _SavedModule:
 
     def restore(self) -> None:
         self.module.training = self.training
-        for slots in self.slots if self.stateful else ():
+        if not self.stateful:
+            return
+        for slots in self.slots:
             if slots.changed():
                 slots.restore()
 
@@ -111,13 +119,17 @@ class _SavedParamGroups:
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.saved = [
-            (group, {key: value for key, value in group.items() if isinstance(value, (float, tuple))})
-            for group in optimizer.param_groups
-        ]
+        self.saved = []
+        for group in optimizer.param_groups:
+            rates = {key: value for key, value in group.items() if isinstance(value, (float, tuple))}
+            self.saved.append((group, rates))
 
     def changed(self) -> bool:
-        return any(group[key] is not value for group, rates in self.saved for key, value in rates.items())
+        for group, rates in self.saved:
+            for key, value in rates.items():
+                if group[key] is not value:
+                    return True
+        return False
 
     def restore(self) -> None:
         for group, rates in self.saved:
@@ -132,8 +144,12 @@ def _containers(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
     seen.add(id(value))
     if issubclass(type(value), MUTABLE):
         yield value
-    children = [child for _, child in objects.items(value)] if is_container(value) else []
-    for child in (*children, *([vars(value)] if hasattr(value, "__dict__") else ())):
+    children = []
+    if is_container(value):
+        children = [child for _, child in objects.items(value)]
+    if hasattr(value, "__dict__"):
+        children.append(vars(value))
+    for child in children:
         yield from _containers(child, seen, depth + 1)
 
 
@@ -151,23 +167,26 @@ class Restorer:
     """
 
     def __init__(self, workload_tensors: WorkloadTensors, grad: bool, device: torch.device, folder: Path) -> None:
-        self._workload_tensors, self._folder = workload_tensors, folder
+        self._workload_tensors = workload_tensors
+        self._folder = folder
         self._queues = Queues(workload_tensors.roots)
-        device_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+        device_bytes = 0
+        if device.type == "cuda":
+            device_bytes = torch.cuda.get_device_properties(device).total_memory
         self._room_bytes = max(_ON_DEVICE_BYTES, _ON_DEVICE_SHARE * device_bytes)
         leaves = self._leaves()
         too_large = _total_bytes(leaves) > _COPY_LIMIT_BYTES and not grad
-        parameters = (
-            leaf for leaf in workload_tensors.state_leaves().values() if too_large and isinstance(leaf, nn.Parameter)
-        )
-        uncopied = {id(part) for leaf in parameters for part in stored_arrays(leaf).values()}
+        uncopied: set[int] = set()
+        for leaf in workload_tensors.state_leaves().values():
+            if too_large and isinstance(leaf, nn.Parameter):
+                uncopied.update(map(id, stored_arrays(leaf).values()))
         keep = self._place_for([leaf for leaf in leaves if id(leaf) not in uncopied])
         self._values = {
             id(leaf): InitialValue(leaf, Keep.NOTHING if id(leaf) in uncopied else keep, folder) for leaf in leaves
         }
         self._clean: list[_Part] = [*self._values.values()]
         self._dirty: list[_Part] = []
-        self._late: set[int] = set()
+        self._new_optimizer_state: set[int] = set()
         seen: set[int] = set()
         for holder in workload_tensors.state.values():
             if isinstance(holder, nn.Module):
@@ -180,16 +199,24 @@ class Restorer:
             else:
                 self._clean += map(Contents, _containers(holder, seen))
         for inputs in workload_tensors.inputs:
-            self._clean += [Contents(container) for value in inputs.values() for container in _containers(value, seen)]
+            for value in inputs.values():
+                self._clean += map(Contents, _containers(value, seen))
 
     def _leaves(self) -> list[Any]:
-        inputs = (self._workload_tensors.input_leaves(index) for index in range(len(self._workload_tensors.inputs)))
-        found = (leaf for named in (self._workload_tensors.state_leaves(), *inputs) for leaf in named.values())
-        return list({id(part): part for leaf in found for part in stored_arrays(leaf).values()}.values())
+        """Return each tensor and array of the state and the inputs once."""
+        leaves = list(self._workload_tensors.state_leaves().values())
+        for index in range(len(self._workload_tensors.inputs)):
+            leaves += self._workload_tensors.input_leaves(index).values()
+        by_id = {}
+        for leaf in leaves:
+            for part in stored_arrays(leaf).values():
+                by_id[id(part)] = part
+        return list(by_id.values())
 
     def _place_for(self, leaves: list[Any]) -> Keep:
         """Choose where to keep copies of these leaves, and reserve the room if that is on the device."""
-        if (needed := _total_bytes(leaves)) > self._room_bytes:
+        needed = _total_bytes(leaves)
+        if needed > self._room_bytes:
             return Keep.OFF_DEVICE
         self._room_bytes -= needed
         return Keep.BESIDE_IT
@@ -231,16 +258,22 @@ class Restorer:
         Dropping that state would recompile, and would break a captured graph. So later passes start from what the first
         pass left in it, or from zeros if it is Adam's and too large to copy.
         """
-        state = [tensor for _, tensor in trees.tensors(list(optimizer.state.values())) if id(tensor) not in self._late]
-        new = [
-            tensor for tensor in state if any(id(part) not in self._values for part in stored_arrays(tensor).values())
+        state = [
+            tensor
+            for _, tensor in trees.tensors(list(optimizer.state.values()))
+            if id(tensor) not in self._new_optimizer_state
         ]
-        parts = [part for tensor in new for part in stored_arrays(tensor).values()]
-        from_zero = (
-            type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and _total_bytes(parts) > _ADAM_COPY_LIMIT_BYTES
-        )
+        new = []
+        parts: list[Any] = []
+        for tensor in state:
+            tensor_parts = stored_arrays(tensor).values()
+            if any(id(part) not in self._values for part in tensor_parts):
+                new.append(tensor)
+                parts += tensor_parts
+        is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        from_zero = is_adam and _total_bytes(parts) > _ADAM_COPY_LIMIT_BYTES
         keep = Keep.ZEROS if from_zero else self._place_for(parts)
-        self._late.update(map(id, new))
+        self._new_optimizer_state.update(map(id, new))
         self._dirty += [InitialValue(part, keep, self._folder) for part in parts]
 
     def drop_new_optimizer_state(self) -> None:
@@ -248,7 +281,7 @@ class Restorer:
         for holder in self._workload_tensors.state.values():
             if isinstance(holder, torch.optim.Optimizer):
                 for key, entry in list(holder.state.items()):
-                    if any(id(tensor) in self._late for _, tensor in trees.tensors(entry)):
+                    if any(id(tensor) in self._new_optimizer_state for _, tensor in trees.tensors(entry)):
                         del holder.state[key]
 
     def restore(self, *, values_only: bool = False) -> bool:

@@ -80,7 +80,8 @@ def _items(value: Any) -> list[tuple[str, Any]] | None:
 
 def _children(value: Any) -> list[tuple[str, Any]] | None:
     """Return the values inside a value, each with its path suffix, or None if it is opaque."""
-    if (items := _items(value)) is not None:
+    items = _items(value)
+    if items is not None:
         return items + _tensors_in_attributes(value, items)
     if isinstance(value, torch.nn.Module):
         return [(f".{name}", child) for name, child in value.state_dict().items()]
@@ -122,9 +123,13 @@ def leaves(value: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[
         if type(value) is torch.Tensor and id(value) not in above:
             for step, child in _tensors_in_attributes(value, []):
                 yield from leaves(child, path + step, (*above, id(value)))
-    elif id(value) in above:
         return
-    elif len(above) > _MAX_DEPTH or (children := _children_or_none(value)) is None:
+    if id(value) in above:
+        return
+    children = None
+    if len(above) <= _MAX_DEPTH:
+        children = _children_or_none(value)
+    if children is None:
         yield path, Opaque(type(value).__name__)
     elif not children:
         yield path, EMPTY

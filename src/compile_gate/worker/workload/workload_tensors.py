@@ -30,7 +30,9 @@ def contents(holder: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield from trees.tensors(group["params"], f"{path}.param_groups[{index}]['params']")
         yield from trees.tensors(holder.state_dict(), path)
     else:
-        yield from trees.leaves(holder.state_dict() if hasattr(holder, "state_dict") else holder, path)
+        if hasattr(holder, "state_dict"):
+            holder = holder.state_dict()
+        yield from trees.leaves(holder, path)
 
 
 def _unwrapped(function: Any) -> Any:
@@ -52,14 +54,19 @@ def _references(function: Any) -> dict[str, Any]:
     if inspect.ismethod(function):
         return {"self": function.__self__}
     if inspect.isfunction(function):
-        if (inner := _unwrapped(function)) is not function:
-            return {"wrapped": inner} if isinstance(inner, nn.Module) else _references(inner)
+        inner = _unwrapped(function)
+        if inner is not function:
+            if isinstance(inner, nn.Module):
+                return {"wrapped": inner}
+            return _references(inner)
         with suppress(ValueError):  # an empty closure cell
             found = inspect.getclosurevars(function)
             return {**found.globals, **found.nonlocals}
     if issubclass(type(function), (list, tuple, dict)):
         return {f"[{objects.safe_repr(key)}]": item for key, item in objects.items(function)}
-    return {} if isinstance(function, (*trees.CODE, *trees.WORDS)) else trees.attributes(function)
+    if isinstance(function, (*trees.CODE, *trees.WORDS)):
+        return {}
+    return trees.attributes(function)
 
 
 def _reachable(function: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -73,7 +80,8 @@ def _reachable(function: Any, path: str = "", depth: int = 0) -> Iterator[tuple[
         if isinstance(value, (nn.Module, torch.Tensor)):
             yield path + name, value
         elif depth < _SEARCH_DEPTH:
-            yield from _reachable(value, path + name if isinstance(value, (list, tuple, dict)) else "", depth + 1)
+            prefix = path + name if isinstance(value, (list, tuple, dict)) else ""
+            yield from _reachable(value, prefix, depth + 1)
 
 
 def _named_state(workload: Workload) -> dict[str, Any]:
@@ -96,37 +104,48 @@ class WorkloadTensors:
         owner = getattr(function, "__self__", function)
         is_named = isinstance(workload.state, dict) and any(holder is owner for holder in self.state.values())
         if isinstance(owner, (nn.Module, torch.optim.Optimizer)) and not is_named:
-            self.state["model" if isinstance(owner, nn.Module) else "optimizer"] = owner
+            name = "model" if isinstance(owner, nn.Module) else "optimizer"
+            self.state[name] = owner
         self.inputs = [
             {f"args[{index}]": value for index, value in enumerate(call.args)} | call.kwargs for call in calls
         ]
         self.roots = self.state | {"fn": workload.fn}
-        self._nearby = dict(_reachable(function)) if not isinstance(function, nn.Module) else {}
+        self._reachable: dict[str, Any] = {}
+        if not isinstance(function, nn.Module):
+            self._reachable = dict(_reachable(function))
         parallelism.note_shards(self.modules())
 
     def state_leaves(self) -> dict[str, Any]:
         """Return each leaf of the state. A tensor that has several names appears once, under the first."""
         seen: set[int] = set()
         found = {}
-        for path, leaf in (named_leaf for name, holder in self.state.items() for named_leaf in contents(holder, name)):
-            if not isinstance(leaf, torch.Tensor) or id(leaf) not in seen:
-                seen.add(id(leaf))
-                found[path] = leaf
+        for name, holder in self.state.items():
+            for path, leaf in contents(holder, name):
+                if not isinstance(leaf, torch.Tensor) or id(leaf) not in seen:
+                    seen.add(id(leaf))
+                    found[path] = leaf
         return found
 
     def declared_state(self) -> dict[str, Any]:
         """Return the state without the tensors that modules hold as plain attributes."""
-        loose = {id(value) for module in self.modules() for value in vars(module).values()}
+        loose: set[int] = set()
+        for module in self.modules():
+            loose.update(map(id, vars(module).values()))
         return {path: leaf for path, leaf in self.state_leaves().items() if id(leaf) not in loose}
 
     def input_leaves(self, index: int) -> dict[str, Any]:
-        return {path: leaf for name, value in self.inputs[index].items() for path, leaf in trees.leaves(value, name)}
+        found: dict[str, Any] = {}
+        for name, value in self.inputs[index].items():
+            found.update(trees.leaves(value, name))
+        return found
 
     def weights(self) -> dict[str, torch.Tensor]:
         """Return the tensors of the state and those that the function can reach, each once. Inputs are not searched."""
-        nearby = (named_leaf for name, holder in self._nearby.items() for named_leaf in contents(holder, name))
+        leaves = list(self.state_leaves().items())
+        for name, holder in self._reachable.items():
+            leaves += contents(holder, name)
         named: dict[int, tuple[str, torch.Tensor]] = {}
-        for path, leaf in (*self.state_leaves().items(), *nearby):
+        for path, leaf in leaves:
             if isinstance(leaf, torch.Tensor):
                 named.setdefault(id(leaf), (path, leaf))
         return dict(named.values())
@@ -135,20 +154,29 @@ class WorkloadTensors:
         return {path: leaf for path, leaf in self.input_leaves(index).items() if isinstance(leaf, torch.Tensor)}
 
     def all_tensors(self) -> list[torch.Tensor]:
-        inputs = (tensor for index in range(len(self.inputs)) for tensor in self.input_tensors(index).values())
-        return list({id(tensor): tensor for tensor in (*self.weights().values(), *inputs)}.values())
+        found = list(self.weights().values())
+        for index in range(len(self.inputs)):
+            found += self.input_tensors(index).values()
+        return list({id(tensor): tensor for tensor in found}.values())
 
     def weight_ids(self) -> set[int]:
         """Return the ids of the parameters and of the optimizers' state, as opposed to buffers and inputs."""
-        optimizers = (holder for holder in self.state.values() if isinstance(holder, torch.optim.Optimizer))
-        found = {id(tensor) for optimizer in optimizers for _, tensor in contents(optimizer, "")}
+        found: set[int] = set()
+        for holder in self.state.values():
+            if isinstance(holder, torch.optim.Optimizer):
+                found.update(id(tensor) for _, tensor in contents(holder, ""))
         return found | {id(leaf) for leaf in self.state_leaves().values() if isinstance(leaf, nn.Parameter)}
 
     def named_modules(self) -> list[tuple[str, nn.Module]]:
         """Return each module with its path in the model that holds it, which compiling does not change."""
-        holders = (holder for holder in (*self.state.values(), *self._nearby.values()) if isinstance(holder, nn.Module))
-        found = (named_module for holder in holders for named_module in holder.named_modules())
-        return [(f"{path}.".replace("_orig_mod.", "").rstrip("."), module) for path, module in found]
+        found = []
+        for holder in (*self.state.values(), *self._reachable.values()):
+            if not isinstance(holder, nn.Module):
+                continue
+            for path, module in holder.named_modules():
+                plain_path = f"{path}.".replace("_orig_mod.", "").rstrip(".")
+                found.append((plain_path, module))
+        return found
 
     def modules(self) -> list[nn.Module]:
         return [module for _, module in self.named_modules()]
