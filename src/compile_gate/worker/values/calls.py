@@ -28,9 +28,10 @@ def detached(output: Any, *, clone: bool) -> Any:
     try:
         found = [tensor for _, tensor in trees.tensors(output)]
         copies = {id(tensor): tensor.detach().clone() if clone else tensor.detach() for tensor in found}
-        for tensor in (tensor for tensor in found if type(tensor) is torch.Tensor):
-            public = {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
-            vars(copies[id(tensor)]).update(copy.deepcopy(public, copies))
+        for tensor in found:
+            if type(tensor) is torch.Tensor:
+                public = {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+                vars(copies[id(tensor)]).update(copy.deepcopy(public, copies))
         return copy.deepcopy(output, copies)
     except Exception:  # it holds something that cannot be copied, such as a generator
         debug_log.note_error("copying an output")
@@ -40,18 +41,18 @@ def detached(output: Any, *, clone: bool) -> Any:
 def picked(workload: Workload, output: Any) -> Any:
     """Return the part of an output that is compared: what the workload's `compare` selects, or else all of it."""
     try:
-        return workload.compare(detached(output, clone=False)) if workload.compare else output
+        if not workload.compare:
+            return output
+        return workload.compare(detached(output, clone=False))
     except Exception as error:
         raise WorkloadError from error
 
 
 def leaves_of(driver: Driver, index: int) -> dict[str, torch.Tensor]:
     """Return the named tensors that can get a gradient in this call."""
-    named = (
-        (driver.workload_tensors.weights() | driver.workload_tensors.input_tensors(index))
-        if driver.workload.grad
-        else {}
-    )
+    if not driver.workload.grad:
+        return {}
+    named = driver.workload_tensors.weights() | driver.workload_tensors.input_tensors(index)
     return {path: leaf for path, leaf in named.items() if leaf.requires_grad and leaf.is_leaf}
 
 
@@ -99,14 +100,17 @@ class WatchedCall:
 
     def backward(self, output: Any) -> tuple[dict[str, Gradient], bool]:
         """Return the gradient of each leaf, and whether it was the gate that ran the backward."""
-        driver, found = self.driver, None
+        driver = self.driver
+        found = None
         if driver.workload.grad:
             differentiated = bool(self.arrived)
             found = self._timed(
                 lambda: driver.backward(self.index, output, explore=True, differentiated=differentiated)
             )
+        by_the_gate = found is not None
         by_id = self.arrived if found is None else found
-        return {path: by_id.get(id(leaf)) for path, leaf in (self.leaves | driver.unnamed).items()}, found is not None
+        leaves = self.leaves | driver.unnamed
+        return {path: by_id.get(id(leaf)) for path, leaf in leaves.items()}, by_the_gate
 
     def _timed(self, action: Callable[[], Any]) -> Any:
         began = time.perf_counter()

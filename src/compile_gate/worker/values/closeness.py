@@ -39,7 +39,9 @@ def _sum_of_squares(values: torch.Tensor) -> float:
 
 
 def _rms(squares: float, count: int) -> float:
-    return math.sqrt(min(squares, _LARGEST) / count) if count else 0.0
+    if not count:
+        return 0.0
+    return math.sqrt(min(squares, _LARGEST) / count)
 
 
 @dataclass
@@ -73,7 +75,9 @@ class _ToleranceCounter:
         """The number of elements or blocks which prove that some element is beyond the tolerance."""
         if self.block == 1:
             return self.beyond_an_element
-        return self.beyond_typical if self.error_squares > _RMS_BOUND**2 * self.limit_squares else self.beyond_bound
+        if self.error_squares > _RMS_BOUND**2 * self.limit_squares:
+            return self.beyond_typical
+        return self.beyond_bound
 
 
 def _new_counter(
@@ -82,9 +86,14 @@ def _new_counter(
     """Return a counter for the stated tolerance, with defaults from the dtype and scale of `want`."""
     if not rtol_of(want.label) and not tolerance.stated:
         return _ToleranceCounter(0.0, 0.0, block)
-    rtol = max(rtol_of(want.label), least_rtol) if tolerance.rtol is None else tolerance.rtol
-    floor = _ATOL_FLOAT64 if "64" in want.label and "complex64" not in want.label else _ATOL
-    atol = max(rtol * want.traits.scale, least_atol or floor) if tolerance.atol is None else tolerance.atol
+    rtol = tolerance.rtol
+    if rtol is None:
+        rtol = max(rtol_of(want.label), least_rtol)
+    atol = tolerance.atol
+    if atol is None:
+        is_double = "64" in want.label and "complex64" not in want.label
+        default_floor = _ATOL_FLOAT64 if is_double else _ATOL
+        atol = max(rtol * want.traits.scale, least_atol or default_floor)
     return _ToleranceCounter(atol, rtol, block)
 
 
@@ -131,7 +140,8 @@ class _ReferenceSums:
 
     def add(self, ours: torch.Tensor, theirs: torch.Tensor, eager: Piece, exact: Piece, counts: torch.Tensor) -> None:
         usable = wide(exact.values).isfinite() & theirs.isfinite() & counts
-        truth, sizes = torch.where(usable, wide(exact.values), 0.0), exact.sizes
+        truth = torch.where(usable, wide(exact.values), 0.0)
+        sizes = exact.sizes
         self.count += int(usable.count_nonzero())
         self.reference_squares += _sum_of_squares(sizes * usable)
         self.eager_squares += _sum_of_squares(eager.sizes * usable)
@@ -211,6 +221,16 @@ def _without_noise_steps(
     return ours
 
 
+@dataclass(frozen=True)
+class _WorstElement:
+    """The element with the largest error so far, with its value in each build as text."""
+
+    error: float = -1.0
+    flat_index: int = 0
+    compiled: str = ""
+    eager: str = ""
+
+
 def wrong_elements(
     got: Leaf,
     want: Leaf,
@@ -230,30 +250,41 @@ def wrong_elements(
     """
     if got.stored is None or want.stored is None or want.shape is None:
         return None
-    compared = [got, want, *([exact] if exact else [])]
+    compared = [got, want]
+    if exact:
+        compared.append(exact)
     block = store.common_block(compared)
     if block > 1 or (gradients and store.common_block(gradients) > 1):
         gradients = ()  # a sketch does not say which elements were noise
-    strict, coarse = (_new_counter(want, tolerance, block, rtol, least_atol) for rtol in (0.0, coarsest_rtol))
-    reference = _ReferenceSums(max(exact.traits.scale, want.traits.scale) or 1.0, block) if exact else None
-    worst, deviation, has_fills = (-1.0, 0, "", ""), _new_deviation(want, block), want.traits.has_fills
+    strict = _new_counter(want, tolerance, block, 0.0, least_atol)
+    coarse = _new_counter(want, tolerance, block, coarsest_rtol, least_atol)
+    reference = None
+    if exact:
+        scale = max(exact.traits.scale, want.traits.scale)
+        reference = _ReferenceSums(scale or 1.0, block)
+    worst = _WorstElement()
+    deviation = _new_deviation(want, block)
+    has_fills = want.traits.has_fills
     for first, pieces in store.side_by_side([*compared, *gradients], device, fills_apart=has_fills):
         eager = wide(pieces[1].values)
         compiled = _without_noise_steps(wide(pieces[0].values), eager, pieces[len(compared) :], largest_step)
         errors = _errors(pieces[0], pieces[1], compiled, eager)
         counted = _counted_entries(errors, pieces[1], has_fills, strict.rtol / math.sqrt(block))
-        errors, sizes = errors * counted, pieces[1].sizes * counted
+        errors = errors * counted
+        sizes = pieces[1].sizes * counted
         coarse.add(errors, sizes)
         at = int(torch.where(strict.add(errors, sizes), errors, -1.0).argmax())
-        if strict.beyond_an_element and float(errors[at]) > worst[0]:
-            blocks = len(errors) // 2 if has_fills and block > 1 else len(errors)
+        if strict.beyond_an_element and float(errors[at]) > worst.error:
+            blocks = len(errors)
+            if has_fills and block > 1:  # each block stands twice: its ordinary elements, and its large ones
+                blocks //= 2
             index = first + at % blocks * block
-            worst = (float(errors[at]), index, f"{compiled[at].item():.6g}", f"{eager[at].item():.6g}")
+            worst = _WorstElement(float(errors[at]), index, f"{compiled[at].item():.6g}", f"{eager[at].item():.6g}")
         deviation.add(errors, pieces[0], pieces[1], counted)
         if reference:
             reference.add(compiled, eager, pieces[1], pieces[2], counted)
     nonfinite = [(leaf.traits.nans, leaf.traits.infinities, leaf.traits.negative_infinities) for leaf in (got, want)]
-    broken = worst[0] == math.inf or nonfinite[0] != nonfinite[1]
+    broken = worst.error == math.inf or nonfinite[0] != nonfinite[1]
     # Without a stated tolerance, this only selects the values to check against the reference. So a block can be held to
     # the tolerance of a single element.
     wrong = strict.proven if tolerance.stated else strict.beyond_an_element
@@ -264,10 +295,10 @@ def wrong_elements(
         total=-(-want.size // block),
         wrong=max(wrong, 1),
         block=block,
-        largest_error=None if broken else min(worst[0], _LARGEST),
-        worst_index=tuple(map(int, np.unravel_index(worst[1], want.shape))),
-        worst_compiled=worst[2],
-        worst_eager=worst[3],
+        largest_error=None if broken else min(worst.error, _LARGEST),
+        worst_index=tuple(map(int, np.unravel_index(worst.flat_index, want.shape))),
+        worst_compiled=worst.compiled,
+        worst_eager=worst.eager,
         wrong_at_coarsest_dtype=coarse.proven,
         eager_rms=_rms(deviation.eager_squares, want.size),
         error_rms=_rms(deviation.distance.squares, want.size),
@@ -280,7 +311,8 @@ def largest_deviation(pairs: Sequence[tuple[Leaf, Leaf]], device: torch.device) 
     """Return the maximum of each figure of `Deviation` over the pairs. The second value of a pair is eager's."""
     found = []
     for got, want in pairs:
-        block, has_fills = store.common_block([got, want]), want.traits.has_fills
+        block = store.common_block([got, want])
+        has_fills = want.traits.has_fills
         deviation = _new_deviation(want, block)
         for _, (got_piece, want_piece) in store.side_by_side([got, want], device, fills_apart=has_fills):
             errors = _errors(got_piece, want_piece, wide(got_piece.values), wide(want_piece.values)).nan_to_num(0, 0)

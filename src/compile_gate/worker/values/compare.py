@@ -56,13 +56,19 @@ class _Comparer:
         def recording(variant: Variant | None) -> Recording | None:
             return load(file_of(folder, variant)) if variant else None
 
-        self._tolerances, self._device = request.tolerances, device
+        self._tolerances = request.tolerances
+        self._device = device
         self._eager_only = request.subject == request.eager
         self._eager: Recording = load(file_of(folder, request.eager))
-        self._subject: Recording = self._eager if self._eager_only else load(file_of(folder, request.subject))
-        self._reference, self._aligned = recording(request.reference), recording(request.aligned)
+        self._subject = self._eager
+        if not self._eager_only:
+            self._subject = load(file_of(folder, request.subject))
+        self._reference = recording(request.reference)
+        self._aligned = recording(request.aligned)
         self._perturbed = recording(request.perturbed)
-        self._draws = None if self._eager_only else randomness.Draws.load(folder, request.eager, request.subject)
+        self._draws: randomness.Draws | None = None
+        if not self._eager_only:
+            self._draws = randomness.Draws.load(folder, request.eager, request.subject)
         self._coarsest_rtol = rtol_of(self._eager.coarsest_dtype)
         self._measured: set[object] = set()
         self._unseen_gradients = self._subject.unseen_gradients | self._eager.unseen_gradients
@@ -78,29 +84,30 @@ class _Comparer:
         """
         found = recording.passes[min(pass_index, len(recording.passes) - 1)].get(key)
         if found is None and key in recording.watched:
-            return recording.initial.get(key) or self._eager.initial.get(key) or self._subject.initial.get(key)
+            for candidate in (recording, self._eager, self._subject):
+                if key in candidate.initial:
+                    return candidate.initial[key]
         return found
 
     def _gradients_of(self, key: Key, weight: Leaf) -> list[Leaf]:
         """Return the distinct gradients that both builds have for a weight, alternating compiled and eager."""
         keys = [Key("gradients", call, f"{key.path}.grad") for call in self._eager.calls]
-        passes = zip(self._subject.passes, self._eager.passes, strict=True)
-        pairs = (
-            (compiled[gradient_key], eager[gradient_key])
-            for compiled, eager in passes
-            for gradient_key in keys
-            if gradient_key in compiled and gradient_key in eager
-        )
-        distinct = {
-            (got.digest, want.digest): (got, want) for got, want in pairs if got.shape == want.shape == weight.shape
-        }
+        distinct = {}
+        for compiled, eager in zip(self._subject.passes, self._eager.passes, strict=True):
+            for gradient_key in keys:
+                got, want = compiled.get(gradient_key), eager.get(gradient_key)
+                if got and want and got.shape == want.shape == weight.shape:
+                    distinct[got.digest, want.digest] = (got, want)
         return [leaf for pair in distinct.values() for leaf in pair]
 
     @functools.cached_property
     def _largest_step(self) -> float:
         """The most that noise in its gradient can move an element of a weight."""
-        weights = [(key, leaf) for values in self._eager.passes for key, leaf in values.items() if leaf.trained]
-        moves = (closeness.distance_rms(leaf, self._eager.initial.get(key), self._device) for key, leaf in weights)
+        moves = []
+        for values in self._eager.passes:
+            for key, leaf in values.items():
+                if leaf.trained:
+                    moves.append(closeness.distance_rms(leaf, self._eager.initial.get(key), self._device))
         return _NOISE_STEPS * max(filter(None, moves), default=math.inf)
 
     def _perturbed_pairs(self, key: Key) -> list[tuple[Leaf, Leaf]]:
@@ -121,12 +128,21 @@ class _Comparer:
         """Return the elements of `got` that are beyond the tolerance, with figures for the checks, or None."""
         tolerance = self._tolerances[key.check]
         is_weight = (got.trained or want.trained) and key.check == "state"
-        exact = self._value(self._reference, pass_index, key) if self._reference and not tolerance.stated else None
+        exact = None
+        if self._reference and not tolerance.stated:
+            exact = self._value(self._reference, pass_index, key)
         # After a training step, each build computes with slightly different weights.
         after_training = not is_weight and self._eager.trains[pass_index] and (pass_index > 0 or key.call != 0)
-        if (seen := (key, got.digest, want.digest, exact and exact.digest)) in self._measured:
+        exact_digest = exact.digest if exact else None
+        seen = (key, got.digest, want.digest, exact_digest)
+        if seen in self._measured:
             return None  # the same values were already measured in an earlier pass
         self._measured.add(seen)
+        if exact and (not exact.stored or exact.shape != want.shape):
+            exact = None
+        gradients = []
+        if is_weight and not tolerance.stated:
+            gradients = self._gradients_of(key, want)
         found = closeness.wrong_elements(
             got,
             want,
@@ -134,13 +150,15 @@ class _Comparer:
             self._device,
             coarsest_rtol=self._coarsest_rtol,
             least_atol=least_atol,
-            exact=exact if exact and exact.stored and exact.shape == want.shape else None,
-            gradients=self._gradients_of(key, want) if is_weight and not tolerance.stated else (),
+            exact=exact,
+            gradients=gradients,
             largest_step=self._largest_step if is_weight else math.inf,
         )
         if found is None:
             return None
-        update_rms = closeness.distance_rms(want, self._eager.initial.get(key), self._device) if is_weight else None
+        update_rms = None
+        if is_weight:
+            update_rms = closeness.distance_rms(want, self._eager.initial.get(key), self._device)
         return dataclasses.replace(
             found,
             update_rms=update_rms,
@@ -159,7 +177,9 @@ class _Comparer:
         found = closeness.wrong_elements(
             got, want, tolerance, self._device, coarsest_rtol=self._coarsest_rtol, least_atol=least_atol
         )
-        return found if found and (found.wrong_at_coarsest_dtype or found.largest_error is None) else None
+        if found and (found.wrong_at_coarsest_dtype or found.largest_error is None):
+            return found
+        return None
 
     def _nonfinite(self, key: Key, leaf: Leaf) -> int:
         """Count the NaNs and infinities of a value that may be a fault.
@@ -191,14 +211,15 @@ class _Comparer:
         elif want.opaque:
             yield Difference(place=place, kind="opaque", eager_form=want.form)
         else:
-            comparable = not self._is_random(key) and not same(got, want)
-            if comparable and (elements := self._elements(pass_index, key, got, want, least_atol)):
-                yield Difference(place=place, kind="elements", elements=elements)
-            if count := self._nonfinite(key, got):
+            if not self._is_random(key) and not same(got, want):
+                elements = self._elements(pass_index, key, got, want, least_atol)
+                if elements:
+                    yield Difference(place=place, kind="elements", elements=elements)
+            count = self._nonfinite(key, got)
+            if count:
                 in_eager = self._nonfinite(key, want)
-                kind: DifferenceKind = (
-                    "masked" if key.check == "numerics" and _is_mask(got) and _is_mask(want) else "nonfinite"
-                )
+                is_masked = key.check == "numerics" and _is_mask(got) and _is_mask(want)
+                kind: DifferenceKind = "masked" if is_masked else "nonfinite"
                 yield Difference(place=place, kind=kind, compiled_nonfinite=count, eager_nonfinite=in_eager)
 
     def _wanted_keys(self, pass_index: int) -> list[Key]:
@@ -245,9 +266,9 @@ class _Comparer:
             if key.check != "numerics" or self._is_random(key):
                 continue
             in_eager = [values[key] for values in self._eager.passes if key in values and values[key].form == leaf.form]
-            if len(in_eager) < _PASSES_TO_VARY or not all(
-                same(leaf, values.get(key)) for values in self._subject.passes
-            ):
+            if len(in_eager) < _PASSES_TO_VARY:
+                continue
+            if not all(same(leaf, values.get(key)) for values in self._subject.passes):
                 continue
             pairs = itertools.combinations(in_eager, 2)
             if all(
@@ -279,17 +300,20 @@ class _Comparer:
     def _slopes(self) -> Iterator[Difference]:
         """Yield the finite-difference results of each group of gradients that both builds tried."""
         for group, trials in self._subject.slopes.items():
-            if in_eager := self._eager.slopes.get(group):
+            in_eager = self._eager.slopes.get(group)
+            if in_eager:
                 found = Slopes(tensors=len(group), compiled=tuple(trials), eager=tuple(in_eager))
                 yield Difference(place=group[0].place(), kind="slope", slopes=found)
 
     def _sloped(self) -> int:
         """Count the gradients that finite differences can check, which are those for which eager passed."""
         tolerance = slope_tolerance(self._eager.coarsest_dtype)
-        tried = (difference.slopes for difference in self._slopes() if difference.slopes)
-        return sum(
-            slopes.tensors for slopes in tried if all(abs(trial.ratio - 1) <= tolerance for trial in slopes.eager)
-        )
+        count = 0
+        for difference in self._slopes():
+            slopes = difference.slopes
+            if slopes and all(abs(trial.ratio - 1) <= tolerance for trial in slopes.eager):
+                count += slopes.tensors
+        return count
 
     def _differences(self) -> Iterator[Difference]:
         for pass_index in range(len(self._eager.passes)):
@@ -316,26 +340,34 @@ class _Comparer:
         tallies = {}
         for check in self._tolerances:
             random = [self._is_random(key) for key in keys if key.check == check]
-            python_values = len(self._eager.effects.passes[0]) if check == "state" else 0
-            compared, sloped = len(random) - sum(random) + python_values, self._sloped() if check == "gradients" else 0
+            compared = len(random) - sum(random)
+            if check == "state":
+                compared += len(self._eager.effects.passes[0])  # the Python values that the pass changed
+            sloped = self._sloped() if check == "gradients" else 0
             tallies[check] = Tally(compared=compared, random=sum(random), sloped=sloped)
         tallies["layout"] = Tally(compared=len(self._eager.layouts[0].keys() & self._subject.layouts[0].keys()))
         return tallies | {"randomness": Tally(compared=len(filled), random=sum(map(self._is_random, filled)))}
 
     def _other_start(self, other: Recording | None) -> Place | None:
         """Return the first tensor whose initial value in `other` differs from eager's, or None."""
-        digests = other.start if other else {}
-        return next(
-            (key.place() for key, digest in self._eager.start.items() if digests.get(key, digest) != digest), None
-        )
+        if not other:
+            return None
+        for key, digest in self._eager.start.items():
+            if key in other.start and other.start[key] != digest:
+                return key.place()
+        return None
 
     def comparison(self) -> Comparison:
         eager, subject = self._eager, self._subject
-        named_apart = _gradient_keys(eager) and not _gradient_keys(eager) & _gradient_keys(subject)
+        eager_gradients = _gradient_keys(eager)
+        named_apart = bool(eager_gradients) and eager_gradients.isdisjoint(_gradient_keys(subject))
+        verify_failures = list(eager.refutations)
+        if not self._eager_only:
+            verify_failures += subject.refutations
         return Comparison(
             tallies=self._tallies(),
             differences=tuple(self._differences()),
-            refutations=(*eager.refutations, *(() if self._eager_only else subject.refutations)),
+            refutations=tuple(verify_failures),
             coarsest_dtype=eager.coarsest_dtype,
             tf32_when_compiled=subject.tf32 and not eager.tf32,
             draws=self._draws.passes if self._draws else 0,
@@ -346,7 +378,7 @@ class _Comparer:
             changed_state=sum(key.check == "state" for key in eager.passes[0]),
             unlisted_state=tuple(eager.unlisted_state),
             gradients_out_of_sight=bool(self._unseen_gradients) or eager.has_given_gradients,
-            gradients_named_apart=bool(named_apart) and not subject.unseen_gradients,
+            gradients_named_apart=named_apart and not subject.unseen_gradients,
         )
 
 

@@ -23,17 +23,21 @@ def _sample_indices(size: int, width: int, device: torch.device) -> torch.Tensor
     They are runs of elements at the halves, thirds and quarters, where `cat` and `stack` put matching elements.
     """
     starts = {size * part // 12 for part in range(12)} | {width * part // 4 for part in range(4)}
-    return torch.tensor(
-        sorted({min(start + step, size - 1) for start in starts for step in range(_RUN_LENGTH)}), device=device
-    )
+    indices: set[int] = set()
+    for start in starts:
+        indices.update(min(start + step, size - 1) for step in range(_RUN_LENGTH))
+    return torch.tensor(sorted(indices), device=device)
 
 
 def _sample_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return all elements of a small tensor, or some elements of a large one followed by the mean of all."""
-    tensor = tensor.real if tensor.is_complex() else tensor
-    if (size := tensor.numel()) <= 16 * _RUN_LENGTH:
+    if tensor.is_complex():
+        tensor = tensor.real
+    size = tensor.numel()
+    if size <= 16 * _RUN_LENGTH:
         return tensor.flatten().to(torch.float64).nan_to_num(0, 0, 0).clamp(-1e30, 1e30)
-    width, tensor = tensor.shape[-1], tensor.reshape(-1)
+    width = tensor.shape[-1]
+    tensor = tensor.reshape(-1)
     total = sum(chunk.float().nan_to_num(0, 0, 0).sum(dtype=torch.float64) for chunk in chunks.flat_chunks(tensor))
     picked = tensor[_sample_indices(size, width, tensor.device)].to(torch.float64)
     return torch.cat([picked, torch.as_tensor(total / size).reshape(1)]).nan_to_num(0, 0, 0).clamp(-1e30, 1e30)
@@ -57,15 +61,25 @@ class _DrawTable:
     """
 
     def __init__(self, first: Leaf, passes: int, in_full: bool) -> None:
-        self._form, self._in_full, self._filled = first.form, in_full, 0
-        self.rows = None if first.sample is None else first.sample.new_empty(passes, first.size if in_full else 1)
+        self._form = first.form
+        self._in_full = in_full
+        self._filled = 0
+        self.rows: torch.Tensor | None = None
+        if first.sample is not None:
+            columns = first.size if in_full else 1
+            self.rows = first.sample.new_empty(passes, columns)
 
     def add(self, leaf: Leaf) -> None:
-        if leaf.form == self._form:
-            if self.rows is not None and (sample := leaf.sample) is not None:
-                ramp = None if self._in_full else torch.linspace(1, 2, len(sample), device=sample.device)
-                self.rows[self._filled] = sample if ramp is None else (sample * ramp).sum() / max(1, len(sample))
-            self._filled += 1
+        if leaf.form != self._form:
+            return
+        sample = leaf.sample
+        if self.rows is not None and sample is not None:
+            if self._in_full:
+                self.rows[self._filled] = sample
+            else:
+                ramp = torch.linspace(1, 2, len(sample), device=sample.device)
+                self.rows[self._filled] = (sample * ramp).sum() / max(1, len(sample))
+        self._filled += 1
 
     def is_whole(self, passes: int) -> bool:
         """Whether every pass had the value, with the same dtype and shape."""

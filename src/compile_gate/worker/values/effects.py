@@ -50,7 +50,9 @@ class EntryChange:
     @property
     def step(self) -> int | None:
         """The change in `count`, or None if either side has no count."""
-        return None if self.before.count is None or self.after.count is None else self.after.count - self.before.count
+        if self.before.count is None or self.after.count is None:
+            return None
+        return self.after.count - self.before.count
 
 
 @dataclass
@@ -74,7 +76,8 @@ def _entries(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Varia
     if value is reach.ABSENT:
         return
     if issubclass(type(value), _PLAIN):
-        yield path, VariableEntry(objects.safe_repr(value)[:200], value if type(value) is int else None)
+        count = value if type(value) is int else None
+        yield path, VariableEntry(objects.safe_repr(value)[:200], count)
     elif reach.is_container(value):
         length = objects.length(value)
         yield path, VariableEntry(plural(length, "item"), length)
@@ -92,7 +95,9 @@ def _count_cache_items(value: Any, depth: int = 0) -> int:
         return 0
     if not reach.is_container(value):
         return 1
-    keys = [key for key, _ in objects.items(value)] if isinstance(value, dict) else []
+    keys = []
+    if isinstance(value, dict):
+        keys = [key for key, _ in objects.items(value)]
     keyed = sum(not (type(key) is str and key.isidentifier()) for key in keys)
     return keyed + sum(_count_cache_items(child, depth + 1) for _, child in reach.children(value))
 
@@ -101,11 +106,9 @@ class _VariableState:
     """The state of one variable at one moment."""
 
     def __init__(self, path: str, value: Any) -> None:
-        self.snapshot, self.entries, self.stored = (
-            Snapshot(value),
-            dict(_entries(path, value)),
-            _count_cache_items(value),
-        )
+        self.snapshot = Snapshot(value)
+        self.entries = dict(_entries(path, value))
+        self.stored = _count_cache_items(value)
 
 
 def _belongs_to_library(variables: reach.Attributes | reach.Variables) -> bool:
@@ -121,16 +124,22 @@ class EffectWatch:
     """
 
     def __init__(self, roots: Mapping[str, Any], effects: Effects) -> None:
-        self._effects, self._owners = effects, dict(reversed(list(reach.owners(roots, to_read=True))))
+        self._effects = effects
+        owners = list(reach.owners(roots, to_read=True))
+        self._owners = dict(reversed(owners))  # of two owners with the same path, the first is kept
         self._roots = {id(root) for root in roots.values()}
         self._of_libraries = {path for path, variables in self._owners.items() if _belongs_to_library(variables)}
-        functions = (variables for variables in self._owners.values() if isinstance(variables, reach.Variables))
-        self._named_by_the_user = {name for function in functions for name in function.names_in_code()}
+        self._named_by_the_user: set[str] = set()
+        for variables in self._owners.values():
+            if isinstance(variables, reach.Variables):
+                self._named_by_the_user |= variables.names_in_code()
         self._seen: dict[tuple[str, str], _VariableState] = {}
         self._restored: set[tuple[str, str]] = set()
         self._look()
         effects.owners = set(self._owners)
-        effects.start = {path: entry for seen in self._seen.values() for path, entry in seen.entries.items()}
+        effects.start = {}
+        for seen in self._seen.values():
+            effects.start.update(seen.entries)
 
     def _is_internal(self, path: str, name: str) -> bool:
         """Whether a variable is internal to a library. Such variables often depend on whether the code is compiled.
@@ -161,14 +170,17 @@ class EffectWatch:
 
     def end(self, *, drawing: bool) -> None:
         """Record what the pass changed. `drawing` says that the pass was made without reseeding."""
-        effects, changes = self._effects, {}
+        effects = self._effects
+        changes = {}
         for variable, before in self._look().items():
             after = self._seen[variable]
             if after.stored > before.stored:
                 effects.filled.add(variable)
             for path, entry in after.entries.items():
-                if (was := before.entries.get(path, VariableEntry(_UNSET))) != entry and entry.text != _OBJECT:
-                    changes[path], effects.variables[path] = EntryChange(was, entry), variable
+                was = before.entries.get(path, VariableEntry(_UNSET))
+                if was != entry and entry.text != _OBJECT:
+                    changes[path] = EntryChange(was, entry)
+                    effects.variables[path] = variable
             if effects.passes and variable not in self._restored and before.entries and not drawing:
                 effects.keeps_changing.add(variable)
         if drawing:
@@ -179,7 +191,8 @@ class EffectWatch:
 
 def _is_a_cache(path: str, eager: Effects, compiled: Effects) -> bool:
     """Whether an entry that eager changed looks like part of a cache."""
-    owner, name = variable = eager.variables[path]
+    variable = eager.variables[path]
+    owner, name = variable
     if _CACHE_NAME.search(path):
         return True
     if variable in eager.keeps_changing:
@@ -192,11 +205,14 @@ def _is_a_cache(path: str, eager: Effects, compiled: Effects) -> bool:
 def _is_watched(path: str, eager: Effects, compiled: Effects) -> bool:
     """Whether the compiled build has this entry too, or the object or container to which eager added it."""
     owner, name = eager.variables[path]
-    parent = path.rpartition("[")[0]
-    is_new = path not in eager.start and (
-        owner in compiled.owners if path == f"{owner}.{name}" else parent in compiled.start
-    )
-    return path in compiled.start or is_new
+    if path in compiled.start:
+        return True
+    if path in eager.start:
+        return False
+    if path == f"{owner}.{name}":
+        return owner in compiled.owners
+    container = path.rpartition("[")[0]
+    return container in compiled.start
 
 
 def _first_lost_change(path: str, eager: Effects, compiled: Effects, random: bool) -> tuple[int, EntryChange] | None:
@@ -215,8 +231,10 @@ def _first_lost_change(path: str, eager: Effects, compiled: Effects, random: boo
         now = got.after
         if want is None or any(change and change.after == now for change in eager_changes[index:]):
             continue
-        steady_count = len(steps) == 1 and not random and want.step and got.step is not None
-        if path not in changes or (steady_count and (got.step or 0) / (want.step or 1) < _MIN_COUNT_RATIO):
+        if path not in changes:
+            return index, got
+        counts_steadily = len(steps) == 1 and not random
+        if counts_steadily and want.step and got.step is not None and got.step / want.step < _MIN_COUNT_RATIO:
             return index, got
     return None
 
@@ -229,7 +247,8 @@ def differences(compiled: Effects, eager: Effects, random: bool) -> Iterator[Dif
             paths[variable].append(path)
     for candidates in paths.values():
         for path in candidates:
-            if found := _first_lost_change(path, eager, compiled, random):
+            found = _first_lost_change(path, eager, compiled, random)
+            if found:
                 index, got = found
                 want = eager.passes[index][path]
                 yield Difference(

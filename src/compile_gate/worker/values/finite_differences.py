@@ -23,7 +23,8 @@ _STEPS = (1e-2, 1e-1, 1e-3, 1.0, 1e-4)
 # A fault stands out more in one group of gradients than in all at once. In a small model the ratio is noisy, so it gets
 # more groups and more seeds.
 _SMALL_ELEMENTS = 2**20
-_GROUPS_IF_SMALL, _SEEDS_IF_SMALL, _GROUPS, _SEEDS = 8, 4, 3, 2
+_GROUPS, _GROUPS_IF_SMALL = 3, 8
+_SEEDS, _SEEDS_IF_SMALL = 2, 4
 _CALLS_FOR_ALL_GROUPS = 64
 _MAX_GROUP_ELEMENTS = 2**27  # a group's weights and gradients are copied
 
@@ -33,9 +34,12 @@ def _groups(leaves: dict[str, torch.Tensor], count: int) -> list[dict[str, torch
 
     A group drops its largest leaves until it fits in `_MAX_GROUP_ELEMENTS`.
     """
-    named, groups = list(leaves.items()), []
+    named = list(leaves.items())
+    groups = []
     for number in range(count):
-        group = sorted(named[len(named) * number // count : len(named) * (number + 1) // count], key=_size)
+        start = len(named) * number // count
+        end = len(named) * (number + 1) // count
+        group = sorted(named[start:end], key=_size)
         totals = itertools.accumulate(map(_size, group))
         fitting = {path for (path, _), total in zip(group, totals, strict=True) if total <= _MAX_GROUP_ELEMENTS}
         groups.append({path: leaf for path, leaf in named if path in fitting})
@@ -70,7 +74,8 @@ class _Experiment:
         predicted = 0.0
         with tensors.unobserved():
             for leaf in self.leaves:
-                if (gradient := self._gradients.get(id(leaf))) is not None:
+                gradient = self._gradients.get(id(leaf))
+                if gradient is not None:
                     start = leaf.detach().clone()
                     undo.callback(leaf.detach().copy_, start)
                     leaf.add_(gradient, alpha=rate)
@@ -82,7 +87,8 @@ class _Experiment:
 
         If `rate` is zero, the pass records the gradients.
         """
-        on_gradient, loss, size, predicted = torch.compiler.disable(self._on_gradient), 0.0, 0.0, 0.0
+        on_gradient = torch.compiler.disable(self._on_gradient)
+        loss = size = predicted = 0.0
         with ExitStack() as after_the_pass:
             for index in self.driver.one_pass(self.seed):
                 if index != self.call:
@@ -90,13 +96,12 @@ class _Experiment:
                     continue
                 predicted = self._move(after_the_pass, rate)
                 with ExitStack() as hooks, autograd.noting_objectives() as objectives:
-                    for leaf in () if rate else self.leaves:
-                        hooks.callback(leaf.register_hook(functools.partial(on_gradient, id(leaf))).remove)
+                    if not rate:
+                        for leaf in self.leaves:
+                            hooks.callback(leaf.register_hook(functools.partial(on_gradient, id(leaf))).remove)
                     self.driver.invoke(index)
-                loss, size = (
-                    sum(objective[0] for objective in objectives),
-                    sum(objective[1] for objective in objectives),
-                )
+                loss = sum(objective[0] for objective in objectives)
+                size = sum(objective[1] for objective in objectives)
         return loss, size, predicted
 
     def ratio(self, step: float) -> float:
@@ -104,8 +109,11 @@ class _Experiment:
         if not 0 < self._size * self._squares < math.inf:
             return math.nan
         rate = min(step * self._size / self._squares, 1e30)
-        (up, _, rise), (down, _, fall) = self._run(rate), self._run(-rate)
-        return (up - down) / (rise - fall) if rise > fall else math.nan
+        loss_up, _, predicted_up = self._run(rate)
+        loss_down, _, predicted_down = self._run(-rate)
+        if predicted_up > predicted_down:
+            return (loss_up - loss_down) / (predicted_up - predicted_down)
+        return math.nan
 
 
 def _plateaus(ratios: list[float]) -> list[float]:
@@ -131,14 +139,18 @@ def _trial(experiment: _Experiment, steps: list[float], tolerance: float) -> Slo
     """
     ratios: dict[float, float] = {}
     for step in list(steps):
-        if math.isfinite(ratio := experiment.ratio(step)):
+        ratio = experiment.ratio(step)
+        if math.isfinite(ratio):
             ratios[step] = ratio
         if abs(ratio - 1) <= tolerance:
             steps.insert(0, steps.pop(steps.index(step)))
             return SlopeTrial(ratio=ratio, steady=True)
     plateaus = _plateaus([ratio for _, ratio in sorted(ratios.items())])
-    nearest = min(plateaus or ratios.values(), key=lambda ratio: abs(ratio - 1), default=None)
-    return None if nearest is None else SlopeTrial(ratio=nearest, steady=bool(plateaus))
+    candidates = plateaus or list(ratios.values())
+    if not candidates:
+        return None
+    nearest = min(candidates, key=lambda ratio: abs(ratio - 1))
+    return SlopeTrial(ratio=nearest, steady=bool(plateaus))
 
 
 def measure(driver: Driver, call: int, tolerance: float, *, compiled: bool) -> dict[tuple[Key, ...], list[SlopeTrial]]:
@@ -155,16 +167,22 @@ def measure(driver: Driver, call: int, tolerance: float, *, compiled: bool) -> d
         and leaf.layout == torch.strided
     }
     small = sum(leaf.numel() for leaf in leaves.values()) <= _SMALL_ELEMENTS
-    count = max(1, min(_GROUPS_IF_SMALL if small else _GROUPS, _CALLS_FOR_ALL_GROUPS // len(driver.calls)))
-    found, steps = {}, list(_STEPS)
+    most_groups = _GROUPS_IF_SMALL if small else _GROUPS
+    count = max(1, min(most_groups, _CALLS_FOR_ALL_GROUPS // len(driver.calls)))
+    found = {}
+    steps = list(_STEPS)
     for group in _groups(leaves, count):
         trials: list[SlopeTrial] = []
         for number in range(_SEEDS_IF_SMALL if small else _SEEDS):
             experiment = _Experiment(driver, call, list(group.values()), SEED + 2 + number)
-            if (trial := _trial(experiment, steps, tolerance)) is None:
+            trial = _trial(experiment, steps, tolerance)
+            if trial is None:
                 break
             trials.append(trial)
-            if (abs(trial.ratio - 1) <= tolerance) == compiled and (not compiled or number == 0):
+            passed = abs(trial.ratio - 1) <= tolerance
+            if compiled and passed and number == 0:
+                break
+            if not compiled and not passed:
                 break
         if trials:
             found[tuple(Key("gradients", call, f"{path}.grad") for path in group)] = trials

@@ -37,12 +37,17 @@ class _Extent:
 
     def __init__(self, array: Any) -> None:
         if isinstance(array, torch.Tensor):
-            self.device, size, address = str(array.device), array.element_size(), array.data_ptr()
+            self.device = str(array.device)
+            size = array.element_size()
+            address = array.data_ptr()
             self.strides = tuple(stride * size for stride in array.stride())
         else:
-            self.device, size, address, self.strides = "cpu", array.itemsize, array.ctypes.data, array.strides
-        self._described = {"version": 3, "data": (address, True), "typestr": f"|V{size}"}
-        self._described |= {"shape": tuple(array.shape), "strides": self.strides}
+            self.device = "cpu"
+            size = array.itemsize
+            address = array.ctypes.data
+            self.strides = array.strides
+        self._array_interface = {"version": 3, "data": (address, True), "typestr": f"|V{size}"}
+        self._array_interface |= {"shape": tuple(array.shape), "strides": self.strides}
         reaches = [(length - 1) * stride for length, stride in zip(array.shape, self.strides, strict=True)]
         self._first = address + sum(min(reach, 0) for reach in reaches)
         self._end = address + sum(max(reach, 0) for reach in reaches) + size
@@ -51,9 +56,8 @@ class _Extent:
         """Whether two arrays share an element. Disjoint slices of one buffer do not, even if they interleave."""
         if self._first >= other._end or other._first >= self._end or self.device != other.device:
             return False
-        this_array, other_array = (
-            np.asarray(types.SimpleNamespace(__array_interface__=extent._described)) for extent in (self, other)
-        )
+        this_array = np.asarray(types.SimpleNamespace(__array_interface__=self._array_interface))
+        other_array = np.asarray(types.SimpleNamespace(__array_interface__=other._array_interface))
         try:
             return bool(np.shares_memory(this_array, other_array, max_work=_OVERLAP_WORK))  # type: ignore[arg-type,unused-ignore]
         except RuntimeError:  # the search gave up
@@ -76,17 +80,24 @@ class LayoutWatch:
         self._earlier: dict[StorageWeakRef, list[tuple[Key, _Extent]]] = {}
         self.layouts: dict[Key, Layout] = {}
 
+    def _state(self, in_a_cuda_graph: bool) -> dict[str, Any]:
+        """Return the state that an output may share memory with."""
+        if in_a_cuda_graph:
+            return self._workload_tensors.declared_state()
+        return self._workload_tensors.weights()
+
     def add(self, index: int, output: Any, *, in_a_cuda_graph: bool) -> None:
         """Record the layouts of one call's output.
 
         A CUDA graph writes to the same buffers on each replay. So inside one, overlaps with earlier calls' outputs and
         with undeclared state are ignored.
         """
-        workload_tensors, leaves = self._workload_tensors, dict(trees.leaves(output, "output"))
+        workload_tensors = self._workload_tensors
+        leaves = dict(trees.leaves(output, "output"))
         outputs = [(key, part, _Extent(part)) for key, part in _arrays("layout", index, leaves)]
         if not outputs:
             return
-        state = workload_tensors.declared_state() if in_a_cuda_graph else workload_tensors.weights()
+        state = self._state(in_a_cuda_graph)
         held = (*_arrays("layout", index, workload_tensors.input_leaves(index)), *_arrays("layout", END, state))
         others = [(key, _Extent(part)) for key, part in held] + [(key, extent) for key, _, extent in outputs]
         for key, part, extent in outputs:
@@ -127,9 +138,10 @@ def _same_but_for_padding(ours: Layout, theirs: Layout) -> bool:
         for compiled, eager, length in zip(ours.strides, theirs.strides, ours.shape, strict=True)
         if length > 1
     )
-    if (first := next(((eager, compiled) for eager, compiled in pairs if compiled != eager), None)) is None:
+    differing = [(eager, compiled) for eager, compiled in pairs if compiled != eager]
+    if not differing:
         return True
-    row, padded = first
+    row, padded = differing[0]
     alignment = max(1, _PRODUCT_ALIGNMENT_BYTES // ours.itemsize)
     aligned = padded == math.ceil(row / alignment) * alignment
     small = aligned or 0 < padded - row <= min(_PADDING_ELEMENTS, _PADDING_SHARE * row)
@@ -139,10 +151,12 @@ def _same_but_for_padding(ours: Layout, theirs: Layout) -> bool:
 def differences(compiled: dict[Key, Layout], eager: dict[Key, Layout], pass_index: int) -> Iterator[Difference]:
     """Yield the outputs whose aliasing, strides or `requires_grad` differ from eager's."""
     for key, eager_layout in eager.items():
-        if (compiled_layout := compiled.get(key)) is None or compiled_layout.shape != eager_layout.shape:
+        compiled_layout = compiled.get(key)
+        if compiled_layout is None or compiled_layout.shape != eager_layout.shape:
             continue  # the `numerics` check reports this
         place = key.place(pass_index)
-        if partner := _new_alias(key, compiled_layout, eager_layout, eager):
+        partner = _new_alias(key, compiled_layout, eager_layout, eager)
+        if partner:
             yield Difference(place=place, kind="aliased", partner=partner.place())
         if not _same_but_for_padding(compiled_layout, eager_layout):
             forms = str(compiled_layout.strides), str(eager_layout.strides)

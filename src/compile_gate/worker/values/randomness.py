@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,7 +21,9 @@ from compile_gate.worker.values.recording import file_of, load
 _MAX_PAIRED = 4096
 # Each statistical test is set to fail by chance in fewer than one case in 10,000.
 _FALSE_ALARM_RATE = 1e-4
-_T_ELEMENT, _T_POOLED, _T_BIAS = 10.0, 7.0, 3.0
+_T_ELEMENT = 10.0  # the limit of the t statistic for one element's mean
+_T_POOLED = 7.0  # the same for the mean or the spread over all elements
+_T_BIAS = 3.0  # from this many standard errors on, eager's distance from the reference is not chance
 # As for values that are not random, the compiled build may be this many times as far from the reference as eager is.
 _BIAS_FACTOR = 3
 # A value is only rounding noise if the reference's is smaller than this share of eager's. The reference has at least 13
@@ -72,6 +75,11 @@ def _well_mixed(draws: torch.Tensor) -> torch.Tensor:
     return (orders > math.log(_MAX_PAIRED / 1e-2)) & ~heavy_tailed
 
 
+def _as_tensors(tables: dict[Key, Any]) -> dict[Key, torch.Tensor | None]:
+    """Convert saved tables from numpy to torch. A table that is None stays None."""
+    return {key: None if table is None else torch.from_numpy(table) for key, table in tables.items()}
+
+
 @dataclass(frozen=True)
 class Draws:
     """The samples of each build's values, over passes without reseeding.
@@ -86,18 +94,12 @@ class Draws:
     @classmethod
     def load(cls, folder: Path, eager: Variant, subject: Variant) -> "Draws | None":
         """Load the samples from `folder`, or return None if eager or the subject has none."""
-        eager_draws, compiled_draws, reference_draws = (
-            load(file_of(folder, variant, "draws")) for variant in (eager, subject, REFERENCE)
-        )
+        eager_draws = load(file_of(folder, eager, "draws"))
+        compiled_draws = load(file_of(folder, subject, "draws"))
+        reference_draws = load(file_of(folder, REFERENCE, "draws"))
         if eager_draws is None or compiled_draws is None:
             return None
-        sides = (eager_draws, compiled_draws, reference_draws or {})
-        return cls(
-            *(
-                {key: None if table is None else torch.from_numpy(table) for key, table in side.items()}
-                for side in sides
-            )
-        )
+        return cls(_as_tensors(eager_draws), _as_tensors(compiled_draws), _as_tensors(reference_draws or {}))
 
     @property
     def passes(self) -> int:
@@ -130,22 +132,25 @@ class Draws:
             return _BIAS_FACTOR * float(eager.abs().max())
         bias = (eager.mean(0) - exact.mean(0)).square().mean().sqrt()
         standard_error = (eager.var(0) / len(eager) + exact.var(0) / len(exact)).mean().sqrt()
-        return (
-            _BIAS_FACTOR * float(bias) if _T_BIAS * standard_error < bias < 0.5 * exact.square().mean().sqrt() else 0.0
-        )
+        reference_rms = exact.square().mean().sqrt()
+        if _T_BIAS * standard_error < bias < 0.5 * reference_rms:
+            return _BIAS_FACTOR * float(bias)
+        return 0.0
 
     def _agrees_with_reference(self, key: Key, ours: torch.Tensor, rounding: torch.Tensor) -> bool:
-        exact, room = self.reference.get(key), self.room_for_rounding(key)
+        exact = self.reference.get(key)
+        room = self.room_for_rounding(key)
         return exact is not None and room > 0 and _differing_statistic(ours, exact, rounding + room) is None
 
     def _pairs(self) -> dict[Key, tuple[torch.Tensor, torch.Tensor]]:
         """Return the compiled and eager tables of each random value that both builds have, with outputs first."""
-        both = ((key, self.compiled.get(key), eager) for key, eager in self.eager.items() if self.varies(key))
-        found = {
-            key: (compiled_rows, eager_rows)
-            for key, compiled_rows, eager_rows in both
-            if compiled_rows is not None and eager_rows is not None and compiled_rows.shape[1] == eager_rows.shape[1]
-        }
+        found = {}
+        for key, eager_rows in self.eager.items():
+            if not self.varies(key):
+                continue
+            compiled_rows = self.compiled.get(key)
+            if compiled_rows is not None and eager_rows is not None and compiled_rows.shape[1] == eager_rows.shape[1]:
+                found[key] = (compiled_rows, eager_rows)
         return dict(sorted(found.items(), key=lambda item: item[0].check != "numerics"))
 
     def faults(self, rtol: float, comparable: bool) -> Iterator[Difference]:
@@ -164,15 +169,15 @@ class Draws:
             frozen = (_surprise_of_constant(compiled_rows, eager_rows) > threshold) & (eager_rows.std(0) > rounding)
             thawed = (_surprise_of_constant(eager_rows, compiled_rows) > threshold) & (compiled_rows.std(0) > rounding)
             if frozen.any():
-                yield Difference(
-                    place=key.place(), kind="partly_frozen" if _varying_elements(compiled_rows).any() else "frozen"
-                )
+                still_varies = _varying_elements(compiled_rows).any()
+                yield Difference(place=key.place(), kind="partly_frozen" if still_varies else "frozen")
             elif key in merged:
                 yield Difference(place=key.place(), kind="merged", partner=merged[key].place())
             elif thawed.any():
                 yield Difference(place=key.place(), kind="thawed")
-            elif comparable and (differing := _differing_statistic(compiled_rows, eager_rows, rounding)):
-                if self._agrees_with_reference(key, compiled_rows, rounding):
+            elif comparable:
+                differing = _differing_statistic(compiled_rows, eager_rows, rounding)
+                if not differing or self._agrees_with_reference(key, compiled_rows, rounding):
                     continue
                 kind, compiled, eager = differing
                 statistic = Statistic(compiled=float(compiled.mean()), eager=float(eager.mean()))
@@ -190,12 +195,12 @@ def _differing_statistic(
     if float(_t_statistic(ours.mean(1), theirs.mean(1), rounding.mean())) > _T_POOLED:
         return "mean", ours, theirs
     center = torch.cat([ours, theirs]).mean(0)
-    our_spread, their_spread = ((draws - center).square().mean(1).sqrt() for draws in (ours, theirs))
-    return (
-        ("spread", our_spread, their_spread)
-        if float(_t_statistic(our_spread, their_spread, rounding.mean() + 0.02 * their_spread.mean())) > _T_POOLED
-        else None
-    )
+    our_spread = (ours - center).square().mean(1).sqrt()
+    their_spread = (theirs - center).square().mean(1).sqrt()
+    allowance = rounding.mean() + 0.02 * their_spread.mean()
+    if float(_t_statistic(our_spread, their_spread, allowance)) > _T_POOLED:
+        return "spread", our_spread, their_spread
+    return None
 
 
 def _merged_draws(pairs: dict[Key, tuple[torch.Tensor, torch.Tensor]]) -> Iterator[tuple[Key, Key]]:
@@ -209,15 +214,12 @@ def _merged_draws(pairs: dict[Key, tuple[torch.Tensor, torch.Tensor]]) -> Iterat
             columns.append((_standardized(compiled[:, usable]), _standardized(eager[:, usable])))
     if not columns:
         return
-    compiled_columns, eager_columns = (torch.cat(side, 1).float() for side in zip(*columns, strict=True))
-    compiled_correlation, eager_correlation = (
-        (compiled_columns.T @ compiled_columns).abs(),
-        (eager_columns.T @ eager_columns).abs(),
-    )
-    compiled_twins, eager_twins = (
-        (compiled_correlation > 0.999) & (eager_correlation < 0.8),
-        (eager_correlation > 0.999) & (compiled_correlation < 0.8),
-    )
+    compiled_columns = torch.cat([compiled for compiled, _ in columns], 1).float()
+    eager_columns = torch.cat([eager for _, eager in columns], 1).float()
+    compiled_correlation = (compiled_columns.T @ compiled_columns).abs()
+    eager_correlation = (eager_columns.T @ eager_columns).abs()
+    compiled_twins = (compiled_correlation > 0.999) & (eager_correlation < 0.8)
+    eager_twins = (eager_correlation > 0.999) & (compiled_correlation < 0.8)
     for key in dict.fromkeys(owners):
         rows = torch.tensor([owner == key for owner in owners])
         # Chance correlates elements equally often in both builds, so subtract eager's share.

@@ -32,7 +32,9 @@ _HALF = (torch.bfloat16, torch.float16)
 
 
 def _random_state(device: torch.device) -> object:
-    cuda = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+    cuda = None
+    if device.type == "cuda":
+        cuda = torch.cuda.get_rng_state(device).tolist()
     return torch.get_rng_state().numpy().tobytes(), cuda, random.getstate(), pickle.dumps(np.random.get_state())
 
 
@@ -48,8 +50,12 @@ class Recorder:
     def __init__(
         self, driver: Driver, checks: frozenset[str], folder: Path, label: str, graph_activity: Callable[[], int]
     ) -> None:
-        self._driver, self._label, self._graph_activity = driver, label, graph_activity
-        self._checks = checks | ({"numerics"} if "randomness" in checks else set())
+        self._driver = driver
+        self._label = label
+        self._graph_activity = graph_activity
+        self._checks = checks
+        if "randomness" in checks:
+            self._checks = checks | {"numerics"}
         self.recording = Recording(
             has_given_gradients=driver.has_given_gradients, outputs_picked=driver.workload.compare is not None
         )
@@ -62,8 +68,8 @@ class Recorder:
             with self._guarded():
                 self._state = StateWatch(driver)
                 self.recording.watched = set(self._state.before)
-                self.recording.nans_at_start = self._state.nans_in_weights() if "state" in checks else {}
                 if "state" in checks:
+                    self.recording.nans_at_start = self._state.nans_in_weights()
                     self._effects = EffectWatch(driver.workload_tensors.roots, self.recording.effects)
 
     @property
@@ -79,16 +85,25 @@ class Recorder:
         except WorkloadError:
             raise
         except Exception as error:
-            self.problem, self._checks = blame.probe_failure(error), frozenset()
+            self.problem = blame.probe_failure(error)
+            self._checks = frozenset()
 
     def _limit(self, check: str, index: int, values: dict[Any, Any]) -> int:
         """Return the most numbers to keep of each of these values, given the check's budget."""
-        budget = _BUDGETS[check] // (1 if index == END else len(self._driver.calls))
-        return sketch.limit_for((size for value in values.values() for size in _sizes(value)), budget)
+        budget = _BUDGETS[check]
+        if index != END:
+            budget //= len(self._driver.calls)
+        sizes = []
+        for value in values.values():
+            sizes += _sizes(value)
+        return sketch.limit_for(sizes, budget)
 
     def _kept(self, tensor_store: TensorStore, values: dict[Key, Any], limit: int) -> dict[Key, Leaf]:
         """Store the values with `tensor_store`, and return their leaves."""
-        return dict(item for key, value in values.items() for item in to_leaves(key, value, tensor_store, limit))
+        leaves: dict[Key, Leaf] = {}
+        for key, value in values.items():
+            leaves.update(to_leaves(key, value, tensor_store, limit))
+        return leaves
 
     def _outputs(self, tensor_store: TensorStore, index: int, output: Any) -> dict[Key, Leaf]:
         output = calls.picked(self._driver.workload, output)
@@ -111,7 +126,8 @@ class Recorder:
         self, tensor_store: TensorStore | None, index: int, on_output: Callable[[Any], None]
     ) -> tuple[dict[Key, Leaf], float]:
         """Run one call, and return what is kept of its values and the seconds that it took."""
-        driver, leaves = self._driver, calls.leaves_of(self._driver, index)
+        driver = self._driver
+        leaves = calls.leaves_of(driver, index)
         limit = self._limit("gradients", index, leaves | driver.unnamed)
 
         def condense(gradient: torch.Tensor) -> dict[str, TensorSummary]:
@@ -122,13 +138,16 @@ class Recorder:
                     }
             return {}
 
-        call, activity = calls.WatchedCall(driver, index, leaves, condense), self._graph_activity()
+        call = calls.WatchedCall(driver, index, leaves, condense)
+        activity = self._graph_activity()
         random_state = _random_state(driver.device)
         output = call.forward()
         drew = _random_state(driver.device) != random_state
         if driver.workload.self_compiled and self._graph_activity() != activity and not call.arrived:
             self.recording.unseen_gradients.add(index)  # no hook fires inside a graph that was captured by hand
-        outputs = self._outputs(tensor_store, index, output) if tensor_store and "numerics" in self._checks else {}
+        outputs = {}
+        if tensor_store and "numerics" in self._checks:
+            outputs = self._outputs(tensor_store, index, output)
         if self._layouts and "layout" in self._checks:
             with self._guarded():
                 self._layouts.add(index, output, in_a_cuda_graph=self._graph_activity() != activity)
@@ -176,23 +195,31 @@ class Recorder:
         self, pass_index: int, before_call: Callable[[int, int], None], on_output: Callable[[Any], None], keep: bool
     ) -> float:
         """Make one seeded pass, and return the seconds spent in its calls."""
-        own_check = self._driver.workload.verify if keep and self._checks and not self.recording.refutations else None
+        verify_outputs = None
+        if keep and self._checks and not self.recording.refutations:
+            verify_outputs = self._driver.workload.verify
         outputs = []
 
         def look_at(output: Any) -> None:
             on_output(output)
-            if own_check:
+            if verify_outputs:
                 outputs.append(calls.detached(output, clone=True))
 
-        tensor_store = self._file if keep and self._checks else None
-        self._layouts = layouts = LayoutWatch(self._driver.workload_tensors) if tensor_store else None
+        tensor_store = None
+        layouts = None
+        if keep and self._checks:
+            tensor_store = self._file
+            layouts = LayoutWatch(self._driver.workload_tensors)
+        self._layouts = layouts
         leaves, seconds = self._pass(tensor_store, SEED + 1, partial(before_call, pass_index), look_at)
         self._layouts = None
         if layouts:
             self.recording.passes.append(leaves)
             self.recording.layouts.append(layouts.layouts)
-        if own_check and (refutation := verify.refute(own_check, outputs, self._label, pass_index)):
-            self.recording.refutations.append(refutation)
+        if verify_outputs:
+            failure = verify.refute(verify_outputs, outputs, self._label, pass_index)
+            if failure:
+                self.recording.refutations.append(failure)
         return seconds
 
     def sample(self, tensor_store: TensorStore) -> dict[Key, Leaf]:
@@ -205,14 +232,17 @@ class Recorder:
         """Check gradients by finite differences, in the first call that draws random numbers and gives gradients."""
         first = self.recording.passes[0] if self.recording.passes else {}
         with_gradients = {key.call for key, leaf in first.items() if key.check == "gradients" and not leaf.blank}
-        if (call := min(with_gradients & self._random_calls, default=None)) is not None:
+        call = min(with_gradients & self._random_calls, default=None)
+        if call is not None:
             tolerance = slope_tolerance(self.coarsest_dtype)
             self.recording.slopes = finite_differences.measure(self._driver, call, tolerance, compiled=compiled)
 
     def _dtypes(self) -> set[torch.dtype]:
         """Return all dtypes that the workload computes in, whatever it returns."""
         device = self._driver.device.type
-        left_on = {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
+        left_on = set()
+        if torch.is_autocast_enabled(device):
+            left_on.add(torch.get_autocast_dtype(device))
         held = {tensor.dtype for tensor in self._driver.workload_tensors.all_tensors()}
         return held | self.autocasts | left_on | parallelism.compute_dtypes(self._driver.workload_tensors.modules())
 
@@ -223,13 +253,15 @@ class Recorder:
     @property
     def coarsest_dtype(self) -> str:
         """The name of the least precise dtype that the workload computes in. TF32 counts as float16."""
-        driver, dtypes = self._driver, self._dtypes()
+        driver = self._driver
+        dtypes = self._dtypes()
         convolutions = any("Conv" in type(module).__name__ for module in driver.workload_tensors.modules())
         if driver.device.type == "cuda" and (convolutions or machine.allows_tf32()):
             dtypes.add(torch.float16)  # TF32 has the same ten bits of mantissa
-        return recording.dtype_name(
-            next((dtype for dtype in (*_HALF, torch.float32) if dtype in dtypes), torch.float64)
-        )
+        for dtype in (*_HALF, torch.float32):
+            if dtype in dtypes:
+                return recording.dtype_name(dtype)
+        return recording.dtype_name(torch.float64)
 
     def save_again(self, path: Path) -> None:
         """Save the recording again, with what the passes that check random values have added."""

@@ -56,7 +56,9 @@ class Leaf:
     @property
     def form(self) -> str:
         """The label and the shape, such as `float32[4, 8]`."""
-        return f"{self.label}{list(self.shape or ()) or ''}"
+        if not self.shape:
+            return self.label
+        return f"{self.label}{list(self.shape)}"
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,10 @@ class TensorSummary:
     traits: Traits = field(default_factory=Traits)
 
     def __add__(self, other: "TensorSummary") -> "TensorSummary":
-        numbers = sketch.added(self.numbers, other.numbers) if self.block > 1 else self.numbers + other.numbers
-        return dataclasses.replace(self, numbers=numbers, traits=self.traits + other.traits)
+        traits = self.traits + other.traits
+        if self.block > 1:
+            return dataclasses.replace(self, numbers=sketch.added(self.numbers, other.numbers), traits=traits)
+        return dataclasses.replace(self, numbers=self.numbers + other.numbers, traits=traits)
 
 
 class TensorStore(Protocol):
@@ -120,10 +124,12 @@ class Recording:
     def repeats(self) -> bool:
         """Whether every pass gave the same values, bit for bit."""
         first = self.passes[0] if self.passes else {}
-        return all(
-            values.keys() == first.keys() and all(same(values[key], first[key]) for key in first)
-            for values in self.passes
-        )
+        for values in self.passes:
+            if values.keys() != first.keys():
+                return False
+            if not all(same(values[key], first[key]) for key in first):
+                return False
+        return True
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -185,4 +191,6 @@ def save(value: object, path: Path) -> None:
 
 def load(path: Path) -> Any:
     """Return what a worker of this run saved in the run's private folder, or None if there is no such file."""
-    return pickle.loads(path.read_bytes()) if path.exists() else None
+    if not path.exists():
+        return None
+    return pickle.loads(path.read_bytes())

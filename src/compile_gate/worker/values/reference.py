@@ -23,7 +23,9 @@ def weight_elements(driver: Driver) -> int:
 
 def dtype_for(elements: int, half_precision: bool) -> torch.dtype:
     """Return the reference's dtype for a model with this many weight elements."""
-    return torch.float32 if half_precision and elements > _LARGE_ELEMENTS else torch.float64
+    if half_precision and elements > _LARGE_ELEMENTS:
+        return torch.float32
+    return torch.float64
 
 
 def widened(driver: Driver, dtype: torch.dtype, *, own_build: bool) -> AbstractContextManager[None]:

@@ -20,7 +20,8 @@ from compile_gate.worker.workload import chunks
 _PERIOD = 2**20  # the weights repeat after this many elements, so it is also the longest block
 _LEAST_NUMBERS, _MOST_NUMBERS = 256, 2**24  # for one tensor
 _LARGEST = 1e30  # so that the fill values of masks leave a block's sum and norm finite in float32
-_SCALE_SAMPLE, _MASK_FILL = 65521, 1e4
+_SCALE_SAMPLE = 65521  # about this many elements are sampled for a tensor's scale
+_MASK_FILL = 1e4  # a magnitude from here on may be a mask's fill value, and is left out of the scale
 # Elements of this magnitude or more are summed separately. They count as fill values if no magnitude lies in
 # `_EMPTY_RANGE`, so that rounding cannot carry one across. The smallest common fill value that swamps a sum is 1,000.
 LARGE = 512.0
@@ -31,7 +32,8 @@ def limit_for(sizes: Iterable[int], budget: int) -> int:
     """Return the most numbers to keep of each tensor, so that all fit the budget. Small tensors are kept whole."""
     ordered = sorted(sizes)
     for index, size in enumerate(ordered):
-        if size > (share := budget // (len(ordered) - index)):
+        share = budget // (len(ordered) - index)
+        if size > share:
             return max(share, _LEAST_NUMBERS)
         budget -= size
     return max(ordered, default=0)
@@ -45,7 +47,9 @@ def block_for(size: int, limit: int) -> int:
     if size <= limit:
         return 1
     blocks = max(1, min(limit, _MOST_NUMBERS) // 2)
-    return min(1 << (-(-size // blocks) - 1).bit_length(), _PERIOD)
+    shortest_length = -(-size // blocks)  # rounded up
+    power_of_two = 1 << (shortest_length - 1).bit_length()
+    return min(power_of_two, _PERIOD)
 
 
 def wide(values: torch.Tensor) -> torch.Tensor:
@@ -65,7 +69,9 @@ def _weights(device: torch.device) -> torch.Tensor:
 
 def _padded_rows(values: torch.Tensor, length: int) -> torch.Tensor:
     padding = -len(values) % length
-    return (torch.cat([values, values.new_zeros(padding)]) if padding else values).view(-1, length)
+    if padding:
+        values = torch.cat([values, values.new_zeros(padding)])
+    return values.view(-1, length)
 
 
 def _sums_and_norms(values: torch.Tensor, block: int) -> torch.Tensor:
@@ -139,14 +145,16 @@ def scale_of(sample: torch.Tensor) -> float:
     """Return the median magnitude of the finite, non-zero elements, without a mask's fill values if others exist."""
     sizes = wide(sample).abs()
     sizes = sizes[sizes.isfinite() & (sizes > 0)]
-    if (ordinary := sizes[sizes < _MASK_FILL]).numel():
+    ordinary = sizes[sizes < _MASK_FILL]
+    if ordinary.numel():
         sizes = ordinary
     return float(sizes.median()) if sizes.numel() else 0.0
 
 
 def magnitude_counts(chunk: torch.Tensor) -> torch.Tensor:
     """Count the finite elements whose magnitude is below `_EMPTY_RANGE`, is within it, and is `LARGE` or more."""
-    sizes = chunk.abs() if chunk.is_floating_point() or chunk.is_complex() else chunk.float().abs()
+    is_floating = chunk.is_floating_point() or chunk.is_complex()
+    sizes = chunk.abs() if is_floating else chunk.float().abs()
     groups = (
         sizes < _EMPTY_RANGE[0],
         (sizes >= _EMPTY_RANGE[0]) & (sizes < _EMPTY_RANGE[1]),
@@ -164,7 +172,8 @@ def traits_of(tensor: torch.Tensor) -> Traits:
     stride = max(1, tensor.numel() // _SCALE_SAMPLE) | 1
     counts, samples = [], []
     for chunk in chunks.flat_chunks(tensor):
-        chunk = chunk.float() if chunk.element_size() == 1 else chunk  # float8 has few operators
+        if chunk.element_size() == 1:  # float8 has few operators
+            chunk = chunk.float()
         infinite = chunk.isinf()
         negative = chunk.isneginf() if chunk.is_floating_point() else torch.zeros_like(infinite)
         nonfinite = torch.stack([mask.count_nonzero() for mask in (chunk.isnan(), infinite, negative)])
@@ -182,6 +191,7 @@ def traits_of(tensor: torch.Tensor) -> Traits:
 
 def sketch_of(tensor: torch.Tensor, block: int, *, large_apart: bool = False) -> torch.Tensor:
     """Return a tensor's sketch, with a row for each block. `pairs_of` describes the columns."""
-    dtype = torch.float64 if tensor.element_size() >= 8 or not tensor.is_floating_point() else torch.float32
+    needs_float64 = tensor.element_size() >= 8 or not tensor.is_floating_point()
+    dtype = torch.float64 if needs_float64 else torch.float32
     parts = (pairs_of(chunk, block, large_apart=large_apart) for chunk in chunks.flat_chunks(tensor))
     return torch.cat([part.to(dtype) for part in parts])

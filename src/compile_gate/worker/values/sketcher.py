@@ -27,8 +27,12 @@ from compile_gate.worker.values.recording import dtype_name
 from compile_gate.worker.workload import chunks, trees
 from compile_gate.worker.workload.driver import Driver, seeds_kept
 
-_SUMS, _WIDTH, _ROWS = 5, 4096, 4093
-_MAX_NAMED, _MAX_STEPS, _DIGITS = 4, 24, 6
+_SUMS = 5  # signed sums for each output
+_WIDTH = 4096  # the elements are laid out in rows of this length
+_ROWS = 4093  # the signs of the rows repeat after this many
+_MAX_NAMED = 4  # outputs with a sketch of their own; the others share one
+_MAX_STEPS = 24  # values kept of a scalar output
+_DIGITS = 6  # significant digits that are stored
 _MASK_FILL = -1e8
 _WEIGHT_SAMPLE = 2**14
 
@@ -65,21 +69,24 @@ class _Sums:
         self.dtype = ""
 
     def add(self, tensor: torch.Tensor) -> None:
-        self.elements, self.tensors, self.dtype = (
-            self.elements + tensor.numel(),
-            self.tensors + 1,
-            dtype_name(tensor.dtype),
-        )
-        tensor = tensor.cpu() if tensor.numel() <= chunks.SMALL else tensor
+        self.elements += tensor.numel()
+        self.tensors += 1
+        self.dtype = dtype_name(tensor.dtype)
+        if tensor.numel() <= chunks.SMALL:
+            tensor = tensor.cpu()
         columns, rows = _signs(tensor.device)
         totals = torch.zeros_like(self._totals, device=tensor.device)
-        for chunk in chunks.flat_chunks(torch.view_as_real(tensor) if tensor.is_complex() else tensor):
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        for chunk in chunks.flat_chunks(real):
             values = chunk.to(torch.float64).nan_to_num(0, 0, 0).clamp_(max=1e100)
             values.masked_fill_((values < _MASK_FILL) | (values.abs() >= self._largest), 0)
             if tensor.numel() == 1:
                 self.steps.append(float(values[0]))
             padding = -len(values) % _WIDTH
-            table = (torch.nn.functional.pad(values, (0, padding)) if padding else values).view(-1, _WIDTH)
+            if padding:
+                table = torch.nn.functional.pad(values, (0, padding)).view(-1, _WIDTH)
+            else:
+                table = values.view(-1, _WIDTH)
             numbers = torch.arange(self._rows, self._rows + len(table), device=tensor.device) % _ROWS
             totals[1:] += (table @ columns * rows[numbers]).sum(0)
             totals[0] += values @ values
@@ -115,15 +122,28 @@ class _UnmaskedSums:
         return block_sketch.shows_fills(*self._counts.tolist())
 
 
+def _size_of(sketch: OutputSketch) -> float:
+    """Return the RMS of an output, or for a scalar output the norm of its values over the calls."""
+    if sketch.rms:
+        return sketch.rms
+    return math.hypot(*sketch.steps)
+
+
 def _merged(sketches: list[OutputSketch]) -> OutputSketch:
     """Merge several sketches into one, in which each has the same weight however large its numbers are."""
-    sizes, sums = [], np.zeros(_SUMS)
-    for sketch, signs in zip(
-        sketches, np.resize(_signs(torch.device("cpu"))[1].numpy(), (len(sketches), _SUMS)), strict=True
-    ):
-        sizes.append(size := sketch.rms or math.hypot(*sketch.steps))
-        sums += signs * (np.resize(sketch.steps, _SUMS) if sketch.steps else np.array(sketch.sums)) / (size or 1)
-    rms = math.exp(np.mean([math.log(size) for size in sizes if size] or [0]))
+    _, row_signs = _signs(torch.device("cpu"))
+    signs_by_sketch = np.resize(row_signs.numpy(), (len(sketches), _SUMS))
+    log_sizes = []
+    sums = np.zeros(_SUMS)
+    for sketch, signs in zip(sketches, signs_by_sketch, strict=True):
+        size = _size_of(sketch)
+        if size:
+            log_sizes.append(math.log(size))
+        numbers = np.array(sketch.sums)
+        if sketch.steps:
+            numbers = np.resize(sketch.steps, _SUMS)
+        sums += signs * numbers / (size or 1)
+    rms = math.exp(np.mean(log_sizes)) if log_sizes else 1.0
     return OutputSketch(
         path=OTHER_OUTPUTS,
         dtype=max((sketch.dtype for sketch in sketches), key=rtol_of),
@@ -134,7 +154,8 @@ def _merged(sketches: list[OutputSketch]) -> OutputSketch:
 
 
 def _rounded(sketch: OutputSketch) -> OutputSketch:
-    steps, sums = (tuple(significant(number, _DIGITS) for number in numbers) for numbers in (sketch.steps, sketch.sums))
+    steps = tuple(significant(number, _DIGITS) for number in sketch.steps)
+    sums = tuple(significant(number, _DIGITS) for number in sketch.sums)
     return dataclasses.replace(sketch, steps=steps, sums=sums, rms=significant(sketch.rms, _DIGITS))
 
 
@@ -150,10 +171,28 @@ def _fingerprint(values: Iterable[tuple[float, Any]], limit: int | None) -> tupl
             pattern += weight * zlib.crc32(value.encode(errors="replace")) / 2**30
         for _, tensor in _numeric_parts(value):
             sums = _Sums()
-            sums.add(tensor.reshape(-1)[:: tensor.numel() // limit | 1] if limit else tensor)
-            if sums.elements and (sketch := sums.sketch("")) and (rms := sketch.rms or math.hypot(*sketch.steps)):
-                pattern, size = pattern + weight * (sketch.sums or sketch.steps)[0] / rms, size + weight * math.log(rms)
+            if limit:
+                stride = (tensor.numel() // limit) | 1  # odd, so that it does not follow one column
+                sums.add(tensor.reshape(-1)[::stride])
+            else:
+                sums.add(tensor)
+            if not sums.elements:
+                continue
+            sketch = sums.sketch("")
+            rms = _size_of(sketch)
+            if rms:
+                numbers = sketch.sums or sketch.steps
+                pattern += weight * numbers[0] / rms
+                size += weight * math.log(rms)
     return round(pattern, 3), round(size, 3)
+
+
+def _weighted_inputs(driver: Driver) -> Iterator[tuple[float, Any]]:
+    """Yield each input of each call with a weight that differs by call, so that the order of the calls matters."""
+    count = len(driver.calls)
+    for call in range(count):
+        for leaf in driver.workload_tensors.input_leaves(call).values():
+            yield 1 + call / count, leaf
 
 
 def _random_state(device: torch.device) -> bytes:
@@ -161,7 +200,9 @@ def _random_state(device: torch.device) -> bytes:
 
     On a GPU, how far a draw advances the generator depends on the GPU model, which a runner's name fixes.
     """
-    cuda = torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else b""
+    cuda = b""
+    if device.type == "cuda":
+        cuda = torch.cuda.get_rng_state(device).numpy().tobytes()
     return torch.get_rng_state().numpy().tobytes() + cuda + repr((random.random(), np.random.random())).encode()
 
 
@@ -172,20 +213,16 @@ class OutputSketcher:
     """
 
     def __init__(self, driver: Driver) -> None:
-        self._driver, workload_tensors = driver, driver.workload_tensors
+        self._driver = driver
+        workload_tensors = driver.workload_tensors
         self._sums: dict[str, _Sums] = {}
         self._unmasked: dict[str, _UnmaskedSums] = {}
         self._losses: list[tuple[float, float]] = []
-        self._done, self._draws = False, ""
+        self._done = False
+        self._draws = ""
         self._error: Exception | None = None
         with self._guarded():
-            count = len(driver.calls)
-            inputs = (
-                (1 + call / count, leaf)
-                for call in range(count)
-                for leaf in workload_tensors.input_leaves(call).values()
-            )
-            self._inputs = _fingerprint(inputs, None)
+            self._inputs = _fingerprint(_weighted_inputs(driver), None)
             self._weights = _fingerprint(
                 ((1, weight) for weight in workload_tensors.weights().values()), _WEIGHT_SAMPLE
             )
@@ -210,7 +247,8 @@ class OutputSketcher:
             yield
         if not self._done:
             with seeds_kept():
-                self._done, self._draws = True, f"{zlib.crc32(_random_state(self._driver.device)):08x}"
+                self._draws = f"{zlib.crc32(_random_state(self._driver.device)):08x}"
+                self._done = True
 
     def add(self, output: Any) -> None:
         """Add the output of one call to the sums."""
@@ -218,7 +256,9 @@ class OutputSketcher:
             return
         named = list(trees.leaves(calls.picked(self._driver.workload, output), "output"))
         with self._guarded():
-            found = [(path + step, part) for path, leaf in named for step, part in _numeric_parts(leaf) if part.numel()]
+            found = []
+            for path, leaf in named:
+                found += [(path + step, part) for step, part in _numeric_parts(leaf) if part.numel()]
             if self._driver.has_own_backward and self._losses and all(part.numel() > 1 for _, part in found):
                 found.append(("loss", torch.tensor(self._losses[-1][0], dtype=torch.float32, device="cpu")))
             for path, part in found:

@@ -20,19 +20,26 @@ def current_state(driver: Driver, index: int) -> dict[Key, Any]:
 
     A tensor that is made of several is returned as its parts.
     """
-    leaves = driver.workload_tensors.state_leaves() if index == END else driver.workload_tensors.input_leaves(index)
-    return {
-        Key("state", index, path + step): part
-        for path, leaf in leaves.items()
-        if not isinstance(leaf, trees.Opaque)
-        for step, part in (stored_arrays(leaf) or {"": leaf}).items()
-    }
+    workload_tensors = driver.workload_tensors
+    leaves = workload_tensors.state_leaves() if index == END else workload_tensors.input_leaves(index)
+    found = {}
+    for path, leaf in leaves.items():
+        if isinstance(leaf, trees.Opaque):
+            continue
+        parts = stored_arrays(leaf)
+        if not parts:  # a plain value, such as a number
+            parts = {"": leaf}
+        for step, part in parts.items():
+            found[Key("state", index, path + step)] = part
+    return found
 
 
 def _all_state(driver: Driver) -> dict[Key, Any]:
-    return {
-        key: leaf for index in (END, *range(len(driver.calls))) for key, leaf in current_state(driver, index).items()
-    }
+    """Return the state, and the inputs of every call."""
+    found = current_state(driver, END)
+    for index in range(len(driver.calls)):
+        found |= current_state(driver, index)
+    return found
 
 
 def start_digests(driver: Driver) -> dict[Key, str]:
@@ -66,27 +73,35 @@ class StateWatch:
 
     def initial(self, keys: list[Key]) -> dict[Key, Any]:
         """Return the initial values of these keys, where they are known."""
-        starts = {key: self._driver.restorer.start_of(self.before[key]) for key in keys if key in self.before}
-        known = {key: start for key, start in starts.items() if start is None or start.saved is not None}
-        return {key: start.saved if start else self.before[key] for key, start in known.items()}
+        known = {}
+        for key in keys:
+            if key not in self.before:
+                continue
+            start = self._driver.restorer.start_of(self.before[key])
+            if start is None:
+                known[key] = self.before[key]
+            elif start.saved is not None:
+                known[key] = start.saved
+        return known
 
     def weights(self) -> dict[Key, torch.Tensor]:
         """Return the parameters and the optimizers' state."""
         ids = self._driver.workload_tensors.weight_ids()
-        held = {path: leaf for path, leaf in self._driver.workload_tensors.state_leaves().items() if id(leaf) in ids}
-        return {
-            Key("state", END, path + step): part
-            for path, leaf in held.items()
-            for step, part in stored_arrays(leaf).items()
-        }
+        found = {}
+        for path, leaf in self._driver.workload_tensors.state_leaves().items():
+            if id(leaf) in ids:
+                for step, part in stored_arrays(leaf).items():
+                    found[Key("state", END, path + step)] = part
+        return found
 
     def nans_in_weights(self) -> dict[Key, int]:
         counts = {}
         for key, weight in self.weights().items():
-            parts = tensors.dense_parts(weight).values() if weight.is_floating_point() else ()
-            counts[key] = int(
-                sum((chunk != chunk).count_nonzero() for part in parts for chunk in chunks.flat_chunks(part))
-            )
+            if not weight.is_floating_point():
+                continue
+            parts = tensors.dense_parts(weight).values()
+            weight_chunks = (chunk for part in parts for chunk in chunks.flat_chunks(part))
+            counts[key] = int(sum((chunk != chunk).count_nonzero() for chunk in weight_chunks))
         return {key: count for key, count in counts.items() if count}
 
     def unlisted_changes(self) -> list[str]:

@@ -31,7 +31,8 @@ class ValueFile:
 
     def condense(self, tensor: torch.Tensor, limit: int) -> TensorSummary:
         """Return a copy of the tensor, or its sketch if it has more than `limit` elements."""
-        if (block := sketch.block_for(tensor.numel(), limit)) == 1:
+        block = sketch.block_for(tensor.numel(), limit)
+        if block == 1:
             return TensorSummary(tensor.clone(), tensor.dtype, tuple(tensor.shape))
         traits = sketch.traits_of(tensor)
         numbers = sketch.sketch_of(tensor, block, large_apart=traits.has_large)
@@ -40,16 +41,24 @@ class ValueFile:
     def keep(self, value: torch.Tensor | TensorSummary, limit: int) -> Leaf:
         """Write the value or its sketch to the file, unless it is there already, and return its leaf."""
         if isinstance(value, TensorSummary) and value.block > 1:
-            digest, block = f"{value.shape}{chunks.digest(value.numbers)}", value.block
+            digest = f"{value.shape}{chunks.digest(value.numbers)}"
+            block = value.block
         else:
-            value = value.numbers if isinstance(value, TensorSummary) else value
-            value = value.cpu() if value.numel() <= chunks.SMALL else value
-            digest, block = chunks.digest(value), sketch.block_for(value.numel(), limit)
+            if isinstance(value, TensorSummary):
+                value = value.numbers
+            if value.numel() <= chunks.SMALL:
+                value = value.cpu()
+            digest = chunks.digest(value)
+            block = sketch.block_for(value.numel(), limit)
         if (digest, block) not in self._written:
             if isinstance(value, torch.Tensor) and block > 1:
                 value = self.condense(value, limit)
-            numbers = value.numbers if isinstance(value, TensorSummary) else value
-            traits = value.traits if isinstance(value, TensorSummary) else sketch.traits_of(value)
+            if isinstance(value, TensorSummary):
+                numbers = value.numbers
+                traits = value.traits
+            else:
+                numbers = value
+                traits = sketch.traits_of(value)
             stored = self._append(numbers, block)
             self._written[digest, block] = Leaf("", tuple(value.shape), digest, stored, traits)
         return self._written[digest, block]
@@ -78,7 +87,9 @@ class Piece:
     @property
     def sizes(self) -> torch.Tensor:
         """The magnitude of each element, or the norm of each block."""
-        return sketch.wide(self.values).abs() if self.norms is None else self.norms
+        if self.norms is None:
+            return sketch.wide(self.values).abs()
+        return self.norms
 
     @property
     def is_large(self) -> torch.Tensor:
@@ -94,10 +105,12 @@ def _piece(stored: Stored, first: int, length: int, block: int, device: torch.de
         values = _read(stored, first, length).to(device)
         if block == 1:
             return Piece(values)
-        kept, factor = sketch.pairs_of(values, block, large_apart=fills_apart), 1
+        kept = sketch.pairs_of(values, block, large_apart=fills_apart)
+        factor = 1
     else:
         numbers = _read(stored, stored.columns * first // stored.block, stored.columns * length // stored.block)
-        kept, factor = numbers.to(device).view(-1, stored.columns), block // stored.block
+        kept = numbers.to(device).view(-1, stored.columns)
+        factor = block // stored.block
     if fills_apart:
         pairs = torch.cat([sketch.folded(half, factor) for half in sketch.with_both_pairs(kept).split(2, 1)])
     else:  # the two pairs of a block are neighbours, so folding joins them too
@@ -117,6 +130,7 @@ def side_by_side(
     stored = [leaf.stored for leaf in leaves if leaf.stored]
     if max(entry.count for entry in stored) <= chunks.SMALL:
         device = torch.device("cpu")
-    length, block = chunks.chunk_length(device) * min(entry.block for entry in stored), common_block(leaves)
+    length = chunks.chunk_length(device) * min(entry.block for entry in stored)
+    block = common_block(leaves)
     for first in range(0, leaves[0].size, length):
         yield first, [_piece(entry, first, length, block, device, fills_apart) for entry in stored]

@@ -16,12 +16,18 @@ def _require_all_true(verdict: object) -> None:
 
     None and strings are ignored, so a function that only asserts passes.
     """
-    for path, leaf in trees.leaves(list(verdict) if isinstance(verdict, Iterator) else verdict):
+    if isinstance(verdict, Iterator):
+        verdict = list(verdict)
+    for path, leaf in trees.leaves(verdict):
         if isinstance(leaf, (torch.Tensor, np.ndarray, *trees.NUMBERS)):
             false = torch.as_tensor(leaf == 0)
             if false.any():
-                share = f" in {int(false.sum()):,} of {false.numel():,} elements" if false.numel() > 1 else ""
-                raise AssertionError(f"it returned False{share}{f' at {path}' if path else ''}")
+                message = "it returned False"
+                if false.numel() > 1:
+                    message += f" in {int(false.sum()):,} of {false.numel():,} elements"
+                if path:
+                    message += f" at {path}"
+                raise AssertionError(message)
 
 
 def refute(
