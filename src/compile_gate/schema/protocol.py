@@ -139,7 +139,7 @@ class Prepare(Record):
     gpu_lock: str | None = None
     trace_dir: str | None = None  # for torch's compile trace and the profile of the first call
     half_precision: bool = False  # for the reference: whether the eager build was seen to use half precision
-    locating: bool = False  # the build answers `Follow` and `TryRegion`, and compiles no whole graph
+    locating: bool = False  # the build answers `Follow` and `TrySubgraph`, and compiles no whole graph
     membership: Membership | None = None
 
 
@@ -288,11 +288,11 @@ class Followed(Record):
     lines: tuple[int, ...] = ()  # the number of source lines in each graph execution that was kept
 
 
-class TryRegion(Record):
-    """Compile one region of a graph by itself, and compare it with eager.
+class TrySubgraph(Record):
+    """Compile one subgraph by itself, and compare it with eager.
 
-    The region is the source lines from `first` up to, but not including, `end`. If `script` is set, write a script that
-    reproduces the region to that path instead.
+    The subgraph is the source lines from `first` up to, but not including, `end`. If `script` is set, write a script
+    that reproduces the subgraph to that path instead.
     """
 
     execution: int
@@ -305,8 +305,8 @@ class TryRegion(Record):
     seconds: float = 0.0  # the time limit for a trial run of the script
 
 
-class RegionTried(Record):
-    """The reply to `TryRegion`."""
+class SubgraphTried(Record):
+    """The reply to `TrySubgraph`."""
 
     comparison: Comparison | None = None
     sources: tuple[Source, ...] = ()
@@ -350,6 +350,6 @@ RequestToBuild = (
     | RunProbes
     | AttributeCost
     | Follow
-    | TryRegion
+    | TrySubgraph
 )
 Request = Fork | Reap | Serve | Inspect | Load | RunCommand | OpenStore | Prepare | EndBuild | RequestToBuild

@@ -27,7 +27,9 @@ class Source(Record):
 
     @property
     def location(self) -> Location | None:
-        return Location(file=self.file, line=self.line) if self.file and self.line else None
+        if self.file and self.line:
+            return Location(file=self.file, line=self.line)
+        return None
 
     @property
     def identity(self) -> tuple[str, str]:
@@ -37,13 +39,15 @@ class Source(Record):
     def __str__(self) -> str:
         line = self.inside or self.location or ""
         parts = [quote(part) for part in (self.module, str(line)) if part]
-        return " at ".join(parts) or "code without a known source"
+        if not parts:
+            return "code without a known source"
+        return " at ".join(parts)
 
 
 class Origin(Record):
     """The place where a value first goes wrong.
 
-    `sources` is one line, or the smallest region that still reproduces the fault.
+    `sources` is one line, or the smallest subgraph that still reproduces the fault.
     """
 
     stage: Stage

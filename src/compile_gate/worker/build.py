@@ -44,15 +44,21 @@ class RunningBuild:
 
     def __init__(self, undo: ExitStack, case: Case, request: protocol.Prepare, announce: Callable[[str], None]) -> None:
         hooks.require("tensors")
-        self._case, self._request, self._variant, self._announce = case, request, request.variant, announce
-        self._device, self._folder = torch.device(request.device), Path(request.folder)
-        self._turns = AutotuneLock(request.gpu_lock)
-        inductor.around_autotuning(undo, lambda: self._turns.taking("alone"))
-        self._observers = Observers(undo, self._device, lambda: self._turns.taking("none"), cold=request.cold)
+        self._case = case
+        self._request = request
+        self._variant = request.variant
+        self._announce = announce
+        self._device = torch.device(request.device)
+        self._folder = Path(request.folder)
+        self._gpu_lock = AutotuneLock(request.gpu_lock)
+        inductor.around_autotuning(undo, lambda: self._gpu_lock.taking("alone"))
+        self._observers = Observers(undo, self._device, lambda: self._gpu_lock.taking("none"), cold=request.cold)
         builders.enter(undo, self._variant)
         seed_new_generators(undo)
         self._perturbation = perturbation.PerturbedRounding()
-        self._minifier = Minifier(undo, self._device, self._folder) if request.locating else None
+        self._minifier: Minifier | None = None
+        if request.locating:
+            self._minifier = Minifier(undo, self._device, self._folder)
         self._fields: dict[str, Any] = {}
         self._unread = [reading for reading in request.readings if not reading.observed]
         self._missing: list[Missing] = []
@@ -60,15 +66,16 @@ class RunningBuild:
         self._graph_runs: list[int] = []  # graph runs in the first pass, and in each pass since the build settled
         self._membership = request.membership
         self._journal = Journal(self._observers, request.membership)
-        with self._turns.taking("shared"), self._journal.writing():
+        with self._gpu_lock.taking("shared"), self._journal.writing():
             self._prepare(undo)
 
     def _call_factory(self) -> Workload:
         """Seed the random generators, call the case's factory and return its workload."""
         self._announce("factory")
         seed_everything(SEED)
-        rank_and_size = (self._membership.rank, self._membership.world_size) if self._membership else ()
-        context = Context(self._device, self._variant.compiled, dict(self._case.compile_kwargs), *rank_and_size)
+        context = Context(self._device, self._variant.compiled, dict(self._case.compile_kwargs))
+        if self._membership:
+            context = dataclasses.replace(context, rank=self._membership.rank, world_size=self._membership.world_size)
         try:
             workload = self._case.factory(context, **self._case.params)
         except Exception as error:
@@ -81,17 +88,19 @@ class RunningBuild:
         """Create the workload, the function to call, and the driver and recorder for its passes."""
         workload = self._call_factory()
         self._announce(self._case.spec.builder(self._variant).phase)
-        compiled_in_factory_s, began = dynamo.seconds_compiling(), time.perf_counter() - self._turns.waited_s
+        compiled_in_factory_s = dynamo.seconds_compiling()
+        began = time.perf_counter() - self._gpu_lock.waited_s
         self._stopwatch = Stopwatch(undo, workload, self._device)
         function = builders.build(self._case, self._request, workload, self._observers)
-        self._compiled_ahead_s = compiled_in_factory_s + time.perf_counter() - self._turns.waited_s - began
+        self._compiled_ahead_s = compiled_in_factory_s + time.perf_counter() - self._gpu_lock.waited_s - began
         self._driver = driver = Driver(workload, function, self._device, self._folder)
-        self._definition = about.definition(self._case, driver, self._membership.backend if self._membership else None)
+        backend = self._membership.backend if self._membership else None
+        self._definition = about.definition(self._case, driver, backend)
         self._notes = about.OutputNotes(workload)
         self._start = state.start_digests(driver)
-        self._sketcher = (
-            OutputSketcher(driver) if any(reading.field == "outputs" for reading in self._request.readings) else None
-        )
+        self._sketcher: OutputSketcher | None = None
+        if any(reading.field == "outputs" for reading in self._request.readings):
+            self._sketcher = OutputSketcher(driver)
         # Contexts on this stack stay open until the recorded passes are over.
         self._while_recording = undo.enter_context(ExitStack())
         if self._variant.precision is Precision.WIDE:
@@ -137,11 +146,12 @@ class RunningBuild:
         if isinstance(request, protocol.TimeOnDevice):
             return device_time.measure(self._driver, request)
         if isinstance(request, protocol.ReadQuietly):
-            for reading in (reading for reading in self._unread if reading.quiet):
-                self._read(reading, Replay(self._driver, self._observers, self._notes.outputs))
+            for reading in self._unread:
+                if reading.quiet:
+                    self._read(reading, Replay(self._driver, self._observers, self._notes.outputs))
             self._unread = [reading for reading in self._unread if not reading.quiet]
             return None
-        with self._turns.taking("shared"):
+        with self._gpu_lock.taking("shared"):
             match request:
                 case protocol.RunPass():
                     return self._run_pass(request)
@@ -151,20 +161,20 @@ class RunningBuild:
                     self._record_reference()
                     return None
                 case protocol.SampleRandom():
-                    self._draw(request.passes)
+                    self._sample_random(request.passes)
                     return None
                 case protocol.Compare():
                     self._announce("comparing values")
                     return compare.compare(self._folder, request, self._device)
                 case protocol.RunProbes():
-                    return self._count()
+                    return self._run_probes()
                 case protocol.AttributeCost():
                     hooks.require_for("shares")
                     return shares.read(Replay(self._driver, self._observers, self._notes.outputs))
                 case protocol.Follow() if self._minifier:
                     return self._minifier.follow(self._driver, request, compiled=self._variant.compiled)
-                case protocol.TryRegion() if self._minifier:
-                    return self._minifier.try_region(request)
+                case protocol.TrySubgraph() if self._minifier:
+                    return self._minifier.try_subgraph(request)
         raise GateError(f"The build is not ready for {type(request).__name__}.")
 
     def _file(self, kind: str) -> Path:
@@ -173,7 +183,10 @@ class RunningBuild:
 
     def _before_call(self, pass_index: int, call: int) -> None:
         """Tell the engine and the observers which call is about to run."""
-        self._announce(f"call {call + 1}" + (f" of pass {pass_index + 1}" if pass_index else ""))
+        phase = f"call {call + 1}"
+        if pass_index:
+            phase += f" of pass {pass_index + 1}"
+        self._announce(phase)
         self._observers.dynamo.position = (pass_index, call)
         self._observers.captures.next_call()
 
@@ -187,8 +200,11 @@ class RunningBuild:
 
         A build has settled when a pass compiles and captures nothing, and reveals no new queue to restore.
         """
-        observers, began = self._observers, time.perf_counter()
-        building, waited_s, graph_runs = observers.building, self._turns.waited_s, observers.count_graph_runs()
+        observers = self._observers
+        began = time.perf_counter()
+        building = observers.building
+        waited_before_s = self._gpu_lock.waited_s
+        graph_runs = observers.count_graph_runs()
         self._notes = about.OutputNotes(self._driver.workload)
         self._perturbation.seed = request.index
         sketching = self._sketcher.watching() if self._sketcher else nullcontext()
@@ -198,7 +214,7 @@ class RunningBuild:
         # If only the compiled build changes parameters that cannot be restored, the `state` check reports that.
         if self._driver.restorer.cannot_restore and not (self._variant.compiled and "state" in self._request.recorded):
             raise GateError("The calls change parameters that are too large to copy and restore. Set `grad=True`.")
-        waited_s = self._turns.waited_s - waited_s
+        waited_s = self._gpu_lock.waited_s - waited_before_s
         self._pass_s.append(in_calls_s - waited_s)
         settled = observers.building == building and not found_queue
         if settled or request.index == 0:
@@ -215,12 +231,8 @@ class RunningBuild:
         self._recorder.save(self._file("values"))
         self._while_recording.close()
         ran_graphs = observers.dynamo.optimized_runs or observers.captures.replays
-        if (
-            ran_graphs
-            and not self._variant.compiled
-            and not self._case.spec.eager_only
-            and not hooks.failed("force_eager")
-        ):
+        must_be_eager = not self._variant.compiled and not self._case.spec.eager_only
+        if ran_graphs and must_be_eager and not hooks.failed("force_eager"):
             raise GateError(
                 "The eager build ran a compiled or captured graph, so there is nothing to compare with. "
                 "Compile and capture only if `ctx.compiled`."
@@ -240,7 +252,7 @@ class RunningBuild:
             outline=outlines.read(observers) if ranks.several() else (),
         )
 
-    def _draw(self, passes: int) -> None:
+    def _sample_random(self, passes: int) -> None:
         """Sample the random values of `passes` passes, then check the gradients by finite differences."""
         self._announce("sampling its randomness")
         draws.draw(self._recorder, passes, self._file("draws"))
@@ -297,22 +309,24 @@ class RunningBuild:
             if value is not None:
                 self._fields[reading.field] = value
 
-    def _count(self) -> Measurement:
+    def _run_probes(self) -> Measurement:
         """Run the remaining probes, and return the complete `Measurement`."""
         self._announce("counting")
-        driver, observers = self._driver, self._observers
-        trace_dir = self._request.trace_dir
-        replay = Replay(driver, observers, self._notes.outputs, trace_dir and f"{trace_dir}/profile.json")
+        driver = self._driver
+        observers = self._observers
+        profile_file = None
+        if self._request.trace_dir:
+            profile_file = f"{self._request.trace_dir}/profile.json"
+        replay = Replay(driver, observers, self._notes.outputs, profile_file)
         if self._sketcher:
             replay.sketched = partial(self._sketcher.result, self._recorder.coarsest_dtype, self._recorder.drew_random)
         for reading in self._unread:
             self._read(reading, replay)
+        captured_by_hand = observers.captures.captures and driver.workload.self_compiled
         graph_runs = GraphRuns(
             first=self._graph_runs[0],
             later=tuple(sorted({*self._graph_runs[1:], *replay.graph_runs})),
-            rebuilt=bool(
-                observers.dynamo.recompiles or (observers.captures.captures and driver.workload.self_compiled)
-            ),
+            rebuilt=bool(observers.dynamo.recompiles or captured_by_hand),
             random=self._recorder.drew_random,
         )
         measurement = Measurement(

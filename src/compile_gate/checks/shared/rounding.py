@@ -258,7 +258,7 @@ def fails_against_reference(comparison: Comparison, rules: Rules) -> bool:
 
 
 def proves_a_fault(comparison: Comparison) -> bool:
-    """Whether the comparison of one region of a graph shows a fault.
+    """Whether the comparison of one subgraph shows a fault.
 
     A difference without a usable reference counts only if it is far beyond rounding.
     """

@@ -21,7 +21,7 @@ from compile_gate.schema.variants import COMPILED, EAGER, Trait, Variant
 from compile_gate.verdict import origins, steps
 
 SCRIPT = "wrong_value.py"
-# The search needs this many times a build's memory: for the build, a graph's inputs, and two runs of a region.
+# The search needs this many times a build's memory: for the build, a graph's inputs, and two runs of a subgraph.
 _MEMORY_FACTOR = 4
 _STAGE_BY_BACKEND: dict[str, Stage] = {"aot_eager": "AOTAutograd", "inductor": "Inductor"}
 
@@ -74,8 +74,8 @@ class _Search:
                     return reply
         return traced_reply
 
-    def _request(self, execution: int, without_inductor: bool, span: narrowing.Span) -> protocol.TryRegion:
-        return protocol.TryRegion(
+    def _request(self, execution: int, without_inductor: bool, span: narrowing.Span) -> protocol.TrySubgraph:
+        return protocol.TrySubgraph(
             execution=execution,
             first=span[0],
             end=span[1],
@@ -84,20 +84,20 @@ class _Search:
             coarsest_dtype=self._dtype,
         )
 
-    def _try(self, request: protocol.TryRegion) -> protocol.RegionTried:
-        """Run one region of a graph by itself. A region that cannot run alone counts as showing no fault."""
+    def _try(self, request: protocol.TrySubgraph) -> protocol.SubgraphTried:
+        """Run one subgraph by itself. A subgraph that cannot run alone counts as showing no fault."""
         try:
-            tried: protocol.RegionTried = self._ask(request, protocol.RegionTried)[self._rank]
+            tried: protocol.SubgraphTried = self._ask(request, protocol.SubgraphTried)[self._rank]
         except WorkerError as error:
             if error.kind not in ("raised", "gate"):
                 raise
-            return protocol.RegionTried()
+            return protocol.SubgraphTried()
         return tried
 
-    def _narrow(self, execution: int, lines: int, without_inductor: bool, likely: bool) -> protocol.TryRegion | None:
+    def _narrow(self, execution: int, lines: int, without_inductor: bool, likely: bool) -> protocol.TrySubgraph | None:
         """Narrow the fault within one graph execution, updating `origin` at each step.
 
-        Returns the request for the smallest region that shows the fault, or None if no region does.
+        Returns the request for the smallest subgraph that shows the fault, or None if no subgraph does.
         """
         request = functools.partial(self._request, execution, without_inductor)
         last = None

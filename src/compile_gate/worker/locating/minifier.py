@@ -1,6 +1,6 @@
 """The worker's side of the engine's search for the origin of a wrong value.
 
-The build's graphs are run eagerly, and only the regions that the engine asks for are compiled.
+The build's graphs are run eagerly, and only the subgraphs that the engine asks for are compiled.
 """
 
 import sys
@@ -17,7 +17,7 @@ from compile_gate.torch_compat import caches, dispatch, graphs, inductor, tensor
 from compile_gate.worker import sources
 from compile_gate.worker.locating import divergence, script
 from compile_gate.worker.locating.op_trace import OpTrace, OpTraceRecorder
-from compile_gate.worker.locating.regions import Execution, Trial, copied
+from compile_gate.worker.locating.subgraphs import Execution, Trial, copied
 from compile_gate.worker.values import calls, state
 from compile_gate.worker.values.keys import END, Key
 from compile_gate.worker.values.recording import load, save
@@ -28,13 +28,14 @@ _MAX_RUNS_OF_A_GRAPH = 2  # of a graph that runs many times, the first and the l
 
 
 class Minifier:
-    """Traces a wrong value, and compiles regions of the graphs that led to it.
+    """Traces a wrong value, and compiles subgraphs of the graphs that led to it.
 
     Create it before the case's factory runs, and pass the driver to `follow` afterwards.
     """
 
     def __init__(self, undo: ExitStack, device: torch.device, folder: Path) -> None:
-        self._device, self._folder = device, folder
+        self._device = device
+        self._folder = folder
         self._nodes = graphs.watch_nodes(undo)
         self._runs: dict[int, list[Execution]] = {}
         self._following = False
@@ -50,7 +51,8 @@ class Minifier:
             if self._following:
                 kept = [copied(value) if isinstance(value, torch.Tensor) else value for value in inputs]
                 runs = self._runs.setdefault(id(module), [])
-                ambient, running = graphs.Ambient.now(self._device.type), sources.running(sys._getframe())
+                ambient = graphs.Ambient.now(self._device.type)
+                running = sources.running(sys._getframe())
                 runs[_MAX_RUNS_OF_A_GRAPH - 1 :] = [Execution(module, backend, kept, ambient, running)]
             return interpret(*inputs)
 
@@ -58,7 +60,8 @@ class Minifier:
 
     def _call(self, driver: Driver, index: int, place: Place, recorder: OpTraceRecorder) -> None:
         """Run one call and its backward under `recorder`, and mark the wrong value if this call produces it."""
-        is_last, leaves = index == place.call, calls.leaves_of(driver, index)
+        is_last = index == place.call
+        leaves = calls.leaves_of(driver, index)
         leaf = leaves.get(place.path.removesuffix(".grad"))
         with ExitStack() as hooks, dispatch.Listening(recorder.hear):
             if is_last and place.check == "gradients" and leaf is not None:
@@ -73,9 +76,10 @@ class Minifier:
         """Replay the passes up to the wrong value at `place`, and return the operator trace of the last one."""
         for _ in range(place.pass_index):
             for index in driver.one_pass(SEED + 1):
-                self._call(driver, index, place, OpTraceRecorder(self._named, self._nodes))
+                self._call(driver, index, place, OpTraceRecorder(self._sources, self._nodes))
             driver.restorer.learn()
-        recorder, self._following = OpTraceRecorder(self._named, self._nodes), True
+        recorder = OpTraceRecorder(self._sources, self._nodes)
+        self._following = True
         for index in driver.one_pass(SEED + 1):
             self._call(driver, index, place, recorder)
             if index == place.call:
@@ -92,28 +96,34 @@ class Minifier:
 
         The eager build must go first: it saves its trace in a file, which the compiled build reads.
         """
-        self._named, file = sources.Sources(driver.workload_tensors), self._folder / "eager.trail"
+        self._sources = sources.Sources(driver.workload_tensors)
+        file = self._folder / "eager.trail"
         trace = self._trace(driver, request.place)
         if not compiled:
             save(trace, file)
             return protocol.Followed()
-        self._executions = [execution for runs in self._runs.values() for execution in runs]
+        self._executions: list[Execution] = []
+        for runs in self._runs.values():
+            self._executions += runs
         return protocol.Followed(
             origin=divergence.origin(trace, load(file), rtol_of(request.coarsest_dtype)),
             lines=tuple(len(graphs.lines_of(execution.module)) for execution in self._executions),
         )
 
-    def try_region(self, request: protocol.TryRegion) -> protocol.RegionTried:
+    def try_subgraph(self, request: protocol.TrySubgraph) -> protocol.SubgraphTried:
         """Compile a range of a graph's lines alone and compare it with eager, or write a script that does so."""
         execution = self._executions[request.execution]
         lines = graphs.lines_of(execution.module)[request.first : request.end]
-        trial = Trial(execution, [node for line in lines for node in line], request.backward)
-        backend = graphs.without_inductor() if request.without_inductor else execution.backend
+        nodes = [node for line in lines for node in line]
+        trial = Trial(execution, nodes, request.backward)
+        backend = execution.backend
+        if request.without_inductor:
+            backend = graphs.without_inductor()
         if request.script:
             shown = script.write(trial, backend, rtol_of(request.coarsest_dtype), Path(request.script), request.seconds)
-            return protocol.RegionTried(script_shows_it=shown)
-        found = (self._named.of(*execution.running, graphs.source_of(line[0])) for line in lines)
-        return protocol.RegionTried(
+            return protocol.SubgraphTried(script_shows_it=shown)
+        found = (self._sources.of(*execution.running, graphs.source_of(line[0])) for line in lines)
+        return protocol.SubgraphTried(
             comparison=trial.compare(backend, request.coarsest_dtype, self._folder),
             sources=tuple(dict.fromkeys(found)),
             backend=graphs.name_of(backend),

@@ -28,8 +28,11 @@ class Mark:
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Mark":
         block = max(2, sketch.block_for(tensor.numel(), _SKETCH_NUMBERS))
-        tensor = tensor.float() if tensor.element_size() == 1 else tensor  # float8 has few operators
-        return cls(tuple(tensor.shape), sketch.sketch_of(tensor, block).cpu(), (~tensor.isfinite()).sum().cpu())
+        if tensor.element_size() == 1:  # float8 has few operators
+            tensor = tensor.float()
+        numbers = sketch.sketch_of(tensor, block).cpu()
+        nonfinite = (~tensor.isfinite()).sum().cpu()
+        return cls(tuple(tensor.shape), numbers, nonfinite)
 
     def distance(self, other: "Mark") -> float:
         """Return the RMS of the difference, as a share of the larger of the two tensors' RMS."""
@@ -37,7 +40,9 @@ class Mark:
             return math.inf
         ours, theirs = self.numbers.double(), other.numbers.double()
         size = max(float(numbers[:, 1].norm()) for numbers in (ours, theirs))
-        return float((ours[:, 0] - theirs[:, 0]).norm()) / size if size else 0.0
+        if not size:
+            return 0.0
+        return float((ours[:, 0] - theirs[:, 0]).norm()) / size
 
 
 @dataclass
@@ -90,7 +95,9 @@ class OpTraceRecorder:
     """Builds an `OpTrace` from the operators that the dispatcher reports to `hear`."""
 
     def __init__(self, named: sources.Sources, nodes: list[torch.fx.Node]) -> None:
-        self.trace, self._named, self._nodes = OpTrace(), named, nodes
+        self.trace = OpTrace()
+        self._sources = named
+        self._nodes = nodes
         self._made_by = WeakIdKeyDictionary()
         self._written_by: dict[object, int] = {}
         self._forwards: dict[int, Source] = {}
@@ -105,18 +112,23 @@ class OpTraceRecorder:
         frame = sys._getframe()
         if backward is not None and not self._nodes and not _in_own_backward_code(frame):
             return self._forwards.get(backward, Source())
-        source = self._named.of(*sources.running(frame), graphs.source_of(self._nodes[-1]) if self._nodes else None)
+        stack, module = sources.running(frame)
+        node = graphs.source_of(self._nodes[-1]) if self._nodes else None
+        source = self._sources.of(stack, module, node)
         if backward is None:
             self._forwards.setdefault(dispatch.last_autograd_node(), source)
         return source
 
     def hear(self, name: str, arguments: list[Any], results: list[Any], written: list[Any]) -> None:
         """Record one operator call, as a step for each tensor that it returns or writes to."""
-        backward, given = dispatch.running_autograd_node(), _plain_tensors(arguments)
-        source, inputs = self._source(backward), [self._step_of(tensor) for tensor in given]
+        backward = dispatch.running_autograd_node()
+        given = _plain_tensors(arguments)
+        source = self._source(backward)
+        inputs = [self._step_of(tensor) for tensor in given]
         if name.startswith(("detach", "alias", "wait_tensor")):  # torch inserts these itself, so they are not steps
-            for result in _plain_tensors(results) if given and inputs[0] is not None else ():
-                self._made_by[result] = inputs[0]
+            if given and inputs[0] is not None:
+                for result in _plain_tensors(results):
+                    self._made_by[result] = inputs[0]
             if name.startswith("detach") and backward is None and given and given[0].requires_grad:
                 self.trace.detaches.append(source)
             return
@@ -125,10 +137,10 @@ class OpTraceRecorder:
         constants = repr([argument for argument in arguments if isinstance(argument, (int, float, str, torch.dtype))])
         read = {dispatch.storage_of(tensor) for tensor in given}
         with tensors.unobserved():
-            for number, tensor in enumerate(
-                {id(output): output for output in _plain_tensors(results + written)}.values()
-            ):
-                index, storage = len(self.trace.steps), dispatch.storage_of(tensor)
+            outputs = {id(output): output for output in _plain_tensors(results + written)}
+            for number, tensor in enumerate(outputs.values()):
+                index = len(self.trace.steps)
+                storage = dispatch.storage_of(tensor)
                 self._made_by[tensor] = index
                 if written or storage not in read:
                     self._written_by[storage] = index
@@ -139,4 +151,5 @@ class OpTraceRecorder:
         """Mark `value` as the wrong value, at which the trace ends."""
         for tensor in _plain_tensors([value]):
             with tensors.unobserved():
-                self.trace.end, self.trace.end_mark = self._step_of(tensor), Mark.of(tensor)
+                self.trace.end = self._step_of(tensor)
+                self.trace.end_mark = Mark.of(tensor)

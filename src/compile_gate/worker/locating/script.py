@@ -1,4 +1,4 @@
-"""Writes a standalone script that reproduces a region's fault, for a bug report."""
+"""Writes a standalone script that reproduces a subgraph's fault, for a bug report."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from compile_gate.torch_compat import graphs
-from compile_gate.worker.locating.regions import Trial
+from compile_gate.worker.locating.subgraphs import Trial
 
 _MAX_SAVED_BYTES = 16 * 2**20
 _DIFFERS = "The compiled result differs from eager's"
@@ -24,7 +24,7 @@ from torch import device
 torch.set_float32_matmul_precision({precision!r})
 
 
-class Region(torch.nn.Module):
+class Subgraph(torch.nn.Module):
 {code}
 
 
@@ -37,7 +37,7 @@ def run(function):
 {result}
 
 
-eager, compiled = run(Region()), run(torch.compile(Region(), {settings}))
+eager, compiled = run(Subgraph()), run(torch.compile(Subgraph(), {settings}))
 scale = max(float(each.detach().double().nan_to_num(0, 0, 0).abs().median()) for each in eager)
 torch.testing.assert_close(
     compiled, eager, rtol={rtol}, atol={rtol} * scale, equal_nan=True, msg=lambda text: f"{differs}.\\n{{text}}"
@@ -60,7 +60,8 @@ def _random_tensor_code(tensor: torch.Tensor) -> str:
 
 def write(trial: Trial, backend: graphs.Backend, rtol: float, path: Path, timeout_s: float) -> bool:
     """Write the script, run it, and return whether it reproduces the fault. If it does not, delete its files."""
-    ambient, saved = trial.execution.ambient, path.with_suffix(".pt")
+    ambient = trial.execution.ambient
+    saved = path.with_suffix(".pt")
     path.parent.mkdir(parents=True, exist_ok=True)
     if sum(tensor.nbytes for tensor in trial.given) <= _MAX_SAVED_BYTES:
         torch.save(trial.given, saved)
@@ -68,6 +69,9 @@ def write(trial: Trial, backend: graphs.Backend, rtol: float, path: Path, timeou
     else:
         inputs = f"[{', '.join(map(_random_tensor_code, trial.given))}]"
     options = graphs.settings_of(backend)
+    settings = f"backend={graphs.name_of(backend)!r}"
+    if options:
+        settings += f", options={options!r}"
     text = _SCRIPT.format(
         version=torch.__version__,
         configs=graphs.changed_configs(),
@@ -75,7 +79,7 @@ def write(trial: Trial, backend: graphs.Backend, rtol: float, path: Path, timeou
         code=textwrap.indent(trial.module.code.strip(), "    "),
         inputs=inputs,
         result=_BACKWARD if trial.backward else _FORWARD,
-        settings=f"backend={graphs.name_of(backend)!r}" + (f", options={options!r}" if options else ""),
+        settings=settings,
         rtol=rtol,
         differs=_DIFFERS,
         **vars(ambient),
@@ -85,8 +89,9 @@ def write(trial: Trial, backend: graphs.Backend, rtol: float, path: Path, timeou
     try:
         shown = f"AssertionError: {_DIFFERS}".encode() in _stderr_of(path, timeout_s)
     finally:
-        for file in () if shown else (path, saved):
-            file.unlink(missing_ok=True)
+        if not shown:
+            path.unlink(missing_ok=True)
+            saved.unlink(missing_ok=True)
     return shown
 
 

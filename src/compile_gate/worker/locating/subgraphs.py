@@ -1,4 +1,4 @@
-"""Compiles one region of a graph by itself, and compares it with eager on the same inputs."""
+"""Compiles one subgraph by itself, and compares it with eager on the same inputs."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,9 @@ _NUMBERS_PER_VALUE = 2**20
 
 def copied(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Return a new leaf tensor with the same values, and the same strides unless its elements overlap."""
-    dtype = dtype if dtype and tensor.is_floating_point() and tensor.element_size() > 1 else tensor.dtype
+    can_be_cast = dtype and tensor.is_floating_point() and tensor.element_size() > 1
+    if not can_be_cast:
+        dtype = tensor.dtype
     with tensors.unobserved():
         if (
             type(tensor) not in (torch.Tensor, torch.nn.Parameter)
@@ -57,7 +59,7 @@ class Execution:
         finally:
             before.set()
 
-    def region(self, nodes: Sequence[torch.fx.Node]) -> tuple[torch.fx.GraphModule, list[torch.Tensor]]:
+    def subgraph(self, nodes: Sequence[torch.fx.Node]) -> tuple[torch.fx.GraphModule, list[torch.Tensor]]:
         """Return a module that holds only these nodes, and the inputs that they get in this run."""
         with self.as_it_ran():
             inputs = [copied(value).clone() if isinstance(value, torch.Tensor) else value for value in self.inputs]
@@ -70,25 +72,24 @@ def _values(
     leaves: list[torch.Tensor],
     backward: bool,
 ) -> dict[str, torch.Tensor]:
-    """Run a region, and return its outputs and the inputs that it may have written to.
+    """Run a subgraph, and return its outputs and the inputs that it may have written to.
 
     With `backward`, return the gradients of its inputs instead.
     """
     with execution.as_it_ran():
         inputs = [leaf.clone() if leaf.requires_grad else leaf for leaf in leaves]  # a leaf may not be written to
-        function, writes = prepare(inputs), [tensors.writes_to(tensor) for tensor in inputs]
+        function = prepare(inputs)
+        writes = [tensors.writes_to(tensor) for tensor in inputs]
         torch.manual_seed(0)
         outputs = list(function(*inputs))
     if not backward:
-        written = (
-            index
-            for index, tensor in enumerate(inputs)
-            if tensors.writes_to(tensor) != writes[index] or not tensor.requires_grad
-        )
-        return {f"output {index}": output for index, output in enumerate(outputs)} | {
-            f"input {index}": inputs[index] for index in written
-        }
-    roots, wanted = ([tensor for tensor in group if tensor.requires_grad] for group in (outputs, leaves))
+        values = {f"output {index}": output for index, output in enumerate(outputs)}
+        for index, tensor in enumerate(inputs):
+            if tensors.writes_to(tensor) != writes[index] or not tensor.requires_grad:
+                values[f"input {index}"] = tensor
+        return values
+    roots = [output for output in outputs if output.requires_grad]
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
     if not roots or not wanted:
         return {}
     generator = torch.Generator().manual_seed(0)
@@ -99,44 +100,62 @@ def _values(
 
 
 class Trial:
-    """One region of a graph with its inputs, ready to be run eagerly and compiled."""
+    """One subgraph with its inputs, ready to be run eagerly and compiled."""
 
     def __init__(self, execution: Execution, nodes: Sequence[torch.fx.Node], backward: bool) -> None:
-        self.execution, self.backward = execution, backward
-        self.module, self.given = execution.region(nodes)
+        self.execution = execution
+        self.backward = backward
+        self.module, self.given = execution.subgraph(nodes)
 
     def _kept(
         self, file: ValueFile, backend: graphs.Backend | None, dtype: torch.dtype | None = None
     ) -> dict[Key, Leaf]:
-        """Run the region through `backend`, or eagerly if that is None, and store its values in `file`."""
+        """Run the subgraph through `backend`, or eagerly if that is None, and store its values in `file`."""
 
         def prepare(inputs: list[torch.Tensor]) -> Callable[..., Any]:
-            return backend(graphs.copy_of(self.module), inputs) if backend else self.module
+            if not backend:
+                return self.module
+            return backend(graphs.copy_of(self.module), inputs)
 
         check = "gradients" if self.backward else "numerics"
         found = _values(self.execution, prepare, [copied(tensor, dtype) for tensor in self.given], self.backward)
         with tensors.unobserved():
-            named = ((Key(check, 0, name), value) for name, value in found.items())
-            return dict(leaf for key, value in named for leaf in to_leaves(key, value, file, _NUMBERS_PER_VALUE))
+            kept: dict[Key, Leaf] = {}
+            for name, value in found.items():
+                kept.update(to_leaves(Key(check, 0, name), value, file, _NUMBERS_PER_VALUE))
+            return kept
 
     def compare(self, backend: graphs.Backend, coarsest: str, folder: Path) -> Comparison:
-        """Compare the compiled region with eager, and with a reference in a wider dtype if they differ."""
+        """Compare the compiled subgraph with eager, and with a reference in a wider dtype if they differ."""
         device = torch.device(self.execution.ambient.device)
-        wide = reference.dtype_for(sum(tensor.numel() for tensor in self.given), rtol_of(coarsest) > rtol_of("float32"))
+        half_precision = rtol_of(coarsest) > rtol_of("float32")
+        wide = reference.dtype_for(sum(tensor.numel() for tensor in self.given), half_precision)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             file = ValueFile(Path(scratch))
             eager, compiled = self._kept(file, None), self._kept(file, backend)
-            noise = closeness.noise_among(eager.values()) if self.backward else 0.0
+            noise = 0.0
+            if self.backward:
+                noise = closeness.noise_among(eager.values())
 
             def differences(exact: dict[Key, Leaf]) -> Iterator[Difference]:
-                for key in (key for key in eager if key in compiled and compiled[key].digest != eager[key].digest):
-                    got, want = compiled[key], eager[key]
+                rtol = rtol_of(coarsest)
+                for key, want in eager.items():
+                    got = compiled.get(key)
+                    if got is None or got.digest == want.digest:
+                        continue
                     if got.form != want.form:
                         yield Difference(place=key.place(), kind="form", compiled_form=got.form, eager_form=want.form)
-                    elif elements := closeness.wrong_elements(
-                        got, want, Tolerance(), device,
-                        coarsest_rtol=rtol_of(coarsest), least_atol=noise * rtol_of(coarsest), exact=exact.get(key),
-                    ):  # fmt: skip
+                        continue
+                    elements = closeness.wrong_elements(
+                        got,
+                        want,
+                        Tolerance(),
+                        device,
+                        coarsest_rtol=rtol,
+                        least_atol=noise * rtol,
+                        exact=exact.get(key),
+                    )
+                    if elements:
                         yield Difference(place=key.place(), kind="elements", elements=elements)
 
             if not any(differences({})):
