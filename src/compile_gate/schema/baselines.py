@@ -47,7 +47,8 @@ def portable(name: str) -> str:
     if _PORTABLE_NAME.fullmatch(name) and not _RESERVED_ON_WINDOWS.fullmatch(name):
         return name
     readable = re.sub(r"[^a-z0-9_,=+\[\]-]+", "_", name.lower())[:64].lstrip("-")
-    return f"{readable}~{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:12]}"
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
+    return f"{readable}~{digest[:12]}"
 
 
 def relative_path(runner: str, case_id: str) -> Path:
@@ -123,7 +124,10 @@ class Store:
 
     def files(self, runner: str | None = None) -> list[str]:
         """Return the paths of the baseline files, relative to the folder."""
-        pattern = f"{'*' if runner is None else portable(runner).replace('[', '[[]')}/*/*.json"
+        runner_pattern = "*"
+        if runner is not None:
+            runner_pattern = portable(runner).replace("[", "[[]")  # a bracket is special in a glob
+        pattern = f"{runner_pattern}/*/*.json"
         return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.glob(pattern))
 
     def _inside(self, path: Path) -> Path:

@@ -44,7 +44,9 @@ class CaseSpec(Record):
     @property
     def processes(self) -> int:
         """The number of processes in each build."""
-        return 1 if self.simulate else self.ranks or 1
+        if self.simulate or not self.ranks:
+            return 1
+        return self.ranks
 
     def builder(self, variant: Variant) -> Builder:
         """Return the builder of one variant of the case."""
@@ -52,17 +54,25 @@ class CaseSpec(Record):
 
     def definition(self, process_group: str | None) -> dict[str, str]:
         """Return the part of the case's definition that is known before the case is built."""
-        known = {
-            "eager_only": self.eager_only or None,
-            "ranks": self.ranks,
-            "process_group": process_group,
-            "compiler": None if self.compiler == DEFAULT_COMPILER.name else self.compiler,
-            "region": self.is_region or None,
-            "command_calls": self.command and self.command.calls,
-            "command": self.command and shlex.join(mask_arguments(self.command.run)),
-            "values": (self.command and ", ".join(self.command.values)) or None,
-        }
-        return {name: str(value) for name, value in known.items() if value is not None}
+        definition = {}
+        if self.eager_only:
+            definition["eager_only"] = str(self.eager_only)
+        if self.ranks is not None:
+            definition["ranks"] = str(self.ranks)
+        if process_group is not None:
+            definition["process_group"] = process_group
+        if self.compiler != DEFAULT_COMPILER.name:
+            definition["compiler"] = self.compiler
+        if self.is_region:
+            definition["region"] = str(self.is_region)
+        if self.command:
+            if self.command.calls is not None:
+                definition["command_calls"] = str(self.command.calls)
+            definition["command"] = shlex.join(mask_arguments(self.command.run))
+            value_names = ", ".join(self.command.values)
+            if value_names:
+                definition["values"] = value_names
+        return definition
 
 
 def suite_name(file_name: str) -> str:
@@ -75,7 +85,8 @@ def matches(pattern: str, text: str) -> bool:
     if not rest:
         return pattern == text
     *middle, last = rest
-    position, end = len(first), len(text) - len(last)
+    position = len(first)
+    end = len(text) - len(last)
     if position > end or not text.startswith(first) or not text.endswith(last):
         return False
     for part in middle:
@@ -99,9 +110,10 @@ def pick(pattern: str, ids: Sequence[str]) -> list[str]:
     """
     if pattern in ids:
         return [case_id for case_id in ids if case_id == pattern or command_of(case_id) == pattern]
-    return [case_id for case_id in ids if matches(pattern, case_id)] or [
-        case_id for case_id in ids if matches(f"*{pattern}*", case_id)
-    ]
+    whole_matches = [case_id for case_id in ids if matches(pattern, case_id)]
+    if whole_matches:
+        return whole_matches
+    return [case_id for case_id in ids if matches(f"*{pattern}*", case_id)]
 
 
 class Shard(Record):

@@ -41,7 +41,12 @@ def read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
-            data = b"" if size > limit else file.read(size + 1 if size else limit + 1)
+            if size > limit:
+                data = b""
+            elif size:
+                data = file.read(size + 1)
+            else:  # a pipe has no size
+                data = file.read(limit + 1)
     except OSError as error:
         raise UsageError(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
     if max(size, len(data)) > limit:
@@ -61,9 +66,11 @@ def decode(data: bytes, name: str, remedy: str) -> str:
         raise UsageError(f"{name}:{line}: is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
     if text.startswith("version https://git-lfs"):
         raise UsageError(f"{name}:1: is a Git LFS pointer, not the file. Run `git lfs pull`, or take it out of LFS.")
-    if "<<<<<<<" in text and (marker := re.search(r"^<{7}", text, re.MULTILINE)):
-        line = text.count("\n", 0, marker.start()) + 1
-        raise UsageError(f"{name}:{line}: has merge-conflict markers. Resolve the conflict. {remedy}")
+    if "<<<<<<<" in text:
+        marker = re.search(r"^<{7}", text, re.MULTILINE)
+        if marker:
+            line = text.count("\n", 0, marker.start()) + 1
+            raise UsageError(f"{name}:{line}: has merge-conflict markers. Resolve the conflict. {remedy}")
     return text
 
 
@@ -130,8 +137,13 @@ def _with_fail_fast(schema: Any) -> Any:
         return [_with_fail_fast(part) for part in schema]
     if type(schema) is not dict:
         return schema
-    copy = {key: part if key in ("default", "metadata") else _with_fail_fast(part) for key, part in schema.items()}
-    return copy | {"fail_fast": True} if schema.get("type") in _COLLECTIONS else copy
+    copy = dict(schema)
+    for key, part in schema.items():
+        if key not in ("default", "metadata"):
+            copy[key] = _with_fail_fast(part)
+    if schema.get("type") in _COLLECTIONS:
+        copy["fail_fast"] = True
+    return copy
 
 
 def _new_validator(kind: Any) -> TypeAdapter[Any] | SchemaValidator:
@@ -154,7 +166,22 @@ def _fields(kind: Any) -> dict[str, Any]:
         return {name: field.annotation for name, field in kind.model_fields.items()}
     if dataclasses.is_dataclass(kind):
         return {field.name: field.type for field in dataclasses.fields(kind)}
-    return next((found for part in typing.get_args(kind) if (found := _fields(part))), {})
+    for part in typing.get_args(kind):
+        found = _fields(part)
+        if found:
+            return found
+    return {}
+
+
+def _dotted_path(steps: tuple[int | str, ...]) -> str:
+    """Return the path to a value as text, such as "cases[0].id"."""
+    path = ""
+    for step in steps:
+        if isinstance(step, int):
+            path += f"[{step}]"
+        else:
+            path += f".{step}"
+    return path.lstrip(".")
 
 
 def validate(kind: type[T], tree: object, name: str, remedy: str = "") -> T:
@@ -168,11 +195,12 @@ def validate(kind: type[T], tree: object, name: str, remedy: str = "") -> T:
         # A misspelt key gives two errors, an unknown key and a missing one. Report the unknown key.
         errors = failure.errors()
         error = min(errors, key=lambda candidate: candidate["type"] not in _UNKNOWN_KEY)
-    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
+    place = _dotted_path(error["loc"])
     if error["type"] in _UNKNOWN_KEY:
         keys = _fields(kind)
         for part in error["loc"][:-1]:
-            keys = _fields(keys[str(part)]) if part in keys else keys
+            if part in keys:
+                keys = _fields(keys[str(part)])
         problem = f"unknown key.{suggest(str(error['loc'][-1]), keys)}"
     elif error["type"] == "value_error":
         problem = error["msg"].removeprefix("Value error, ") + "."
@@ -181,7 +209,9 @@ def validate(kind: type[T], tree: object, name: str, remedy: str = "") -> T:
     else:
         found = mask(f"{error['input']!r:.1000}")
         problem = f"{error['msg']}, found {found:.60}."
-    message = f"{name}: {place + ': ' if place else ''}{problem}"
+    if place:
+        problem = f"{place}: {problem}"
+    message = f"{name}: {problem}"
     has_unknowns = any(candidate["type"] in (*_UNKNOWN_KEY, *_UNKNOWN_CHOICE) for candidate in errors)
     if has_unknowns and "schema_version" in _fields(kind):  # release 1.1 added fields and kept the version
         raise NewerSchemaError(f"{message} {_IF_NEWER}")

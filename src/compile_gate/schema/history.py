@@ -51,15 +51,18 @@ class Trend:
 
         Points from results files are left out, since they are noisy.
         """
-        accepted, sign = [point for point in self.points if not point.measured], -1 if self.higher_is_better else 1
+        accepted = [point for point in self.points if not point.measured]
+        sign = -1 if self.higher_is_better else 1
         if len(accepted) < 3:
             return None
         values = [sign * point.value for point in accepted]
         best = values.index(min(values))
         rises = [new - old for old, new in itertools.pairwise(values[best:]) if new != old]
         total = values[-1] - values[best]
-        creeps = total > _MIN_CREEP * abs(values[best]) and 2 * max(rises) < total
-        return (accepted[best], len(rises)) if creeps else None
+        has_worsened = total > _MIN_CREEP * abs(values[best])
+        if has_worsened and 2 * max(rises) < total:
+            return accepted[best], len(rises)
+        return None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterable
+from typing import Any
 
 from compile_gate.schema.record import Record
 
@@ -23,8 +24,13 @@ class Inputs(Record):
 def combined(parts: Iterable[Inputs]) -> Inputs:
     """Return the union of several `Inputs`."""
     parts = list(parts)
-    names = [field.name for field in dataclasses.fields(Inputs)]
-    return Inputs(**{name: tuple(sorted({entry for part in parts for entry in getattr(part, name)})) for name in names})
+    fields = {}
+    for field in dataclasses.fields(Inputs):
+        entries: set[Any] = set()
+        for part in parts:
+            entries.update(getattr(part, field.name))
+        fields[field.name] = tuple(sorted(entries))
+    return Inputs(**fields)
 
 
 def is_installed(path: str | os.PathLike[str]) -> bool:

@@ -82,7 +82,9 @@ class Event(Counts):
 
     @property
     def location(self) -> Location | None:
-        return Location(file=self.file, line=self.line) if self.file and self.line else None
+        if self.file and self.line:
+            return Location(file=self.file, line=self.line)
+        return None
 
 
 class Region(Record):
@@ -419,9 +421,13 @@ class Measurement(BaselineData):
         if self.eager_profile is None or not self.eager_profile.operators:
             return None
         replayed = self.cudagraphs is not None and self.cudagraphs.replays_per_call > 0
-        copy_ops = sum(self.coverage.outside.get(name, 0) for name in _CUDA_GRAPH_COPY_OPS) if replayed else 0
+        copy_ops = 0.0
+        if replayed:
+            copy_ops = sum(self.coverage.outside.get(name, 0) for name in _CUDA_GRAPH_COPY_OPS)
         inside = 1 - (self.coverage.outside_ops - copy_ops) / self.eager_profile.operators
-        return max(0.0, inside) if self.coverage.graph_runs else 0.0
+        if not self.coverage.graph_runs:
+            return 0.0
+        return max(0.0, inside)
 
 
 Ranked = TypeVar("Ranked", BaselineData, Measurement, Comparison)

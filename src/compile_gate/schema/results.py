@@ -182,17 +182,26 @@ class Results(Record):
 
     @property
     def exit_code(self) -> int:
-        return UsageError.exit_code if any(error.usage for error in self.errors) else _EXIT_CODES[self.verdict]
+        if any(error.usage for error in self.errors):
+            return UsageError.exit_code
+        return _EXIT_CODES[self.verdict]
 
 
 def worst(verdicts: Iterable[CaseVerdict]) -> Verdict:
     """Return the most severe of the verdicts. A failure outranks an error, and a skip counts as a pass."""
     seen = set(verdicts)
     order: tuple[Verdict, ...] = ("fail", "error", "warn")
-    return next((verdict for verdict in order if verdict in seen), "pass")
+    for verdict in order:
+        if verdict in seen:
+            return verdict
+    return "pass"
 
 
 def verdict_of(findings: Iterable[Finding], errors: Iterable[Failure], others: Iterable[CaseVerdict] = ()) -> Verdict:
     """Return the most severe verdict that the findings, the errors and the other verdicts give."""
-    severities = [finding.severity for finding in findings if finding.severity != "info"]
-    return worst([*severities, *others, "error" if any(True for _ in errors) else "pass"])
+    verdicts: list[CaseVerdict] = [finding.severity for finding in findings if finding.severity != "info"]
+    verdicts.extend(others)
+    has_errors = any(True for _ in errors)
+    if has_errors:
+        verdicts.append("error")
+    return worst(verdicts)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from compile_gate.errors import UsageError
 from compile_gate.schema.cases import MAX_CASES
 from compile_gate.schema.files import MAX_RESULTS_BYTES, adapter, parse_json, read_bytes, validate
-from compile_gate.schema.results import CaseResult, Failure, Results, verdict_of, worst
+from compile_gate.schema.results import CaseResult, CaseVerdict, Failure, Results, Upload, verdict_of, worst
 from compile_gate.schema.versions import SCHEMA_VERSION
 from compile_gate.text.masking import masked
 from compile_gate.text.wording import quote
@@ -21,7 +21,8 @@ T = TypeVar("T")
 def read_results(path: Path) -> Results:
     remedy = "Use a file that `compile-gate check --json` wrote."
     tree = parse_json(read_bytes(path, MAX_RESULTS_BYTES), str(path), remedy)
-    if isinstance(cases := tree.get("cases"), list) and len(cases) > MAX_CASES:
+    cases = tree.get("cases")
+    if isinstance(cases, list) and len(cases) > MAX_CASES:
         raise UsageError(f"{path}: holds more than the limit of {MAX_CASES:,} cases. Split the run.")
     return masked(validate(Results, tree, str(path), remedy))
 
@@ -33,7 +34,8 @@ def _replaces(later: Results, earlier: Results) -> bool:
     """
     if len(later.uploads) != 1 or len(earlier.uploads) != 1:
         return False
-    (later_upload,), (earlier_upload,) = later.uploads, earlier.uploads
+    later_upload = later.uploads[0]
+    earlier_upload = earlier.uploads[0]
     same_runner = later.runners == earlier.runners or not later.runners or not earlier.runners
     return later_upload.job == earlier_upload.job and later_upload.attempt > earlier_upload.attempt and same_runner
 
@@ -43,7 +45,12 @@ def read_all(paths: Sequence[Path]) -> list[Results]:
 
     If a job was run again, only its last attempt is returned.
     """
-    files = [found for path in paths for found in (sorted(path.rglob("results*.json")) if path.is_dir() else [path])]
+    files = []
+    for path in paths:
+        if path.is_dir():
+            files += sorted(path.rglob("results*.json"))
+        else:
+            files.append(path)
     if not files:
         raise UsageError(f"{paths[0]}: holds no results*.json. Did the runs that measure upload their results?")
     runs = [read_results(file) for file in dict.fromkeys(file.absolute() for file in files)]
@@ -72,15 +79,19 @@ def mixed_commits(runs: Sequence[Results]) -> str | None:
 
 def _merge_problems(runs: Sequence[Results]) -> Iterator[str]:
     """Yield a message for each reason why the runs do not add up to one complete run."""
-    if mixed := mixed_commits(runs):
+    mixed = mixed_commits(runs)
+    if mixed:
         yield f"{mixed} Run all jobs again."
     shards: dict[tuple[tuple[str, ...], int], set[int]] = defaultdict(set)
     for run in runs:
         if run.shard:
             shards[run.runners, run.shard.count].add(run.shard.index)
     for (runners, count), seen in shards.items():
-        if absent := [f"{index}/{count}" for index in range(1, count + 1) if index not in seen]:
-            names = ", ".join(absent[:10]) + (", ..." if len(absent) > 10 else "")
+        absent = [f"{index}/{count}" for index in range(1, count + 1) if index not in seen]
+        if absent:
+            names = ", ".join(absent[:10])
+            if len(absent) > 10:
+                names += ", ..."
             yield f"Shard {names} of {quote(', '.join(runners))} is missing. Run that job again."
     if any(not run.complete and not run.errors for run in runs):
         yield "A run was stopped before it finished."
@@ -89,25 +100,33 @@ def _merge_problems(runs: Sequence[Results]) -> Iterator[str]:
 def _with_consistent_verdict(case: CaseResult) -> CaseResult:
     """Return the case with a verdict that is at least as severe as its findings and errors."""
     verdict = verdict_of(case.findings, case.errors, [case.verdict])
-    return case if verdict == "pass" or verdict == case.verdict else dataclasses.replace(case, verdict=verdict)
+    if verdict == "pass" or verdict == case.verdict:
+        return case
+    return dataclasses.replace(case, verdict=verdict)
 
 
 def merge(runs: Sequence[Results], *, whole: bool = True) -> Results:
     """Merge several runs into one. If `whole`, add an error unless they make up a complete run."""
     cases: dict[tuple[str, str], CaseResult] = {}
-    for case in (_with_consistent_verdict(case) for run in runs for case in run.cases):
-        earlier = cases.setdefault((case.id, case.runner), case)
-        if earlier.verdict == "skip" or worst([earlier.verdict, case.verdict]) != earlier.verdict:
-            cases[case.id, case.runner] = case
-    problems = [Failure(phase="merge", message=problem) for problem in _merge_problems(runs)] if whole else []
+    for run in runs:
+        for case in map(_with_consistent_verdict, run.cases):
+            earlier = cases.setdefault((case.id, case.runner), case)
+            if earlier.verdict == "skip" or worst([earlier.verdict, case.verdict]) != earlier.verdict:
+                cases[case.id, case.runner] = case
+    problems = []
+    if whole:
+        problems = [Failure(phase="merge", message=problem) for problem in _merge_problems(runs)]
     errors = _distinct([*(run.errors for run in runs), problems])
     findings = _distinct(run.findings for run in runs)
+    verdicts: list[CaseVerdict] = [run.verdict for run in runs]
+    verdicts += [case.verdict for case in cases.values()]
+    uploads: tuple[Upload, ...] = ()
+    if all(run.uploads for run in runs):
+        uploads = _distinct(run.uploads for run in runs)
     reviews = [run.loosened for run in runs if run.loosened is not None]
     return dataclasses.replace(
         runs[0],
-        verdict=verdict_of(
-            findings, errors, [*(run.verdict for run in runs), *(case.verdict for case in cases.values())]
-        ),
+        verdict=verdict_of(findings, errors, verdicts),
         cases=tuple(cases[key] for key in sorted(cases)),
         findings=findings,
         errors=errors,
@@ -117,7 +136,7 @@ def merge(runs: Sequence[Results], *, whole: bool = True) -> Results:
         complete=all(run.complete for run in runs) and not problems,
         loosened=_distinct(reviews) if reviews else None,
         orphans=_distinct(run.orphans for run in runs),
-        uploads=_distinct(run.uploads for run in runs) if all(run.uploads for run in runs) else (),
+        uploads=uploads,
     )
 
 
@@ -126,6 +145,8 @@ def requiring_a_case(results: Results) -> Results:
     is_a_shard = results.shard is not None and results.shard.count > 1
     if is_a_shard or results.errors or not all(case.skip_reason and not case.errors for case in results.cases):
         return results
-    why = "every one that was selected is skipped here" if results.cases else "the results hold none"
+    why = "the results hold none"
+    if results.cases:
+        why = "every one that was selected is skipped here"
     error = Failure(phase="run", message=f"No case ran: {why}.", usage=True)
     return dataclasses.replace(results, errors=(error,), verdict="error")

@@ -10,8 +10,9 @@ WALL_TIME, DEVICE_TIME = "latency", "device time"  # the names of their figures
 
 
 def _check_times(*series: tuple[float, ...]) -> None:
-    if any(value <= 0 for values in series for value in values):
-        raise ValueError("times must be positive")
+    for times in series:
+        if any(time <= 0 for time in times):
+            raise ValueError("times must be positive")
 
 
 class Series(Record):
@@ -36,7 +37,9 @@ class Series(Record):
     kernels_us: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        per_process = (self.typical_us, self.p95_us, *self.stages_us.values(), self.device_us or self.typical_us)
+        per_process = [self.typical_us, self.p95_us, *self.stages_us.values()]
+        if self.device_us:
+            per_process.append(self.device_us)
         _check_times(*per_process, self.quantiles_us)
         if not self.typical_us or len({len(values) for values in per_process}) != 1:
             raise ValueError("typical_us, p95_us, device_us and each stage need one time for each process")
@@ -51,7 +54,9 @@ class Series(Record):
     @property
     def busy_us(self) -> float | None:
         """The geometric mean of a call's device time over all processes, or None if it was not measured."""
-        return statistics.geometric_mean(self.device_us) if self.device_us else None
+        if not self.device_us:
+            return None
+        return statistics.geometric_mean(self.device_us)
 
     def percentile(self, percent: int) -> float:
         return self.quantiles_us[percent // 5]

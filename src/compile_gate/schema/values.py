@@ -14,7 +14,9 @@ _FLOAT8_RTOL = 0.25
 
 def rtol_of(dtype: str) -> float:
     """Return the default relative tolerance of a dtype, or zero if its values must be equal."""
-    return _FLOAT8_RTOL if "float8" in dtype else _RTOL.get(dtype.removeprefix("numpy "), 0.0)
+    if "float8" in dtype:
+        return _FLOAT8_RTOL
+    return _RTOL.get(dtype.removeprefix("numpy "), 0.0)
 
 
 class Place(Record):
@@ -112,7 +114,8 @@ class Slopes(Record):
 
 def slope_tolerance(dtype: str) -> float:
     """Return how close to 1 the ratio of a correct backward comes, given the coarsest dtype that it computes in."""
-    return 0.015 if rtol_of(dtype) > rtol_of("float32") else 0.005
+    is_coarser_than_float32 = rtol_of(dtype) > rtol_of("float32")
+    return 0.015 if is_coarser_than_float32 else 0.005
 
 
 DifferenceKind = Literal[

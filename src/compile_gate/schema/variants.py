@@ -118,7 +118,9 @@ class Variant(Record):
             name = "perturbed"
         elif self.random_numbers is RandomNumbers.ALIGNED:
             name = "aligned"
-        return f"{name} build" + (" of the base revision" if self.revision is Revision.BASE else "")
+        if self.revision is Revision.BASE:
+            return f"{name} build of the base revision"
+        return f"{name} build"
 
 
 EAGER = Variant(compiled=False)
