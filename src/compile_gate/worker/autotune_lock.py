@@ -12,7 +12,7 @@ import torch
 
 from compile_gate.system import locks
 
-Turn = Literal["none", "shared", "alone"]
+LockMode = Literal["none", "shared", "alone"]
 
 
 class AutotuneLock:
@@ -23,16 +23,18 @@ class AutotuneLock:
 
     def __init__(self, path: str | None) -> None:
         self._path = path
-        self._turn: Turn = "none"
+        self._mode: LockMode = "none"
         self._descriptor: int | None = None
         self.waited_s = 0.0
 
-    def _switch(self, turn: Turn) -> None:
+    def _switch(self, mode: LockMode) -> None:
         """Change how the lock is held. Queued GPU work finishes before the lock is released."""
-        if self._path is None or turn == self._turn:
+        if self._path is None or mode == self._mode:
             return
         if self._descriptor is not None:  # always release first, so that two workers cannot deadlock
-            descriptor, self._descriptor, self._turn = self._descriptor, None, "none"
+            descriptor = self._descriptor
+            self._descriptor = None
+            self._mode = "none"
             try:
                 # This raises after a device-side assert, which the code that first hit it has already handled.
                 with suppress(RuntimeError):
@@ -40,17 +42,17 @@ class AutotuneLock:
                         torch.cuda.synchronize()
             finally:
                 locks.release(descriptor)
-        if turn != "none":
+        if mode != "none":
             start = time.perf_counter()
-            self._descriptor = locks.acquire(self._path, exclusive=turn == "alone")
+            self._descriptor = locks.acquire(self._path, exclusive=mode == "alone")
             self.waited_s += time.perf_counter() - start
-        self._turn = turn
+        self._mode = mode
 
     @contextmanager
-    def taking(self, turn: Turn) -> Iterator[None]:
+    def taking(self, mode: LockMode) -> Iterator[None]:
         """Hold the lock in the given mode ("none", "shared" or "alone"), then return to the previous mode."""
-        before = self._turn
-        self._switch(turn)
+        before = self._mode
+        self._switch(mode)
         try:
             yield
         finally:

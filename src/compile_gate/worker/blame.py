@@ -23,11 +23,21 @@ _OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError", "out of memory", "can't all
 
 def cause_of(error: BaseException) -> BaseException:
     """Return the exception that a `WorkloadError` wraps, or else `error` itself."""
-    return error.__cause__ if isinstance(error, WorkloadError) and error.__cause__ else error
+    if isinstance(error, WorkloadError) and error.__cause__:
+        return error.__cause__
+    return error
 
 
 def _text(error: BaseException) -> str:
     return f"{type(cause_of(error)).__name__}: {cause_of(error)}"
+
+
+def _advice_for_machine_fault(text: str) -> str | None:
+    """Return what to tell the user if an exception's text shows a fault of the machine, and otherwise None."""
+    for sign, advice in _MACHINE_FAULTS.items():
+        if sign in text:
+            return advice
+    return None
 
 
 def probe_failure(error: Exception) -> str:
@@ -44,20 +54,25 @@ def probe_failure(error: Exception) -> str:
 
 def worker_failure_for(error: BaseException) -> WorkerFailure:
     """Return the `WorkerFailure` that reports an exception to the engine, and log its traceback if that helps."""
-    cause, text = cause_of(error), _text(error)
+    cause = cause_of(error)
+    text = _text(error)
     if isinstance(cause, Skipped):
         return WorkerFailure(kind="skip", message=str(cause))
     if isinstance(cause, GateError):
         return WorkerFailure(kind="error", message=str(cause))
-    place, message = frames.of_exception(cause), frames.quoted(cause)
+    place = frames.of_exception(cause)
+    message = frames.quoted(cause)
+    advice = _advice_for_machine_fault(text)
     kind: WorkerFailureKind = "error"
     if isinstance(cause, DeclarationError):
-        kind, message = "declaration", str(cause)
+        kind = "declaration"
+        message = str(cause)
     elif any(sign in text for sign in _OUT_OF_MEMORY):
-        kind, message = "resources", f"Out of memory: {message}"
-    elif known := next((advice for sign, advice in _MACHINE_FAULTS.items() if sign in text), None):
+        kind = "resources"
+        message = f"Out of memory: {message}"
+    elif advice:
         frames.print_traceback(cause)
-        return WorkerFailure(kind="error", message=known)
+        return WorkerFailure(kind="error", message=advice)
     elif isinstance(cause, SystemExit):
         message = f"It called exit({cause.code!r})."
     elif isinstance(error, WorkloadError):

@@ -28,7 +28,8 @@ def _as_module(workload_tensors: WorkloadTensors, function: Callable[..., Any]) 
     if isinstance(function, nn.Module):
         return function
     holder: Any = nn.Module()
-    holder.parts = nn.ModuleList(dict.fromkeys(module for path, module in workload_tensors.named_modules() if not path))
+    models = [module for path, module in workload_tensors.named_modules() if not path]
+    holder.parts = nn.ModuleList(dict.fromkeys(models))
     holder.forward = function
     module: nn.Module = holder
     return module
@@ -41,7 +42,8 @@ def _export(workload: Workload, workload_tensors: WorkloadTensors, module: nn.Mo
         return sum(tensor.numel() for tensor in workload_tensors.input_tensors(index).values())
 
     # The largest call is the example, since export treats a size of 1 as static.
-    example: Call = workload_tensors.calls[max(range(len(workload_tensors.calls)), key=size)]
+    largest = max(range(len(workload_tensors.calls)), key=size)
+    example: Call = workload_tensors.calls[largest]
     program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=workload.dynamic_shapes)
     for number, call in enumerate(workload_tensors.calls, 1):
         try:
@@ -74,8 +76,9 @@ def build(case: Case, request: Prepare, workload: Workload, observers: Observers
                 packages.make(program, settings, file)
             except Exception as error:
                 raise WorkloadError from error
-    for _ in range(0 if reuse else _LOADS - 1):
-        packages.load(file)
+    if not reuse:
+        for _ in range(_LOADS - 1):
+            packages.load(file)
     model: Callable[..., Any] = packages.load(file)
     device = next((tensor.device for tensor in workload_tensors.all_tensors() if tensor.is_cuda), torch.device("cpu"))
     packages.share_buffers(model, {name: buffer for name, buffer in module.named_buffers() if buffer.device == device})

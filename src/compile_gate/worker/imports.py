@@ -50,11 +50,13 @@ def enter(tree: Tree, suite: Path) -> str:
     frames.set_root(root)
     _cache_only_installed_code()
     caches.ignore_precompiled_frames(ExitStack())  # never undone: `@torch.compile` loads them at import time
-    folder, parts = suite.parent, [suite.stem]
+    folder = suite.parent
+    parts = [suite.stem]
     while (folder / "__init__.py").exists() and folder.name.isidentifier():
         parts.insert(0, folder.name)
         folder = folder.parent
-    first = [str(path) for path in (folder, *(root / entry for entry in tree.pythonpath)) if path.is_dir()]
+    candidates = [folder, *(root / entry for entry in tree.pythonpath)]
+    first = [str(path) for path in candidates if path.is_dir()]
     redirect.enter(tree)
     sys.path[:] = dict.fromkeys([*first, *sys.path])
     return ".".join(parts)
@@ -70,7 +72,8 @@ def count_from(at_start: Collection[str]) -> None:
 
 def note_the_script() -> None:
     """Remember the file of `__main__`, which Python forgets before the process ends."""
-    if file := getattr(sys.modules["__main__"], "__file__", None):
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    if file:
         _scripts.append(file)
 
 
@@ -84,8 +87,11 @@ def _new_files() -> Iterator[tuple[str, str]]:
 
 def _installed(tops: Iterable[str]) -> list[importlib.metadata.Distribution]:
     """Return the installed distributions that provide these top-level modules."""
+    names: set[str] = set()
+    for top in tops:
+        names.update(distributions.by_module().get(top, [top]))
     found = []
-    for name in sorted({name for top in tops for name in distributions.by_module().get(top, [top])}):
+    for name in sorted(names):
         with suppress(importlib.metadata.PackageNotFoundError):
             found.append(importlib.metadata.distribution(name))
     return found
@@ -96,11 +102,23 @@ def _new_libraries() -> set[str]:
     return {name for name, file in _new_files() if "." not in name and frames.is_library(file)}
 
 
+def _imports_in(file: str) -> Iterator[str]:
+    """Yield the top-level module that each import statement of a source file names."""
+    for line in linecache.getlines(file):
+        if "import" not in line:
+            continue
+        statement = _IMPORT.match(line)
+        if statement:
+            yield statement[1]
+
+
 def _imported_by_project() -> set[str]:
     """Return the loaded library modules that the project's own loaded files name in an import statement."""
     loaded = [*_scripts, *(file for _, file in _new_files())]
-    sources = (linecache.getlines(file) for file in loaded if file.endswith(".py") and not frames.is_library(file))
-    names = {found[1] for lines in sources for line in lines if "import" in line and (found := _IMPORT.match(line))}
+    names: set[str] = set()
+    for file in loaded:
+        if file.endswith(".py") and not frames.is_library(file):
+            names.update(_imports_in(file))
     files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names - sys.stdlib_module_names}
     return {name for name, file in files.items() if file and frames.is_library(file)}
 
@@ -116,12 +134,12 @@ def packages(used: Modules) -> dict[str, str]:
     The rest (HTTP clients, certificates) are left out: they change every week and would rewrite every baseline.
     torch, Triton and the gate itself are not listed either.
     """
-    on_torch = (
-        distribution
-        for distribution in _installed(used.imported)
-        if any(map(_NEEDS_TORCH.match, distribution.requires or ()))
-    )
-    found = {distribution.name.lower(): distribution.version for distribution in (*_installed(used.named), *on_torch)}
+    relevant = _installed(used.named)
+    for distribution in _installed(used.imported):
+        requirements = distribution.requires or ()
+        if any(map(_NEEDS_TORCH.match, requirements)):
+            relevant.append(distribution)
+    found = {distribution.name.lower(): distribution.version for distribution in relevant}
     return {name: version for name, version in sorted(found.items()) if name not in ("torch", "triton", "compile-gate")}
 
 

@@ -19,7 +19,8 @@ from compile_gate.worker.observers.attached import Observers
 
 def _cpu_model() -> str:
     with suppress(OSError):
-        facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text().split("\n\n")[0], re.MULTILINE))
+        first_cpu = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+        facts = dict(re.findall(r"^(.+?)\s*: (.*)$", first_cpu, re.MULTILINE))
         if "model name" in facts:  # virtual machines give one name to several generations
             return f"{' '.join(facts['model name'].split())} ({facts.get('cpu family')}/{facts.get('model')})"
         if "CPU part" in facts:
@@ -64,8 +65,12 @@ def environment(device: torch.device) -> Environment:
 def _toolchain_problems(device: torch.device) -> list[str]:
     """Return a message for each tool that Inductor needs on `device` and that is missing."""
     if device.type == "cpu":
-        return [] if inductor.has_cpp_compiler() else ["No working C++ compiler was found. Install g++, or set CXX."]
-    problems = [] if _triton_version() else ["Triton is missing. Install the version that torch asks for."]
+        if inductor.has_cpp_compiler():
+            return []
+        return ["No working C++ compiler was found. Install g++, or set CXX."]
+    problems = []
+    if not _triton_version():
+        problems.append("Triton is missing. Install the version that torch asks for.")
     if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
         problems.append("No C compiler was found, and Triton needs one. Install gcc, or set CC.")
     return problems
@@ -88,13 +93,18 @@ def _matching_gpus() -> tuple[str, ...]:
     if "MIG" in torch.cuda.get_device_properties(0).name.split():  # as in "NVIDIA H100 80GB HBM3 MIG 1g.10gb"
         return ()
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    return tuple(f"GPU-{gpu.uuid}" for gpu in itertools.takewhile(lambda gpu: gpu.name == gpus[0].name, gpus))
+    matching = itertools.takewhile(lambda gpu: gpu.name == gpus[0].name, gpus)
+    return tuple(f"GPU-{gpu.uuid}" for gpu in matching)
 
 
 def inspect(request: Inspect) -> Machine:
     """Describe the requested device, or the problems that make it unusable."""
-    name = request.device if request.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-    device, uuid, memory = torch.device(name), "", 0
+    name = request.device
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    uuid = ""
+    memory = 0
     if device.type == "cuda" and torch.version.hip:
         problem = "ROCm is not supported: kernels, syncs and graphs would be miscounted. `--device cpu` works."
         return Machine(device=str(device), problems=(problem,))
@@ -104,7 +114,8 @@ def inspect(request: Inspect) -> Machine:
             properties = torch.cuda.get_device_properties(device)
         except (AssertionError, RuntimeError) as error:
             return Machine(device=str(device), problems=(f"torch {torch.__version__} says: {error}",))
-        uuid, memory = f"GPU-{properties.uuid}", properties.total_memory
+        uuid = f"GPU-{properties.uuid}"
+        memory = properties.total_memory
     return Machine(
         device=str(device),
         environment=environment(device),

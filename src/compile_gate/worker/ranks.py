@@ -31,7 +31,8 @@ class _RankInGroup:
     membership: Membership | None = None
 
 
-_state, _rounds = _RankInGroup(), itertools.count()
+_state = _RankInGroup()
+_rounds = itertools.count()
 
 
 def _require_distributed() -> None:
@@ -75,7 +76,10 @@ def join(membership: Membership, device: torch.device) -> None:
     _require_distributed()
     if dist.is_initialized():
         raise GateError("The suite made a process group on import. With `ranks`, leave that to the gate.")
-    port, rank, size = membership.port or open_store(), membership.rank, membership.world_size
+    port = membership.port
+    if not port:
+        port = open_store()
+    rank, size = membership.rank, membership.world_size
     os.environ |= _torchrun_variables(membership, port)
     if size > 1 and "OMP_NUM_THREADS" not in os.environ:
         os.environ["OMP_NUM_THREADS"] = "1"
@@ -103,11 +107,13 @@ def in_the_scripts_group(membership: Membership) -> Iterator[None]:
     """Act as a rank of the process group that a script has made by itself, until the block ends."""
     stack_answers.start(membership.stack_pipe, membership.stack)
     store = dist.TCPStore(_LOOPBACK, membership.port, timeout=_NO_TIMEOUT)
-    _state.membership, _state.votes = membership, dist.PrefixStore("votes", store)
+    _state.votes = dist.PrefixStore("votes", store)
+    _state.membership = membership
     try:
         yield
     finally:
-        _state.membership, _state.votes = None, None
+        _state.membership = None
+        _state.votes = None
 
 
 def in_a_group() -> bool:
@@ -121,8 +127,9 @@ def in_step() -> AbstractContextManager[None]:
     Use it to count CPU memory: the profiler would otherwise miss each tensor that gloo's own threads happen to free.
     With other backends it does nothing.
     """
-    is_gloo = _state.membership and _state.membership.backend == "gloo"
-    return process_groups.one_at_a_time() if is_gloo else nullcontext()
+    if _state.membership and _state.membership.backend == "gloo":
+        return process_groups.one_at_a_time()
+    return nullcontext()
 
 
 def several() -> bool:
@@ -137,11 +144,13 @@ def least(number: int) -> int:
     """
     if _state.votes is None or _state.membership is None:
         return number
-    keys = [f"{round_index}/{rank}" for round_index in [next(_rounds)] for rank in range(_state.membership.world_size)]
+    round_index = next(_rounds)
+    keys = [f"{round_index}/{rank}" for rank in range(_state.membership.world_size)]
     _state.votes.set(keys[_state.membership.rank], str(number))
     return min(int(_state.votes.get(key)) for key in keys)
 
 
 def on_any(holds: bool) -> bool:
     """Whether `holds` is true on any rank. Every rank must call this."""
-    return not least(int(not holds))
+    vote = 0 if holds else 1
+    return least(vote) == 0

@@ -42,12 +42,21 @@ class _Redirect:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next((found for finder in others if (found := finder.find_spec(name, path, target))), None)
-        if not spec or not spec.origin or not spec.has_location or not (target_file := moved(spec.origin, self._tree)):
+        spec = None
+        for finder in sys.meta_path:
+            if finder is not self and hasattr(finder, "find_spec"):
+                spec = finder.find_spec(name, path, target)
+                if spec:
+                    break
+        if not spec or not spec.origin or not spec.has_location:
             return spec
-        folder = Path(target_file).parents[1 if spec.submodule_search_locations is not None else 0]
-        if redirected := importlib.machinery.PathFinder.find_spec(name, [str(folder)]):
+        target_file = moved(spec.origin, self._tree)
+        if not target_file:
+            return spec
+        is_package = spec.submodule_search_locations is not None
+        folder = Path(target_file).parents[1 if is_package else 0]
+        redirected = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+        if redirected:
             return redirected
         raise ModuleNotFoundError(f"No module named {name!r} in the base revision", name=name)
 

@@ -56,7 +56,9 @@ def _after_building(suite: Suite, built: protocol.Built) -> protocol.Built:
     imports.prove_revision(suite.tree)
     inductor.stop_compile_pool()
     gc.freeze()
-    inputs = _state.inputs.read(_state.build.traced_code) if _state.inputs and _state.build else None
+    inputs = None
+    if _state.inputs and _state.build:
+        inputs = _state.inputs.read(_state.build.traced_code)
     return dataclasses.replace(built, packages=imports.packages(imports.modules()), inputs=inputs)
 
 
@@ -98,7 +100,9 @@ def _answer(request: protocol.Request, announce: Callable[[str], None]) -> objec
         _state.inputs = InputWatch() if request.watch_inputs else None
         with _watching_inputs(request):
             _state.suite = Suite(request)
-        return dataclasses.replace(_state.suite.describe(), inputs=_state.inputs.read() if _state.inputs else None)
+        loaded = _state.suite.describe()
+        inputs = _state.inputs.read() if _state.inputs else None
+        return dataclasses.replace(loaded, inputs=inputs)
     if isinstance(request, protocol.Prepare) and _state.suite:
         _state.compiles = request.variant.compiled
         with _watching_inputs(request):
@@ -107,7 +111,9 @@ def _answer(request: protocol.Request, announce: Callable[[str], None]) -> objec
     if isinstance(request, protocol.RequestToBuild) and _state.suite and _state.build:
         with _watching_inputs(request):
             reply = _state.build.answer(request)
-        return _after_building(_state.suite, reply) if isinstance(reply, protocol.Built) else reply
+        if isinstance(reply, protocol.Built):
+            return _after_building(_state.suite, reply)
+        return reply
     raise GateError(f"The worker is not ready for {type(request).__name__}.")
 
 
@@ -117,9 +123,13 @@ def work(channel: Channel, can_fork: Callable[[], bool], serve: Callable[[Channe
     A `Serve` request ends the loop, and turns this process into a fork server if forking is safe.
     """
     faulthandler.enable(2, all_threads=False)
-    while request := channel.receive():
+    while True:
+        request = channel.receive()
+        if request is None:
+            return
         if isinstance(request, protocol.Serve):
-            channel.send("reply", safe := can_fork())
+            safe = can_fork()
+            channel.send("reply", safe)
             if safe:
                 serve(channel)
             return

@@ -23,7 +23,9 @@ from compile_gate.system.platforms import kill_worker
 from compile_gate.worker import distributions
 from compile_gate.worker.channel import Channel
 
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+# Options of Linux's `prctl`.
+_SET_PARENT_DEATH_SIGNAL = 1
+_SET_CHILD_SUBREAPER = 36
 _CLEANUP_COMMANDS = (b"from multiprocessing.resource_tracker import", b"torch_shm_manager")
 _CLEANUP_TIMEOUT_S = 4.0  # torch_shm_manager waits for two seconds before it cleans up
 
@@ -38,7 +40,9 @@ def _children() -> set[int]:
     found = set()
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError, IndexError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+            after_the_name = stat.read_bytes().rpartition(b")")[2]
+            parent = int(after_the_name.split()[1])
+            if parent == os.getpid():
                 found.add(int(stat.parent.name))
     return found
 
@@ -68,7 +72,10 @@ def _kill_orphans(keep: set[int]) -> None:
 
     This process adopts whatever a dead worker started, even a process that left the worker's session.
     """
-    while orphans := [pid for pid in _children() - keep if not _is_cleanup_process(pid)]:
+    while True:
+        orphans = [pid for pid in _children() - keep if not _is_cleanup_process(pid)]
+        if not orphans:
+            return
         for pid in orphans:
             _kill(pid)
 
@@ -124,7 +131,8 @@ def can_fork() -> bool:
         return False
     if any(thread.name != "tqdm_monitor" for thread in threading.enumerate() if thread is not threading.main_thread()):
         return False  # a child would lack that thread, and might inherit a lock that it holds
-    if (pid := _fork()) == 0:
+    pid = _fork()
+    if pid == 0:
         try:
             os._exit(0 if startup.survived_fork() else 1)
         finally:
@@ -138,10 +146,14 @@ def serve(channel: Channel) -> None:
     gc.freeze()
     live = _children()  # a suite may have started processes on import
     try:
-        while request := channel.receive():
+        while True:
+            request = channel.receive()
+            if request is None:
+                break
             if isinstance(request, Fork):
                 descriptor, log = channel.receive_descriptors(2)
-                if (pid := _fork()) == 0:
+                pid = _fork()
+                if pid == 0:
                     channel.close()
                     _become_worker(descriptor, log, request.spawn)
                 os.close(descriptor)

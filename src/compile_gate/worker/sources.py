@@ -17,7 +17,9 @@ _CODE_LENGTH = 120
 
 def _code(frame: frames.Frame | None) -> str:
     """Return the text of the frame's source line, cut to `_CODE_LENGTH`."""
-    return linecache.getline(*frame).strip()[:_CODE_LENGTH] if frame else ""
+    if not frame:
+        return ""
+    return linecache.getline(*frame).strip()[:_CODE_LENGTH]
 
 
 def _label(path: str, kind: str) -> str:
@@ -26,7 +28,8 @@ def _label(path: str, kind: str) -> str:
 
 def running(frame: FrameType | None) -> tuple[tuple[frames.Frame, ...], nn.Module | None]:
     """Return the lines of model code that lead to `frame`, outermost first, and the innermost running module."""
-    stack, module = [], None
+    stack = []
+    module = None
     while frame is not None:
         if frames.is_model_code(frame.f_code.co_filename):
             stack.append((frame.f_code.co_filename, frame.f_lineno or 0))
@@ -41,12 +44,14 @@ class Sources:
 
     def __init__(self, workload_tensors: WorkloadTensors) -> None:
         self._paths = {id(module): path for path, module in reversed(workload_tensors.named_modules())}
-        self._at = functools.cache(self._source)
+        self._cached_source = functools.cache(self._source)
 
     def _source(self, stack: Sequence[frames.Frame], module: str) -> Source:
         """Return a `Source` for the user's innermost line, and for the library's line that it is calling, if any."""
         own = frames.own(stack)
-        inside = stack[-1] if stack and stack[-1] != own else None
+        inside = None
+        if stack and stack[-1] != own:
+            inside = stack[-1]
         return Source(
             module=module,
             file=frames.relative(own[0]) if own else None,
@@ -62,8 +67,11 @@ class Sources:
         `stack` and `module` are what Python is running. `node` is the node of a compiled graph that they called, if
         any.
         """
-        label = "" if module is None else _label(self._paths.get(id(module), ""), type(module).__name__)
+        label = ""
+        if module is not None:
+            label = _label(self._paths.get(id(module), ""), type(module).__name__)
         if node and node.module_kind:
             label = _label(self._paths.get(node.module_id, ""), node.module_kind)
-        traced = tuple(frame for frame in node.stack if frames.is_model_code(frame[0])) if node else ()
-        return self._at(stack + traced, label)
+        if node:
+            stack += tuple(frame for frame in node.stack if frames.is_model_code(frame[0]))
+        return self._cached_source(stack, label)

@@ -39,7 +39,8 @@ class Case:
 
 def _import(path: Path, name: str) -> None:
     """Import the file at `path` as the module `name`, after its parent package."""
-    if "." in name and (package := name.removesuffix(f".{path.stem}")) != name:
+    package = name.removesuffix(f".{path.stem}")
+    if package != name:
         importlib.import_module(package)
     spec = importlib.util.spec_from_file_location(name.replace(path.stem, path.stem.replace(".", "_")), path)
     assert spec and spec.loader
@@ -54,9 +55,9 @@ def _parse_value(text: str, known: dict[str, Any]) -> Any:
         return known[text]
     if known and all(isinstance(value, str) for value in known.values()):
         return text
-    if isinstance(dtype := vars(torch).get(text), torch.dtype) and any(
-        type(declared) is torch.dtype for declared in known.values()
-    ):
+    dtype = vars(torch).get(text)
+    takes_dtypes = any(type(declared) is torch.dtype for declared in known.values())
+    if isinstance(dtype, torch.dtype) and takes_dtypes:
         return dtype
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
@@ -99,7 +100,8 @@ class Suite:
             if home.name.startswith("gate_") and home.resolve() != path.resolve():
                 continue  # it belongs to a suite that this one imports
             for case in self._expand(declaration):
-                if (first := self.cases.setdefault(case.spec.id, case)) is not case:
+                first = self.cases.setdefault(case.spec.id, case)
+                if first is not case:
                     raise declare.DeclarationError(
                         f"two cases have the id {case.spec.id!r}, at {first.spec.location} and "
                         f"{case.spec.location}. Rename one."
@@ -107,7 +109,9 @@ class Suite:
 
     def _expand(self, declaration: declare.Declaration) -> Iterator[Case]:
         """Yield a case for each combination of the declaration's parameters, with the command line's overrides."""
-        factory, axes, given = declaration.factory, dict(declaration.axes), {}
+        factory = declaration.factory
+        axes = dict(declaration.axes)
+        given = {}
         arguments = list(inspect.signature(factory).parameters)[1:]
         for name, texts in self._request.params.items():
             if name in axes:
@@ -143,9 +147,8 @@ class Suite:
                 simulate=declaration.simulate,
                 compiler=compiler,
             )
-            yield Case(
-                spec, factory, values | {name: _parse_value(text, {}) for name, text in given.items()}, settings, given
-            )
+            given_values = {name: _parse_value(text, {}) for name, text in given.items()}
+            yield Case(spec, factory, values | given_values, settings, given)
 
     def describe(self) -> Loaded:
         """Return the specs of the cases, and the command-line parameters that they used."""
