@@ -38,7 +38,7 @@ def wrong(folder: Path, device: str) -> None:
         )
         sources = origin.sources if origin and origin.stage == stage else ()
         hits = [code in each.identity[1] and each.module.partition(" ")[0].endswith(fault.part) for each in sources]
-        outcome = "right" if hits[:1] == [True] and (len(hits) == 1 or stage == "tracing") else "a region with it"
+        outcome = "right" if hits[:1] == [True] and (len(hits) == 1 or stage == "tracing") else "a subgraph with it"
         outcome = outcome if any(hits) else "wrong" if origin and origin.sources else "not traced"
         tally[outcome if case.verdict == "fail" else "not caught"] += 1
         print(f"{name}: {outcome}, in {case.seconds.get('locating', 0):.0f} s")

@@ -34,7 +34,7 @@ def alone(folder: Path, run: list[str]) -> float:
 
 def observed(folder: Path, run: list[str]) -> tuple[float, float]:
     """The seconds of the command, and of the whole gate around it."""
-    (folder / "compile-gate.toml").write_text(f'[[commands]]\nname = "script"\nrun = {json.dumps(run)}')
+    (folder / "compile-gate.toml").write_text(f'[[commands]]\nname = "script"\nrun = {json.dumps(run)}\nregions = []')
     gate = [sys.executable, "-m", "compile_gate", "refresh", "--json=results.json"]
     began = time.monotonic()
     subprocess.run(

@@ -117,7 +117,7 @@ class Workload:
         reset: Runs before each later pass, to restore state that the gate cannot reach.
         context: Returns a context manager to enter around each call, such as `torch.inference_mode`.
         compare: Takes an output, and returns the part of it to compare.
-        verify: Gets the outputs of a pass. `numerics` fails if it raises, or if anything that it returns is false.
+        verify: Gets the outputs of a pass. `numerics` fails if it raises, or returns a False or a zero anywhere.
         items: The number of samples or tokens in a call, for throughput.
         stages: Parts to time, by name: a module, a bound method, `(owner, "attribute")` or `Reported(...)`.
         metrics: Figures of your own to gate, by name: a number or a `Metric`.
@@ -335,7 +335,7 @@ def case(
         devices: "cpu", "cuda" or both. On another device the case is skipped.
         requires: Requirements such as "torch>=2.11". If one is not met, the case is skipped.
         timeout: Seconds, or a duration such as "5min", for each part of the work: the factory, a pass, a measurement.
-        eager_only: There is no compiled build. Cost, NaN and `verify` are still gated.
+        eager_only: There is no compiled build. Time, memory, kernels, NaN and `verify` are still gated.
         exclusive: The case fits on the device only once, so its builds run one at a time, with no other case.
         ranks: Each build is this many processes, whose default process group is ready when the factory runs.
         simulate: One process acts as rank 0 of `ranks`. Values and times are not checked.

@@ -94,6 +94,13 @@ def test_inputs_never_reach_a_shell(project):
     assert not (project.root / "owned").exists()
 
 
+def test_paths_are_never_run_as_a_command(project):
+    project.commit()
+    outputs, summary = run_steps(project, paths="touch owned", against="HEAD", comment="never")
+    assert outputs["exit-code"] == "2" and "no such file" in summary
+    assert not (project.root / "owned").exists()
+
+
 @pytest.mark.slow
 def test_report_runs_in_a_bare_python_and_leaves_it_bare(project, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "bare"], check=True)

@@ -17,6 +17,7 @@ FAULTS = {
     "commands/ddp": ("graph_breaks", "train_ddp.py", "    return torch.nn", '    print(end="")  # planted\n    return torch.nn'),
     "commands/lora": ("graph_breaks", "train_lora.py", "data = [", 'model.get_decoder().norm.register_forward_hook(lambda *_: print(end=""))  # planted\ndata = ['),
 }  # fmt: skip
+REGIONS = ("commands/ddp/loss_of", "commands/lora/PeftModelForCausalLM")
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +34,11 @@ def runs(tmp_path_factory, device):
 def test_every_recipe_passes(runs):
     _, before, _ = runs
     assert before.code == 0 and not before.results["errors"], before.output
-    assert {case["id"] for case in before.results["cases"] if case["verdict"] in ("pass", "warn")} == set(FAULTS)
+    assert {case["id"] for case in before.results["cases"] if case["verdict"] in ("pass", "warn")} == {
+        *FAULTS,
+        *REGIONS,
+    }
+    assert all(before.case(region)["verdict"] == "pass" for region in REGIONS), before.output
 
 
 @pytest.mark.parametrize("case", FAULTS)

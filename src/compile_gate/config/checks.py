@@ -36,7 +36,7 @@ class CountRule(KnownEventsRule):
 class FallbackRule(CountRule):
     """The rule for work that runs outside compiled graphs."""
 
-    # Glue code may gain an operator or two. If a graph stopped running as well, any rise counts.
+    # Glue code may gain an operator or two. If a graph stopped running as well, both defaults are 0.
     floor: Amount = 2
 
 
@@ -119,7 +119,7 @@ class LatencyRule(Rule):
     max_p95: Microseconds | None = None
     max_stage: dict[str, Microseconds] = Field(default_factory=dict)
     inconclusive: Level = "warn"
-    processes: Annotated[int, Field(ge=2, le=50, strict=True)] = 5
+    processes: Annotated[int, Field(ge=2, le=50, strict=True)] = 5  # for each round of timing
     time_budget: Microseconds = 300e6
 
 

@@ -133,7 +133,9 @@ def _arguments(folder: Path, event: WorkflowEvent | None) -> list[str]:
         if _input("changed") == "true":
             words.append("--changed")
         words += _revision_flags(event)
-    return [*words, *_input_words("args"), "--", *paths]
+    # Words after `--` may be taken for a command to run, so the paths stand before all that `args` holds.
+    words += [f"./{path}" if path.startswith("-") else path for path in paths]
+    return [*words, *_input_words("args")]
 
 
 def measure(run_gate: RunGate) -> None:

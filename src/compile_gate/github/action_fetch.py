@@ -1,7 +1,7 @@
 """The GitHub action's first step, which fetches the base revision with the job's token.
 
 The step that measures does not get the token. This step runs without the job's packages, so that none of the user's
-code can run in it. It may import only the standard library.
+code can run in it. So it, and the gate's modules that it imports, may use no third-party package.
 """
 
 import base64
@@ -40,10 +40,10 @@ def base_commit(repository: Repository, event: WorkflowEvent | None) -> str:
     if event and event.target_branch:  # a merge queue, a tag, or a push to another branch than the default one
         return fetch.fork_point(repository, fetch.branch_tip(repository, event.target_branch))
     if not event or not event.base_sha:
-        raise GateError("This event names none.")
+        raise GateError("This event names no base commit.")
     if event.forced:  # a force push
         return fetch.fork_point(repository, event.base_sha)
-    return fetch.base_of(repository, event.base_sha, event.head_sha)
+    return fetch.base_of_checkout(repository, event.base_sha, event.head_sha)
 
 
 def _fetch_base(repository: Repository, event: WorkflowEvent) -> None:
@@ -52,14 +52,14 @@ def _fetch_base(repository: Repository, event: WorkflowEvent) -> None:
         fetch.fetch_to_merge_base(repository, fetch.branch_tip(repository, event.target_branch))
     elif event.base_sha and event.forced:
         fetch.fetch_to_merge_base(repository, event.base_sha)
-    fetch.fetch_whole(Commit(repository, base_commit(repository, event)))
+    fetch.fetch_with_submodules(Commit(repository, base_commit(repository, event)))
 
 
 def _fetch(repository: Repository, event: WorkflowEvent) -> None:
     """Fetch the revision to compare with, and the event's head commit."""
     against = os.environ.get("INPUT_AGAINST", "").strip()
     if against not in ("", "base"):
-        fetch.fetch_whole(Commit(repository, Commit.find(repository.top, against).commit))
+        fetch.fetch_with_submodules(Commit(repository, Commit.find(repository.top, against).commit))
     elif event.has_base:
         _fetch_base(repository, event)
     fetch.fetch_head(repository, event.head_sha)

@@ -16,7 +16,10 @@ _URGENT = ("regressed", "failed", "not measured")
 
 @dataclass(frozen=True)
 class Setting:
-    """Where the comment is shown: its job's name and address. `fetch` is a command that downloads `sources`."""
+    """Where the comment is shown: its job's name and address.
+
+    `sources` are the files or folders to give to `refresh --from`, and `fetch` is a command that downloads them.
+    """
 
     name: str = ""
     run_url: str = ""
@@ -57,8 +60,8 @@ def render(results: Results, setting: Setting | None = None) -> str:
         "new": [case for case in cases if view.standing(case) == "without a baseline"],
         "warnings": warnings,
         "timed": timed,
-        "breaks": view.known_breaks(results, internal=False),
-        "torch_breaks": view.known_breaks(results, internal=True),
+        "breaks": view.breaks_without_a_failure(results, internal=False),
+        "torch_breaks": view.breaks_without_a_failure(results, internal=True),
         "several_runners": len({case.runner for case in cases}) > 1,
         "accept": setting.accept(results) if view.acceptable(results) else "",
         "notes": view.notes(results),

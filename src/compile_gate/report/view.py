@@ -344,7 +344,7 @@ def _unreported_breaks(case: CaseResult) -> set[Event]:
     return {dataclasses.replace(event, per_call=None) for event in events if event.location not in reported}
 
 
-def known_breaks(results: Results, *, internal: bool) -> list[tuple[Event, int]]:
+def breaks_without_a_failure(results: Results, *, internal: bool) -> list[tuple[Event, int]]:
     """Return each break that no failure reports, with its number of cases. `internal` picks those inside torch."""
     case_counts: Counter[Event] = Counter()
     for case in results.cases:

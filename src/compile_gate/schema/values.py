@@ -56,7 +56,7 @@ class Deviation(Record):
 
     relative_rms: float
     relative_max: float
-    size_change: float  # how far its RMS lies from the RMS of eager's value
+    size_change: float  # not relative: the absolute difference between its RMS and the RMS of eager's value
 
 
 class WrongElements(Record):
@@ -80,7 +80,7 @@ class WrongElements(Record):
     update_rms: float | None = None  # for a trained weight: how far eager's training moved it
     after_training: bool = False  # the value comes from weights that each build has trained for itself
     of_an_optimizer: bool = False  # the value is a parameter or an optimizer's state
-    is_eagers_bias: bool = False  # for a random value: on average, eager lies this far from the reference
+    is_eagers_bias: bool = False  # for a random value: eager's own average rounding error explains the difference
     reference: AgainstReference | None = None
     compiled_deviation: Deviation | None = None
     perturbed_deviation: Deviation | None = None  # the largest among eager's passes with perturbed rounding
@@ -185,10 +185,11 @@ class Comparison(Record):
     coarsest_dtype: str = "float64"
     tf32_when_compiled: bool = False  # the compiled build uses TF32, and eager does not
     draws: int = 0  # passes without reseeding; 0 if the workload draws no random numbers
+    # The reference is eager, run again in float64, or in float32 for a large half-precision model.
     reference_dtype: str = ""  # empty if there is no reference
     reference_problem: str = ""  # why there is none, if one was tried
     other_start: Place | None = None  # a tensor that differed between the builds before the first call
-    reference_other_start: bool = False
+    reference_other_start: bool = False  # the reference began from other tensors than eager did
     outputs_picked: bool = False  # the workload has `compare=`
     changed_state: int = 0  # values of the state that the calls changed
     unlisted_state: tuple[str, ...] = ()  # tensors that the calls change, and that are not part of the state

@@ -24,7 +24,7 @@ def _phases_us(metric: Any) -> dict[str, int]:
 
 
 def by_frame() -> Iterator[FrameCompile]:
-    """Yield the compile time of each function, split by phase.
+    """Yield the compile time of each function, split by phase, for the table of `explain`.
 
     A backward is compiled later than its forward, and has a record of its own under the forward's compile id.
     """

@@ -27,7 +27,7 @@ class CompiledCall:
         self.kwargs: dict[str, Any] = variables["kwargs"]
         self.target = _target_of(self._function)
 
-    def compiled_again(self) -> Callable[..., Any]:
+    def rewrapped(self) -> Callable[..., Any]:
         """Return a callable that does what the called one does, with the same settings and the same compiled code."""
         function: Callable[..., Any] = self._context(self._function)
         return function

@@ -144,11 +144,11 @@ class DynamoWatch:
         self._frame: CompiledFrame | None = None
         self.nodes: dict[tuple[str, str], graphs.NodeSource] = {}
         self.traced_code: set[CodeType] = set()
-        self.runs = 0
+        self.runs = 0  # of any graph
         self.runs_in_calls = 0
-        self.optimized_runs = 0
+        self.optimized_runs = 0  # runs within calls, but for the backend "eager". An eager build must have none.
         self.running: Graph | None = None
-        self.ops_run = 0
+        self.ops_run = 0  # the nodes of all graphs that ran, which a command reports as its operators in graphs
         self.profiling = False
         hooks.install("graph_breaks", undo, self._watch_breaks)
         hooks.install("recompiles", undo, self._watch_recompiles)
@@ -288,7 +288,10 @@ class DynamoWatch:
         return len(self.graphs) + len(self.recompiles)
 
     def counted(self, compiled: Callable[..., Any], graph: Graph | None, *, optimized: bool) -> Callable[..., Any]:
-        """Wrap a compiled graph so that its runs are counted, and marked for the profiler while `profiling` is set."""
+        """Wrap a compiled graph so that its runs are counted, and marked for the profiler while `profiling` is set.
+
+        `optimized` is false only for a backend that returned the graph unchanged.
+        """
 
         @functools.wraps(compiled, updated=())
         def run(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Helpers for Dynamo's graphs: find a node's source, run a graph node by node, and extract a region of it."""
+"""Helpers for Dynamo's graphs: find a node's source, run a graph node by node, and extract a subgraph of it."""
 
 import copy
 import functools
@@ -197,41 +197,39 @@ def lines_of(module: fx.GraphModule) -> list[list[fx.Node]]:
     return [list(run) for _, run in itertools.groupby(nodes, key=source_of)]
 
 
-class _RegionRecorder(fx.Interpreter):
-    """An interpreter that records the inputs of a region, and the grad mode and autocast state at each node."""
+class _SubgraphRecorder(fx.Interpreter):
+    """An interpreter that records the inputs of a subgraph, and the grad mode and autocast state at each node."""
 
-    def __init__(
-        self, module: fx.GraphModule, region: Sequence[fx.Node], device: str, keep: Callable[..., Any]
-    ) -> None:
+    def __init__(self, module: fx.GraphModule, nodes: Sequence[fx.Node], device: str, keep: Callable[..., Any]) -> None:
         super().__init__(module)
-        self._region, self._device, self._keep = region, device, keep
+        self._nodes, self._device, self._keep = nodes, device, keep
         self.given: dict[fx.Node, Any] = {}
         self.ambient: dict[fx.Node, Ambient] = {}
 
     def _keep_inputs(self) -> None:
-        """Keep each value that the region reads and that is computed before it."""
+        """Keep each value that the subgraph reads and that is computed before it."""
         needed: set[fx.Node] = set()
-        for member in self._region:
+        for member in self._nodes:
             needed.update(source for source in member.all_input_nodes if source.op != "get_attr")
         for source, value in self.env.items():
             if source in needed:
                 self.given[source] = torch.utils._pytree.tree_map_only(torch.Tensor, self._keep, value)
 
     def run_node(self, node: fx.Node) -> Any:
-        if node is self._region[0]:
+        if node is self._nodes[0]:
             self._keep_inputs()
         self.ambient[node] = Ambient.now(self._device)
         return super().run_node(node)
 
 
-def region(
+def subgraph(
     module: fx.GraphModule, nodes: Sequence[fx.Node], inputs: Sequence[Any], start: Ambient, keep: Callable[..., Any]
 ) -> tuple[fx.GraphModule, list[torch.Tensor]]:
     """Return a graph of only these consecutive nodes, and the tensors that it takes.
 
     The tensors come from running the whole graph eagerly on `inputs`. Each is passed through `keep`.
     """
-    recorder = _RegionRecorder(module, nodes, start.device, keep)
+    recorder = _SubgraphRecorder(module, nodes, start.device, keep)
     recorder.run(*inputs)
     graph = fx.Graph()
     members = set(nodes)

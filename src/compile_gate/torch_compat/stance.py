@@ -23,7 +23,10 @@ def force_eager(undo: ExitStack) -> None:
 
 
 def report_compiled_runs(undo: ExitStack, report: Callable[[], None]) -> None:
-    """Call `report` for each run of code that ignores the stance, such as an AOTInductor package."""
+    """Call `report` for each run of code that ignores the stance, as it was compiled before.
+
+    That is an AOTInductor package, a function from `aot_compile`, or a graph of Inductor's that is called directly.
+    """
 
     def wrap_runners(changes: ExitStack) -> None:
         patch = functools.partial(replace, changes)

@@ -67,7 +67,7 @@ def _describe_location(origin: Origin) -> list[str]:
 
 
 def _blamed_line(origin: Origin) -> Source | None:
-    """Return the one source line to blame, or None if the region's operations come from several lines.
+    """Return the one source line to blame, or None if the subgraph's operations come from several lines.
 
     At the tracing stage it is enough that they are all in one module. The module then took a different branch when
     compiled, and is wrong from that branch's first line.

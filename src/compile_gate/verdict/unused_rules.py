@@ -55,7 +55,7 @@ def _unknown_names(place: str, rules: Rules, cases: list[Declared | None], check
 def unbound_rules(
     config: Config, runner: str, declared: Mapping[str, Declared | None], checks: Set[str]
 ) -> Iterator[str]:
-    """Yield a message for each rule that names an unknown metric or stage.
+    """Yield the message of a usage error for each rule that names an unknown metric or stage.
 
     `declared` has an entry for every case of the project.
     """

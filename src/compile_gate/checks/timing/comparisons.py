@@ -14,7 +14,7 @@ from compile_gate.schema.timing import Series, Timing
 from compile_gate.text.quantities import show
 from compile_gate.text.wording import plural
 
-SMALL_CHANGE = math.log(waivers.SMALL_CHANGE.bound)
+SMALL_CHANGE = math.log(waivers.SMALL_CHANGE.bound)  # stored wall time may move by 20% without a report
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class TimeChange:
     basis: Basis
     estimate: Estimate
     limit: float  # what the rule tolerates
-    allowance: float = 0.0  # how much further a stored wall time may drift before it fails
+    allowance: float = 0.0  # the further drift allowed to stored wall time; 0 for device time, pairs and budgets
     doubts: tuple[str, ...] = ()  # causes other than the code, which make a slowdown inconclusive
 
     @property
@@ -115,7 +115,7 @@ class TimedCase:
     def status(self, change: TimeChange) -> Status:
         """Return whether the change is worse, better, unchanged or inconclusive."""
         estimate = change.estimate
-        if estimate.is_past_all_doubt(change.limit):  # even so, wait for a second process if one can be timed
+        if estimate.exceeds_noisy_time_bound(change.limit):  # even so, wait for a second process if one can be timed
             return "worse" if estimate.processes > 1 or self.context.final else "inconclusive"
         if not change.doubts and estimate.proves(change.fails_above, self.alpha):
             return "worse"
@@ -147,7 +147,7 @@ class TimedCase:
     def _more_could_settle(self, change: TimeChange) -> bool:
         """Whether timing more processes could decide an inconclusive change."""
         estimate = change.estimate
-        if estimate.is_past_all_doubt(change.limit):
+        if estimate.exceeds_noisy_time_bound(change.limit):
             return True
         is_first_round = estimate.processes < self.context.rules.latency.processes
         if change.allowance and estimate.mean + estimate.error() < change.fails_above:

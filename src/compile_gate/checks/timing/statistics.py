@@ -104,7 +104,7 @@ class Estimate:
             return False
         return self.mean > self.needed(limit, alpha)
 
-    def is_past_all_doubt(self, limit: float) -> bool:
+    def exceeds_noisy_time_bound(self, limit: float) -> bool:
         """Whether the slowdown is more than noise and the machine are ever allowed to explain."""
         least = self.mean if self.fresh_mean is None else min(self.mean, self.fresh_mean)
         return least > limit + math.log(waivers.NOISY_TIME.bound)

@@ -25,7 +25,8 @@ def _divergence_at(
 ) -> RankDivergence:
     """Return the divergence of two ranks at `index`, listing the deviating rank before the other.
 
-    That is the rank whose step is at a source line that the other rank never reaches.
+    The first rank deviates if the second has no step there, or never reaches the first one's line. Otherwise the second
+    does.
     """
     first_step = _step_at(steps[0], index)
     second_step = _step_at(steps[1], index)
@@ -44,7 +45,10 @@ def _first_difference(ours: Sequence[T], theirs: Sequence[T], key: Callable[[T],
 
 
 def of_graphs(outlines: Sequence[Sequence[Event]]) -> RankDivergence | None:
-    """Return the first difference between a rank's graphs and rank 0's, or None if all are the same."""
+    """Return the first operator at which a rank's graphs differ from rank 0's, or None if all are the same.
+
+    `outlines` has, for each rank, one event for each operator of its graphs.
+    """
     for rank, outline in enumerate(outlines):
         index = _first_difference(outline, outlines[0], lambda event: event)
         if index is not None:

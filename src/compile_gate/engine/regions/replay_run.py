@@ -1,4 +1,8 @@
-"""Runs a command a second time, so that it pauses at each region that is to be checked."""
+"""Runs a command a second time, so that it pauses at each region that is to be checked.
+
+A region is an outermost compiled callable. The pause is at the call whose compile served the most calls in the
+first run.
+"""
 
 import socket
 import tempfile
@@ -144,5 +148,5 @@ def started(
             yield run
         finally:
             launcher.kill()
-            thread.shutdown()  # its request fails, and that kills all processes of the command
+            thread.shutdown()  # its request fails, and the launcher's server then kills the command's processes
             run.hang_up()

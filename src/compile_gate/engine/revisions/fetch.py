@@ -18,7 +18,7 @@ def is_merge_of(repository: Repository, head: str | None) -> bool:
     return len(parents) == 2 and parents[1] == head
 
 
-def base_of(repository: Repository, base: str, head: str | None) -> str:
+def base_of_checkout(repository: Repository, base: str, head: str | None) -> str:
     """Return the first parent if the checkout is a pull request's merge commit, and otherwise `base`.
 
     The base commit that GitHub's event names may be out of date.
@@ -108,7 +108,7 @@ def _fetch_commits(revision: Commit) -> bool:
     return any_is_partial
 
 
-def fetch_whole(revision: Commit) -> None:
+def fetch_with_submodules(revision: Commit) -> None:
     """Fetch everything needed to check out a commit later, including its submodules and files."""
     if _fetch_commits(revision):  # a partial clone gets its files only when they are needed
         with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""Admits as many cases of a run to the device at the same time as its memory holds."""
+"""Admits as many cases of a run at the same time as fit in the GPU's memory, or in RAM on the CPU."""
 
 import threading
 
@@ -14,7 +14,8 @@ _UNKNOWN_SHARE = 0.6
 class Need(Record):
     """The memory that a case's builds take together.
 
-    `size_bytes` is None if that is not known yet. `alone` asks for the whole device.
+    `size_bytes` is None if that is not known yet. `alone` asks for the whole device: for a command, an exclusive case,
+    ranks on GPUs, or a retry after running out of memory.
     """
 
     size_bytes: int | None

@@ -127,7 +127,7 @@ def make(undo: ExitStack, call: CompiledCall) -> Workload:
     undo.enter_context(compiled_calls.saving_tensors_plainly())
     copies: dict[int, torch.Tensor] = {}
     args, kwargs = _detached(call.args, copies), _detached(call.kwargs, copies)
-    function = call.compiled_again()
+    function = call.rewrapped()
     roots = {"self": call.target.__self__} if inspect.ismethod(call.target) else {}
     roots["fn"] = call.target
     if isinstance(call.target, nn.Module):

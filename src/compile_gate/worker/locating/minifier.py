@@ -22,7 +22,7 @@ from compile_gate.worker.values import calls, state
 from compile_gate.worker.values.keys import END, Key
 from compile_gate.worker.values.recording import load, save
 from compile_gate.worker.workload import trees
-from compile_gate.worker.workload.driver import SEED, Driver
+from compile_gate.worker.workload.driver import RECORDED_PASS_SEED, Driver
 
 _MAX_RUNS_OF_A_GRAPH = 2  # of a graph that runs many times, the first and the latest are kept
 
@@ -75,12 +75,12 @@ class Minifier:
     def _trace(self, driver: Driver, place: Place) -> OpTrace:
         """Replay the passes up to the wrong value at `place`, and return the operator trace of the last one."""
         for _ in range(place.pass_index):
-            for index in driver.one_pass(SEED + 1):
+            for index in driver.one_pass(RECORDED_PASS_SEED):
                 self._call(driver, index, place, OpTraceRecorder(self._sources, self._nodes))
             driver.restorer.learn()
         recorder = OpTraceRecorder(self._sources, self._nodes)
         self._following = True
-        for index in driver.one_pass(SEED + 1):
+        for index in driver.one_pass(RECORDED_PASS_SEED):
             self._call(driver, index, place, recorder)
             if index == place.call:
                 break

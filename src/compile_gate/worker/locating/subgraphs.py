@@ -63,7 +63,7 @@ class Execution:
         """Return a module that holds only these nodes, and the inputs that they get in this run."""
         with self.as_it_ran():
             inputs = [copied(value).clone() if isinstance(value, torch.Tensor) else value for value in self.inputs]
-            return graphs.region(self.module, nodes, inputs, self.ambient, copied)
+            return graphs.subgraph(self.module, nodes, inputs, self.ambient, copied)
 
 
 def _values(

@@ -60,7 +60,7 @@ def leaves_of(driver: Driver, index: int) -> dict[str, torch.Tensor]:
 class WatchedCall:
     """One call, timed and with hooks that catch its gradients. Call `forward`, and then `backward`.
 
-    `condense` decides what to keep of a gradient that arrives during the call.
+    `condense` summarises a gradient that arrives during the call. It returns each dense part by the suffix of its path.
     """
 
     driver: Driver
@@ -79,7 +79,7 @@ class WatchedCall:
             with tensors.unobserved():
                 parts = self.condense(grad)
                 self.arrived[key] = {
-                    step: earlier[step] + part if step in earlier else part for step, part in parts.items()
+                    suffix: earlier[suffix] + part if suffix in earlier else part for suffix, part in parts.items()
                 }
 
     def _on_backward(self, leaf: torch.Tensor) -> None:
@@ -103,9 +103,9 @@ class WatchedCall:
         driver = self.driver
         found = None
         if driver.workload.grad:
-            differentiated = bool(self.arrived)
+            call_took_gradients = bool(self.arrived)
             found = self._timed(
-                lambda: driver.backward(self.index, output, explore=True, differentiated=differentiated)
+                lambda: driver.backward(self.index, output, explore=True, call_took_gradients=call_took_gradients)
             )
         by_the_gate = found is not None
         by_id = self.arrived if found is None else found

@@ -22,7 +22,7 @@ from compile_gate.worker.values.recording import Leaf, Recording, TensorStore, T
 from compile_gate.worker.values.state import StateWatch
 from compile_gate.worker.values.store import ValueFile
 from compile_gate.worker.workload import trees
-from compile_gate.worker.workload.driver import SEED, Driver, WorkloadError
+from compile_gate.worker.workload.driver import RECORDED_PASS_SEED, Driver, WorkloadError
 
 # The most numbers that one pass keeps, over all its calls. Tensors that do not fit are kept as sketches. The outputs'
 # budget holds the logits of a Llama 3 for 1,024 tokens whole. The others keep a training step of any size to about
@@ -211,7 +211,7 @@ class Recorder:
             tensor_store = self._file
             layouts = LayoutWatch(self._driver.workload_tensors)
         self._layouts = layouts
-        leaves, seconds = self._pass(tensor_store, SEED + 1, partial(before_call, pass_index), look_at)
+        leaves, seconds = self._pass(tensor_store, RECORDED_PASS_SEED, partial(before_call, pass_index), look_at)
         self._layouts = None
         if layouts:
             self.recording.passes.append(leaves)

@@ -41,7 +41,7 @@ def flat_chunks(tensor: torch.Tensor, length: int | None = None) -> Iterator[tor
     length = length or chunk_length(tensor.device)
     rest = None
     for piece in _pieces(tensor, length):
-        if rest is not None and len(rest):  # noqa: SIM108
+        if rest is not None and len(rest):
             rest = torch.cat([rest, piece])
         else:
             rest = piece

@@ -17,7 +17,8 @@ from compile_gate.worker.workload import chunks, trees
 from compile_gate.worker.workload.restore import Restorer
 from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
-SEED = 0
+SEED = 0  # for the factory
+RECORDED_PASS_SEED = 1  # another one, so that a pass does not draw the numbers that the factory drew
 
 
 class WorkloadError(Exception):
@@ -199,12 +200,12 @@ class Driver:
         return self._cotangents[key]
 
     def backward(
-        self, index: int, output: Any, *, explore: bool = False, differentiated: bool = False
+        self, index: int, output: Any, *, explore: bool = False, call_took_gradients: bool = False
     ) -> dict[int, torch.Tensor | None] | None:
         """Backpropagate unless the call did, and return the gradients by leaf id. Each `.grad` stays as it was.
 
         With `explore`, find the leaves that have no name, and find out whether the call has used up its graph.
-        `differentiated` says that the call itself took gradients, as with `torch.autograd.grad`.
+        `call_took_gradients` says that the call itself took gradients, as with `torch.autograd.grad`.
         """
         if index in self._own_backward:
             return None
@@ -230,7 +231,7 @@ class Driver:
             return {id(leaf): leaf.grad for leaf in self._leaves}
         except Exception as error:
             freed = "backward through the graph a second time" in str(error)
-            stepped = differentiated and "modified by an inplace operation" in str(error)
+            stepped = call_took_gradients and "modified by an inplace operation" in str(error)
             if explore and (freed or stepped):
                 self.ran_own_backward(index)
                 return None
