@@ -80,7 +80,10 @@ class TestAgainstABaseline:
     def test_commands_are_listed_and_sharded_and_never_reused(self, recorded):
         assert "commands/valued  (compile-gate.toml:5)" in recorded.gate("list").output
         runs = [recorded.gate("check", "--changed", "--shard", "1/3") for _ in range(2)]
-        assert [(case["id"], case["reused"]) for case in runs[1].results["cases"]] == [("commands/plain", False)]
+        assert [(case["id"], case["reused"]) for case in runs[1].results["cases"]] == [
+            ("commands/plain", False),
+            ("commands/plain/Model", False),
+        ]
 
 
 @pytest.mark.slow

@@ -239,11 +239,11 @@ def test_a_baseline_holds_no_secret_and_still_fits_when_the_secret_changes(proje
         """
     )
     refreshed = project.gate("refresh", "--only=graph_breaks,baseline", f"--param=api_key={TOKEN}")
-    assert len(project.baselines()) == 2
+    assert len(project.baselines()) == 3  # with the script's region
     assert not leaks(TOKEN, str(project.baselines()) + refreshed.output + json.dumps(refreshed.results))
     project.edit("compile-gate.toml", TOKEN, OTHER)
     checked = project.gate("check", "--only=graph_breaks,baseline", f"--param=api_key={OTHER}")
-    assert [found["findings"] for found in checked.results["cases"]] == [[], []]
+    assert [found["findings"] for found in checked.results["cases"]] == [[], [], []]
 
 
 def test_the_traces_and_the_script_of_a_wrong_value_hold_no_secret(project):

@@ -12,7 +12,7 @@ from compile_gate.cli.script_effects import first_effect, needs_arguments, words
 from compile_gate.config.project import python_files
 from compile_gate.text.masking import mask
 
-MAX_SITES = 5  # of each kind, which is enough to start from
+MAX_SITES = 5  # the most scripts, and the most compile calls, that `init` lists
 _MAX_SOURCE_BYTES = 2**20  # a larger file is generated, and parsing takes about a hundred times a file's size
 # The only command that `init` enables, and only if the script itself compiles and shows no sign of side effects.
 _USUAL_COMMAND = ["python", "train.py"]
@@ -89,7 +89,7 @@ class _SourceFile:
 
 
 def _compiles(node: ast.AST) -> bool:
-    """Whether the node is `torch.compile`, a module's own `compile()`, or a Hugging Face option that compiles."""
+    """Whether the node is `torch.compile`, `.compile` on a name that suggests a model, or a Hugging Face option."""
     if isinstance(node, ast.keyword):
         return node.arg == "torch_compile" and getattr(node.value, "value", True) is not False
     if not isinstance(node, ast.Attribute):
@@ -142,7 +142,7 @@ def _is_main_guard(node: ast.AST) -> bool:
 
 
 def _needs_a_launcher(node: ast.AST) -> bool:
-    """Whether the code always starts a process group. A script that does so under a condition also runs alone."""
+    """Whether the code starts a process group outside any condition. A script with a condition also runs alone."""
     if isinstance(node, ast.If) and not _is_main_guard(node):
         return False
     if getattr(node, "attr", getattr(node, "id", "")) == "init_process_group":
@@ -151,7 +151,7 @@ def _needs_a_launcher(node: ast.AST) -> bool:
 
 
 def _does_work(statement: ast.stmt) -> bool:
-    """Whether a top-level statement is neither a declaration nor a docstring."""
+    """Whether a top-level statement is none of `_DECLARATION_NODES`, which include assignments, and no docstring."""
     if isinstance(statement, _DECLARATION_NODES):
         return False
     return not isinstance(getattr(statement, "value", statement), ast.Constant)

@@ -23,7 +23,7 @@ def force_eager(undo: ExitStack) -> None:
 
 
 def report_compiled_runs(undo: ExitStack, report: Callable[[], None]) -> None:
-    """Call `report` for each run of code that ignores the stance, as it was compiled before.
+    """Call `report` whenever code runs that is already compiled, since such code ignores the stance.
 
     That is an AOTInductor package, a function from `aot_compile`, or a graph of Inductor's that is called directly.
     """

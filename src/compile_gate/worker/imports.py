@@ -19,7 +19,7 @@ from compile_gate.schema.inputs import is_installed
 from compile_gate.schema.trees import Tree
 from compile_gate.text.wording import quote
 from compile_gate.torch_compat import caches, frames
-from compile_gate.worker import distributions, redirect
+from compile_gate.worker import installed_packages, redirect
 
 _at_start = set(sys.modules)
 _scripts: list[str] = []
@@ -89,7 +89,7 @@ def _installed(tops: Iterable[str]) -> list[importlib.metadata.Distribution]:
     """Return the installed distributions that provide these top-level modules."""
     names: set[str] = set()
     for top in tops:
-        names.update(distributions.by_module().get(top, [top]))
+        names.update(installed_packages.by_module().get(top, [top]))
     found = []
     for name in sorted(names):
         with suppress(importlib.metadata.PackageNotFoundError):

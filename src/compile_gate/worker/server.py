@@ -20,7 +20,7 @@ from typing import NoReturn
 from compile_gate.schema.protocol import Fork, Reap
 from compile_gate.system import debug_log
 from compile_gate.system.platforms import kill_worker
-from compile_gate.worker import distributions
+from compile_gate.worker import installed_packages
 from compile_gate.worker.channel import Channel
 
 # Options of Linux's `prctl`.
@@ -175,7 +175,7 @@ def serve(channel: Channel) -> None:
 def prepare(scratch: str) -> None:
     """Import torch and the workers' code, and warm the compiler up."""
     gc.disable()  # imports make millions of objects and no garbage
-    with distributions.found_meanwhile(scratch):
+    with installed_packages.scan_in_background(scratch):
         from compile_gate.torch_compat import startup
         from compile_gate.worker import imports, requests  # noqa: F401
 

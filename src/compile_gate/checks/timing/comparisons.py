@@ -38,6 +38,7 @@ class TimeChange:
             return self.limit
         if self.allowance:
             return max(self.limit, SMALL_CHANGE)
+        # This is stored device time. A change within its standard error is ignored, up to the same 20%.
         return max(self.limit, min(self.estimate.error(), SMALL_CHANGE))
 
 
@@ -58,7 +59,7 @@ class TimedCase:
 
     @property
     def alpha(self) -> float:
-        """Return one test's significance level: the run's false alarm rate, split over cases, figures and looks."""
+        """Return one test's significance level: the run's false alarm rate, split over cases, figures and rounds."""
         rules, subject = self.context.rules, self.timing.subject
         budgets = (rules.latency.max, rules.latency.max_p95, rules.speedup.min, *rules.latency.max_stage.values())
         figures = 2 + bool(subject.device_us) + len(subject.stages_us)  # the first two are wall time and speedup
@@ -115,7 +116,8 @@ class TimedCase:
     def status(self, change: TimeChange) -> Status:
         """Return whether the change is worse, better, unchanged or inconclusive."""
         estimate = change.estimate
-        if estimate.exceeds_noisy_time_bound(change.limit):  # even so, wait for a second process if one can be timed
+        # So large a slowdown fails without statistics and despite doubts, once a second process has confirmed it.
+        if estimate.exceeds_noisy_time_bound(change.limit):
             return "worse" if estimate.processes > 1 or self.context.final else "inconclusive"
         if not change.doubts and estimate.proves(change.fails_above, self.alpha):
             return "worse"
@@ -172,9 +174,11 @@ class TimedCase:
             return
         details = change.doubts
         if change.allowance and change.estimate.mean <= change.fails_above:
-            factor = show(math.exp(change.allowance), "x")
+            factor = show(math.exp(change.fails_above), "x")
             details += (f"Wall time moves between runs, so against a stored baseline it fails only beyond {factor}.",)
-        if change.basis == "stored":
+        if change.basis == "stored" and self.context.pairing == "base":  # `request_pair` says why none was timed
+            fix = "Run it again on a quiet runner. If it stays slower, look at the packages that changed."
+        elif change.basis == "stored":
             fix = "Pass `--base REF`, so that a paired run settles it."
         else:
             fix = "Raise `processes` or `time_budget` in the `latency` rule, or use a quieter runner."

@@ -14,7 +14,8 @@ from compile_gate.schema.variants import Variant
 class Build(Record):
     """One variant, built in fresh workers.
 
-    The builds of sample 0 give every measurement. Those of later samples are only timed.
+    A sample is one independent set of fresh builds. The builds of sample 0 give every measurement. Those of later
+    samples are only timed.
     """
 
     variant: Variant
@@ -27,8 +28,8 @@ class BuildRequest(Record):
     build: Build
     recorded: frozenset[str] = frozenset()
     readings: tuple[protocol.Reading, ...] = ()
-    passes: int | None = None  # None means as many as it takes until the build settles
-    half_precision: bool = False  # whether the eager build uses half precision, which the reference needs to know
+    passes: int | None = None  # None means as many as it takes until a pass compiles nothing new
+    half_precision: bool = False  # whether eager uses half precision, for which float32 may serve as the reference
     draws: bool = False  # whether the reference also samples its random values
     after: Build | None = None  # start once that build has settled, to find its autotuning in the cache
 
@@ -68,7 +69,7 @@ class BorrowReferenceStep(Record):
 
 
 class SampleRandomStep(Record):
-    """Sample the random values of these builds."""
+    """Run these builds many times without reseeding, and record their random values."""
 
     builds: tuple[Build, ...]
 
@@ -84,7 +85,7 @@ class TimeStep(Record):
     """Time the builds of one sample in alternation."""
 
     builds: dict[TimedAs, Build]
-    tolerance: float
+    tolerance: float  # the relative slowdown that the rule allows, which sets how precise the timing must be
 
 
 class RunProbesStep(Record):
@@ -140,6 +141,7 @@ class Failed(Record):
 
 # `FindBaseStep` returns a bool, `AwaitStep` each build's reply, `CompareStep` a comparison, `TimeStep` a sample,
 # `RunProbesStep` each build's measurement, and `AttributeCostStep` the cost per line. The other steps return None.
+# Any step returns `Failed` if a build fails.
 StepOutcome = (
     bool
     | dict[Build, protocol.Built]

@@ -68,7 +68,7 @@ class _DeviceClock:
 
 @contextmanager
 def _pin_main_thread() -> Iterator[None]:
-    """Pin the main thread to a core of its own during this block.
+    """Pin the main thread to one core during this block, and this process's other threads to the rest.
 
     Beside a busy process, the scheduler may put two of torch's threads on one core, and calls then take many times as
     long.
@@ -145,7 +145,10 @@ class Stopwatch:
         return stage
 
     def block(self, driver: Driver, passes: int, count_graph_runs: Callable[[], Callable[[], int]]) -> Block:
-        """Run `passes` passes, and return the time of every call and the median time per call of each stage."""
+        """Run `passes` passes, and return the time of every call and the median time per call of each stage.
+
+        `count_graph_runs` starts a count, and returns a function that reads it.
+        """
         with ExitStack() as contexts:
             if driver.device.type == "cpu" and torch.get_num_threads() > 1:
                 contexts.enter_context(_pin_main_thread())
@@ -190,7 +193,8 @@ class Stopwatch:
             wall_us=pass_s * 1e6 / calls,
             graph_runs=graph_runs() / passes,
             stages_us={name: statistics.median(totals) / calls for name, totals in stages.items()},
-            stage_runs={name: runs_in_a_pass[name] / calls or 1 for name in self._names},
+            # A stage that reports its own time counts as one run in each call.
+            stage_runs={name: (runs_in_a_pass[name] / calls) or 1 for name in self._names},
         )
 
 

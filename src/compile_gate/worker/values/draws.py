@@ -1,4 +1,7 @@
-"""Makes many passes without reseeding, and keeps a sample of each value's elements from every pass."""
+"""Makes many passes without reseeding, and keeps a sample of each value's elements from every pass.
+
+`randomness.py` compares the distributions of these samples, compiled against eager.
+"""
 
 import functools
 from collections import Counter
@@ -13,14 +16,15 @@ from compile_gate.worker.values.recording import Leaf, TensorSummary, save
 from compile_gate.worker.workload import chunks
 
 _RUN_LENGTH = 16
-_MAX_IN_FULL = 128  # values per check, so that the samples take little memory however many calls there are
+_MAX_IN_FULL = 128  # tensors per check that keep their whole sample. Later ones keep one number for each pass.
 
 
 @functools.cache
 def _sample_indices(size: int, width: int, device: torch.device) -> torch.Tensor:
     """Return the flat indices to sample from a tensor.
 
-    They are runs of elements at the halves, thirds and quarters, where `cat` and `stack` put matching elements.
+    Runs of elements start at each twelfth of the flat tensor, and at each quarter of its first row. So parts that were
+    joined by `cat` or `stack` are sampled at the same offsets.
     """
     starts = {size * part // 12 for part in range(12)} | {width * part // 4 for part in range(4)}
     indices: set[int] = set()

@@ -108,7 +108,7 @@ class _VariableState:
     def __init__(self, path: str, value: Any) -> None:
         self.snapshot = Snapshot(value)
         self.entries = dict(_entries(path, value))
-        self.stored = _count_cache_items(value)
+        self.cache_items = _count_cache_items(value)
 
 
 def _belongs_to_library(variables: reach.Attributes | reach.Variables) -> bool:
@@ -174,7 +174,7 @@ class EffectWatch:
         changes = {}
         for variable, before in self._look().items():
             after = self._seen[variable]
-            if after.stored > before.stored:
+            if after.cache_items > before.cache_items:
                 effects.filled.add(variable)
             for path, entry in after.entries.items():
                 was = before.entries.get(path, VariableEntry(_UNSET))
@@ -197,7 +197,7 @@ def _is_a_cache(path: str, eager: Effects, compiled: Effects) -> bool:
         return True
     if variable in eager.keeps_changing:
         return False
-    # A variable that is set once beside a cache that only eager fills, such as its length, belongs to that cache.
+    # If only eager fills a cache of this owner, all of the owner's variables that are set once count as part of it.
     one_sided = eager.filled - eager.keeps_changing - compiled.filled
     return name[:1] == "_" or variable in eager.filled or any(owner == other for other, _ in one_sided)
 
@@ -215,12 +215,12 @@ def _is_watched(path: str, eager: Effects, compiled: Effects) -> bool:
     return container in compiled.start
 
 
-def _first_lost_change(path: str, eager: Effects, compiled: Effects, random: bool) -> tuple[int, EntryChange] | None:
+def _first_lost_change(path: str, eager: Effects, compiled: Effects, is_random: bool) -> tuple[int, EntryChange] | None:
     """Return the first pass in which the compiled build lost one of eager's changes, and what it did instead."""
     eager_changes = [pass_changes.get(path) for pass_changes in eager.passes]
     now = compiled.start.get(path, VariableEntry(_UNSET))
     if (
-        random
+        is_random
         and path in compiled.changed_while_drawing
         and not any(path in pass_changes for pass_changes in compiled.passes)
     ):
@@ -229,17 +229,18 @@ def _first_lost_change(path: str, eager: Effects, compiled: Effects, random: boo
     for index, (want, changes) in enumerate(zip(eager_changes, compiled.passes, strict=False)):
         got = changes.get(path, EntryChange(now, now))
         now = got.after
+        # Nothing is lost if the compiled value is the one that eager has after this pass or a later one.
         if want is None or any(change and change.after == now for change in eager_changes[index:]):
             continue
         if path not in changes:
             return index, got
-        counts_steadily = len(steps) == 1 and not random
+        counts_steadily = len(steps) == 1 and not is_random
         if counts_steadily and want.step and got.step is not None and got.step / want.step < _MIN_COUNT_RATIO:
             return index, got
     return None
 
 
-def differences(compiled: Effects, eager: Effects, random: bool) -> Iterator[Difference]:
+def differences(compiled: Effects, eager: Effects, is_random: bool) -> Iterator[Difference]:
     """Yield the side effects that eager has and the compiled build lost, at most one for each variable."""
     paths: dict[tuple[str, str], list[str]] = defaultdict(list)
     for path, variable in eager.variables.items():
@@ -247,7 +248,7 @@ def differences(compiled: Effects, eager: Effects, random: bool) -> Iterator[Dif
             paths[variable].append(path)
     for candidates in paths.values():
         for path in candidates:
-            found = _first_lost_change(path, eager, compiled, random)
+            found = _first_lost_change(path, eager, compiled, is_random)
             if found:
                 index, got = found
                 want = eager.passes[index][path]

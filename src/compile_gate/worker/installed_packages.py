@@ -12,10 +12,10 @@ _found: dict[str, list[str]] = {}
 
 
 @contextmanager
-def found_meanwhile(folder: str) -> Iterator[None]:
+def scan_in_background(folder: str) -> Iterator[None]:
     """Build the map in a subprocess while the `with` block runs, which imports torch.
 
-    The subprocess runs in `folder`, where it cannot import the user's modules by accident.
+    `folder` must hold none of the user's modules, because `python -c` imports from its working directory.
     """
     with subprocess.Popen([sys.executable, "-c", _SCAN], cwd=folder, stdout=subprocess.PIPE) as scan:
         yield
