@@ -13,7 +13,8 @@ from compile_gate.config.project import find_project, parse_config
 from compile_gate.engine.commands.printed import Printed
 from compile_gate.errors import GateError, UsageError
 
-VALUES = "values = { loss = 'loss=(\\S+)' }"
+NO_REPLAY = "regions = []"  # test_regions.py covers the replay, which costs one more run
+VALUES = f"{NO_REPLAY}\nvalues = {{ loss = 'loss=(\\S+)' }}"
 TORCHRUN = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py"]
 
 
@@ -96,8 +97,8 @@ def test_dropout_under_inductor_is_compared_with_aligned_random_numbers(tmp_path
 
 @pytest.mark.slow
 def test_children_and_pytest_are_observed_and_the_users_sitecustomize_still_runs(tmp_path):
-    config = "".join(command(way, ["python", "train.py", "--child", way]) for way in ("fork", "spawn"))
-    config += command("tests", ["python", "-m", "pytest", "-W", "error::pytest.PytestWarning"])
+    config = "".join(command(way, ["python", "train.py", "--child", way], NO_REPLAY) for way in ("fork", "spawn"))
+    config += command("tests", ["python", "-m", "pytest", "-W", "error::pytest.PytestWarning"], NO_REPLAY)
     project = with_script(tmp_path, config)
     project.write("site/sitecustomize.py", "import os\nos.environ['FAULT'] = 'break'")
     project.write("test_it.py", "import train\ndef test_it():\n    train.train()")

@@ -36,13 +36,13 @@ PYTHON = {
 SELECTING = "-k --param --device --runner --baselines --shard"
 WRITING = "--json --markdown --html --junit --scorecard --csv"
 FLAGS = {
-    "check": f"{SELECTING} {WRITING} --only --skip --cold --jobs --against --base --artifacts --changed --debug",
-    "refresh": f"{SELECTING} {WRITING} --only --skip --cold --jobs --from --prune --debug",
+    "check": f"{SELECTING} {WRITING} --only --skip --cold --jobs --calls --against --base --artifacts --changed --debug",
+    "refresh": f"{SELECTING} {WRITING} --only --skip --cold --jobs --calls --from --prune --debug",
     "report": f"{WRITING} --comment --name",
     "list": f"{SELECTING} --debug",
     "doctor": "--device --jobs --debug",
     "init": "",
-    "explain": "-k --param --device --only --skip --cold --jobs --json --markdown --html --debug",
+    "explain": "-k --param --device --only --skip --cold --jobs --calls --json --markdown --html --debug",
     "bisect": "-k --param --device --runner --only --skip --debug",
     "history": "-k --runner --baselines --html --csv",
 }
