@@ -122,6 +122,18 @@ def test_an_endless_script_is_gated_against_a_revision_without_any_file(project)
     assert project.git("status", "--short") == "M model.py"
 
 
+def test_a_rise_that_the_base_revision_has_too_only_warns(project):
+    project.write("model.py", "def f(x):\n    return x @ x")
+    project.write("train.py", ENDLESS)
+    project.write("compile-gate.toml", command("train", "python", "train.py", more="calls = 2"))
+    assert project.gate("refresh", "--only", "flops,fallback").code == 0
+    project.edit("model.py", "x @ x", "x @ x @ x")
+    project.commit()
+    run = project.gate("check", "--only", "flops,fallback", "--base", "HEAD", "-k", "commands/train/f")
+    (finding,) = run.findings("f", "flops", "warn")
+    assert run.code == 0 and finding["inherited"], run.output
+
+
 def test_calls_also_ends_the_eager_run_and_regions_can_be_turned_off(project):
     project.write("model.py", "def f(x):\n    return x @ x")
     project.write("train.py", ENDLESS)

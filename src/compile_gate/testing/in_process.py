@@ -1,9 +1,7 @@
 """A backend that runs a case in the caller's own process, one build after another, each from the same start."""
 
 import tempfile
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +14,8 @@ from compile_gate.engine.cases.builds import BuildGroup
 from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.cases.case_state import SECOND_OPINIONS
 from compile_gate.engine.cases.executor import Executor
+from compile_gate.engine.cases.shared_process import SharedProcessBackend
 from compile_gate.engine.cases.steps import BuildRequest
-from compile_gate.engine.timing.samples import Sample, TimedAs
-from compile_gate.engine.timing.sampling import Timers
-from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.schema import protocol
 from compile_gate.schema.cases import CaseSpec
@@ -60,37 +56,14 @@ class _LocalWorker:
             raise blame.cause_of(error) from None
 
 
-class _InProcessBackend:
-    """The `BuildBackend` of the assertions. It has no base revision, waits for no other case, and times nothing."""
-
-    waited_s = 0.0
-    footprint_bytes = 0
+class _InProcessBackend(SharedProcessBackend):
+    """The `BuildBackend` of the assertions."""
 
     def __init__(self, case: Case, device: torch.device, folder: str) -> None:
         self._case = case
         self._device = device
         self._folder = folder
         self._undo = ExitStack()
-
-    def has_base(self) -> bool:
-        return False
-
-    def admit(self, need: Need) -> None:
-        pass
-
-    def in_background(self, work: Callable[[], protocol.Built]) -> Future[protocol.Built]:
-        """Run the work at once on this thread, since torch's modes are thread-local."""
-        future: Future[protocol.Built] = Future()
-        try:
-            future.set_result(work())
-        except WorkerError as error:
-            future.set_exception(error)
-        return future
-
-    def working(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    quiet = working
 
     def start(self, variant: Variant) -> BuildGroup:
         if variant.compiled:
@@ -109,12 +82,6 @@ class _InProcessBackend:
             readings=build_request.readings,
             half_precision=build_request.half_precision,
         )
-
-    def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
-        return built
-
-    def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
-        raise ValueError("Builds that share a process cannot be timed against each other.")
 
     def stop(self) -> None:
         self._undo.close()

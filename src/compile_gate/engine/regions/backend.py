@@ -1,34 +1,26 @@
 """Runs the builds of one region inside the command's own processes, which are paused at that region."""
 
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from compile_gate.engine.cases.builds import BuildGroup
 from compile_gate.engine.cases.case_config import CaseConfig
+from compile_gate.engine.cases.shared_process import SharedProcessBackend
 from compile_gate.engine.cases.steps import BuildRequest
 from compile_gate.engine.ranks.group import RankGroup
 from compile_gate.engine.regions.replay_run import Pause
 from compile_gate.engine.regions.script import ReplayedScript
 from compile_gate.engine.runner import Runner
-from compile_gate.engine.timing.interference import Interference
-from compile_gate.engine.timing.samples import Sample, TimedAs
-from compile_gate.engine.timing.sampling import Timers, take_sample
-from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.schema import protocol
 from compile_gate.schema.variants import Precision, Variant
 
 
-class RegionBackend:
+class RegionBackend(SharedProcessBackend):
     """The `BuildBackend` of a region. Its builds share their processes, so only one is alive at a time.
 
     The command already has the device to itself, and holds its lock.
     """
-
-    waited_s = 0.0
-    footprint_bytes = 0
 
     def __init__(
         self, runner: Runner, case_config: CaseConfig, script: ReplayedScript, pause: Pause, folder: Path
@@ -37,26 +29,6 @@ class RegionBackend:
         self._region, self._workers = pause.region, pause.workers
         self._config = runner.workspace.project.config
         self._timeout_s = case_config.spec.timeout_s or self._config.timeout / 1e6
-
-    def has_base(self) -> bool:
-        return False
-
-    def admit(self, need: Need) -> None:
-        pass
-
-    def in_background(self, work: Callable[[], protocol.Built]) -> Future[protocol.Built]:
-        """Run the work at once, since no other build can run beside it."""
-        future: Future[protocol.Built] = Future()
-        try:
-            future.set_result(work())
-        except WorkerError as error:
-            future.set_exception(error)
-        return future
-
-    def working(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    quiet = working
 
     def _start_the_script_again(self, variant: Variant) -> None:
         """Bring a fresh run of the command to the region. It is seeded, so it arrives in the same state."""
@@ -90,13 +62,6 @@ class RegionBackend:
             half_precision=build_request.half_precision,
             membership=protocol.Membership(backend=backend, world_size=ranks) if backend and ranks else None,
         )
-
-    def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
-        return built
-
-    def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
-        pids = [worker.pid for worker in self._workers]
-        return take_sample(timers, tolerance, Interference(self._runner.machine, pids, 1))
 
     def stop(self) -> None:
         """End the live build, which puts the script's state back."""

@@ -158,12 +158,14 @@ def with_regions(
         command.refreshing,
     )
     configs = {name: configs[name] for name in selected if name in names[: selection.MAX_REGIONS]}
-    may_inherit = {name for name, case_config in configs.items() if case_config.pairing == "base"}
+    may_inherit = [name for name, case_config in configs.items() if case_config.pairing == "base"]
+    against = [name for name, case_config in configs.items() if case_config.pairing == "against"]
     # The base revision runs in a replay of its own, so the plan of a region never asks for it.
     configs = {name: dataclasses.replace(case_config, pairing=None) for name, case_config in configs.items()}
-    is_against_the_base = base is not None and result.reference is not None and result.reference != command.stored
-    if base and is_against_the_base:
-        for name, in_base in _in_the_base(runner, command, base, result.reference, configs).items():
+    has_run_in_the_base = result.reference is not None and result.reference != command.stored
+    if base and against and has_run_in_the_base:
+        to_compare = {name: configs[name] for name in against}
+        for name, in_base in _in_the_base(runner, command, base, result.reference, to_compare).items():
             if in_base.measurement:
                 configs[name] = dataclasses.replace(configs[name], stored=facts_of(in_base.measurement))
     results = _replay(runner, command, load, listed, configs, artifacts)
