@@ -5,6 +5,7 @@ import importlib
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def _warm_up_function(x: torch.Tensor) -> torch.Tensor:
 def warm_up() -> None:
     """Import torch's compiler and fill its in-memory caches, so that forked workers start faster.
 
-    Only speed depends on this. Errors are ignored here, and the worker that needs the failing part reports them.
+    Errors in the warm-up are ignored here, and the worker that needs the failing part reports them.
     """
     for name in _LATE_IMPORTS:
         with debug_log.ignoring_errors(f"importing {name} in advance"):
@@ -51,6 +52,9 @@ def warm_up() -> None:
     tqdm = sys.modules.get("tqdm")
     if tqdm:
         tqdm.tqdm.monitor_interval = 0  # otherwise any progress bar, even torch's disabled ones, leaves a thread
+        # torch uses tqdm in every compile, and tqdm's own lock is a semaphore that forks share. A worker that was
+        # killed while it held that lock would block the compiles of all others.
+        tqdm.tqdm.set_lock(threading.RLock())
     if not hooks.works("warm_up"):
         return
     with debug_log.ignoring_errors("filling torch's tables in advance"):
