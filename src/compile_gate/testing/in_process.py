@@ -87,14 +87,6 @@ class _InProcessBackend(SharedProcessBackend):
         self._undo.close()
 
 
-def _device_of(workload: Workload) -> torch.device:
-    """Return the device of the workload's first CUDA tensor, or the CPU if it has none."""
-    for tensor in WorkloadTensors(workload).all_tensors():
-        if tensor.is_cuda:
-            return tensor.device
-    return torch.device("cpu")
-
-
 def run_here(workload: Workload, compile_kwargs: dict[str, Any], rules: Rules, checks: frozenset[str]) -> CaseResult:
     """Check a workload against a baseline that has no graph breaks, no recompiles and no distance from eager.
 
@@ -103,7 +95,7 @@ def run_here(workload: Workload, compile_kwargs: dict[str, Any], rules: Rules, c
     hooks.forget_failures()
     hooks.require("tensors")
     frames.set_root(Path.cwd())
-    device = _device_of(workload)
+    device = WorkloadTensors(workload).device()
     file, line = frames.own(frames.live()) or (".", 0)
     caller = Location(file=frames.relative(file), line=line)
     spec = CaseSpec(id="assertion", suite_file=caller.file, location=caller, exclusive=True)

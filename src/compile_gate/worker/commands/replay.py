@@ -5,8 +5,6 @@ import os
 import socket
 from contextlib import ExitStack
 
-import torch
-
 from compile_gate.errors import GateError
 from compile_gate.schema import protocol
 from compile_gate.schema.cases import CaseSpec
@@ -30,8 +28,7 @@ class _PausedScript:
     def __init__(self, undo: ExitStack, channel: Channel, region: RegionToReplay, call: CompiledCall) -> None:
         self._channel, self._region = channel, region
         self._workload = region_workload.make(undo, call)
-        on_gpus = (tensor.device for tensor in WorkloadTensors(self._workload).all_tensors() if tensor.is_cuda)
-        self.device = next(on_gpus, torch.device("cpu"))
+        self.device = WorkloadTensors(self._workload).device()
         self._build_undo = undo.enter_context(ExitStack())
 
     def _prepare(self, request: protocol.Prepare) -> None:

@@ -159,6 +159,13 @@ class WorkloadTensors:
             found += self.input_tensors(index).values()
         return list({id(tensor): tensor for tensor in found}.values())
 
+    def device(self) -> torch.device:
+        """Return the device of the first CUDA tensor, or the CPU if there is none."""
+        for tensor in self.all_tensors():
+            if tensor.is_cuda:
+                return tensor.device
+        return torch.device("cpu")
+
     def weight_ids(self) -> set[int]:
         """Return the ids of the parameters and of the optimizers' state, as opposed to buffers and inputs."""
         found: set[int] = set()
