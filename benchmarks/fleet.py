@@ -27,7 +27,7 @@ HERE = Path(__file__).parent.absolute()
 SUITES = {
     "examples": (HERE.parent, []),
     "zoo": (HERE / "real", ["gate_zoo.py", "-k", "zoo/infer[*", "-k", "zoo/large[name=llama_1b]"]),
-    "step": (HERE / "step", []),
+    "step": (HERE / "step", ["gate_step.py"]),
 }
 STAGES = ("record", "save", "unchanged", "planted", "rival", "sustained", "table")
 RUNS = 2  # of each kind

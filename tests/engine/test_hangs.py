@@ -18,7 +18,7 @@ def seconds_until_a_hang(monkeypatch, *, cores, over_nccl, line=lambda now: 7, c
 
     def rank(share):
         return SimpleNamespace(
-            worker=SimpleNamespace(doing="call 1"),
+            worker=SimpleNamespace(doing="call 1", waited_s=0),
             journal=[],
             ask_for_stack=lambda: None,
             stack=lambda: [("model.py", line(clock.now))],

@@ -51,6 +51,8 @@ class Script:
     footprint: int = 1
     stateless: bool = False
     half_precision: bool = False
+    uncached: bool = False
+    digests: tuple = ("values", "graphs")
 
     def __post_init__(self):
         self.steps, self.live, self.need = [], 0, None
@@ -77,7 +79,11 @@ class Script:
             case steps.AwaitStep():
                 traits = {"repeats": self.stateless, "stateless": self.stateless, "half_precision": self.half_precision}
                 built = protocol.Built(random=self.random, footprint_bytes=self.footprint, **traits)
-                return dict.fromkeys(step.builds, built)
+                built = dataclasses.replace(built, uncached=self.uncached)
+                return {
+                    build: dataclasses.replace(built, digest=self.digests[build.variant.compiled])
+                    for build in step.builds
+                }
             case steps.CompareStep():
                 return self.compared(step.request)
             case steps.TimeStep():
@@ -104,7 +110,8 @@ class Script:
             "footprint_bytes": self.footprint,
         }
         case_config = CaseConfig(spec=spec, runner="gpu", environment=GPU, rules=rules(text), **defaults | fields)
-        result = planner.run_case(case_config, self.execute)
+        self.plan = planner.CasePlan(case_config, self.execute)
+        result = self.plan.result()
         assert not self.live
         return result
 
@@ -230,6 +237,30 @@ def test_a_random_case_is_sampled_before_it_is_compared_and_gets_an_aligned_buil
     ]
 
 
+@pytest.mark.parametrize(
+    ("digests", "builds_it"),
+    [(("values", "graphs"), False), (("other", "graphs"), True), (("values", "other"), True), (("values", ""), True)],
+)
+def test_an_aligned_build_that_agreed_is_made_again_only_for_other_values_or_graphs(digests, builds_it):
+    first = Script(random=True)
+    first.run()
+    second = Script(random=True, digests=digests)
+    assert second.run(aligned_agreed_in=first.plan.aligned_agreed_in).verdict == "pass"
+    assert ([ALIGNED] in second.starts) == builds_it
+
+
+def test_a_graph_that_cannot_be_cached_gets_its_baseline_from_rounds_in_one_process():
+    script = Script(uncached=True)
+    assert script.run(stored=None, refreshing=True).measurement.timing.processes == 1
+    assert script.starts == [[EAGER, COMPILED]]
+    assert [step.rounds for step in script.steps if isinstance(step, steps.TimeStep)] == [5]
+
+
+def test_a_slowdown_of_a_graph_that_cannot_be_cached_is_still_confirmed_in_fresh_processes():
+    result = Script(uncached=True, subject_us=6000).run()
+    assert result.verdict == "fail" and result.measurement.timing.processes > 1
+
+
 def test_the_aligned_build_of_a_large_case_comes_after_the_others():
     script = Script(random=True, footprint=8)
     assert (
@@ -271,10 +302,7 @@ def test_a_reference_that_cannot_be_borrowed_is_built():
 @pytest.mark.parametrize(
     ("expected", "footprint", "names", "needs"),
     [
-        pytest.param(None, 10, "Start Start Compare Time RunProbes Stop", [None, 20], id="new and small"),
-        pytest.param(
-            None, 20, "Start Time RunProbes Stop Start Compare Time RunProbes Stop", [None, 20], id="new and large"
-        ),
+        pytest.param(None, 10, "Start Compare Time RunProbes Stop", [None], id="new"),
         pytest.param(
             20, 20, "Start Time RunProbes Stop Start Compare Time RunProbes Stop", [20, 20], id="known to be large"
         ),

@@ -113,7 +113,7 @@ def test_a_refresh_stores_the_times_of_one_process_if_they_or_the_counts_moved(d
 def test_the_runs_of_a_pair_share_one_reservation_whatever_their_ids():
     stop = threading.Event()
     stop.set()  # so that any wait raises
-    admission = Admission(2**30, stop)
+    admission = Admission(2**30, stop, gauge=None)
     with admission.alone("commands/new"):
         with admission.alone("commands/old"):
             pass

@@ -18,11 +18,8 @@ from made import case, measurement, results
 from support import UNTIMED, Project
 
 from compile_gate.engine.cache import open_cache
-from compile_gate.engine.timing.device_lock import DeviceLock
-from compile_gate.engine.workers.process import Cancelled
 from compile_gate.schema.baselines import parse_baseline
 from compile_gate.schema.measurement import Kernels
-from compile_gate.schema.protocol import Machine
 from compile_gate.schema.results_files import dump_results
 from compile_gate.system import locks
 
@@ -251,30 +248,6 @@ def test_timing_waits_for_work_and_later_work_waits_for_timing(tmp_path):
     for thread in threads:
         thread.join()
     assert order == ["timing", "work"]
-
-
-def test_in_one_run_work_goes_on_while_timing_waits_and_never_beside_it(tmp_path, monkeypatch):
-    monkeypatch.setenv("COMPILE_GATE_LOCKS", str(tmp_path))
-    stop, waiting, order = threading.Event(), threading.Event(), []
-    monkeypatch.setattr(stop, "is_set", lambda: waiting.set())  # it is asked only by a turn that has to wait
-    turns = DeviceLock(Machine(device="cpu"), stop)
-
-    def take(turn):
-        with turn():
-            order.append(turn.__name__)
-
-    timer, worker = (threading.Thread(target=take, args=(turn,)) for turn in (turns.timing, turns.working))
-    with turns.working():
-        timer.start()
-        assert waiting.wait(60)
-        worker.start()
-        worker.join(60)
-        assert order == ["working"]
-    timer.join(60)
-    assert order == ["working", "timing"]
-    monkeypatch.setattr(stop, "is_set", lambda: True)
-    with turns.timing(), pytest.raises(Cancelled):
-        take(turns.working)
 
 
 def test_the_cache_is_private_and_bounded_but_not_emptied_under_another_run(tmp_path, monkeypatch):

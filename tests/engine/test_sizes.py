@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -150,20 +151,24 @@ def test_a_large_copy_in_a_file_restores_its_tensor(tmp_path, device):
 
 
 @pytest.mark.parametrize(
-    ("inside", "next_one", "enters"),
+    ("inside", "measured", "next_one", "enters"),
     [
-        (Need(size_bytes=40), Need(size_bytes=60), True),
-        (Need(size_bytes=40), Need(size_bytes=61), False),
-        (Need(size_bytes=40), Need(size_bytes=None), True),
-        (Need(size_bytes=None), Need(size_bytes=None), False),
-        (Need(size_bytes=1), Need(size_bytes=1, alone=True), False),
-        (Need(size_bytes=1, alone=True), Need(size_bytes=1), False),
+        (Need(size_bytes=40), 0.0, Need(size_bytes=60), True),
+        (Need(size_bytes=40), 0.0, Need(size_bytes=61), False),
+        (Need(size_bytes=40), 0.0, Need(size_bytes=None), True),
+        (Need(size_bytes=60), 0.0, Need(size_bytes=None), False),
+        (Need(size_bytes=None), 0.1, Need(size_bytes=None), True),
+        (Need(size_bytes=None), 0.1, Need(size_bytes=80), True),
+        (Need(size_bytes=None), 0.6, Need(size_bytes=None), False),
+        (Need(size_bytes=None), 0.6, Need(size_bytes=50), False),
+        (Need(size_bytes=1), 0.0, Need(size_bytes=1, alone=True), False),
+        (Need(size_bytes=1, alone=True), 0.0, Need(size_bytes=1), False),
     ],
 )
-def test_a_case_is_admitted_when_its_memory_is_free(inside, next_one, enters):
+def test_a_case_is_admitted_when_its_memory_is_free(inside, measured, next_one, enters):
     stop = threading.Event()
     stop.set()  # so that a case which would wait gives up
-    admission = Admission(100, stop)
+    admission = Admission(100, stop, SimpleNamespace(share=lambda: measured))
     admission.enter("a", inside)
     if not enters:
         with pytest.raises(Cancelled):
@@ -171,6 +176,16 @@ def test_a_case_is_admitted_when_its_memory_is_free(inside, next_one, enters):
         admission.leave("a")
     admission.enter("b", next_one)
     assert admission.others("a") == ["b"]
+
+
+@pytest.mark.parametrize(("host_share", "leaves"), [(0.5, []), (0.9, ["newer"])])
+def test_the_newest_case_of_unknown_size_leaves_before_the_host_is_full(host_share, leaves):
+    admission = Admission(100, threading.Event(), SimpleNamespace(share=lambda: 0, host_share=lambda: host_share))
+    cases = {"older": None, "newer": None, "measured": None, "known": 10}
+    for case, size_bytes in cases.items():
+        admission.enter(case, Need(size_bytes=size_bytes))
+    admission.measured("measured", 10)
+    assert [case for case in cases if admission.must_leave(case)] == leaves
 
 
 def test_the_heartbeat_says_what_is_watched():

@@ -79,8 +79,8 @@ class Options:
     def __post_init__(self) -> None:
         remember_parameters(self.params)
         remember_arguments(self.command)
-        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", self.device):
-            raise UsageError(f"--device takes auto, cpu, cuda or cuda:N, not {self.device!r}.")
+        if not re.fullmatch(r"auto|all|cpu|cuda(:(0|[1-9]\d?))?", self.device):
+            raise UsageError(f"--device takes auto, cpu, cuda, cuda:N or all, not {self.device!r}.")
         if self.runner is not None and not re.fullmatch(r"\w[\w.+-]*", self.runner):
             raise UsageError(f"--runner takes letters, digits, '.', '_' and '-', not {self.runner!r}.")
         if self.command and self.paths:

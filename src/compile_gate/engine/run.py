@@ -3,7 +3,7 @@
 import dataclasses
 import shutil
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from compile_gate.engine import durations, selftest, upkeep
 from compile_gate.engine.cache import digest
 from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.countdown import Countdown
+from compile_gate.engine.devices import Devices
 from compile_gate.engine.discovery import Catalogue, discover, elsewhere, with_shard
 from compile_gate.engine.options import Options
 from compile_gate.engine.parallel import in_parallel
@@ -86,6 +87,7 @@ class _GateRun:
         self._regions: dict[str, list[CaseResult]] = {}  # by the id of their command
         self._order: Sequence[str] = ()
         self._usage_error: UsageError | None = None
+        self._blind: Future[tuple[Missing, ...]] | None = None  # the self-test's outcome, unless it passed before
         self.artifacts = self._artifacts()
         self.results = Results(
             verdict="pass",
@@ -118,12 +120,10 @@ class _GateRun:
             return None
 
     def _self_test(self, runner: Runner) -> tuple[Missing, ...]:
-        """Run the self-test unless it has passed before, and return the checks whose probes failed it.
+        """Run the self-test, and return the checks whose probes failed it.
 
         Each such check makes the run an error, but the other checks still run.
         """
-        if selftest.proven(runner):
-            return ()
         self._progress.say("Testing the probes, once for this version of torch and these settings")
         proofs = selftest.prove(runner, quick=True)
         failed = {proof.check: proof for proof in proofs if proof.problem and proof.check in self._options.checks}
@@ -194,6 +194,7 @@ class _GateRun:
             capacity=runner.capacity,
             gpus=len(runner.machine.gpus),
             footprint_bytes=runner.expected_footprint(spec.id, stored),
+            aligned_agreed_in=runner.aligned_agreed_in(spec.id),
         )
 
     def _with_bisect_commands(self, result: CaseResult) -> CaseResult:
@@ -239,6 +240,9 @@ class _GateRun:
         configure = partial(self._region_config, runner, catalogue)
         try:
             result, inputs = run_in_workers(runner, case_config, load, self._base, self.artifacts)
+            if self._blind and self._blind.result():  # the case has trusted a probe that does not work
+                case_config = dataclasses.replace(case_config, blind=self._blind.result())
+                result, inputs = run_in_workers(runner, case_config, load, self._base, self.artifacts)
             results = with_regions(runner, case_config, load, result, configure, self._base, self.artifacts)
         except UsageError as error:
             self._usage_error = error
@@ -265,8 +269,20 @@ class _GateRun:
         expected_s = durations.for_all(known_s, ids)
         in_order = sorted(case_configs, key=lambda config: (config.spec.exclusive, -expected_s[config.spec.id]))
         countdown = Countdown(ids, known_s, runner.parallel)
-        with self._workspace.heartbeat.watched(countdown.describe):
-            in_parallel(partial(self._run_case, runner, catalogue, countdown), in_order, runner.parallel)
+        devices = Devices(runner)
+
+        def run_case(case_config: CaseConfig) -> None:
+            with devices.taking(case_config.spec, expected_s[case_config.spec.id]) as own_runner:
+                self._run_case(own_runner, catalogue, countdown, case_config)
+
+        runs_anything = not all(elsewhere(case_config.spec, runner.machine) for case_config in case_configs)
+        with self._workspace.heartbeat.watched(countdown.describe), ThreadPoolExecutor(1) as pool:
+            if runs_anything and not selftest.proven(runner):  # no result is kept until it has passed
+                self._blind = pool.submit(self._self_test, devices.first)
+            for batch in devices.batches(in_order):
+                in_parallel(run_case, batch, runner.parallel)
+                if self._blind:
+                    self._blind.result()
 
     def _review_project(self, runner: Runner, catalogue: Catalogue) -> None:
         """Record what concerns the run as a whole: a missing GPU, orphaned baselines, renames and loosened rules."""
@@ -320,13 +336,12 @@ class _GateRun:
         self._done = self._result_cache.results(case_configs, catalogue.cases, runner.key)
         case_configs = [case_config for case_config in case_configs if case_config.spec.id not in self._done]
         runner = dataclasses.replace(runner, parallel=max(1, min(runner.parallel, len(case_configs))))
-        if not all(elsewhere(case_config.spec, runner.machine) for case_config in case_configs):
-            blind = self._self_test(runner)
-            case_configs = [dataclasses.replace(case_config, blind=blind) for case_config in case_configs]
         self._progress.expect(len(case_configs))
-        self._run_cases(runner, catalogue, case_configs)
-        if self._usage_error:
-            raise self._usage_error
+        try:
+            self._run_cases(runner, catalogue, case_configs)
+        finally:  # a usage error cancels the self-test too, and must not look like an interruption
+            if self._usage_error:
+                raise self._usage_error
         self._warn_of_orphans(runner)
         if catalogue.whole:
             self._add(errors=upkeep.unbound_rules(runner, self._store, catalogue, self._done))

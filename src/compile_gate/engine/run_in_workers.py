@@ -62,7 +62,10 @@ def _run_workload(
     """Run a workload's case. If it fails and `artifacts` is given, save its logs and trace any wrong value."""
     backend = WorkerBackend(runner, case_config, load, base, traced=artifacts is not None)
     with runner.workspace.heartbeat.watched(backend.activity, backend.is_waiting), closing(backend):
-        result = planner.run_case(case_config, Executor(backend).execute)
+        plan = planner.CasePlan(case_config, Executor(backend).execute)
+        result = plan.result()
+        if plan.aligned_agreed_in is not None:
+            runner.note_aligned_agreed(case_config.spec.id, plan.aligned_agreed_in)
         result = dataclasses.replace(result, seconds=result.seconds | {"waiting": round(backend.waited_s, 2)})
         if artifacts:
             logs, traces = backend.logs, backend.trace_dir

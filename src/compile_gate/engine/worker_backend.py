@@ -1,9 +1,9 @@
 """Runs the builds of one case in worker processes, sharing the device with other cases and other runs."""
 
 import dataclasses
+import functools
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +12,7 @@ from pathlib import Path
 from compile_gate.engine.cache import share_tuning
 from compile_gate.engine.cases.builds import BuildGroup
 from compile_gate.engine.cases.case_config import CaseConfig, of_base
-from compile_gate.engine.cases.steps import Build, BuildRequest
+from compile_gate.engine.cases.steps import Build, BuildRequest, TimeStep
 from compile_gate.engine.parallel import in_parallel
 from compile_gate.engine.ranks.group import RankGroup
 from compile_gate.engine.revisions.base_revision import BaseRevision
@@ -20,7 +20,8 @@ from compile_gate.engine.runner import Runner
 from compile_gate.engine.timing.case_lock import CaseLock
 from compile_gate.engine.timing.interference import Interference
 from compile_gate.engine.timing.samples import Sample, TimedAs
-from compile_gate.engine.timing.sampling import Timers, take_sample
+from compile_gate.engine.timing.sampling import Timers, add_device_times, take_wall_times
+from compile_gate.engine.timing.worker_lock import WorkerLock
 from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.device import cores
 from compile_gate.engine.workers.process import Worker
@@ -69,7 +70,8 @@ class WorkerBackend:
         self._stopping = False
         self._base_is_tuned = False
         self.footprint_bytes = 0
-        self._waited_for_memory_s = 0.0
+        self._settled_bytes: list[int] = []  # what each live build takes, once it has settled
+        self._explaining = case_config.explaining
         self._waits_for_memory = False
         self._cache_key = (case_config.spec.id, runner.key, runner.environment.torch)
         self.timeout_s = case_config.spec.timeout_s or self._workspace.project.config.timeout / 1e6
@@ -79,17 +81,17 @@ class WorkerBackend:
 
     @property
     def waited_s(self) -> float:
-        """Return the seconds spent so far waiting for the device lock and for memory."""
-        return self._case_lock.waited_s + self._waited_for_memory_s
+        """Return the seconds so far in which the case waited for memory or the device, or had a worker paused."""
+        return self._case_lock.waited_s
 
     def is_waiting(self) -> bool:
-        return self._waits_for_memory or self._case_lock.waiting
+        return self._case_lock.waits.is_running
 
     def activity(self) -> str:
         """Return a progress line that says what the case is doing."""
         if self._waits_for_memory:
-            doing = f"waiting for memory, which {listed(self._runner.admission.others(self._spec.id)[:3])} may take"
-        elif self._case_lock.waiting:
+            doing = f"waiting for memory, which {listed(self._runner.admission.others(self._spec.id)[:3])} holds"
+        elif self.is_waiting():
             doing = f"waiting for its turn on the device, which {self._runner.device_lock.holders()} holds"
         else:
             activities = [worker.doing for worker in self._workers]
@@ -113,42 +115,53 @@ class WorkerBackend:
     def _has_ranks_on_gpus(self) -> bool:
         """Whether the case runs several processes on GPUs.
 
-        Such ranks cannot share the GPU lock with autotuners: one rank might wait in a collective while another is
-        blocked on the lock.
+        Such ranks cannot be paused: a collective's kernel keeps its GPU busy until every rank has arrived.
         """
         return self._spec.processes > 1 and self._runner.machine.device != "cpu"
 
     def admit(self, need: Need) -> None:
         """Wait until the device has enough memory for the case."""
         need = dataclasses.replace(need, alone=need.alone or self._has_ranks_on_gpus)
-        began = time.monotonic()
         self._alone = need.alone
         self._waits_for_memory = True
-        self._runner.admission.enter(self._spec.id, need)
-        self._waited_for_memory_s += time.monotonic() - began
+        with self._case_lock.waits.running():
+            self._runner.admission.enter(self._spec.id, need)
         self._waits_for_memory = False
 
     def working(self) -> AbstractContextManager[None]:
-        """Return the lock to hold during any work that would disturb another case's timing."""
-        return self._case_lock.working()
+        """Return the lock to hold while asking workers that cannot be paused. Any other worker has its own."""
+        return self._case_lock.working() if self._has_ranks_on_gpus else nullcontext()
+
+    def _changing_processes(self) -> AbstractContextManager[None]:
+        """Return the lock to hold while workers start or end, which would disturb another case's timing."""
+        if self._has_ranks_on_gpus:
+            return self.working()
+        return self._case_lock.waits.waiting_for(self._runner.device_lock.using_cores())
 
     def in_background(self, work: Callable[[], protocol.Built]) -> Future[protocol.Built]:
-        """Run `work` in a thread. No timing can take place on the device until it ends."""
+        """Run `work` in a thread."""
 
-        def work_and_unlock() -> protocol.Built:
-            try:
+        def locked_work() -> protocol.Built:
+            with self.working():
                 return work()
-            finally:
-                self._case_lock.end_work()
 
-        self._case_lock.begin_work()
         thread = ThreadPoolExecutor(1)
-        self._building.append(thread.submit(work_and_unlock))
+        self._building.append(thread.submit(locked_work))
         thread.shutdown(wait=False)
         return self._building[-1]
 
+    def _leave_if_memory_runs_out(self) -> None:
+        """Kill the case's workers before they fill the host's memory. The case then starts again, alone."""
+        if self._runner.admission.must_leave(self._spec.id):
+            for worker in list(self._workers):
+                worker.kill()
+
     def _worker(self, variant: Variant, name: str) -> Worker:
-        worker = self._workspace.launcher.start(self._loads[variant.revision], name)
+        with self._changing_processes():
+            worker = self._workspace.launcher.start(self._loads[variant.revision], name, self._runner.only_gpu)
+        if not self._has_ranks_on_gpus:
+            device_lock = self._runner.device_lock
+            worker.hold = WorkerLock(device_lock, worker.pid, self._case_lock.waits, self._leave_if_memory_runs_out)
         self._workers.append(worker)
         if self._stopping:
             worker.kill()
@@ -171,8 +184,8 @@ class WorkerBackend:
         if self._runner.machine.device != "cpu" and (warm or self._compiled_before):
             return 1
         compiling = self._spec.processes
-        if not self._alone:
-            compiling *= self._runner.parallel
+        if not self._alone and self._runner.machine.device == "cpu":
+            compiling *= self._runner.parallel  # on a GPU, cases seldom compile their kernels at the same moment
         return min(_MAX_COMPILE_THREADS, max(1, cores() // compiling))
 
     def _cold_cache(self, revision: Revision) -> Path:
@@ -196,9 +209,6 @@ class WorkerBackend:
         cache_dir = self._workspace.cache.compiled
         if cold:
             cache_dir = self._cold_cache(variant.revision)
-        gpu_lock = None
-        if not self._has_ranks_on_gpus:
-            gpu_lock = self._runner.device_lock.gpu_lock
         membership = None
         if self._process_group and self._spec.ranks:
             membership = protocol.Membership(backend=self._process_group, world_size=self._spec.ranks)
@@ -212,7 +222,7 @@ class WorkerBackend:
             cache_dir=str(cache_dir),
             compile_threads=self._compile_threads(),
             cold=cold,
-            gpu_lock=gpu_lock,
+            pausable=not self._has_ranks_on_gpus,
             trace_dir=str(self.trace_dir) if traced else None,
             half_precision=build_request.half_precision,
             membership=membership,
@@ -223,6 +233,9 @@ class WorkerBackend:
 
         A build of the base revision gets its `doubt` filled in instead: why it may not have run the base's own code.
         """
+        self._settled_bytes.append(built.footprint_bytes)
+        if len(self._settled_bytes) == len(self._building):
+            self._runner.admission.measured(self._spec.id, sum(self._settled_bytes))
         if self._base and built.inputs and variant.revision is Revision.BASE:
             return dataclasses.replace(built, doubt=self._base.doubt(built.inputs))
         if built.inputs:
@@ -239,11 +252,22 @@ class WorkerBackend:
         """Return the lock that keeps all other work off the device while it is held."""
         return self._case_lock.timing()
 
-    def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
-        """Take one timing sample while no other work runs on the device."""
-        with self.quiet():
-            watch = Interference(self._runner.machine, self._workspace.launcher.pids(), self._gpus)
-            return take_sample(timers, tolerance, watch)
+    def time(self, timers: Mapping[TimedAs, Timers], step: TimeStep) -> Sample:
+        """Take one timing sample. All other workers are paused for wall time, and those on the GPU for device time."""
+        rounds = []
+        for _ in range(step.rounds):
+            with self.quiet():
+                watch = Interference(self._runner.machine, self._workspace.launcher.pids(), self._gpus)
+                rounds.append(take_wall_times(timers, step.tolerance, watch))
+        sample = functools.reduce(Sample.extended_by, rounds)
+        if watch.cuda:
+            with self.working():
+                for series in timers.keys() - {"eager"}:
+                    timers[series].start_profiler()
+        # On a CPU and for `explain`, the time of each line is the host's.
+        lock = self._case_lock.quiet_gpu if watch.cuda and not self._explaining else self.quiet
+        with lock():
+            return add_device_times(sample, timers, watch)
 
     def stop(self) -> None:
         """End all workers, even those still building, keep their logs, and release the case's reserved memory."""
@@ -255,6 +279,7 @@ class WorkerBackend:
         workers = self._workers
         self._workers = []
         self._building = []
+        self._settled_bytes = []
         self._stopping = False
         for worker in workers:
             if worker.failed or worker.name not in self.logs:
@@ -262,7 +287,7 @@ class WorkerBackend:
         try:
             lock: AbstractContextManager[None] = nullcontext()
             if workers and not self._workspace.stop.is_set():
-                lock = self.working()  # ending a process is work too, and would disturb another case's timing
+                lock = self._changing_processes()
             with lock:
                 in_parallel(Worker.close, workers, len(workers))
         finally:

@@ -9,17 +9,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from compile_gate.config.project import Project
 from compile_gate.engine.cache import Cache, open_cache
 from compile_gate.engine.heartbeat import Heartbeat
 from compile_gate.engine.options import Options
+from compile_gate.engine.workers import free_memory
 from compile_gate.engine.workers.device import cores
 from compile_gate.engine.workers.launcher import Launcher
 
 _BYTES_PER_JOB = 4 * 2**30  # two workers, and the C++ compiler
-_MAX_JOBS = 8
+_MAX_JOBS = 16  # on one device
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,8 @@ def open_workspace(project: Project, options: Options) -> Iterator[Workspace]:
         stack.callback(launcher.close)
         jobs = options.jobs
         if not jobs:
-            fitting_in_memory = psutil.virtual_memory().available // _BYTES_PER_JOB
-            jobs = max(1, min(cores(), fitting_in_memory, _MAX_JOBS))
+            fitting_in_memory = free_memory.host_bytes() // _BYTES_PER_JOB
+            jobs = max(1, min(cores(), fitting_in_memory))
+            if options.device != "all":
+                jobs = min(jobs, _MAX_JOBS)
         yield Workspace(project, options, scratch, cache, launcher, stop, jobs, Heartbeat(), began_ns)

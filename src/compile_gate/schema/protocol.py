@@ -24,6 +24,7 @@ class Fork(Record):
     """
 
     spawn: bool = False
+    gpu: str = ""  # the uuid of the only GPU that the worker is to see
 
 
 class Reap(Record):
@@ -53,6 +54,7 @@ class Machine(Record):
     environment: Environment | None = None
     uuid: str = ""
     gpus: tuple[str, ...] = ()  # for the device cuda:0, its uuid and those of the following GPUs of the same kind
+    same_model: tuple[str, ...] = ()  # the uuids of all GPUs of this kind
     memory_bytes: int = 0
     problems: tuple[str, ...] = ()
     failed_hooks: dict[str, str] = field(default_factory=dict)  # the reason, by the hook's name
@@ -136,11 +138,21 @@ class Prepare(Record):
     cache_dir: str = ""
     compile_threads: int = 1
     cold: bool = False
-    gpu_lock: str | None = None
+    pausable: bool = False  # the engine pauses the worker for others, and needs to know its `GpuUse`
     trace_dir: str | None = None  # for torch's compile trace and the profile of the first call
     half_precision: bool = False  # for the reference: whether the eager build was seen to use half precision
     locating: bool = False  # the build answers `Follow` and `TrySubgraph`, and compiles no whole graph
     membership: Membership | None = None
+
+
+# A worker leaves the GPU to others while it compiles, and needs it alone while it autotunes.
+GpuUse = Literal["none", "shared", "alone"]
+
+
+class Proceed(Record):
+    """The engine's answer to a worker that has said its `GpuUse`."""
+
+    waited_s: float  # for how long the worker has been paused so far
 
 
 class RunPass(Record):
@@ -178,6 +190,8 @@ class Built(Record):
     half_precision: bool = False
     repeats: bool = False  # every recorded pass gave the same values, bit for bit
     stateless: bool = False  # the workload has no gradients, and its calls change no tensor
+    uncached: bool = False  # Inductor cannot cache one of its graphs, so another process would compile it again
+    digest: str = ""  # of an eager build's first values, or of a compiled build's graphs
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
     inputs: Inputs | None = None
     outline: tuple[Event, ...] = ()  # for a rank: the operators of its graphs, each at its line
@@ -243,6 +257,10 @@ class Block(Record):
     graph_runs: float | None = None  # per pass
 
 
+class StartProfiler(Record):
+    """Attach the GPU's profiler. That takes seconds, for which no one else need be kept off the GPU."""
+
+
 class TimeOnDevice(Record):
     """Time the GPU's own work. The reply is a `DeviceTime`.
 
@@ -272,6 +290,8 @@ class RunProbes(Record):
 
 class AttributeCost(Record):
     """Divide a call's cost among its source lines, after `RunProbes`. The reply holds each line's `Share`."""
+
+    quietly: bool = False  # the engine keeps all other work off the device meanwhile
 
 
 class Follow(Record):
@@ -345,6 +365,7 @@ RequestToBuild = (
     | SampleRandom
     | Compare
     | TimeBlock
+    | StartProfiler
     | TimeOnDevice
     | ReadQuietly
     | RunProbes
@@ -352,4 +373,11 @@ RequestToBuild = (
     | Follow
     | TrySubgraph
 )
-Request = Fork | Reap | Serve | Inspect | Load | RunCommand | OpenStore | Prepare | EndBuild | RequestToBuild
+Request = Fork | Reap | Serve | Inspect | Load | RunCommand | OpenStore | Prepare | EndBuild | Proceed | RequestToBuild
+
+
+def is_timed(request: Request | None) -> bool:
+    """Whether the engine has the device to itself for this request, so that the worker must not wait for it."""
+    if isinstance(request, AttributeCost):
+        return request.quietly
+    return isinstance(request, (TimeBlock, TimeOnDevice, ReadQuietly))

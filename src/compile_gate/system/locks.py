@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_POLL_S = 0.005
+# A wait is polled ever more rarely, so that it takes no time from the work that it waits for.
+_FIRST_POLL_S = 0.002
+_LAST_POLL_S = 0.05
 
 
-def _acquire(path: str, operation: int, while_waiting: Callable[[], None]) -> int:
-    """Open or create the file, poll until `flock` succeeds, and return the descriptor."""
+def _open(path: str) -> int:
+    """Open or create a lock's file, and return the descriptor."""
     try:
         # Try without O_CREAT first: Linux refuses that flag on another user's file in a sticky folder.
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
@@ -22,13 +24,21 @@ def _acquire(path: str, operation: int, while_waiting: Callable[[], None]) -> in
         mode = os.fstat(descriptor).st_mode
         if stat.S_ISREG(mode) and not mode & stat.S_IROTH:
             os.fchmod(descriptor, 0o644)
+    return descriptor
+
+
+def _acquire(path: str, operation: int, while_waiting: Callable[[], None]) -> int:
+    """Poll until `flock` succeeds on the file, and return the descriptor."""
+    descriptor = _open(path)
+    poll_s = _FIRST_POLL_S
     try:
         while True:
             try:
                 fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
             except BlockingIOError:
                 while_waiting()
-                time.sleep(_POLL_S)
+                time.sleep(poll_s)
+                poll_s = min(1.1 * poll_s, _LAST_POLL_S)
             else:
                 return descriptor
     except BaseException:
@@ -47,11 +57,24 @@ def acquire(path: str, *, exclusive: bool, while_waiting: Callable[[], None] = l
     Every caller first takes a second lock, the turnstile. A waiting writer keeps holding the turnstile, so that new
     readers cannot starve it.
     """
-    turnstile = _acquire(f"{path}.turnstile", fcntl.LOCK_EX, while_waiting)
+    operation = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
+    turnstile = _acquire(f"{path}.turnstile", operation, while_waiting)
     try:
-        return _acquire(path, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH, while_waiting)
+        return _acquire(path, operation, while_waiting)
     finally:
         release(turnstile)
+
+
+def is_wanted(path: str) -> bool:
+    """Whether a writer is waiting for the lock."""
+    turnstile = _open(f"{path}.turnstile")
+    try:
+        fcntl.flock(turnstile, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        release(turnstile)
+    return False
 
 
 @contextmanager

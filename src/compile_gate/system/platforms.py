@@ -29,6 +29,14 @@ def max_rss_bytes(ru_maxrss: int) -> int:
     return ru_maxrss if sys.platform == "darwin" else ru_maxrss * 2**10
 
 
+def signal_worker(pid: int, number: int) -> None:
+    """Send a signal to a worker and the other processes of its group, such as its compilers."""
+    with suppress(OSError):  # the worker may not have its own group yet
+        os.killpg(pid, number)
+    with suppress(OSError):
+        os.kill(pid, number)
+
+
 def kill_worker(pid: int) -> None:
     """Kill a worker with SIGKILL.
 
@@ -36,7 +44,8 @@ def kill_worker(pid: int) -> None:
     the worker's whole process group is killed.
     """
     if sys.platform != "linux":
-        with suppress(OSError):  # the worker may not have its own group yet
-            os.killpg(pid, signal.SIGKILL)
+        signal_worker(pid, signal.SIGKILL)
+        return
     with suppress(OSError):
         os.kill(pid, signal.SIGKILL)
+    signal_worker(pid, signal.SIGCONT)  # if the group is paused, its processes could not free their shared memory

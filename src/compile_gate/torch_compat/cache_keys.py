@@ -200,7 +200,7 @@ class _Extensions:
 
     def __init__(self) -> None:
         self.implicit_fallbacks: set[object] = set()
-        self._unique = uuid.uuid4().hex
+        self.unique = uuid.uuid4().hex
         self._origins: dict[int, tuple[object, set[str]]] = {}
         self._descriptions: dict[tuple[object, int], tuple[object, str]] = {}
 
@@ -221,7 +221,7 @@ class _Extensions:
     def key(self, decompositions: Mapping[Any, Any]) -> str:
         """Return a hash of the compiler's extensions, or a key unique to this build if no hash can cover them."""
         if any(map(_holds_code, _settings())):
-            return self._unique
+            return self.unique
         origins: set[str] = set()
         descriptions = []
         for table in (lowering.lowerings, decomposition.decompositions, decompositions):
@@ -232,12 +232,15 @@ class _Extensions:
         for member in (*_compiler_members(), *_other_extensions()):
             origins |= self._origins_of(member)
         if _PROJECT_CODE in origins:
-            return self._unique
+            return self.unique
         return hashlib.sha256(repr((sorted(origins), sorted(descriptions))).encode()).hexdigest()
 
 
-def cover_extensions(undo: ExitStack) -> None:
-    """Extend the keys of Inductor's and AOTAutograd's graph caches, until `undo` closes."""
+def cover_extensions(undo: ExitStack, unique_keys: set[str]) -> None:
+    """Extend the keys of Inductor's and AOTAutograd's graph caches, until `undo` closes.
+
+    `unique_keys` gets each key that no other build will have.
+    """
     extensions = _Extensions()
     details_type: Any = codecache.FxGraphHashDetails  # both caches hash all attributes of one of these
     graph_module: Any = graph
@@ -251,6 +254,8 @@ def cover_extensions(undo: ExitStack) -> None:
             aot_config = getattr(details, "aot_config", None)
             decompositions = getattr(aot_config, "decompositions", None) or {}
             details.gate_extensions = extensions.key(decompositions)
+            if details.gate_extensions == extensions.unique:
+                unique_keys.add(extensions.unique)
 
     def note_implicit_fallback(operator: object, *args: Any, **kwargs: Any) -> Any:
         """Note a fallback that Inductor adds while it compiles, so that the key can leave it out.

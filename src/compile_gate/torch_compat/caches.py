@@ -9,6 +9,8 @@ import torch
 from compile_gate.torch_compat import entry_points, hooks, logs
 from compile_gate.torch_compat.patches import replace, tap
 
+_unique_keys: set[str] = set()  # those under which this build caches graphs that no other build will find
+
 
 def stop_caching_graphs(undo: ExitStack) -> None:
     """Turn off the graph caches of Inductor and AOTAutograd, until `undo` closes."""
@@ -43,10 +45,22 @@ def extend_keys(undo: ExitStack) -> None:
         # This imports all of Inductor, which fails in an ASCII locale, for example. Other backends still run there.
         from compile_gate.torch_compat import cache_keys
 
-        cache_keys.cover_extensions(changes)
+        cache_keys.cover_extensions(changes, _unique_keys)
+        changes.callback(_unique_keys.clear)
 
     if not hooks.install("cache_keys", undo, extend):
         stop_caching_graphs(undo)
+
+
+def skips_graph_cache() -> bool:
+    """Whether Inductor's graph cache is off in this process, has refused a graph, or is of no use to other builds."""
+    if _unique_keys:
+        return True
+    with hooks.guard("cache_use"):
+        config = torch._inductor.config
+        refused = torch._dynamo.utils.counters["inductor"]["fxgraph_cache_bypass"]
+        return bool(refused or config.force_disable_caches or not config.fx_graph_cache)
+    return False
 
 
 def watch_bypasses(undo: ExitStack) -> set[str]:

@@ -292,6 +292,14 @@ HOOKS = {
             "torch._inductor.runtime.benchmarking:benchmarker.benchmark_gpu",
         ),
     ),
+    "code_generation": Hook(targets=("torch._inductor.compile_fx:fx_codegen_and_compile",)),
+    "cache_use": Hook(
+        targets=(
+            "torch._dynamo.utils:counters",
+            "torch._inductor:config.fx_graph_cache",
+            "torch._inductor:config.force_disable_caches",
+        ),
+    ),
     "compile_pool": Hook(
         targets=("torch._inductor.async_compile:shutdown_compile_workers", "torch._inductor:config.compile_threads"),
     ),

@@ -75,24 +75,40 @@ def stop_compile_pool() -> None:
         torch._inductor.async_compile.shutdown_compile_workers()
 
 
+def _within(context: Callable[[], AbstractContextManager[None]], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a wrapper that calls `function` inside a new `context`."""
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def around_code_generation(undo: ExitStack, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Generate and compile each graph's code inside `context`, until `undo` closes.
+
+    Unlike Dynamo's call of the backend, this covers a backward graph, which is compiled when it first runs.
+    """
+
+    def wrap_compiler(changes: ExitStack) -> None:
+        module = torch._inductor.compile_fx
+        replace(changes, module, "fx_codegen_and_compile", _within(context, module.fx_codegen_and_compile))
+
+    hooks.install("code_generation", undo, wrap_compiler)
+
+
 def around_autotuning(undo: ExitStack, context: Callable[[], AbstractContextManager[None]]) -> None:
     """Run each of the autotuner's GPU benchmarks inside `context`, until `undo` closes.
 
     All configurations of one kernel are timed in one go, since entering `context` may mean a long wait.
     """
 
-    def within_context(benchmark: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            with context():
-                return benchmark(*args, **kwargs)
-
-        return wrapped
-
     def wrap_benchmarks(changes: ExitStack) -> None:
         benchmarker = torch._inductor.runtime.benchmarking.benchmarker
         autotuner = torch._inductor.runtime.triton_heuristics.CachingAutotuner
-        replace(changes, benchmarker, "benchmark_gpu", within_context(benchmarker.benchmark_gpu))
-        replace(changes, autotuner, "benchmark_all_configs", within_context(autotuner.benchmark_all_configs))
+        replace(changes, benchmarker, "benchmark_gpu", _within(context, benchmarker.benchmark_gpu))
+        replace(changes, autotuner, "benchmark_all_configs", _within(context, autotuner.benchmark_all_configs))
 
     hooks.install("autotuning", undo, wrap_benchmarks)
 

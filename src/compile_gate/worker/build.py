@@ -17,9 +17,9 @@ from compile_gate.errors import GateError
 from compile_gate.schema import protocol
 from compile_gate.schema.measurement import GraphRuns, Measurement, Missing
 from compile_gate.schema.variants import EAGER, REFERENCE, Precision, Variant
-from compile_gate.torch_compat import dynamo, hooks, inductor, perturbation, precision
+from compile_gate.torch_compat import caches, dynamo, graph_hashes, hooks, inductor, perturbation, precision
 from compile_gate.worker import blame, builders, machine, ranks
-from compile_gate.worker.autotune_lock import AutotuneLock
+from compile_gate.worker.device_turns import AskEngine, DeviceTurns
 from compile_gate.worker.locating.minifier import Minifier
 from compile_gate.worker.observers import outlines
 from compile_gate.worker.observers.attached import Observers
@@ -42,7 +42,14 @@ class RunningBuild:
     phase as that begins.
     """
 
-    def __init__(self, undo: ExitStack, case: Case, request: protocol.Prepare, announce: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        undo: ExitStack,
+        case: Case,
+        request: protocol.Prepare,
+        announce: Callable[[str], None],
+        ask_engine: AskEngine | None = None,
+    ) -> None:
         hooks.require("tensors")
         self._case = case
         self._request = request
@@ -50,9 +57,11 @@ class RunningBuild:
         self._announce = announce
         self._device = torch.device(request.device)
         self._folder = Path(request.folder)
-        self._gpu_lock = AutotuneLock(request.gpu_lock)
-        inductor.around_autotuning(undo, lambda: self._gpu_lock.taking("alone"))
-        self._observers = Observers(undo, self._device, lambda: self._gpu_lock.taking("none"), cold=request.cold)
+        self._turns = DeviceTurns(self._device, ask_engine)
+        if ask_engine and self._device.type == "cuda":
+            inductor.around_code_generation(undo, lambda: self._turns.taking("none"))
+        inductor.around_autotuning(undo, lambda: self._turns.taking("alone"))
+        self._observers = Observers(undo, self._device, lambda: self._turns.taking("none"), cold=request.cold)
         builders.enter(undo, self._variant)
         seed_new_generators(undo)
         self._perturbation = perturbation.PerturbedRounding()
@@ -66,7 +75,7 @@ class RunningBuild:
         self._graph_runs: list[int] = []  # graph runs in the first pass, and in each pass since the build settled
         self._membership = request.membership
         self._journal = Journal(self._observers, request.membership)
-        with self._gpu_lock.taking("shared"), self._journal.writing():
+        with self._turns.answering(), self._journal.writing():
             self._prepare(undo)
 
     def _call_factory(self) -> Workload:
@@ -86,13 +95,15 @@ class RunningBuild:
 
     def _prepare(self, undo: ExitStack) -> None:
         """Create the workload, the function to call, and the driver and recorder for its passes."""
+        began = time.perf_counter() - self._turns.waited_s
         workload = self._call_factory()
+        factory_s = time.perf_counter() - self._turns.waited_s - began
         self._announce(self._case.spec.builder(self._variant).phase)
-        compiled_in_factory_s = dynamo.seconds_compiling()
-        began = time.perf_counter() - self._gpu_lock.waited_s
+        compiled_in_factory_s = min(dynamo.seconds_compiling(), factory_s)  # Dynamo's figure includes pauses
+        began = time.perf_counter() - self._turns.waited_s
         self._stopwatch = Stopwatch(undo, workload, self._device)
         function = builders.build(self._case, self._request, workload, self._observers)
-        self._compiled_ahead_s = compiled_in_factory_s + time.perf_counter() - self._gpu_lock.waited_s - began
+        self._compiled_ahead_s = compiled_in_factory_s + time.perf_counter() - self._turns.waited_s - began
         self._driver = driver = Driver(workload, function, self._device, self._folder)
         backend = self._membership.backend if self._membership else None
         self._definition = about.definition(self._case, driver, backend)
@@ -151,7 +162,7 @@ class RunningBuild:
                     self._read(reading, Replay(self._driver, self._observers, self._notes.outputs))
             self._unread = [reading for reading in self._unread if not reading.quiet]
             return None
-        with self._gpu_lock.taking("shared"):
+        with self._turns.answering():
             match request:
                 case protocol.RunPass():
                     return self._run_pass(request)
@@ -166,6 +177,9 @@ class RunningBuild:
                 case protocol.Compare():
                     self._announce("comparing values")
                     return compare.compare(self._folder, request, self._device)
+                case protocol.StartProfiler():
+                    device_time.start_profiler()
+                    return None
                 case protocol.RunProbes():
                     return self._run_probes()
                 case protocol.AttributeCost():
@@ -203,7 +217,7 @@ class RunningBuild:
         observers = self._observers
         began = time.perf_counter()
         building = observers.building
-        waited_before_s = self._gpu_lock.waited_s
+        waited_before_s = self._turns.waited_s
         graph_runs = observers.count_graph_runs()
         self._notes = about.OutputNotes(self._driver.workload)
         self._perturbation.seed = request.index
@@ -214,8 +228,8 @@ class RunningBuild:
         # If only the compiled build changes parameters that cannot be restored, the `state` check reports that.
         if self._driver.restorer.cannot_restore and not (self._variant.compiled and "state" in self._request.recorded):
             raise GateError("The calls change parameters that are too large to copy and restore. Set `grad=True`.")
-        waited_s = self._gpu_lock.waited_s - waited_before_s
-        self._pass_s.append(in_calls_s - waited_s)
+        waited_s = self._turns.waited_s - waited_before_s
+        self._pass_s.append(max(0.0, in_calls_s - waited_s))
         settled = observers.building == building and not found_queue
         if settled or request.index == 0:
             self._graph_runs.append(graph_runs())
@@ -249,8 +263,22 @@ class RunningBuild:
             half_precision=self._recorder.half_precision,
             repeats=self._recorder.recording.repeats,
             stateless=not self._driver.workload.grad and not self._driver.restorer.changes_tensors,
+            uncached=bool(observers.code_hashes) and caches.skips_graph_cache(),
+            digest=self._digest(),
             outline=outlines.read(observers) if ranks.several() else (),
         )
+
+    def _digest(self) -> str:
+        """Return a hash of a compiled build's graphs, or of an eager build's weights, inputs and first outputs.
+
+        It is empty if there is nothing to hash.
+        """
+        recording = self._recorder.recording
+        parts = [graph.hash for graph in self._observers.dynamo.graphs]
+        if not self._variant.compiled and recording.passes:
+            outputs = [leaf.digest for key, leaf in recording.passes[0].items() if key.check == "numerics"]
+            parts = [*recording.start.values(), *outputs]
+        return graph_hashes.of_all(parts) if parts else ""
 
     def _sample_random(self, passes: int) -> None:
         """Sample the random values of `passes` passes, then check the gradients by finite differences."""

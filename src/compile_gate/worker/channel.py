@@ -5,7 +5,7 @@ import os
 import socket
 from multiprocessing.connection import Connection
 
-from compile_gate.schema.protocol import Request
+from compile_gate.schema.protocol import GpuUse, Proceed, Request
 
 
 class Channel:
@@ -34,6 +34,14 @@ class Channel:
         if os.getpid() != self._owner:  # user code forked, and the child returned into the gate's code
             os._exit(0)
         self._connection.send_bytes(json.dumps([kind, body], default=vars).encode())
+
+    def ask_to_use(self, use: GpuUse) -> float:
+        """Say how the worker is about to use the GPU, and wait until it may. Return its time in pauses so far."""
+        self.send("gpu", use)
+        answer = self.receive()
+        if not isinstance(answer, Proceed):  # the engine is gone
+            os._exit(0)
+        return answer.waited_s
 
     def close(self) -> None:
         self._connection.close()

@@ -102,8 +102,11 @@ def inspect(request: Inspect) -> Machine:
     name = request.device
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "all":
+        name = "cuda"
     device = torch.device(name)
     uuid = ""
+    same_model: tuple[str, ...] = ()
     memory = 0
     if device.type == "cuda" and torch.version.hip:
         problem = "ROCm is not supported: kernels, syncs and graphs would be miscounted. `--device cpu` works."
@@ -116,11 +119,16 @@ def inspect(request: Inspect) -> Machine:
             return Machine(device=str(device), problems=(f"torch {torch.__version__} says: {error}",))
         uuid = f"GPU-{properties.uuid}"
         memory = properties.total_memory
+        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        same_model = tuple(
+            f"GPU-{gpu.uuid}" for gpu in gpus if (gpu.name, gpu.total_memory) == (properties.name, memory)
+        )
     return Machine(
         device=str(device),
         environment=environment(device),
         uuid=uuid,
         gpus=_matching_gpus() if device == torch.device("cuda", 0) else (),
+        same_model=same_model,
         memory_bytes=memory,
         problems=tuple(_toolchain_problems(device)) if request.toolchain else (),
         failed_hooks=_failed_hooks(device) if request.toolchain else {},

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -38,7 +39,7 @@ class _WorkerState:
 _state = _WorkerState()
 
 
-def _prepare(suite: Suite, request: protocol.Prepare, announce: Callable[[str], None]) -> RunningBuild:
+def _prepare(suite: Suite, request: protocol.Prepare, channel: Channel) -> RunningBuild:
     """Set up the device, the compile caches and any process group, and build the requested variant."""
     if request.device.startswith("cuda"):
         torch.cuda.set_device(request.device)
@@ -48,7 +49,9 @@ def _prepare(suite: Suite, request: protocol.Prepare, announce: Callable[[str], 
         ranks.join(request.membership, torch.device(request.device))
     if request.trace_dir:
         dynamo.trace_to(f"{request.trace_dir}/compile-trace")
-    return RunningBuild(_state.changes, suite.cases[request.case_id], request, announce)
+    ask_engine = channel.ask_to_use if request.pausable else None
+    announce = partial(channel.send, "phase")
+    return RunningBuild(_state.changes, suite.cases[request.case_id], request, announce, ask_engine)
 
 
 def _after_building(suite: Suite, built: protocol.Built) -> protocol.Built:
@@ -86,7 +89,7 @@ def _isolate(tree: Tree) -> None:
         os.environ["PWD"] = tree.root  # scripts build paths from it
 
 
-def _answer(request: protocol.Request, announce: Callable[[str], None]) -> object:
+def _answer(request: protocol.Request, channel: Channel) -> object:
     """Carry out one request, and return the reply."""
     if isinstance(request, protocol.Inspect):
         return machine.inspect(request)
@@ -106,7 +109,7 @@ def _answer(request: protocol.Request, announce: Callable[[str], None]) -> objec
     if isinstance(request, protocol.Prepare) and _state.suite:
         _state.compiles = request.variant.compiled
         with _watching_inputs(request):
-            _state.build = _prepare(_state.suite, request, announce)
+            _state.build = _prepare(_state.suite, request, channel)
         return None
     if isinstance(request, protocol.RequestToBuild) and _state.suite and _state.build:
         with _watching_inputs(request):
@@ -134,7 +137,7 @@ def work(channel: Channel, can_fork: Callable[[], bool], serve: Callable[[Channe
                 serve(channel)
             return
         try:
-            reply = _answer(request, lambda phase: channel.send("phase", phase))
+            reply = _answer(request, channel)
         except BaseException as error:
             channel.send("refusal", blame.worker_failure_for(error))
         else:

@@ -90,8 +90,8 @@ def _wait_for_cleanup() -> None:
         _kill(pid)
 
 
-def _become_worker(descriptor: int, log: int, spawn: bool) -> NoReturn:
-    """Run this forked child as a worker that prints to `log`. If `spawn` is set, start a fresh interpreter."""
+def _become_worker(descriptor: int, log: int, request: Fork) -> NoReturn:
+    """Run this forked child as a worker that prints to `log`, in a fresh interpreter if the request says so."""
     status = 1
     try:
         os.setsid()
@@ -100,7 +100,9 @@ def _become_worker(descriptor: int, log: int, spawn: bool) -> NoReturn:
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.close(log)
-        if spawn:
+        if request.gpu:  # to the worker it is cuda:0, so all GPUs share the compile cache, whose keys hold the index
+            os.environ["CUDA_VISIBLE_DEVICES"] = request.gpu
+        if request.spawn:
             os.set_inheritable(descriptor, True)
             os.execv(sys.executable, [*sys.orig_argv[:5], "worker", str(descriptor)])
         _work(descriptor)
@@ -155,7 +157,7 @@ def serve(channel: Channel) -> None:
                 pid = _fork()
                 if pid == 0:
                     channel.close()
-                    _become_worker(descriptor, log, request.spawn)
+                    _become_worker(descriptor, log, request)
                 os.close(descriptor)
                 os.close(log)
                 live.add(pid)

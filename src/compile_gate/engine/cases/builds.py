@@ -85,6 +85,8 @@ class BuildGroup:
             half_precision=any(reply.half_precision for reply in replies),
             repeats=all(reply.repeats for reply in replies),
             stateless=all(reply.stateless for reply in replies),
+            uncached=any(reply.uncached for reply in replies),
+            digest=" ".join(reply.digest for reply in replies) if all(reply.digest for reply in replies) else "",
             inputs=combined(inputs) if inputs else None,
             seconds=seconds,
         )
@@ -120,6 +122,9 @@ class BuildGroup:
         self._last_block = max(blocks, key=lambda block: block.wall_us)
         return self._last_block
 
+    def start_profiler(self) -> None:
+        self.ask(protocol.StartProfiler(), None, "starting the profiler")
+
     def time_on_device(self, rest: bool) -> protocol.DeviceTime:
         """Time the GPU kernels, and return the slowest worker's result, or one that reports a problem.
 
@@ -143,9 +148,9 @@ class BuildGroup:
         found: list[Measurement] = self.ask(protocol.RunProbes(), Measurement)
         return dataclasses.replace(of_ranks(found), other_graphs=self._other_graphs)
 
-    def attribute_cost(self) -> tuple[Share, ...]:
+    def attribute_cost(self, quietly: bool) -> tuple[Share, ...]:
         """Profile a call's cost per source line on the first rank, the only rank for which a baseline stores it."""
         found: list[tuple[Share, ...]] = self.ask(
-            protocol.AttributeCost(), tuple[Share, ...], "dividing its cost among its lines"
+            protocol.AttributeCost(quietly=quietly), tuple[Share, ...], "dividing its cost among its lines"
         )
         return found[0]

@@ -52,6 +52,7 @@ class CaseConfig(Record):
     blind: tuple[Missing, ...] = ()  # the checks whose probes failed the self-test
     capacity: Capacity = Capacity()
     footprint_bytes: int | None = None  # the expected memory of one build, from an earlier run or the baseline
+    aligned_agreed_in: tuple[str, ...] = ()  # the `random_digests` of an earlier run, whose aligned build agreed
     gpus: int = 0  # how many GPUs of one kind are available to ranks
     pairs_side_by_side: bool = False  # the two revisions of an exclusive case may be alive at once, to be timed
     with_eager: bool = True  # False skips the eager build, for a caller whose checks do not need it

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import field
 from typing import Literal, cast
 
+from compile_gate.engine.cache import digest
 from compile_gate.engine.cases import steps
 from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.cases.steps import Build, Failed, Goal, Step, StepOutcome
@@ -14,7 +15,7 @@ from compile_gate.schema.measurement import Measurement, Missing
 from compile_gate.schema.record import Record
 from compile_gate.schema.sources import Share
 from compile_gate.schema.values import Comparison
-from compile_gate.schema.variants import ALIGNED, PERTURBED, REFERENCE, Revision, Variant
+from compile_gate.schema.variants import ALIGNED, COMPILED, EAGER, PERTURBED, REFERENCE, Revision, Variant
 
 # Extra builds that help to explain a difference from eager, and are made only when needed. If one fails, the case goes
 # on, unless the reference runs out of memory even with the device to itself.
@@ -59,6 +60,17 @@ class CaseState(Record):
     goal: Goal = Goal()
     broken: tuple[Missing, ...] = ()  # checks that cannot run because of an error in the gate itself
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
+
+    @property
+    def random_digests(self) -> tuple[str, ...]:
+        """What the aligned build's answer depends on, as far as it is known: eager's values, and then the graphs."""
+        if EAGER not in self.built:
+            return ()
+        eager = self.built[EAGER]
+        digests = [digest(eager.digest, sorted(eager.packages.items())) if eager.digest else ""]
+        if COMPILED in self.built:
+            digests.append(self.built[COMPILED].digest)
+        return tuple(digests)
 
     def is_broken(self, checks: frozenset[str]) -> bool:
         """Whether any of these checks cannot run because of an error in the gate itself."""

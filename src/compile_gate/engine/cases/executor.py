@@ -45,7 +45,7 @@ class BuildBackend(Protocol):
         """Start `work`, which makes a build, and return a future for its reply."""
 
     def working(self) -> AbstractContextManager[None]:
-        """Return the shared lock to hold during any work that must not overlap with timing."""
+        """Return the lock to hold while asking workers that cannot be paused."""
 
     def quiet(self) -> AbstractContextManager[None]:
         """Return the exclusive lock that keeps all other work off the device."""
@@ -59,7 +59,7 @@ class BuildBackend(Protocol):
     def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
         """Take note of a finished build, and return its reply with what only the backend can add."""
 
-    def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
+    def time(self, timers: Mapping[TimedAs, Timers], step: steps.TimeStep) -> Sample:
         """Time these builds, and return the sample."""
 
     def stop(self) -> None:
@@ -126,6 +126,7 @@ class Executor:
             block=lambda seconds: _run_for_variant(build.variant, partial(group.time_block, seconds)),
             on_device=lambda rest: _run_for_variant(build.variant, partial(group.time_on_device, rest)),
             by_source=lambda: _run_for_variant(build.variant, group.read_quietly),
+            start_profiler=lambda: _run_for_variant(build.variant, group.start_profiler),
         )
 
     def _outcome(self, step: Step) -> StepOutcome:
@@ -156,13 +157,13 @@ class Executor:
                 return self._run_on_each([step.by], lambda build: groups[build].compare(step.request))[step.by]
             case steps.TimeStep():
                 timers = {name: self._timers(build) for name, build in step.builds.items()}
-                return self._backend.time(timers, step.tolerance)
+                return self._backend.time(timers, step)
             case steps.RunProbesStep():
                 return self._run_on_each(step.builds, lambda build: groups[build].run_probes())
             case steps.AttributeCostStep():
                 lock = self._backend.quiet if step.quietly else self._backend.working
                 with lock():
-                    return _run_for_variant(step.by.variant, groups[step.by].attribute_cost)
+                    return _run_for_variant(step.by.variant, partial(groups[step.by].attribute_cost, step.quietly))
             case steps.StopStep():
                 self._backend.stop()
                 groups.clear()

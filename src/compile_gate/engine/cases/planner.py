@@ -64,18 +64,18 @@ def _must_run_one_at_a_time(case_config: CaseConfig, state: CaseState, builds: i
     """Whether this many builds must run one at a time."""
     if state.alone:
         return True
-    footprint = _footprint(case_config, state) or 0
+    footprint = _footprint(case_config, state) or 1
     return builds > 1 and builds * footprint > case_config.capacity.device_bytes
 
 
 def _start(
     case_config: CaseConfig, state: CaseState, requests: Sequence[BuildRequest], goal: Goal | None = None
 ) -> steps.StartStep:
-    """Return a step that starts these builds, and reserves memory for them and for the live builds."""
+    """Return a step that starts these builds, and reserves memory for them."""
     footprint = _footprint(case_config, state)
     size_bytes = None
     if footprint is not None:
-        size_bytes = footprint * (len(state.live) + len(requests))
+        size_bytes = footprint * len(requests)
     need = Need(size_bytes=size_bytes, alone=state.alone)
     return steps.StartStep(requests=tuple(requests), need=need, goal=goal or state.goal)
 
@@ -97,22 +97,14 @@ def _request_first_build(case_config: CaseConfig, variant: Variant) -> BuildRequ
 def _start_first_builds(case_config: CaseConfig, state: CaseState) -> steps.StartStep | None:
     """Return a step that starts the builds of sample 0, or None if none can start now.
 
-    They all start at once if they are known to fit. Otherwise one goes first, and shows how much memory a build takes.
+    They all start at once, unless they are known not to fit.
     """
     first = _first_builds(case_config, state)
-    waiting = [
-        variant for variant in first if variant not in state.measurements and Build(variant=variant) not in state.live
-    ]
-    # To avoid a deadlock, only a case whose size was unknown may ask for more memory while it holds some.
-    may_grow = not state.live or case_config.footprint_bytes is None
-    is_size_known = _footprint(case_config, state) is not None
-    all_at_once = is_size_known and may_grow and not _must_run_one_at_a_time(case_config, state, len(first))
-    if not all_at_once:
-        if state.live:
-            return None
-        waiting = waiting[:1]
-    if not waiting:
+    waiting = [variant for variant in first if variant not in state.measurements]
+    if state.live or not waiting:
         return None
+    if _must_run_one_at_a_time(case_config, state, len(first)):
+        waiting = waiting[:1]
     requests = [_request_first_build(case_config, variant) for variant in waiting]
     return _start(case_config, state, requests)
 
@@ -149,8 +141,21 @@ def _is_untried(state: CaseState, variant: Variant) -> bool:
 
 
 def _wants_aligned(case_config: CaseConfig, state: CaseState) -> bool:
-    """Whether the case still needs the compiled build that draws the same random numbers as eager."""
-    return _is_untried(state, ALIGNED) and _is_random(case_config, state) and "randomness" in case_config.recorded
+    """Whether the case still needs the compiled build that draws the same random numbers as eager.
+
+    It does not if that build agreed in an earlier run, and neither eager's values nor the graphs have changed since.
+    """
+    if not _is_untried(state, ALIGNED) or not _is_random(case_config, state):
+        return False
+    digests = state.random_digests
+    is_known = all(digests) and digests == case_config.aligned_agreed_in[: len(digests)]
+    return "randomness" in case_config.recorded and not is_known
+
+
+def _is_uncached(case_config: CaseConfig, state: CaseState) -> bool:
+    """Whether a fresh process would have to compile the subject again."""
+    subject = state.built.get(case_config.subject)
+    return subject is not None and subject.uncached
 
 
 def _wants_borrowed_reference(case_config: CaseConfig, state: CaseState) -> bool:
@@ -246,7 +251,9 @@ def _time_live_builds(case_config: CaseConfig, state: CaseState) -> Step | None:
         return None
     sample = untimed[0].sample
     together = {case_config.timed_as[build.variant]: build for build in untimed if build.sample == sample}
-    return steps.TimeStep(builds=together, tolerance=case_config.rules.latency.tolerance)
+    rule = case_config.rules.latency
+    rounds = rule.processes if sample == 0 and _is_uncached(case_config, state) else 1
+    return steps.TimeStep(builds=together, tolerance=rule.tolerance, rounds=rounds)
 
 
 def _attribute_cost(case_config: CaseConfig, state: CaseState) -> steps.AttributeCostStep | None:
@@ -383,7 +390,9 @@ def _is_worth_another_run(result: CaseResult) -> bool:
     return may_pay_for_it or not fails_anyway
 
 
-def _wanted_processes(case_config: CaseConfig, result: CaseResult, asked: MoreProcesses | None) -> MoreProcesses | None:
+def _wanted_processes(
+    case_config: CaseConfig, state: CaseState, result: CaseResult, asked: MoreProcesses | None
+) -> MoreProcesses | None:
     """Return how many processes to have times from, or None if no more are needed.
 
     That is what the checks asked for. If they asked for nothing and the result may become a baseline, it is the number
@@ -394,6 +403,8 @@ def _wanted_processes(case_config: CaseConfig, result: CaseResult, asked: MorePr
         return None
     if case_config.spec.is_region:  # its baseline has the times of one process
         return asked if _is_worth_another_run(result) else None
+    if _is_uncached(case_config, state):  # its baseline has the times of several rounds in one process
+        return asked
     may_be_accepted = (
         case_config.refreshing
         or result.new
@@ -418,7 +429,7 @@ def _finish_or_sample_more(case_config: CaseConfig, state: CaseState) -> Step | 
     result, asked = conclusion.judged(case_config, state)
     if _wants_warm_run(case_config, state, result):
         return _start(case_config, state, [BuildRequest(build=Build(variant=COMPILED_AGAIN))])
-    more = _wanted_processes(case_config, result, asked)
+    more = _wanted_processes(case_config, state, result, asked)
     timing = result.measurement.timing if result.measurement else None
     if more is None or timing is None:
         return Done(result=result)
@@ -481,6 +492,16 @@ class CasePlan:
         outcome, step_seconds = self._execute(self.step)
         self.state = learn(self._case_config, self.state, self.step, outcome, step_seconds)
         self.step = next_step(self._case_config, self.state)
+
+    @property
+    def aligned_agreed_in(self) -> tuple[str, ...] | None:
+        """The digests of the builds if their aligned build agreed with eager, or None if it was not compared."""
+        state = self.state
+        if not state.comparison or not state.compared or not state.compared.aligned:
+            return None
+        differences = (difference for rank in by_rank(state.comparison) for difference in rank.differences)
+        has_differed = any(difference.kind == "aligned" for difference in differences)
+        return () if has_differed else state.random_digests
 
     def result(self) -> CaseResult:
         """Do the remaining steps, and return the result."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 
+from compile_gate.engine.cases.steps import TimeStep
 from compile_gate.engine.timing.samples import Sample, TimedAs
 from compile_gate.engine.timing.sampling import Timers
 from compile_gate.engine.workers.admission import Need
@@ -45,5 +46,5 @@ class SharedProcessBackend:
     def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
         return built
 
-    def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
+    def time(self, timers: Mapping[TimedAs, Timers], step: TimeStep) -> Sample:
         raise ValueError("Builds that share a process cannot be timed against each other.")

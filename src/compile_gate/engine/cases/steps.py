@@ -86,6 +86,7 @@ class TimeStep(Record):
 
     builds: dict[TimedAs, Build]
     tolerance: float  # the relative slowdown that the rule allows, which sets how precise the timing must be
+    rounds: int = 1  # how often wall time is taken in these processes
 
 
 class RunProbesStep(Record):

@@ -31,14 +31,18 @@ class HangDetector:
         self._stacks: object = None
         self._restart()
 
+    def _now(self) -> float:
+        """Return the time by a clock that stands still while the gate has a rank paused."""
+        return time.monotonic() - max(watch.worker.waited_s for watch in self._watches)
+
     def _restart(self) -> None:
-        self._since = self._looked_at = time.monotonic()
+        self._since = self._looked_at = self._now()
         self._cpu_seconds = [watch.cpu_seconds() for watch in self._watches]
 
     @property
     def seconds(self) -> float:
         """The time since a rank last made progress."""
-        return time.monotonic() - self._since
+        return self._now() - self._since
 
     def _has_moved(self, waiting: Sequence[RankWatch]) -> bool:
         """Whether the stack of a waiting rank changed since it was last read, or one of them is compiling."""
@@ -47,7 +51,7 @@ class HangDetector:
         time.sleep(_STACK_WRITE_S)
         before = self._stacks
         self._stacks = [watch.stack() for watch in waiting]
-        self._looked_at = time.monotonic()
+        self._looked_at = self._now()
         return before not in (None, self._stacks) or any(watch.is_compiling() for watch in waiting)
 
     def _allowed_s(self) -> float:
@@ -67,7 +71,7 @@ class HangDetector:
             self._progress = progress
             self._stacks = None
             self._restart()
-        if time.monotonic() - self._looked_at < self._hang_s / _STACK_READS:
+        if self._now() - self._looked_at < self._hang_s / _STACK_READS:
             return False
         if self._has_moved([self._watches[rank] for rank in waiting]):
             self._restart()

@@ -7,7 +7,7 @@ from pathlib import Path
 from compile_gate.engine.cases.builds import BuildGroup
 from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.cases.shared_process import SharedProcessBackend
-from compile_gate.engine.cases.steps import BuildRequest
+from compile_gate.engine.cases.steps import BuildRequest, TimeStep
 from compile_gate.engine.ranks.group import RankGroup
 from compile_gate.engine.regions.script import ReplayedScript
 from compile_gate.engine.regions.script_pair import ScriptPair
@@ -82,12 +82,12 @@ class RegionBackend(SharedProcessBackend):
         """Return the lock that keeps other runs of the gate off the device."""
         return self._scripts.change.lock.timing_while_paused()
 
-    def time(self, timers: Mapping[TimedAs, Timers], tolerance: float) -> Sample:
+    def time(self, timers: Mapping[TimedAs, Timers], step: TimeStep) -> Sample:
         """Take one timing sample. The script's other processes, such as a data loader's, count as a disturbance."""
         pids = [worker.pid for workers in self._live.values() for worker in workers]
         with self.quiet():
             watch = Interference(self._runner.machine, pids, self._case_config.spec.processes)
-            return take_sample(timers, tolerance, watch)
+            return take_sample(timers, step.tolerance, watch)
 
     def stop(self) -> None:
         """End the live builds, which puts the scripts' state back."""

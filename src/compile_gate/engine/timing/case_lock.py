@@ -1,11 +1,11 @@
 """One case's hold on the device lock, which all its builds share."""
 
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from compile_gate.engine.timing.device_lock import DeviceLock
+from compile_gate.engine.timing.wait_clock import WaitClock
 
 
 class CaseLock:
@@ -21,22 +21,19 @@ class CaseLock:
         self._lock = threading.Lock()
         self._held = ExitStack()
         self._users = 0
-        self.waited_s = 0.0
-        self.waiting = False
+        self.waits = WaitClock()
 
-    @contextmanager
-    def waiting_for(self, lock: AbstractContextManager[None]) -> Iterator[None]:
-        """Hold a lock, and add the time that it took to get it to `waited_s`."""
-        began = time.monotonic()
-        self.waiting = True
-        with lock:
-            self.waited_s += time.monotonic() - began
-            self.waiting = False
-            yield
+    @property
+    def waited_s(self) -> float:
+        return self.waits.seconds
 
     def timing(self) -> AbstractContextManager[None]:
-        """Return the exclusive lock for timing."""
-        return self.waiting_for(self._device_lock.timing(self._gpus))
+        """Return the exclusive lock on the GPU and the cores."""
+        return self.waits.waiting_for(self._device_lock.timing(self._gpus))
+
+    def quiet_gpu(self) -> AbstractContextManager[None]:
+        """Return the exclusive lock on the GPU."""
+        return self.waits.waiting_for(self._device_lock.quiet_gpu(self._gpus))
 
     @contextmanager
     def timing_while_paused(self) -> Iterator[None]:
@@ -48,13 +45,13 @@ class CaseLock:
                     yield
             finally:
                 if self._users:
-                    self._held.enter_context(self.waiting_for(self._device_lock.working(self._gpus)))
+                    self._held.enter_context(self.waits.waiting_for(self._device_lock.working(self._gpus)))
 
     def begin_work(self) -> None:
         """Count one more user of the work lock, and take the lock if this is the first."""
         with self._lock:
             if not self._users:
-                self._held.enter_context(self.waiting_for(self._device_lock.working(self._gpus)))
+                self._held.enter_context(self.waits.waiting_for(self._device_lock.working(self._gpus)))
             self._users += 1
 
     def end_work(self) -> None:

@@ -1,13 +1,11 @@
-"""The lock on a device: many cases may compile at once, or a single case may be timed."""
+"""The locks of a device, which all runs on the machine share: one for its work on the cores, and one for the GPU."""
 
 import os
 import tempfile
 import threading
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
@@ -15,8 +13,6 @@ from compile_gate.engine.workers.process import Cancelled
 from compile_gate.schema.protocol import Machine
 from compile_gate.system import locks
 from compile_gate.text.wording import listed
-
-_GRACE_S = 0.03  # a phase stays open this long, so that a case can begin its next step in it
 
 
 def _describe(pid: int) -> str:
@@ -30,78 +26,80 @@ def _describe(pid: int) -> str:
         return "a process outside this container"
 
 
-class DeviceLock:
-    """One lock for each device, shared by all runs on the machine.
+def _folder() -> Path:
+    """Return the folder of the lock files, which every user may write to."""
+    shared = "/tmp"  # rather than TMPDIR, which may differ from job to job
+    if not os.access(shared, os.W_OK):
+        shared = tempfile.gettempdir()
+    folder = Path(os.environ.get("COMPILE_GATE_LOCKS") or Path(shared, "compile-gate-locks")).absolute()
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o1777)
+    return folder
 
-    Within a run, the lock is granted in phases: first to all work that can be done, then to all timing that is waiting.
-    If it were granted in order of arrival, each timing would wait for a single case's builds, and the cases would
-    compile one after another.
+
+class DeviceLock:
+    """Work holds a device's locks in shared mode. Wall time needs both exclusively, and device time only the GPU's.
+
+    To avoid a deadlock, everyone takes the locks of GPUs before those of cores, and each kind in sorted order.
+    `neighbours` are the other GPUs that this run uses. Their workers run on the same cores.
     """
 
-    def __init__(self, machine: Machine, stop: threading.Event) -> None:
-        shared = "/tmp"  # rather than TMPDIR, which may differ from job to job
-        if not os.access(shared, os.W_OK):
-            shared = tempfile.gettempdir()
-        folder = Path(os.environ.get("COMPILE_GATE_LOCKS") or Path(shared, "compile-gate-locks")).absolute()
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            folder.chmod(0o1777)
-        self._path = str(folder / (machine.uuid or "cpu"))
-        self._gpu_paths = [str(folder / uuid) for uuid in machine.gpus]
-        self.gpu_lock = f"{self._path}.autotune" if machine.uuid else None
+    def __init__(self, machine: Machine, stop: threading.Event, neighbours: Sequence[str] = ()) -> None:
+        self._folder = _folder()
+        self._machine = machine
+        self._neighbours = neighbours
         self._stop = stop
-        self._changed = threading.Condition()
-        self._one_timer = threading.Lock()
-        self._phase = "work"
-        self._inside = 0
-        self._left_at = 0.0
+        self.cores_path = str(self._folder / (machine.uuid or "cpu"))
+        self.gpu_path = f"{self.cores_path}.autotune" if machine.uuid else None
 
     def holders(self) -> str:
-        """Return a description of who holds the device's lock now."""
-        names = [_describe(pid) for pid in locks.holders(self._path)]
+        """Return a description of who holds the device's locks now."""
+        paths = filter(None, (self.gpu_path, self.cores_path))
+        names = [_describe(pid) for path in paths for pid in locks.holders(path)]
         return listed(list(dict.fromkeys(names))) or "another case or run"
 
-    def _check(self) -> None:
-        """Raise `Cancelled` if the run was told to stop."""
-        if self._stop.is_set():
-            raise Cancelled
+    def held(
+        self, path: str, *, exclusive: bool, while_waiting: Callable[[], None] = lambda: None
+    ) -> AbstractContextManager[None]:
+        """Return one lock to hold. Waiting for it raises `Cancelled` once the run is told to stop."""
+
+        def check() -> None:
+            if self._stop.is_set():
+                raise Cancelled
+            while_waiting()
+
+        return locks.held(path, exclusive=exclusive, while_waiting=check)
 
     @contextmanager
-    def _during(self, phase: Literal["work", "timing"]) -> Iterator[None]:
-        """Wait until the other phase has ended, and keep this phase open for the length of a `with` block."""
-        with self._changed:
-            while phase != self._phase and (self._inside or time.monotonic() < self._left_at + _GRACE_S):
-                self._check()
-                self._changed.wait(_GRACE_S)
-            self._phase = phase
-            self._inside += 1
-            self._changed.notify_all()
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._inside -= 1
-                self._left_at = time.monotonic()
-
-    @contextmanager
-    def _locked(self, gpus: int, *, exclusive: bool) -> Iterator[None]:
-        """Hold the file locks of the device and of the first `gpus` GPUs.
-
-        Every run takes them in the same order, to avoid a deadlock.
-        """
+    def _all_held(self, paths: Iterable[str], *, exclusive: bool) -> Iterator[None]:
         with ExitStack() as stack:
-            for path in sorted({self._path, *self._gpu_paths[:gpus]}):
-                stack.enter_context(locks.held(path, exclusive=exclusive, while_waiting=self._check))
+            for path in paths:
+                stack.enter_context(self.held(path, exclusive=exclusive))
             yield
 
-    @contextmanager
-    def working(self, gpus: int = 1) -> Iterator[None]:
-        """Hold the lock in shared mode, for work that is not timed."""
-        with self._during("work"), self._locked(gpus, exclusive=False):
-            yield
+    def _cores_paths(self, gpus: int, others: Sequence[str] = ()) -> list[str]:
+        """Return the locks on the cores for the device, for the machine's first `gpus` GPUs, and for `others`."""
+        uuids = (*self._machine.gpus[:gpus], *others)
+        return sorted({self.cores_path, *(str(self._folder / uuid) for uuid in uuids)})
 
-    @contextmanager
-    def timing(self, gpus: int = 1) -> Iterator[None]:
-        """Hold the lock exclusively, so that no other case or run uses the device."""
-        with self._during("timing"), self._one_timer, self._locked(gpus, exclusive=True):
-            yield
+    def _gpu_paths(self, gpus: int) -> list[str]:
+        if not self.gpu_path:
+            return []
+        return [f"{path}.autotune" for path in self._cores_paths(gpus)]
+
+    def working(self, gpus: int = 1) -> AbstractContextManager[None]:
+        """Return the lock for work that cannot be paused, such as a script. Timing waits until it ends."""
+        return self._all_held([*self._gpu_paths(gpus), *self._cores_paths(gpus)], exclusive=False)
+
+    def using_cores(self) -> AbstractContextManager[None]:
+        """Return the lock for short work that runs no kernel, such as starting or ending a process."""
+        return self.held(self.cores_path, exclusive=False)
+
+    def quiet_gpu(self, gpus: int = 1) -> AbstractContextManager[None]:
+        """Return the lock that keeps all others off the GPU. Compilers go on."""
+        return self._all_held(self._gpu_paths(gpus), exclusive=True)
+
+    def timing(self, gpus: int = 1) -> AbstractContextManager[None]:
+        """Return the lock that keeps all others off the GPU and the cores."""
+        return self._all_held([*self._gpu_paths(gpus), *self._cores_paths(gpus, self._neighbours)], exclusive=True)

@@ -49,6 +49,17 @@ class Sample:
             interleaved="base" in with_the_subject.blocks,
         )
 
+    def extended_by(self, later: "Sample") -> "Sample":
+        """Return this sample with the wall times of a later round in the same processes.
+
+        Rounds at different clock speeds do not mix, so the sustained ones are kept.
+        """
+        if later.sustained != self.sustained:
+            return later if later.sustained else self
+        blocks = {series: own + later.blocks[series] for series, own in self.blocks.items()}
+        lasting = [disturbance for disturbance in self.disturbances if disturbance in later.disturbances]
+        return dataclasses.replace(self, blocks=blocks, disturbances=lasting)
+
     def calls_us(self, series: TimedAs) -> list[list[float]]:
         """Return the times of each of the workload's calls, pooled over all blocks of a series."""
         per_call = zip(*(block.calls_us for block in self.blocks[series]), strict=True)

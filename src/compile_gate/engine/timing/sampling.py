@@ -41,6 +41,7 @@ class Timers:
     block: Timer
     on_device: Callable[[bool], DeviceTime]
     by_source: Callable[[], None] = lambda: None  # measures time per line; the build keeps that until its probes run
+    start_profiler: Callable[[], None] = lambda: None  # does in advance the slow first step of `on_device`
 
 
 class MachineWatch(Protocol):
@@ -150,21 +151,33 @@ def _wall_times(timers: Mapping[TimedAs, Timer], tolerance: float, watch: Machin
     return sample
 
 
-def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: MachineWatch) -> Sample:
-    """Measure the builds' wall times and, on a GPU, their kernel times, and record any disturbances."""
+def take_wall_times(timers: Mapping[TimedAs, Timers], tolerance: float, watch: MachineWatch) -> Sample:
+    """Measure the builds' wall times, and record any disturbance of the CPU. This needs quiet cores."""
     blocks = {series: build_timers.block for series, build_timers in timers.items()}
-    gpu_timers: dict[TimedAs, Timers] = {}
-    if watch.cuda:
-        gpu_timers = {series: build_timers for series, build_timers in timers.items() if series != "eager"}
     sample = _wall_times(blocks, tolerance, watch)
-    on_the_cpu = watch.on_the_cpu()
-    on_device = {series: build_timers.on_device(sample.sustained) for series, build_timers in gpu_timers.items()}
+    return dataclasses.replace(sample, disturbances=watch.on_the_cpu())
+
+
+def add_device_times(sample: Sample, timers: Mapping[TimedAs, Timers], watch: MachineWatch) -> Sample:
+    """Return the sample with a GPU's kernel times and disturbances, and measure the time per line.
+
+    On a GPU, this does not need quiet cores.
+    """
+    on_device: dict[TimedAs, DeviceTime] = {}
+    for series, build_timers in timers.items():
+        if watch.cuda and series != "eager":
+            on_device[series] = build_timers.on_device(sample.sustained)
     on_the_device = watch.on_the_device()
     for build_timers in timers.values():
         build_timers.by_source()
     return dataclasses.replace(
         sample,
         on_device=on_device,
-        disturbances=on_the_cpu + on_the_device,
+        disturbances=sample.disturbances + on_the_device,
         device_disturbed=bool(on_the_device),
     )
+
+
+def take_sample(timers: Mapping[TimedAs, Timers], tolerance: float, watch: MachineWatch) -> Sample:
+    """Measure the builds' wall times and, on a GPU, their kernel times, and record any disturbances."""
+    return add_device_times(take_wall_times(timers, tolerance, watch), timers, watch)

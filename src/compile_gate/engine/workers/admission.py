@@ -3,14 +3,17 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from compile_gate.engine.workers.process import Cancelled
 from compile_gate.schema.record import Record
 
 _POLL_S = 0.1
-# A case that has never been built is given this share of the memory until its size is known. The share is more than
-# half, so only one such case is admitted at a time. Only that case may ask for more, so no two cases deadlock.
-_UNKNOWN_SHARE = 0.6
+# A case of unknown size starts while half of the memory is free. It reserves little, since its real use is measured.
+_UNKNOWN_NEEDS = 0.5
+_UNKNOWN_RESERVES = 1 / 32
+# A full GPU only raises an error. A full host kills some process, so a case of unknown size is stopped before that.
+_HOST_IS_FULL = 0.85
 
 
 class Need(Record):
@@ -24,10 +27,22 @@ class Need(Record):
     alone: bool = False
 
 
-class Admission:
-    """Tracks the share of the device's memory that each case has reserved."""
+class Gauge(Protocol):
+    """Measures the share of the memory that is taken. `MemoryGauge` implements this."""
 
-    def __init__(self, capacity_bytes: int, stop: threading.Event) -> None:
+    def share(self) -> float: ...
+    def host_share(self) -> float: ...
+
+
+class Admission:
+    """Tracks the share of the device's memory that each case has reserved.
+
+    A case never waits for more memory while it holds some, so no two cases deadlock.
+    """
+
+    def __init__(self, capacity_bytes: int, stop: threading.Event, gauge: Gauge) -> None:
+        self._gauge = gauge
+        self._unknown: list[str] = []  # the admitted cases of unknown size, the newest last
         self.capacity_bytes = capacity_bytes
         self._stop = stop
         self._changed = threading.Condition()
@@ -38,7 +53,7 @@ class Admission:
         if need.alone:
             return float("inf")
         if need.size_bytes is None:
-            return _UNKNOWN_SHARE
+            return _UNKNOWN_NEEDS
         return need.size_bytes / self.capacity_bytes
 
     def _must_wait(self, case: str, share: float) -> bool:
@@ -46,8 +61,10 @@ class Admission:
         others = self.others(case)
         if not others:
             return False
-        reserved = sum(self._shares[name] for name in others)
-        return share + reserved > 1
+        taken = sum(self._shares[name] for name in others)
+        if self._unknown:
+            taken = max(taken, self._gauge.share())
+        return share + taken > 1
 
     def others(self, case: str) -> list[str]:
         """Return the other cases that are admitted now."""
@@ -61,8 +78,23 @@ class Admission:
                 if self._stop.is_set():
                     raise Cancelled
                 self._changed.wait(_POLL_S)
+            self.leave(case)
             self._shares[case] = share
-            self._changed.notify_all()
+            if need.size_bytes is None and not need.alone:
+                self._shares[case] = _UNKNOWN_RESERVES
+                self._unknown.append(case)
+
+    def measured(self, case: str, size_bytes: int) -> None:
+        """Reserve what a case of unknown size has turned out to take."""
+        with self._changed:
+            if case in self._unknown:
+                self._unknown.remove(case)
+                self._shares[case] = size_bytes / self.capacity_bytes
+                self._changed.notify_all()
+
+    def must_leave(self, case: str) -> bool:
+        """Whether the host's memory is running out, and this is the newest case of unknown size."""
+        return self._unknown[-1:] == [case] and self._gauge.host_share() > _HOST_IS_FULL
 
     @contextmanager
     def alone(self, case: str) -> Iterator[None]:
@@ -83,4 +115,6 @@ class Admission:
         """Release the case's reservation."""
         with self._changed:
             self._shares.pop(case, None)
+            if case in self._unknown:
+                self._unknown.remove(case)
             self._changed.notify_all()

@@ -119,14 +119,14 @@ class Launcher:
                     raise GateError(f"torch cannot be imported by {sys.executable}: {last or error}") from None
             return self._forks
 
-    def _fork(self, server: Worker, name: str, suite: _SuiteKey | None = None) -> Worker:
+    def _fork(self, server: Worker, name: str, suite: _SuiteKey | None = None, gpu: str = "") -> Worker:
         """Have `server` start a worker, by forking if that is safe and otherwise as a new process."""
         spawn = not self._ready()
         gate_socket, worker_socket = socket.socketpair()
         log = Log()
         try:
             pid: int = server.ask(
-                Fork(spawn=spawn), int, _SERVER_TIMEOUT_S, descriptors=(worker_socket.fileno(), log.sink)
+                Fork(spawn=spawn, gpu=gpu), int, _SERVER_TIMEOUT_S, descriptors=(worker_socket.fileno(), log.sink)
             )
         finally:
             worker_socket.close()
@@ -152,9 +152,9 @@ class Launcher:
         """Start a worker that has imported none of the user's code."""
         return self._fork(self._server, name)
 
-    def _loaded(self, request: Load, name: str) -> tuple[Worker, Loaded]:
+    def _loaded(self, request: Load, name: str, gpu: str = "") -> tuple[Worker, Loaded]:
         """Start a worker and import the suite in it, and return the worker and its reply."""
-        worker = self.bare(name)
+        worker = self._fork(self._server, name, gpu=gpu)
         try:
             return worker, worker.ask(request, Loaded, self._import_timeout_s, f"importing {request.suite_file}")
         except BaseException:
@@ -177,8 +177,8 @@ class Launcher:
             server.close()
         return loaded
 
-    def start(self, request: Load, name: str) -> Worker:
-        """Start a fresh worker that has imported the suite."""
+    def start(self, request: Load, name: str, gpu: str = "") -> Worker:
+        """Start a fresh worker that has imported the suite. If a `gpu` is given by its uuid, it sees no other."""
         key = (request.tree.root, request.suite_file)
         with self._lock:
             self._users[key] += 1
@@ -190,9 +190,9 @@ class Launcher:
                     self.load(request)
             server = self._suites[key]
             if server:
-                worker = self._fork(server, name, key)
+                worker = self._fork(server, name, key, gpu)
             else:  # it is not safe to fork after importing this suite, so each worker imports it itself
-                worker, _ = self._loaded(request, name)
+                worker, _ = self._loaded(request, name, gpu)
         except BaseException:
             self._leave(key)
             raise

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from multiprocessing.connection import Connection
 from typing import Any, Protocol, TypeVar, cast
 
@@ -15,7 +15,7 @@ import psutil
 
 from compile_gate.schema.files import adapter
 from compile_gate.schema.measurement import Measurement
-from compile_gate.schema.protocol import Fork, Reap, Request, WorkerFailure
+from compile_gate.schema.protocol import Fork, GpuUse, Proceed, Reap, Request, WorkerFailure, is_timed
 from compile_gate.schema.results import Failure
 from compile_gate.system import debug_log
 from compile_gate.system.platforms import kill_worker
@@ -26,6 +26,7 @@ _LOG_BYTES = 256 * 2**10
 _SHOWN_LINES = 25
 _SHOWN_CHARACTERS = 3000
 _POLL_S = 0.1
+_GIVE_WAY_S = 0.02  # how soon a worker is paused for someone else
 
 
 class Cancelled(BaseException):
@@ -54,6 +55,16 @@ class PrintedText(Protocol):
     """The end of what a worker printed."""
 
     def text(self, wait_s: float = 0.0) -> str: ...
+
+
+class Hold(Protocol):
+    """A worker's hold on the device, which pauses the worker for others. `WorkerLock` implements this."""
+
+    @property
+    def waited_s(self) -> float: ...
+    def working(self) -> AbstractContextManager[None]: ...
+    def switch(self, use: GpuUse) -> None: ...
+    def give_way(self) -> None: ...
 
 
 class Log:
@@ -115,6 +126,12 @@ class Worker:
         self._asking = threading.RLock()
         self.closed = self.failed = False
         self.doing = ""  # the worker's name and phase, while a request is open
+        self.hold: Hold | None = None
+
+    @property
+    def waited_s(self) -> float:
+        """The time for which the worker has been paused. It counts toward no timeout."""
+        return self.hold.waited_s if self.hold else 0.0
 
     def alive(self) -> bool:
         try:
@@ -139,7 +156,9 @@ class Worker:
             self.doing = self._named(phase)
             if request is not None and self.doing and not isinstance(request, (Fork, Reap)):
                 debug_log.log.debug("Asking process %d for %s (%s)", self.pid, type(request).__name__, self.doing)
-            deadline = time.monotonic() + timeout_s
+            if self.hold and not self.closed and not is_timed(request):
+                afterwards.enter_context(self.hold.working())
+            deadline = time.monotonic() - self.waited_s + timeout_s
             try:
                 self._send(request, descriptors)
                 while self._wait(deadline):
@@ -151,6 +170,10 @@ class Worker:
                         return cast(T, answer)
                     if kind == "refusal":
                         raise self._error(adapter(WorkerFailure).validate_python(body), phase, _POLL_S / 2)
+                    if kind == "gpu" and self.hold:
+                        self.hold.switch(adapter(GpuUse).validate_python(body))
+                        self._connection.send(Proceed(waited_s=self.waited_s))
+                        continue
                     phase = str(body)
                     self.doing = self._named(phase)
                 self.close()
@@ -175,16 +198,26 @@ class Worker:
             with socket.socket(fileno=os.dup(self._connection.fileno())) as carrier:
                 socket.send_fds(carrier, [b"."], descriptors)
 
+    def _poll(self) -> bool:
+        """Wait briefly for a message, and return whether one came. Meanwhile, pause the worker if others need that."""
+        if not self.hold:
+            return self._connection.poll(_POLL_S)
+        for _ in range(round(_POLL_S / _GIVE_WAY_S)):
+            self.hold.give_way()
+            if self._connection.poll(_GIVE_WAY_S):
+                return True
+        return False
+
     def _wait(self, deadline: float) -> bool:
         """Wait for a message, and return whether one came by the deadline. Raises `EOFError` if the worker died."""
         while True:
             if self._stop.is_set():
                 raise Cancelled
-            if self._connection.poll(_POLL_S):
+            if self._poll():
                 return True
             if not self.alive() and not self._connection.poll():  # a child process may hold the socket open
                 raise EOFError
-            if time.monotonic() > deadline:
+            if time.monotonic() - self.waited_s > deadline:
                 return False
 
     def _error(self, worker_failure: WorkerFailure, phase: str, wait_s: float) -> WorkerError:

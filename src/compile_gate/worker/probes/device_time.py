@@ -11,6 +11,7 @@ from collections import defaultdict
 from functools import partial
 
 from compile_gate.schema.protocol import DeviceTime, TimeOnDevice
+from compile_gate.system import debug_log
 from compile_gate.torch_compat import profiler
 from compile_gate.torch_compat.profiler import Launched, Span
 from compile_gate.worker import blame
@@ -74,6 +75,12 @@ def summarize(launched: list[Launched], calls: int) -> DeviceTime:
 def _is_complete(call: Launched) -> bool:
     """Whether the profiler saw at least as many device operations as launches in this call."""
     return len(call.device) >= sum(bool(LAUNCH.match(name)) for name in call.api)
+
+
+def start_profiler() -> None:
+    """Run an empty session, since a process's first one takes seconds. `measure` reports any problem."""
+    with debug_log.ignoring_errors("starting the profiler"):
+        profiler.launched_by_calls(lambda: None)
 
 
 def measure(driver: Driver, request: TimeOnDevice) -> DeviceTime:

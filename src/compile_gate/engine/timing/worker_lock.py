@@ -1,0 +1,95 @@
+"""Holds the device's locks for a worker, and pauses the worker while someone else needs the device alone."""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from compile_gate.engine.timing.device_lock import DeviceLock
+from compile_gate.engine.timing.wait_clock import WaitClock
+from compile_gate.schema.protocol import GpuUse
+from compile_gate.system import locks
+from compile_gate.system.platforms import signal_worker
+
+
+class WorkerLock:
+    """One worker's hold on the device while it answers a request. No one waits for that request to end.
+
+    The worker is paused with SIGSTOP, together with the compilers that it started. Unlike a signal that Python handles,
+    that adds no call and no sync to what the probes count. `watch` is called again and again while the worker works.
+    """
+
+    def __init__(self, device_lock: DeviceLock, pid: int, case_waits: WaitClock, watch: Callable[[], None]) -> None:
+        self._device_lock = device_lock
+        self._pid = pid
+        self._case_waits = case_waits
+        self._watch = watch
+        self._waits = WaitClock()
+        self._use: GpuUse | None = None
+        self._gpu = ExitStack()
+        self._cores = ExitStack()
+        self._pause = ExitStack()
+        self._is_paused = False
+
+    @property
+    def waited_s(self) -> float:
+        """The time for which the worker has been paused."""
+        return self._waits.seconds
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        with self._waits.running(), self._case_waits.running():
+            self._is_paused = True
+            signal_worker(self._pid, signal.SIGSTOP)
+            try:
+                yield
+            finally:
+                signal_worker(self._pid, signal.SIGCONT)
+                self._is_paused = False
+
+    def _begin_pause(self) -> None:
+        if not self._is_paused:
+            self._pause.enter_context(self._paused())
+
+    def _release(self) -> None:
+        self._cores.close()
+        self._gpu.close()
+
+    def _take_again(self, *, gpu_too: bool) -> None:
+        """Release the locks and take them again. The worker is paused for as long as that has to wait."""
+        lock = self._device_lock
+        with self._pause:
+            self._cores.close()
+            if gpu_too:
+                self._gpu.close()
+                if lock.gpu_path and self._use != "none":
+                    alone = self._use == "alone"
+                    self._gpu.enter_context(lock.held(lock.gpu_path, exclusive=alone, while_waiting=self._begin_pause))
+            self._cores.enter_context(lock.held(lock.cores_path, exclusive=False, while_waiting=self._begin_pause))
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Hold the locks for the length of one request."""
+        try:
+            self._use = "shared"
+            self._take_again(gpu_too=True)
+            yield
+        finally:
+            self._use = None
+            self._release()
+
+    def switch(self, use: GpuUse) -> None:
+        """Change how the worker uses the GPU, and wait until it may. A worker that is being timed already has it."""
+        if self._use not in (None, use):
+            self._use = use
+            self._take_again(gpu_too=True)
+
+    def give_way(self) -> None:
+        """If someone waits to have the GPU or the cores alone, pause the worker until they are done."""
+        if self._use is None:
+            return
+        self._watch()
+        lock = self._device_lock
+        gpu_is_wanted = self._use == "shared" and lock.gpu_path is not None and locks.is_wanted(lock.gpu_path)
+        if gpu_is_wanted or locks.is_wanted(lock.cores_path):
+            self._begin_pause()
+            self._take_again(gpu_too=gpu_is_wanted)

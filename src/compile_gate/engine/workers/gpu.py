@@ -1,0 +1,73 @@
+"""Asks NVML about a GPU's memory, its clocks and who else uses it."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+_IDLE_PERCENT = 5
+_LEAST_TENANT_BYTES = 2**27  # a CUDA context takes more memory than this, and the driver itself less
+_NVML_PERIOD_S = 1.2  # NVML's utilization covers up to the last second
+
+
+class Gpu:
+    """Queries NVML about one GPU or one MIG instance."""
+
+    def __init__(self, uuid: str) -> None:
+        import pynvml
+
+        self._nvml = pynvml
+        self._ask("Init")
+        instance = f"MIG-{uuid.removeprefix('GPU-')}"  # torch gives both kinds of id without their prefix
+        self._handle = self._ask("DeviceGetHandleByUUID", uuid)
+        if not self._handle:
+            self._handle = self._ask("DeviceGetHandleByUUID", instance)
+        self._card = self._of(self._handle, "DeviceHandleFromMigDeviceHandle")
+        if not self._card:  # it is a whole GPU, and no MIG instance
+            self._card = self._handle
+
+    def _ask(self, query: str, *arguments: object) -> Any:
+        """Call the NVML function `nvml<query>`, and return its result, or None if it fails."""
+        with suppress(self._nvml.NVMLError):
+            return getattr(self._nvml, f"nvml{query}")(*arguments)
+        return None
+
+    def _of(self, handle: object, what: str, *arguments: object) -> Any:
+        """Return the result of `nvmlDeviceGet<what>` for a handle, or None if there is no handle or no answer."""
+        if not handle:
+            return None
+        return self._ask(f"DeviceGet{what}", handle, *arguments)
+
+    def clock_events(self) -> int:
+        """Return NVML's bit mask of the reasons why the GPU's clocks are lowered now."""
+        return self._of(self._card, "CurrentClocksEventReasons") or 0
+
+    def used_bytes(self) -> int:
+        """Return the memory that all processes have on the GPU, or 0 if NVML does not say."""
+        memory = self._of(self._handle, "MemoryInfo", self._nvml.nvmlMemory_v2)
+        return int(memory.used) if memory else 0
+
+    def has_busy_tenant(self, pids: Sequence[int]) -> bool:
+        """Whether a process other than `pids` is running work on the GPU. An idle one does no harm.
+
+        Inside a container, NVML does not list another tenant's processes, but it does count their memory.
+        """
+        listed = self._of(self._handle, "ComputeRunningProcesses") or []
+        memory = self._of(self._handle, "MemoryInfo", self._nvml.nvmlMemory_v2)
+        own_processes = [process for process in listed if process.pid in pids]
+        own_bytes = sum(process.usedGpuMemory or 0 for process in own_processes)
+        if memory and memory.used - own_bytes < _LEAST_TENANT_BYTES:
+            return False
+        deadline = time.monotonic() + _NVML_PERIOD_S
+        rates = self._of(self._handle, "UtilizationRates")
+        while rates and rates.gpu > _IDLE_PERCENT:
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(0.05)
+            rates = self._of(self._handle, "UtilizationRates")
+        if rates or not (memory and listed):
+            return False
+        # A MIG instance reports no utilization, so look for memory or a process that cannot be the gate's.
+        unlisted_bytes = memory.used - sum(process.usedGpuMemory or 0 for process in listed)
+        expected_processes = len(own_processes) or len(pids)
+        return unlisted_bytes >= _LEAST_TENANT_BYTES or len(listed) > expected_processes
