@@ -6,6 +6,7 @@ from pathlib import Path
 
 from compile_gate.engine.cases import conclusion, planner
 from compile_gate.engine.cases.case_config import CaseConfig
+from compile_gate.engine.cases.case_state import CaseState
 from compile_gate.engine.cases.executor import Executor
 from compile_gate.engine.commands.run_command import run_command
 from compile_gate.engine.discovery import elsewhere, unmet
@@ -16,6 +17,7 @@ from compile_gate.engine.worker_backend import WorkerBackend
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.errors import UsageError
 from compile_gate.schema.inputs import Inputs, combined
+from compile_gate.schema.measurement import by_rank
 from compile_gate.schema.protocol import Load
 from compile_gate.schema.results import CaseResult
 from compile_gate.verdict import inheritance, notes, steps
@@ -56,6 +58,15 @@ def _rerun_on_base(runner: Runner, case_config: CaseConfig, result: CaseResult, 
     return result
 
 
+def _remember_aligned_build(runner: Runner, state: CaseState, result: CaseResult) -> None:
+    """Remember whether the build with aligned random numbers agreed with eager, if it was compared."""
+    if not state.compared or not state.compared.aligned or not result.measurement:
+        return
+    mismatches = (mismatch for rank in by_rank(result.measurement) for mismatch in rank.mismatches)
+    has_differed = any(mismatch.kind == "aligned" for mismatch in mismatches)
+    runner.note_aligned_agreed(result.id, () if has_differed else state.random_digests)
+
+
 def _run_workload(
     runner: Runner, case_config: CaseConfig, load: Load, base: BaseRevision | None, artifacts: Path | None
 ) -> tuple[CaseResult, Inputs | None]:
@@ -64,8 +75,7 @@ def _run_workload(
     with runner.workspace.heartbeat.watched(backend.activity, backend.is_waiting), closing(backend):
         plan = planner.CasePlan(case_config, Executor(backend).execute)
         result = plan.result()
-        if plan.aligned_agreed_in is not None:
-            runner.note_aligned_agreed(case_config.spec.id, plan.aligned_agreed_in)
+        _remember_aligned_build(runner, plan.state, result)
         result = dataclasses.replace(result, seconds=result.seconds | {"waiting": round(backend.waited_s, 2)})
         if artifacts:
             logs, traces = backend.logs, backend.trace_dir
