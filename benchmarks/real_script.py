@@ -2,7 +2,7 @@
 
 python benchmarks/real_script.py --folder DIR
 
-Baselines and caches are kept in DIR. Recording the baselines fills the cache, which both sides then use.
+Baselines and caches are kept in DIR. Each side first fills its cache in a run that is not timed.
 """
 
 import argparse
@@ -36,7 +36,10 @@ def main() -> None:
         print(f"refresh: {watched(gate('refresh'), log, project, COMPILE_GATE_CACHE=str(cache))}", flush=True)
     check = watched(gate("check"), log, project, COMPILE_GATE_CACHE=str(cache))
     print(f"check: {check}", flush=True)
-    caches = {"TORCHINDUCTOR_CACHE_DIR": str(cache / "compiled"), "TRITON_CACHE_DIR": str(cache / "compiled/triton")}
+    own_cache = folder / "cache-of-the-script"  # the gate's graphs have other keys
+    caches = {"TORCHINDUCTOR_CACHE_DIR": str(own_cache), "TRITON_CACHE_DIR": str(own_cache / "triton")}
+    if not own_cache.exists():
+        watched([sys.executable, "train_llama.py"], log, project, **caches)
     alone = watched([sys.executable, "train_llama.py"], log, project, **caches)
     print(f"the script alone: {alone}")
     print(f"{check.seconds / alone.seconds:.2f} times its time, {check.peaks[2] / alone.peaks[2]:.2f} times its memory")

@@ -58,6 +58,14 @@ def test_inductors_autotuning_is_only_noted_since_a_warm_cache_hides_it():
     assert severities(judge(server(), tuning)) == []
 
 
+@pytest.mark.parametrize(
+    ("count", "compiles_too", "fails"), [(100, False, False), (101, False, True), (500, True, False)]
+)
+def test_inductors_autotuning_fails_beyond_its_bound_unless_it_follows_a_known_compile(count, compiles_too, fails):
+    known = [late()] * compiles_too
+    assert bool(failed(judge(server(*known, late("inductor_autotuning", count=count)), server(*known)))) == fails
+
+
 def test_a_recompile_that_moves_into_the_warm_up_is_a_gain():
     recompiles = (late("shape"),)
     judgement = judge(server(recompiles=recompiles), server(late(), recompiles=recompiles))

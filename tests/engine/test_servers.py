@@ -179,7 +179,7 @@ def tuned(pointer, count, SIZE: tl.constexpr):
     tl.store(pointer + tl.arange(0, SIZE), 1.0)
 
 x = torch.ones(64, device="cuda")
-graphed = torch.compile(lambda x: x.sin(), mode="reduce-overhead")
+graphed = torch.compile(lambda x: x.sin(), mode="reduce-overhead")  # cuda_graph
 graphed(x)
 fill[(1,)](x, 16)
 tuned[(1,)](x, 3)
@@ -189,7 +189,7 @@ tuned[(1,)](x, 3)
 fill[(1,)](x, 32)  # triton
 tuned[(1,)](x, 5)  # triton_autotuning
 for _ in range(3):
-    graphed(x)  # cuda_graph
+    graphed(x)
 pathlib.Path("done").touch()
 time.sleep(3600)
 """

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
 
 from compile_gate.torch_compat import graph_hashes
 
@@ -47,3 +48,17 @@ def test_a_program_on_two_gpus_is_not_that_on_one():
 def test_the_hashes_that_baselines_hold_stay():
     found = [graph_hash("cpu"), graph_hash("cuda:1", "cuda:0"), graph_hashes.of_code(PYTHON.format(0))]
     assert found == ["ee8448d34a38", "c78bd391ff70", "de039bed9e6f"]
+
+
+def hash_of_triton_calls(*indexes):
+    graph = torch.fx.Graph()
+    for kernel, constants in indexes:
+        graph.call_function(triton_kernel_wrapper_mutation, (), {"kernel_idx": kernel, "constant_args_idx": constants})
+    graph.output(None)
+    return graph_hashes.of_graph(torch.fx.GraphModule({}, graph))
+
+
+def test_a_graph_with_triton_kernels_keeps_its_hash_when_it_is_traced_again():
+    first = hash_of_triton_calls((0, 0), (0, 1))
+    assert first == hash_of_triton_calls((2, 5), (2, 6))
+    assert first != hash_of_triton_calls((0, 0), (1, 1))

@@ -10,7 +10,7 @@ from compile_gate.engine.commands.region_names import named
 from compile_gate.engine.regions import selection
 from compile_gate.schema.baselines import facts_of
 from compile_gate.schema.commands import CommandEnded, PytestOutcome
-from compile_gate.schema.measurement import CompileCost, Coverage, CudaGraphs, Event, PerTest, Region
+from compile_gate.schema.measurement import CompileCost, Coverage, CudaGraphs, Event, Memory, PerTest, Region
 from compile_gate.verdict.accept import accepted
 
 pytestmark = pytest.mark.unit
@@ -103,6 +103,32 @@ def test_a_recompile_of_a_fixtures_code_may_move_to_another_test_but_may_not_be_
     now = run(a=figures(), b=recompiling)
     assert not judge(now, stored(run(a=recompiling, b=figures()))).findings
     assert failed(judge(now, stored(run(a=figures(), b=figures())))) == {"recompiles"}
+
+
+@pytest.mark.parametrize(("factor", "fails"), [(4, set()), (5, {"recompiles", "compile_cost"})])
+def test_a_test_that_shares_code_may_not_compile_far_more_than_all_such_tests_did(factor, fails):
+    def sharing(times):
+        cost = CompileCost(graphs=1, ops=100 * times, guards=20, time_s=0)
+        return figures(shares_code=True, recompiles=(dataclasses.replace(EVENT, count=times),), compile_cost=cost)
+
+    before = stored(run(a=sharing(1), b=sharing(1)))
+    assert failed(judge(run(a=sharing(2 * factor)), before)) == fails
+
+
+@pytest.mark.parametrize(("lines", "fails"), [(10, set()), (11, {"fallback"})])
+def test_fallbacks_in_new_tests_fail_beyond_their_bound_until_they_are_accepted(lines, fails):
+    before = stored(run(a=figures()))
+    now = run(a=figures(), b=figures(fallbacks=tuple(dataclasses.replace(LIMIT, line=1 + n) for n in range(lines))))
+    assert failed(judge(now, before)) == fails
+    assert not failed(judge(now, stored(now, before)))
+
+
+@pytest.mark.parametrize(("factor", "fails"), [(16, set()), (17, {"memory"})])
+def test_the_peak_memory_of_all_tests_fails_beyond_its_bound(factor, fails):
+    def taking(gib):
+        return dataclasses.replace(run(a=figures()), memory=Memory(peak_bytes=gib * 2**30, working_bytes=0))
+
+    assert failed(judge(taking(factor), stored(taking(1)))) == fails
 
 
 def test_a_budget_holds_for_the_whole_run_with_its_new_tests():

@@ -63,7 +63,10 @@ def judge(context: CheckContext) -> Outcomes:
         floor = _floor_for_script(context, was_peak or 0)
         peak = Amount("memory", "peak memory", now.peak_bytes, was_peak, rule.tolerance, floor, "B", most=rule.max)
         # Any test that is added may raise a pytest run's peak. The memory of its regions is judged test by test.
-        severity = rule.severity if context.now.tests is None else "warn"
+        severity: str = rule.severity
+        most_for_tests = waivers.MEMORY_OF_TESTS.bound * max(was_peak or 0, waivers.SCRIPT_MEMORY.bound)
+        if context.now.tests is not None and now.peak_bytes <= most_for_tests:
+            severity = "warn"
         yield from peak.judge(context, severity=severity)
         return
     working = Amount("memory", "memory per call", now.working_bytes, was_working, rule.tolerance, rule.floor, "B")

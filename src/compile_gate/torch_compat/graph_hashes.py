@@ -9,6 +9,8 @@ import torch
 
 _SYMBOL = re.compile(r"\b[su]\d+\b")  # Dynamo numbers a symbol after the name of its variable
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+# A call of a Triton kernel has indexes into two tables of the process. They grow with every trace.
+_TRITON_INDEXES = [re.compile(rf"(?<='{name}': )\d+") for name in ("kernel_idx", "constant_args_idx")]
 _COMMENT = re.compile(r'(?ms)^\s*(?:#(?!pragma|include|if|el|endif|define)|//)[^\n]*|^r?""".*?"""')
 
 # Matches each way to name a GPU in a graph or in generated code, and then the GPU's index.
@@ -37,6 +39,12 @@ def _renumber_gpus(text: str) -> str:
         return f"{found[1]}{index - lowest}"
 
     return _STREAM.sub(renumber, _GPU_INDEX.sub(renumber, text))
+
+
+def _renumber(text: str, number: re.Pattern[str]) -> str:
+    """Replace each number that the pattern finds by its place in the order of appearance."""
+    places: dict[str, int] = {}
+    return number.sub(lambda found: str(places.setdefault(found[0], len(places))), text)
 
 
 def _digest(text: str) -> str:
@@ -81,7 +89,10 @@ def _graph_lines(module: torch.fx.GraphModule) -> Iterator[str]:
 
 def of_graph(module: torch.fx.GraphModule) -> str:
     """Return the hash of a captured graph."""
-    return _digest(_renumber_gpus("\n".join(_graph_lines(module))))
+    text = _renumber_gpus("\n".join(_graph_lines(module)))
+    for index in _TRITON_INDEXES:
+        text = _renumber(text, index)
+    return _digest(text)
 
 
 def of_code(source: str) -> str:

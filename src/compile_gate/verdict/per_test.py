@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from compile_gate.checks.fallback import describe_fault
+from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.check import Check, Judge
 from compile_gate.checks.shared.context import CheckContext, Outcome, Outcomes, StandIn
-from compile_gate.checks.shared.known_events import subject_of, unmatched
-from compile_gate.schema.measurement import BaselineData, Event, Measurement, PerTest
+from compile_gate.checks.shared.known_events import subject_of, total, unmatched
+from compile_gate.schema.measurement import BaselineData, CompileCost, Event, Measurement, PerTest
 from compile_gate.schema.results import Figure, Finding, Status
 from compile_gate.text.wording import plural, quote
 
@@ -30,18 +31,34 @@ def _finding_in(outcome: Outcome) -> Finding | None:
 
 
 def _known_to_any(now: Sequence[Event] | None, known: Iterable[Sequence[Event] | None]) -> tuple[Event, ...]:
-    """Return those of a test's events whose kind and operation are among the `known` ones."""
-    subjects = {subject_of(event) for events in known for event in events or ()}
-    return tuple(event for event in now or () if subject_of(event) in subjects)
+    """Return those of a test's events whose kind and operation are among the `known` ones, and not far more often."""
+    all_known = [event for events in known for event in events or ()]
+
+    def count(events: Sequence[Event], like: Event) -> float:
+        return total([event for event in events if subject_of(event) == subject_of(like)])
+
+    events = now or ()
+    bound = waivers.SHARED_CODE.bound
+    return tuple(event for event in events if count(events, event) <= bound * count(all_known, event))
+
+
+def _cost_to_compare_with(now: PerTest, sharing: Iterable[PerTest]) -> CompileCost | None:
+    """Return the largest compile cost of the tests that share code, if this test's is far above all theirs."""
+    costs = [test.compile_cost for test in sharing if test.compile_cost and test.compile_cost.ops]
+    if not costs or not now.compile_cost:
+        return None
+    if now.compile_cost.ops <= waivers.SHARED_CODE.bound * sum(cost.ops for cost in costs):
+        return None
+    return max(costs, key=lambda cost: cost.ops)
 
 
 def _baseline_for_shared_code(now: PerTest, before: PerTest, all_before: Mapping[str, PerTest]) -> PerTest:
     """Return the baseline of a test whose compiles depend on the tests before it.
 
     Any test that shares code may be the first to meet an event in it. So an event is known if any such test had its
-    like, and the size of the graphs is not compared.
+    like, and the size of the graphs is compared only with that of all such tests together.
     """
-    sharing = [before, *(test for test in all_before.values() if test.shares_code)]
+    sharing = [test for test in all_before.values() if test.shares_code or test is before]
     cudagraphs = before.cudagraphs
     if cudagraphs and now.cudagraphs:
         known_gaps = (test.cudagraphs.events for test in sharing if test.cudagraphs)
@@ -52,7 +69,7 @@ def _baseline_for_shared_code(now: PerTest, before: PerTest, all_before: Mapping
         graph_breaks=_known_to_any(now.graph_breaks, (test.graph_breaks for test in sharing)),
         recompiles=_known_to_any(now.recompiles, (test.recompiles for test in sharing)),
         cudagraphs=cudagraphs,
-        compile_cost=None,
+        compile_cost=_cost_to_compare_with(now, sharing),
     )
 
 
@@ -161,9 +178,13 @@ def _warn_of_fallbacks_in_new_tests(context: CheckContext) -> Outcomes:
         if test not in (context.baseline.tests or {}):
             for event in figures.fallbacks or ():
                 by_site[event.kind, event.location].append((test, event))
+    are_too_many = context.baseline.tests is not None and len(by_site) > waivers.NEW_TESTS.bound
     for group in by_site.values():
         finding = _in_tests(describe_fault(context, group[0][1]), [test for test, _ in group], tests)
-        yield dataclasses.replace(finding, severity="warn")
+        if are_too_many:
+            yield dataclasses.replace(finding, acceptable=True)
+        else:
+            yield dataclasses.replace(finding, severity="warn")
 
 
 def _outcomes_of_the_run(judge: Judge, context: CheckContext, of_tests: Sequence[tuple[str, Outcome]]) -> Outcomes:

@@ -6,6 +6,7 @@ Known compiles are noted, new ones fail, and fixed ones warn until the baseline 
 from collections import defaultdict
 from collections.abc import Sequence
 
+from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.amounts import over_budget
 from compile_gate.checks.shared.context import CheckContext, Outcomes
 from compile_gate.checks.shared.known_events import total, unmatched
@@ -29,6 +30,12 @@ _FIX = "Make such a call before the server says that it is ready; three times if
 def _repeatable(events: Sequence[Event]) -> list[Event]:
     """Return the events that every run has. Inductor autotunes only if its cache lacks the result."""
     return [event for event in events if event.kind != "inductor_autotuning"]
+
+
+def _autotuning_by_itself(events: Sequence[Event]) -> list[Event]:
+    """Return Inductor's autotuning on the lines that compile nothing else."""
+    compiling = {event.location for event in _repeatable(events)}
+    return [event for event in events if event.location not in compiling]
 
 
 def _by_line(events: Sequence[Event]) -> dict[Location | None, list[Event]]:
@@ -73,6 +80,9 @@ def judge(context: CheckContext) -> Outcomes:
     yield from context.newer_than_the_baseline(stored)
     now = _repeatable(events)
     new, fixed = unmatched(now, _repeatable(stored or ()))
+    autotuning = _autotuning_by_itself(events)
+    if total(autotuning) > total(_autotuning_by_itself(stored or ())) + waivers.LATE_AUTOTUNING.bound:
+        new = [*new, *autotuning]
     new_by_line = _by_line(new)
     for line, on_the_line in _by_line(events).items():
         yield _finding(context, new_by_line.get(line, on_the_line), is_new=line in new_by_line)

@@ -138,6 +138,36 @@ OTHER_SHAPES = Waiver(
     bound=16,
 )
 
+LATE_AUTOTUNING = Waiver(
+    name="late autotuning",
+    waives="Inductor may autotune this many more kernels after a server is ready, on lines that compile nothing.",
+    evidence="A warm cache hides it, so it comes and goes between runs. The bound is a judgement.",
+    bound=100,
+    unit="",
+)
+
+# A pytest run, whose tests may be added and reordered.
+
+MEMORY_OF_TESTS = Waiver(
+    name="memory of tests",
+    waives="A rise in a pytest run's peak memory only warns. A smaller peak counts as the bound on script memory.",
+    evidence="Any new test may raise the peak, and a region's memory is judged by itself. The bound is a judgement.",
+    bound=16,
+)
+SHARED_CODE = Waiver(
+    name="shared code",
+    waives="A test that shares compiled code may have this many times the events and operators of all such tests.",
+    evidence="The first test to run compiles for all, and a new one adds shapes. The bound is a judgement.",
+    bound=4,
+)
+NEW_TESTS = Waiver(
+    name="new tests",
+    waives="In tests that the baseline lacks, fallbacks at this many lines only warn.",
+    evidence="A test may cause one on purpose. The bound is a judgement.",
+    bound=10,
+    unit="",
+)
+
 # Compiled values against eager's.
 
 NEAR_THE_REFERENCE = Waiver(
