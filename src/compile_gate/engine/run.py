@@ -4,7 +4,7 @@ import dataclasses
 import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -98,7 +98,7 @@ class _GateRun:
             options=workspace.options.to_repeat(),
             gate_version=VERSION,
         )
-        self._result_cache = ResultCache(workspace, self._store.folder, self.results.commit, base_commit)
+        self.result_cache = ResultCache(workspace, self._store.folder, self.results.commit, base_commit)
 
     def _add(self, **more: Sequence[object]) -> None:
         """Append items to the named tuple fields of `self.results`."""
@@ -228,7 +228,7 @@ class _GateRun:
                 inputs = None  # it was not written, so it must run again
             case_config = dataclasses.replace(case_config, stored=in_the_file)
             result = steps.accept_by_refresh(result, budgets_too=False)
-        self._result_cache.keep(case_config, result, inputs)
+        self.result_cache.keep(case_config, result, inputs)
 
     def _run_case(self, runner: Runner, catalogue: Catalogue, countdown: Countdown, case_config: CaseConfig) -> None:
         """Run one case and record its result, with those of its regions. A usage error stops the whole run."""
@@ -319,9 +319,9 @@ class _GateRun:
         workspace = self._workspace
         with ThreadPoolExecutor(1) as pool, workspace.heartbeat.watched(lambda: "importing torch and the suites"):
             inspected = pool.submit(
-                self._result_cache.machine, partial(device.inspect, workspace.launcher, self._options.device)
+                self.result_cache.machine, partial(device.inspect, workspace.launcher, self._options.device)
             )
-            catalogue = discover(workspace, suites, self._result_cache)
+            catalogue = discover(workspace, suites, self.result_cache)
         runner = Runner.of(workspace, inspected.result(), len(catalogue.selected))
         catalogue, split = with_shard(workspace, catalogue, runner.key)
         self.results = dataclasses.replace(self.results, split=split)
@@ -333,7 +333,7 @@ class _GateRun:
             self._case_config(runner, catalogue.cases[case_id], rules[case_id], len(catalogue.selected))
             for case_id in catalogue.in_shard
         ]
-        self._done = self._result_cache.results(case_configs, catalogue.cases, runner.key)
+        self._done = self.result_cache.results(case_configs, catalogue.cases, runner.key)
         case_configs = [case_config for case_config in case_configs if case_config.spec.id not in self._done]
         runner = dataclasses.replace(runner, parallel=max(1, min(runner.parallel, len(case_configs))))
         self._progress.expect(len(case_configs))
@@ -376,7 +376,8 @@ def run(project: Project, options: Options, progress: Progress, keep: Keep | Non
     with open_workspace(project, options) as workspace, workspace.heartbeat.beating(progress.still_working):
         current = _GateRun(workspace, revision, progress, keep)
         try:
-            current.measure(suites)
+            with closing(current.result_cache):
+                current.measure(suites)
         except Cancelled:
             pass
         except UsageError:

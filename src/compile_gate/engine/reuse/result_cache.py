@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -68,6 +69,8 @@ class ResultCache:
         self._commit = commit
         self._base = base
         self._fingerprints = Fingerprints((workspace.cache.folder, workspace.scratch), workspace.began_ns, self._cache)
+        self._writer = ThreadPoolExecutor(1)  # the fingerprints of a suite's imports take up to two seconds
+        self._writes: list[Future[None]] = []
         self.is_kept = not self._options.explaining
         self._cases = "refreshed case" if self._options.refreshing else "case"  # neither reuses the other's results
 
@@ -145,8 +148,14 @@ class ResultCache:
                 return cached
         value, inputs = find()
         if self.is_kept:
-            self._write(value, inputs, None, *key)
+            self._writes.append(self._writer.submit(self._write, value, inputs, None, *key))
         return value
+
+    def close(self) -> None:
+        """Wait for the entries that are being written while the cases start."""
+        self._writer.shutdown()
+        for write in self._writes:
+            write.result()
 
     def machine(self, inspect: Callable[[], Machine]) -> Machine:
         """Return the device's description, from the cache or else from `inspect`."""
