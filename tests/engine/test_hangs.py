@@ -46,6 +46,15 @@ def test_ranks_that_stand_still_hang_however_busy_they_are(monkeypatch, cores, o
     assert seconds_until_a_hang(monkeypatch, cores=cores, over_nccl=over_nccl) == seconds
 
 
+def test_a_rank_that_the_gate_has_paused_does_not_hang_however_long_another_was_paused_before(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(hangs, "time", clock)
+    workers = [SimpleNamespace(waited_s=100), SimpleNamespace(waited_s=0)]
+    detector = hangs.HangDetector([SimpleNamespace(worker=worker, cpu_seconds=lambda: 0) for worker in workers], HANG_S)
+    clock.now, workers[1].waited_s = 50, 45
+    assert detector.seconds == 5
+
+
 def test_ranks_that_move_do_not_hang(monkeypatch):
     assert seconds_until_a_hang(monkeypatch, cores=(1, 1), over_nccl=True, line=lambda now: now // 20) is None
 

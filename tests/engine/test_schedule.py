@@ -14,6 +14,7 @@ from compile_gate.config.project import find_project
 from compile_gate.engine import run as gate_run
 from compile_gate.engine.options import Options
 from compile_gate.engine.timing.device_lock import DeviceLock
+from compile_gate.engine.timing.samples import Sample, of_rounds
 from compile_gate.engine.timing.wait_clock import WaitClock
 from compile_gate.engine.timing.worker_lock import WorkerLock
 from compile_gate.engine.workers import device, free_memory
@@ -112,6 +113,13 @@ def test_timing_waits_for_work_that_cannot_be_paused(tmp_path, monkeypatch, want
     lock = lock_of("GPU-a", stop)
     with lock.working(), pytest.raises(Cancelled), getattr(lock, wanted)():
         pass
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize(("disturbed", "reported"), [(2, []), (3, ["busy"])])
+def test_rounds_in_one_process_are_disturbed_if_most_of_them_are(disturbed, reported):
+    sample = of_rounds([Sample({"subject": [n]}, ["busy"] * (n < disturbed)) for n in range(5)])
+    assert (sample.blocks["subject"], sample.disturbances) == ([0, 1, 2, 3, 4], reported)
 
 
 def test_a_case_is_timed_while_another_is_in_a_compile_that_ends_only_afterwards(project):

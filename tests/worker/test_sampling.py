@@ -150,7 +150,7 @@ def test_another_tenant_is_seen_by_its_memory_and_its_load(monkeypatch, listed, 
     for name, query in queries.items():
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", query)
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
-    monkeypatch.setattr(interference, "_NVML_PERIOD_S", 0)
+    monkeypatch.setattr("compile_gate.engine.workers.gpu._NVML_PERIOD_S", 0)
     watch = interference.Interference(Device(device="cuda:0", uuid="GPU-1"), [7])
     watch.glance()
     tenant = ["Another process was using the GPU."] * seen

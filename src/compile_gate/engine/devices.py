@@ -20,7 +20,7 @@ class Devices:
     def __init__(self, runner: Runner) -> None:
         self._whole_machine = runner
         self._runners = [runner]
-        if runner.workspace.options.device == "all":
+        if runner.workspace.options.device == "all" and runner.machine.same_model:
             self._runners = runner.on_each_gpu()
         self._work_s = [0.0] * len(self._runners)  # the expected seconds of the cases that each has now
         self._lock = threading.Lock()

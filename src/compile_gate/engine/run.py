@@ -176,7 +176,7 @@ class _GateRun:
         if self._base and not edited:  # a change that edits the baseline is compared with that baseline alone
             # `--against` takes the baseline's place. `--base` runs the revision only to explain a failure.
             pairing = "against" if self._options.against else "base"
-        return CaseConfig(
+        case_config = CaseConfig(
             spec=spec,
             runner=runner.key,
             environment=runner.environment,
@@ -194,8 +194,8 @@ class _GateRun:
             capacity=runner.capacity,
             gpus=len(runner.machine.gpus),
             footprint_bytes=runner.expected_footprint(spec.id, stored),
-            aligned_agreed_in=runner.aligned_agreed_in(spec.id),
         )
+        return dataclasses.replace(case_config, aligned_agreed_in=runner.aligned_agreed_in(case_config))
 
     def _with_bisect_commands(self, result: CaseResult) -> CaseResult:
         """Suggest a `bisect` command as the fix for each finding that the base revision has too.
@@ -239,8 +239,10 @@ class _GateRun:
         load = catalogue.loads[case_config.spec.suite_file]
         configure = partial(self._region_config, runner, catalogue)
         try:
+            if self._blind and self._blind.done():
+                case_config = dataclasses.replace(case_config, blind=self._blind.result())
             result, inputs = run_in_workers(runner, case_config, load, self._base, self.artifacts)
-            if self._blind and self._blind.result():  # the case has trusted a probe that does not work
+            if self._blind and self._blind.result() != case_config.blind:  # it has trusted a probe that does not work
                 case_config = dataclasses.replace(case_config, blind=self._blind.result())
                 result, inputs = run_in_workers(runner, case_config, load, self._base, self.artifacts)
             results = with_regions(runner, case_config, load, result, configure, self._base, self.artifacts)

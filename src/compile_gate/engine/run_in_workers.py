@@ -58,13 +58,13 @@ def _rerun_on_base(runner: Runner, case_config: CaseConfig, result: CaseResult, 
     return result
 
 
-def _remember_aligned_build(runner: Runner, state: CaseState, result: CaseResult) -> None:
+def _remember_aligned_build(runner: Runner, case_config: CaseConfig, state: CaseState, result: CaseResult) -> None:
     """Remember whether the build with aligned random numbers agreed with eager, if it was compared."""
     if not state.compared or not state.compared.aligned or not result.measurement:
         return
     mismatches = (mismatch for rank in by_rank(result.measurement) for mismatch in rank.mismatches)
     has_differed = any(mismatch.kind == "aligned" for mismatch in mismatches)
-    runner.note_aligned_agreed(result.id, () if has_differed else state.random_digests)
+    runner.note_aligned_agreed(case_config, () if has_differed else state.random_digests)
 
 
 def _run_workload(
@@ -75,7 +75,8 @@ def _run_workload(
     with runner.workspace.heartbeat.watched(backend.activity, backend.is_waiting), closing(backend):
         plan = planner.CasePlan(case_config, Executor(backend).execute)
         result = plan.result()
-        _remember_aligned_build(runner, plan.state, result)
+        if load.tree.root == str(runner.workspace.project.root):  # and not another revision
+            _remember_aligned_build(runner, case_config, plan.state, result)
         result = dataclasses.replace(result, seconds=result.seconds | {"waiting": round(backend.waited_s, 2)})
         if artifacts:
             logs, traces = backend.logs, backend.trace_dir

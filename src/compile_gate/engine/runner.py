@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from compile_gate.engine.cases.case_config import Capacity
+from compile_gate.engine.cases.case_config import Capacity, CaseConfig
 from compile_gate.engine.timing.device_lock import DeviceLock
 from compile_gate.engine.workers import device
 from compile_gate.engine.workers.admission import Admission
@@ -83,15 +83,21 @@ class Runner:
         """Remember how much memory one build of the case took, for later runs."""
         self.workspace.cache.write(str(size_bytes), "footprints", *self._note_key(case_id))
 
-    def aligned_agreed_in(self, case_id: str) -> tuple[str, ...]:
-        """Return the digests of the builds whose aligned build last agreed with eager here, if there were any."""
-        software = self.environment.software()
-        return tuple(self.workspace.cache.read("aligned", VERSION, software, *self._note_key(case_id)).splitlines())
+    def aligned_agreed_in(self, case_config: CaseConfig) -> tuple[str, ...]:
+        """Return the digests of the builds whose aligned build last agreed with eager here. `--cold` knows of none."""
+        if self.workspace.options.cold:
+            return ()
+        return tuple(self.workspace.cache.read("aligned", *self._aligned_key(case_config)).splitlines())
 
-    def note_aligned_agreed(self, case_id: str, digests: tuple[str, ...]) -> None:
+    def note_aligned_agreed(self, case_config: CaseConfig, digests: tuple[str, ...]) -> None:
         """Remember the builds whose aligned build agreed with eager, so that later runs need not compile it."""
-        software = self.environment.software()
-        self.workspace.cache.write("\n".join(digests), "aligned", VERSION, software, *self._note_key(case_id))
+        self.workspace.cache.write("\n".join(digests), "aligned", *self._aligned_key(case_config))
+
+    def _aligned_key(self, case_config: CaseConfig) -> tuple[object, ...]:
+        """Return what decides how the aligned build is compiled, and what of it is compared."""
+        spec = case_config.spec
+        compared = sorted(case_config.recorded), case_config.tolerances
+        return VERSION, self.environment.software(), spec, compared, *self._note_key(spec.id)
 
     def _note_key(self, case_id: str) -> tuple[object, ...]:
         return self.workspace.project.root, self.key, case_id, self.workspace.options.params

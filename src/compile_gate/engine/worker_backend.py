@@ -1,7 +1,6 @@
 """Runs the builds of one case in worker processes, sharing the device with other cases and other runs."""
 
 import dataclasses
-import functools
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
@@ -19,7 +18,7 @@ from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.timing.case_lock import CaseLock
 from compile_gate.engine.timing.interference import Interference
-from compile_gate.engine.timing.samples import Sample, TimedAs
+from compile_gate.engine.timing.samples import Sample, TimedAs, of_rounds
 from compile_gate.engine.timing.sampling import Timers, add_device_times, take_wall_times
 from compile_gate.engine.timing.worker_lock import WorkerLock
 from compile_gate.engine.workers.admission import Need
@@ -132,8 +131,8 @@ class WorkerBackend:
         """Return the lock to hold while asking workers that cannot be paused. Any other worker has its own."""
         return self._case_lock.working() if self._has_ranks_on_gpus else nullcontext()
 
-    def _changing_processes(self) -> AbstractContextManager[None]:
-        """Return the lock to hold while workers start or end, which would disturb another case's timing."""
+    def _while_ending(self) -> AbstractContextManager[None]:
+        """Return the lock to hold while workers end, which would disturb another case's timing."""
         if self._has_ranks_on_gpus:
             return self.working()
         return self._case_lock.waits.waiting_for(self._runner.device_lock.using_cores())
@@ -156,12 +155,14 @@ class WorkerBackend:
             for worker in list(self._workers):
                 worker.kill()
 
-    def _worker(self, variant: Variant, name: str) -> Worker:
-        with self._changing_processes():
-            worker = self._workspace.launcher.start(self._loads[variant.revision], name, self._runner.only_gpu)
+    def _make_pausable(self, worker: Worker) -> None:
         if not self._has_ranks_on_gpus:
             device_lock = self._runner.device_lock
             worker.hold = WorkerLock(device_lock, worker.pid, self._case_lock.waits, self._leave_if_memory_runs_out)
+
+    def _worker(self, variant: Variant, name: str) -> Worker:
+        load = self._loads[variant.revision]
+        worker = self._workspace.launcher.start(load, name, self._runner.only_gpu, self._make_pausable)
         self._workers.append(worker)
         if self._stopping:
             worker.kill()
@@ -254,12 +255,13 @@ class WorkerBackend:
 
     def time(self, timers: Mapping[TimedAs, Timers], step: TimeStep) -> Sample:
         """Take one timing sample. All other workers are paused for wall time, and those on the GPU for device time."""
+        pids = self._workspace.launcher.pids
+        watch = Interference(self._runner.machine, pids(), self._gpus)
         rounds = []
         for _ in range(step.rounds):
             with self.quiet():
-                watch = Interference(self._runner.machine, self._workspace.launcher.pids(), self._gpus)
+                watch.resume(pids())
                 rounds.append(take_wall_times(timers, step.tolerance, watch))
-        sample = functools.reduce(Sample.extended_by, rounds)
         if watch.cuda:
             with self.working():
                 for series in timers.keys() - {"eager"}:
@@ -267,7 +269,9 @@ class WorkerBackend:
         # On a CPU and for `explain`, the time of each line is the host's.
         lock = self._case_lock.quiet_gpu if watch.cuda and not self._explaining else self.quiet
         with lock():
-            return add_device_times(sample, timers, watch)
+            watch.resume(pids())
+            watch.wait_for_queued_kernels()
+            return add_device_times(of_rounds(rounds), timers, watch)
 
     def stop(self) -> None:
         """End all workers, even those still building, keep their logs, and release the case's reserved memory."""
@@ -287,7 +291,7 @@ class WorkerBackend:
         try:
             lock: AbstractContextManager[None] = nullcontext()
             if workers and not self._workspace.stop.is_set():
-                lock = self._changing_processes()
+                lock = self._while_ending()
             with lock:
                 in_parallel(Worker.close, workers, len(workers))
         finally:

@@ -87,14 +87,29 @@ def _failed_hooks(device: torch.device) -> dict[str, str]:
     return hooks.try_all()
 
 
+def _is_mig(name: str) -> bool:
+    return "MIG" in name.split()  # as in "NVIDIA H100 80GB HBM3 MIG 1g.10gb"
+
+
 def _matching_gpus() -> tuple[str, ...]:
     """Return the UUIDs of the GPUs that NCCL ranks can use: the first, and those of its model directly after it."""
     # NCCL does not support MIG instances: it sees two on one card as the same GPU, and they have no peer access.
-    if "MIG" in torch.cuda.get_device_properties(0).name.split():  # as in "NVIDIA H100 80GB HBM3 MIG 1g.10gb"
+    if _is_mig(torch.cuda.get_device_properties(0).name):
         return ()
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     matching = itertools.takewhile(lambda gpu: gpu.name == gpus[0].name, gpus)
     return tuple(f"GPU-{gpu.uuid}" for gpu in matching)
+
+
+def _gpus_of_the_same_model(device: torch.device) -> tuple[str, ...]:
+    """Return the UUIDs of all GPUs that are like this one. A process can use only one MIG instance, so it has none."""
+    if device.type != "cuda":
+        return ()
+    own = torch.cuda.get_device_properties(device)
+    if _is_mig(own.name):
+        return ()
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return tuple(f"GPU-{gpu.uuid}" for gpu in gpus if (gpu.name, gpu.total_memory) == (own.name, own.total_memory))
 
 
 def inspect(request: Inspect) -> Machine:
@@ -106,7 +121,6 @@ def inspect(request: Inspect) -> Machine:
         name = "cuda"
     device = torch.device(name)
     uuid = ""
-    same_model: tuple[str, ...] = ()
     memory = 0
     if device.type == "cuda" and torch.version.hip:
         problem = "ROCm is not supported: kernels, syncs and graphs would be miscounted. `--device cpu` works."
@@ -119,16 +133,12 @@ def inspect(request: Inspect) -> Machine:
             return Machine(device=str(device), problems=(f"torch {torch.__version__} says: {error}",))
         uuid = f"GPU-{properties.uuid}"
         memory = properties.total_memory
-        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        same_model = tuple(
-            f"GPU-{gpu.uuid}" for gpu in gpus if (gpu.name, gpu.total_memory) == (properties.name, memory)
-        )
     return Machine(
         device=str(device),
         environment=environment(device),
         uuid=uuid,
         gpus=_matching_gpus() if device == torch.device("cuda", 0) else (),
-        same_model=same_model,
+        same_model=_gpus_of_the_same_model(device),
         memory_bytes=memory,
         problems=tuple(_toolchain_problems(device)) if request.toolchain else (),
         failed_hooks=_failed_hooks(device) if request.toolchain else {},

@@ -29,11 +29,15 @@ class HangDetector:
         self._waiting_spins = waiting_spins
         self._progress: object = None
         self._stacks: object = None
+        self._waited_s = [0.0] * len(watches)
+        self._paused_s = 0.0
         self._restart()
 
     def _now(self) -> float:
         """Return the time by a clock that stands still while the gate has a rank paused."""
-        return time.monotonic() - max(watch.worker.waited_s for watch in self._watches)
+        before, self._waited_s = self._waited_s, [watch.worker.waited_s for watch in self._watches]
+        self._paused_s += max(now - earlier for now, earlier in zip(self._waited_s, before, strict=True))
+        return time.monotonic() - self._paused_s
 
     def _restart(self) -> None:
         self._since = self._looked_at = self._now()

@@ -93,7 +93,7 @@ class DeviceLock:
         return self._all_held([*self._gpu_paths(gpus), *self._cores_paths(gpus)], exclusive=False)
 
     def using_cores(self) -> AbstractContextManager[None]:
-        """Return the lock for short work that runs no kernel, such as starting or ending a process."""
+        """Return the lock for short work that runs no kernel, such as ending a process."""
         return self.held(self.cores_path, exclusive=False)
 
     def quiet_gpu(self, gpus: int = 1) -> AbstractContextManager[None]:

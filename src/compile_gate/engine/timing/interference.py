@@ -49,12 +49,21 @@ class Interference:
 
     def __init__(self, machine: Machine, pids: Sequence[int], gpus: int = 1) -> None:
         self.cuda = machine.device != "cpu"
-        self._pids = pids
         uuids = machine.gpus[:gpus] or (machine.uuid,)
         self._gpus = [Gpu(uuid) for uuid in uuids if uuid and self.cuda]
         self._events = 0
+        self.resume(pids)
+
+    def resume(self, pids: Sequence[int]) -> None:
+        """Watch the CPU from now on, with the gate's workers of this moment. What was seen of the GPUs is kept."""
+        self._pids = pids
         self._began = time.monotonic()
         self._cpu_s = _cpu_seconds(pids)
+
+    def wait_for_queued_kernels(self) -> None:
+        """Let the GPUs finish the kernels that paused workers had already queued."""
+        for gpu in self._gpus:
+            gpu.wait_until_idle()
 
     def glance(self) -> None:
         """Record why the GPUs' clocks are lowered now, if they are."""

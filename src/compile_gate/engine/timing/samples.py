@@ -49,17 +49,6 @@ class Sample:
             interleaved="base" in with_the_subject.blocks,
         )
 
-    def extended_by(self, later: "Sample") -> "Sample":
-        """Return this sample with the wall times of a later round in the same processes.
-
-        Rounds at different clock speeds do not mix, so the sustained ones are kept.
-        """
-        if later.sustained != self.sustained:
-            return later if later.sustained else self
-        blocks = {series: own + later.blocks[series] for series, own in self.blocks.items()}
-        lasting = [disturbance for disturbance in self.disturbances if disturbance in later.disturbances]
-        return dataclasses.replace(self, blocks=blocks, disturbances=lasting)
-
     def calls_us(self, series: TimedAs) -> list[list[float]]:
         """Return the times of each of the workload's calls, pooled over all blocks of a series."""
         per_call = zip(*(block.calls_us for block in self.blocks[series]), strict=True)
@@ -80,6 +69,24 @@ class Sample:
         if self.interleaved:
             return math.exp(statistics.median(self.logs()))
         return typical(self.calls_us("subject")) / typical(self.calls_us("base"))
+
+
+def _lasting_disturbances(samples: Sequence[Sample]) -> list[str]:
+    """Return the disturbances if most samples had one. A short one already shows in the spread of the times."""
+    disturbed = [sample.disturbances for sample in samples if sample.disturbances]
+    if 2 * len(disturbed) <= len(samples):
+        return []
+    return sorted(set(itertools.chain.from_iterable(disturbed)))
+
+
+def of_rounds(rounds: Sequence[Sample]) -> Sample:
+    """Return one sample with the wall times of several rounds in the same processes.
+
+    Rounds at different clock speeds do not mix. So if any were sustained, only those count.
+    """
+    rounds = [sample for sample in rounds if sample.sustained] or rounds
+    blocks = {series: [block for sample in rounds for block in sample.blocks[series]] for series in rounds[0].blocks}
+    return dataclasses.replace(rounds[0], blocks=blocks, disturbances=_lasting_disturbances(rounds))
 
 
 def _quantiles(times: list[float]) -> list[float]:
@@ -145,18 +152,13 @@ def summarize(samples: Sequence[Sample]) -> Timing | None:
     subject = _series(samples, "subject")
     if subject is None:
         return None
-    # A short disturbance already shows in the spread between processes, so only one that lasts is reported.
-    disturbed = [sample.disturbances for sample in samples if sample.disturbances]
-    disturbances = set()
-    if 2 * len(disturbed) > len(samples):
-        disturbances = set(itertools.chain.from_iterable(disturbed))
     problems = (device_time.problem for sample in samples for device_time in sample.on_device.values())
     return Timing(
         subject=subject,
         eager=_series(samples, "eager"),
         base=_series(samples, "base"),
         base_ratios=tuple(significant(sample.base_ratio(), 5) for sample in samples if "base" in sample.blocks),
-        disturbances=tuple(sorted(disturbances)),
+        disturbances=tuple(_lasting_disturbances(samples)),
         device_disturbed=2 * sum(sample.device_disturbed for sample in samples) > len(samples),
         sustained=2 * sum(sample.sustained for sample in samples) > len(samples),
         device_problem=next(filter(None, problems), ""),

@@ -47,6 +47,19 @@ class Gpu:
         memory = self._of(self._handle, "MemoryInfo", self._nvml.nvmlMemory_v2)
         return int(memory.used) if memory else 0
 
+    def wait_until_idle(self) -> bool | None:
+        """Wait up to a second for the GPU to be idle. Return whether it did, or None if NVML does not say."""
+        deadline = time.monotonic() + _NVML_PERIOD_S
+        while True:
+            rates = self._of(self._handle, "UtilizationRates")
+            if not rates:
+                return None
+            if rates.gpu <= _IDLE_PERCENT:
+                return True
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+
     def has_busy_tenant(self, pids: Sequence[int]) -> bool:
         """Whether a process other than `pids` is running work on the GPU. An idle one does no harm.
 
@@ -58,14 +71,10 @@ class Gpu:
         own_bytes = sum(process.usedGpuMemory or 0 for process in own_processes)
         if memory and memory.used - own_bytes < _LEAST_TENANT_BYTES:
             return False
-        deadline = time.monotonic() + _NVML_PERIOD_S
-        rates = self._of(self._handle, "UtilizationRates")
-        while rates and rates.gpu > _IDLE_PERCENT:
-            if time.monotonic() > deadline:
-                return True
-            time.sleep(0.05)
-            rates = self._of(self._handle, "UtilizationRates")
-        if rates or not (memory and listed):
+        is_idle = self.wait_until_idle()
+        if is_idle is not None:
+            return not is_idle
+        if not (memory and listed):
             return False
         # A MIG instance reports no utilization, so look for memory or a process that cannot be the gate's.
         unlisted_bytes = memory.used - sum(process.usedGpuMemory or 0 for process in listed)

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
@@ -152,11 +153,10 @@ class Launcher:
         """Start a worker that has imported none of the user's code."""
         return self._fork(self._server, name)
 
-    def _loaded(self, request: Load, name: str, gpu: str = "") -> tuple[Worker, Loaded]:
-        """Start a worker and import the suite in it, and return the worker and its reply."""
-        worker = self._fork(self._server, name, gpu=gpu)
+    def _import_suite(self, worker: Worker, request: Load) -> Loaded:
+        """Import the suite in a bare worker, and close the worker if that fails."""
         try:
-            return worker, worker.ask(request, Loaded, self._import_timeout_s, f"importing {request.suite_file}")
+            return worker.ask(request, Loaded, self._import_timeout_s, f"importing {request.suite_file}")
         except BaseException:
             worker.close()
             raise
@@ -165,7 +165,8 @@ class Launcher:
         """Import a suite, and keep the process as the server of its workers if it is safe to fork."""
         if request.commands:
             return Loaded(cases=request.commands)
-        worker, loaded = self._loaded(request, "")
+        worker = self.bare("")
+        loaded = self._import_suite(worker, request)
         serves = self._ready() and worker.ask(Serve(), bool, self._import_timeout_s)
         if not serves:
             worker.close()
@@ -177,8 +178,13 @@ class Launcher:
             server.close()
         return loaded
 
-    def start(self, request: Load, name: str, gpu: str = "") -> Worker:
-        """Start a fresh worker that has imported the suite. If a `gpu` is given by its uuid, it sees no other."""
+    def start(
+        self, request: Load, name: str, gpu: str = "", on_fork: Callable[[Worker], None] = lambda worker: None
+    ) -> Worker:
+        """Start a fresh worker that has imported the suite. If a `gpu` is given by its uuid, it sees no other.
+
+        `on_fork` is called before the worker gets its first request.
+        """
         key = (request.tree.root, request.suite_file)
         with self._lock:
             self._users[key] += 1
@@ -191,8 +197,11 @@ class Launcher:
             server = self._suites[key]
             if server:
                 worker = self._fork(server, name, key, gpu)
+                on_fork(worker)
             else:  # it is not safe to fork after importing this suite, so each worker imports it itself
-                worker, _ = self._loaded(request, name, gpu)
+                worker = self._fork(self._server, name, gpu=gpu)
+                on_fork(worker)
+                self._import_suite(worker, request)
         except BaseException:
             self._leave(key)
             raise
