@@ -32,6 +32,17 @@ _FIXES = {
 }
 
 
+def is_train_eval_switch(event: Event) -> bool:
+    """Whether a recompile only makes a graph for evaluation beside that for training, or the reverse."""
+    names = {changed.name.rpartition(".")[2] for changed in event.changed_inputs}
+    return bool(names) and names <= {"grad_mode", "training"} and event.count == 1
+
+
+def fix_for(event: Event) -> str:
+    """Return advice on how to avoid this recompile, or "" if its guard suggests none."""
+    return _FIXES.get(event.kind, "")
+
+
 def _check_specialised_sizes(context: CheckContext, now: Shapes, before: Shapes) -> Outcomes:
     """Report sizes that were dynamic in the baseline, and are now specialised to one value.
 

@@ -264,6 +264,38 @@ def explain(
     raise typer.Exit(commands.explain(options, files))
 
 
+@app.command(cls=_CommandAfterDashes)
+def fix(
+    context: typer.Context,
+    paths: Paths = None,
+    patterns: Patterns = None,
+    params: Params = None,
+    device: Device = "auto",
+    runner: Annotated[str | None, _option("--runner", "KEY", "The runner whose rules apply.")] = None,
+    patch: Annotated[Path | None, _option("--patch", "FILE", "Write the verified repairs, for `git apply`.")] = None,
+    write: Annotated[bool, _option("--write", None, "Apply the verified repairs to the working tree.")] = False,
+    source: Annotated[
+        Path | None, _option("--from", "RESULTS", "Repair only what failed in this file, and add the repairs to it.")
+    ] = None,
+    budget: Annotated[str, _option("--budget", "TIME", "Stop after this long, by default 30min.")] = "30min",
+    skip: Annotated[list[str] | None, _option("--skip", "A,B", "Leave these checks of cost out.")] = None,
+    calls: Calls = None,
+    json: Annotated[Path | None, _option("--json", "FILE", "Write the repairs, and what was declined.")] = None,
+    debug: Debug = False,
+) -> None:
+    """Try repairs on a copy, and give those that are verified as a patch. `-- python train.py` needs no file."""
+    require_posix("fix")
+    from compile_gate.cli import commands, fixing
+    from compile_gate.engine.options import Options
+
+    outputs = fixing.FixOutputs(patch, json, source, write)
+    options = Options.parse(
+        paths, patterns, params, None, skip, None,
+        device=device, runner=runner, calls=calls, explaining=True, command=context.meta.get("command", ()),
+    )  # fmt: skip
+    raise typer.Exit(fixing.fix(commands.project_of(options), options, outputs, commands.budget_seconds(budget)))
+
+
 @app.command()
 def bisect(
     good: Annotated[str, typer.Argument(help="A revision in which the case was fine.", show_default=False)],

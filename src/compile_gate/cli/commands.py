@@ -22,6 +22,7 @@ from compile_gate.report.text import one_line
 from compile_gate.schema.cases import command_of
 from compile_gate.schema.results import CaseResult, Results
 from compile_gate.schema.results_files import requiring_a_case
+from compile_gate.text.quantities import parse_quantity
 from compile_gate.text.wording import plural
 
 
@@ -30,7 +31,7 @@ def _measure(project: Project, options: Options, keep: run.Keep | None = None) -
         return run.run(project, options, progress, keep)
 
 
-def _project_of(options: Options) -> Project:
+def project_of(options: Options) -> Project:
     """Return the project of the current folder. A command after `--` takes the place of its cases."""
     project = find_project(Path.cwd())
     if options.command:
@@ -38,8 +39,19 @@ def _project_of(options: Options) -> Project:
     return project
 
 
+def budget_seconds(text: str) -> float:
+    """Return the seconds that `--budget` gives."""
+    try:
+        seconds = parse_quantity(text, "us") / 1e6
+    except ValueError:
+        seconds = 0
+    if seconds <= 0:
+        raise UsageError(f"--budget takes a duration such as 90s or 10min, not {text!r}.")
+    return seconds
+
+
 def check(options: Options, files: Files) -> int:
-    results = requiring_a_case(_measure(_project_of(options), options))
+    results = requiring_a_case(_measure(project_of(options), options))
     setting = Setting()
     if files.json:
         setting = Setting(sources=(str(files.json),))
@@ -69,7 +81,7 @@ def refresh(options: Options, files: Files, prune: bool) -> int:
 
 
 def explain(options: Options, files: Files) -> int:
-    results = requiring_a_case(_measure(_project_of(options), options))
+    results = requiring_a_case(_measure(project_of(options), options))
     try:
         write_results(files.json, results)
         write_file(files.markdown, lambda: explanation.render(results, "md"))

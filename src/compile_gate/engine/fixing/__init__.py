@@ -1,0 +1,1 @@
+"""`compile-gate fix`: tries repairs on copies of the project, and keeps those that it verified."""

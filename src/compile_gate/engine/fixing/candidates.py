@@ -1,0 +1,143 @@
+"""Chooses the rewrites to try for a problem, the most local first."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from compile_gate.engine.fixing import copies
+from compile_gate.engine.fixing.patches import Patch
+from compile_gate.engine.fixing.problems import Problem
+from compile_gate.engine.fixing.rewrites import (
+    assertions,
+    branches,
+    call_sites,
+    deferred_logs,
+    scalars,
+    settings,
+    uncompiled,
+)
+from compile_gate.engine.fixing.rewrites.source import Rewrite, SourceFile, rewritten
+from compile_gate.schema.cases import CaseSpec
+from compile_gate.schema.record import Location
+from compile_gate.system import debug_log
+from compile_gate.text.wording import quote
+
+# Those that replace a whole statement come first, since they also remove the conversions in it.
+_REWRITERS = (
+    assertions.rewrites,
+    deferred_logs.rewrites,
+    branches.rewrites,
+    scalars.rewrites,
+    uncompiled.without_graph_break,
+)
+
+
+def _of_line(source: SourceFile, line: int) -> Iterator[Rewrite]:
+    """Yield rewrites that each change all that they can on a line, first with the preferred form of each change."""
+    alternatives = []
+    for rewriter in _REWRITERS:
+        with debug_log.ignoring_errors("rewriting a line"):
+            found = rewriter(source, line)
+            if found:
+                alternatives.append(found)
+    for index in range(max(map(len, alternatives), default=0)):
+        whole, *others = (found[min(index, len(found) - 1)] for found in alternatives)
+        for other in others:
+            if not whole.overlaps(other):
+                whole = whole.joined(other)
+        yield whole
+
+
+class Candidates:
+    """Proposes rewrites of the project's files. Each file is read once, so that all its rewrites fit together."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._files: dict[Path, SourceFile | None] = {}
+
+    def _file(self, name: str) -> SourceFile | None:
+        path = copies.editable_file(self._root, name)
+        if path and path not in self._files:
+            self._files[path] = None
+            with debug_log.ignoring_errors(f"parsing {name}"):
+                self._files[path] = SourceFile(path)
+        return self._files[path] if path else None
+
+    def _file_at(self, place: Location | None) -> SourceFile | None:
+        return self._file(place.file) if place else None
+
+    def file_for_settings(self, problem: Problem, spec: CaseSpec) -> SourceFile | None:
+        """Return the file with the problem's line, or else the suite or the script."""
+        names = spec.command.run if spec.command else [spec.suite_file]
+        return self._file_at(problem.target.location) or next(filter(None, map(self._file, names)), None)
+
+    def _for_break(self, problem: Problem, spec: CaseSpec) -> Iterator[Rewrite]:
+        place = problem.target.location
+        source = self._file_at(place)
+        if place and source:
+            yield from _of_line(source, place.line)
+            if any("disable" in event.kind for event in problem.events):
+                yield from uncompiled.without_disable(source)
+        source = self.file_for_settings(problem, spec)
+        if source:
+            yield from settings.capturing(source, problem.events)
+
+    def _at_call_sites(self, problem: Problem, spec: CaseSpec, names: Sequence[str]) -> Iterator[Rewrite]:
+        place = problem.target.location
+        callee = self._file_at(place)
+        parameters = call_sites.parameters_at(callee, place.line) if callee and place else []
+        caller = problem.events[0].caller
+        source = self._file_at(caller)
+        if caller and source:
+            yield from call_sites.passing(
+                source, call_sites.calls_at(source, caller.line), parameters, names, problem.subject
+            )
+        suite = self._file_at(spec.location)
+        if suite:
+            declared = call_sites.declared_calls(suite, spec.location.line)
+            yield from call_sites.passing(suite, declared, parameters, names, problem.subject)
+
+    def _for_recompile(self, problem: Problem, spec: CaseSpec) -> Iterator[Rewrite]:
+        inputs = list(dict.fromkeys(changed for event in problem.events for changed in event.changed_inputs))
+        source = self.file_for_settings(problem, spec)
+        if source and problem.subject in ("shape", "value"):
+            yield from settings.making_dynamic(source, inputs)
+        if problem.subject in ("value", "layout"):
+            yield from self._at_call_sites(problem, spec, list(dict.fromkeys(changed.name for changed in inputs)))
+
+    def _leaving_uncompiled(self, problem: Problem, spec: CaseSpec) -> Iterator[Rewrite]:
+        """Yield a rewrite for each function in which the fault was traced to a line, a library's before its caller."""
+        home = self.file_for_settings(problem, spec)
+        for line in problem.origin.sources if problem.origin else ():
+            if home and line.inside and not line.inside.startswith("torch/"):
+                yield from uncompiled.disabling_in_library(home, line.inside)
+            source = self._file_at(line.location)
+            if source and line.line:
+                yield from uncompiled.disabling_function_at(source, line.line)
+
+    def for_problem(self, problem: Problem, spec: CaseSpec) -> list[Rewrite]:
+        """Return the rewrites that may remove a problem. Inductor's settings are not among them, but searched apart."""
+        propose = {"break": self._for_break, "recompile": self._for_recompile}.get(
+            problem.kind, self._leaving_uncompiled
+        )
+        distinct = {(rewrite.source, rewrite.summary, rewrite.preamble): rewrite for rewrite in propose(problem, spec)}
+        return list(distinct.values())
+
+    def objections(self, problem: Problem) -> list[str]:
+        """Return why the usual repair of a problem was not tried."""
+        libraries = dict.fromkeys(event.library for event in problem.events if event.library)
+        reasons = [
+            f"It happens in an installed library, at {quote(place)}, which is never edited." for place in libraries
+        ]
+        place = problem.target.location
+        source = self._file_at(place)
+        if place and not source:
+            reasons.append(f"{quote(place.file)} is not a Python file of this project that can be rewritten.")
+        is_a_branch = any("branching" in event.kind for event in problem.events)
+        if place and source and is_a_branch and not libraries:
+            reasons += filter(None, [branches.objection(source, place.line)])
+        return reasons[:1]
+
+    def patch(self, rewrites: Sequence[Rewrite]) -> Patch:
+        contents = rewritten(rewrites)
+        old = {source.path: source.data for source in contents}
+        return Patch(copies.top_of(self._root), old, {source.path: data for source, data in contents.items()})

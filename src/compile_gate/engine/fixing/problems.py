@@ -1,0 +1,125 @@
+"""Lists what `fix` may repair in the results of a case: wrong values, crashes, graph breaks and recompiles."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from compile_gate.checks import graph_breaks, recompiles
+from compile_gate.checks.registry import CHECKS
+from compile_gate.checks.shared.check import Group
+from compile_gate.checks.shared.known_events import total
+from compile_gate.schema.measurement import Event, Measurement, PerTest
+from compile_gate.schema.record import Location
+from compile_gate.schema.repairs import FixTarget
+from compile_gate.schema.results import CaseResult, Finding
+from compile_gate.schema.sources import Origin
+
+ProblemKind = Literal["wrong value", "crash", "break", "recompile"]
+# These findings describe the values of both builds, so compiling is not their cause.
+_SAME_IN_EAGER = ("nonfinite", "masked")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One cause, with all its events. `advice` is what to tell the user if no repair is found."""
+
+    kind: ProblemKind
+    target: FixTarget
+    subject: str = ""  # tells problems on one line apart
+    events: tuple[Event, ...] = ()
+    origin: Origin | None = None
+    advice: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """What stays the same while other problems are repaired."""
+        if self.needs_a_workaround:
+            return (self.kind,)
+        return self.kind, self.target.location, self.subject
+
+    @property
+    def needs_a_workaround(self) -> bool:
+        return self.kind in ("wrong value", "crash")
+
+    def moved(self, move: Callable[[Location], Location]) -> "Problem":
+        """Return the problem at the line that `move` gives for its own."""
+        if self.target.location is None:
+            return self
+        return dataclasses.replace(self, target=dataclasses.replace(self.target, location=move(self.target.location)))
+
+
+def is_wrong_value(finding: Finding) -> bool:
+    """Whether a finding says that the compiled build computes something else than eager."""
+    is_about_values = CHECKS[finding.check].group is Group.RIGHT and finding.kind not in _SAME_IN_EAGER
+    return is_about_values and finding.severity == "fail"
+
+
+def _parts(result: CaseResult) -> Iterator[Measurement | PerTest]:
+    if result.measurement:
+        yield result.measurement
+        yield from (result.measurement.tests or {}).values()
+
+
+def break_events(result: CaseResult) -> list[Event]:
+    events = (event for part in _parts(result) for event in part.graph_breaks or () if not event.by_design)
+    return list(dict.fromkeys(events))
+
+
+def recompile_events(result: CaseResult) -> list[Event]:
+    return list(dict.fromkeys(event for part in _parts(result) for event in part.recompiles or ()))
+
+
+def recompile_count(result: CaseResult) -> float:
+    return total(recompile_events(result))
+
+
+def _of_finding(case_id: str, kind: ProblemKind, finding: Finding) -> Problem:
+    target = FixTarget(
+        case=case_id, check=finding.check, message=finding.message, location=finding.location, code=finding.code
+    )
+    advice = tuple(filter(None, (*finding.details, finding.fix)))
+    return Problem(kind, target, origin=finding.origin, advice=advice)
+
+
+def _of_findings(case_id: str, result: CaseResult) -> Iterator[Problem]:
+    for finding in result.findings:
+        if finding.kind == "compiled_raises" and finding.subject == "fullgraph":
+            yield _of_finding(case_id, "break", finding)
+        elif finding.kind == "compiled_raises":
+            yield _of_finding(case_id, "crash", finding)
+        elif is_wrong_value(finding) and not finding.caused_by:
+            yield _of_finding(case_id, "wrong value", finding)
+
+
+def _of_break(case_id: str, event: Event) -> Problem:
+    message = f"Graph break: {graph_breaks.name_of(event)}."
+    target = FixTarget(case=case_id, check="graph_breaks", message=message, location=event.location, code=event.code)
+    advice = tuple(filter(None, [graph_breaks.fix_for(event)]))
+    return Problem("break", target, "" if event.location else event.library, (event,), advice=advice)
+
+
+def _of_recompile(case_id: str, event: Event) -> Problem:
+    message = f"Recompile: {event.details[0]}." if event.details else "Recompile."
+    target = FixTarget(case=case_id, check="recompiles", message=message, location=event.location, code=event.code)
+    advice = tuple(filter(None, [recompiles.fix_for(event)]))
+    return Problem("recompile", target, event.kind, (event,), advice=advice)
+
+
+def problems_of(results: Sequence[CaseResult]) -> list[Problem]:
+    """Return the problems of a case and of its regions, each once: wrong values and crashes first, recompiles last.
+
+    A recompile is left out if a graph break causes it, or if it only switches between training and evaluation.
+    """
+    case_id = results[0].id
+    found = [problem for result in results for problem in _of_findings(case_id, result)]
+    found += [_of_break(case_id, event) for result in results for event in break_events(result)]
+    for event in recompile_events(results[0]):
+        if not event.on_break_result and not recompiles.is_train_eval_switch(event):
+            found.append(_of_recompile(case_id, event))
+    by_key: dict[object, Problem] = {}
+    for problem in found:
+        first = by_key.setdefault(problem.key, problem)
+        if first is not problem:
+            by_key[problem.key] = dataclasses.replace(first, events=first.events + problem.events)
+    return list(by_key.values())

@@ -1,0 +1,85 @@
+"""Turns a check that raises into an asynchronous assert, which stays in the graph."""
+
+import libcst as cst
+
+from compile_gate.engine.fixing.rewrites import conditions, expressions
+from compile_gate.engine.fixing.rewrites.conditions import Condition
+from compile_gate.engine.fixing.rewrites.expressions import bare, code
+from compile_gate.engine.fixing.rewrites.source import Edit, OtherSide, Rewrite, SourceFile, find_all
+
+_SUMMARY = "Make the check an asynchronous assert."
+
+
+def _fixed_text(message: cst.BaseExpression | None) -> str:
+    """Return the text of a message, with "..." for each value that is formatted into it."""
+    if isinstance(message, cst.SimpleString) and isinstance(message.evaluated_value, str):
+        return message.evaluated_value
+    if isinstance(message, cst.ConcatenatedString):
+        return _fixed_text(message.left) + _fixed_text(message.right)
+    if isinstance(message, cst.FormattedString):
+        return "".join(part.value if isinstance(part, cst.FormattedStringText) else "..." for part in message.parts)
+    return ""
+
+
+def _assertion(holds: Condition, message: str) -> str:
+    # Inductor pastes the message into generated code, so it must need no escapes.
+    plain = "".join(letter if letter.isprintable() and letter not in "\"'\\{}" else " " for letter in message)
+    return f'torch._assert_async({bare(holds.tensor)}, "{" ".join(plain.split())}")'
+
+
+def _may_be_caught(source: SourceFile, statement: cst.CSTNode, exception: str) -> bool:
+    """Whether the file handles the exception, so that raising it may be ordinary control flow."""
+    if any(isinstance(outer, (cst.Try, cst.TryStar)) for outer in source.ancestors(statement)):
+        return True
+    handled = (handler.type for handler in find_all(source.module, cst.ExceptHandler) if handler.type)
+    return any(name.value == exception for types in handled for name in find_all(types, cst.Name))
+
+
+def _change(exception: str) -> str:
+    return (
+        f"A failed check now raises `RuntimeError` with a fixed message, and no longer `{exception}`. "
+        "On a GPU it shows later, as a device-side assert after which the process cannot use the GPU."
+    )
+
+
+def _of_if(source: SourceFile, statement: cst.If) -> Rewrite | None:
+    body = expressions.small_statements(statement.body) or []
+    if statement.orelse or len(body) != 1 or not isinstance(body[0], cst.Raise) or not body[0].exc:
+        return None
+    raised = body[0].exc
+    exception, message = code(raised), ""
+    if isinstance(raised, cst.Call):
+        exception = code(raised.func)
+        message = _fixed_text(raised.args[0].value) if raised.args else ""
+    fails = conditions.condition_of(source, statement.test)
+    if fails is None or _may_be_caught(source, statement, exception.rpartition(".")[2]):
+        return None
+
+    def edit(holds: Condition) -> Edit:
+        text = conditions.guarded(holds.guard, _assertion(holds, message or exception))
+        return Edit(statement, (expressions.in_place_of(statement, text),))
+
+    other_side = OtherSide(fails.inverted_in_place(), edit(fails), raises=True)
+    return Rewrite(source, _SUMMARY, (edit(fails.negated()),), changes=(_change(exception),), other_sides=(other_side,))
+
+
+def _of_assert(source: SourceFile, statement: cst.Assert) -> Rewrite | None:
+    holds = conditions.condition_of(source, statement.test)
+    if holds is None or holds.guard or _may_be_caught(source, statement, "AssertionError"):
+        return None
+
+    def edit(condition: Condition) -> Edit:
+        call = cst.parse_expression(_assertion(condition, _fixed_text(statement.msg) or code(statement.test)))
+        return Edit(statement, (cst.Expr(call, semicolon=statement.semicolon),))
+
+    other_side = OtherSide(holds.inverted_in_place(), edit(holds.negated()), raises=True)
+    return Rewrite(source, _SUMMARY, (edit(holds),), changes=(_change("AssertionError"),), other_sides=(other_side,))
+
+
+def rewrites(source: SourceFile, line: int) -> list[Rewrite]:
+    """Return the rewrite of an `assert`, or of an `if` that only raises, on this line."""
+    found = [_of_assert(source, statement) for statement in source.nodes_at(line, cst.Assert)]
+    statement = conditions.if_at(source, line)
+    if statement:
+        found.append(_of_if(source, statement))
+    return [rewrite for rewrite in found if rewrite]

@@ -1,0 +1,202 @@
+"""Turns a branch on data into `torch.where`, or into `torch.cond` if only the side that is taken may run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import libcst as cst
+import libcst.matchers as m
+
+from compile_gate.engine.fixing.rewrites import branch_safety, conditions, expressions
+from compile_gate.engine.fixing.rewrites.conditions import Condition
+from compile_gate.engine.fixing.rewrites.expressions import bare, operand
+from compile_gate.engine.fixing.rewrites.source import Edit, OtherSide, Rewrite, SourceFile, edited, find_all
+
+_RESULT = "return"  # stands for the returned value among the variables, and cannot be the name of one
+_SIDE_EFFECT = "The branch does more than compute local variables, so it cannot become `torch.where` or `torch.cond`."
+_SINGULAR = (
+    "One side uses a value that was computed before the branch, by a division or the like. "
+    "Under `torch.where` or `torch.cond`, that would get a gradient in any case, which may be NaN."
+)
+_WHERE_CHANGE = "Both sides are now computed, and the result is always a new tensor."
+_COND_CHANGE = (
+    "Only the side that is taken runs, and on a GPU the host still waits for the condition. "
+    "Without `torch.compile`, `torch.cond` is much slower than an `if`."
+)
+Values = dict[str, cst.BaseExpression]
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """A branch as the value that each variable gets on either side. `make_edit` puts the choice in its place."""
+
+    node: cst.If | cst.IfExp
+    sides: dict[str, tuple[cst.BaseExpression, cst.BaseExpression]]
+    make_edit: Callable[[Condition, str], Edit]
+    removed: tuple[cst.CSTNode, ...] = ()  # the statements after an early `return`, which are its other side
+
+
+def _values(source: SourceFile, statements: Sequence[cst.BaseSmallStatement]) -> Values | None:
+    """Return each variable's value in terms of those before the branch, or None if the statements do anything else."""
+    values: Values = {}
+    for statement in statements:
+        if isinstance(statement, cst.Pass):
+            continue
+        if isinstance(statement, cst.Return) and statement.value:
+            name, value = _RESULT, statement.value
+        elif isinstance(statement, cst.Assign) and len(statement.targets) == 1:
+            name, value = expressions.code(statement.targets[0].target), statement.value
+        else:
+            return None
+        has_effects = any(map(expressions.writes_in_place, find_all(value, cst.Call)))
+        if not name.isidentifier() or has_effects or expressions.binds_or_suspends(value) or _RESULT in values:
+            return None
+        uses = [use for use in source.locals_in(value) if use.value in values]
+        values[name] = edited(value, [Edit(use, (cst.parse_expression(operand(values[use.value])),)) for use in uses])
+    return values
+
+
+def _is_read_later(source: SourceFile, statement: cst.If, variable: str) -> bool:
+    """Whether code outside the branch may read the value that the branch gives a variable."""
+    function = source.function_of(statement)
+    assert function
+    own_lines = source.lines_of(statement)
+    is_in_a_loop = any(isinstance(outer, (cst.For, cst.While)) for outer in source.ancestors(statement))
+    for name in source.locals_in(function.body):
+        line = source.lines_of(name).start
+        is_in_a_closure = source.function_of(name) is not function
+        if (
+            name.value == variable
+            and line not in own_lines
+            and (line > own_lines.start or is_in_a_loop or is_in_a_closure)
+        ):
+            return True
+    return False
+
+
+def _of_if(source: SourceFile, statement: cst.If) -> _Branch | None:
+    """Return an `if` as a choice between values, or None if it has a side effect or a block inside it."""
+    function = source.function_of(statement)
+    first = expressions.small_statements(statement.body)
+    if not function or first is None or isinstance(statement.orelse, cst.If):
+        return None
+    if m.findall(function, m.Global() | m.Nonlocal()):
+        return None
+    second = expressions.small_statements(statement.orelse.body) if statement.orelse else []
+    removed: tuple[cst.BaseStatement, ...] = ()
+    if isinstance(first[-1], cst.Return) and not statement.orelse:
+        block = cst.ensure_type(source.parent(statement), cst.IndentedBlock).body
+        removed = tuple(block[block.index(statement) + 1 :])
+        second = expressions.small_statements(cst.IndentedBlock(body=removed))
+    taken = _values(source, first)
+    other = None if second is None else _values(source, second)
+    if taken is None or other is None or (_RESULT in taken) != (_RESULT in other):
+        return None
+    if _RESULT in taken:
+        sides = {_RESULT: (taken[_RESULT], other[_RESULT])}
+        start = "return "
+    else:
+        names = [name for name in taken | other if _is_read_later(source, statement, name)]
+        sides = {name: (taken.get(name, cst.Name(name)), other.get(name, cst.Name(name))) for name in names}
+        start = f"{', '.join(names)} = "
+
+    def make_edit(condition: Condition, choice: str) -> Edit:
+        return Edit(
+            statement, (expressions.in_place_of(statement, conditions.guarded(condition.guard, start + choice)),)
+        )
+
+    return _Branch(statement, sides, make_edit, removed) if sides else None
+
+
+def _of_expression(node: cst.IfExp) -> _Branch | None:
+    if any(map(expressions.writes_in_place, find_all(node, cst.Call))) or expressions.binds_or_suspends(node):
+        return None
+    sides = {_RESULT: (node.body, node.orelse)}
+    return _Branch(node, sides, lambda _, choice: Edit(node, (cst.parse_expression(choice),)))
+
+
+def _inputs_to_mask(value: cst.BaseExpression) -> list[cst.BaseExpression] | None:
+    return [] if branch_safety.can_always_run(value) else branch_safety.inputs_to_mask(value)
+
+
+def _where(branch: _Branch, condition: Condition) -> str:
+    test = bare(condition.tensor)
+
+    def masked(value: cst.BaseExpression, template: str) -> str:
+        parts = _inputs_to_mask(value) or []
+        edits = [Edit(part, (cst.parse_expression(template.format(test, bare(part))),)) for part in parts]
+        return bare(edited(value, edits))
+
+    choices = []
+    for taken, other in branch.sides.values():
+        sides = masked(taken, "torch.where({}, {}, 1)"), masked(other, "torch.where({}, 1, {})")
+        choices.append(f"torch.where({test}, {', '.join(sides)})")
+    return ", ".join(choices)
+
+
+def _cond(branch: _Branch, condition: Condition) -> str:
+    functions = []
+    for values in zip(*branch.sides.values(), strict=True):
+        # torch.cond refuses a side that returns one of its inputs.
+        results = [f"{bare(value)}.clone()" if expressions.is_variable(value) else bare(value) for value in values]
+        body = results[0] if len(results) == 1 else f"({', '.join(results)})"
+        functions.append(f"lambda: {body}")
+    return f"torch.cond({bare(condition.tensor)}, {', '.join(functions)})"
+
+
+def _is_risky(source: SourceFile, branch: _Branch) -> bool:
+    names: list[set[str]] = []
+    for values in zip(*branch.sides.values(), strict=True):
+        names.append({name.value for value in values for name in find_all(value, cst.Name)})
+    taken, other = names
+    return branch_safety.drops_a_singular_value(source, branch.node, taken ^ other, taken & other)
+
+
+def _rewrite(source: SourceFile, branch: _Branch, condition: Condition, *, with_where: bool) -> Rewrite:
+    choice = partial(_where if with_where else _cond, branch)
+    edit = branch.make_edit(condition, choice(condition))
+    inverted = branch.make_edit(condition, choice(condition.negated()))
+    return Rewrite(
+        source,
+        f"Choose with `torch.{'where' if with_where else 'cond'}`.",
+        (edit, *(Edit(statement, ()) for statement in branch.removed)),
+        changes=(_WHERE_CHANGE if with_where else _COND_CHANGE,),
+        other_sides=(OtherSide(condition.inverted_in_place(), inverted),),
+    )
+
+
+def _branches(source: SourceFile, line: int) -> Iterator[_Branch | None]:
+    """Yield the branches whose test spans a line, with None for each that is more than a choice between values."""
+    statement = conditions.if_at(source, line)
+    if statement:
+        yield _of_if(source, statement)
+    for node in source.nodes_at(line, cst.IfExp):
+        yield _of_expression(node)
+
+
+def rewrites(source: SourceFile, line: int) -> list[Rewrite]:
+    """Return the safe rewrites of the branch on a line, the preferred one first."""
+    branch = next(_branches(source, line), None)
+    condition = conditions.condition_of(source, branch.node.test) if branch else None
+    if not branch or not condition or _is_risky(source, branch):
+        return []
+    has_one_side = isinstance(branch.node, cst.If) and not branch.node.orelse and not branch.removed
+    if condition.guard and not has_one_side:
+        return []
+    with_cond = _rewrite(source, branch, condition, with_where=False)
+    masks = [_inputs_to_mask(value) for pair in branch.sides.values() for value in pair]
+    if None in masks:
+        return [with_cond]
+    with_where = _rewrite(source, branch, condition, with_where=True)
+    is_easy_to_read = sum(len(parts or ()) for parts in masks) <= 1
+    return [with_where, with_cond] if is_easy_to_read else [with_cond, with_where]
+
+
+def objection(source: SourceFile, line: int) -> str:
+    """Return why the branch on a line is not rewritten, or "" if there is no branch or nothing against it."""
+    for branch in _branches(source, line):
+        if branch is None:
+            return _SIDE_EFFECT
+        if _is_risky(source, branch):
+            return _SINGULAR
+    return ""

@@ -1,0 +1,97 @@
+"""Turns the test of an `if` or an `assert` into a boolean tensor."""
+
+from dataclasses import dataclass
+
+import libcst as cst
+
+from compile_gate.engine.fixing.rewrites import expressions, scalars
+from compile_gate.engine.fixing.rewrites.expressions import bare, code, method_name, operand, receiver
+from compile_gate.engine.fixing.rewrites.source import Edit, SourceFile, find_all
+
+_GIVES_BOOLEANS = ("any", "all", "isnan", "isinf", "isfinite", "bool")
+_NOT_ON_VALUES = (cst.Is, cst.IsNot, cst.In, cst.NotIn)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A test that is true if the Python expression `guard`, if any, and the tensor `tensor` both are."""
+
+    tensor: cst.BaseExpression
+    guard: str
+    data_test: cst.BaseExpression  # the part of the original test that `tensor` stands for
+
+    def negated(self) -> "Condition":
+        return Condition(_inverse(self.tensor), self.guard, self.data_test)
+
+    def inverted_in_place(self) -> Edit:
+        """Return the edit that makes the original code take its other side."""
+        return Edit(self.data_test, (cst.parse_expression(f"(not {operand(self.data_test)})"),))
+
+
+def _inverse(tensor: cst.BaseExpression) -> cst.BaseExpression:
+    if isinstance(tensor, cst.UnaryOperation) and isinstance(tensor.operator, cst.BitInvert):
+        return tensor.expression
+    return cst.parse_expression(f"~{operand(tensor)}")
+
+
+class _WithoutDetach(cst.CSTTransformer):
+    """Removes `.detach()`, since no gradient flows through a condition."""
+
+    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.BaseExpression:
+        if method_name(updated_node) == "detach":
+            return receiver(updated_node)
+        return updated_node
+
+
+def _as_boolean(test: cst.BaseExpression) -> cst.BaseExpression | None:
+    if isinstance(test, cst.UnaryOperation) and isinstance(test.operator, cst.Not):
+        inner = _as_boolean(test.expression)
+        return inner and _inverse(inner)
+    if isinstance(test, cst.BooleanOperation):
+        left, right = _as_boolean(test.left), _as_boolean(test.right)
+        # The left side may guard an index on the right, which would now be evaluated in any case.
+        if not left or not right or find_all(test.right, cst.Subscript):
+            return None
+        symbol = "&" if isinstance(test.operator, cst.And) else "|"
+        return cst.parse_expression(f"({operand(left)} {symbol} {operand(right)})")
+    if isinstance(test, cst.Comparison):
+        first, *others = test.comparisons
+        return None if others or isinstance(first.operator, _NOT_ON_VALUES) else test
+    if isinstance(test, cst.Call) and code(test.func) == "bool" and len(test.args) == 1:
+        return _as_boolean(test.args[0].value)
+    if isinstance(test, cst.Call) and code(test.func) == "torch.allclose":
+        return cst.parse_expression(f"{bare(test.with_changes(func=cst.parse_expression('torch.isclose')))}.all()")
+    if method_name(test) in _GIVES_BOOLEANS:
+        return test
+    return cst.parse_expression(f"{operand(test)}.bool()")
+
+
+def condition_of(source: SourceFile, test: cst.BaseExpression) -> Condition | None:
+    """Return a test as a tensor, or None if it cannot be one. In `a and b`, an `a` that reads no data stays Python."""
+    guard = ""
+    is_conjunction = isinstance(test, cst.BooleanOperation) and isinstance(test.operator, cst.And)
+    if isinstance(test, cst.BooleanOperation) and is_conjunction and not expressions.reads_data(test.left):
+        guard, test = code(test.left), test.right
+    if expressions.binds_or_suspends(test):
+        return None
+    on_tensors = scalars.as_tensors(source, test).visit(_WithoutDetach())
+    assert isinstance(on_tensors, cst.BaseExpression)
+    tensor = _as_boolean(on_tensors)
+    return Condition(tensor, guard, test) if tensor else None
+
+
+def guarded(guard: str, statement: str) -> str:
+    """Return the code of a statement that runs only if the Python expression `guard`, if there is one, is true."""
+    if not guard:
+        return statement
+    test = f"({guard})" if "\n" in guard else guard
+    return f"if {test}:\n    {statement}"
+
+
+def if_at(source: SourceFile, line: int) -> cst.If | None:
+    """Return the `if` whose test spans a line. An `elif` does not count, since it cannot be replaced by itself."""
+    for statement in source.nodes_at(line, cst.If):
+        header = range(source.lines_of(statement).start, source.lines_of(statement.test).stop)
+        if line in header and not isinstance(source.parent(statement), cst.If):
+            return statement
+    return None

@@ -1,0 +1,142 @@
+"""Moves printing and logging into a function that Dynamo calls after the graph has run.
+
+Registering `print` itself as reorderable would be shorter. But torch then drops its keyword arguments, and does not
+accept a logger's methods or a formatted `.item()` at all.
+"""
+
+import itertools
+import keyword
+
+import libcst as cst
+
+from compile_gate.engine.fixing.rewrites import conditions, expressions
+from compile_gate.engine.fixing.rewrites.expressions import code, method_name, receiver
+from compile_gate.engine.fixing.rewrites.source import Edit, Rewrite, SourceFile, edited, find_all
+
+_FUNCTIONS = ("builtins.print", "pprint.pprint", "warnings.warn")
+_LOGGER_METHODS = ("debug", "info", "warning", "warn", "error", "critical", "log", "warning_once", "info_once")
+_CACHES = ("functools.lru_cache", "functools.cache")
+_OF_A_TENSOR = ("shape", "dtype", "device", "data", "grad")
+_DECORATOR = '''def _after_the_graph(function):
+    """Have torch.compile call this function after the graph, without a graph break."""
+    function = torch.compiler.disable(function)
+    torch._dynamo.config.reorderable_logging_functions.add(function)
+    return function'''
+_CHANGE = (
+    "When compiled, the message appears after the graph has run, and not at all if the graph raises. "
+    "A tensor that is changed in place meanwhile shows its later value. A logger names the new function as the caller."
+)
+
+
+def is_log_call(source: SourceFile, node: cst.CSTNode) -> bool:
+    """Whether a statement only prints, warns or logs."""
+    if not isinstance(node, cst.Expr) or not isinstance(node.value, cst.Call):
+        return False
+    call = node.value
+    if source.imported_name(call.func) in _FUNCTIONS:
+        return True
+    return method_name(call) in _LOGGER_METHODS and "log" in code(receiver(call)).lower()
+
+
+def _argument(source: SourceFile, name: cst.Name) -> cst.BaseExpression:
+    """Return what to pass for a local name. Dynamo defers only tensors and constants, so for `self` an attribute."""
+    node: cst.BaseExpression = name
+    while name.value in ("self", "cls"):
+        outer = source.parent(node)
+        if not isinstance(outer, cst.Attribute) or outer.attr.value in _OF_A_TENSOR:
+            break
+        if isinstance(source.parent(outer), cst.Call):
+            break
+        node = outer
+    return node
+
+
+def _is_written_later(source: SourceFile, statement: cst.CSTNode, passed: set[str]) -> bool:
+    """Whether the function goes on to change one of the logged variables in place."""
+    function = source.function_of(statement)
+    assert function
+    written: list[cst.BaseExpression] = [found.target for found in find_all(function, cst.AugAssign)]
+    written += [
+        found.target for found in find_all(function, cst.AssignTarget) if isinstance(found.target, cst.Subscript)
+    ]
+    for call in filter(expressions.writes_in_place, find_all(function, cst.Call)):
+        written += [argument.value for argument in call.args]
+        if method_name(call):
+            written.append(receiver(call))
+    loops = [outer for outer in source.ancestors(statement) if isinstance(outer, (cst.For, cst.While))]
+    first_line = source.lines_of(loops[-1] if loops else statement).start
+    later = (node for node in written if source.lines_of(node).start >= first_line)
+    return any(code(node).partition("[")[0].removesuffix(".data") in passed for node in later)
+
+
+def _function_name(source: SourceFile, statement: cst.CSTNode) -> str:
+    """Return a name that the file does not use, and that no other log statement in it gets."""
+    logs = [node for node in find_all(source.module, cst.Expr) if is_log_call(source, node)]
+    position = logs.index(find_all(statement, cst.Expr)[0])
+    taken = {name.value for name in find_all(source.module, cst.Name)}
+    names = (f"_log_{number}" for number in itertools.count(1))
+    return next(itertools.islice((name for name in names if name not in taken), position, None))
+
+
+def _parameters(source: SourceFile, statement: cst.CSTNode) -> tuple[dict[str, str], list[Edit]]:
+    """Return the new function's parameter for each argument, and the edits that make the statement use them."""
+    taken = {
+        name.value for name in find_all(statement, cst.Name) if source.imported_name(name) or source.is_local(name)
+    }
+    parameters: dict[str, str] = {}
+    edits = []
+    for name in source.locals_in(statement):
+        argument = _argument(source, name)
+        if argument is name:
+            parameters[name.value] = name.value
+            continue
+        if code(argument) not in parameters:
+            parameter = cst.ensure_type(argument, cst.Attribute).attr.value.strip("_") or "value"
+            while parameter in taken or keyword.iskeyword(parameter):
+                parameter += "_"
+            taken.add(parameter)
+            parameters[code(argument)] = parameter
+        edits.append(Edit(argument, (cst.Name(parameters[code(argument)]),)))
+    return parameters, edits
+
+
+def _deferred(source: SourceFile, statement: cst.Expr | cst.If) -> Rewrite | None:
+    function = source.function_of(statement)
+    parameters, renames = _parameters(source, statement)
+    if (
+        not function
+        or expressions.binds_or_suspends(statement)
+        or _is_written_later(source, statement, set(parameters))
+    ):
+        return None
+    name = _function_name(source, statement)
+    call = f"{name}({', '.join(parameters)})"
+    moved: cst.BaseStatement
+    if isinstance(statement, cst.If):
+        moved = edited(statement, renames).with_changes(leading_lines=[])
+        new: cst.CSTNode = cst.parse_statement(call).with_changes(leading_lines=statement.leading_lines)
+    else:
+        moved = cst.SimpleStatementLine([cst.Expr(edited(statement.value, renames))])
+        new = statement.with_changes(value=cst.parse_expression(call))
+    # Dynamo ignores a cache, so a function that logs only once hands its cache on.
+    caches = [code(found).strip() for found in function.decorators if source.imported_name(found.decorator) in _CACHES]
+    header = "\n".join(["@_after_the_graph", *caches, f"def {name}({', '.join(parameters.values())}):\n    pass"])
+    definition = cst.parse_statement(header).with_changes(body=cst.IndentedBlock([moved]))
+    preamble = (_DECORATOR, code(definition).rstrip())
+    return Rewrite(source, "Log after the graph has run.", (Edit(statement, (new,)),), preamble, (_CHANGE,))
+
+
+def rewrites(source: SourceFile, line: int) -> list[Rewrite]:
+    """Return the rewrite that defers the logging on a line. An `if` that only logs is deferred with its test."""
+    statements: list[cst.Expr | cst.If] = [
+        node for node in source.nodes_at(line, cst.Expr) if is_log_call(source, node)
+    ]
+    branch = conditions.if_at(source, line)
+    if branch and not branch.orelse:
+        body = expressions.small_statements(branch.body)
+        if body and all(is_log_call(source, statement) for statement in body):
+            statements = [branch]
+    joined = None
+    for rewrite in filter(None, (_deferred(source, statement) for statement in statements)):
+        joined = joined.joined(rewrite) if joined else rewrite
+    return [joined] if joined else []

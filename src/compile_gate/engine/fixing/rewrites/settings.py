@@ -1,0 +1,106 @@
+"""Sets one of torch's settings in a file: to capture an operation, to make a size dynamic, or to avoid a bug."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from compile_gate.engine.fixing.rewrites.source import Rewrite, SourceFile
+from compile_gate.schema.measurement import ChangedInput, Event
+from compile_gate.text.wording import listed, quote
+
+_SCALARS, _SHAPES = "capture_scalar_outputs", "capture_dynamic_output_shape_ops"
+# Each of Dynamo's settings, with words from the kinds of graph break that it removes.
+_CAPTURES = {
+    _SCALARS: ("item", "tolist", "scalar", "data dependent operator", "slicing"),
+    _SHAPES: ("dynamic shape", "nonzero"),
+    "allow_rnn": ("rnn",),
+    "trace_autograd_ops": ("backward", "autograd.grad"),
+}
+# Inductor's optional optimisations, each with the value that turns it off. Those that tend to cost least come first.
+INDUCTOR_SETTINGS = (
+    "triton.coalesce_tiling_analysis = False",
+    "triton.mix_order_reduction = False",
+    "loop_ordering_after_fusion = False",
+    "reorder_for_locality = False",
+    "reorder_for_peak_memory = False",
+    "joint_graph_constant_folding = False",
+    "comprehensive_padding = False",
+    "shape_padding = False",
+    "inplace_buffers = False",
+    "allow_buffer_reuse = False",
+    "split_reductions = False",
+    "triton.persistent_reductions = False",
+    "online_softmax = False",
+    "layout_optimization = False",
+    "epilogue_fusion = False",
+    "pattern_matcher = False",
+    "emulate_precision_casts = True",
+    "cpp.enable_tiling_heuristics = False",
+    "cpp.simdlen = 1",
+    "max_fusion_size = 1",
+)
+_GLOBAL = "The setting holds for everything that the process compiles."
+
+
+def _setting(source: SourceFile, summary: str, lines: Sequence[str], change: str = _GLOBAL) -> Rewrite:
+    return Rewrite(source, summary, preamble=tuple(lines), changes=(change,), is_global=True)
+
+
+def _capturing(source: SourceFile, names: Sequence[str]) -> Rewrite:
+    summary = f"Have Dynamo capture it, with {listed([quote(name) for name in names])}."
+    return _setting(source, summary, [f"torch._dynamo.config.{name} = True" for name in names])
+
+
+def capturing(source: SourceFile, events: Sequence[Event]) -> list[Rewrite]:
+    """Return the settings under which Dynamo captures these breaks.
+
+    A shape that depends on data is often read as a number, or the reverse, so both settings are tried next.
+    """
+    kinds = " ".join(f"{event.kind} {event.operation}" for event in events).lower()
+    names = [name for name, words in _CAPTURES.items() if any(word in kinds for word in words)]
+    found = [_capturing(source, names)] if names else []
+    if names in ([_SCALARS], [_SHAPES]):
+        found.append(_capturing(source, [_SCALARS, _SHAPES]))
+    return found
+
+
+def _dynamo_name(name: str) -> str:
+    """Return an input as Dynamo's settings name it: `L['x'].shape` for `x.shape`. A global has that form already."""
+    return name if name.startswith(("G[", "L[")) else re.sub(r"^\w+", r"L['\g<0>']", name)
+
+
+def _listing(source: SourceFile, setting: str, summary: str, entries: Sequence[str]) -> Rewrite:
+    text = json.dumps("".join(f",{entry}" for entry in dict.fromkeys(entries)))
+    change = "The setting holds for an input of that name in every function that the process compiles."
+    return _setting(source, summary, [f"torch.compiler.config.{setting} += {text}"], change)
+
+
+def making_dynamic(source: SourceFile, inputs: Sequence[ChangedInput]) -> list[Rewrite]:
+    """Return the settings that compile these sizes and integers as dynamic from the first call on.
+
+    Older versions of torch take no single dimension. A dynamic size still recompiles at 0 and 1, and an unbacked one
+    does not.
+    """
+    if not inputs:
+        return []
+    names = listed(list(dict.fromkeys(quote(changed.name) for changed in inputs)))
+    whole = [_dynamo_name(changed.name) for changed in inputs]
+    if any(changed.dimension is None for changed in inputs):
+        return [_listing(source, "dynamic_sources", f"Mark {names} as dynamic.", whole)]
+    dimensions = [f"{name}:{changed.dimension}" for name, changed in zip(whole, inputs, strict=True)]
+    return [
+        _listing(source, "dynamic_sources", f"Mark the changing dimension of {names} as dynamic.", dimensions),
+        _listing(source, "unbacked_sources", f"Mark the changing dimension of {names} as unbacked.", dimensions),
+        _listing(source, "dynamic_sources", f"Mark all dimensions of {names} as dynamic.", whole),
+    ]
+
+
+def of_inductor(source: SourceFile, assignment: str) -> Rewrite:
+    """Return the rewrite that makes one of `INDUCTOR_SETTINGS`."""
+    return _setting(source, f"Set Inductor's {quote(assignment)}.", [f"torch._inductor.config.{assignment}"])
+
+
+def all_of_inductor(source: SourceFile, assignments: Sequence[str]) -> Rewrite:
+    """Return a rewrite, only for trying out, that makes those of the assignments that the installed torch knows."""
+    blocks = [f"try:\n    torch._inductor.config.{line}\nexcept AttributeError:\n    pass" for line in assignments]
+    return _setting(source, "Turn several of Inductor's optimisations off.", blocks)

@@ -1,0 +1,216 @@
+"""What `fix` proposes for a line of source, and what it refuses to. No code runs here."""
+
+import subprocess
+import textwrap
+
+import pytest
+
+from compile_gate.engine.fixing.candidates import Candidates
+from compile_gate.engine.fixing.copies import editable_file
+from compile_gate.engine.fixing.patches import Patch
+from compile_gate.engine.fixing.problems import Problem
+from compile_gate.engine.fixing.verification import Rejection, require_not_slower
+from compile_gate.errors import GateError
+from compile_gate.schema.cases import CaseSpec
+from compile_gate.schema.measurement import ChangedInput, Event
+from compile_gate.schema.record import Location
+from compile_gate.schema.repairs import FixTarget, PairedTimes
+from compile_gate.torch_compat.guard_inputs import changed_inputs
+
+pytestmark = pytest.mark.unit
+SPEC = CaseSpec(id="s/one", suite_file="model.py", location=Location(file="model.py", line=1))
+HEADER = "import math\nimport numpy as np\nimport torch\n\n\ndef forward(self, x, mask):\n"
+
+
+def problem_at(line, event=None, kind="break"):
+    event = event or Event(kind="Data-dependent branching")
+    target = FixTarget(case=SPEC.id, check="graph_breaks", message="", location=Location(file="model.py", line=line))
+    return Problem(kind, target, event.kind, (event,))
+
+
+def proposals(tmp_path, body):
+    """The patched files for a break on the line of `body` that is marked with `#!`, the preferred one first."""
+    text = HEADER + textwrap.indent(textwrap.dedent(body).strip("\n"), "    ") + "\n"
+    (line,) = [number for number, code in enumerate(text.splitlines(), 1) if "#!" in code]
+    (tmp_path / "model.py").write_text(text.replace(" #!", ""))
+    candidates = Candidates(tmp_path)
+    patched = [candidates.patch([rewrite]).new for rewrite in candidates.for_problem(problem_at(line), SPEC)]
+    return [new[tmp_path / "model.py"].decode() for new in patched]
+
+
+REWRITTEN = {
+    "item": ("return x / x.max().item() #!", "return x / x.max().detach()"),
+    "item in a variable": ("top = float(x.max()) #!\nreturn x - top", "top = x.max().detach()"),
+    "max with a floor": ("return x / max(x.std().item(), 1e-6) #!", "x.std().detach().clamp(min=1e-6)"),
+    "math": ("return x * math.log(x.sum().item()) #!", "x * torch.log(x.sum().detach())"),
+    "numpy": ("return torch.from_numpy(np.tanh(x.detach().cpu().numpy())) #!", "return torch.tanh(x.detach())"),
+    "if": ("if x.sum().item() > 0: #!\n    x = x + 1\nreturn x", "x = torch.where(x.sum() > 0, x + 1, x)"),
+    "early return": ("if not mask.any(): #!\n    return x\nreturn -x", "return torch.where(~mask.any(), x, -x)\n"),
+    "expression": ("return x if mask.sum() else -x #!", "torch.where(mask.sum().bool(), x, -x)"),
+    "two tests": (
+        "if x.isinf().any() or x.max() > 9: #!\n    x = x.clamp(-9, 9)\nreturn x",
+        "torch.where(x.isinf().any() | (x.max() > 9), x.clamp(-9, 9), x)",
+    ),
+    "python guard": (
+        "if self.training and x.max() > 9: #!\n    x = x / 2\nreturn x",
+        "    if self.training:\n        x = torch.where(x.max() > 9, x / 2, x)",
+    ),
+    "temporary": (
+        "if x.max() > 9: #!\n    half = x / 2\n    x = half + 1\nreturn x",
+        "x = torch.where(x.max() > 9, (x / 2) + 1, x)",
+    ),
+    "raise": (
+        "if (x < 0).any(): #!\n    raise ValueError(f'bad \"{x}\"')\nreturn x",
+        'torch._assert_async(~(x < 0).any(), "bad ...")',
+    ),
+    "assert": ("assert x.min() >= 0, f'got {x}' #!\nreturn x", 'torch._assert_async(x.min() >= 0, "got ...")'),
+    "print": (
+        "print(self.name, x.mean().item(), end='') #!\nreturn x",
+        "def _log_1(name, x):\n    print(name, x.mean()",
+    ),
+    "log in a branch": (
+        "if x.isnan().any(): #!\n    logger.warning('NaN')\nreturn x",
+        "def _log_1(x):\n    if x.isnan().any():\n        logger.warning('NaN')",
+    ),
+    "graph_break": ("x = x.sin(); torch._dynamo.graph_break() #!\nreturn x", "    x = x.sin()\n    return x"),
+}
+NOT_REWRITTEN = {
+    "a number that is returned": "return x, x.max().item() #!",
+    "a number that is stored": "self._losses.append(x.mean().item() / self.steps) #!\nreturn x",
+    "a number in an attribute": "self._total += x.sum().item() #!\nreturn x",
+    "a loop count": "n = mask.sum().item() #!\nfor _ in range(n):\n    x = x + 1\nreturn x",
+    "a slice": "n = int(mask.sum()) #!\nreturn x[:n]",
+    "a number that is changed in place": "n = mask.item() #!\nn += 1\nreturn x * n",
+    "a branch that counts": "if x.max() > 9: #!\n    self.clipped += 1\n    x = x / 2\nreturn x",
+    "a branch that logs and computes": "if x.max() > 9: #!\n    print('big')\n    x = x / 2\nreturn x",
+    "a branch that writes in place": "if x.max() > 9: #!\n    x = x.div_(2)\nreturn x",
+    "a division before its guard": "n = mask.sum()\nmean = x / n\nif n > 0: #!\n    x = mean + 1\nreturn x",
+    "a root before its guard": "n = (x * x).sum().sqrt()\nif n > 0: #!\n    x = x / n\nreturn x",
+    "a test that guards an index": "if mask.max() < 9 and x[mask].sum() > 0: #!\n    x = -x\nreturn x",
+    "a check that is caught": "try:\n    if x.max() > 9: #!\n        raise KeyError\nexcept KeyError:\n    x = -x\nreturn x",
+    "a logged tensor that changes later": "print(x) #!\nx += 1\nreturn x",
+}
+
+
+@pytest.mark.parametrize(("body", "expected"), REWRITTEN.values(), ids=REWRITTEN)
+def test_the_first_proposal(tmp_path, body, expected):
+    first = proposals(tmp_path, body)[0]
+    compile(first, "model.py", "exec")
+    assert expected in first
+
+
+@pytest.mark.parametrize("body", NOT_REWRITTEN.values(), ids=NOT_REWRITTEN)
+def test_nothing_is_proposed_for(tmp_path, body):
+    assert proposals(tmp_path, body) == []
+
+
+@pytest.mark.parametrize("side", ["self.layer(x)", "x[mask]", "torch.linalg.inv(x)", "x // mask"])
+def test_a_side_that_may_raise_runs_only_if_it_is_taken(tmp_path, side):
+    (only,) = proposals(tmp_path, f"if mask.sum() > 0: #!\n    x = {side}\nreturn x")
+    assert f"x = torch.cond(mask.sum() > 0, lambda: {side}, lambda: x.clone())" in only
+
+
+@pytest.mark.parametrize(
+    ("side", "masked"),
+    [
+        ("x / n", "x / torch.where(n > 0, n, 1)"),
+        ("x.log()", "torch.where(n > 0, x, 1).log()"),
+        ("x * self.inverse", "torch.where(n > 0, x, 1) * torch.where(n > 0, self.inverse, 1)"),
+    ],
+)
+def test_a_side_that_may_give_nan_gets_masked_inputs_or_does_not_run(tmp_path, side, masked):
+    last_lines = {
+        text.splitlines()[-2].strip() for text in proposals(tmp_path, f"if n > 0: #!\n    x = {side}\nreturn x")
+    }
+    assert last_lines == {
+        f"x = torch.where(n > 0, {masked}, x)",
+        f"x = torch.cond(n > 0, lambda: {side}, lambda: x.clone())",
+    }
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"def f(x):\r\n\tif x.sum() > 0:  # why\r\n\t\tx = x + 1\r\n\treturn x\r\n",
+        b"def f(x):\n  if x.sum() > 0:  # why\n    x = x + 1\n  return x",
+        b"def f(x):  # coding: latin-1\n    if x.sum() > 0:  # why \xe9\n        x = x + 1\n    return x\n",
+        b"\xef\xbb\xbfdef f(x):\n    if x.sum() > 0:  # why\n        x = x + 1\n    return x\n",
+    ],
+    ids=["tabs and CRLF", "no last newline", "not UTF-8", "a byte order mark"],
+)
+def test_git_applies_the_patch_and_the_rest_of_the_file_stays(tmp_path, data):
+    line = 2
+    if b"latin-1" in data:
+        data, line = b"# coding: latin-1\n" + data, 3
+    (tmp_path / "model.py").write_bytes(data)
+    candidates = Candidates(tmp_path)
+    patch = candidates.patch(candidates.for_problem(problem_at(line), SPEC)[:1])
+    subprocess.run(["git", "apply"], input=patch.diff(), cwd=tmp_path, check=True)
+    new = (tmp_path / "model.py").read_bytes()
+    assert new == patch.new[tmp_path / "model.py"]
+    assert b"import torch" in new and b"# why" in new and new.endswith(data.splitlines(keepends=True)[-1])
+    assert new.count(b"\r\n") in (0, new.count(b"\n"))
+
+
+def test_git_applies_a_patch_of_a_file_with_an_odd_name(tmp_path):
+    file = tmp_path / 'my "new" módel.py'
+    file.write_bytes(b"a\n")
+    subprocess.run(
+        ["git", "apply"], input=Patch(tmp_path, {file: b"a\n"}, {file: b"b\n"}).diff(), cwd=tmp_path, check=True
+    )
+    assert file.read_bytes() == b"b\n"
+
+
+def test_a_file_that_was_edited_meanwhile_is_not_overwritten(tmp_path):
+    first, second = tmp_path / "a.py", tmp_path / "b.py"
+    first.write_bytes(b"old\n")
+    second.write_bytes(b"edited\n")
+    with pytest.raises(GateError, match="nothing was written"):
+        Patch(tmp_path, {first: b"old\n", second: b"old\n"}, {first: b"new\n", second: b"new\n"}).write()
+    assert (first.read_bytes(), second.read_bytes()) == (b"old\n", b"edited\n")
+
+
+def test_only_the_projects_own_files_are_edited(tmp_path):
+    root = tmp_path / "project"
+    for name in ("project/own.py", "project/.venv/site-packages/library.py", "elsewhere.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (root / "link.py").symlink_to(tmp_path / "elsewhere.py")
+    names = ["own.py", ".venv/site-packages/library.py", "../elsewhere.py", "link.py"]
+    assert [name for name in names if editable_file(root, name)] == ["own.py"]
+
+
+def test_a_break_in_a_library_is_named_as_that(tmp_path):
+    (tmp_path / "model.py").write_text("def f(x):\n    return library.run(x)\n")
+    problem = problem_at(2, Event(kind="Data-dependent branching", library="library/run.py:7"))
+    candidates = Candidates(tmp_path)
+    assert candidates.for_problem(problem, SPEC) == []
+    assert "`library/run.py:7`" in candidates.objections(problem)[0]
+
+
+@pytest.mark.parametrize(
+    ("condition", "name", "dimension"),
+    [
+        ("tensor 'x' size mismatch at index 1. expected 6, actual 5", "x", 1),
+        ("tensor 'args[0]' stride mismatch at index 0. expected 4, actual 1", "args[0]", None),
+        ("2 <= batch['ids'].size()[0]", "batch['ids']", 0),
+        ("self._modules['a'].step == 1", "self._modules['a'].step", None),
+        ("___as_tensor(lr).item() == 0.02", "lr", None),
+        ("GLOBAL_STATE changed: grad_mode", "grad_mode", None),
+    ],
+)
+def test_the_input_of_a_failed_guard(condition, name, dimension):
+    assert changed_inputs([condition]) == (ChangedInput(name=name, dimension=dimension),)
+
+
+def times(*after_us):
+    return (PairedTimes(before_us=100, after_us=time_us) for time_us in after_us)
+
+
+def test_a_slower_patch_is_rejected():
+    with pytest.raises(Rejection, match="slower"):
+        require_not_slower(times(120, 110, 115), 0.05)
+
+
+def test_one_slow_sample_does_not_reject_a_patch():
+    assert require_not_slower(times(112, 99, 100), 0.05).after_us == pytest.approx(103.5, abs=0.1)

@@ -1,0 +1,116 @@
+"""Code that `fix` must repair, and traps that it must not fall into. The expected outcomes are model-labelled."""
+
+import logging
+import math
+
+import torch
+from torch import nn
+
+from compile_gate import Call, Workload, case
+
+log = logging.getLogger("repairs")
+
+
+def data(*shape):
+    return torch.randn(*shape, requires_grad=True)
+
+
+@case(backend="eager")
+def logs_and_scales(ctx):
+    def forward(x):
+        hidden = x.sin()
+        log.warning(f"mean {hidden.mean().item():.2f}")
+        return hidden / math.sqrt(hidden.abs().max().item())
+
+    return Workload(forward, [Call(data(4, 4))], grad=True)
+
+
+@case(backend="eager")
+def branch_hides_a_check(ctx):
+    def forward(x):
+        for _ in range(2):
+            if x.abs().max() > 100:
+                x = x / 2
+            if x.isnan().any():
+                raise FloatingPointError("NaN")
+        return x.cos()
+
+    return Workload(lambda x: forward(x).sin(), [Call(data(4, 4))], grad=True)
+
+
+@case(backend="aot_eager")
+def guards_a_division(ctx):
+    def masked_mean(x, mask):
+        count = mask.sum()
+        if count > 0:
+            return (x * mask).sum() / count
+        return x.sum() * 0
+
+    return Workload(masked_mean, [Call(data(4), torch.ones(4))], grad=True)
+
+
+@case(backend="eager")
+def counts_in_a_branch(ctx):
+    class Clip(nn.Module):
+        clipped = 0
+
+        def forward(self, x):
+            x = x.sin()
+            if x.abs().max() > 100:
+                self.clipped += 1
+                x = x / 2
+            return x.cos()
+
+    return Workload(Clip(), [Call(data(4))], grad=True)
+
+
+@case(backend="eager")
+def other_side_has_another_shape(ctx):
+    def forward(x, row):
+        y = x.sin()
+        if y.sum() > 100:
+            y = row.relu()
+        return y.cos()
+
+    return Workload(forward, [Call(data(4, 4), torch.randn(4))], grad=True)
+
+
+@case(backend="eager")
+def leaves_a_weight_without_gradient(ctx):
+    class Shift(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift = nn.Parameter(torch.ones(4))
+
+        def forward(self, x):
+            x = x.sin()
+            if x.sum() > 100:
+                x = x + self.shift
+            return x.cos()
+
+    return Workload(Shift(), [Call(data(4))], grad=True)
+
+
+@case(backend="eager")
+def returns_an_integer(ctx):
+    def forward(x, offset):
+        y = x.sin()
+        return y.cos(), (y > 0).sum().item() + offset
+
+    return Workload(forward, [Call(data(4), 1)], grad=True)
+
+
+@case(backend="eager")
+def transposed_input(ctx):
+    def forward(x):
+        return x.sin().sum(0)
+
+    return Workload(forward, [Call(torch.randn(4, 4)), Call(torch.randn(4, 4).t())])
+
+
+@case(backend="eager")
+def changing_float(ctx):
+    def forward(x, scale):
+        return x.sin() * scale
+
+    return Workload(forward, [Call(torch.randn(4), scale) for scale in (0.1, 0.2)])
