@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from compile_gate.engine.fixing.candidates import Candidates
+from compile_gate.engine.fixing.candidates import RewriteFinder
 from compile_gate.engine.fixing.copies import editable_file
 from compile_gate.engine.fixing.patches import Patch
 from compile_gate.engine.fixing.problems import Problem
@@ -33,7 +33,7 @@ def proposals(tmp_path, body):
     text = HEADER + textwrap.indent(textwrap.dedent(body).strip("\n"), "    ") + "\n"
     (line,) = [number for number, code in enumerate(text.splitlines(), 1) if "#!" in code]
     (tmp_path / "model.py").write_text(text.replace(" #!", ""))
-    candidates = Candidates(tmp_path)
+    candidates = RewriteFinder(tmp_path)
     patched = [candidates.patch([rewrite]).new for rewrite in candidates.for_problem(problem_at(line), SPEC)]
     return [new[tmp_path / "model.py"].decode() for new in patched]
 
@@ -143,7 +143,7 @@ def test_git_applies_the_patch_and_the_rest_of_the_file_stays(tmp_path, data):
     if b"latin-1" in data:
         data, line = b"# coding: latin-1\n" + data, 3
     (tmp_path / "model.py").write_bytes(data)
-    candidates = Candidates(tmp_path)
+    candidates = RewriteFinder(tmp_path)
     patch = candidates.patch(candidates.for_problem(problem_at(line), SPEC)[:1])
     subprocess.run(["git", "apply"], input=patch.diff(), cwd=tmp_path, check=True)
     new = (tmp_path / "model.py").read_bytes()
@@ -183,7 +183,7 @@ def test_only_the_projects_own_files_are_edited(tmp_path):
 def test_a_break_in_a_library_is_named_as_that(tmp_path):
     (tmp_path / "model.py").write_text("def f(x):\n    return library.run(x)\n")
     problem = problem_at(2, Event(kind="Data-dependent branching", library="library/run.py:7"))
-    candidates = Candidates(tmp_path)
+    candidates = RewriteFinder(tmp_path)
     assert candidates.for_problem(problem, SPEC) == []
     assert "`library/run.py:7`" in candidates.objections(problem)[0]
 

@@ -1,9 +1,10 @@
 """The `compile_cost` check: gates repeatable figures such as operators and guards, and reports compile time too."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from compile_gate.checks.shared import waivers
-from compile_gate.checks.shared.amounts import Amount
+from compile_gate.checks.shared.amounts import Amount, diff
 from compile_gate.checks.shared.check import (
     TIME_CHECKS,
     WASTEFUL,
@@ -40,6 +41,25 @@ def _growth_from_fixed_breaks(context: CheckContext) -> float:
     return waivers.FIXED_BREAK.bound * (copies + ran_eagerly)
 
 
+def _where_operators_rose(now: CompileCost, before: CompileCost | None) -> dict[str, Any]:
+    """Return the fields of a finding that say which operators rose, and on which line.
+
+    A baseline may lack the counts. The line is then that of the most frequent operator, which need not have risen.
+    """
+    earlier = before.by_operator if before else None
+    counts = now.by_operator or {}
+    event = max(now.busiest, key=lambda event: counts[event.kind] - (earlier or {}).get(event.kind, 0), default=None)
+    if event is None:
+        return {}
+    details = [f"This line has {event.count:g} of the {counts[event.kind]:g} {quote(event.kind)}.", *event.details]
+    if event.location is None:
+        details = list(event.details)
+    if earlier is not None:
+        details += diff(earlier, counts)
+    fix = "Vectorize the loop, or compile only its body." if event.details else ""
+    return {"at": event, "details": tuple(details), "fix": fix}
+
+
 def _check_graph_size(context: CheckContext, now: CompileCost, before: CompileCost | None, growth: float) -> Outcomes:
     """Compare the captured operators and the guards with the baseline's. A rise by up to the factor `growth` passes."""
     rule = context.rules.compile_cost
@@ -47,8 +67,7 @@ def _check_graph_size(context: CheckContext, now: CompileCost, before: CompileCo
     if before:
         was_ops, was_guards = before.ops, before.guards
     ops = Amount("compile_cost", "captured operators", now.ops, was_ops, rule.tolerance, rule.floor, most=rule.max)
-    fix = "Dynamo unrolls Python loops: vectorize the loop, or compile only its body."
-    yield from ops.judge(context, excused=ops.factor <= growth, fix=fix)
+    yield from ops.judge(context, excused=ops.factor <= growth, **_where_operators_rose(now, before))
     guards = Amount(
         "compile_cost", "guards", now.guards, was_guards, rule.tolerance, rule.guards_floor, stands_in_for_time=True
     )

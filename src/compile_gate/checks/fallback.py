@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from compile_gate.checks import graph_breaks
 from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.amounts import Amount, diff
 from compile_gate.checks.shared.check import (
@@ -50,6 +51,7 @@ _FAULTS: dict[str, tuple[FindingKind, str, str]] = {
 }
 
 
+_BREAK_THAT_RAISES = "fullgraph: "  # begins the cause that a worker gives for it
 _LOST_COMPILE_FIX = "Look for a lost `torch.compile`, or for a call of the original in place of the compiled one."
 
 # With fewer operators outside graphs than this, a case is too small for its eager share to mean much.
@@ -69,9 +71,24 @@ def describe_fault(context: CheckContext, event: Event, ranks: tuple[int, ...] =
         fix = "Move that operation out of the compiled function."  # Dynamo itself swallowed the error
     elif event.output_overwritten:
         fix = "Clone an output of a CUDA graph before keeping it: the next call overwrites it."
+    elif event.operation.startswith(_BREAK_THAT_RAISES):
+        message = "A graph break raises, as it does under `fullgraph=True`."
+        graph_break = Event(kind=event.operation.removeprefix(_BREAK_THAT_RAISES), code=event.code)
+        fix = graph_breaks.fix_for(graph_break) or "Do what Dynamo cannot trace before the compiled call."
+    elif event.kind == "raised" and event.operation:
+        details = (*details, f"It is {quote(event.operation)}.")
     return context.finding(
         "fallback", kind, message, event, subject=event.operation, details=details, fix=fix, ranks=ranks
     )
+
+
+def is_break_that_raises(finding: Finding) -> bool:
+    return finding.kind == "compiled_raises" and finding.subject.startswith(_BREAK_THAT_RAISES)
+
+
+def is_compiler_crash(finding: Finding) -> bool:
+    """Whether the compiler, or the code that it generated, raised an exception."""
+    return finding.kind == "compiled_raises" and bool(finding.subject) and not is_break_that_raises(finding)
 
 
 def lost_a_graph(context: CheckContext) -> bool:

@@ -1,6 +1,7 @@
 """The `graph_breaks` check: matches breaks with the baseline's by kind and operation, and not by their total."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 
 from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.check import (
@@ -20,13 +21,17 @@ from compile_gate.text.wording import plural, quote
 
 BreakKey = tuple[str, str, bool]  # the kind, the operation, and whether it is inside torch
 _EPSILON = 0.005  # counts per call are rounded
+_LOG_WORDS = re.compile(r"\b(?:logging|print|warn)\b")
+_LOG_CALL = re.compile(
+    r"(?:^|[;:]\s*)(?:print|warnings\.warn|[\w.]*log\w*(?:\(.*\))?\.(?:debug|info|warn|error|critical|log)\w*)\(", re.I
+)
+LOGGING_FIX = "Log outside the compiled region, or only `if not torch.compiler.is_compiling()`."
 _FIXES = (
     (("item", "tolist", "scalar_dense", "numpy"), "Keep the value a tensor, or read it outside the compiled region."),
     (
         ("branching", "jump", "assert"),
         "Use `torch.where` or `torch.cond`, or move the test out of the compiled region.",
     ),
-    (("logg", "print", "warn"), "Log outside the compiled region, or only `if not torch.compiler.is_compiling()`."),
     (("dynamic shape", "nonzero", "data dependent"), "Use a mask of fixed shape, so that no shape depends on data."),
     (("backward",), "Compile the model and the loss, and call `backward()` outside them."),
     (("disable", "graph_break"), "If the break is meant, accept it; if not, remove the call that asks for it."),
@@ -122,8 +127,27 @@ def name_of(event: Event) -> str:
     return f"{quote(event.kind)} ({quote(event.operation)})"
 
 
+def is_logging(event: Event) -> bool:
+    """Whether a break comes from printing, warning or logging, or from reading a value only for that."""
+    return bool(_LOG_WORDS.search(subject_of(event)) or _LOG_CALL.search(event.code))
+
+
+def causes_among(events: Sequence[Event]) -> Callable[[Event], object]:
+    """Return the function that gives the cause of each of these breaks. One log statement can make many."""
+    logging_lines = {event.location for event in events if is_logging(event)} - {None}
+
+    def cause_of(event: Event) -> object:
+        if event.location in logging_lines and not (event.library and not is_logging(event)):
+            return "logging", event.location
+        return event.kind, event.operation, event.location
+
+    return cause_of
+
+
 def fix_for(event: Event) -> str:
     """Return advice on how to remove this break, or "" if there is none."""
+    if is_logging(event):
+        return LOGGING_FIX
     text = f"{event.kind} {event.operation}".lower()
     for keywords, fix in _FIXES:
         if any(keyword in text for keyword in keywords):
@@ -163,16 +187,18 @@ def judge(context: CheckContext) -> Outcomes:
     now, before = of_the_users(context.now), of_the_users(context.before)
     torch_explains = _torch_change_explains_breaks(context, now or (), before or ())
 
+    cause_of = causes_among(now or ())
+
     def describe(event: Event) -> EventReport:
         noun = "graph break inside torch" if event.internal else "graph break"
+        only_warns = event.internal and torch_explains
+        if is_logging(event) or cause_of(event) == ("logging", event.location):
+            return EventReport(phrase="graph break from printing or logging", fix=LOGGING_FIX, only_warns=only_warns)
         return EventReport(
-            phrase=f"{noun}: {name_of(event)}",
-            details=event.details,
-            fix=fix_for(event),
-            only_warns=event.internal and torch_explains,
+            phrase=f"{noun}: {name_of(event)}", details=event.details, fix=fix_for(event), only_warns=only_warns
         )
 
-    yield from judge_events(context, "graph_breaks", "graph break", now, before, describe)
+    yield from judge_events(context, "graph_breaks", "graph break", now, before, describe, cause_of=cause_of)
     if now is not None and not context.of_a_command:
         yield from _check_break_rates(context, now, before)
     yield from _note_breaks_by_design(context)

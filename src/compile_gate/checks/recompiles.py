@@ -1,7 +1,7 @@
 """The `recompiles` check: finds recompiles over the declared calls, and when the same calls are replayed."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from compile_gate.checks.shared import late_compiles
 from compile_gate.checks.shared.check import (
@@ -16,14 +16,15 @@ from compile_gate.checks.shared.check import (
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.checks.shared.known_events import EventReport, judge_events, subject_of, total
 from compile_gate.checks.shared.value_messages import describe_place, describe_when
-from compile_gate.schema.measurement import BaselineData, Event, Shapes
+from compile_gate.schema.measurement import BaselineData, Event, Measurement, Shapes
+from compile_gate.schema.record import Location
 from compile_gate.schema.results import Finding
 from compile_gate.schema.variants import Trait
 from compile_gate.text.wording import quote
 
 _FIXES = {
     "value": "Keep the changing number in a tensor, and update that in place.",
-    "shape": "Pad to a fixed shape, or mark the dimension with `torch._dynamo.mark_dynamic`.",
+    "shape": "Pad to a fixed shape, or mark the dimension with `torch._dynamo.mark_dynamic` if it is never 0 or 1.",
     "attribute": "Create it before the first call, in `__init__`.",
     "dtype": "Convert the input before the compiled call.",
     "layout": "Call `.contiguous()` on the input before the compiled call.",
@@ -38,12 +39,43 @@ def is_train_eval_switch(event: Event) -> bool:
     return bool(names) and names <= {"grad_mode", "training"} and event.count == 1
 
 
-def fix_for(event: Event) -> str:
-    """Return advice on how to avoid this recompile, or "" if its guard suggests none."""
+def _fix_for_specialising(recompiles_there: Sequence[Event]) -> str:
+    """Return advice for a line that fixes a dynamic size to one value, given the recompiles on that line."""
+    names = (changed.name for event in recompiles_there for changed in event.changed_inputs if event.kind == "value")
+    remembered = next((name for name in names if name.startswith("self.")), None)
+    if remembered:
+        return (
+            f"This line compares the size with {quote(remembered)}, which is kept between calls. "
+            "Compute the result in every call, or keep it outside the compiled code."
+        )
+    return "This line needs the size as a Python number. Use tensor operations on it instead."
+
+
+def specialisation_behind(event: Event, specialised: Sequence[Event]) -> Event | None:
+    """Return the specialised size that makes this recompile: one on the same line, or the size that changed."""
+    changed = {
+        found.name if found.dimension is None else f"{found.name}.size()[{found.dimension}]"
+        for found in event.changed_inputs
+    }
+    for size in specialised:
+        if size.location and (size.location == event.location or size.operation.partition(": ")[2] in changed):
+            return size
+    return None
+
+
+def fix_for(event: Event, now: Measurement | None = None) -> str:
+    """Return advice on how to avoid a recompile, or "" if its guard suggests none. `now` adds the other evidence."""
+    if is_train_eval_switch(event):
+        return "A graph for training and one for evaluation are normal."
+    size = specialisation_behind(event, now.shapes.specialised) if now and now.shapes else None
+    if now and size:
+        return _fix_for_specialising([other for other in now.recompiles or () if other.location == size.location])
+    if event.kind == "value" and not event.changed_inputs:  # the value is no number
+        return ""
     return _FIXES.get(event.kind, "")
 
 
-def _check_specialised_sizes(context: CheckContext, now: Shapes, before: Shapes) -> Outcomes:
+def _check_specialised_sizes(context: CheckContext, now: Shapes, before: Shapes) -> Iterator[Finding]:
     """Report sizes that were dynamic in the baseline, and are now specialised to one value.
 
     Sizes are matched by name. If the names changed too, there must be fewer dynamic and more specialised sizes.
@@ -54,10 +86,12 @@ def _check_specialised_sizes(context: CheckContext, now: Shapes, before: Shapes)
     if not made_static and len(now.dynamic) < len(before.dynamic) and len(now.specialised) > len(before.specialised):
         made_static = new
     consequence = "so each further value compiles again"
-    fix = "This line needs the size as a Python number. Use tensor operations on it instead."
     first_on_each_line = {event.location: event for event in reversed(made_static)}
     for event in first_on_each_line.values():
         function, _, name = event.operation.partition(": ")
+        fix = _fix_for_specialising(
+            [other for other in context.now.recompiles or () if other.location == event.location]
+        )
         yield context.finding(
             "recompiles",
             "size_specialised",
@@ -82,7 +116,12 @@ def _describe(context: CheckContext, event: Event, opening: str = "recompile") -
     if event.count > 1:
         phrase += f", {event.count:g} times"
     details = tuple(f"Also: {other}." for other in others if other)
-    return EventReport(phrase=f"{phrase}: {why}", details=details, fix=_FIXES.get(event.kind, ""))
+    return EventReport(
+        phrase=f"{phrase}: {why}",
+        details=details,
+        fix=fix_for(event, context.now),
+        only_warns=is_train_eval_switch(event),
+    )
 
 
 def _check_steady_state(context: CheckContext) -> Outcomes:
@@ -107,6 +146,15 @@ def _check_steady_state(context: CheckContext) -> Outcomes:
         yield context.finding("recompiles", "unrepeatable", f"No steady state: {what}.", subject=places[0].path)
 
 
+def _lines_explained_by(on_sizes: Sequence[Finding], now: Measurement) -> set[Location | None]:
+    """Return the lines on which every recompile follows from a specialised size that these findings report."""
+    reported = {finding.location for finding in on_sizes if finding.kind == "size_specialised"}
+    sizes = [size for size in now.shapes.specialised if size.location in reported] if now.shapes else []
+    events = now.recompiles or ()
+    unexplained = {event.location for event in events if not specialisation_behind(event, sizes)}
+    return {event.location for event in events} - unexplained
+
+
 def judge(context: CheckContext) -> Outcomes:
     """Report new recompiles, a server's late compiles, sizes that are no longer dynamic, and unsteady calls."""
     now = context.now
@@ -116,15 +164,16 @@ def judge(context: CheckContext) -> Outcomes:
     yield from after_ready
     failures = [outcome for outcome in after_ready if isinstance(outcome, Finding) and outcome.severity == "fail"]
     reported_lines = {finding.location for finding in failures if finding.kind == "late_compile"}
+    earlier = context.baseline.shapes
+    on_sizes = list(_check_specialised_sizes(context, now.shapes, earlier)) if now.shapes and earlier else []
+    reported_lines |= _lines_explained_by(on_sizes, now)
     for outcome in judge_events(context, "recompiles", "recompile", now.recompiles, known, describe, list_repeats=True):
         if isinstance(outcome, Finding) and outcome.kind == "new_event" and outcome.location in reported_lines:
-            continue  # the late compile on that line is this recompile
+            continue  # the late compile or the specialised size is this recompile
         yield outcome
-    earlier = context.baseline.shapes
     if now.shapes and now.shapes.dynamic:
         yield from context.newer_than_the_baseline(earlier)
-    if now.shapes and earlier:
-        yield from _check_specialised_sizes(context, now.shapes, earlier)
+    yield from on_sizes
     yield from _check_steady_state(context)
 
 

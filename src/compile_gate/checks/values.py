@@ -161,6 +161,9 @@ def judge(context: CheckContext, check: str) -> Outcomes:
         message = _sentence(first)
         if kind == "aligned":
             message = f"With random numbers aligned to eager's, {message}"
+        fix = first.fix or _FIXES.get(kind, "")
+        if fix == value_messages.TOLERANCE_FIX and any(other.fix != fix for other in rest):
+            fix = ""  # a tolerance would not cover the other values
         yield context.finding(
             check,
             _FINDING_KINDS[kind],
@@ -168,7 +171,7 @@ def judge(context: CheckContext, check: str) -> Outcomes:
             subject=first.path,
             location=first.location,
             details=_details(kind, rest, comparison),
-            fix=first.fix or _FIXES.get(kind, ""),
+            fix=fix,
             severity="warn" if kind in only_warn else context.rules.of(check).severity,
         )
 

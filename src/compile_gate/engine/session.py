@@ -17,7 +17,7 @@ from compile_gate.schema.cases import CaseSpec
 
 
 @dataclass(frozen=True)
-class Session:
+class MeasuringSession:
     """The machine and the selected cases. They are measured one at a time."""
 
     runner: Runner
@@ -63,11 +63,11 @@ class Session:
 
 
 @contextmanager
-def open_session(project: Project, options: Options, progress: Progress) -> Iterator[Session]:
+def open_session(project: Project, options: Options, progress: Progress) -> Iterator[MeasuringSession]:
     """Import the suites and inspect the device. Afterwards, stop all workers."""
     suites = suites_of(project, options)
     with open_workspace(project, options) as workspace, workspace.heartbeat.beating(progress.still_working):
         with workspace.heartbeat.watched(lambda: "importing torch and the suites"):
             machine = device.inspect(workspace.launcher, options.device)
             catalogue = discover(workspace, suites)
-        yield Session(Runner.of(workspace, machine, cases=1), catalogue, progress)
+        yield MeasuringSession(Runner.of(workspace, machine, cases=1), catalogue, progress)

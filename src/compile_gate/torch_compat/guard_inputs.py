@@ -8,7 +8,7 @@ from compile_gate.schema.measurement import ChangedInput
 _NAME = r"[A-Za-z_]\w*(?:\.\w+|\[[^\]]*\])*"
 _TENSOR = re.compile(r"tensor '(.+)' (?:size mismatch at index (\d+)|\w+ )")
 _SIZE = re.compile(rf"({_NAME})\.size\(\)\[(\d+)\]")
-_VALUE = re.compile(rf"(?:___as_tensor\()?({_NAME})(?:\)\.item\(\))? (?:==|is) ")
+_VALUE = re.compile(rf"(?:___as_tensor\()?({_NAME})(?:\)\.item\(\))? (?:==|is) (?!')")  # but no text
 _GLOBAL_STATE = "GLOBAL_STATE changed:"
 
 

@@ -1,17 +1,17 @@
 """Builds the list of things to fix that `explain` prints, with the most costly first."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Sequence
 
-from compile_gate.checks import graph_breaks
-from compile_gate.checks.shared.known_events import subject_of
+from compile_gate.checks import graph_breaks, recompiles
+from compile_gate.checks.shared.known_events import by_cause, subject_of, total
 from compile_gate.schema.measurement import Anatomy, BreakCost, Event, Measurement
 from compile_gate.schema.results import RIGHT, CaseResult, Finding
 from compile_gate.text.quantities import show
-from compile_gate.text.wording import plural, quote
+from compile_gate.text.wording import listed, plural, quote
 
 _MIN_TIME_SHARE = 0.1  # a smaller share of a call's time is not worth reporting
 _LAUNCH_BOUND = 0.7  # a call is launch-bound if the GPU is busy for less than this share of it
-_RECOMPILE_FIXES = {"shape": "Pad or bucket the shapes, or mark them dynamic.", "value": "Pass the value as a tensor."}
 _MATMUL_CONV_KEYWORDS = ("gemm", "nvjet", "cutlass", "conv", "xmma")  # in the names of cuBLAS's and cuDNN's kernels
 
 
@@ -43,21 +43,65 @@ def _describe_break(cost: BreakCost, anatomy: Anatomy) -> str:
     return f"A graph break: {name}."
 
 
+def _logging_advice(costs: Sequence[BreakCost], anatomy: Anatomy) -> Finding:
+    """Return one warning for all the graph breaks that printing and logging make."""
+    message = f"Printing or logging makes {plural(len(costs), 'graph break')}"
+    if anatomy.compiled_time is not None:
+        message += f", and leaves {show(sum(cost.eager_time for cost in costs), '%')} of the time eager"
+    first = dataclasses.replace(costs[0].event, details=())
+    others = dict.fromkeys(
+        quote(cost.event.location) for cost in costs if cost.event.location not in (None, first.location)
+    )
+    more = [f"Also at {listed(list(others))}."] if others else []
+    return _warning_at(first, "graph_breaks", f"{message}.", graph_breaks.LOGGING_FIX, *more)
+
+
 def _break_advice(anatomy: Anatomy) -> Iterator[Finding]:
-    """Yield a warning for each graph break, starting with the one that leaves the most time in eager."""
+    """Yield a warning for each cause of graph breaks, starting with the one that leaves the most time in eager."""
     costs = [cost for cost in anatomy.breaks if not cost.event.by_design]
     costs.sort(key=lambda cost: (-cost.eager_time, -(cost.event.per_call or cost.met)))
+    cause_of = graph_breaks.causes_among([cost.event for cost in costs])
+    logging = [
+        cost
+        for cost in costs
+        if graph_breaks.is_logging(cost.event) or cause_of(cost.event) == ("logging", cost.event.location)
+    ]
+    advice = []
     for cost in costs:
-        page = [f"torch's page on this kind: {cost.page}"] if cost.page else []
-        fix = graph_breaks.fix_for(cost.event)
-        yield _warning_at(cost.event, "graph_breaks", _describe_break(cost, anatomy), fix, *page)
+        if cost not in logging:
+            page = [f"torch's page on this kind: {cost.page}"] if cost.page else []
+            fix = graph_breaks.fix_for(cost.event)
+            advice.append(
+                (cost.eager_time, _warning_at(cost.event, "graph_breaks", _describe_break(cost, anatomy), fix, *page))
+            )
+        elif cost is logging[0]:
+            advice.append((sum(part.eager_time for part in logging), _logging_advice(logging, anatomy)))
+    advice.sort(key=lambda timed: -timed[0])
+    yield from (finding for _, finding in advice)
+
+
+def _recompile_advice(now: Measurement) -> Iterator[Finding]:
+    """Yield a warning for each cause of recompiles, unless that is a graph break or the switch to evaluation."""
+    specialised = now.shapes.specialised if now.shapes else ()
+    events = [
+        event
+        for event in now.recompiles or ()
+        if not event.on_break_result and not recompiles.is_train_eval_switch(event)
+    ]
+
+    def cause_of(event: Event) -> object:
+        size = recompiles.specialisation_behind(event, specialised)
+        return size.location if size else (event.kind, event.location)
+
+    for group in by_cause(events, cause_of):
+        message = f"It compiles again, {plural(total(group), 'time')}."
+        event = next((event for event in group if event.location == cause_of(event)), group[0])
+        yield _warning_at(event, "recompiles", message, recompiles.fix_for(event, now))
 
 
 def _event_advice(now: Measurement) -> Iterator[Finding]:
     """Yield a warning for each recompile, each skip or partition of a CUDA graph, and each host sync."""
-    for event in now.recompiles or ():
-        fix = _RECOMPILE_FIXES.get(event.kind, "Keep it the same in every call.")
-        yield _warning_at(event, "recompiles", f"It compiles again, {plural(event.count, 'time')}.", fix)
+    yield from _recompile_advice(now)
     for event in now.cudagraphs.events if now.cudagraphs else ():
         yield _warning_at(event, "cudagraphs", f"A {event.kind} of a CUDA graph: {quote(event.operation)}.", "")
     for event in now.host_syncs or ():

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+from compile_gate.checks import graph_breaks
 from compile_gate.checks.registry import CHECKS
-from compile_gate.schema.measurement import Measurement
+from compile_gate.schema.measurement import Event, Measurement, When
 from compile_gate.schema.results import Finding
 
 _SEVERITY_ORDER = {"fail": 0, "warn": 1, "info": 2}
@@ -25,6 +26,11 @@ def _deepest_cause_first() -> list[str]:
     return order
 
 
+def _follows_from_a_break(recompile: Event) -> bool:
+    """Whether a recompile is on a break's result, or in the first call, where only a break makes a frame run twice."""
+    return recompile.on_break_result or recompile.when == When(call=0)
+
+
 def _stands_alone(finding: Finding, cause: Finding, now: Measurement, lost_a_graph: bool) -> bool:
     """Whether a finding is reported by itself although the cause's check could explain it."""
     if finding.kind == "region_gone":
@@ -34,7 +40,7 @@ def _stands_alone(finding: Finding, cause: Finding, now: Measurement, lost_a_gra
             return finding.kind != "unrepeatable"
         case "graph_breaks", "recompiles":
             events = (*(now.recompiles or ()), *filter(None, [now.unsettled]))
-            return not any(event.on_break_result and event.location == finding.location for event in events)
+            return not any(_follows_from_a_break(event) and event.location == finding.location for event in events)
         case "flops", "fallback":  # more work explains more operators, but not a lost graph
             return not finding.acceptable or lost_a_graph
         case (_, "fallback") | ("graph_breaks", "host_syncs"):  # separate if it is on another line than the cause
@@ -58,6 +64,25 @@ def _group_within_checks(findings: list[Finding]) -> None:
             leading.add(finding.check)
 
 
+def _is_new_logging(finding: Finding) -> bool:
+    is_new_break = (finding.check, finding.kind) == ("graph_breaks", "new_event")
+    return is_new_break and graph_breaks.is_logging(Event(kind=finding.subject, code=finding.code))
+
+
+def _with_logging_grouped(given: Sequence[Finding]) -> list[Finding]:
+    """Return the findings, with the failures from further log statements under the first one, which leads its check."""
+    findings = [
+        dataclasses.replace(finding, caused_by=None) if _is_new_logging(finding) else finding for finding in given
+    ]
+    logging = [finding for finding in findings if _is_new_logging(finding) and finding.severity == "fail"]
+    if len(logging) < 2:
+        return findings
+    start = next(index for index, finding in enumerate(findings) if finding.check == "graph_breaks")
+    further = [dataclasses.replace(finding, caused_by="graph_breaks") for finding in logging[1:]]
+    others = [finding for finding in findings[start:] if finding not in logging]
+    return [*findings[:start], logging[0], *further, *others]
+
+
 def with_causes(given: Sequence[Finding], now: Measurement, lost_a_graph: bool) -> list[Finding]:
     """Return the findings with `caused_by` set, sorted with causes first and then by severity."""
     findings = list(given)
@@ -76,7 +101,7 @@ def with_causes(given: Sequence[Finding], now: Measurement, lost_a_graph: bool) 
             if may_be_effect and not all(_stands_alone(finding, cause, now, lost_a_graph) for cause in causes):
                 findings[index] = dataclasses.replace(finding, caused_by=check)
     _group_within_checks(findings)
-    return most_urgent_first(findings)
+    return most_urgent_first(_with_logging_grouped(findings))
 
 
 def most_urgent_first(findings: Sequence[Finding]) -> list[Finding]:
@@ -93,4 +118,4 @@ def ungroup_orphans(findings: Sequence[Finding]) -> list[Finding]:
             ungrouped.append(dataclasses.replace(finding, caused_by=None))
         else:
             ungrouped.append(finding)
-    return ungrouped
+    return _with_logging_grouped(ungrouped)

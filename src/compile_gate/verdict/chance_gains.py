@@ -1,18 +1,21 @@
 """Discounts gains that come from the autotuner's choices or from a faster machine.
 
-Such a gain is not reported as an improvement, and cannot offset a rise in another figure.
+Such a gain is not reported as an improvement, and cannot offset a rise in another figure. Nor is a gain beside a
+failure that may have caused it.
 """
 
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
+from compile_gate.checks.registry import CHECKS
 from compile_gate.checks.shared import autotuning, waivers
+from compile_gate.checks.shared.check import Group
 from compile_gate.checks.shared.context import CheckContext, Outcome
 from compile_gate.checks.timing import statistics
 from compile_gate.checks.timing.comparisons import TimedCase
 from compile_gate.schema.measurement import BaselineData
-from compile_gate.schema.results import Failure, Figure
+from compile_gate.schema.results import Failure, Figure, Finding
 from compile_gate.schema.timing import DEVICE_TIME
 
 
@@ -57,4 +60,21 @@ def discounted(outcomes: Sequence[Outcome | Failure], context: CheckContext) -> 
         if isinstance(outcome, Figure) and outcome.status == "better" and _is_chance_gain(outcome, context):
             yield dataclasses.replace(outcome, status="unchanged")
         else:
+            yield outcome
+
+
+def _may_cause_gains(outcome: Outcome | Failure) -> bool:
+    """Whether a failure shows that the compiled build leaves work out, as it does after a lost guard."""
+    if not isinstance(outcome, Finding) or outcome.severity != "fail":
+        return False
+    return CHECKS[outcome.check].group is Group.RIGHT or outcome.check == "fallback"
+
+
+def unpraised(outcomes: Sequence[Outcome | Failure]) -> Iterator[Outcome | Failure]:
+    """Yield the outcomes, with no gain among them if values are wrong or code is no longer compiled."""
+    is_suspect = any(map(_may_cause_gains, outcomes))
+    for outcome in outcomes:
+        if is_suspect and isinstance(outcome, Figure) and outcome.status == "better":
+            yield dataclasses.replace(outcome, status="unchanged")
+        elif not (is_suspect and isinstance(outcome, Finding) and outcome.gain):
             yield outcome

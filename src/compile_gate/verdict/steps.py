@@ -3,7 +3,7 @@
 Steps 1 to 5 need only the measurement and the baseline, and `judge_case` runs them:
 
 1. Run each check on one rank, in a pytest run test by test, and give it a status.
-2. Discount the gains that may be chance.
+2. Discount the gains that may be chance, or that a failure may have caused.
 3. Let the real gains pay for rises in other figures.
 4. Group each finding under the failure that caused it.
 5. Merge the ranks.
@@ -11,7 +11,7 @@ Steps 1 to 5 need only the measurement and the baseline, and `judge_case` runs t
 The later steps need what the engine learns afterwards, so it calls each one when it can:
 
 6. `locate_at_case` gives the case's own line to the findings that have none.
-7. `add_origin` says where a wrong value begins, once that has been traced.
+7. `add_origin` says where a wrong value or a crash begins, once that has been traced.
 8. `mark_inherited` turns into warnings the failures that the base revision has too.
 9. `add_note` says why the base revision did not run, or cannot be trusted.
 10. `join_regions` settles what a command and its regions report together.
@@ -31,6 +31,7 @@ from compile_gate.checks.registry import CHECKS
 from compile_gate.checks.shared.context import CheckContext, MoreProcesses, NotMeasured, Outcome
 from compile_gate.config.checks import Rules
 from compile_gate.schema.baselines import facts_of
+from compile_gate.schema.locating import OperatorFault
 from compile_gate.schema.record import Location, Record
 from compile_gate.schema.results import CaseResult, CheckStatus, Failure, Figure, Finding, verdict_of
 from compile_gate.schema.sources import Origin
@@ -85,6 +86,7 @@ def _judge_rank(context: CheckContext) -> Judgement:
     """Run steps 1 to 4 on one rank."""
     outcomes, statuses = _run_checks(context)
     outcomes = list(chance_gains.discounted(outcomes, context))
+    outcomes = list(chance_gains.unpraised(outcomes))
     outcomes = list(trades.settled(outcomes, context))
     findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
     findings = list(dict.fromkeys(findings))  # several checks may give the same note
@@ -124,10 +126,16 @@ def locate_at_case(findings: Sequence[Finding], case_location: Location | None) 
     return [dataclasses.replace(finding, location=finding.location or case_location) for finding in findings]
 
 
-def add_origin(result: CaseResult, traced: Finding, origin: Origin | None, problem: str = "") -> CaseResult:
+def add_origin(
+    result: CaseResult,
+    traced: Finding,
+    origin: Origin | None,
+    problem: str = "",
+    operator_faults: Sequence[OperatorFault] = (),
+) -> CaseResult:
     """Step 7: add the origin to the finding `traced`. `problem` says why the search ended early, if it did."""
     findings = list(result.findings)
-    findings[findings.index(traced)] = origins.with_origin(traced, origin, problem)
+    findings[findings.index(traced)] = origins.with_origin(traced, origin, problem, operator_faults)
     return _with_findings(result, findings)
 
 

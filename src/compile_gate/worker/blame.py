@@ -1,12 +1,13 @@
 """Classification of exceptions by who is at fault: the workload, the machine, or the gate itself."""
 
+import os
 import traceback
 
 from compile_gate.declare import DeclarationError, Skipped
 from compile_gate.errors import GateError
 from compile_gate.schema.protocol import WorkerFailure, WorkerFailureKind
 from compile_gate.system import debug_log
-from compile_gate.torch_compat import frames
+from compile_gate.torch_compat import frames, logs
 from compile_gate.worker.workload.driver import ExportError, WorkloadError
 
 _MACHINE_FAULTS = {
@@ -18,6 +19,7 @@ _MACHINE_FAULTS = {
     "device-side assert": "A device-side assert was triggered.",
     "No space left on device": "The disk is full. Free some space, or point TMPDIR and COMPILE_GATE_CACHE elsewhere.",
 }
+_COMPILER_FOLDERS = ("/_inductor/", "/_functorch/")
 _OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError", "out of memory", "can't allocate memory", "ALLOC_FAILED")
 
 
@@ -38,6 +40,37 @@ def _advice_for_machine_fault(text: str) -> str | None:
         if sign in text:
             return advice
     return None
+
+
+def _innermost(error: BaseException) -> BaseException:
+    """Return the exception inside those in which Dynamo and Inductor wrap a backend's."""
+    while isinstance(getattr(error, "inner_exception", None), BaseException):
+        error = error.inner_exception  # type: ignore[attr-defined]
+    return error
+
+
+def cause_in_compiled_code(error: BaseException, *, is_from_a_backend: bool = False) -> str:
+    """Return what names an exception from compiling, whichever graph it comes from, or "" for the user's own.
+
+    That is "fullgraph: " and the kind of a graph break that raises, or else the exception's type and function.
+    """
+    inner = _innermost(error)
+    stack = traceback.extract_tb(inner.__traceback__)
+    if not stack:
+        return ""
+    file, function = stack[-1].filename, stack[-1].name
+    if frames.in_torch(file) and any(kind.__name__ == "Unsupported" for kind in type(error).__mro__):
+        graph_break = logs.graph_break(str(error))
+        return f"fullgraph: {graph_break.kind} {graph_break.operation}".strip()
+    is_generated = file.startswith(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "<"))
+    if is_generated:
+        return f"{type(inner).__name__} in generated code"
+    # A backward is compiled when it first runs, and what that raises is not wrapped.
+    in_torch = [frame.filename for frame in stack if frames.in_torch(frame.filename)]
+    is_below_the_compiler = any(folder in name for name in in_torch for folder in _COMPILER_FOLDERS)
+    if inner is error and not is_below_the_compiler and not is_from_a_backend:
+        return ""
+    return f"{type(inner).__name__} in {function} of {frames.shorten((file, 0)).removesuffix(':0')}"
 
 
 def probe_failure(error: Exception) -> str:
@@ -87,5 +120,6 @@ def worker_failure_for(error: BaseException) -> WorkerFailure:
         location=place.location,
         code=place.code,
         output_overwritten="overwritten by a subsequent run" in text,
+        cause=cause_in_compiled_code(cause),
         exporting=isinstance(error, ExportError),
     )

@@ -10,7 +10,7 @@ from compile_gate.checks.shared.amounts import over_budget
 from compile_gate.checks.shared.context import CheckContext, Outcomes
 from compile_gate.config.checks import KnownEventsRule
 from compile_gate.schema.measurement import Event
-from compile_gate.schema.record import Location, Record
+from compile_gate.schema.record import Record
 from compile_gate.schema.results import Figure, Finding, Status
 from compile_gate.text.wording import capital, plural
 
@@ -76,6 +76,10 @@ def _with_counts(events: Sequence[Event], counts: Sequence[float]) -> list[Event
     ]
 
 
+def _site(event: Event) -> object:
+    return event.kind, event.operation, event.location
+
+
 def judge_events(
     context: CheckContext,
     check: str,
@@ -85,10 +89,11 @@ def judge_events(
     describe: Describe,
     *,
     list_repeats: bool = False,
+    cause_of: Callable[[Event], object] = _site,
 ) -> Outcomes:
     """Report the events that are new or fixed since the baseline, check their budget, and yield their total.
 
-    `noun` names one event in messages. Events of one kind on one line make one finding. With `list_repeats`, its
+    `noun` names one event in messages. Events with the same `cause_of` make one finding. With `list_repeats`, its
     details describe the later ones too.
     """
     if now is None:
@@ -104,7 +109,7 @@ def judge_events(
         was_total = total(before)
         new, fixed = unmatched(now, before, reworded=context.torch_changed)
         status = _status(new, fixed)
-        for first, *repeats in _by_cause(new):
+        for first, *repeats in by_cause(new, cause_of):
             yield _report_new_event(context, check, first, repeats if list_repeats else [], describe)
         if fixed and not context.now.fallbacks:  # code that is no longer compiled has no breaks, but fixed none
             message = f"Fixed: {plural(total(fixed), noun)}. Refresh the baseline, so that this cannot come back."
@@ -126,11 +131,11 @@ def _status(new: Sequence[Event], fixed: Sequence[Event]) -> Status:
     return "better" if fixed else "unchanged"
 
 
-def _by_cause(events: Sequence[Event]) -> list[list[Event]]:
-    """Group the events that have the same kind, operation and line. Groups without a line come last."""
-    groups: dict[tuple[str, str, Location | None], list[Event]] = {}
+def by_cause(events: Sequence[Event], cause_of: Callable[[Event], object] = _site) -> list[list[Event]]:
+    """Group the events that have the same cause: by default, kind, operation and line. Those without a line go last."""
+    groups: dict[object, list[Event]] = {}
     for event in sorted(events, key=lambda event: event.location is None):
-        groups.setdefault((event.kind, event.operation, event.location), []).append(event)
+        groups.setdefault(cause_of(event), []).append(event)
     return list(groups.values())
 
 

@@ -1,5 +1,6 @@
 """Puts differences between values into words. This is the last step: no decision depends on the wording."""
 
+import math
 from collections.abc import Iterator
 from statistics import median
 
@@ -28,6 +29,8 @@ _MISMATCH_KINDS: dict[DifferenceKind, MismatchKind] = {
     "requires_grad": "requires_grad",
 }
 _SMALL_ERROR = 0.01  # of the values' RMS
+_SMALL_LARGEST_ERROR = 0.05  # of the same; the largest of many rounding errors is a few times their RMS
+TOLERANCE_FIX = "The error is small beside the values. If you can accept it, set `atol` and `rtol` in the rule."
 _STATISTICS = {"element_mean": "has an element that averages", "mean": "averages", "spread": "has a spread of"}
 
 
@@ -167,6 +170,15 @@ def _what_differs(difference: Difference, comparison: Comparison, rules: Rules, 
     }[kind]
 
 
+def _may_be_precision(elements: WrongElements) -> bool:
+    """Whether every error is small. A few large ones, or an element that became zero, show that something is lost."""
+    assert elements.largest_error is not None
+    is_lost = "float" not in elements.dtype or not elements.worst_compiled.strip("-0.")
+    return not is_lost and elements.largest_error <= _SMALL_LARGEST_ERROR * elements.eager_rms * math.sqrt(
+        elements.block
+    )
+
+
 def _fix(difference: Difference, comparison: Comparison, rules: Rules) -> str:
     """Return advice if the difference itself points to a fix, or else "". Most show nothing of their cause."""
     elements = difference.elements
@@ -185,7 +197,9 @@ def _fix(difference: Difference, comparison: Comparison, rules: Rules) -> str:
             "Only the compiled build has TF32 turned on. To compare like with like, call "
             '`torch.set_float32_matmul_precision("high")` in the factory for both builds.'
         )
-    return "The error is small beside the values. If you can accept it, set `atol` and `rtol` in the rule."
+    if not _may_be_precision(elements):
+        return ""
+    return TOLERANCE_FIX
 
 
 def check_of(difference: Difference) -> str:

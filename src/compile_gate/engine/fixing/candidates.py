@@ -15,7 +15,7 @@ from compile_gate.engine.fixing.rewrites import (
     settings,
     uncompiled,
 )
-from compile_gate.engine.fixing.rewrites.source import Rewrite, SourceFile, rewritten
+from compile_gate.engine.fixing.rewrites.source import ParsedFile, Rewrite, rewritten
 from compile_gate.schema.cases import CaseSpec
 from compile_gate.schema.record import Location
 from compile_gate.system import debug_log
@@ -31,7 +31,7 @@ _REWRITERS = (
 )
 
 
-def _of_line(source: SourceFile, line: int) -> Iterator[Rewrite]:
+def _of_line(source: ParsedFile, line: int) -> Iterator[Rewrite]:
     """Yield rewrites that each change all that they can on a line, first with the preferred form of each change."""
     alternatives = []
     for rewriter in _REWRITERS:
@@ -47,25 +47,25 @@ def _of_line(source: SourceFile, line: int) -> Iterator[Rewrite]:
         yield whole
 
 
-class Candidates:
+class RewriteFinder:
     """Proposes rewrites of the project's files. Each file is read once, so that all its rewrites fit together."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._files: dict[Path, SourceFile | None] = {}
+        self._files: dict[Path, ParsedFile | None] = {}
 
-    def _file(self, name: str) -> SourceFile | None:
+    def _file(self, name: str) -> ParsedFile | None:
         path = copies.editable_file(self._root, name)
         if path and path not in self._files:
             self._files[path] = None
             with debug_log.ignoring_errors(f"parsing {name}"):
-                self._files[path] = SourceFile(path)
+                self._files[path] = ParsedFile(path)
         return self._files[path] if path else None
 
-    def _file_at(self, place: Location | None) -> SourceFile | None:
+    def _file_at(self, place: Location | None) -> ParsedFile | None:
         return self._file(place.file) if place else None
 
-    def file_for_settings(self, problem: Problem, spec: CaseSpec) -> SourceFile | None:
+    def file_for_settings(self, problem: Problem, spec: CaseSpec) -> ParsedFile | None:
         """Return the file with the problem's line, or else the suite or the script."""
         names = spec.command.run if spec.command else [spec.suite_file]
         return self._file_at(problem.target.location) or next(filter(None, map(self._file, names)), None)
@@ -107,6 +107,12 @@ class Candidates:
     def _leaving_uncompiled(self, problem: Problem, spec: CaseSpec) -> Iterator[Rewrite]:
         """Yield a rewrite for each function in which the fault was traced to a line, a library's before its caller."""
         home = self.file_for_settings(problem, spec)
+        place = problem.target.location
+        if (
+            home and home is self._file_at(place) and place and problem.origin is None and problem.target.code
+        ):  # it raises at the user's own line
+            yield from _of_line(home, place.line)
+            yield from uncompiled.disabling_function_at(home, place.line)
         for line in problem.origin.sources if problem.origin else ():
             if home and line.inside and not line.inside.startswith("torch/"):
                 yield from uncompiled.disabling_in_library(home, line.inside)

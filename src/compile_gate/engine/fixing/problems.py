@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from compile_gate.checks import graph_breaks, recompiles
+from compile_gate.checks import fallback, graph_breaks, recompiles
 from compile_gate.checks.registry import CHECKS
 from compile_gate.checks.shared.check import Group
 from compile_gate.checks.shared.known_events import total
@@ -84,7 +84,7 @@ def _of_finding(case_id: str, kind: ProblemKind, finding: Finding) -> Problem:
 
 def _of_findings(case_id: str, result: CaseResult) -> Iterator[Problem]:
     for finding in result.findings:
-        if finding.kind == "compiled_raises" and finding.subject == "fullgraph":
+        if fallback.is_break_that_raises(finding):
             yield _of_finding(case_id, "break", finding)
         elif finding.kind == "compiled_raises":
             yield _of_finding(case_id, "crash", finding)
@@ -99,10 +99,10 @@ def _of_break(case_id: str, event: Event) -> Problem:
     return Problem("break", target, "" if event.location else event.library, (event,), advice=advice)
 
 
-def _of_recompile(case_id: str, event: Event) -> Problem:
+def _of_recompile(case_id: str, event: Event, now: Measurement | None) -> Problem:
     message = f"Recompile: {event.details[0]}." if event.details else "Recompile."
     target = FixTarget(case=case_id, check="recompiles", message=message, location=event.location, code=event.code)
-    advice = tuple(filter(None, [recompiles.fix_for(event)]))
+    advice = tuple(filter(None, [recompiles.fix_for(event, now)]))
     return Problem("recompile", target, event.kind, (event,), advice=advice)
 
 
@@ -116,7 +116,7 @@ def problems_of(results: Sequence[CaseResult]) -> list[Problem]:
     found += [_of_break(case_id, event) for result in results for event in break_events(result)]
     for event in recompile_events(results[0]):
         if not event.on_break_result and not recompiles.is_train_eval_switch(event):
-            found.append(_of_recompile(case_id, event))
+            found.append(_of_recompile(case_id, event, results[0].measurement))
     by_key: dict[object, Problem] = {}
     for problem in found:
         first = by_key.setdefault(problem.key, problem)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from compile_gate.checks.shared.known_events import total
 from compile_gate.config.project import Project
 from compile_gate.engine.fixing import problems
-from compile_gate.engine.fixing.candidates import Candidates
+from compile_gate.engine.fixing.candidates import RewriteFinder
 from compile_gate.engine.fixing.patches import Patch
 from compile_gate.engine.fixing.problems import Problem
 from compile_gate.engine.fixing.search import RepairSearch
@@ -15,7 +15,7 @@ from compile_gate.engine.fixing.trials import CaseRun
 from compile_gate.engine.fixing.verifier import Verifier
 from compile_gate.engine.options import Options
 from compile_gate.engine.run import Progress
-from compile_gate.engine.session import Session, open_session
+from compile_gate.engine.session import MeasuringSession, open_session
 from compile_gate.engine.workers.process import Cancelled, WorkerError
 from compile_gate.schema.fix_results import FixResults, PatchedCase
 from compile_gate.schema.repairs import PairedTimes
@@ -36,10 +36,10 @@ def _counts(run: CaseRun) -> tuple[float | None, float | None]:
 class _FixRun:
     """A run in progress. What it has verified stays valid if the run is stopped."""
 
-    def __init__(self, session: Session, undo: ExitStack, earlier: Results | None) -> None:
+    def __init__(self, session: MeasuringSession, undo: ExitStack, earlier: Results | None) -> None:
         self._session = session
         self._earlier = earlier
-        self._candidates = Candidates(session.runner.workspace.project.root)
+        self._candidates = RewriteFinder(session.runner.workspace.project.root)
         self._verifier = Verifier(session, self._candidates, undo)
         self._search = RepairSearch(self._verifier, self._candidates, session.progress.say)
         self._times: dict[str, PairedTimes | None] = {}

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from compile_gate.engine.fixing.candidates import Candidates
+from compile_gate.engine.fixing.candidates import RewriteFinder
 from compile_gate.engine.fixing.problems import Problem
 from compile_gate.engine.fixing.rewrites import settings
 from compile_gate.engine.fixing.rewrites.source import Rewrite
@@ -31,7 +31,7 @@ class _Attempt:
 class RepairSearch:
     """Collects the verified `repairs`, and why other candidates were not kept. `times` holds each case's timings."""
 
-    def __init__(self, verifier: Verifier, candidates: Candidates, say: Callable[[str], None]) -> None:
+    def __init__(self, verifier: Verifier, candidates: RewriteFinder, say: Callable[[str], None]) -> None:
         self._verifier = verifier
         self._candidates = candidates
         self._say = say

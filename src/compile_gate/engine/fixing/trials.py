@@ -16,7 +16,7 @@ from compile_gate.engine.regions.run_regions import with_regions
 from compile_gate.engine.regions.script import ReplayedScript
 from compile_gate.engine.regions.script_pair import ScriptPair
 from compile_gate.engine.run_in_workers import run_in_workers
-from compile_gate.engine.session import Session
+from compile_gate.engine.session import MeasuringSession
 from compile_gate.engine.timing.case_lock import CaseLock
 from compile_gate.engine.worker_backend import WorkerBackend
 from compile_gate.schema.baselines import facts_of
@@ -49,7 +49,7 @@ class CaseRun:
         return {name: selection.first_of(ranks).graph_hash for name, ranks in listed.items()}
 
 
-def _load(session: Session, spec: CaseSpec, tree: Tree) -> Load:
+def _load(session: MeasuringSession, spec: CaseSpec, tree: Tree) -> Load:
     return dataclasses.replace(session.catalogue.loads[spec.suite_file], tree=tree, watch_inputs=True)
 
 
@@ -66,7 +66,7 @@ def _in_the_working_tree(inputs: Inputs, tree: Tree) -> Inputs:
 
 
 def run_checks(
-    session: Session,
+    session: MeasuringSession,
     spec: CaseSpec,
     tree: Tree,
     checks: frozenset[str],
@@ -95,7 +95,7 @@ def run_checks(
     return CaseRun(spec, results, regions, inputs and _in_the_working_tree(inputs, tree))
 
 
-def run_compiled_only(session: Session, spec: CaseSpec, tree: Tree) -> CaseResult:
+def run_compiled_only(session: MeasuringSession, spec: CaseSpec, tree: Tree) -> CaseResult:
     """Make the compiled calls of a case on a copy, and compare nothing."""
     case_config = dataclasses.replace(session.case_config(spec, frozenset({"graph_breaks"})), with_eager=False)
     return run_in_workers(session.runner, case_config, _load(session, spec, tree))[0]
@@ -111,7 +111,11 @@ class _EagerRuns(Runs):
 
 
 def _region_pairs(
-    session: Session, run: CaseRun, names: Collection[str], trees: tuple[Tree, Tree], make_runs: Callable[..., Runs]
+    session: MeasuringSession,
+    run: CaseRun,
+    names: Collection[str],
+    trees: tuple[Tree, Tree],
+    make_runs: Callable[..., Runs],
 ) -> Iterator[BuildPair]:
     """Yield a pair for each of these regions of a command. Both versions pause at the same call."""
     runner, command = session.runner, run.spec.command
@@ -139,7 +143,7 @@ def _region_pairs(
 
 
 def build_pairs(
-    session: Session, run: CaseRun, regions: Collection[str], ours: Tree, theirs: Tree, *, eager: bool
+    session: MeasuringSession, run: CaseRun, regions: Collection[str], ours: Tree, theirs: Tree, *, eager: bool
 ) -> Generator[BuildPair, None, None]:
     """Yield the pair of a case on two copies, or for a command the pairs of these regions.
 

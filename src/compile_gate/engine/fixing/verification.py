@@ -11,7 +11,7 @@ from compile_gate.engine.fixing import problems, trials
 from compile_gate.engine.fixing.problems import Problem
 from compile_gate.engine.fixing.trials import CaseRun
 from compile_gate.engine.pairs import mean_times
-from compile_gate.engine.session import Session
+from compile_gate.engine.session import MeasuringSession
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.schema.measurement import by_rank
 from compile_gate.schema.repairs import PairedTimes
@@ -38,7 +38,7 @@ class Rejection(Exception):
         self.uncovered = uncovered
 
 
-def checks_to_run(session: Session) -> frozenset[str]:
+def checks_to_run(session: MeasuringSession) -> frozenset[str]:
     """Return the checks that run on each copy. Time is measured apart, in pairs."""
     return session.runner.workspace.options.checks - TIMED
 
@@ -143,7 +143,7 @@ def _is_a_change(difference: Difference) -> bool:
 
 
 def require_same_in_eager(
-    session: Session, run: CaseRun, regions: Sequence[str], patched: Tree, original: Tree
+    session: MeasuringSession, run: CaseRun, regions: Sequence[str], patched: Tree, original: Tree
 ) -> None:
     """Reject a patch that changes the values, the gradients or the state of the eager code."""
     rules = session.case_config(run.spec, RIGHT).rules
@@ -166,14 +166,14 @@ def require_same_in_eager(
             raise Rejection(f"In eager, it changes {place}{forms}.")
 
 
-def require_raising(session: Session, run: CaseRun, inverted: Tree) -> None:
+def require_raising(session: MeasuringSession, run: CaseRun, inverted: Tree) -> None:
     """Reject an assert that does not end the compiled calls when its condition is inverted."""
     if trials.run_compiled_only(session, run.spec, inverted).measurement is not None:
         raise Rejection("Compiled, the assert does not stop the call when its condition fails.")
 
 
 def paired_times(
-    session: Session, run: CaseRun, regions: Sequence[str], patched: Tree, other: Tree, *, against_eager: bool
+    session: MeasuringSession, run: CaseRun, regions: Sequence[str], patched: Tree, other: Tree, *, against_eager: bool
 ) -> PairedTimes:
     """Time the patched compiled code beside the other copy's. For a command, the times of its regions are added up."""
     try:

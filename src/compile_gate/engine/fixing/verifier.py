@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from compile_gate.engine.fixing import copies, trials, verification
-from compile_gate.engine.fixing.candidates import Candidates
+from compile_gate.engine.fixing.candidates import RewriteFinder
 from compile_gate.engine.fixing.problems import Problem, problems_of
 from compile_gate.engine.fixing.rewrites.source import Rewrite
 from compile_gate.engine.fixing.trials import CaseRun
 from compile_gate.engine.fixing.verification import Rejection
-from compile_gate.engine.session import Session
+from compile_gate.engine.session import MeasuringSession
 from compile_gate.errors import UsageError
 from compile_gate.schema.cases import CaseSpec
 from compile_gate.schema.repairs import PairedTimes
@@ -52,7 +52,7 @@ def _is_affected(run: CaseRun, rewrite: Rewrite) -> bool:
 class Verifier:
     """The patch so far, in `kept`, and each case's latest run with it, in `latest`."""
 
-    def __init__(self, session: Session, candidates: Candidates, undo: ExitStack) -> None:
+    def __init__(self, session: MeasuringSession, candidates: RewriteFinder, undo: ExitStack) -> None:
         self._session = session
         self._candidates = candidates
         self._checks = verification.checks_to_run(session)

@@ -22,7 +22,7 @@ def with_artifacts(
     logs: Mapping[str, str],
     traces: Path | None = None,
 ) -> CaseResult:
-    """Return the result with the folder of its logs and traces, and with any wrong value traced to its line."""
+    """Return the result with the folder of its logs and traces, and with a wrong value or crash traced to its line."""
     result = keep_artifacts(result, artifacts, logs, traces)
     if not result.artifacts:
         return result

@@ -1,4 +1,4 @@
-"""The worker's side of the engine's search for the origin of a wrong value.
+"""The worker's side of the engine's search for the origin of a wrong value or of a crash.
 
 The build's graphs are run eagerly, and only the subgraphs that the engine asks for are compiled.
 """
@@ -12,10 +12,12 @@ from typing import Any
 import torch
 
 from compile_gate.schema import protocol
+from compile_gate.schema.locating import A_CRASH, CrashTried, FollowedGraphs
 from compile_gate.schema.values import Place, rtol_of
 from compile_gate.torch_compat import caches, dispatch, graphs, inductor, tensors
 from compile_gate.worker import sources
-from compile_gate.worker.locating import divergence, script
+from compile_gate.worker.locating import custom_operators, divergence, script
+from compile_gate.worker.locating.crashes import CrashTrial
 from compile_gate.worker.locating.op_trace import OpTrace, OpTraceRecorder
 from compile_gate.worker.locating.subgraphs import Execution, Trial, copied
 from compile_gate.worker.values import calls, state
@@ -39,7 +41,9 @@ class Minifier:
         self._nodes = graphs.watch_nodes(undo)
         self._runs: dict[int, list[Execution]] = {}
         self._following = False
-        graphs.replace_backends(undo, self._interpreted)
+        self._is_for_a_crash = False
+        self._interpreting = undo.enter_context(ExitStack())
+        graphs.replace_backends(self._interpreting, self._interpreted)
         inductor.align_random_numbers(undo)
         caches.stop_caching_graphs(undo)  # a cache's key does not cover a patch to the compiler
 
@@ -91,23 +95,36 @@ class Minifier:
                 recorder.end_at(state.current_state(driver, index).get(Key("state", index, place.path)))
         return recorder.trace
 
-    def follow(self, driver: Driver, request: protocol.Follow, *, compiled: bool) -> protocol.Followed:
+    def _make_every_call(self, driver: Driver) -> None:
+        """Run one pass, to save the inputs of its graphs. Later compiles then get their real backends again."""
+        self._is_for_a_crash = self._following = True
+        for index in driver.one_pass(RECORDED_PASS_SEED):
+            driver.invoke(index)
+        self._following = False
+        self._interpreting.close()
+
+    def follow(self, driver: Driver, request: protocol.Follow, *, compiled: bool) -> FollowedGraphs:
         """Trace the operators up to a wrong value, and in the compiled build find where they diverge from eager's.
 
-        The eager build must go first: it saves its trace in a file, which the compiled build reads.
+        The eager build must go first: it saves its trace in a file, which the compiled build reads. A search for a
+        crash needs only the compiled build.
         """
         self._sources = sources.Sources(driver.workload_tensors)
         file = self._folder / "eager.trail"
-        trace = self._trace(driver, request.place)
-        if not compiled:
-            save(trace, file)
-            return protocol.Followed()
-        self._executions: list[Execution] = []
-        for runs in self._runs.values():
-            self._executions += runs
-        return protocol.Followed(
-            origin=divergence.origin(trace, load(file), rtol_of(request.coarsest_dtype)),
+        origin = None
+        if request.place == A_CRASH:
+            self._make_every_call(driver)
+        elif compiled:
+            origin = divergence.origin(self._trace(driver, request.place), load(file), rtol_of(request.coarsest_dtype))
+        else:
+            save(self._trace(driver, request.place), file)
+            return FollowedGraphs()
+        self._executions = [execution for runs in self._runs.values() for execution in runs]
+        faults = (fault for run in self._executions for fault in custom_operators.faults_in(run, self._sources))
+        return FollowedGraphs(
+            origin=origin,
             lines=tuple(len(graphs.lines_of(execution.module)) for execution in self._executions),
+            operator_faults=tuple(dict.fromkeys(faults)),
         )
 
     def try_subgraph(self, request: protocol.TrySubgraph) -> protocol.SubgraphTried:
@@ -115,16 +132,29 @@ class Minifier:
         execution = self._executions[request.execution]
         lines = graphs.lines_of(execution.module)[request.first : request.end]
         nodes = [node for line in lines for node in line]
-        trial = Trial(execution, nodes, request.backward)
         backend = execution.backend
         if request.without_inductor:
             backend = graphs.without_inductor()
+        found = tuple(dict.fromkeys(self._sources.of(*execution.running, graphs.source_of(line[0])) for line in lines))
+        if self._is_for_a_crash:
+            crash = CrashTrial(execution, nodes)
+            cause = crash.cause_of_crash(backend)
+            shown = bool(request.script) and script.write_crash(
+                crash, backend, cause, Path(request.script), request.seconds
+            )
+            return CrashTried(
+                sources=found,
+                backend=graphs.name_of(backend),
+                script_shows_it=shown,
+                cause=cause,
+                in_backward=crash.in_backward,
+            )
+        trial = Trial(execution, nodes, request.backward)
         if request.script:
             shown = script.write(trial, backend, rtol_of(request.coarsest_dtype), Path(request.script), request.seconds)
             return protocol.SubgraphTried(script_shows_it=shown)
-        found = (self._sources.of(*execution.running, graphs.source_of(line[0])) for line in lines)
         return protocol.SubgraphTried(
             comparison=trial.compare(backend, request.coarsest_dtype, self._folder),
-            sources=tuple(dict.fromkeys(found)),
+            sources=found,
             backend=graphs.name_of(backend),
         )

@@ -5,7 +5,7 @@ import libcst as cst
 from compile_gate.engine.fixing.rewrites import conditions, expressions
 from compile_gate.engine.fixing.rewrites.conditions import Condition
 from compile_gate.engine.fixing.rewrites.expressions import bare, code
-from compile_gate.engine.fixing.rewrites.source import Edit, OtherSide, Rewrite, SourceFile, find_all
+from compile_gate.engine.fixing.rewrites.source import Edit, OtherSide, ParsedFile, Rewrite, find_all
 
 _SUMMARY = "Make the check an asynchronous assert."
 
@@ -27,7 +27,7 @@ def _assertion(holds: Condition, message: str) -> str:
     return f'torch._assert_async({bare(holds.tensor)}, "{" ".join(plain.split())}")'
 
 
-def _may_be_caught(source: SourceFile, statement: cst.CSTNode, exception: str) -> bool:
+def _may_be_caught(source: ParsedFile, statement: cst.CSTNode, exception: str) -> bool:
     """Whether the file handles the exception, so that raising it may be ordinary control flow."""
     if any(isinstance(outer, (cst.Try, cst.TryStar)) for outer in source.ancestors(statement)):
         return True
@@ -42,7 +42,7 @@ def _change(exception: str) -> str:
     )
 
 
-def _of_if(source: SourceFile, statement: cst.If) -> Rewrite | None:
+def _of_if(source: ParsedFile, statement: cst.If) -> Rewrite | None:
     body = expressions.small_statements(statement.body) or []
     if statement.orelse or len(body) != 1 or not isinstance(body[0], cst.Raise) or not body[0].exc:
         return None
@@ -63,7 +63,7 @@ def _of_if(source: SourceFile, statement: cst.If) -> Rewrite | None:
     return Rewrite(source, _SUMMARY, (edit(fails.negated()),), changes=(_change(exception),), other_sides=(other_side,))
 
 
-def _of_assert(source: SourceFile, statement: cst.Assert) -> Rewrite | None:
+def _of_assert(source: ParsedFile, statement: cst.Assert) -> Rewrite | None:
     holds = conditions.condition_of(source, statement.test)
     if holds is None or holds.guard or _may_be_caught(source, statement, "AssertionError"):
         return None
@@ -76,7 +76,7 @@ def _of_assert(source: SourceFile, statement: cst.Assert) -> Rewrite | None:
     return Rewrite(source, _SUMMARY, (edit(holds),), changes=(_change("AssertionError"),), other_sides=(other_side,))
 
 
-def rewrites(source: SourceFile, line: int) -> list[Rewrite]:
+def rewrites(source: ParsedFile, line: int) -> list[Rewrite]:
     """Return the rewrite of an `assert`, or of an `if` that only raises, on this line."""
     found = [_of_assert(source, statement) for statement in source.nodes_at(line, cst.Assert)]
     statement = conditions.if_at(source, line)

@@ -7,7 +7,7 @@ may never have the data that the branch guards against. So it is decided from th
 import libcst as cst
 
 from compile_gate.engine.fixing.rewrites.expressions import code, is_number, is_variable, method_name, receiver
-from compile_gate.engine.fixing.rewrites.source import SourceFile, find_all
+from compile_gate.engine.fixing.rewrites.source import ParsedFile, find_all
 
 # These accept any input, and their backward only passes, flips or drops the gradient.
 _PASSING_GRADIENTS = frozenset(
@@ -40,7 +40,9 @@ def can_always_run(node: cst.BaseExpression) -> bool:
             return can_always_run(node.left) and can_always_run(node.right)
         case cst.BinaryOperation(operator=cst.Multiply()) if is_number(node.left):
             return can_always_run(node.right)
-        case cst.BinaryOperation(operator=cst.Multiply() | cst.Divide()) if _is_divisor(node.right):
+        case cst.BinaryOperation(operator=cst.Multiply()) if is_number(node.right):
+            return can_always_run(node.left)
+        case cst.BinaryOperation(operator=cst.Divide()) if _is_divisor(node.right):
             return can_always_run(node.left)
         case cst.Attribute():
             return method_name(node.value) == "finfo"
@@ -91,7 +93,7 @@ def _is_singular(node: cst.CSTNode) -> bool:
     return any(method_name(call) in _SINGULAR for call in find_all(node, cst.Call))
 
 
-def drops_a_singular_value(source: SourceFile, branch: cst.CSTNode, one_sided: set[str], shared: set[str]) -> bool:
+def drops_a_singular_value(source: ParsedFile, branch: cst.CSTNode, one_sided: set[str], shared: set[str]) -> bool:
     """Whether a variable that only one side reads was computed, before the branch, by a division or the like.
 
     The original code sends no gradient there when the other side is taken. `torch.where` and `torch.cond` both do.

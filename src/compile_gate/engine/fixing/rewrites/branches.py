@@ -10,7 +10,7 @@ import libcst.matchers as m
 from compile_gate.engine.fixing.rewrites import branch_safety, conditions, expressions
 from compile_gate.engine.fixing.rewrites.conditions import Condition
 from compile_gate.engine.fixing.rewrites.expressions import bare, operand
-from compile_gate.engine.fixing.rewrites.source import Edit, OtherSide, Rewrite, SourceFile, edited, find_all
+from compile_gate.engine.fixing.rewrites.source import Edit, OtherSide, ParsedFile, Rewrite, edited, find_all
 
 _RESULT = "return"  # stands for the returned value among the variables, and cannot be the name of one
 _SIDE_EFFECT = "The branch does more than compute local variables, so it cannot become `torch.where` or `torch.cond`."
@@ -36,7 +36,7 @@ class _Branch:
     removed: tuple[cst.CSTNode, ...] = ()  # the statements after an early `return`, which are its other side
 
 
-def _values(source: SourceFile, statements: Sequence[cst.BaseSmallStatement]) -> Values | None:
+def _values(source: ParsedFile, statements: Sequence[cst.BaseSmallStatement]) -> Values | None:
     """Return each variable's value in terms of those before the branch, or None if the statements do anything else."""
     values: Values = {}
     for statement in statements:
@@ -56,7 +56,7 @@ def _values(source: SourceFile, statements: Sequence[cst.BaseSmallStatement]) ->
     return values
 
 
-def _is_read_later(source: SourceFile, statement: cst.If, variable: str) -> bool:
+def _is_read_later(source: ParsedFile, statement: cst.If, variable: str) -> bool:
     """Whether code outside the branch may read the value that the branch gives a variable."""
     function = source.function_of(statement)
     assert function
@@ -74,7 +74,7 @@ def _is_read_later(source: SourceFile, statement: cst.If, variable: str) -> bool
     return False
 
 
-def _of_if(source: SourceFile, statement: cst.If) -> _Branch | None:
+def _of_if(source: ParsedFile, statement: cst.If) -> _Branch | None:
     """Return an `if` as a choice between values, or None if it has a side effect or a block inside it."""
     function = source.function_of(statement)
     first = expressions.small_statements(statement.body)
@@ -144,7 +144,7 @@ def _cond(branch: _Branch, condition: Condition) -> str:
     return f"torch.cond({bare(condition.tensor)}, {', '.join(functions)})"
 
 
-def _is_risky(source: SourceFile, branch: _Branch) -> bool:
+def _is_risky(source: ParsedFile, branch: _Branch) -> bool:
     names: list[set[str]] = []
     for values in zip(*branch.sides.values(), strict=True):
         names.append({name.value for value in values for name in find_all(value, cst.Name)})
@@ -152,7 +152,7 @@ def _is_risky(source: SourceFile, branch: _Branch) -> bool:
     return branch_safety.drops_a_singular_value(source, branch.node, taken ^ other, taken & other)
 
 
-def _rewrite(source: SourceFile, branch: _Branch, condition: Condition, *, with_where: bool) -> Rewrite:
+def _rewrite(source: ParsedFile, branch: _Branch, condition: Condition, *, with_where: bool) -> Rewrite:
     choice = partial(_where if with_where else _cond, branch)
     edit = branch.make_edit(condition, choice(condition))
     inverted = branch.make_edit(condition, choice(condition.negated()))
@@ -165,7 +165,7 @@ def _rewrite(source: SourceFile, branch: _Branch, condition: Condition, *, with_
     )
 
 
-def _branches(source: SourceFile, line: int) -> Iterator[_Branch | None]:
+def _branches(source: ParsedFile, line: int) -> Iterator[_Branch | None]:
     """Yield the branches whose test spans a line, with None for each that is more than a choice between values."""
     statement = conditions.if_at(source, line)
     if statement:
@@ -174,7 +174,7 @@ def _branches(source: SourceFile, line: int) -> Iterator[_Branch | None]:
         yield _of_expression(node)
 
 
-def rewrites(source: SourceFile, line: int) -> list[Rewrite]:
+def rewrites(source: ParsedFile, line: int) -> list[Rewrite]:
     """Return the safe rewrites of the branch on a line, the preferred one first."""
     branch = next(_branches(source, line), None)
     condition = conditions.condition_of(source, branch.node.test) if branch else None
@@ -192,7 +192,7 @@ def rewrites(source: SourceFile, line: int) -> list[Rewrite]:
     return [with_where, with_cond] if is_easy_to_read else [with_cond, with_where]
 
 
-def objection(source: SourceFile, line: int) -> str:
+def objection(source: ParsedFile, line: int) -> str:
     """Return why the branch on a line is not rewritten, or "" if there is no branch or nothing against it."""
     for branch in _branches(source, line):
         if branch is None:

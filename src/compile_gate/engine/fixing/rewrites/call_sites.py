@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import libcst as cst
 
 from compile_gate.engine.fixing.rewrites.expressions import bare, operand
-from compile_gate.engine.fixing.rewrites.source import Edit, Rewrite, SourceFile, find_all
+from compile_gate.engine.fixing.rewrites.source import Edit, ParsedFile, Rewrite, find_all
 from compile_gate.text.wording import listed, quote
 
 _ONLY_THE_SUITE = "Only the suite's calls change. Your other callers need the same change."
@@ -13,7 +13,7 @@ _AS_A_TENSOR = "The compiled function now gets a tensor, whose arithmetic has th
 _COPIED = "A tensor that is not contiguous is now copied, so a write to it in the call no longer reaches the caller."
 
 
-def parameters_at(source: SourceFile, line: int) -> list[str]:
+def parameters_at(source: ParsedFile, line: int) -> list[str]:
     """Return the names of the parameters that a caller passes to the function around a line."""
     functions = source.nodes_at(line, cst.FunctionDef)
     if not functions:
@@ -23,13 +23,13 @@ def parameters_at(source: SourceFile, line: int) -> list[str]:
     return names[1:] if names[:1] == ["self"] else names
 
 
-def calls_at(source: SourceFile, line: int) -> list[cst.Call]:
+def calls_at(source: ParsedFile, line: int) -> list[cst.Call]:
     """Return the calls on a line that may be of a compiled callable, which is any but those of torch and Python."""
     calls = source.nodes_at(line, cst.Call)
     return [call for call in calls if not source.imported_name(call.func).startswith(("torch.", "builtins."))]
 
 
-def declared_calls(source: SourceFile, line: int) -> list[cst.Call]:
+def declared_calls(source: ParsedFile, line: int) -> list[cst.Call]:
     """Return each `Call(...)` in the factory whose first decorator is on this line."""
     for function in find_all(source.module, cst.FunctionDef):
         if function.decorators and line in source.lines_of(function.decorators[0]):
@@ -51,7 +51,7 @@ def _arguments(call: cst.Call, parameters: Sequence[str], names: Sequence[str]) 
 
 
 def passing(
-    source: SourceFile, calls: Sequence[cst.Call], parameters: Sequence[str], names: Sequence[str], kind: str
+    source: ParsedFile, calls: Sequence[cst.Call], parameters: Sequence[str], names: Sequence[str], kind: str
 ) -> list[Rewrite]:
     """Return the rewrite of these calls that avoids a recompile on a "value" or a "layout" of the named parameters."""
     arguments = [argument for call in calls for argument in _arguments(call, parameters, names)]

@@ -6,7 +6,7 @@ import libcst as cst
 
 from compile_gate.engine.fixing.rewrites import expressions, scalars
 from compile_gate.engine.fixing.rewrites.expressions import bare, code, method_name, operand, receiver
-from compile_gate.engine.fixing.rewrites.source import Edit, SourceFile, find_all
+from compile_gate.engine.fixing.rewrites.source import Edit, ParsedFile, find_all
 
 _GIVES_BOOLEANS = ("any", "all", "isnan", "isinf", "isfinite", "bool")
 _NOT_ON_VALUES = (cst.Is, cst.IsNot, cst.In, cst.NotIn)
@@ -66,7 +66,7 @@ def _as_boolean(test: cst.BaseExpression) -> cst.BaseExpression | None:
     return cst.parse_expression(f"{operand(test)}.bool()")
 
 
-def condition_of(source: SourceFile, test: cst.BaseExpression) -> Condition | None:
+def condition_of(source: ParsedFile, test: cst.BaseExpression) -> Condition | None:
     """Return a test as a tensor, or None if it cannot be one. In `a and b`, an `a` that reads no data stays Python."""
     guard = ""
     is_conjunction = isinstance(test, cst.BooleanOperation) and isinstance(test.operator, cst.And)
@@ -88,7 +88,7 @@ def guarded(guard: str, statement: str) -> str:
     return f"if {test}:\n    {statement}"
 
 
-def if_at(source: SourceFile, line: int) -> cst.If | None:
+def if_at(source: ParsedFile, line: int) -> cst.If | None:
     """Return the `if` whose test spans a line. An `elif` does not count, since it cannot be replaced by itself."""
     for statement in source.nodes_at(line, cst.If):
         header = range(source.lines_of(statement).start, source.lines_of(statement.test).stop)

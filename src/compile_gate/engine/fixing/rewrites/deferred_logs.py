@@ -11,7 +11,7 @@ import libcst as cst
 
 from compile_gate.engine.fixing.rewrites import conditions, expressions
 from compile_gate.engine.fixing.rewrites.expressions import code, method_name, receiver
-from compile_gate.engine.fixing.rewrites.source import Edit, Rewrite, SourceFile, edited, find_all
+from compile_gate.engine.fixing.rewrites.source import Edit, ParsedFile, Rewrite, edited, find_all
 
 _FUNCTIONS = ("builtins.print", "pprint.pprint", "warnings.warn")
 _LOGGER_METHODS = ("debug", "info", "warning", "warn", "error", "critical", "log", "warning_once", "info_once")
@@ -28,7 +28,7 @@ _CHANGE = (
 )
 
 
-def is_log_call(source: SourceFile, node: cst.CSTNode) -> bool:
+def is_log_call(source: ParsedFile, node: cst.CSTNode) -> bool:
     """Whether a statement only prints, warns or logs."""
     if not isinstance(node, cst.Expr) or not isinstance(node.value, cst.Call):
         return False
@@ -38,7 +38,7 @@ def is_log_call(source: SourceFile, node: cst.CSTNode) -> bool:
     return method_name(call) in _LOGGER_METHODS and "log" in code(receiver(call)).lower()
 
 
-def _argument(source: SourceFile, name: cst.Name) -> cst.BaseExpression:
+def _argument(source: ParsedFile, name: cst.Name) -> cst.BaseExpression:
     """Return what to pass for a local name. Dynamo defers only tensors and constants, so for `self` an attribute."""
     node: cst.BaseExpression = name
     while name.value in ("self", "cls"):
@@ -51,7 +51,7 @@ def _argument(source: SourceFile, name: cst.Name) -> cst.BaseExpression:
     return node
 
 
-def _is_written_later(source: SourceFile, statement: cst.CSTNode, passed: set[str]) -> bool:
+def _is_written_later(source: ParsedFile, statement: cst.CSTNode, passed: set[str]) -> bool:
     """Whether the function goes on to change one of the logged variables in place."""
     function = source.function_of(statement)
     assert function
@@ -69,7 +69,7 @@ def _is_written_later(source: SourceFile, statement: cst.CSTNode, passed: set[st
     return any(code(node).partition("[")[0].removesuffix(".data") in passed for node in later)
 
 
-def _function_name(source: SourceFile, statement: cst.CSTNode) -> str:
+def _function_name(source: ParsedFile, statement: cst.CSTNode) -> str:
     """Return a name that the file does not use, and that no other log statement in it gets."""
     logs = [node for node in find_all(source.module, cst.Expr) if is_log_call(source, node)]
     position = logs.index(find_all(statement, cst.Expr)[0])
@@ -78,7 +78,7 @@ def _function_name(source: SourceFile, statement: cst.CSTNode) -> str:
     return next(itertools.islice((name for name in names if name not in taken), position, None))
 
 
-def _parameters(source: SourceFile, statement: cst.CSTNode) -> tuple[dict[str, str], list[Edit]]:
+def _parameters(source: ParsedFile, statement: cst.CSTNode) -> tuple[dict[str, str], list[Edit]]:
     """Return the new function's parameter for each argument, and the edits that make the statement use them."""
     taken = {
         name.value for name in find_all(statement, cst.Name) if source.imported_name(name) or source.is_local(name)
@@ -100,7 +100,7 @@ def _parameters(source: SourceFile, statement: cst.CSTNode) -> tuple[dict[str, s
     return parameters, edits
 
 
-def _deferred(source: SourceFile, statement: cst.Expr | cst.If) -> Rewrite | None:
+def _deferred(source: ParsedFile, statement: cst.Expr | cst.If) -> Rewrite | None:
     function = source.function_of(statement)
     parameters, renames = _parameters(source, statement)
     if (
@@ -126,7 +126,7 @@ def _deferred(source: SourceFile, statement: cst.Expr | cst.If) -> Rewrite | Non
     return Rewrite(source, "Log after the graph has run.", (Edit(statement, (new,)),), preamble, (_CHANGE,))
 
 
-def rewrites(source: SourceFile, line: int) -> list[Rewrite]:
+def rewrites(source: ParsedFile, line: int) -> list[Rewrite]:
     """Return the rewrite that defers the logging on a line. An `if` that only logs is deferred with its test."""
     statements: list[cst.Expr | cst.If] = [
         node for node in source.nodes_at(line, cst.Expr) if is_log_call(source, node)

@@ -6,7 +6,7 @@ import libcst as cst
 
 from compile_gate.engine.fixing.rewrites import expressions
 from compile_gate.engine.fixing.rewrites.expressions import bare, is_number, method_name, operand, receiver
-from compile_gate.engine.fixing.rewrites.source import Edit, Rewrite, SourceFile, find_all
+from compile_gate.engine.fixing.rewrites.source import Edit, ParsedFile, Rewrite, find_all
 
 _ELEMENTWISE = "sqrt exp expm1 log log2 log10 log1p sin cos tan tanh isnan isinf isfinite"
 # The code that stands for each function, with `{}` for its arguments.
@@ -43,7 +43,7 @@ def _detached(tensor: cst.BaseExpression) -> str:
 class _AsTensors(cst.CSTTransformer):
     """Rewrites conversions and the math on them. `changed` holds the new code of each call that was rewritten."""
 
-    def __init__(self, source: SourceFile) -> None:
+    def __init__(self, source: ParsedFile) -> None:
         self._source = source
         self.changed: dict[cst.Call, cst.BaseExpression] = {}
 
@@ -93,7 +93,7 @@ def _is_tensor(node: cst.BaseExpression) -> bool:
     return isinstance(node, (cst.Name, cst.Attribute, cst.Subscript)) and not is_size
 
 
-def as_tensors(source: SourceFile, node: cst.BaseExpression) -> cst.BaseExpression:
+def as_tensors(source: ParsedFile, node: cst.BaseExpression) -> cst.BaseExpression:
     """Return an expression that computes with tensors where this one converts them."""
     new: Any = node.visit(_AsTensors(source))
     return new  # type: ignore[no-any-return]
@@ -102,7 +102,7 @@ def as_tensors(source: SourceFile, node: cst.BaseExpression) -> cst.BaseExpressi
 class _NumberUses:
     """Follows a number through its function, to see whether a tensor can take its place unnoticed."""
 
-    def __init__(self, source: SourceFile, conversion: cst.CSTNode) -> None:
+    def __init__(self, source: ParsedFile, conversion: cst.CSTNode) -> None:
         self._source = source
         self._tensors = {name.value for name in source.locals_in(conversion)} - {"self"}
         self._seen: set[cst.CSTNode] = set()
@@ -161,7 +161,7 @@ class _NumberUses:
         return not is_surely_a_number
 
 
-def rewrites(source: SourceFile, line: int) -> list[Rewrite]:
+def rewrites(source: ParsedFile, line: int) -> list[Rewrite]:
     """Return the rewrite that keeps the values on a line tensors, if they stay within tensor code."""
     transformer = _AsTensors(source)
     calls = source.nodes_at(line, cst.Call)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from compile_gate.engine.fixing.rewrites.source import Rewrite, SourceFile
+from compile_gate.engine.fixing.rewrites.source import ParsedFile, Rewrite
 from compile_gate.schema.measurement import ChangedInput, Event
 from compile_gate.text.wording import listed, quote
 
@@ -39,19 +39,21 @@ INDUCTOR_SETTINGS = (
     "cpp.simdlen = 1",
     "max_fusion_size = 1",
 )
+# These are written into the user's code. A setting that the installed torch lacks fails its verification.
+_OF_DYNAMO, _OF_INDUCTOR = "torch._dynamo.config.{} = True", "torch._inductor.config.{}"
 _GLOBAL = "The setting holds for everything that the process compiles."
 
 
-def _setting(source: SourceFile, summary: str, lines: Sequence[str], change: str = _GLOBAL) -> Rewrite:
+def _setting(source: ParsedFile, summary: str, lines: Sequence[str], change: str = _GLOBAL) -> Rewrite:
     return Rewrite(source, summary, preamble=tuple(lines), changes=(change,), is_global=True)
 
 
-def _capturing(source: SourceFile, names: Sequence[str]) -> Rewrite:
+def _capturing(source: ParsedFile, names: Sequence[str]) -> Rewrite:
     summary = f"Have Dynamo capture it, with {listed([quote(name) for name in names])}."
-    return _setting(source, summary, [f"torch._dynamo.config.{name} = True" for name in names])
+    return _setting(source, summary, [_OF_DYNAMO.format(name) for name in names])
 
 
-def capturing(source: SourceFile, events: Sequence[Event]) -> list[Rewrite]:
+def capturing(source: ParsedFile, events: Sequence[Event]) -> list[Rewrite]:
     """Return the settings under which Dynamo captures these breaks.
 
     A shape that depends on data is often read as a number, or the reverse, so both settings are tried next.
@@ -69,13 +71,13 @@ def _dynamo_name(name: str) -> str:
     return name if name.startswith(("G[", "L[")) else re.sub(r"^\w+", r"L['\g<0>']", name)
 
 
-def _listing(source: SourceFile, setting: str, summary: str, entries: Sequence[str]) -> Rewrite:
+def _listing(source: ParsedFile, setting: str, summary: str, entries: Sequence[str]) -> Rewrite:
     text = json.dumps("".join(f",{entry}" for entry in dict.fromkeys(entries)))
     change = "The setting holds for an input of that name in every function that the process compiles."
     return _setting(source, summary, [f"torch.compiler.config.{setting} += {text}"], change)
 
 
-def making_dynamic(source: SourceFile, inputs: Sequence[ChangedInput]) -> list[Rewrite]:
+def making_dynamic(source: ParsedFile, inputs: Sequence[ChangedInput]) -> list[Rewrite]:
     """Return the settings that compile these sizes and integers as dynamic from the first call on.
 
     Older versions of torch take no single dimension. A dynamic size still recompiles at 0 and 1, and an unbacked one
@@ -95,12 +97,12 @@ def making_dynamic(source: SourceFile, inputs: Sequence[ChangedInput]) -> list[R
     ]
 
 
-def of_inductor(source: SourceFile, assignment: str) -> Rewrite:
+def of_inductor(source: ParsedFile, assignment: str) -> Rewrite:
     """Return the rewrite that makes one of `INDUCTOR_SETTINGS`."""
-    return _setting(source, f"Set Inductor's {quote(assignment)}.", [f"torch._inductor.config.{assignment}"])
+    return _setting(source, f"Set Inductor's {quote(assignment)}.", [_OF_INDUCTOR.format(assignment)])
 
 
-def all_of_inductor(source: SourceFile, assignments: Sequence[str]) -> Rewrite:
+def all_of_inductor(source: ParsedFile, assignments: Sequence[str]) -> Rewrite:
     """Return a rewrite, only for trying out, that makes those of the assignments that the installed torch knows."""
-    blocks = [f"try:\n    torch._inductor.config.{line}\nexcept AttributeError:\n    pass" for line in assignments]
+    blocks = [f"try:\n    {_OF_INDUCTOR.format(line)}\nexcept AttributeError:\n    pass" for line in assignments]
     return _setting(source, "Turn several of Inductor's optimisations off.", blocks)

@@ -21,7 +21,7 @@ from libcst.metadata import (
 NodeType = TypeVar("NodeType", bound=cst.CSTNode)
 
 
-class SourceFile:
+class ParsedFile:
     """One Python file of the project as it is in the working tree. Raises `SyntaxError` if it cannot be parsed."""
 
     def __init__(self, path: Path) -> None:
@@ -113,7 +113,7 @@ class OtherSide:
 class Rewrite:
     """One change to one file. `preamble` is code to add after the imports. `changes` says what behaves otherwise."""
 
-    source: SourceFile
+    source: ParsedFile
     summary: str
     edits: tuple[Edit, ...] = ()
     preamble: tuple[str, ...] = ()
@@ -208,9 +208,9 @@ def _with_preamble(module: cst.Module, blocks: Sequence[str], uses_torch: bool) 
     return module.with_changes(body=[*module.body[:end], *added, *following])
 
 
-def rewritten(rewrites: Sequence[Rewrite]) -> dict[SourceFile, bytes]:
+def rewritten(rewrites: Sequence[Rewrite]) -> dict[ParsedFile, bytes]:
     """Return the new contents of each file that these rewrites change."""
-    by_file: dict[SourceFile, list[Rewrite]] = defaultdict(list)
+    by_file: dict[ParsedFile, list[Rewrite]] = defaultdict(list)
     for rewrite in rewrites:
         by_file[rewrite.source].append(rewrite)
     contents = {}

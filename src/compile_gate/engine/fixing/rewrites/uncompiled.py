@@ -6,26 +6,26 @@ from pathlib import Path
 
 import libcst as cst
 
-from compile_gate.engine.fixing.rewrites.source import Edit, Rewrite, SourceFile, find_all
+from compile_gate.engine.fixing.rewrites.source import Edit, ParsedFile, Rewrite, find_all
 from compile_gate.text.wording import quote
 
 _MEANT = "Someone asked for this break. If it works around a fault on another device or version of torch, keep it."
 _BREAKS = "Each call of it is now a graph break."
 
 
-def _is_from_torch(source: SourceFile, node: cst.CSTNode, function: str) -> bool:
+def _is_from_torch(source: ParsedFile, node: cst.CSTNode, function: str) -> bool:
     name = source.imported_name(node)
     return name.startswith("torch.") and name.endswith(f".{function}")
 
 
-def without_graph_break(source: SourceFile, line: int) -> list[Rewrite]:
+def without_graph_break(source: ParsedFile, line: int) -> list[Rewrite]:
     """Return the rewrite that removes a call of `graph_break()` from a line."""
     statements = source.nodes_at(line, cst.Expr)
     edits = tuple(Edit(found, ()) for found in statements if _is_from_torch(source, found.value, "graph_break"))
     return [Rewrite(source, "Remove the call of `graph_break()`.", edits, changes=(_MEANT,))] if edits else []
 
 
-def without_disable(source: SourceFile) -> list[Rewrite]:
+def without_disable(source: ParsedFile) -> list[Rewrite]:
     """Return a rewrite for each function of a file that is under `torch.compiler.disable`, which removes that."""
     found = []
     for function in find_all(source.module, cst.FunctionDef):
@@ -36,7 +36,7 @@ def without_disable(source: SourceFile) -> list[Rewrite]:
     return found
 
 
-def disabling_function_at(source: SourceFile, line: int) -> list[Rewrite]:
+def disabling_function_at(source: ParsedFile, line: int) -> list[Rewrite]:
     """Return the rewrite that leaves the innermost function around a line uncompiled."""
     functions = source.nodes_at(line, cst.FunctionDef)
     if not functions:
@@ -62,7 +62,7 @@ def _names_around(file: Path, line: int) -> list[str]:
         body = around.body
 
 
-def disabling_in_library(source: SourceFile, place: str) -> list[Rewrite]:
+def disabling_in_library(source: ParsedFile, place: str) -> list[Rewrite]:
     """Return the rewrite of `source` that leaves a library's function uncompiled. `place` is "package/file.py:12"."""
     name, _, line = place.rpartition(":")
     parts = name.removesuffix(".py").removesuffix("/__init__").split("/")
