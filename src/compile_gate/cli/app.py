@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from compile_gate.errors import GateError
+from compile_gate.errors import GateError, UsageError
 from compile_gate.schema.versions import VERSION
 from compile_gate.system import debug_log
 from compile_gate.system.platforms import require_posix
@@ -244,6 +244,8 @@ def explain(
     cold: Cold = False,
     jobs: Jobs = None,
     calls: Calls = None,
+    tune: Annotated[bool, _option("--tune", None, "Try ways to compile each case, and rank them.")] = False,
+    budget: Annotated[str | None, _option("--budget", "TIME", "How long --tune may take, by default 10min.")] = None,
     json: Json = None,
     markdown: Annotated[Path | None, _option("--markdown", "FILE", "Write it as markdown.")] = None,
     html: Html = None,
@@ -255,13 +257,18 @@ def explain(
     from compile_gate.engine.options import Options
     from compile_gate.report.files import Files
 
+    if budget and not tune:
+        raise UsageError("--budget limits --tune. Add that, or leave it out.")
+    if tune and "command" in context.meta:
+        raise UsageError("--tune needs a suite. Declare the script's model as a case.")
+    tuning_s = commands.budget_seconds(budget or "10min") if tune else None
     files = Files(json, markdown, html)
     files.remove_older()
     options = Options.parse(
         paths, patterns, params, only, [*(skip or []), "baseline"], None,
         device=device, cold=cold, jobs=jobs, calls=calls, explaining=True, command=context.meta.get("command", ()),
     )  # fmt: skip
-    raise typer.Exit(commands.explain(options, files))
+    raise typer.Exit(commands.explain(options, files, tuning_s))
 
 
 @app.command(cls=_CommandAfterDashes)

@@ -14,6 +14,7 @@ from compile_gate.engine import run, survey
 from compile_gate.engine.bisect import search
 from compile_gate.engine.options import Options
 from compile_gate.engine.refresh import BaselineChange, write_finished
+from compile_gate.engine.tuning.run import with_tunings
 from compile_gate.errors import GateError, UsageError
 from compile_gate.report import explanation, plain, terminal
 from compile_gate.report.files import Files, write_file, write_results
@@ -80,8 +81,13 @@ def refresh(options: Options, files: Files, prune: bool) -> int:
     return accepting.accept(project, results, options, files, prune=prune, written=written)
 
 
-def explain(options: Options, files: Files) -> int:
-    results = requiring_a_case(_measure(project_of(options), options))
+def explain(options: Options, files: Files, tuning_s: float | None = None) -> int:
+    """Say what to fix first. With `tuning_s`, also spend up to that long on ranking ways to compile."""
+    project = project_of(options)
+    results = requiring_a_case(_measure(project, options))
+    if tuning_s and results.complete:
+        with terminal.TerminalProgress() as progress:
+            results = with_tunings(project, options, progress, results, tuning_s)
     try:
         write_results(files.json, results)
         write_file(files.markdown, lambda: explanation.render(results, "md"))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from compile_gate.report import figures, plain, view
+from compile_gate.report import figures, plain, tuning, view
 from compile_gate.report.templating import template
 from compile_gate.report.text import one_line
 from compile_gate.schema.measurement import Anatomy
@@ -198,6 +198,8 @@ def _case_lines(case: CaseResult) -> Iterator[str]:
     if case.measurement and case.measurement.anatomy:
         yield from _anatomy_lines(case, case.measurement.anatomy)
     yield from _advice_lines(case)
+    if case.tuning:
+        yield from tuning.lines(case.tuning)
 
 
 def lines(results: Results) -> Iterator[str]:
@@ -219,4 +221,5 @@ def render(results: Results, extension: str) -> str:
         line_rows=line_rows,
         compile_rows=compile_rows,
         compile_title=compile_title,
+        tuning=tuning,
     )

@@ -20,6 +20,10 @@ class PairedTimes(Record):
     after_us: float
     against_eager: bool = False
 
+    def __post_init__(self) -> None:
+        if min(self.before_us, self.after_us) <= 0:
+            raise ValueError("times must be positive")
+
 
 class Repair(Record):
     """One verified change to the source. `changes` says how the patched code behaves differently."""

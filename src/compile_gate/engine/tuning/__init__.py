@@ -1,0 +1,1 @@
+"""`explain --tune`: tries ways to compile a case, and ranks those that give the right values."""

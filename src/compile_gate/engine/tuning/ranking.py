@@ -1,0 +1,48 @@
+"""Pure functions that choose the next way to try, and rank the ways that were measured."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+
+from compile_gate.schema.tuning import CompileSettings, TunedWay
+
+# Processes that run the same launch-bound code spread by 2.3% on an H100, so a smaller lead decides nothing.
+_TIE = 0.02
+
+
+def ranked(ways: Sequence[TunedWay]) -> list[TunedWay]:
+    """Return the ways from the best down. Of those about as fast as the fastest, the quickest to compile wins."""
+    left, order = list(ways), []
+    while left:
+        fastest_us = min(way.latency_us for way in left)
+        tied = [way for way in left if way.latency_us <= (1 + _TIE) * fastest_us]
+        best = min(tied, key=lambda way: (round(way.compile_s), way.peak_bytes or math.inf, way.latency_us))
+        order.append(best)
+        left.remove(best)
+    return order
+
+
+def to_try(
+    measured: Sequence[TunedWay], tried: Collection[CompileSettings], *, cuda: bool, shapes_vary: bool
+) -> list[CompileSettings]:
+    """Return the ways that are left to try, the most promising first.
+
+    The shapes are settled first, and the modes and the blocks are then tried with the best of them. `max-autotune`
+    comes late, since it takes longest to compile.
+    """
+    compiled = [way.settings for way in ranked(measured) if way.settings]
+    best = compiled[0] if compiled else CompileSettings()
+    whole = CompileSettings(dynamic=best.dynamic)
+    ways = [CompileSettings()]
+    if shapes_vary:
+        ways += [CompileSettings(dynamic=False), CompileSettings(dynamic=True)]
+    if cuda:
+        ways.append(dataclasses.replace(whole, mode="reduce-overhead"))
+    ways.append(dataclasses.replace(whole, blocks=True))
+    ways.append(dataclasses.replace(whole, mode="max-autotune"))
+    if cuda:
+        ways.append(dataclasses.replace(whole, mode="max-autotune-no-cudagraphs"))
+    if any(settings.blocks for settings in compiled):
+        ways.append(dataclasses.replace(best, blocks=True))
+    ways.append(CompileSettings(dynamic=True))
+    return [settings for settings in dict.fromkeys(ways) if settings not in tried]

@@ -1,0 +1,167 @@
+"""Carries out `explain --tune` within a time budget, and adds each case's ranking to its result."""
+
+import dataclasses
+import statistics
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from compile_gate.config.project import Project
+from compile_gate.engine.options import Options
+from compile_gate.engine.pairs import mean_times
+from compile_gate.engine.run import Progress
+from compile_gate.engine.session import MeasuringSession, open_session
+from compile_gate.engine.tuning import ranking
+from compile_gate.engine.tuning.builds import TunedBuilds
+from compile_gate.engine.workers.process import Cancelled, WorkerError
+from compile_gate.schema.cases import CaseSpec, command_of
+from compile_gate.schema.repairs import PairedTimes
+from compile_gate.schema.results import RIGHT, CaseResult, Results
+from compile_gate.schema.tuning import BLOCKS_KEY, COMPILED_KEY, CompileSettings, TunedWay, Tuning, UnrankedWay
+from compile_gate.schema.variants import DEFAULT_COMPILER
+from compile_gate.system import debug_log
+from compile_gate.text.masking import masked
+
+_SEARCH_SHARE = 0.75  # of a case's time; the rest is for timing the best ways side by side
+# One process can read this much slower than another of the same code: on an H100's host, and on a shared CPU.
+_GPU_DOUBT, _CPU_DOUBT = 0.15, 0.5
+_MAX_CHALLENGERS = 3
+_PAIRED_SAMPLES = 3
+_OUT_OF_TIME = "The budget ran out."
+_NOT_OVERRIDDEN = "It calls `torch.compile` when its suite is imported, so the settings cannot be changed."
+
+
+def _why_unranked(result: CaseResult) -> str:
+    """Return why a way does not count, or "" if its values are right and it was timed."""
+    if result.skip_reason:
+        return result.skip_reason
+    if result.errors:
+        return result.errors[0].message
+    for finding in result.findings:
+        is_a_fault = finding.severity == "fail" and not finding.acceptable and finding.kind != "over_budget"
+        if is_a_fault and finding.kind not in ("nonfinite", "masked", "leak"):
+            return " ".join([finding.message, *finding.details[:1]])
+    if not any(status.check in RIGHT and status.status == "judged" for status in result.checks):
+        return "None of its values was compared with eager's."
+    now = result.measurement
+    if not now or not now.timing or not now.timing.eager or not now.compile_cost:
+        return "It was not timed."
+    return "" if now.about and COMPILED_KEY in now.about.info else _NOT_OVERRIDDEN
+
+
+class _CaseTuner:
+    """Tries the ways of one case. `conclude` ranks what has been measured so far."""
+
+    def __init__(self, session: MeasuringSession, spec: CaseSpec, caches: Path) -> None:
+        self._session = session
+        self._spec = spec
+        self._builds = TunedBuilds(session, spec, caches)
+        self._cuda = bool(session.runner.environment.cuda)
+        self._ways: dict[CompileSettings | None, TunedWay] = {}
+        self._unranked: dict[CompileSettings, str] = {}
+        self._eager_us: list[float] = []
+        self._shapes_vary = False
+
+    def _left_to_try(self) -> list[CompileSettings]:
+        tried = [settings for settings in (*self._ways, *self._unranked) if settings]
+        return ranking.to_try(list(self._ways.values()), tried, cuda=self._cuda, shapes_vary=self._shapes_vary)
+
+    def _note_eager(self, latency_us: float) -> None:
+        self._eager_us.append(latency_us)
+        if None not in self._ways:
+            self._ways[None] = TunedWay(
+                settings=None, latency_us=latency_us, peak_bytes=self._builds.eager_peak_bytes()
+            )
+        self._ways[None] = dataclasses.replace(self._ways[None], latency_us=statistics.median(self._eager_us))
+
+    def _try(self, settings: CompileSettings, deadline: float) -> None:
+        self._session.progress.say(f"{self._spec.id}: trying {settings.describe()}")
+        result = self._builds.measure(settings, max(deadline - time.monotonic(), 1.0))
+        now = result.measurement
+        if now and any(event.kind == "shape" for event in now.recompiles or ()):
+            self._shapes_vary = True
+        if now and now.timing and now.timing.eager:
+            self._note_eager(now.timing.eager.latency_us)
+        reason = _why_unranked(result)
+        if reason:
+            self._unranked[settings] = _OUT_OF_TIME if result.errors and time.monotonic() > deadline else reason
+            return
+        assert now and now.timing and now.compile_cost and now.about
+        self._ways[settings] = TunedWay(
+            settings=settings,
+            latency_us=now.timing.subject.latency_us,
+            compile_s=now.compile_cost.time_s,
+            peak_bytes=now.memory.peak_bytes if now.memory else None,
+            block_lists=tuple(now.about.info[BLOCKS_KEY].split(",")) if settings.blocks else (),
+        )
+
+    def _play_off(self, deadline: float) -> None:
+        """Time the fastest compiled way beside each that noise may have put behind it, and correct their times."""
+        by_time = sorted(self._ways.values(), key=lambda way: way.latency_us)
+        leader = next((way for way in by_time if way.settings), None)
+        if leader is None or leader.settings is None:
+            return
+        doubt = 1 + (_GPU_DOUBT if self._cuda else _CPU_DOUBT)
+        close = [way for way in by_time if way is not leader and 1 / doubt < way.latency_us / leader.latency_us < doubt]
+        for way in close[:_MAX_CHALLENGERS]:
+            other = way.settings.describe() if way.settings else "eager"
+            self._session.progress.say(f"{self._spec.id}: timing {leader.settings.describe()} beside {other}")
+            samples: list[PairedTimes] = []
+            while len(samples) < _PAIRED_SAMPLES and time.monotonic() < deadline:
+                try:
+                    samples.append(self._builds.time_beside(leader.settings, way.settings))
+                except WorkerError:  # the first times stand
+                    debug_log.note_error("timing two ways side by side")
+                    break
+                times = mean_times(samples)
+                latency_us = leader.latency_us * times.before_us / times.after_us
+                self._ways[way.settings] = dataclasses.replace(way, latency_us=latency_us)
+
+    def work(self, seconds: float) -> None:
+        began = time.monotonic()
+        while self._left_to_try() and time.monotonic() < began + _SEARCH_SHARE * seconds:
+            # Until some way has been measured there is nothing to time again, so the first may take all the time.
+            share = _SEARCH_SHARE if self._ways else 1.0
+            self._try(self._left_to_try()[0], began + share * seconds)
+            if _NOT_OVERRIDDEN in self._unranked.values():
+                return
+        self._play_off(began + seconds)
+
+    def conclude(self) -> Tuning:
+        if _NOT_OVERRIDDEN in self._unranked.values():
+            return Tuning(problem=_NOT_OVERRIDDEN)
+        reasons = self._unranked | dict.fromkeys(self._left_to_try(), _OUT_OF_TIME)
+        unranked = tuple(UnrankedWay(settings=settings, reason=reason) for settings, reason in reasons.items())
+        return Tuning(ranked=tuple(ranking.ranked(list(self._ways.values()))), unranked=unranked)
+
+
+def _why_not_tuned(spec: CaseSpec) -> str:
+    if spec.command:
+        return "A script cannot be tuned. Declare its model as a case in a suite."
+    if spec.eager_only or spec.compiler != DEFAULT_COMPILER.name:
+        return "It does not use `torch.compile`."
+    return ""
+
+
+def with_tunings(project: Project, options: Options, progress: Progress, results: Results, budget_s: float) -> Results:
+    """Return the results of `explain` with a ranking for each case that ran. The cases share the budget evenly."""
+    ran = [case.id for case in results.cases if case.verdict != "skip" and not case.errors and not command_of(case.id)]
+    tunings = dict.fromkeys(ran, Tuning(problem=_OUT_OF_TIME))
+    cold = dataclasses.replace(options, cold=True)
+    with suppress(Cancelled), open_session(project, cold, progress) as session, session.stopping_after(budget_s):
+        deadline = time.monotonic() + budget_s
+        specs = [spec for spec in session.cases if spec.id in tunings]
+        tunings |= {spec.id: Tuning(problem=_why_not_tuned(spec)) for spec in specs if _why_not_tuned(spec)}
+        specs = [spec for spec in specs if not _why_not_tuned(spec)]
+        for number, spec in enumerate(specs):
+            with tempfile.TemporaryDirectory(
+                dir=session.runner.workspace.scratch, ignore_cleanup_errors=True
+            ) as caches:
+                tuner = _CaseTuner(session, spec, Path(caches))
+                try:
+                    tuner.work((deadline - time.monotonic()) / (len(specs) - number))
+                finally:
+                    tunings[spec.id] = masked(tuner.conclude())
+    cases = tuple(dataclasses.replace(case, tuning=tunings.get(case.id)) for case in results.cases)
+    return dataclasses.replace(results, cases=cases)

@@ -1,0 +1,80 @@
+"""Makes a build compile with the settings that `explain --tune` is trying, whoever calls `torch.compile` in it."""
+
+import dataclasses
+from collections import ChainMap
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from compile_gate.declare import Skipped, Workload
+from compile_gate.schema.protocol import Prepare
+from compile_gate.schema.tuned_builds import PrepareTuned
+from compile_gate.schema.tuning import BLOCKS_KEY, COMPILED_KEY, CompileSettings
+from compile_gate.torch_compat.compile_override import override_compile
+from compile_gate.worker.suites import Case
+from compile_gate.worker.workload.workload_tensors import WorkloadTensors
+
+
+def _holds_repeated_blocks(module: nn.Module) -> bool:
+    """Whether a module lists two or more modules of one class, which are more than single layers of torch's."""
+    if not isinstance(module, (nn.ModuleList, nn.Sequential)) or len(module) < 2 or len(set(map(type, module))) > 1:
+        return False
+    block = module[0]
+    is_one_layer = type(block).__module__.startswith("torch.") and not any(block.children())
+    return not is_one_layer and not isinstance(block, nn.ModuleList)
+
+
+def _block_lists(model: Any) -> list[tuple[str, nn.Module]]:
+    """Return the outermost lists of repeated blocks that a model or a function can reach, each with its path."""
+    found = []
+    inside: set[int] = set()
+    for path, module in WorkloadTensors(Workload(model, [()])).named_modules():
+        if id(module) not in inside and _holds_repeated_blocks(module):
+            found.append((path, module))
+            inside.update(map(id, module.modules()))
+    return found
+
+
+def _keywords(settings: CompileSettings, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the keywords for `torch.compile`: the given ones, with the mode and the shapes of `settings`."""
+    keywords = {name: value for name, value in given.items() if name != "mode"} | {"dynamic": settings.dynamic}
+    if settings.mode == "default":
+        return keywords
+    if keywords.get("backend", "inductor") != "inductor":
+        raise Skipped("Only Inductor has modes.")
+    if keywords.get("options"):
+        raise Skipped("`torch.compile` takes no mode beside `options`.")
+    return keywords | {"mode": settings.mode}
+
+
+def as_requested(undo: ExitStack, case: Case, request: Prepare) -> Case:
+    """Return the case to build. For a way that is being tried, its workload's `info` says what was compiled."""
+    if not isinstance(request, PrepareTuned) or not request.variant.compiled:
+        return case
+    settings = request.settings
+    info: dict[str, object] = {}
+
+    def compile_this_way(model: Any, given: dict[str, Any]) -> Any:
+        keywords = _keywords(settings, given)
+        info[COMPILED_KEY] = "yes"
+        if not settings.blocks:
+            return torch.compile(model, **keywords)
+        block_lists = _block_lists(model)
+        if not block_lists:
+            raise Skipped("The model has no list of repeated blocks.")
+        for _, blocks in block_lists:
+            for block in blocks.children():
+                block.compile(**keywords)
+        info[BLOCKS_KEY] = ",".join(path for path, _ in block_lists)
+        return model
+
+    def factory(*args: Any, **kwargs: Any) -> Any:
+        workload = case.factory(*args, **kwargs)
+        if isinstance(workload, Workload):
+            workload.info = ChainMap(info, dict(workload.info))
+        return workload
+
+    override_compile(undo, compile_this_way)
+    return dataclasses.replace(case, factory=factory)
