@@ -48,6 +48,9 @@ inputs:
   changed:
     description: Whether to reuse this runner's earlier result for each case that no change can have touched.
     default: "false"
+  fix:
+    description: true, or a time limit such as 20min, to try repairs when the check fails. true means 10min.
+    default: "false"
 
 outputs:
   verdict:
@@ -120,6 +123,7 @@ runs:
         INPUT_SHARD: ${{ inputs.shard }}
         INPUT_AGAINST: ${{ inputs.against }}
         INPUT_CHANGED: ${{ inputs.changed }}
+        INPUT_FIX: ${{ inputs.fix }}
         INPUT_ARGS: ${{ inputs.args }}
         INPUT_PYTHON: ${{ inputs.python }}
         INPUT_COMMENT: ${{ inputs.comment }}

@@ -20,7 +20,7 @@ from compile_gate.config.project import find_project
 from compile_gate.engine.revisions import fetch, lines
 from compile_gate.engine.revisions.git import Commit, Repository, head_commit
 from compile_gate.errors import GateError, UsageError
-from compile_gate.github import action_fetch, job, publishing, step
+from compile_gate.github import action_fetch, action_fix, job, publishing, step
 from compile_gate.github.event import WorkflowEvent
 from compile_gate.report import markdown, terminal, view
 from compile_gate.report.files import Files
@@ -107,10 +107,16 @@ def _expand_wildcards(paths: list[str]) -> list[str]:
     return found
 
 
+def _suite_paths() -> list[str]:
+    """Return the input `paths`, spelled so that none is taken for a flag."""
+    return [f"./{path}" if path.startswith("-") else path for path in _input_words("paths")]
+
+
 def _arguments(folder: Path, event: WorkflowEvent | None) -> list[str]:
     """Return the arguments of `compile-gate` that the action's inputs ask for."""
     command = _input("command")
     _input("comment")  # a wrong value is refused before the run, not after it
+    action_fix.budget_of(_input("fix"))
     words = [command, f"--json={folder / 'results.json'}"]
     paths = _input_words("paths")
     if command == "report":
@@ -134,7 +140,7 @@ def _arguments(folder: Path, event: WorkflowEvent | None) -> list[str]:
             words.append("--changed")
         words += _revision_flags(event)
     # Words after `--` may be taken for a command to run, so the paths stand before all that `args` holds.
-    words += [f"./{path}" if path.startswith("-") else path for path in paths]
+    words += _suite_paths()
     return [*words, *_input_words("args")]
 
 
@@ -145,6 +151,9 @@ def measure(run_gate: RunGate) -> None:
     try:
         arguments = _arguments(folder, WorkflowEvent.read(os.environ))
         code = run_gate(arguments) or 0
+        budget = action_fix.budget_of(_input("fix"))
+        if budget and code == 1 and arguments[0] == "check":
+            action_fix.add_repairs(run_gate, arguments, folder, budget, _suite_paths())
     except Exception as error:
         if not hasattr(error, "exit_code"):  # the gate's own errors have one, and so have typer's
             terminal.write([traceback.format_exc()], sys.stderr)

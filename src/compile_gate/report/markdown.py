@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from compile_gate.report import figures, view
+from compile_gate.report import figures, repairs, view
 from compile_gate.report.templating import template
 from compile_gate.schema.results import CaseResult, Finding, Results
 
@@ -55,6 +55,7 @@ def render(results: Results, setting: Setting | None = None) -> str:
     context = {
         "results": results,
         "setting": setting,
+        "repairs": repairs,
         "cases": cases,
         "urgent": _groups(urgent),
         "new": [case for case in cases if view.standing(case) == "without a baseline"],

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from compile_gate.report import plain
 from compile_gate.report.text import one_line
+from compile_gate.report.view import Cause
 from compile_gate.schema.fix_results import FixResults, PatchedCase
 from compile_gate.schema.repairs import FixTarget, PairedTimes, Repair
 from compile_gate.text.quantities import show, show_change
 from compile_gate.text.wording import listed, plural, quote
 
 _MAX_CASES_NAMED = 3
+_MAX_DIFF_CHARACTERS = 3000
 
 
 def hunks(repair: Repair) -> str:
@@ -32,6 +34,25 @@ def describe_proof(repair: Repair) -> str:
     if len(repair.verified_on) > _MAX_CASES_NAMED:
         names.append(f"{len(repair.verified_on) - _MAX_CASES_NAMED} more")
     return f"Verified on {listed(names)}: the finding is gone, and the values equal those of the original eager code."
+
+
+def excerpt(repair: Repair) -> str:
+    """Return as much of a repair's diff, from its start, as a comment shows."""
+    text = hunks(repair)
+    if len(text) <= _MAX_DIFF_CHARACTERS:
+        return text
+    return text[:_MAX_DIFF_CHARACTERS].rpartition("\n")[0] + "\n# Cut to fit."
+
+
+def facts(repair: Repair) -> list[str]:
+    """Return the sentences that go with a repair's diff: its proof, its time, and what it changes."""
+    times = [describe_times(repair.times)] if repair.times else []
+    return [describe_proof(repair), *times, *repair.changes]
+
+
+def under(cause: Cause) -> list[Repair]:
+    """Return the repairs of a finding and of those that it explains, each once."""
+    return list(dict.fromkeys(finding.repair for finding in (cause.finding, *cause.costs) if finding.repair))
 
 
 def _target_line(target: FixTarget) -> str:
