@@ -157,7 +157,7 @@ def test_it_needs_no_baseline_and_ranks_breaks_by_what_they_leave_eager(explaine
     costly, cheap, recompile = found["findings"][:3]
     assert run.code == 0 and not project.baselines(), run.output
     assert [costly["location"], cheap["location"]] == [project.line_of("gate_s.py", m) for m in ("# costly", "# cheap")]
-    assert "`print`" in cheap["message"] and cheap["fix"] and "https://" in cheap["details"][-1]
+    assert "Printing" in cheap["message"] and cheap["fix"] and "https://" in costly["details"][-1]
     assert recompile["check"] == "recompiles" and f"1. gate_s.py:{costly['location']['line']}: " in run.output
     anatomy = found["measurement"]["anatomy"]
     assert 0 < anatomy["compiled_time"] < 0.5 and all("tracing" in each["seconds"] for each in anatomy["compiles"])

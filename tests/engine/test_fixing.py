@@ -53,7 +53,15 @@ def test_the_working_tree_is_left_alone(fixed):
 
 
 @pytest.mark.parametrize(
-    "name", ["logs_and_scales", "branch_hides_a_check", "guards_a_division", "transposed_input", "changing_float"]
+    "name",
+    [
+        "logs_and_scales",
+        "branch_hides_a_check",
+        "guards_a_division",
+        "transposed_input",
+        "changing_float",
+        "two_inputs_change_size",
+    ],
 )
 def test_a_repaired_case_has_no_break_and_no_recompile_left(fixed, name):
     (case,) = [case for case in fixed[1].results["cases"] if case["id"] == f"repairs/{name}"]

@@ -59,6 +59,10 @@ REWRITTEN = {
         "if x.max() > 9: #!\n    half = x / 2\n    x = half + 1\nreturn x",
         "x = torch.where(x.max() > 9, (x / 2) + 1, x)",
     ),
+    "own variable in place": (
+        "y = x.sin()\nif y.max() > 9: #!\n    y /= 2\nreturn y",
+        "y = torch.where(y.max() > 9, y / 2, y)",
+    ),
     "raise": (
         "if (x < 0).any(): #!\n    raise ValueError(f'bad \"{x}\"')\nreturn x",
         'torch._assert_async(~(x < 0).any(), "bad ...")',
@@ -84,6 +88,7 @@ NOT_REWRITTEN = {
     "a branch that counts": "if x.max() > 9: #!\n    self.clipped += 1\n    x = x / 2\nreturn x",
     "a branch that logs and computes": "if x.max() > 9: #!\n    print('big')\n    x = x / 2\nreturn x",
     "a branch that writes in place": "if x.max() > 9: #!\n    x = x.div_(2)\nreturn x",
+    "a branch that writes to an argument": "if x.max() > 9: #!\n    x /= 2\nreturn x",
     "a division before its guard": "n = mask.sum()\nmean = x / n\nif n > 0: #!\n    x = mean + 1\nreturn x",
     "a root before its guard": "n = (x * x).sum().sqrt()\nif n > 0: #!\n    x = x / n\nreturn x",
     "a test that guards an index": "if mask.max() < 9 and x[mask].sum() > 0: #!\n    x = -x\nreturn x",

@@ -109,6 +109,14 @@ def transposed_input(ctx):
 
 
 @case(backend="eager")
+def two_inputs_change_size(ctx):
+    def forward(text, rotary):
+        return (text * rotary).sum(0)
+
+    return Workload(forward, [Call(torch.randn(rows, 4), torch.randn(rows, 4)) for rows in (3, 5)])
+
+
+@case(backend="eager")
 def changing_float(ctx):
     def forward(x, scale):
         return x.sin() * scale

@@ -27,7 +27,10 @@ _LOG_CALL = re.compile(
 )
 LOGGING_FIX = "Log outside the compiled region, or only `if not torch.compiler.is_compiling()`."
 _FIXES = (
-    (("item", "tolist", "scalar_dense", "numpy"), "Keep the value a tensor, or read it outside the compiled region."),
+    (
+        (".item", " item", "tolist", "scalar_dense", "numpy"),
+        "Keep the value a tensor, or read it outside the compiled region.",
+    ),
     (
         ("branching", "jump", "assert"),
         "Use `torch.where` or `torch.cond`, or move the test out of the compiled region.",

@@ -97,7 +97,7 @@ class RewriteFinder:
             yield from call_sites.passing(suite, declared, parameters, names, problem.subject)
 
     def _for_recompile(self, problem: Problem, spec: CaseSpec) -> Iterator[Rewrite]:
-        inputs = list(dict.fromkeys(changed for event in problem.events for changed in event.changed_inputs))
+        inputs = problem.changed_inputs
         source = self.file_for_settings(problem, spec)
         if source and problem.subject in ("shape", "value"):
             yield from settings.making_dynamic(source, inputs)

@@ -9,7 +9,7 @@ from compile_gate.checks import fallback, graph_breaks, recompiles
 from compile_gate.checks.registry import CHECKS
 from compile_gate.checks.shared.check import Group
 from compile_gate.checks.shared.known_events import total
-from compile_gate.schema.measurement import Event, Measurement, PerTest
+from compile_gate.schema.measurement import ChangedInput, Event, Measurement, PerTest
 from compile_gate.schema.record import Location
 from compile_gate.schema.repairs import FixTarget
 from compile_gate.schema.results import CaseResult, Finding
@@ -41,6 +41,10 @@ class Problem:
     @property
     def needs_a_workaround(self) -> bool:
         return self.kind in ("wrong value", "crash")
+
+    @property
+    def changed_inputs(self) -> list[ChangedInput]:
+        return list(dict.fromkeys(changed for event in self.events for changed in event.changed_inputs))
 
     def moved(self, move: Callable[[Location], Location]) -> "Problem":
         """Return the problem at the line that `move` gives for its own."""

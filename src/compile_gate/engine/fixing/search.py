@@ -1,5 +1,6 @@
 """Searches for repairs: the local rewrites of a case together, and then one candidate at a time for what is left."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from compile_gate.text.wording import plural
 
 # Removing a graph break can uncover another, in code that Dynamo had skipped. That is followed this many times.
 _MAX_UNCOVERED_ROUNDS = 4
+_MAX_CHANGED_INPUTS = 12
 _NOT_THE_COMPILER = {
     "tracing": "The traced code itself computes something else, so no setting of the compiler avoids it.",
     "a custom operator": "The custom operator's registration has to be corrected.",
@@ -124,10 +126,26 @@ class RepairSearch:
                 self._try_together(spec, attempts[len(attempts) // 2 :])
 
     def _try_each(self, spec: CaseSpec, problem: Problem) -> None:
+        """Try the candidates of a problem one by one.
+
+        Dynamo names only the first input whose guard fails. If a recompile stays for another input, the candidates
+        start over with both.
+        """
         key = self._key(problem)
-        for rewrite in self._untried[key]:
-            if self._fits(rewrite):
-                self._try_together(spec, [_Attempt(problem, rewrite)])
+        while self._untried[key] and self._is_open(problem):
+            attempt = _Attempt(problem, self._untried[key].pop(0))
+            if not self._fits(attempt.rewrite):
+                continue
+            try:
+                self._verify(spec, [attempt])
+            except Rejection as rejection:
+                events = [event for left in rejection.remaining if left.key == problem.key for event in left.events]
+                wider = dataclasses.replace(problem, events=(*problem.events, *events))
+                if len(problem.changed_inputs) < len(wider.changed_inputs) <= _MAX_CHANGED_INPUTS:
+                    problem = wider
+                    self._untried[key] = self._candidates.for_problem(problem, spec)
+                else:
+                    self._note(attempt, rejection)
         self._finished.add(key)
 
     def _inductor_setting(self, spec: CaseSpec, problem: Problem) -> list[Rewrite]:

@@ -66,8 +66,8 @@ def require_gone(
 
     `known` and `now` are the problems without and with the patch, both at the lines of the working tree.
     """
-    keys_now = {problem.key for problem in now}
-    remaining = [target for target in targets if target.key in keys_now]
+    target_keys = {target.key for target in targets}
+    remaining = [problem for problem in now if problem.key in target_keys]
     if remaining:
         raise Rejection("The finding is still there.", remaining)
     known_keys = {problem.key for problem in known}

@@ -23,6 +23,12 @@ _COND_CHANGE = (
     "Only the side that is taken runs, and on a GPU the host still waits for the condition. "
     "Without `torch.compile`, `torch.cond` is much slower than an `if`."
 )
+_OUT_OF_PLACE: dict[type, str] = {
+    cst.AddAssign: "+",
+    cst.SubtractAssign: "-",
+    cst.MultiplyAssign: "*",
+    cst.DivideAssign: "/",
+}
 Values = dict[str, cst.BaseExpression]
 
 
@@ -36,6 +42,24 @@ class _Branch:
     removed: tuple[cst.CSTNode, ...] = ()  # the statements after an early `return`, which are its other side
 
 
+def _is_own_variable(source: ParsedFile, target: cst.CSTNode) -> bool:
+    """Whether a name only holds results that its own function computed, so that `+=` may become `+`.
+
+    If such a result is a view after all, the comparison with the original shows it, on either side of the branch.
+    """
+    function = source.function_of(target)
+    if not isinstance(target, cst.Name) or function is None:
+        return False
+    if any(name.value == target.value for name in find_all(function.params, cst.Name)):
+        return False
+    assignments = find_all(function, cst.Assign)
+    values = [found.value for found in assignments if any(left.target.deep_equals(target) for left in found.targets)]
+    is_aliased = any(found.value.deep_equals(target) for found in assignments)
+    return (
+        bool(values) and not is_aliased and all(isinstance(value, (cst.BinaryOperation, cst.Call)) for value in values)
+    )
+
+
 def _values(source: ParsedFile, statements: Sequence[cst.BaseSmallStatement]) -> Values | None:
     """Return each variable's value in terms of those before the branch, or None if the statements do anything else."""
     values: Values = {}
@@ -46,6 +70,17 @@ def _values(source: ParsedFile, statements: Sequence[cst.BaseSmallStatement]) ->
             name, value = _RESULT, statement.value
         elif isinstance(statement, cst.Assign) and len(statement.targets) == 1:
             name, value = expressions.code(statement.targets[0].target), statement.value
+        elif isinstance(statement, cst.AugAssign) and _is_own_variable(source, statement.target):
+            operator = _OUT_OF_PLACE.get(type(statement.operator))
+            if operator is None:
+                return None
+            name = expressions.code(statement.target)
+            left = values.get(name, cst.Name(name))
+            uses = [use for use in source.locals_in(statement.value) if use.value in values]
+            if uses or expressions.binds_or_suspends(statement.value) or _RESULT in values:
+                return None
+            right = bare(statement.value) if expressions.is_number(statement.value) else operand(statement.value)
+            value = cst.parse_expression(f"{operand(left)} {operator} {right}")
         else:
             return None
         has_effects = any(map(expressions.writes_in_place, find_all(value, cst.Call)))

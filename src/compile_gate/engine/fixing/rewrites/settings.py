@@ -11,7 +11,7 @@ from compile_gate.text.wording import listed, quote
 _SCALARS, _SHAPES = "capture_scalar_outputs", "capture_dynamic_output_shape_ops"
 # Each of Dynamo's settings, with words from the kinds of graph break that it removes.
 _CAPTURES = {
-    _SCALARS: ("item", "tolist", "scalar", "data dependent operator", "slicing"),
+    _SCALARS: (".item", " item", "tolist", "scalar", "data dependent operator", "slicing"),
     _SHAPES: ("dynamic shape", "nonzero"),
     "allow_rnn": ("rnn",),
     "trace_autograd_ops": ("backward", "autograd.grad"),
