@@ -4,6 +4,7 @@ python benchmarks/fixing.py --device cpu --folder DIR pairs common reports many_
 """
 
 import argparse
+import contextlib
 import importlib
 import json
 import os
@@ -63,15 +64,16 @@ def eager_values(factory, scale: float) -> list:
         args = list(getattr(call, "args", call))
         for index, value in enumerate(args):
             if isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim():
-                args[index] = (value.detach() * scale).requires_grad_()
+                args[index] = (value.detach() * scale).requires_grad_(value.requires_grad)
         try:
-            outputs = torch.utils._pytree.tree_leaves(workload.fn(*args))
+            with contextlib.redirect_stdout(None):
+                outputs = torch.utils._pytree.tree_leaves(workload.fn(*args))
         except Exception:
             values.append(None)
             continue
         roots = [output.sum() for output in outputs if getattr(output, "requires_grad", False)]
         leaves = [value for value in (*args, *weights) if getattr(value, "requires_grad", False)]
-        gradients = torch.autograd.grad(roots, leaves, allow_unused=True) if roots else ()
+        gradients = torch.autograd.grad(roots, leaves, allow_unused=True) if workload.grad and roots and leaves else ()
         values.append([outputs, [type(output).__name__ == "Tensor" for output in outputs], gradients])
     return values
 
@@ -102,7 +104,8 @@ def outcome_of(suite: str, name: str, folder: Path, device: str) -> str:
         return "declined" if results["declined"] else "nothing to repair"
     (case,) = results["cases"]
     print(f"  {' '.join(dict.fromkeys(repair['summary'] for repair in results['repairs']))}")
-    print(f"  breaks {case['breaks_before']} → {case['breaks_after']}, {case['times']}")
+    before_us, after_us = case["times"]["before_us"], case["times"]["after_us"]
+    print(f"  breaks {case['breaks_before']} → {case['breaks_after']}, {before_us:.0f} → {after_us:.0f} µs")
     if is_wrong(suite, name, folder / "original", patched):
         return "wrong"
     return "partly repaired" if results["declined"] else "repaired"

@@ -1,6 +1,7 @@
 """Lists what `fix` may repair in the results of a case: wrong values, crashes, graph breaks and recompiles."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -18,6 +19,7 @@ from compile_gate.schema.sources import Origin
 ProblemKind = Literal["wrong value", "crash", "break", "recompile"]
 # These findings describe the values of both builds, so compiling is not their cause.
 _SAME_IN_EAGER = ("nonfinite", "masked")
+_DYNAMIC_SIZE = re.compile(r"(.+?): (.+)\.size\(\)\[(\d+)\]")  # as `Shapes` names it
 
 
 @dataclass(frozen=True)
@@ -103,11 +105,20 @@ def _of_break(case_id: str, event: Event) -> Problem:
     return Problem("break", target, "" if event.location else event.library, (event,), advice=advice)
 
 
+def _with_sizes_made_dynamic(event: Event, now: Measurement | None) -> Event:
+    """Return a recompile with every size that Dynamo then made dynamic in its function. Its guard names only one."""
+    sizes = [_DYNAMIC_SIZE.fullmatch(name) for name in now.shapes.dynamic] if now and now.shapes else []
+    found = [(size[1], ChangedInput(name=size[2], dimension=int(size[3]))) for size in sizes if size]
+    functions = {function for function, changed in found if changed in event.changed_inputs}
+    others = [changed for function, changed in found if function in functions]
+    return dataclasses.replace(event, changed_inputs=tuple(dict.fromkeys((*event.changed_inputs, *others))))
+
+
 def _of_recompile(case_id: str, event: Event, now: Measurement | None) -> Problem:
     message = f"Recompile: {event.details[0]}." if event.details else "Recompile."
     target = FixTarget(case=case_id, check="recompiles", message=message, location=event.location, code=event.code)
     advice = tuple(filter(None, [recompiles.fix_for(event, now)]))
-    return Problem("recompile", target, event.kind, (event,), advice=advice)
+    return Problem("recompile", target, event.kind, (_with_sizes_made_dynamic(event, now),), advice=advice)
 
 
 def problems_of(results: Sequence[CaseResult]) -> list[Problem]:

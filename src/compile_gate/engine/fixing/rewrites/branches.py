@@ -23,6 +23,10 @@ _COND_CHANGE = (
     "Only the side that is taken runs, and on a GPU the host still waits for the condition. "
     "Without `torch.compile`, `torch.cond` is much slower than an `if`."
 )
+_GRADIENT_CHANGE = (
+    "A tensor that only one side reads gets a gradient of zeros from the other, and not `None`. "
+    "In the declared calls, that changes no gradient."
+)
 _OUT_OF_PLACE: dict[type, str] = {
     cst.AddAssign: "+",
     cst.SubtractAssign: "-",
@@ -195,7 +199,7 @@ def _rewrite(source: ParsedFile, branch: _Branch, condition: Condition, *, with_
         source,
         f"Choose with `torch.{'where' if with_where else 'cond'}`.",
         (edit, *(Edit(statement, ()) for statement in branch.removed)),
-        changes=(_WHERE_CHANGE if with_where else _COND_CHANGE,),
+        changes=(_WHERE_CHANGE if with_where else _COND_CHANGE, _GRADIENT_CHANGE),
         other_sides=(OtherSide(condition.inverted_in_place(), inverted),),
     )
 

@@ -15,7 +15,8 @@ _COPIED = "A tensor that is not contiguous is now copied, so a write to it in th
 
 def parameters_at(source: ParsedFile, line: int) -> list[str]:
     """Return the names of the parameters that a caller passes to the function around a line."""
-    functions = source.nodes_at(line, cst.FunctionDef)
+    functions: list[cst.FunctionDef | cst.Lambda]
+    functions = [*source.nodes_at(line, cst.FunctionDef), *source.nodes_at(line, cst.Lambda)]
     if not functions:
         return []
     parameters = functions[-1].params
