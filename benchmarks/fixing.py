@@ -7,11 +7,13 @@ import argparse
 import contextlib
 import importlib
 import json
+import logging
 import os
 import shutil
 import subprocess
 import sys
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -37,7 +39,7 @@ def lay_out(suite: str, folder: Path) -> None:
         return
     shutil.copy(TESTS / "suites/gate_pairs.py", folder)
     (folder / "pairs").mkdir()
-    for file in (TESTS / "pairs").glob("*.py"):
+    for file in (TESTS / "pairs").rglob("*.py"):
         if file.name.startswith(PAIRS):
             shutil.copy(file, folder / "pairs")
 
@@ -120,6 +122,8 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ["SIDE"] = "after"
     sys.dont_write_bytecode = True
+    logging.disable()
+    warnings.simplefilter("ignore")
     folder = arguments.folder.absolute()
     for suite in arguments.suites:
         lay_out(suite, folder / "original")

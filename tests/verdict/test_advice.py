@@ -7,8 +7,10 @@ from made import case, comparison, judge, kinds, measurement
 
 from compile_gate.checks.shared.value_messages import TOLERANCE_FIX
 from compile_gate.schema.measurement import Anatomy, BreakCost, ChangedInput, CompileCost, Event, Shapes, When
+from compile_gate.schema.results import Finding
 from compile_gate.schema.values import Difference, Place, WrongElements
 from compile_gate.verdict.advice import ranked_findings
+from compile_gate.verdict.causes import with_causes
 
 pytestmark = pytest.mark.unit
 
@@ -73,6 +75,14 @@ def test_a_specialised_size_is_the_one_cause_of_its_recompiles():
     assert [found.fix for found in explained(recompiles=recompiles, shapes=shapes)] == [finding.fix]
 
 
+def test_one_attribute_that_two_functions_guard_is_one_cause():
+    first = at(3, "value", changed_inputs=(ChangedInput(name="self.groups[0]['lr']"),), details=("lr",))
+    second = at(8, "value", changed_inputs=(ChangedInput(name="optimizer.groups[0]['lr']"),), details=("lr",))
+    other = at(9, "value", changed_inputs=(ChangedInput(name="self.step"),), details=("step",))
+    found = causes(judge(measurement(recompiles=(first, second, other))), "recompiles")
+    assert [finding.location.line for finding in found] == [3, 9]
+
+
 def rise_in_operators(*details):
     cost = CompileCost(graphs=1, ops=100, guards=200, time_s=10, by_operator={"linear": 92, "attention": 8})
     busiest = (at(2, "linear", count=92), at(7, "matmul", count=64, details=details))
@@ -104,6 +114,14 @@ def wrong(check, largest_error, worst_compiled):
 def test_a_tolerance_is_suggested_only_if_nothing_is_lost(largest_error, worst_compiled, fix):
     (finding,) = causes(judge(measurement(values=wrong("gradients", largest_error, worst_compiled))), "gradients")
     assert finding.fix == fix
+
+
+def test_frozen_random_numbers_are_not_put_down_to_rounding():
+    fields = {"subject": "output", "severity": "fail", "message": ""}
+    distance = Finding(check="numerics", kind="new_distance", fix="Use float32.", **fields)
+    frozen = Finding(check="randomness", kind="frozen_randomness", **fields)
+    cause, effect = with_causes([distance, frozen], measurement(), lost_a_graph=False)
+    assert (cause, effect.caused_by, effect.fix) == (frozen, "randomness", "")
 
 
 def test_a_lost_recompile_is_praised_only_if_the_values_are_right():

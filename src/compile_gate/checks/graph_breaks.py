@@ -33,7 +33,8 @@ _FIXES = (
     ),
     (
         ("branching", "jump", "assert"),
-        "Use `torch.where` or `torch.cond`, or move the test out of the compiled region.",
+        "Use `torch.where` or `torch.cond`, or `torch._assert_async` for a check that raises. "
+        "Or move the test out of the compiled region.",
     ),
     (("dynamic shape", "nonzero", "data dependent"), "Use a mask of fixed shape, so that no shape depends on data."),
     (("backward",), "Compile the model and the loss, and call `backward()` outside them."),
@@ -152,6 +153,8 @@ def fix_for(event: Event) -> str:
     if is_logging(event):
         return LOGGING_FIX
     text = f"{event.kind} {event.operation}".lower()
+    if event.internal and "graph_break" in text:  # torch itself asks for it, as in an optimizer's step
+        return ""
     for keywords, fix in _FIXES:
         if any(keyword in text for keyword in keywords):
             return fix

@@ -63,6 +63,14 @@ def specialisation_behind(event: Event, specialised: Sequence[Event]) -> Event |
     return None
 
 
+def cause_of(event: Event) -> object:
+    """Return what tells a recompile's cause from others. One attribute may be guarded in several functions."""
+    attributes = frozenset(changed.name.partition(".")[2] for changed in event.changed_inputs)
+    if event.kind == "value" and attributes and "" not in attributes:
+        return event.file, attributes
+    return event.kind, event.operation, event.location
+
+
 def fix_for(event: Event, now: Measurement | None = None) -> str:
     """Return advice on how to avoid a recompile, or "" if its guard suggests none. `now` adds the other evidence."""
     if is_train_eval_switch(event):
@@ -167,7 +175,9 @@ def judge(context: CheckContext) -> Outcomes:
     earlier = context.baseline.shapes
     on_sizes = list(_check_specialised_sizes(context, now.shapes, earlier)) if now.shapes and earlier else []
     reported_lines |= _lines_explained_by(on_sizes, now)
-    for outcome in judge_events(context, "recompiles", "recompile", now.recompiles, known, describe, list_repeats=True):
+    for outcome in judge_events(
+        context, "recompiles", "recompile", now.recompiles, known, describe, list_repeats=True, cause_of=cause_of
+    ):
         if isinstance(outcome, Finding) and outcome.kind == "new_event" and outcome.location in reported_lines:
             continue  # the late compile or the specialised size is this recompile
         yield outcome

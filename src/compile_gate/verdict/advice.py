@@ -91,7 +91,7 @@ def _recompile_advice(now: Measurement) -> Iterator[Finding]:
 
     def cause_of(event: Event) -> object:
         size = recompiles.specialisation_behind(event, specialised)
-        return size.location if size else (event.kind, event.location)
+        return size.location if size else recompiles.cause_of(event)
 
     for group in by_cause(events, cause_of):
         message = f"It compiles again, {plural(total(group), 'time')}."

@@ -83,9 +83,23 @@ def _with_logging_grouped(given: Sequence[Finding]) -> list[Finding]:
     return [*findings[:start], logging[0], *further, *others]
 
 
+def _under_frozen_randomness(findings: Sequence[Finding]) -> list[Finding]:
+    """Return the findings, with a value's distance from eager put down to its frozen random numbers."""
+    frozen = {
+        finding.subject for finding in findings if finding.kind == "frozen_randomness" and finding.severity == "fail"
+    }
+    grouped = []
+    for finding in findings:
+        if finding.kind == "new_distance" and finding.subject in frozen:
+            grouped.append(dataclasses.replace(finding, caused_by="randomness", fix=""))
+        else:
+            grouped.append(finding)
+    return grouped
+
+
 def with_causes(given: Sequence[Finding], now: Measurement, lost_a_graph: bool) -> list[Finding]:
     """Return the findings with `caused_by` set, sorted with causes first and then by severity."""
-    findings = list(given)
+    findings = _under_frozen_randomness(given)
     for check in _deepest_cause_first():
         causes = [
             finding

@@ -139,7 +139,7 @@ class RewriteFinder:
         if place and not source:
             reasons.append(f"{quote(place.file)} is not a Python file of this project that can be rewritten.")
         is_a_branch = any("branching" in event.kind for event in problem.events)
-        if place and source and is_a_branch and not libraries:
+        if place and source and is_a_branch and not libraries and not any(_of_line(source, place.line)):
             reasons += filter(None, [branches.objection(source, place.line)])
         return reasons[:1]
 

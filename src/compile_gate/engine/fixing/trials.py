@@ -155,5 +155,6 @@ def build_pairs(
         return
     case_config = session.case_config(spec, RIGHT)
     other = OtherVersion(_load(session, spec, theirs), spec)
-    with closing(WorkerBackend(session.runner, case_config, _load(session, spec, ours), other, False)) as backend:
+    backend = WorkerBackend(session.runner, case_config, _load(session, spec, ours), other, traced=False)
+    with session.runner.workspace.heartbeat.watched(backend.activity, backend.is_waiting), closing(backend):
         yield BuildPair(backend, case_config, side_by_side=fits_twice(case_config))

@@ -201,7 +201,11 @@ def _with_preamble(module: cst.Module, blocks: Sequence[str], uses_torch: bool) 
         blank_lines = 2 if isinstance(first, cst.FunctionDef) else 1
         added += [first.with_changes(leading_lines=[cst.EmptyLine()] * blank_lines), *rest]
     following = list(module.body[end:])
-    if added and following and isinstance(added[-1], cst.FunctionDef):
+    if (
+        added
+        and following
+        and any(isinstance(node, (cst.FunctionDef, cst.ClassDef)) for node in (added[-1], following[0]))
+    ):
         leading = list(following[0].leading_lines)
         missing = 2 - sum(line.comment is None for line in leading)
         following[0] = following[0].with_changes(leading_lines=[cst.EmptyLine()] * missing + leading)
