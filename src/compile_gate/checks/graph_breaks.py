@@ -199,7 +199,10 @@ def judge(context: CheckContext) -> Outcomes:
         noun = "graph break inside torch" if event.internal else "graph break"
         only_warns = event.internal and torch_explains
         if is_logging(event) or cause_of(event) == ("logging", event.location):
-            return EventReport(phrase="graph break from printing or logging", fix=LOGGING_FIX, only_warns=only_warns)
+            phrase = "graph break from printing or logging"
+            if event.operation in ("print", "warn"):
+                phrase += f" ({quote(event.operation)})"
+            return EventReport(phrase=phrase, fix=LOGGING_FIX, only_warns=only_warns)
         return EventReport(
             phrase=f"{noun}: {name_of(event)}", details=event.details, fix=fix_for(event), only_warns=only_warns
         )
