@@ -202,7 +202,7 @@ def judge(context: CheckContext) -> Outcomes:
             phrase = "graph break from printing or logging"
             if event.operation in ("print", "warn"):
                 phrase += f" ({quote(event.operation)})"
-            return EventReport(phrase=phrase, fix=LOGGING_FIX, only_warns=only_warns)
+            return EventReport(phrase=phrase, details=event.details, fix=LOGGING_FIX, only_warns=only_warns)
         return EventReport(
             phrase=f"{noun}: {name_of(event)}", details=event.details, fix=fix_for(event), only_warns=only_warns
         )

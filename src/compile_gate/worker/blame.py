@@ -114,12 +114,13 @@ def worker_failure_for(error: BaseException) -> WorkerFailure:
         traceback.print_exception(cause)
         return WorkerFailure(kind="gate", message=f"the gate's own code raised {message}")
     frames.print_traceback(cause)
+    output_overwritten = "overwritten by a subsequent run" in text
     return WorkerFailure(
         kind=kind,
         message=message,
         location=place.location,
         code=place.code,
-        output_overwritten="overwritten by a subsequent run" in text,
-        cause=cause_in_compiled_code(cause),
+        output_overwritten=output_overwritten,
+        cause="" if output_overwritten else cause_in_compiled_code(cause),
         exporting=isinstance(error, ExportError),
     )
