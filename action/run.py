@@ -23,7 +23,10 @@ def numbers(version: str) -> tuple[int, ...]:
 
 def lacking() -> list[str]:
     found = []
-    for line in (HERE / "requirements.txt").read_text().splitlines():
+    lines = (HERE / "requirements.txt").read_text().splitlines()
+    if os.environ.get("INPUT_FIX", "").strip().lower() not in ("", "false"):
+        lines.append("libcst>=1.8")
+    for line in lines:
         requirement, _, only_before_3_11 = line.partition(";")
         name, _, least = requirement.partition(">=")
         if only_before_3_11 and sys.version_info >= (3, 11):

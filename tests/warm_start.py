@@ -14,7 +14,7 @@ from pathlib import Path
 from compile_gate.engine.cache import Cache
 from compile_gate.engine.workers.launcher import server_environment
 
-STARTS_WORKERS = ("check", "refresh", "explain", "bisect", "list", "doctor")
+STARTS_WORKERS = ("check", "refresh", "explain", "fix", "bisect", "list", "doctor")
 
 # `python -m compile_gate`, but the first server starts with STAND_IN.
 GATE = """

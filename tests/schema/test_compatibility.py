@@ -42,12 +42,14 @@ FLAGS = {
     "list": f"{SELECTING} --debug",
     "doctor": "--device --jobs --debug",
     "init": "",
-    "explain": "-k --param --device --only --skip --cold --jobs --calls --json --markdown --html --debug",
+    "explain": "-k --param --device --only --skip --cold --jobs --calls --json --markdown --html --debug --tune --budget",
+    "fix": "-k --param --device --runner --skip --calls --json --debug --patch --write --from --budget",
     "bisect": "-k --param --device --runner --only --skip --debug",
     "history": "-k --runner --baselines --html --csv",
 }
 INPUTS = (
     "command paths select device runner shard against args python working-directory token comment name upload changed"
+    " fix"
 )
 OUTPUTS = "verdict exit-code cases passed warned failed errors skipped results markdown html junit artifact folder"
 

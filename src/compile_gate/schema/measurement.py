@@ -63,6 +63,13 @@ class When(Counts):
     pass_index: int = 0
 
 
+class ChangedInput(Record):
+    """An input whose guard failed, as Dynamo names it. For a size, `dimension` says which."""
+
+    name: str
+    dimension: int | None = None
+
+
 class Event(Counts):
     """A graph break, recompile, CUDA graph skip, sync, collective or fallback, identified by `kind` and `operation`."""
 
@@ -79,6 +86,9 @@ class Event(Counts):
     per_call: float | None = None  # for a graph break: how often a call hits it; None in older baselines
     by_design: bool = False  # for a graph break: FSDP2 or DDP keeps its own hooks out of the graphs
     output_overwritten: bool = False  # for an exception: the code read an output of an earlier CUDA graph replay
+    library: str = ""  # for a graph break: the line of an installed library at which it happens, as "file:line"
+    changed_inputs: tuple[ChangedInput, ...] = ()  # for a recompile: those of the likeliest cause
+    caller: Location | None = None  # for a recompile: the user's line that called the function
 
     @property
     def location(self) -> Location | None:
@@ -255,6 +265,8 @@ class CompileCost(Counts):
     load_s: float | None = None
     ready_s: float | None = None  # of a server: the time until it is ready, with warm caches
     cold_ready_s: float | None = None  # the same with empty caches
+    by_operator: dict[str, float] | None = None  # the operators that give a tensor; None in older baselines
+    busiest: tuple[Event, ...] = ()  # each operator's line with the most of it; the event's kind is the operator
 
 
 class CustomMetric(Record):

@@ -333,6 +333,7 @@ class WorkerFailure(Record):
     location: Location | None = None
     code: str = ""
     output_overwritten: bool = False  # the workload read an output of an earlier CUDA graph replay
+    cause: str = ""  # for an exception from compiling: what names it, whichever graph it comes from
     exporting: bool = False  # `torch.export` raised, or a call does not fit the exported program
     ranks: tuple[int, ...] = ()  # the ranks that failed in this way, if the case has several
     divergence: RankDivergence | None = None

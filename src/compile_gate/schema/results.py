@@ -9,7 +9,9 @@ from compile_gate.schema.cases import Shard
 from compile_gate.schema.finding_kinds import FindingKind
 from compile_gate.schema.measurement import BaselineData, Measurement
 from compile_gate.schema.record import Location, Record
+from compile_gate.schema.repairs import Repair
 from compile_gate.schema.sources import Growth, Origin
+from compile_gate.schema.tuning import Tuning
 from compile_gate.schema.versions import SCHEMA_VERSION
 
 Severity = Literal["fail", "warn", "info"]
@@ -47,6 +49,7 @@ class Finding(Record):
     origin: Origin | None = None  # for a wrong value: where it begins
     ranks: tuple[int, ...] = ()  # the ranks that have this finding, if the case has several
     gain: bool = False  # it reports a change for the better, and warns only so that the baseline is refreshed
+    repair: Repair | None = None  # a change that `fix` has verified to remove it
 
     @property
     def topic(self) -> tuple[str, FindingKind, str]:
@@ -124,6 +127,7 @@ class CaseResult(Record):
     new: bool = False  # there was nothing to compare it with: neither a baseline nor a base revision
     program: Program | None = None  # whether its graph is the same as the one that it was compared with
     growth: tuple[Growth, ...] = ()  # the source lines in which a figure rose
+    tuning: Tuning | None = None  # from `explain --tune`
     renamed_from: str | None = None  # the id under which its baseline is still stored
     reused: bool = False  # `--changed` took it from an earlier run, on the commit `measured_on`
     measured_on: str | None = None

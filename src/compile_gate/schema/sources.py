@@ -7,7 +7,7 @@ from typing import Literal
 from compile_gate.schema.record import Location, Record
 from compile_gate.text.wording import quote
 
-Stage = Literal["tracing", "AOTAutograd", "Inductor", "the backend"]
+Stage = Literal["tracing", "AOTAutograd", "Inductor", "the backend", "a custom operator"]
 ShareOf = Literal["time", "kernels", "memory"]
 SHARE_FIELDS: dict[ShareOf, str] = {"time": "time", "kernels": "kernels", "memory": "allocated_bytes"}
 

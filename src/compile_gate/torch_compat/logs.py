@@ -133,6 +133,7 @@ class FailedGuard:
     stack: list[Frame]  # the function, and the stack that the message prints
     used_at: list[Frame]  # the lines that the guard's comment names, in files whose paths torch has shortened
     on_break_result: bool
+    condition: str  # as Dynamo wrote it
 
 
 def _tidy(source: str) -> str:
@@ -159,7 +160,7 @@ def _failed_guard(text: str, stack: list[Frame]) -> FailedGuard:
         match = re.match(pattern, condition)
         if match:
             words = wording.format(*map(_quoted_unless_number, match.groups()))
-            return FailedGuard(rank, kind, words, stack, used_at, on_break_result)
+            return FailedGuard(rank, kind, words, stack, used_at, on_break_result, source)
     raise AssertionError("the last pattern matches every condition")
 
 

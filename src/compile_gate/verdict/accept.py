@@ -62,6 +62,7 @@ _SECTIONS = [name for name in _CHECK_OF_SECTION if name != "timing"]
 
 def _stored_events(events: tuple[Event, ...]) -> tuple[Event, ...]:
     """Return the events without line numbers and torch's wording, which would change the file needlessly."""
+    events = tuple(dataclasses.replace(event, library="", changed_inputs=(), caller=None) for event in events)
     return tuple(
         dataclasses.replace(event, line=None, details=(), when=None, on_break_result=False) for event in events
     )
@@ -81,7 +82,7 @@ def _stored_section(section: Any) -> Any:
         return dataclasses.replace(section, regions=tuple(sorted(regions, key=lambda region: region.name)))
     if isinstance(section, Flops):
         return dataclasses.replace(section, heaviest=())
-    if isinstance(section, HostWork):
+    if isinstance(section, (HostWork, CompileCost)):
         return dataclasses.replace(section, busiest=())
     if hasattr(section, "events"):
         return dataclasses.replace(section, events=_stored_events(section.events))

@@ -16,7 +16,7 @@ from compile_gate.schema.commands import RunCommand
 from compile_gate.schema.trees import Tree
 from compile_gate.system import isolation
 from compile_gate.torch_compat import dynamo, inductor
-from compile_gate.worker import blame, imports, machine, ranks
+from compile_gate.worker import blame, imports, machine, ranks, tuning
 from compile_gate.worker.build import RunningBuild
 from compile_gate.worker.channel import Channel
 from compile_gate.worker.commands import launch
@@ -48,7 +48,8 @@ def _prepare(suite: Suite, request: protocol.Prepare, announce: Callable[[str], 
         ranks.join(request.membership, torch.device(request.device))
     if request.trace_dir:
         dynamo.trace_to(f"{request.trace_dir}/compile-trace")
-    return RunningBuild(_state.changes, suite.cases[request.case_id], request, announce)
+    case = tuning.as_requested(_state.changes, suite.cases[request.case_id], request)
+    return RunningBuild(_state.changes, case, request, announce)
 
 
 def _after_building(suite: Suite, built: protocol.Built) -> protocol.Built:

@@ -107,6 +107,7 @@ def _finding_for_failure(case_config: CaseConfig, failed: Failed) -> Finding | N
         return None
     raised = Event(
         kind="unexported" if worker_failure.exporting else "raised",
+        operation="" if worker_failure.exporting else worker_failure.cause,
         file=place.file if place else None,
         line=place.line if place else None,
         code=worker_failure.code,

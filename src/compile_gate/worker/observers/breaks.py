@@ -2,10 +2,11 @@
 
 import dataclasses
 
+from compile_gate.schema.inputs import is_installed
 from compile_gate.schema.measurement import Event
 from compile_gate.text.wording import quote
 from compile_gate.torch_compat import frames, logs
-from compile_gate.torch_compat.dynamo import CompiledFrame
+from compile_gate.torch_compat.dynamo import CompiledFrame, source_name
 from compile_gate.worker.observers.attached import Observers
 
 _BREAK_BY_DESIGN = ("/torch/distributed/fsdp/", "/torch/nn/parallel/distributed.py")
@@ -21,16 +22,31 @@ def _is_by_design(stack: list[frames.Frame]) -> bool:
     return False
 
 
-def _event(graph_break: logs.GraphBreak, stack: list[frames.Frame]) -> Event:
+def _skipped_function(stack: list[frames.Frame], frame: CompiledFrame | None) -> str:
+    """Return the sentence that names the function which Dynamo gave up, if that is a caller of the one that breaks."""
+    if frame:
+        code = frame.original
+        lines = {(code.co_filename, line) for _, _, line in code.co_lines()}
+        calls = [call for call in stack[:-1] if call in lines]
+        if calls and stack[-1] not in lines:
+            name = quote(source_name(getattr(code, "co_qualname", code.co_name)))
+            return (
+                f"Dynamo cannot resume its caller {name} at {quote(frames.shorten(calls[-1]))}, so that runs eagerly."
+            )
+    return "Dynamo cannot resume there, so the whole function runs eagerly."
+
+
+def _event(graph_break: logs.GraphBreak, stack: list[frames.Frame], frame: CompiledFrame | None) -> Event:
     innermost = stack[-1]
     details = []
     if innermost != frames.own(stack):
         details.append(f"It happens in {quote(frames.shorten(innermost))}.")
     if graph_break.skips_function:
-        details.append("Dynamo cannot resume there, so the whole function runs eagerly.")
+        details.append(_skipped_function(stack, frame))
     internal = frames.in_torch(innermost[0])
     event = frames.event(stack, graph_break.kind, operation=graph_break.operation, internal=internal, details=details)
-    return dataclasses.replace(event, by_design=_is_by_design(stack))
+    library = frames.shorten(innermost) if is_installed(innermost[0]) and not internal else ""
+    return dataclasses.replace(event, by_design=_is_by_design(stack), library=library)
 
 
 def sites(observers: Observers) -> list[tuple[Event, list[CompiledFrame]]]:
@@ -45,7 +61,7 @@ def sites(observers: Observers) -> list[tuple[Event, list[CompiledFrame]]]:
             continue
         site = (frames.own(message.stack), message.stack[-1], graph_break.kind, graph_break.operation)
         if site not in found:
-            found[site] = (_event(graph_break, message.stack), [])
+            found[site] = (_event(graph_break, message.stack, message.frame), [])
         _, compiled_frames = found[site]
         if message.frame:
             compiled_frames.append(message.frame)

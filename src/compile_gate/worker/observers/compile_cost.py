@@ -2,6 +2,7 @@
 
 from compile_gate.schema.measurement import CompileCost
 from compile_gate.torch_compat import dynamo, graph_hashes
+from compile_gate.worker.observers import operator_lines
 from compile_gate.worker.observers.attached import Observers
 
 
@@ -28,4 +29,6 @@ def read(observers: Observers) -> CompileCost:
         code_hash=graph_hashes.of_all([*observers.code_hashes, *(package.code_hash for package in packages)]),
         package_bytes=package_bytes,
         load_s=load_s,
+        by_operator=operator_lines.counts(graphs),
+        busiest=operator_lines.busiest(graphs),
     )

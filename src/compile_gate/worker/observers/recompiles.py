@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from compile_gate.schema.measurement import Event, When
-from compile_gate.torch_compat import frames, logs
+from compile_gate.torch_compat import frames, guard_inputs, logs
 from compile_gate.torch_compat.dynamo import Message, Position
 from compile_gate.worker.observers.attached import Observers
 
@@ -58,6 +58,8 @@ def explain(messages: Sequence[Message], kind: str | None = None, count: int = 1
             stack = guard.stack
             break
     event = frames.event(stack, kind or likeliest.kind, count=count, details=_reasons(guards))
+    changed = guard_inputs.changed_inputs(guard.condition for guard in guards if guard.rank == likeliest.rank)
+    event = dataclasses.replace(event, changed_inputs=changed, caller=frames.event(messages[0].stack, "").location)
     return dataclasses.replace(event, when=when, on_break_result=likeliest.on_break_result)
 
 
