@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from compile_gate.errors import GateError
+from compile_gate.errors import GateError, UsageError
 from compile_gate.schema.versions import VERSION
 from compile_gate.system import debug_log
 from compile_gate.system.platforms import require_posix
@@ -244,6 +244,8 @@ def explain(
     cold: Cold = False,
     jobs: Jobs = None,
     calls: Calls = None,
+    tune: Annotated[bool, _option("--tune", None, "Try ways to compile each case, and rank them.")] = False,
+    budget: Annotated[str | None, _option("--budget", "TIME", "How long --tune may take, by default 10min.")] = None,
     json: Json = None,
     markdown: Annotated[Path | None, _option("--markdown", "FILE", "Write it as markdown.")] = None,
     html: Html = None,
@@ -255,13 +257,50 @@ def explain(
     from compile_gate.engine.options import Options
     from compile_gate.report.files import Files
 
+    if budget and not tune:
+        raise UsageError("--budget limits --tune. Add that, or leave it out.")
+    if tune and "command" in context.meta:
+        raise UsageError("--tune needs a suite. Declare the script's model as a case.")
+    tuning_s = commands.budget_seconds(budget or "10min") if tune else None
     files = Files(json, markdown, html)
     files.remove_older()
     options = Options.parse(
         paths, patterns, params, only, [*(skip or []), "baseline"], None,
         device=device, cold=cold, jobs=jobs, calls=calls, explaining=True, command=context.meta.get("command", ()),
     )  # fmt: skip
-    raise typer.Exit(commands.explain(options, files))
+    raise typer.Exit(commands.explain(options, files, tuning_s))
+
+
+@app.command(cls=_CommandAfterDashes)
+def fix(
+    context: typer.Context,
+    paths: Paths = None,
+    patterns: Patterns = None,
+    params: Params = None,
+    device: Device = "auto",
+    runner: Annotated[str | None, _option("--runner", "KEY", "The runner whose rules apply.")] = None,
+    patch: Annotated[Path | None, _option("--patch", "FILE", "Write the verified repairs, for `git apply`.")] = None,
+    write: Annotated[bool, _option("--write", None, "Apply the verified repairs to the working tree.")] = False,
+    source: Annotated[
+        Path | None, _option("--from", "RESULTS", "Repair only what failed in this file, and add the repairs to it.")
+    ] = None,
+    budget: Annotated[str, _option("--budget", "TIME", "Stop after this long, by default 30min.")] = "30min",
+    skip: Annotated[list[str] | None, _option("--skip", "A,B", "Leave these checks of cost out.")] = None,
+    calls: Calls = None,
+    json: Annotated[Path | None, _option("--json", "FILE", "Write the repairs, and what was declined.")] = None,
+    debug: Debug = False,
+) -> None:
+    """Try repairs on a copy, and give those that are verified as a patch. `-- python train.py` needs no file."""
+    require_posix("fix")
+    from compile_gate.cli import commands, fixing
+    from compile_gate.engine.options import Options
+
+    outputs = fixing.FixOutputs(patch, json, source, write)
+    options = Options.parse(
+        paths, patterns, params, None, skip, None,
+        device=device, runner=runner, calls=calls, explaining=True, command=context.meta.get("command", ()),
+    )  # fmt: skip
+    raise typer.Exit(fixing.fix(commands.project_of(options), options, outputs, commands.budget_seconds(budget)))
 
 
 @app.command()
