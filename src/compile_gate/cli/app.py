@@ -39,7 +39,9 @@ Patterns = Annotated[
     _option("-k", "PATTERN", "Only the case with this id, or else those whose ids contain it. * matches any text."),
 ]
 Params = Annotated[list[str] | None, _option("--param", "NAME=VALUE", "Set an argument of the @case functions.")]
-Device = Annotated[str, _option("--device", "DEVICE", "auto (the default), cpu, cuda or cuda:N.")]
+Device = Annotated[
+    str, _option("--device", "DEVICE", "auto (the default), cpu, cuda, cuda:N, or all for every GPU of one model.")
+]
 Runner = Annotated[
     str | None,
     _option(

@@ -4,7 +4,6 @@ import functools
 import importlib
 import os
 import re
-import time
 import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ import torch
 from torch.export import ExportedProgram
 
 from compile_gate.declare import Call
+from compile_gate.system import pauses
 from compile_gate.torch_compat import dynamo, entry_points, graph_hashes, hooks
 from compile_gate.torch_compat.inductor import KERNEL_RANGE
 from compile_gate.torch_compat.patches import replace
@@ -59,9 +59,9 @@ def _collect_packages(undo: ExitStack, found: dict[Path, LoadedPackage], graphs:
 
     @functools.wraps(load)
     def noted(path: Any, *args: Any, **kwargs: Any) -> Any:
-        began = time.perf_counter()
+        began = pauses.clock()
         model = load(path, *args, **kwargs)
-        seconds = time.perf_counter() - began
+        seconds = pauses.clock() - began
         if isinstance(path, (str, os.PathLike)) and Path(path).is_file():
             with hooks.guard("packages"):
                 note(Path(path), model, seconds)

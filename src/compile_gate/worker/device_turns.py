@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from compile_gate.schema.protocol import GpuUse
+from compile_gate.system import pauses
 
 # Sends the engine a use, waits until that is allowed, and returns the seconds for which the worker was paused so far.
 AskEngine = Callable[[GpuUse], float]
@@ -26,6 +27,8 @@ class DeviceTurns:
         self._lock = threading.RLock()
         self._use: GpuUse | None = None  # None between requests, when the engine is not listening
         self._waited_s = 0.0
+        if ask_engine:
+            pauses.learn_from(lambda: self.waited_s)
 
     @property
     def _is_heard(self) -> bool:

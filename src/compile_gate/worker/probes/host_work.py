@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections import Counter, defaultdict
 from types import FrameType
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from compile_gate.schema.measurement import Event, HostWork
+from compile_gate.system import pauses
 from compile_gate.torch_compat import dynamo, frames, inductor, threads
 from compile_gate.worker import ranks
 from compile_gate.worker.probes.replay import Replay
@@ -72,8 +72,8 @@ def _passes(driver: Driver) -> list[dict[Line, int]]:
     with threads.profiled(counter.hear):
         if not threads.REACHES_RUNNING_THREADS and threading.active_count() > 1:
             driver.plain_pass()
-        deadline = time.monotonic() + _TIME_BUDGET_S
-        while not passes or (len(passes) < _MAX_PASSES and ranks.on_any(time.monotonic() < deadline)):
+        deadline = pauses.clock() + _TIME_BUDGET_S
+        while not passes or (len(passes) < _MAX_PASSES and ranks.on_any(pauses.clock() < deadline)):
             passes.append(counter.of_a_pass(driver))
     return passes
 
