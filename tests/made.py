@@ -22,6 +22,7 @@ from compile_gate.schema.measurement import (
 from compile_gate.schema.results import CaseResult, Results, verdict_of, worst
 from compile_gate.schema.timing import Series, Timing
 from compile_gate.schema.values import Comparison, Tally
+from compile_gate.schema.variations import KnownVariations, VariationResults
 from compile_gate.verdict.steps import judge_case
 
 GPU = Environment(torch="2.11.0", python="3.12", device="GPU", cpu="host", threads=8, cuda="13.0")
@@ -71,6 +72,8 @@ def measurement(**fields):
             "environment": GPU,
             "definition": {"grad": "True"},
             "values": comparison(),
+            "variations": KnownVariations(),
+            "variation_results": VariationResults(ran_compiled=4),
             "fallbacks": (),
             "cudagraphs": CudaGraphs(replays_per_call=0),
             "coverage": Coverage(graph_runs=1, outside_ops=0),

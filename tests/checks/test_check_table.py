@@ -44,6 +44,11 @@ WHOLE = measurement(
 )
 
 
+def whole_for(check):
+    """A measurement with all that a check needs. `variations` is the one that needs a case without ranks."""
+    return measurement() if check == "variations" else WHOLE
+
+
 def account(judgement, check):
     return next(each for each in judgement.statuses if each.check == check)
 
@@ -75,7 +80,8 @@ def test_each_check_has_a_rule_and_each_rule_a_check():
 def test_with_all_its_measurements_each_check_says_what_it_looked_at():
     judgement = judge(WHOLE, WHOLE)
     assert verdict(judgement) == "pass" and [each.check for each in judgement.statuses] == list(CHECKS)
-    assert all(each.status == "judged" and each.looked_at > 0 and each.unit for each in judgement.statuses)
+    statuses = [account(judge(whole_for(check), whole_for(check)), check) for check in CHECKS]
+    assert all(each.status == "judged" and each.looked_at > 0 and each.unit for each in statuses)
 
 
 @pytest.mark.parametrize(
@@ -83,8 +89,8 @@ def test_with_all_its_measurements_each_check_says_what_it_looked_at():
 )
 @pytest.mark.parametrize("in_baseline", [True, False])
 def test_without_its_measurement_a_check_is_no_clean_pass(check, field, in_baseline):
-    now = dataclasses.replace(WHOLE, **{field: None})
-    judgement = judge_case(CheckContext(now, WHOLE if in_baseline else now, rules(), frozenset({check})))
+    now = dataclasses.replace(whole_for(check), **{field: None})
+    judgement = judge_case(CheckContext(now, whole_for(check) if in_baseline else now, rules(), frozenset({check})))
     assert verdict(judgement) != "pass"
     assert account(judgement, check).status == "not_measured" and account(judgement, check).reason
 
@@ -221,4 +227,4 @@ def test_a_rule_must_bind_a_metric_or_a_stage(text, other, expected):
 
 
 def test_the_checks_that_results_call_right_are_those_of_the_table():
-    assert {name for name, check in CHECKS.items() if check.group is Group.RIGHT} == RIGHT
+    assert {name for name, check in CHECKS.items() if check.group is Group.RIGHT} == RIGHT | {"variations"}

@@ -18,6 +18,7 @@ from compile_gate.schema.results import RIGHT, Failure
 from compile_gate.schema.sources import Share, Source
 from compile_gate.schema.values import AgainstReference, Difference, Distance, Place, WrongElements
 from compile_gate.schema.variants import ALIGNED, COMPILED, EAGER, PERTURBED, REFERENCE
+from compile_gate.schema.variations import WrongVariation
 
 pytestmark = pytest.mark.unit
 
@@ -53,6 +54,8 @@ class Script:
     half_precision: bool = False
     uncached: bool = False
     digests: tuple = ("values", "graphs")
+    suspects: tuple = ()
+    is_wrong: object = lambda step: False
 
     def __post_init__(self):
         self.steps, self.live, self.need = [], 0, None
@@ -92,10 +95,16 @@ class Script:
                 return dict.fromkeys(step.builds, measurement(timing=None, values=None))
             case steps.AttributeCostStep():
                 return SHARES
+            case steps.DescribeStep():
+                return dict.fromkeys(step.builds, protocol.BuildDescription())
+            case steps.TryVariationsStep():
+                return steps.Screening(ran_compiled=4, suspects=self.suspects)
+            case steps.ConfirmVariationStep() if self.is_wrong(step):
+                return WrongVariation(variation=step.variation, error="planted")
 
     def execute(self, step):
         assert len(self.steps) < 500, "the plan does not end"
-        assert self.live or isinstance(step, (steps.StartStep, steps.FindBaseStep))
+        assert self.live or isinstance(step, (steps.StartStep, steps.FindBaseStep, steps.ConfirmVariationStep))
         if isinstance(step, steps.StartStep):
             self.live, self.need = self.live + len(step.requests), step.need or self.need
         self.live *= not isinstance(step, steps.StopStep)
@@ -117,9 +126,9 @@ class Script:
 
     @property
     def names(self):
-        return " ".join(
-            type(step).__name__.removesuffix("Step") for step in self.steps if not isinstance(step, steps.AwaitStep)
-        )
+        """The steps, without those for variations, which `test_variation_steps.py` covers."""
+        hidden = (steps.AwaitStep, steps.DescribeStep, steps.TryVariationsStep)
+        return " ".join(type(step).__name__.removesuffix("Step") for step in self.steps if not isinstance(step, hidden))
 
     @property
     def starts(self):
@@ -319,7 +328,7 @@ def test_builds_ask_for_the_memory_they_need_and_take_turns_if_both_do_not_fit(e
 
 def test_the_result_says_where_the_time_went():
     seconds = Script().run().seconds
-    assert seconds == {"building": 3, "comparing": 1, "timing": 1, "counting": 1, "stopping": 1}
+    assert seconds == {"building": 3, "comparing": 1, "timing": 1, "counting": 1, "variations": 2, "stopping": 1}
 
 
 def test_an_aligned_build_that_fails_only_warns():

@@ -78,8 +78,8 @@ def test_pair(measured, group, name):
     if name == "cuda_triton_flat_index":  # Inductor may pick another layout, and cuBLAS other kernels for it
         assert after.findings(case, "outputs", "warn") and after.failed(case) <= {"numerics", "kernels"}, after.output
         return
-    if kind in ("layout", "outputs"):
-        assert after.findings(case, kind, "warn") and not after.failed(case), after.output
+    if kind in ("layout", "outputs", "variations_warn"):
+        assert after.findings(case, kind.removesuffix("_warn"), "warn") and not after.failed(case), after.output
         return
     if name in BUGS_OF_TORCH_2_13 and not after.failed(case) & CHECKS.get(kind, {kind}):
         assert not after.measured(case)["environment"]["torch"].startswith("2.13.")
@@ -89,6 +89,9 @@ def test_pair(measured, group, name):
         (finding,) = [each for each in after.findings(case) if each["origin"]]
         (source,) = finding["origin"]["sources"]
         assert (finding["origin"]["stage"], source["code"] or source["module"]) == WRONG_AT[name], after.output
+    if name == "cuda_graph_per_length":
+        recorded = [run.measured(case)["cudagraphs"]["recorded"] for run in (before, after)]
+        assert recorded == [1, 12] and "regressed" in after.kinds(case, "cudagraphs"), after.output
     if name in ("cuda_cpu_table", "cuda_input_mutation"):
         reasons = [finding["message"] for finding in after.findings(case, "cudagraphs")]
         assert re.search("New partition of a CUDA graph: `.+`|New skip of a CUDA graph: `mutated", " ".join(reasons)), (

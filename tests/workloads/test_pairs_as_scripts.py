@@ -13,6 +13,8 @@ LEFT_OUT = {
     "queue_more_steps": "Its compiled network is unchanged, and uncompiled code calls it more often. A script declares "
     "no steps, so that cannot be told from a longer run.",
     "lat_window_attention": "Its verdict rests on timing, so test_pairs.py leaves it out too.",
+    "var_orig_mod_keys": "Its region is the compiled network. The model whose keys change lies outside it.",
+    "cuda_graph_per_length": "A command does not report its recorded graphs.",
 }
 # Pairs share a command only if neither hides the other's finding. The command's own figures are sums, a break that one
 # pair fixes is matched with the same break in another, and an error ends the script. A custom operator turns the graph
@@ -35,6 +37,7 @@ COMMANDS = {
         *("gb_break_in_loop", "gb_item_metric", "gb_logger", "gb_rope_branch", "rc_float_lr", "rc_lazy_cache"),
         *("rc_length_specialised", "rc_unpadded_batch", "rl_step_counter", "nc_suppress_errors"),
     ],
+    "variations": ["var_eval_after_train", "var_atomic_order", "var_frozen_reload"],
     "raises": ["grad_double_backward"],
     "cuda": [
         *("cuda_cpu_table", "cuda_flex_mask_per_layer", "cuda_input_mutation", "cuda_sync_step_lookup"),
@@ -50,7 +53,7 @@ NOT_IN_THE_PAIRS_FILE = [
     *("cache_bypass_autocast", "out_scale_dropped", "ct_unrolled_loop", "rc_unpadded_batch", "grad_double_backward"),
     *("cuda_triton_flat_index", "cuda_output_overwritten"),
 ]
-WARNS = {"cache_bypass": "compile_cost", "layout": "layout", "outputs": "outputs"}
+WARNS = {"cache_bypass": "compile_cost", "layout": "layout", "outputs": "outputs", "variations_warn": "variations"}
 
 
 def measure(project, group):

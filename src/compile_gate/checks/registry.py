@@ -18,6 +18,7 @@ from compile_gate.checks import (
     recompiles,
     speedup,
     values,
+    variations,
 )
 from compile_gate.checks.shared.check import TIMES, Check
 from compile_gate.checks.shared.context import Headline
@@ -30,6 +31,7 @@ _ALL = (
     values.STATE,
     values.RANDOMNESS,
     values.LAYOUT,
+    variations.CHECK,
     outputs.CHECK,
     fallback.CHECK,
     graph_breaks.CHECK,

@@ -19,6 +19,14 @@ class ClosenessRule(Rule):
     allow_nonfinite: bool | None = None  # unset: negative infinity in outputs, as in a mask, only warns
 
 
+class VariationsRule(Rule):
+    """The rule for calls that the case does not declare."""
+
+    deep: Annotated[bool, Field(strict=True)] = False  # each further variation may cost a whole compile
+    # In a published study, extreme values flagged 94% of correct kernels.
+    extreme_values: Annotated[bool, Field(strict=True)] = False
+
+
 class KnownEventsRule(Rule):
     """The rule of a check that fails on events that are not in the baseline. `max` limits their total."""
 
@@ -29,6 +37,14 @@ class RecompilesRule(KnownEventsRule):
     """The rule for recompiles, and for a server's compiles after it is ready."""
 
     max_after_ready: Amount | None = None
+
+
+class CudaGraphsRule(KnownEventsRule):
+    """The rule for gaps in CUDA graphs. `tolerance` and `floor` are for the number of graphs that are recorded."""
+
+    # One more shape records one more graph, and two with a backward. One for each length multiplies them.
+    tolerance: Percent = 1.0
+    floor: Amount = 2
 
 
 class CountRule(KnownEventsRule):
@@ -168,11 +184,12 @@ class Rules(Table):
     state: ClosenessRule = ClosenessRule()
     randomness: Rule = Rule()
     layout: Rule = Rule()
+    variations: VariationsRule = VariationsRule()
     outputs: OutputsRule = OutputsRule()
     fallback: FallbackRule = FallbackRule()
     graph_breaks: KnownEventsRule = KnownEventsRule()
     recompiles: RecompilesRule = RecompilesRule()
-    cudagraphs: KnownEventsRule = KnownEventsRule()
+    cudagraphs: CudaGraphsRule = CudaGraphsRule()
     host_syncs: KnownEventsRule = KnownEventsRule()
     collectives: CollectivesRule = CollectivesRule()
     kernels: CountRule = CountRule()

@@ -9,6 +9,8 @@ FindingKind = Literal[
     "wrong_value", "nonfinite", "masked", "verify_failed", "wrong_when_aligned", "frozen_randomness",
     "merged_randomness", "wrong_distribution", "wrong_slope", "lost_side_effect", "aliased", "other_strides",
     "other_requires_grad", "new_distance", "known_distance", "ill_conditioned", "outputs_changed", "other_start",
+    # Calls that nobody declared.
+    "wrong_variation", "known_variation", "fixed_variation", "checkpoint_keys", "nondeterministic",
     # Compiling.
     "compiled_raises", "export_failed", "recompile_limit", "suppressed_error", "nothing_compiled", "mostly_eager",
     "break_more_often", "breaks_by_design", "size_specialised", "no_longer_dynamic", "never_settles", "unrepeatable",

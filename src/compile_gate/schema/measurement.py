@@ -10,6 +10,7 @@ from compile_gate.schema.sources import Share
 from compile_gate.schema.timing import Timing
 from compile_gate.schema.values import Comparison
 from compile_gate.schema.variants import Trait, traits_of
+from compile_gate.schema.variations import KnownVariations, VariationResults
 
 # These operators move data into and out of a CUDA graph, so they do not count as work that was left uncompiled.
 _CUDA_GRAPH_COPY_OPS = ("aten::_foreach_copy_", "aten::copy_", "aten::clone", "aten::fill_")
@@ -133,6 +134,7 @@ class CudaGraphs(Counts):
 
     replays_per_call: float
     events: tuple[Event, ...] = ()
+    recorded: int | None = None  # the graphs that the calls recorded and replay; None in older baselines
 
 
 class Collectives(Record):
@@ -317,6 +319,7 @@ class BaselineData(Record):
     distances: dict[str, tuple[EagerDistance, ...]] = field(default_factory=dict)  # by check, the largest first
     late_compiles: tuple[Event, ...] | None = None  # of a server: its compiles after it was ready
     tests: dict[str, PerTest] | None = None  # of a pytest run, by id; "" holds what is compiled outside any test
+    variations: KnownVariations | None = None
     other_ranks: tuple["BaselineData", ...] = ()
 
     @property
@@ -445,6 +448,7 @@ class Measurement(BaselineData):
     calls: int = 1
     values: Comparison | None = None
     mismatches: tuple[Mismatch, ...] = ()  # for readers of a results file; the checks use `values`
+    variation_results: VariationResults | None = None
     fallbacks: tuple[Event, ...] | None = None
     unsettled: Event | None = None
     graph_runs: GraphRuns | None = None

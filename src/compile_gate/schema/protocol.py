@@ -15,6 +15,7 @@ from compile_gate.schema.sources import Origin, Source
 from compile_gate.schema.trees import Tree
 from compile_gate.schema.values import Comparison, Place
 from compile_gate.schema.variants import Variant
+from compile_gate.schema.variations import UnorderedSum, Variation
 
 
 class Fork(Record):
@@ -143,6 +144,7 @@ class Prepare(Record):
     half_precision: bool = False  # for the reference: whether the eager build was seen to use half precision
     locating: bool = False  # the build answers `Follow` and `TrySubgraph`, and compiles no whole graph
     membership: Membership | None = None
+    variation: Variation | None = None  # the workload's calls end with this one, in place of the declared call
 
 
 # A worker leaves the GPU to others while it compiles, and needs it alone while it autotunes.
@@ -294,6 +296,70 @@ class AttributeCost(Record):
     quietly: bool = False  # the engine keeps all other work off the device meanwhile
 
 
+class DescribeBuild(Record):
+    """Read a build's models and kernels, after `RunProbes`. The reply is a `BuildDescription`."""
+
+
+class BuildDescription(Record):
+    """What `variations` compares between two builds without making a call."""
+
+    checkpoint_keys: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by the model's name
+    models_hash: str = ""  # of their kinds of modules, and their parameters' names, shapes and dtypes
+    has_atomic_adds: bool = False
+    unordered_sums: tuple[UnorderedSum, ...] = ()
+
+
+class ListVariations(Record):
+    """Choose the variations of a compiled build. They change it for good, so they come after all timing and probes."""
+
+    deep: bool = False
+    extreme_values: bool = False
+
+
+Side = Literal["compiled", "eager", "eager again"]
+
+
+class RunVariation(Record):
+    """Make one varied call, and save its values under the name `side`. A compiled build can serve as any side."""
+
+    variation: Variation
+    side: Side
+    seed: int = 1
+    find_undefined: bool = False  # look for operators whose result is undefined for the values that they get
+
+
+class SeenValue(Record):
+    """One value of a varied call. Negative infinity, as in a mask, counts as finite."""
+
+    place: Place
+    digest: str
+    is_finite: bool = True
+
+
+VariationOutcome = Literal[
+    "ran",
+    "refused",  # by a guard, or by code that only the compiled build has
+    "raised",  # inside a compiled graph
+    "dropped",  # eager raised, or memory ran out
+]
+
+
+class VariationRun(Record):
+    """The reply to `RunVariation`."""
+
+    outcome: VariationOutcome
+    values: tuple[SeenValue, ...] = ()
+    drew_random: bool = False
+    undefined: tuple[str, ...] = ()  # the names of those operators
+
+
+class CompareVariation(Record):
+    """Compare the values that `side` saved last with those of the side "eager". The reply is a `Comparison`."""
+
+    side: Side
+    tolerances: dict[str, Tolerance]
+
+
 class Follow(Record):
     """Run the calls up to a wrong value, and record every operator on the way."""
 
@@ -370,6 +436,10 @@ RequestToBuild = (
     | ReadQuietly
     | RunProbes
     | AttributeCost
+    | DescribeBuild
+    | ListVariations
+    | RunVariation
+    | CompareVariation
     | Follow
     | TrySubgraph
 )

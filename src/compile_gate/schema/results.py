@@ -18,7 +18,7 @@ CaseVerdict = Literal["pass", "warn", "fail", "error", "skip"]
 Status = Literal["unchanged", "better", "worse", "inconclusive", "new"]
 Basis = Literal["stored", "paired", "budget"]  # what a time is compared with
 Program = Literal["same graph", "same graph, other tuning", "other graph"]
-# The checks that compare the compiled build with eager, in the same run.
+# The checks that compare the declared calls of the compiled build with eager's, in the same run.
 RIGHT = frozenset({"numerics", "gradients", "state", "randomness", "layout"})
 _EXIT_CODES: dict[Verdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3}
 

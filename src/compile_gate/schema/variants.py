@@ -14,6 +14,7 @@ class Trait(enum.Enum):
     GRADIENTS = "the workload does not set `grad=True`"
     DYNAMO = "an exported model is one graph, which is compiled ahead of time"
     RANKS = "the case does not set `ranks`"
+    NO_RANKS = "the case sets `ranks`"
     REAL_RANKS = "the other ranks are simulated"
     OWN_DEVICE = "its ranks share a device"
     WORKLOAD = "a command has no calls that the gate could replay"
@@ -69,6 +70,7 @@ def traits_of(definition: Mapping[str, str], *, cuda: bool) -> frozenset[Trait]:
         Trait.CUDA: cuda,
         Trait.GRADIENTS: "grad" in definition,
         Trait.RANKS: group is not None,
+        Trait.NO_RANKS: group is None,
         Trait.REAL_RANKS: group != "fake",
         Trait.OWN_DEVICE: group != "gloo" or definition.get("ranks") == "1",
         **dict.fromkeys((Trait.OWN_PROCESS, Trait.DECLARED), "region" not in definition),

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from compile_gate.torch_compat import hooks
+from compile_gate.torch_compat import frames, hooks
 from compile_gate.torch_compat.patches import replace
+
+_BENCHMARKING_FILES = ("_inductor/runtime/benchmarking.py", "triton/testing.py")
 
 
 def requested_bytes(which: str) -> int:
@@ -29,6 +31,11 @@ def live_bytes(device: torch.device) -> int:
     return requested_bytes("current")
 
 
+def _is_benchmarking() -> bool:
+    """Whether an autotuner is running, which may time a kernel in a graph of its own if the cache is cold."""
+    return any(file.endswith(_BENCHMARKING_FILES) for file, _ in frames.live())
+
+
 class Captures:
     """An observer that counts CUDA graph captures and replays, torch's or the user's, and sizes their pools.
 
@@ -40,6 +47,9 @@ class Captures:
         self._sizing_pools = sizing_pools
         self.replays = 0
         self.captures = 0
+        # A graph counts as recorded once it is replayed, which leaves out the empty one that holds Inductor's pool.
+        self.recorded = 0
+        self._not_replayed: set[int] = set()  # by id
         self._start: dict[object, int] = {}
         self._need: dict[object, int] = {}
         self._allocated_at_begin = 0
@@ -62,6 +72,9 @@ class Captures:
         @functools.wraps(end)
         def capture_end(graph: Any, *args: Any, **kwargs: Any) -> None:
             end(graph, *args, **kwargs)
+            self._not_replayed.discard(id(graph))  # an earlier graph may have had this id
+            if not _is_benchmarking():
+                self._not_replayed.add(id(graph))
             pool = tuple(graph.pool())
             # Graphs of one call, such as a forward and its backward, add up in their pool.
             start = self._start.setdefault(pool, self._allocated_at_begin)
@@ -70,6 +83,9 @@ class Captures:
         @functools.wraps(replay)
         def counted_replay(graph: Any) -> None:
             self.replays += 1
+            if id(graph) in self._not_replayed:
+                self._not_replayed.remove(id(graph))
+                self.recorded += 1
             replay(graph)
 
         replace(undo, graph_type, "capture_begin", capture_begin)

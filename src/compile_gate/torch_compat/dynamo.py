@@ -4,6 +4,7 @@ import functools
 import logging
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch._dynamo
 
-from compile_gate.torch_compat import caches, frames, graph_hashes, graphs, hooks, logs, stance
+from compile_gate.torch_compat import autograd, caches, frames, graph_hashes, graphs, hooks, logs, stance
+from compile_gate.torch_compat.graph_shapes import GraphShapes
 from compile_gate.torch_compat.patches import replace, tap
 
 GRAPH_RANGE = "compile_gate::graph"
@@ -72,6 +74,7 @@ class Graph:
     operators: tuple[tuple[str, graphs.NodeSource], ...]  # the name and source of each operator that returns a tensor
     dtypes: frozenset[str] = frozenset()  # the dtypes of those tensors
     frame: CompiledFrame | None = None
+    shapes: GraphShapes | None = None
 
 
 def _call_nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
@@ -80,6 +83,13 @@ def _call_nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
     for part in graphs.all_graphs(module):
         nodes += [node for node in part.graph.nodes if node.op.startswith("call_")]
     return nodes
+
+
+def _shapes_of(module: torch.fx.GraphModule, nodes: list[torch.fx.Node]) -> GraphShapes | None:
+    if hooks.works("graph_shapes"):
+        with hooks.guard("graph_shapes"):
+            return GraphShapes(module, nodes)
+    return None
 
 
 def _is_custom_operator(target: Any) -> bool:
@@ -150,6 +160,7 @@ class DynamoWatch:
         self.running: Graph | None = None
         self.ops_run = 0  # the nodes of all graphs that ran, which a command reports as its operators in graphs
         self.profiling = False
+        self.on_run: Callable[[Graph, tuple[Any, ...]], None] | None = None  # gets each graph that runs, and its inputs
         hooks.install("graph_breaks", undo, self._watch_breaks)
         hooks.install("recompiles", undo, self._watch_recompiles)
         hooks.install("fallbacks", undo, self._watch_warnings)
@@ -198,6 +209,7 @@ class DynamoWatch:
             operators=graphs.tensor_operators(nodes),
             dtypes=graphs.dtypes(nodes),
             frame=self._frame,
+            shapes=_shapes_of(module, nodes),
         )
 
     def note_exported(self, module: torch.fx.GraphModule, settings: dict[str, Any]) -> None:
@@ -304,6 +316,8 @@ class DynamoWatch:
                 self.ops_run += graph.ops
             if graph and graph.frame:
                 graph.frame.runs += 1
+            if graph and self.on_run:
+                self.on_run(graph, args)
             try:
                 if not self.profiling:
                     return compiled(*args, **kwargs)
@@ -348,6 +362,15 @@ class DynamoWatch:
                 self.limits.append(self._message(record))
             elif logs.is_suppressed_error(template) and record.exc_info and record.exc_info[1]:
                 self.suppressed.append(record.exc_info[1])
+
+
+def is_from_a_graph(error: BaseException) -> bool:
+    """Whether an exception arose while a compiled graph or a backward ran, and is not a guard's refusal."""
+    stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if "fail_on_recompile" in str(error):
+        return False
+    is_in_a_graph = any(frame.f_code.co_filename == __file__ and frame.f_code.co_name == "run" for frame in stack)
+    return is_in_a_graph or any(map(autograd.runs_a_backward, stack))
 
 
 def forget_compiled_code() -> None:

@@ -51,7 +51,7 @@ HOOKS = {
             "torch._inductor:config.cpp_wrapper",
             *_OPERATOR_TYPES,
         ),
-        checks=("fallback", "recompiles", "collectives", "kernels", "compile_cost"),
+        checks=("variations", "fallback", "recompiles", "collectives", "kernels", "compile_cost"),
         extras=_COST_BY_LINE,
     ),
     "graph_breaks": Hook(
@@ -73,6 +73,14 @@ HOOKS = {
     "shapes": Hook(
         targets=("torch.fx.experimental.symbolic_shapes:ShapeEnv._set_replacement", _COMPILE_GRAPH, _TRACED_STACK),
         checks=("recompiles",),
+    ),
+    "graph_shapes": Hook(
+        targets=(
+            "torch.fx.experimental.symbolic_shapes:ShapeEnv.replace",
+            "torch.fx.experimental.sym_node:SymNode.expr",
+            "torch:Tensor._base",
+        ),
+        checks=("variations",),
     ),
     "remembered_shapes": Hook(targets=("torch._dynamo:config.automatic_dynamic_local_pgo",), checks=("recompiles",)),
     "compile_time": Hook(targets=("torch._dynamo.utils:calculate_time_spent",), checks=("compile_cost",)),
@@ -130,6 +138,7 @@ HOOKS = {
     ),
     # What Inductor does.
     "generated_code": Hook(targets=(_GRAPH_READY,), checks=("compile_cost",)),
+    "atomic_adds": Hook(targets=(_GRAPH_READY,), checks=("variations",)),
     "cpp_kernels": Hook(
         targets=(
             "torch._inductor.codecache:PyCodeCache.load_by_key_path",
@@ -192,7 +201,7 @@ HOOKS = {
     # The builds that values are compared with.
     "force_eager": Hook(
         targets=("torch._dynamo.decorators:_set_stance", "torch._dynamo.eval_frame:_callback_from_stance"),
-        checks=(*_VALUE_CHECKS, "outputs", "flops", "speedup"),
+        checks=(*_VALUE_CHECKS, "variations", "outputs", "flops", "speedup"),
         extras=("eager_profile",),
     ),
     "compiled_runs": Hook(
@@ -209,7 +218,7 @@ HOOKS = {
             _TREE_LEAVES,
             *_DISPATCH_MODE,
         ),
-        checks=("numerics", "gradients", "state", "randomness"),
+        checks=("numerics", "gradients", "state", "randomness", "variations"),
     ),
     "aligned_random": Hook(targets=("torch._inductor:config.fallback_random",), checks=("numerics", "randomness")),
     "autocast": Hook(
@@ -303,6 +312,7 @@ HOOKS = {
     "compile_pool": Hook(
         targets=("torch._inductor.async_compile:shutdown_compile_workers", "torch._inductor:config.compile_threads"),
     ),
+    "tensor_versions": Hook(targets=("torch.autograd.grad_mode:_unsafe_preserve_version_counter",)),
     "skip_code": Hook(targets=(_SKIP_CODE,)),
     "option_names": Hook(targets=("torch._inductor:list_options",)),
     "cpp_compiler": Hook(targets=("torch._inductor.cpp_builder:get_cpp_compiler",)),

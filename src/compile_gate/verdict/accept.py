@@ -32,6 +32,7 @@ from compile_gate.schema.measurement import (
 )
 from compile_gate.schema.results import CaseResult
 from compile_gate.schema.timing import Timing
+from compile_gate.schema.variations import KnownVariations
 from compile_gate.text.quantities import show
 from compile_gate.verdict import growth
 from compile_gate.verdict.check_statuses import lost_checks
@@ -127,7 +128,8 @@ def _section_unchanged(old: Any, new: Any) -> bool:
     if isinstance(new, tuple):
         return _events_unchanged(old, new)
     if isinstance(new, CudaGraphs):
-        return old.replays_per_call == new.replays_per_call and _events_unchanged(old.events, new.events)
+        same_counts = (old.replays_per_call, old.recorded) == (new.replays_per_call, new.recorded)
+        return same_counts and _events_unchanged(old.events, new.events)
     if isinstance(new, Collectives):
         return old.size_bytes == new.size_bytes and _events_unchanged(old.events, new.events)
     if isinstance(new, CompileCost):
@@ -244,6 +246,16 @@ def _merged_tests(old: BaselineData | None, new: BaselineData) -> dict[str, PerT
     return tests
 
 
+def _merged_variations(old: BaselineData | None, new: BaselineData) -> KnownVariations | None:
+    """Return the known variations. Those that need a new compile are kept if this run did not try them."""
+    before, now = old.variations if old else None, new.variations
+    if now is None or before is None or now.deep or not before.deep:
+        return now
+    subjects = {known.subject for known in now.wrong}
+    kept = (known for known in before.wrong if known.deep and known.subject not in subjects)
+    return dataclasses.replace(now, wrong=(*now.wrong, *kept), deep=True)
+
+
 def _with_cold_ready_time(cost: CompileCost | None, old: BaselineData, new: BaselineData) -> CompileCost | None:
     """Return a server's compile cost with the old time of a cold start, if this run had none on the same machine."""
     if not cost or cost.ready_s is None or cost.cold_ready_s is not None or not old.compile_cost:
@@ -263,7 +275,7 @@ def _keeps_old_times(case: CaseResult, old: BaselineData, new: BaselineData, sec
         return True
     if old.definition != new.definition or old.environment != new.environment or _flagged_checks(case) & TIMED:
         return False
-    if any(sections[name] != getattr(old, name) for name in _SECTIONS):
+    if any(sections[name] != getattr(old, name) for name in _SECTIONS if name != "variations"):
         return False
     if new.is_region:
         return not any(figure.check == "latency" and figure.status == "better" for figure in case.figures)
@@ -302,7 +314,7 @@ def _baseline_of_rank(case: CaseResult, old: BaselineData | None, checks: frozen
     old_distances = old.distances if old else {}
     shares = growth.to_store(new.shares, timed=bool(new.timing)) if new.shares else None
     new = dataclasses.replace(new, distances=distances.to_store(new.distances, old_distances, checks), shares=shares)
-    new = dataclasses.replace(new, tests=_merged_tests(old, new))
+    new = dataclasses.replace(new, tests=_merged_tests(old, new), variations=_merged_variations(old, new))
     if new.timing:
         new = dataclasses.replace(new, timing=dataclasses.replace(new.timing, base=None, base_ratios=()))
     if old is None:

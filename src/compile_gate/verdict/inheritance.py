@@ -46,6 +46,8 @@ def checks_to_try(result: CaseResult, checks: frozenset[str], *, against_stored:
     }
     if not failed:
         return frozenset()
+    if "variations" not in failed:
+        checks -= {"variations"}
     if failed.isdisjoint((*RIGHT, "outputs")):  # no values need to be compared
         return checks - TIMED - RIGHT
     return checks - TIMED

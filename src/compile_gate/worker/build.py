@@ -5,7 +5,7 @@ import importlib
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -32,6 +32,8 @@ from compile_gate.worker.values import compare, draws, reference, state
 from compile_gate.worker.values.recorder import Recorder
 from compile_gate.worker.values.recording import dtype_name, file_of
 from compile_gate.worker.values.sketcher import OutputSketcher
+from compile_gate.worker.variations import choosing, declaring, describing
+from compile_gate.worker.variations.running import VariationRunner
 from compile_gate.worker.workload.driver import SEED, Driver, WorkloadError, seed_everything, seed_new_generators
 
 
@@ -51,6 +53,7 @@ class RunningBuild:
         ask_engine: AskEngine | None = None,
     ) -> None:
         hooks.require("tensors")
+        self._undo = undo
         self._case = case
         self._request = request
         self._variant = request.variant
@@ -104,6 +107,10 @@ class RunningBuild:
         self._stopwatch = Stopwatch(undo, workload, self._device)
         function = builders.build(self._case, self._request, workload, self._observers)
         self._compiled_ahead_s = compiled_in_factory_s + time.perf_counter() - self._turns.waited_s - began
+        if self._request.variation:
+            self._announce("the declared calls")
+            variation = self._request.variation
+            workload = declaring.with_variation(undo, workload, function, variation, self._device, self._folder)
         self._driver = driver = Driver(workload, function, self._device, self._folder)
         backend = self._membership.backend if self._membership else None
         self._definition = about.definition(self._case, driver, backend)
@@ -150,6 +157,10 @@ class RunningBuild:
         """The hashes of the graphs that this build has compiled."""
         return {graph.hash for graph in self._observers.dynamo.graphs}
 
+    @cached_property
+    def _variations(self) -> VariationRunner:
+        return VariationRunner(self._undo, self._driver, self._observers, self._folder, self._recorder.coarsest_dtype)
+
     def answer(self, request: protocol.RequestToBuild) -> object:
         """Carry out one request, and return the reply."""
         if isinstance(request, protocol.TimeBlock):  # the engine holds the device lock for these three requests
@@ -185,6 +196,14 @@ class RunningBuild:
                 case protocol.AttributeCost():
                     hooks.require_for("shares")
                     return shares.read(Replay(self._driver, self._observers, self._notes.outputs))
+                case protocol.DescribeBuild():
+                    return describing.describe(self._driver, self._observers)
+                case protocol.ListVariations():
+                    return choosing.variations_of(self._driver, self._observers, request)
+                case protocol.RunVariation():
+                    return self._variations.run(request)
+                case protocol.CompareVariation():
+                    return self._variations.compare(request)
                 case protocol.Follow() if self._minifier:
                     return self._minifier.follow(self._driver, request, compiled=self._variant.compiled)
                 case protocol.TrySubgraph() if self._minifier:
@@ -241,6 +260,7 @@ class RunningBuild:
         """Save the recorded values, read the observers and return a summary of the settled build."""
         observers = self._observers
         observers.dynamo.position = None
+        self._recorded_graphs = observers.captures.recorded  # timing and probes may record more
         self._announce("saving its values")
         self._recorder.save(self._file("values"))
         self._while_recording.close()
@@ -350,6 +370,8 @@ class RunningBuild:
             replay.sketched = partial(self._sketcher.result, self._recorder.coarsest_dtype, self._recorder.drew_random)
         for reading in self._unread:
             self._read(reading, replay)
+        if "cudagraphs" in self._fields:
+            self._fields["cudagraphs"] = dataclasses.replace(self._fields["cudagraphs"], recorded=self._recorded_graphs)
         captured_by_hand = observers.captures.captures and driver.workload.self_compiled
         graph_runs = GraphRuns(
             first=self._graph_runs[0],

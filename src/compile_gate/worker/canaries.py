@@ -130,6 +130,26 @@ def transposed(ctx: Context, planted: bool) -> Workload:
 
 
 @canary(backend="aot_eager")
+def stale_weights(ctx: Context, planted: bool) -> Workload:
+    layer = nn.Linear(128, 8, bias=False).to(ctx.device)
+    folded = layer.weight.detach().clone()
+
+    def step(x: Tensor) -> Tensor:
+        return x @ (folded if planted and torch.compiler.is_compiling() else layer.weight).T
+
+    return Workload(step, random_calls(ctx, 4))
+
+
+@canary(backend="aot_eager", dynamic=True)
+def whole_tiles(ctx: Context, planted: bool) -> Workload:
+    def step(x: Tensor) -> Tensor:
+        rows = torch.arange(len(x), device=x.device)[:, None]
+        return x * (rows < len(x) // 4 * 4) if planted and torch.compiler.is_compiling() else x * 1
+
+    return Workload(step, random_calls(ctx, 8))
+
+
+@canary(backend="aot_eager")
 def hot_break(ctx: Context, planted: bool) -> Workload:
     def block(x: torch.Tensor) -> torch.Tensor:
         x = x.sin()
@@ -166,6 +186,11 @@ def uncached(ctx: Context, planted: bool) -> Workload:
 @canary(mode="reduce-overhead", devices="cuda")
 def mutating(ctx: Context, planted: bool) -> Workload:
     return Workload(lambda x: (x.mul_(0.5) if planted else x * 0.5).softmax(-1), random_calls(ctx, 4))
+
+
+@canary(mode="reduce-overhead", dynamic=True, devices="cuda")
+def unpadded(ctx: Context, planted: bool) -> Workload:
+    return Workload(lambda x: x.softmax(-1), random_calls(ctx, *(range(4, 10) if planted else [4])))
 
 
 @canary(backend="aot_eager", ranks=2)

@@ -44,7 +44,7 @@ class BuildGroup:
     def __init__(self, members: Sequence[Member], timeout_s: float) -> None:
         self.members = members
         self.timeout_s = timeout_s
-        self._recorded_pass_s = 0.0
+        self.recorded_pass_s = 0.0
         self._last_block: protocol.Block | None = None
         self._other_graphs: RankDivergence | None = None
 
@@ -64,7 +64,7 @@ class BuildGroup:
         for index in range(passes or MAX_PASSES):
             record = index < (passes or RECORDED_PASSES)
             reports = self.ask(protocol.RunPass(index=index, record=record), protocol.PassReport)
-            self._recorded_pass_s = max(report.seconds for report in reports)
+            self.recorded_pass_s = max(report.seconds for report in reports)
             if index == 0:
                 marks.append(time.monotonic())
             if not passes and index + 1 >= RECORDED_PASSES and all(report.settled for report in reports):
@@ -100,7 +100,7 @@ class BuildGroup:
 
     def draw(self) -> None:
         """Run as many more passes without reseeding as time allows, to see how the random values are distributed."""
-        affordable = int(_DRAWING_S / max(self._recorded_pass_s, 1e-6))
+        affordable = int(_DRAWING_S / max(self.recorded_pass_s, 1e-6))
         self.ask(protocol.SampleRandom(passes=min(max(affordable, _MIN_DRAWS), _MAX_DRAWS)), None)
 
     def compare(self, request: protocol.Compare) -> Comparison:
@@ -147,6 +147,10 @@ class BuildGroup:
         """Run the probes, and return the measurement of all ranks."""
         found: list[Measurement] = self.ask(protocol.RunProbes(), Measurement)
         return dataclasses.replace(of_ranks(found), other_graphs=self._other_graphs)
+
+    def describe(self) -> protocol.BuildDescription:
+        found: list[protocol.BuildDescription] = self.ask(protocol.DescribeBuild(), protocol.BuildDescription)
+        return found[0]
 
     def attribute_cost(self, quietly: bool) -> tuple[Share, ...]:
         """Profile a call's cost per source line on the first rank, the only rank for which a baseline stores it."""

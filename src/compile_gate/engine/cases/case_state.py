@@ -16,6 +16,7 @@ from compile_gate.schema.record import Record
 from compile_gate.schema.sources import Share
 from compile_gate.schema.values import Comparison
 from compile_gate.schema.variants import ALIGNED, COMPILED, EAGER, PERTURBED, REFERENCE, Revision, Variant
+from compile_gate.schema.variations import Variation, WrongVariation
 
 # Extra builds that help to explain a difference from eager, and are made only when needed. If one fails, the case goes
 # on, unless the reference runs out of memory even with the device to itself.
@@ -30,6 +31,9 @@ _PHASES = {
     steps.TimeStep: "timing",
     steps.RunProbesStep: "counting",
     steps.AttributeCostStep: "dividing",
+    steps.DescribeStep: "variations",
+    steps.TryVariationsStep: "variations",
+    steps.ConfirmVariationStep: "confirming variations",
     steps.StopStep: "stopping",
 }
 
@@ -54,6 +58,10 @@ class CaseState(Record):
     base_comparison: Comparison | None = None  # the base revision's compiled values against its eager ones
     measurements: dict[Variant, Measurement] = field(default_factory=dict)  # what the probes measured
     cost_attributed: bool = False  # an `AttributeCostStep` was tried
+    descriptions: dict[Variant, protocol.BuildDescription] = field(default_factory=dict)
+    screening: steps.Screening | None = None
+    # Each variation that fresh builds have checked, with its fault if it has one.
+    confirmed: dict[tuple[Variation, Revision], WrongVariation | None] = field(default_factory=dict)
     unavailable: dict[Variant, str] = field(default_factory=dict)  # second opinions that failed, and why
     timed: frozenset[Build] = frozenset()
     samples: dict[int, Sample] = field(default_factory=dict)
@@ -124,6 +132,10 @@ def _after_failure(case_config: CaseConfig, state: CaseState, step: Step, failed
         return dataclasses.replace(state, borrowed="failed")
     if isinstance(step, steps.AttributeCostStep):  # no verdict depends on the cost per line
         return dataclasses.replace(state, cost_attributed=True)
+    if isinstance(step, steps.DescribeStep):  # everything but the variations has been measured by now
+        described = {build.variant: protocol.BuildDescription() for build in step.builds}
+        screening = steps.Screening(problem=failed.worker_failure.message)
+        return dataclasses.replace(state, descriptions=state.descriptions | described, screening=screening)
     # Ranks lose sync when one of them stops in the middle of its passes, so the only failure that they survive is that
     # of a comparison.
     if case_config.spec.processes > 1:
@@ -229,5 +241,14 @@ def learn(case_config: CaseConfig, state: CaseState, step: Step, outcome: StepOu
             return dataclasses.replace(
                 state, measurements=state.measurements | {step.by.variant: found}, cost_attributed=True
             )
+        case steps.DescribeStep():
+            described = cast(dict[Build, protocol.BuildDescription], outcome)
+            descriptions = {build.variant: description for build, description in described.items()}
+            return dataclasses.replace(state, descriptions=state.descriptions | descriptions)
+        case steps.TryVariationsStep():
+            return dataclasses.replace(state, screening=cast(steps.Screening, outcome))
+        case steps.ConfirmVariationStep():
+            confirmed = {(step.variation, step.revision): cast(WrongVariation | None, outcome)}
+            return dataclasses.replace(state, confirmed=state.confirmed | confirmed)
         case steps.StopStep():
             return dataclasses.replace(state, live=(), pending=(), abandoned=False)

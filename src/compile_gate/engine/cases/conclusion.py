@@ -8,7 +8,7 @@ from compile_gate.checks import collectives, fallback
 from compile_gate.checks.registry import CHECKS, TIMED
 from compile_gate.checks.shared import autotuning, distances, rounding, value_messages
 from compile_gate.checks.shared.context import CheckContext, MoreProcesses, Pairing
-from compile_gate.engine.cases import command_runs
+from compile_gate.engine.cases import command_runs, variation_steps
 from compile_gate.engine.cases.case_config import CaseConfig, of_base
 from compile_gate.engine.cases.case_state import CaseState
 from compile_gate.engine.cases.steps import Failed
@@ -205,6 +205,7 @@ def _measurement(case_config: CaseConfig, state: CaseState, rank: int) -> Measur
     now = _with_values(case_config, state, now, rank)
     if rank == 0:
         now = _with_times(case_config, state, now)
+    now = variation_steps.with_variations(case_config, state, now)
     now = dataclasses.replace(now, missing=(*now.missing, *state.broken, *case_config.blind))
     return equal_passes.without_other_work(now, case_config.measured)
 
@@ -218,6 +219,7 @@ def _base_as_baseline(case_config: CaseConfig, state: CaseState, now: Measuremen
     if state.base_comparison:
         in_base = distances.measure_in_base(by_rank(state.base_comparison)[rank], case_config.recorded)
         base = dataclasses.replace(base, distances=in_base)
+    base = dataclasses.replace(base, variations=variation_steps.known_in_base(state, now))
     return facts_of(dataclasses.replace(base, environment=now.environment))  # one environment runs both revisions
 
 

@@ -3,15 +3,19 @@
 Its backend decides where the builds run: in workers, or in the caller's own process.
 """
 
+import dataclasses
+import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
-from compile_gate.engine.cases import steps
+from compile_gate.engine.cases import planner, steps, variation_steps
 from compile_gate.engine.cases.builds import BuildGroup
+from compile_gate.engine.cases.screening import screen
 from compile_gate.engine.cases.steps import Build, BuildRequest, Failed, Step, StepOutcome
 from compile_gate.engine.parallel import in_parallel
 from compile_gate.engine.timing.samples import Sample, TimedAs
@@ -20,6 +24,7 @@ from compile_gate.engine.workers.admission import Need
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.schema import protocol
 from compile_gate.schema.variants import Revision, Variant
+from compile_gate.schema.variations import Variation, WrongVariation
 
 T = TypeVar("T")
 
@@ -66,6 +71,43 @@ class BuildBackend(Protocol):
         """Stop all workers, including those that are still building, and release the reserved memory."""
 
 
+class _VariedBackend:
+    """A backend whose builds declare one variation, and are of one revision. All else is the wrapped backend's."""
+
+    def __init__(self, backend: BuildBackend, variation: Variation, revision: Revision) -> None:
+        self._backend = backend
+        self._variation = variation
+        self._revision = revision
+        self._folder = ""
+        self._lock = threading.Lock()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def _in_revision(self, variant: Variant) -> Variant:
+        return dataclasses.replace(variant, revision=self._revision)
+
+    def start(self, variant: Variant) -> BuildGroup:
+        return self._backend.start(self._in_revision(variant))
+
+    def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:
+        return self._backend.note_built(self._in_revision(variant), built)
+
+    def request(self, build_request: BuildRequest) -> protocol.Prepare:
+        """Return the request, with a folder of its own, so that the case's recordings stay as they are."""
+        variant = build_request.build.variant
+        build = Build(variant=self._in_revision(variant), sample=1)  # only sample 0 writes torch's traces
+        request = self._backend.request(dataclasses.replace(build_request, build=build))
+        with self._lock:
+            self._folder = self._folder or tempfile.mkdtemp(dir=request.folder)
+        return dataclasses.replace(request, variant=variant, variation=self._variation, folder=self._folder)
+
+
+def with_variation(backend: BuildBackend, variation: Variation, revision: Revision = Revision.CHANGE) -> BuildBackend:
+    """Return a backend whose builds make the varied call in place of the declared one."""
+    return cast(BuildBackend, _VariedBackend(backend, variation, revision))
+
+
 class _BuildError(Exception):
     """A worker's error, with the variant whose build caused it."""
 
@@ -82,10 +124,14 @@ def _run_for_variant(variant: Variant, action: Callable[[], T]) -> T:
 
 
 class Executor:
-    """Does the steps of one case on a backend, and keeps track of its live builds."""
+    """Does the steps of one case on a backend, and keeps track of its live builds.
 
-    def __init__(self, backend: BuildBackend) -> None:
+    A backend whose builds share a process gives `discard_process`, after which its next build gets a fresh one.
+    """
+
+    def __init__(self, backend: BuildBackend, discard_process: Callable[[], None] = lambda: None) -> None:
         self._backend = backend
+        self._discard_process = discard_process
         self._groups: dict[Build, BuildGroup] = {}
         self._building: dict[Build, Future[protocol.Built]] = {}
 
@@ -129,6 +175,25 @@ class Executor:
             start_profiler=lambda: _run_for_variant(build.variant, group.start_profiler),
         )
 
+    def _try_variations(self, step: steps.TryVariationsStep) -> steps.Screening:
+        eager = self._groups[step.eager] if step.eager else None
+        with self._backend.working():
+            screening = screen(step, self._groups[step.compiled], eager)
+        if step.request.deep:  # Dynamo remembers the sizes that it has seen, and would compile other graphs
+            self._discard_process()
+        return screening
+
+    def _confirm(self, step: steps.ConfirmVariationStep) -> WrongVariation | None:
+        """Run the plan of a case that declares the variation, and return its fault if it has one."""
+        self._discard_process()
+        backend = with_variation(self._backend, step.variation, step.revision)
+        plan = planner.CasePlan(step.case_config, Executor(backend).execute)
+        try:
+            result = plan.result()
+        finally:
+            self._discard_process()
+        return variation_steps.fault_in(step, result, plan.state)
+
     def _outcome(self, step: Step) -> StepOutcome:
         """Do a step and return its outcome, or raise `_BuildError` if a build fails."""
         groups = self._groups
@@ -164,6 +229,12 @@ class Executor:
                 lock = self._backend.quiet if step.quietly else self._backend.working
                 with lock():
                     return _run_for_variant(step.by.variant, partial(groups[step.by].attribute_cost, step.quietly))
+            case steps.DescribeStep():
+                return self._run_on_each(step.builds, lambda build: groups[build].describe())
+            case steps.TryVariationsStep():
+                return self._try_variations(step)
+            case steps.ConfirmVariationStep():
+                return self._confirm(step)
             case steps.StopStep():
                 self._backend.stop()
                 groups.clear()

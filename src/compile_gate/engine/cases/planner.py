@@ -7,7 +7,7 @@ from compile_gate.checks.registry import TIMED
 from compile_gate.checks.shared import distances, rounding
 from compile_gate.checks.shared.context import MoreProcesses
 from compile_gate.config.checks import Rules
-from compile_gate.engine.cases import command_runs, conclusion, steps
+from compile_gate.engine.cases import command_runs, conclusion, steps, variation_steps
 from compile_gate.engine.cases.builds import RECORDED_PASSES
 from compile_gate.engine.cases.case_config import CaseConfig, of_base
 from compile_gate.engine.cases.case_state import SECOND_OPINIONS, CaseState, learn
@@ -263,7 +263,7 @@ def _attribute_cost(case_config: CaseConfig, state: CaseState) -> steps.Attribut
     neither.
     """
     subject = Build(variant=case_config.subject)
-    if not case_config.defers_shares or state.cost_attributed or subject not in state.live:
+    if not case_config.defers_shares or state.cost_attributed or subject not in state.live or state.screening:
         return None
     result, asked = conclusion.judged(case_config, state)
     moved = any(figure.status not in ("unchanged", "new") for figure in result.figures)
@@ -275,7 +275,8 @@ def _attribute_cost(case_config: CaseConfig, state: CaseState) -> steps.Attribut
 def _step_for_live_builds(case_config: CaseConfig, state: CaseState) -> Step:
     """Return the next step for the live builds.
 
-    The order is: wait, compare, time, run the probes, attribute the cost, stop. Steps that are not needed are skipped.
+    The order is: wait, compare, time, run the probes, attribute the cost, try variations, stop. Steps that are not
+    needed are skipped.
     """
     compares = _compares_values(case_config, state)
     if compares:
@@ -306,6 +307,9 @@ def _step_for_live_builds(case_config: CaseConfig, state: CaseState) -> Step:
         return steps.RunProbesStep(builds=unprobed)
 
     step = _attribute_cost(case_config, state)
+    if step:
+        return step
+    step = variation_steps.for_live_builds(case_config, state)
     if step:
         return step
     return steps.StopStep()
@@ -466,6 +470,9 @@ def next_step(case_config: CaseConfig, state: CaseState) -> Step | Done:
     start = _record_in_base(case_config, state)
     if start:
         return start
+    confirmation = variation_steps.next_confirmation(case_config, state)
+    if confirmation:
+        return confirmation
     # Times are checked only once a goal is reached, because each look at them is a chance for a false alarm.
     start = _start_more_samples(case_config, state, state.goal)
     if start:

@@ -1,5 +1,6 @@
 """The steps that the planner can ask for, and the outcomes that an executor returns."""
 
+from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.timing.samples import Sample, TimedAs
 from compile_gate.engine.workers.admission import Need
 from compile_gate.schema import protocol
@@ -7,8 +8,9 @@ from compile_gate.schema.measurement import Measurement
 from compile_gate.schema.record import Record
 from compile_gate.schema.results import CaseResult, Failure
 from compile_gate.schema.sources import Share
-from compile_gate.schema.values import Comparison
-from compile_gate.schema.variants import Variant
+from compile_gate.schema.values import Comparison, Place
+from compile_gate.schema.variants import Revision, Variant
+from compile_gate.schema.variations import Variation, WrongVariation
 
 
 class Build(Record):
@@ -108,6 +110,56 @@ class AttributeCostStep(Record):
     quietly: bool
 
 
+class DescribeStep(Record):
+    """Read the checkpoint keys and the kernels of these builds."""
+
+    builds: tuple[Build, ...]
+
+
+class TryVariationsStep(Record):
+    """Try the variations in the live compiled build, which is of no further use afterwards.
+
+    Eager's values come from the live `eager` build, or else from the same process with compiling switched off.
+    """
+
+    compiled: Build
+    eager: Build | None
+    request: protocol.ListVariations
+    tolerances: dict[str, protocol.Tolerance]  # by the checks whose values are compared
+    same_models: bool  # both builds have the same models, so those can be changed alike
+    eager_repeats: bool  # eager is known to draw no random numbers, and to repeat its values bit for bit
+    may_not_repeat: bool  # the compiled build has atomic adds, or its passes differed
+
+
+class Suspect(Record):
+    """A variation that differed in the live builds. `simplest` is its simplest form that still did."""
+
+    found: Variation
+    simplest: Variation
+    raised: bool = False  # the compiled code raised, or its process ended
+
+
+class Screening(Record):
+    """What the live builds showed of the variations. `problem` is set if the gate itself could not go on."""
+
+    ran_compiled: int = 0
+    refused: int = 0
+    dropped: int = 0
+    suspects: tuple[Suspect, ...] = ()
+    unrepeated: Place | None = None  # a value that only eager repeats bit for bit
+    reason: str = ""  # why no variation was tried
+    problem: str = ""
+
+
+class ConfirmVariationStep(Record):
+    """Check a variation as if it were declared, in fresh builds and under `case_config`."""
+
+    variation: Variation
+    revision: Revision
+    may_raise: bool  # an error of the compiled build confirms it too
+    case_config: CaseConfig
+
+
 class StopStep(Record):
     """Stop all live builds."""
 
@@ -128,6 +180,9 @@ Step = (
     | TimeStep
     | RunProbesStep
     | AttributeCostStep
+    | DescribeStep
+    | TryVariationsStep
+    | ConfirmVariationStep
     | StopStep
 )
 
@@ -141,7 +196,9 @@ class Failed(Record):
 
 
 # `FindBaseStep` returns a bool, `AwaitStep` each build's reply, `CompareStep` a comparison, `TimeStep` a sample,
-# `RunProbesStep` each build's measurement, and `AttributeCostStep` the cost per line. The other steps return None.
+# `RunProbesStep` each build's measurement, `AttributeCostStep` the cost per line, `DescribeStep` each build's
+# description, `TryVariationsStep` a screening, and `ConfirmVariationStep` the fault if there is one. The other steps
+# return None.
 # Any step returns `Failed` if a build fails.
 StepOutcome = (
     bool
@@ -150,6 +207,9 @@ StepOutcome = (
     | Sample
     | dict[Build, Measurement]
     | tuple[Share, ...]
+    | dict[Build, protocol.BuildDescription]
+    | Screening
+    | WrongVariation
     | Failed
     | None
 )

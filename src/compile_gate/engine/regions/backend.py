@@ -78,6 +78,10 @@ class RegionBackend(SharedProcessBackend):
             membership=membership,
         )
 
+    def discard_run(self) -> None:
+        """Make the next build start the command afresh."""
+        self._scripts.change.is_spoiled = True
+
     def quiet(self) -> AbstractContextManager[None]:
         """Return the lock that keeps other runs of the gate off the device."""
         return self._scripts.change.lock.timing_while_paused()

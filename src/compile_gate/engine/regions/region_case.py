@@ -10,7 +10,7 @@ from compile_gate.engine.cases.builds import RECORDED_PASSES
 from compile_gate.engine.cases.case_config import CaseConfig
 from compile_gate.engine.cases.executor import Executor
 from compile_gate.engine.cases.planner import CasePlan
-from compile_gate.engine.locating.failed_case import with_artifacts
+from compile_gate.engine.locating.failed_variation import with_artifacts
 from compile_gate.engine.regions.backend import RegionBackend
 from compile_gate.engine.regions.replay_run import Pause
 from compile_gate.engine.regions.script_pair import ScriptPair
@@ -53,7 +53,7 @@ class RegionCase:
         self._pause = pause
         self._folder = folder
         self._backend = RegionBackend(runner, self._case_config, scripts, pause.region.name, folder)
-        self._plan = CasePlan(self._case_config, Executor(self._backend).execute)
+        self._plan = CasePlan(self._case_config, Executor(self._backend, self._backend.discard_run).execute)
         self._sample = 0  # the timing sample that the live runs of the command serve
         self._so_far: CaseResult | None = None
         self.result: CaseResult | None = None
@@ -124,7 +124,10 @@ class RegionCase:
         if not artifacts:
             return result
         logs = {"replay": self._pause.workers[0].log.text()}
-        return with_artifacts(self._runner.workspace, self._backend, self._case_config, result, artifacts, logs)
+        result = with_artifacts(self._runner.workspace, self._backend, self._case_config, result, artifacts, logs)
+        if any(finding.check == "variations" and finding.origin for finding in result.findings):
+            self._backend.discard_run()  # Dynamo remembers the sizes that the search gave it
+        return result
 
     def use_this_run(self, artifacts: Path | None) -> None:
         """Do all that one run of the command allows. Unless that sets `result`, call it again with fresh runs."""

@@ -107,7 +107,9 @@ class Observed:
             graph_breaks=breaks.read(observers),
             recompiles=recompiles.by_function(observers),
             shapes=shapes.read(observers),
-            cudagraphs=cudagraphs.summarize(observers.graph_notes, observers.captures.replays),
+            cudagraphs=cudagraphs.summarize(
+                observers.graph_notes, observers.captures.replays, observers.captures.recorded
+            ),
             compile_cost=compile_cost.read(observers),
             memory=self._memory(),
             anatomy=anatomy,

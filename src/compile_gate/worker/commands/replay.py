@@ -42,7 +42,7 @@ class _PausedScript:
         if request.variant.compiled:
             # The observers must see the compile, and the script must not go on with code that was made for the gate.
             compiled_calls.drop_compiled_code()
-            if request.variant != COMPILED or request.locating:
+            if request.variant != COMPILED or request.locating or request.variation:
                 self._build_undo.callback(compiled_calls.drop_compiled_code)
         spec = CaseSpec(
             id=request.case_id,

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 
-from compile_gate.torch_compat import caches, dynamo, inductor, kernel_sources, packages
+from compile_gate.torch_compat import atomics, caches, dynamo, inductor, kernel_sources, packages
 from compile_gate.torch_compat.cuda_graphs import Captures
 from compile_gate.worker.observers import library_warnings
 from compile_gate.worker.observers.collective_watch import CollectiveWatch, Places
@@ -32,6 +32,7 @@ class Observers:
         self.packages = packages.watch(undo, self.dynamo)
         self.graph_notes = inductor.watch_cudagraphs(undo)
         self.code_hashes = inductor.watch_code(undo)
+        self.atomic_kernels = atomics.watch(undo)
         self.buffer_sources = kernel_sources.watch(undo)
         inductor.remember_generated_modules(undo)
         self.cache_bypasses = caches.watch_bypasses(undo)

@@ -23,10 +23,10 @@ def _stack(text: str) -> list[frames.Frame]:
     return stack
 
 
-def summarize(notes: Sequence[GraphNote], replays_per_call: float) -> CudaGraphs:
+def summarize(notes: Sequence[GraphNote], replays_per_call: float, recorded: int | None = None) -> CudaGraphs:
     """Return the replays per call, and one event for each distinct skip or partition."""
     sites: dict[object, Event] = {}
     for note in notes:
         event = frames.event(_stack(note.text), note.kind, operation=logs.cudagraph_reason(note.text))
         sites.setdefault((event.kind, event.operation, event.file, event.line), event)
-    return CudaGraphs(replays_per_call=replays_per_call, events=tuple(sites.values()))
+    return CudaGraphs(replays_per_call=replays_per_call, events=tuple(sites.values()), recorded=recorded)

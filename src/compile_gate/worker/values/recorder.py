@@ -31,7 +31,7 @@ _BUDGETS = {"numerics": 2**27, "gradients": 2**23, "state": 2**23}
 _HALF = (torch.bfloat16, torch.float16)
 
 
-def _random_state(device: torch.device) -> object:
+def random_state(device: torch.device) -> object:
     cuda = None
     if device.type == "cuda":
         cuda = torch.cuda.get_rng_state(device).tolist()
@@ -140,9 +140,9 @@ class Recorder:
 
         call = calls.WatchedCall(driver, index, leaves, condense)
         activity = self._graph_activity()
-        random_state = _random_state(driver.device)
+        before = random_state(driver.device)
         output = call.forward()
-        drew = _random_state(driver.device) != random_state
+        drew = random_state(driver.device) != before
         if driver.workload.self_compiled and self._graph_activity() != activity and not call.arrived:
             self.recording.unseen_gradients.add(index)  # no hook fires inside a graph that was captured by hand
         outputs = {}
@@ -152,9 +152,9 @@ class Recorder:
             with self._guarded():
                 self._layouts.add(index, output, in_a_cuda_graph=self._graph_activity() != activity)
         on_output(output)
-        random_state = _random_state(driver.device)
+        before = random_state(driver.device)
         gradients, by_the_gate = call.backward(output)
-        if drew or (by_the_gate and _random_state(driver.device) != random_state):
+        if drew or (by_the_gate and random_state(driver.device) != before):
             self._random_calls.add(index)
         if by_the_gate:
             self.recording.unseen_gradients.discard(index)

@@ -1,16 +1,18 @@
 """Runs a workload's calls. Every pass that a probe measures goes through this module."""
 
+import copy
+import itertools
 import random
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from compile_gate.declare import Do, Workload
+from compile_gate.declare import Call, Do, Workload
 from compile_gate.torch_compat import parallelism, tensors
 from compile_gate.torch_compat.patches import replace
 from compile_gate.worker.workload import chunks, trees
@@ -140,7 +142,7 @@ class Driver:
             raise WorkloadError from error
         self.synchronize()  # otherwise this work would overlap the next call's launches and hide their cost
 
-    def one_pass(self, seed: int | None = None, *, values_only: bool = False) -> Iterator[int]:
+    def one_pass(self, seed: int | None = None, *, values_only: bool = False) -> Generator[int, None, None]:
         """Restore the start, run the `Do`s, and yield the index of each call for the caller to `invoke`.
 
         With `values_only`, the attributes and containers of the workload's own objects stay as the last pass left them.
@@ -162,6 +164,29 @@ class Driver:
                     torch.compiler.cudagraph_mark_step_begin()
                 yield index
                 index += 1
+
+    @contextmanager
+    def pass_until(self, last: int, seed: int | None = None) -> Iterator[Iterator[int]]:
+        """Begin a pass that ends with the call `last`. Its grad mode holds until the block is left."""
+        with closing(self.one_pass(seed)) as indexes:
+            yield itertools.islice(indexes, last + 1)
+
+    def with_call(self, index: int, call: Call, workload: Workload) -> "Driver":
+        """Return a driver that makes this call in place of a declared one, in the modes of `workload`.
+
+        It serves for that one call. This driver learns nothing from it, and still has to restore the state.
+        """
+        other = copy.copy(self)
+        other.workload = workload
+        other.workload_tensors = self.workload_tensors.with_call(index, call)
+        other.calls = other.workload_tensors.calls
+        inputs = other.workload_tensors.input_tensors(index).values()
+        leaves = [*self._leaves, *(tensor for tensor in inputs if tensor.requires_grad and tensor.is_leaf)]
+        other._leaves = list({id(leaf): leaf for leaf in leaves}.values())
+        other._cotangents = dict(self._cotangents)
+        other._own_backward = set(self._own_backward)
+        other.unnamed = dict(self.unnamed)
+        return other
 
     def forward(self, index: int) -> Any:
         call = self.calls[index]

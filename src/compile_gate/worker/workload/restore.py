@@ -228,6 +228,10 @@ class Restorer:
     def changes_tensors(self) -> bool:
         return any(isinstance(part, InitialValue) for part in self._dirty)
 
+    def restored_ids(self) -> set[int]:
+        """Return the ids of the tensors and arrays that passes are known to change."""
+        return {id(part.leaf) for part in self._dirty if isinstance(part, InitialValue)}
+
     @property
     def cannot_restore(self) -> bool:
         """Whether a pass changed a tensor that was too large to copy."""

@@ -1,5 +1,6 @@
 """The tensors that a workload holds, under names that are the same in every build."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Iterator
@@ -90,6 +91,10 @@ def _named_state(workload: Workload) -> dict[str, Any]:
     return {f"state[{index}]": holder for index, holder in enumerate(workload.state)}
 
 
+def _named_inputs(call: Call) -> dict[str, Any]:
+    return {f"args[{index}]": value for index, value in enumerate(call.args)} | call.kwargs
+
+
 class WorkloadTensors:
     """A workload's state, its inputs, and the other tensors that its function can reach."""
 
@@ -106,14 +111,19 @@ class WorkloadTensors:
         if isinstance(owner, (nn.Module, torch.optim.Optimizer)) and not is_named:
             name = "model" if isinstance(owner, nn.Module) else "optimizer"
             self.state[name] = owner
-        self.inputs = [
-            {f"args[{index}]": value for index, value in enumerate(call.args)} | call.kwargs for call in calls
-        ]
+        self.inputs = [_named_inputs(call) for call in calls]
         self.roots = self.state | {"fn": workload.fn}
         self._reachable: dict[str, Any] = {}
         if not isinstance(function, nn.Module):
             self._reachable = dict(_reachable(function))
         parallelism.note_shards(self.modules())
+
+    def with_call(self, index: int, call: Call) -> "WorkloadTensors":
+        """Return a view of the same workload, in which one call has other arguments."""
+        other = copy.copy(self)
+        other.calls = [*self.calls[:index], call, *self.calls[index + 1 :]]
+        other.inputs = [_named_inputs(call) for call in other.calls]
+        return other
 
     def state_leaves(self) -> dict[str, Any]:
         """Return each leaf of the state. A tensor that has several names appears once, under the first."""
@@ -173,6 +183,14 @@ class WorkloadTensors:
             if isinstance(holder, torch.optim.Optimizer):
                 found.update(id(tensor) for _, tensor in contents(holder, ""))
         return found | {id(leaf) for leaf in self.state_leaves().values() if isinstance(leaf, nn.Parameter)}
+
+    def models(self) -> dict[str, nn.Module]:
+        """Return the modules that the workload holds itself, each once and by name, without their submodules."""
+        named: dict[int, tuple[str, nn.Module]] = {}
+        for name, holder in (*self.state.items(), *self._reachable.items()):
+            if isinstance(holder, nn.Module):
+                named.setdefault(id(holder), (name, holder))
+        return dict(named.values())
 
     def named_modules(self) -> list[tuple[str, nn.Module]]:
         """Return each module with its path in the model that holds it, which compiling does not change."""

@@ -1,0 +1,316 @@
+"""Tries a case's variations in its live builds, and picks those that deserve fresh builds of their own.
+
+No verdict follows from this. A variation is a suspect if it lies clearly further from eager than its declared call.
+"""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from compile_gate.checks.shared import variation_distances
+from compile_gate.engine.cases import steps
+from compile_gate.engine.cases.builds import BuildGroup
+from compile_gate.engine.workers.process import WorkerError
+from compile_gate.schema import protocol
+from compile_gate.schema.values import Comparison, Place
+from compile_gate.schema.variations import CHANGES_WEIGHTS, Variation
+from compile_gate.system import debug_log
+
+_REPEATS = 8  # of a call whose bits may change. Atomic adds come in the same order by chance now and then.
+_MAX_SHRINKING_STEPS = 16
+# With other weights or numbers a loop may never converge, so a variation does not get the case's whole timeout.
+_LEAST_TIMEOUT_S, _TIMEOUT_PASSES = 60.0, 100
+
+_OF_THE_MODELS = (*CHANGES_WEIGHTS, "train", "eval", "grad")
+
+Outcome = Literal["agrees", "differs", "raises", "refused", "dropped"]
+
+
+class _WorkerLost(Exception):
+    """A build can answer no more. If compiled code ended it on a call that eager does not refuse, `is_suspect`."""
+
+    def __init__(self, *, is_suspect: bool = False) -> None:
+        self.is_suspect = is_suspect
+
+
+@dataclass(frozen=True)
+class _DeclaredCall:
+    """How a call behaves when nothing is varied."""
+
+    variation: Variation
+    eager: protocol.VariationRun
+    comparison: Comparison
+    unsteady: frozenset[Place]  # the values that are random, or depend on state that is not put back
+
+
+def _digests(run: protocol.VariationRun) -> dict[Place, str]:
+    return {value.place: value.digest for value in run.values}
+
+
+def _other_bits(first: protocol.VariationRun, second: protocol.VariationRun) -> list[Place]:
+    """Return the values that are not equal, bit for bit, in two runs."""
+    digests = _digests(second)
+    return [place for place, digest in _digests(first).items() if digests.get(place) != digest]
+
+
+def _nonfinite(run: protocol.VariationRun) -> set[Place]:
+    return {value.place for value in run.values if not value.is_finite}
+
+
+def _halves(variation: Variation) -> Iterator[Variation]:
+    """Yield the variation with each half of its parameters, or of the arguments that it edits."""
+    paths = variation.parameters or tuple(dict.fromkeys(edit.path for edit in variation.edits))
+    middle = len(paths) // 2
+    for half in (paths[:middle], paths[middle:]) if middle else ():
+        if variation.parameters:
+            yield dataclasses.replace(variation, parameters=half)
+        else:
+            yield dataclasses.replace(variation, edits=tuple(edit for edit in variation.edits if edit.path in half))
+
+
+def _with_fewer_changes(variation: Variation, shows: Callable[[Variation], bool]) -> Variation:
+    for _ in range(_MAX_SHRINKING_STEPS):
+        half = next(filter(shows, _halves(variation)), None)
+        if half is None:
+            break
+        variation = half
+    return variation
+
+
+def _with_smaller_size(variation: Variation, right_size: int, shows: Callable[[Variation], bool]) -> Variation:
+    """Bisect between a size that is right and the variation's larger one, and return the first that is wrong."""
+    step = variation.size_step
+    while variation.size - right_size >= 2 * step:
+        steps_down = (variation.size - right_size) // step // 2
+        middle = dataclasses.replace(variation, size=variation.size - steps_down * step)
+        if shows(middle):
+            variation = middle
+        else:
+            right_size = middle.size
+    return variation
+
+
+class _Screen:
+    """One screening. What it has learned stays valid if a worker is lost."""
+
+    def __init__(self, step: steps.TryVariationsStep, compiled: BuildGroup, eager: BuildGroup | None) -> None:
+        self._step = step
+        self._compiled = compiled
+        self._eager = eager or compiled
+        self._declared: dict[int, _DeclaredCall] = {}
+        self._outcomes: dict[Variation, Outcome] = {}
+        self._simplest: dict[Variation, Variation] = {}
+        self._unrepeated: Place | None = None
+        self._reason = "its compiled calls have nothing to vary"
+
+    def _ask(self, group: BuildGroup, request: protocol.Request, reply: Any, *, compiles: bool = False) -> Any:
+        timeout_s = group.timeout_s
+        if not compiles:
+            timeout_s = min(timeout_s, max(_LEAST_TIMEOUT_S, _TIMEOUT_PASSES * group.recorded_pass_s))
+        return group.members[0].ask(request, reply, timeout_s, "trying variations")
+
+    def _run_eagerly(
+        self, variation: Variation, side: protocol.Side = "eager", **options: Any
+    ) -> protocol.VariationRun:
+        """Run a variation eagerly. If that ends the eager build, the compiled build's process takes its place."""
+        request = protocol.RunVariation(variation=variation, side=side, **options)
+        try:
+            run: protocol.VariationRun = self._ask(self._eager, request, protocol.VariationRun)
+        except WorkerError as error:
+            if error.kind == "gate":
+                raise
+            if self._eager is self._compiled:
+                raise _WorkerLost from None
+            self._eager = self._compiled
+            return protocol.VariationRun(outcome="dropped")
+        return run
+
+    def _run_compiled(self, variation: Variation) -> protocol.VariationRun:
+        request = protocol.RunVariation(variation=variation, side="compiled")
+        try:
+            run: protocol.VariationRun = self._ask(
+                self._compiled, request, protocol.VariationRun, compiles=variation.compiles
+            )
+        except WorkerError as error:
+            if error.kind == "gate":
+                raise
+            if error.kind == "resources":
+                raise _WorkerLost from None
+            is_refused = self._eager is not self._compiled and self._run_eagerly(variation).outcome != "ran"
+            raise _WorkerLost(is_suspect=not is_refused) from None
+        return run
+
+    def _compare(self, side: protocol.Side, tolerances: dict[str, protocol.Tolerance]) -> Comparison:
+        request = protocol.CompareVariation(side=side, tolerances=tolerances)
+        comparison: Comparison = self._ask(self._compiled, request, Comparison)
+        return comparison
+
+    @property
+    def _default_tolerances(self) -> dict[str, protocol.Tolerance]:
+        return dict.fromkeys(self._step.tolerances, protocol.Tolerance())
+
+    def _look_for_unrepeated(
+        self, declared: Variation, first: protocol.VariationRun, eager: protocol.VariationRun
+    ) -> None:
+        """Note a value whose bits change from run to run of the compiled call, and never in as many eager runs."""
+        runs = (self._run_compiled(declared) for _ in range(_REPEATS))
+        changed = next(filter(None, (_other_bits(first, run) for run in runs if run.outcome == "ran")), None)
+        if changed and not any(_other_bits(eager, self._run_eagerly(declared, "eager again")) for _ in range(_REPEATS)):
+            self._unrepeated = changed[0]
+
+    def _run_as_declared(self, call: int) -> _DeclaredCall | None:
+        """Run a call without any change, and return how it behaves, or None if it cannot serve to compare with."""
+        declared = Variation(kind="declared", call=call)
+        compiled = self._run_compiled(declared)
+        eager = self._run_eagerly(declared)
+        if compiled.outcome != "ran" or eager.outcome != "ran":
+            self._reason = "its calls cannot be made again, both compiled and eagerly, as they are"
+            return None
+        comparison = self._compare("compiled", self._default_tolerances)
+        unsteady = variation_distances.unrelated(comparison)
+        if not self._step.eager_repeats:
+            again = self._run_eagerly(declared, "eager again", seed=2)
+            if eager.drew_random or again.outcome != "ran":
+                unsteady.update(_other_bits(eager, again))
+            else:
+                unsteady |= variation_distances.further_than(self._compare("eager again", self._default_tolerances))
+        if self._step.may_not_repeat and not self._unrepeated:
+            self._look_for_unrepeated(declared, compiled, eager)
+        if not self._compared_values(eager) - unsteady:
+            self._reason = "none of its values can be compared with eager's from one call, as when all are random"
+            return None
+        return _DeclaredCall(declared, eager, comparison, frozenset(unsteady))
+
+    def _compared_values(self, run: protocol.VariationRun) -> set[Place]:
+        return {value.place for value in run.values if value.place.check in self._step.tolerances}
+
+    def _is_usable(self, eager: protocol.VariationRun, declared: _DeclaredCall) -> bool:
+        """Whether eager ran a variation, without new NaN and without new randomness."""
+        if eager.outcome != "ran" or eager.drew_random > declared.eager.drew_random:
+            return False
+        return _nonfinite(eager) <= _nonfinite(declared.eager) and bool(
+            self._compared_values(eager) - declared.unsteady
+        )
+
+    def _differs(self, declared: _DeclaredCall) -> bool:
+        """Whether the saved values are further apart than the declared call's, and beyond any tolerance that is set."""
+        comparison = self._compare("compiled", self._default_tolerances)
+        places = variation_distances.further_than(comparison, declared.comparison) - declared.unsteady
+        if places and self._step.tolerances != self._default_tolerances:
+            places &= {difference.place for difference in self._compare("compiled", self._step.tolerances).differences}
+        return bool(places)
+
+    def _is_undefined(self, variation: Variation, declared: _DeclaredCall) -> bool:
+        """Whether the variation gives some operator values for which its result is undefined, such as tied scores."""
+        undefined = set(self._run_eagerly(variation, "eager again", find_undefined=True).undefined)
+        if undefined:
+            undefined -= set(self._run_eagerly(declared.variation, "eager again", find_undefined=True).undefined)
+        return bool(undefined)
+
+    def _outcome_of(self, variation: Variation) -> Outcome:
+        """Try one variation.
+
+        The guards refuse most at no cost, so the compiled build goes first. Eager does if that saves a compile, or if
+        an index may be out of range, which eager reports and a kernel may not survive.
+        """
+        declared = self._declared[variation.call]
+        eager = None
+        if variation.compiles or variation.size > variation.declared_size:
+            eager = self._run_eagerly(variation)
+            if not self._is_usable(eager, declared):
+                return "dropped"
+        compiled = self._run_compiled(variation)
+        if compiled.outcome == "refused":
+            return "refused"
+        if compiled.outcome == "dropped" or not self._is_usable(eager or self._run_eagerly(variation), declared):
+            return "dropped"
+        if compiled.outcome == "raised":
+            return "raises"
+        if not self._differs(declared):
+            return "agrees"
+        return "dropped" if self._is_undefined(variation, declared) else "differs"
+
+    def _try_each(self, variations: Iterable[Variation]) -> None:
+        for variation in variations:
+            self._outcomes[variation] = "dropped"
+            try:
+                self._outcomes[variation] = self._outcome_of(variation)
+            except _WorkerLost as lost:
+                if lost.is_suspect:
+                    self._outcomes[variation] = "raises"
+                raise
+            finally:
+                outcome = self._outcomes[variation]
+                debug_log.log.debug("The variation of %s (%d): %s", variation.subject, variation.size, outcome)
+
+    def _first_suspects(self) -> list[Variation]:
+        """Return one suspect for each subject: the first that needs no compile, and of the sizes the smallest."""
+        suspects = [variation for variation, outcome in self._outcomes.items() if outcome in ("differs", "raises")]
+        by_subject: dict[str, Variation] = {}
+        for variation in sorted(suspects, key=lambda variation: (variation.compiles, variation.size)):
+            by_subject.setdefault(variation.subject, variation)
+        return list(by_subject.values())
+
+    def _has_outcome(self, outcome: Outcome, variation: Variation) -> bool:
+        return self._outcome_of(variation) == outcome
+
+    def _shrink(self, variation: Variation) -> Variation:
+        """Return the simplest form of a suspect that still has its outcome."""
+        shows = partial(self._has_outcome, self._outcomes[variation])
+        if variation.kind != "size":
+            return _with_fewer_changes(variation, shows)
+        tried = [other.size for other in self._outcomes if other.subject == variation.subject]
+        smaller = [size for size in (*tried, variation.declared_size) if size < variation.size]
+        return _with_smaller_size(variation, max(smaller, default=variation.size), shows)
+
+    def run(self) -> None:
+        listed: tuple[Variation, ...] = self._ask(self._compiled, self._step.request, tuple[Variation, ...])
+        variations = [
+            variation for variation in listed if self._step.same_models or variation.kind not in _OF_THE_MODELS
+        ]
+        for call in sorted({variation.call for variation in variations}):
+            declared = self._run_as_declared(call)
+            if declared:
+                self._declared[call] = declared
+        variations = [variation for variation in variations if variation.call in self._declared]
+        self._try_each(variation for variation in variations if not variation.compiles)
+        for suspect in self._first_suspects():
+            self._simplest[suspect] = self._shrink(suspect)
+        wrong_already = {suspect.subject for suspect in self._simplest}
+        self._try_each(
+            variation for variation in variations if variation.compiles and variation.subject not in wrong_already
+        )
+
+    def result(self, problem: str) -> steps.Screening:
+        counts = Counter(self._outcomes.values())
+        suspects = (
+            steps.Suspect(
+                found=found, simplest=self._simplest.get(found, found), raised=self._outcomes[found] == "raises"
+            )
+            for found in self._first_suspects()
+        )
+        return steps.Screening(
+            ran_compiled=counts["agrees"] + counts["differs"] + counts["raises"],
+            refused=counts["refused"],
+            dropped=counts["dropped"],
+            suspects=tuple(suspects),
+            unrepeated=self._unrepeated,
+            reason="" if counts else self._reason,
+            problem=problem,
+        )
+
+
+def screen(step: steps.TryVariationsStep, compiled: BuildGroup, eager: BuildGroup | None) -> steps.Screening:
+    """Try the variations, and return what they showed. A worker that is lost costs only those that are left."""
+    screening = _Screen(step, compiled, eager)
+    problem = ""
+    try:
+        screening.run()
+    except _WorkerLost:
+        debug_log.note_error("trying variations")
+    except WorkerError as error:
+        problem = error.worker_failure.message
+    return screening.result(problem)

@@ -1,0 +1,1 @@
+"""Chooses and runs variations, which are calls that a case does not declare."""

@@ -1,0 +1,103 @@
+"""Makes and undoes the changes that a variation asks of a workload's models, and of the modes that its calls run in."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import nn
+
+from compile_gate.declare import Workload
+from compile_gate.schema.variations import CHANGES_WEIGHTS, Variation
+from compile_gate.worker.workload.workload_tensors import WorkloadTensors
+
+# Each changed parameter is copied, to be put back exactly. This holds several layers of a model of any size.
+_MAX_CHANGED_BYTES = 2**28
+
+
+def plain_parameters(workload_tensors: WorkloadTensors) -> dict[str, torch.Tensor]:
+    """Return the dense floating-point parameters by name. Quantized and sharded ones are left out."""
+    return {
+        name: tensor
+        for name, tensor in workload_tensors.weights().items()
+        if type(tensor) is nn.Parameter
+        and tensor.layout == torch.strided
+        and tensor.is_floating_point()
+        and tensor.element_size() > 1
+        and not (tensor.is_meta or tensor.is_inference() or 0 in tensor.stride())
+    }
+
+
+def parameters_to_change(workload_tensors: WorkloadTensors) -> Iterator[str]:
+    """Yield the names of the plain parameters, as far as their copies fit."""
+    room_bytes = _MAX_CHANGED_BYTES
+    for name, parameter in plain_parameters(workload_tensors).items():
+        if parameter.nbytes <= room_bytes:
+            room_bytes -= parameter.nbytes
+            yield name
+
+
+def _load(workload_tensors: WorkloadTensors, values: dict[int, torch.Tensor]) -> None:
+    """Load these values, given by the id of their parameter, through each model's `load_state_dict`."""
+    for model in workload_tensors.models().values():
+        state = {name: values[id(parameter)] for name, parameter in model.named_parameters() if id(parameter) in values}
+        if state:
+            model.load_state_dict(state, strict=False)
+
+
+def _change_weights(undo: ExitStack, workload_tensors: WorkloadTensors, variation: Variation) -> None:
+    by_name = plain_parameters(workload_tensors)
+    parameters = [by_name[name] for name in variation.parameters]
+    saved = {id(parameter): parameter.detach().clone() for parameter in parameters}
+
+    def copy_back() -> None:
+        for parameter in parameters:
+            parameter.detach().copy_(saved[id(parameter)])
+
+    undo.callback(torch.clear_autocast_cache)
+    undo.callback(copy_back)
+    if variation.kind == "weights":
+        for parameter in parameters:
+            parameter.detach().mul_(0.5)
+    else:
+        undo.callback(_load, workload_tensors, saved)  # the model's hooks may have derived something from the weights
+        _load(workload_tensors, {key: value.roll(1) for key, value in saved.items()})
+    torch.clear_autocast_cache()
+
+
+def _set_training(undo: ExitStack, workload_tensors: WorkloadTensors, training: bool) -> None:
+    for module in workload_tensors.modules():
+        undo.callback(setattr, module, "training", module.training)
+    for model in workload_tensors.models().values():
+        undo.callback(model.train, model.training)
+        model.train(training)
+
+
+def change_models(undo: ExitStack, workload_tensors: WorkloadTensors, variation: Variation) -> None:
+    """Change the models' weights or their mode as the variation says, until `undo` closes."""
+    if variation.kind in CHANGES_WEIGHTS:
+        _change_weights(undo, workload_tensors, variation)
+    elif variation.kind in ("train", "eval"):
+        _set_training(undo, workload_tensors, variation.kind == "train")
+
+
+@contextmanager
+def _both_contexts(workload: Workload, variation: Variation, device: torch.device) -> Iterator[None]:
+    with ExitStack() as stack:
+        if variation.kind == "autocast":
+            stack.enter_context(torch.autocast(device.type, torch.bfloat16))
+        else:
+            stack.enter_context(torch.inference_mode())
+        if workload.context:
+            stack.enter_context(workload.context())
+        yield
+
+
+def in_other_mode(workload: Workload, variation: Variation, device: torch.device) -> Workload:
+    """Return the workload with the variation's grad mode, autocast or inference mode."""
+    if variation.kind in ("grad", "no_grad", "inference_mode"):
+        workload = dataclasses.replace(workload, grad=variation.kind == "grad")
+    if variation.kind in ("autocast", "inference_mode"):
+        workload = dataclasses.replace(workload, context=partial(_both_contexts, workload, variation, device))
+    return workload

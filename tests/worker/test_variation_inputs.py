@@ -1,0 +1,134 @@
+"""A variation's inputs are valid, the code in a finding builds the same ones, and the guards' boundaries are found."""
+
+import collections
+from contextlib import ExitStack, nullcontext
+
+import pytest
+import torch
+
+from compile_gate import Call
+from compile_gate.checks.shared import variation_code
+from compile_gate.schema.variations import Edit, Variation
+from compile_gate.torch_compat import dispatch
+from compile_gate.torch_compat.atomics import kernels_with_atomic_adds
+from compile_gate.torch_compat.cuda_graphs import Captures
+from compile_gate.torch_compat.dynamo import DynamoWatch
+from compile_gate.torch_compat.graph_shapes import GraphRun
+from compile_gate.worker.variations import arguments, contents
+from compile_gate.worker.variations.sizes import Sizes
+from compile_gate.worker.variations.undefined import UndefinedResults
+
+RESIZES = ("repeat", "repeat_scaled", "repeat_interleave", "count_on", "clamp")
+
+
+@pytest.mark.parametrize(
+    ("edit", "size"),
+    [
+        *(({"operation": operation, "dims": (1,), "length": 3}, size) for operation in RESIZES for size in (2, 8)),
+        ({"operation": "roll", "dims": (0, 3)}, 0),
+        ({"operation": "scale", "number": 0.75}, 0),
+        *(({"operation": operation}, 0) for operation in ("transpose", "channels_last", "offset")),
+    ],
+)
+def test_the_code_in_a_finding_builds_the_input_that_was_tried(edit, size):
+    declared = 9 * torch.rand(2, 3, 4, 5)
+    kind = "strides" if edit.keys() == {"operation"} else "size"
+    variation = Variation(kind=kind, edits=(Edit(path="kwargs['batch']['x']", **edit),), size=size)
+    tried = arguments.varied_call(Call(batch={"x": declared}), variation).kwargs["batch"]["x"]
+    kwargs = {"batch": {"x": declared}}
+    exec("\n".join(variation_code.assignments(variation)), {"torch": torch, "kwargs": kwargs})
+    pasted = kwargs["batch"]["x"]
+    assert torch.equal(tried, pasted) and tried.data_ptr() != declared.data_ptr()
+    assert (tried.stride(), tried.storage_offset()) == (pasted.stride(), pasted.storage_offset())
+
+
+def test_a_varied_call_keeps_its_containers_and_its_shared_tensors():
+    x, pair = torch.randn(4, requires_grad=True), collections.namedtuple("Pair", "x scale")
+    call = Call(x, pair(x, 2), collections.UserDict(x=x))
+    varied = arguments.varied_call(call, Variation(kind="data", edits=tuple(contents.other_data("args[0]", x))))
+    first, in_pair, in_dict = varied.args
+    assert first is in_pair.x is in_dict["x"] and first is not x and first.requires_grad and first.is_leaf
+    assert call.args[2]["x"] is x and in_pair.scale == 2
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [torch.ones(5, 5).tril(), torch.arange(6), torch.tensor([0, 3, 3, 9]), torch.tensor([[1, 1, 0]]), torch.tensor(3)],
+)
+def test_masks_positions_and_offsets_get_no_other_data(tensor):
+    assert list(contents.other_data("args[0]", tensor)) == []
+
+
+def sizes_tried(function, *args):
+    """Compile a function with dynamic shapes, and return the varied calls that need no new compile."""
+    runs = []
+    torch.compiler.reset()
+    with ExitStack() as undo:
+        watch = DynamoWatch(undo, nullcontext)
+        watch.on_run = lambda graph, inputs: runs.append(GraphRun(graph.shapes, inputs))
+        torch.compile(function, backend="eager", dynamic=True)(*args)
+    variations = Sizes(0, arguments.editable(Call(*args)), runs, "cpu").without_compiling()
+    return [arguments.varied_call(Call(*args), variation).args for variation in variations]
+
+
+def test_both_sides_of_a_guards_boundary_are_tried():
+    calls = sizes_tried(lambda x: x.sin() if 3 * len(x) < 500 else x.cos(), torch.randn(10))
+    assert {len(x) for (x,) in calls} >= {2, 11, 166, 167, 4097}
+
+
+def test_sizes_keep_the_multiple_that_a_guard_asks_for():
+    calls = sizes_tried(lambda x: x.view(-1, 8).sum(1), torch.randn(32))
+    assert len(calls) > 5 and all(len(x) % 8 == 0 for (x,) in calls)
+
+
+def test_tied_sizes_change_together():
+    calls = sizes_tried(lambda x, edges: x * edges.diff(), torch.randn(10), torch.randn(11))
+    assert len(calls) > 5 and all(len(edges) == len(x) + 1 for x, edges in calls)
+
+
+def test_indices_stay_in_range_when_their_target_is_cut():
+    calls = sizes_tried(lambda x, index: x[index], torch.randn(10), torch.tensor([9, 0, 4, 4, 7]))
+    assert min(len(x) for x, _ in calls) <= 2 and all(index.max() < len(x) for x, index in calls)
+
+
+def test_a_size_whose_cost_grows_with_its_square_stays_smaller():
+    assert 100 < max(len(x) for (x,) in sizes_tried(lambda x: (x[:, None] * x).softmax(0), torch.randn(10))) < 2000
+
+
+@pytest.mark.parametrize(
+    ("operator", "repeated", "distinct"),
+    [
+        (lambda values: values.topk(2), [3.0, 1.0, 3.0], [3.0, 1.0, 2.0]),
+        (lambda values: values.argsort(), [1.0, 2.0, 1.0], [3.0, 1.0, 2.0]),
+        (lambda index: torch.zeros(4).index_put_((index,), torch.arange(3.0)), [1, 0, 1], [1, 0, 2]),
+        (lambda index: torch.zeros(4).index_copy(0, index, torch.arange(3.0)), [1, 0, 1], [1, 0, 2]),
+        (lambda index: torch.zeros(4).scatter(0, index, torch.arange(3.0)), [1, 0, 1], [1, 0, 2]),
+    ],
+)
+def test_ties_and_double_writes_are_undefined(operator, repeated, distinct):
+    def is_undefined(values):
+        undefined = UndefinedResults()
+        with dispatch.Listening(undefined.hear):
+            operator(torch.tensor(values))
+        return bool(undefined.operators)
+
+    assert is_undefined(repeated) and not is_undefined(distinct)
+
+
+def test_only_kernels_with_atomic_adds_are_named():
+    source = (
+        "fused_sin = async_compile.triton('tl.store(x)')\nfused_index_add = async_compile.triton('tl.atomic_add(x)')\n"
+    )
+    assert kernels_with_atomic_adds(source) == ["fused_index_add"]
+
+
+@pytest.mark.cuda
+def test_a_cuda_graph_is_counted_once_for_each_length():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x.softmax(-1), mode="reduce-overhead", dynamic=True)
+    with ExitStack() as undo:
+        captures = Captures(undo, torch.device("cuda"))
+        for length in (5, 6, 7) * 4:
+            torch.compiler.cudagraph_mark_step_begin()
+            compiled(torch.randn(length, 128, device="cuda"))
+    assert captures.recorded == 3 < captures.replays
