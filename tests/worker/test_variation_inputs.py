@@ -91,6 +91,11 @@ def test_indices_stay_in_range_when_their_target_is_cut():
     assert min(len(x) for x, _ in calls) <= 2 and all(index.max() < len(x) for x, index in calls)
 
 
+def test_offsets_still_reach_the_end_of_their_dimension():
+    calls = sizes_tried(lambda x, offsets: x.sum() + offsets, torch.randn(10), torch.tensor([0, 3, 4, 10]))
+    assert calls and all(offsets[-1] == len(x) for x, offsets in calls)
+
+
 def test_a_size_whose_cost_grows_with_its_square_stays_smaller():
     assert 100 < max(len(x) for (x,) in sizes_tried(lambda x: (x[:, None] * x).softmax(0), torch.randn(10))) < 2000
 

@@ -65,6 +65,8 @@ def test_pair(measured, group, name):
     for run in (before, again):  # every pair is given `grad=True`, and some have nothing to differentiate
         findings = run.case(case)["findings"]
         findings = [each for each in findings if (each["kind"], each["subject"]) != ("not_measured", "gradients")]
+        if name == "queue_more_steps" and run is before:  # it wraps a submodule, which the first refresh warns of
+            assert findings.pop()["kind"] == "checkpoint_keys", run.output
         assert not findings and not run.case(case)["errors"], run.output
     if kind == "none":
         assert after.case(case)["verdict"] in ("pass", "warn"), after.output

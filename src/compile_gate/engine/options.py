@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from compile_gate.checks.registry import CHECKS
+from compile_gate.config.checks import Rules
 from compile_gate.config.project import Project
 from compile_gate.config.shards import parse_shard
 from compile_gate.errors import UsageError
@@ -68,6 +69,7 @@ class Options:
     against: str | None = None
     base: str | None = None
     cold: bool = False
+    deep: bool = False
     changed: bool = False
     jobs: int | None = None
     artifacts: Path | None = None
@@ -118,6 +120,12 @@ class Options:
         folder = self.baselines or project.root / project.config.baselines
         return Store(folder.absolute())
 
+    def applied_to(self, rules: Rules) -> Rules:
+        """Return a case's rules, with what the flags change in them."""
+        if not self.deep:
+            return rules
+        return rules.model_copy(update={"variations": rules.variations.model_copy(update={"deep": True})})
+
     def unmatched_patterns(self, ids: Sequence[str]) -> tuple[Finding, ...]:
         """Return a warning for each `-k` pattern that matches none of the ids."""
         return tuple(
@@ -143,6 +151,8 @@ class Options:
         for flag, setting in flags.items():
             if setting:
                 words += [flag, str(setting)]
+        if self.deep:
+            words.append("--deep")
         for name, values in self.params.items():
             for value in values:
                 words += ["--param", f"{name}={value}"]

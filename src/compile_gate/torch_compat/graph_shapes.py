@@ -51,9 +51,9 @@ class ValueShape:
         return float(math.prod(self.dims) * growth ** (max(power, 1) + self.is_quadratic))
 
 
-def is_a_view(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is a view of another, whose sizes a dynamic graph then guards too."""
-    return tensor._base is not None
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor that this one is a view of, whose sizes a dynamic graph guards too, or None."""
+    return tensor._base
 
 
 def _expression(size: Any) -> Any:

@@ -44,7 +44,7 @@ def condition(variation: Variation) -> str:
         case "extreme_values":
             return f"With {_some(paths)} multiplied by {variation.edits[0].number:g}"
         case "number":
-            return f"With {variation.edits[0].number:g} for {_some(paths)}"
+            return f"With {variation.edits[0].number} for {_some(paths)}"
         case "strides" if variation.edits[0].operation == "offset":
             return f"With a storage offset in {_some(paths)}"
         case "strides":

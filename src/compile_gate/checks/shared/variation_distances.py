@@ -8,7 +8,7 @@ import math
 from compile_gate.checks.shared import rounding, waivers
 from compile_gate.schema.values import Comparison, Difference, Place, WrongElements, rtol_of
 
-# Other inputs round differently. On correct models that took a value up to 2.5 times as far as in the declared call.
+# Other inputs round differently. A smaller factor would start more builds for nothing, and a larger one miss more.
 _FACTOR = 4
 # Unrelated values lie 1.4 times their size apart, so a fault could not show beside a distance of more than this.
 _UNRELATED_SHARE = 0.25

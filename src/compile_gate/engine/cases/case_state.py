@@ -134,7 +134,7 @@ def _after_failure(case_config: CaseConfig, state: CaseState, step: Step, failed
         return dataclasses.replace(state, cost_attributed=True)
     if isinstance(step, steps.DescribeStep):  # everything but the variations has been measured by now
         described = {build.variant: protocol.BuildDescription() for build in step.builds}
-        screening = steps.Screening(problem=failed.worker_failure.message)
+        screening = state.screening or steps.Screening(problem=failed.worker_failure.message)
         return dataclasses.replace(state, descriptions=state.descriptions | described, screening=screening)
     # Ranks lose sync when one of them stops in the middle of its passes, so the only failure that they survive is that
     # of a comparison.

@@ -204,8 +204,13 @@ class _Screen:
         return bool(places)
 
     def _is_undefined(self, variation: Variation, declared: _DeclaredCall) -> bool:
-        """Whether the variation gives some operator values for which its result is undefined, such as tied scores."""
-        undefined = set(self._run_eagerly(variation, "eager again", find_undefined=True).undefined)
+        """Whether the variation has no single right result, because scores tie or eager itself gives another."""
+        again = self._run_eagerly(variation, "eager again", find_undefined=True)
+        if again.outcome == "ran":
+            comparison = self._compare("eager again", self._default_tolerances)
+            if variation_distances.further_than(comparison, declared.comparison) - declared.unsteady:
+                return True
+        undefined = set(again.undefined)
         if undefined:
             undefined -= set(self._run_eagerly(declared.variation, "eager again", find_undefined=True).undefined)
         return bool(undefined)

@@ -43,19 +43,20 @@ def _tolerances(case_config: CaseConfig) -> dict[str, protocol.Tolerance]:
 def _is_measured(case_config: CaseConfig, state: CaseState) -> bool:
     """Whether the case has the check, and every hook that it needs works."""
     missing = (missing for measurement in state.measurements.values() for missing in measurement.missing)
-    return "variations" in case_config.measured and not any(lost.check == "variations" for lost in missing)
+    has_the_check = "variations" in case_config.measured and EAGER in case_config.builds
+    return has_the_check and not any(lost.check == "variations" for lost in missing)
 
 
 def for_live_builds(case_config: CaseConfig, state: CaseState) -> steps.Step | None:
     """Return the next step for builds that have been timed and probed, or None if they can stop."""
-    if not _is_measured(case_config, state) or state.screening:
+    if not _is_measured(case_config, state):
         return None
     live = [Build(variant=variant) for variant in (EAGER, COMPILED, of_base(COMPILED))]
     live = [build for build in live if build in state.live]
     undescribed = tuple(build for build in live if build.variant not in state.descriptions)
     if undescribed:
         return steps.DescribeStep(builds=undescribed)
-    if Build(variant=COMPILED) not in live:
+    if state.screening or Build(variant=COMPILED) not in live:
         return None
     eager, compiled = state.descriptions[EAGER], state.descriptions[COMPILED]
     rule = case_config.rules.variations
@@ -199,6 +200,8 @@ def with_variations(case_config: CaseConfig, state: CaseState, now: Measurement)
     if screening.problem:
         lost = Missing(check="variations", reason=screening.problem.rstrip("."))
         now = dataclasses.replace(now, missing=(*now.missing, lost))
+        if not _wrong_in(state, Revision.CHANGE):  # a refresh must not forget the faults that were not looked for
+            return now
     results = VariationResults(
         ran_compiled=screening.ran_compiled,
         refused=screening.refused,

@@ -15,6 +15,7 @@ from compile_gate.worker.workload import objects
 
 _MAX_DEPTH = 6
 _MAX_ITEMS = 64  # a longer container is data of its own, such as a list of token ids
+_MAX_BASE_BYTES = 2**24  # a batch may be a slice of a whole data set
 
 Change = Callable[[str, Any], Any]  # takes a path and a value, and returns the value to use
 
@@ -132,13 +133,19 @@ def _laid_out_like(tensor: torch.Tensor, declared: torch.Tensor) -> torch.Tensor
     return empty.copy_(tensor)
 
 
-def _as_slice(tensor: torch.Tensor, *, has_offset: bool) -> torch.Tensor:
-    """Return a copy that is a slice of a longer tensor. A dynamic graph for a slice accepts only slices."""
-    if not tensor.dim() or not tensor.is_contiguous():
+def _sliced_like(tensor: torch.Tensor, declared: torch.Tensor) -> torch.Tensor:
+    """Return the tensor as rows of a longer one if the declared tensor is, since a dynamic graph accepts only those."""
+    base = graph_shapes.base_of(declared)
+    if base is None or not is_plain(base) or not tensor.dim() or not tensor.is_contiguous() or not declared.stride(0):
         return tensor
-    first = 2 if has_offset else 0  # 0 and 1 are not dynamic
-    longer = tensor.new_empty(first + len(tensor) + 1, *tensor.shape[1:])
-    return longer[first:-1].copy_(tensor)
+    first = int(declared.storage_offset()) // declared.stride(0)
+    length = 0
+    if base.dim() and base.nbytes <= _MAX_BASE_BYTES and base.shape[1:] == tensor.shape[1:]:
+        length = len(base)
+    else:
+        first = min(first, 2)  # any offset but 0 and 1 is dynamic
+    longer = tensor.new_empty(max(length, first + len(tensor)), *tensor.shape[1:])
+    return longer.narrow(0, first, len(tensor)).copy_(tensor)
 
 
 def _new_tensor(declared: torch.Tensor, edits: list[Edit], variation: Variation) -> torch.Tensor:
@@ -148,9 +155,7 @@ def _new_tensor(declared: torch.Tensor, edits: list[Edit], variation: Variation)
         for edit in edits:
             tensor = _edited(tensor, edit, variation.size)
         if variation.kind != "strides":
-            tensor = _laid_out_like(tensor, declared)
-            if graph_shapes.is_a_view(declared):
-                tensor = _as_slice(tensor, has_offset=bool(declared.storage_offset()))
+            tensor = _sliced_like(_laid_out_like(tensor, declared), declared)
         tensor.requires_grad_(declared.requires_grad)
     vars(tensor).update(vars(declared))  # such as the marks of `mark_dynamic`
     return tensor

@@ -54,6 +54,13 @@ def way_to_extend(tensor: torch.Tensor, dim: int) -> Operation:
     return "repeat_scaled" if is_measured(tensor) else "repeat"
 
 
+def end_of_offsets(tensor: torch.Tensor) -> int | None:
+    """Return the last of a tensor's values if they may be offsets that divide a dimension into segments, or None."""
+    if not _is_integer(tensor) or tensor.dim() != 1 or len(tensor) < 2 or bool((tensor.diff() < 0).any()):
+        return None
+    return None if bool((tensor.diff() == 1).all()) else int(tensor[-1])
+
+
 def within_length(path: str, tensor: torch.Tensor, length: int) -> Edit | None:
     """Return the edit that keeps a tensor in range, if it may hold indices into a dimension of this length.
 

@@ -10,10 +10,12 @@ from torch import nn
 
 from compile_gate.declare import Workload
 from compile_gate.schema.variations import CHANGES_WEIGHTS, Variation
+from compile_gate.worker.variations import arguments
 from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
 # Each changed parameter is copied, to be put back exactly. This holds several layers of a model of any size.
 _MAX_CHANGED_BYTES = 2**28
+_MAX_STATISTICS_BYTES = 2**20  # of a buffer that training may update, such as a batch norm's mean
 
 
 def plain_parameters(workload_tensors: WorkloadTensors) -> dict[str, torch.Tensor]:
@@ -66,9 +68,18 @@ def _change_weights(undo: ExitStack, workload_tensors: WorkloadTensors, variatio
     torch.clear_autocast_cache()
 
 
+def _put_back(buffer: torch.Tensor, saved: torch.Tensor) -> None:
+    if buffer.shape == saved.shape and not torch.equal(buffer, saved):
+        with torch.inference_mode():  # the one mode in which every kind of tensor may be written
+            buffer.copy_(saved)
+
+
 def _set_training(undo: ExitStack, workload_tensors: WorkloadTensors, training: bool) -> None:
     for module in workload_tensors.modules():
         undo.callback(setattr, module, "training", module.training)
+        for buffer in module.buffers(recurse=False) if training else ():
+            if arguments.is_plain(buffer) and buffer.nbytes <= _MAX_STATISTICS_BYTES:
+                undo.callback(_put_back, buffer, buffer.detach().clone())
     for model in workload_tensors.models().values():
         undo.callback(model.train, model.training)
         model.train(training)

@@ -64,6 +64,11 @@ class Sizes:
                     self._static.add((dim.tensor_id, dim.dim))
                 else:
                     self._tied[dim.tensor_id, dim.dim] = (dim.base, dim.slope)
+        # A kernel leaves the rows beyond its last offset unwritten. So offsets keep their number, and still reach the
+        # end of their dimension.
+        lengths = {length for tensor in tensors.values() for length in tensor.shape}
+        ends = {path: contents.end_of_offsets(tensor) for path, tensor in tensors.items()}
+        self._offsets = {path: end for path, end in ends.items() if end in lengths}
         self._dimensions = self._find_dimensions()
 
     def _find_dimensions(self) -> list[_Dimension]:
@@ -76,7 +81,11 @@ class Sizes:
                 is_fixed = (id(tensor), dim) in self._static and (id(tensor), dim) not in self._tied
                 if length:
                     members.setdefault((size, size in dynamic_values and not is_fixed), []).append((path, dim, slope))
-        dimensions = [self._dimension(size, is_dynamic, found) for (size, is_dynamic), found in members.items()]
+        dimensions = [
+            self._dimension(size, is_dynamic, found)
+            for (size, is_dynamic), found in members.items()
+            if not any(path in self._offsets for path, _, _ in found)
+        ]
         return sorted(dimensions, key=lambda dimension: not dimension.dynamic)[:_MAX_DIMENSIONS]
 
     def _dimension(self, size: int, is_dynamic: bool, members: list[tuple[str, int, int]]) -> _Dimension:
@@ -88,7 +97,7 @@ class Sizes:
             edits.append(Edit(path=path, operation=operation, dims=(dim,), length=length, slope=slope, offset=offset))
         # No way to extend a causal mask keeps it one.
         stretched = [edit.path for edit in edits if edit.operation == "repeat_interleave"]
-        can_grow = len(stretched) == len(set(stretched))
+        can_grow = len(stretched) == len(set(stretched)) and size not in self._offsets.values()
         ranges = {edit.path for edit in edits if edit.operation == "count_on"}
         for path, tensor in self._tensors.items():
             clamp = contents.within_length(path, tensor, size)
