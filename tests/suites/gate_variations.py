@@ -234,6 +234,12 @@ def strides_from_the_start_of_the_storage(ctx):
 
 
 @static
+def strides_that_eager_counts_from_the_storage(ctx):
+    """fail strides"""
+    return Workload(lambda x: x[2:6].sin() if faulty() else x.as_strided((4,), (1,), 2).sin(), [(rows(ctx, 8),)])
+
+
+@static
 def strides_that_an_operator_ignores(ctx):
     """fail strides"""
 

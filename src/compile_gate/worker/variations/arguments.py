@@ -144,7 +144,7 @@ def _sliced_like(tensor: torch.Tensor, declared: torch.Tensor) -> torch.Tensor:
         length = len(base)
     else:
         first = min(first, 2)  # any offset but 0 and 1 is dynamic
-    longer = tensor.new_empty(max(length, first + len(tensor)), *tensor.shape[1:])
+    longer = tensor.new_zeros(max(length, first + len(tensor)), *tensor.shape[1:])
     return longer.narrow(0, first, len(tensor)).copy_(tensor)
 
 
@@ -159,6 +159,16 @@ def _new_tensor(declared: torch.Tensor, edits: list[Edit], variation: Variation)
         tensor.requires_grad_(declared.requires_grad)
     vars(tensor).update(vars(declared))  # such as the marks of `mark_dynamic`
     return tensor
+
+
+def restore_offsets(call: Call, variation: Variation) -> None:
+    """Give a varied call's tensors their storage offset again, which they lose when the reference widens them."""
+    tensors_by_path = editable(call)
+    for edit in variation.edits:
+        tensor = tensors_by_path[edit.path]
+        if edit.operation == "offset" and not tensor.storage_offset():
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = _edited(tensor.data, edit, variation.size)
 
 
 def varied_call(call: Call, variation: Variation) -> Call:

@@ -128,7 +128,7 @@ class _CallVariations:
         yield self._of("no_grad" if self._driver.workload.grad else "grad")
 
     def sizes(self) -> Sizes:
-        return Sizes(self._index, self._tensors, self._runs, self._driver.device.type)
+        return Sizes(self._index, self._tensors, self._runs, self._driver.device.type, grad=self._driver.workload.grad)
 
     def with_compiling(self, sizes: Sizes) -> Iterator[Variation]:
         kinds: tuple[VariationKind, ...] = ("autocast", "inference_mode", "warm_cache", "cold_cache")

@@ -34,11 +34,12 @@ def with_variation(
     steps = driver.workload_tensors.steps
     position = [index for index, step in enumerate(steps) if isinstance(step, Call)][variation.call]
     changes = undo.enter_context(ExitStack())
-    calls = [
-        *steps[:position],
-        Do(lambda: model_changes.change_models(changes, driver.workload_tensors, variation)),
-        arguments.varied_call(driver.calls[variation.call], variation),
-        Do(changes.close),
-    ]
+    call = arguments.varied_call(driver.calls[variation.call], variation)
+
+    def apply() -> None:
+        model_changes.change_models(changes, driver.workload_tensors, variation)
+        arguments.restore_offsets(call, variation)
+
+    calls = [*steps[:position], Do(apply), call, Do(changes.close)]
     workload = model_changes.in_other_mode(workload, variation, device)
     return dataclasses.replace(workload, calls=calls, verify=None, metrics={})

@@ -18,7 +18,10 @@ _ELEMENTS = {"cpu": 2**22, "cuda": 2**28}
 _DEEP_FACTOR = 8
 _LARGEST = {"cpu": 2**12 + 1, "cuda": 2**14 + 1}
 _LEAST_GROWTH = 1.5  # a call that is over the limit by itself may still grow by this factor
-_MAX_SIZES = 12  # for a call, over all its dimensions
+# For a call, over all its dimensions. Each costs a call in both builds, so a whole model gets fewer than a layer.
+_MAX_SIZES, _MAX_SIZES_OF_A_MODEL = 12, 6
+_VALUES_OF_A_LAYER = 50
+_BACKWARD_FACTOR = 3  # a backward computes about twice as much as its forward
 _MAX_DIMENSIONS = 4
 # Just past, just before and at the widths of vectors and tiles, the most telling first.
 _TILE_SIZES = (17, 65, 129, 16, 63, 33, 64, 128, 15, 257, 1025)
@@ -46,7 +49,10 @@ class _Dimension:
 class Sizes:
     """The dimensions of one call's tensors. Those of equal size are taken to be tied, unless a graph fixes one."""
 
-    def __init__(self, call: int, tensors: dict[str, torch.Tensor], runs: Sequence[GraphRun], device: str) -> None:
+    def __init__(
+        self, call: int, tensors: dict[str, torch.Tensor], runs: Sequence[GraphRun], device: str, *, grad: bool = False
+    ) -> None:
+        self._grad = grad
         self._call = call
         self._tensors = tensors
         self._device = "cuda" if device == "cuda" else "cpu"
@@ -111,7 +117,8 @@ class Sizes:
         return _Dimension(declared, dynamic, can_grow)
 
     def _elements(self, dimension: _Dimension, size: int) -> float:
-        return sum(count * shape.elements(dimension.size, size) for shape, count in self._shapes.items())
+        forward = sum(count * shape.elements(dimension.size, size) for shape, count in self._shapes.items())
+        return _BACKWARD_FACTOR * forward if self._grad else forward
 
     def _limit(self, dimension: _Dimension, factor: int) -> float:
         """Return the most elements that one variation may compute."""
@@ -137,7 +144,7 @@ class Sizes:
             below = size - (size - dimension.size) % step
             for nearest in sorted({below, below if below == size else below + step}):
                 fits = nearest < dimension.size or (dimension.can_grow and nearest <= max(largest, odd))
-                if nearest > 0 and fits and nearest != dimension.size:
+                if nearest > 1 and fits and nearest != dimension.size:
                     yield nearest
 
     def _affordable(self, variations: Iterable[tuple[_Dimension, int]]) -> Iterator[Variation]:
@@ -152,7 +159,8 @@ class Sizes:
     def without_compiling(self) -> list[Variation]:
         """Return the variations that the graphs may accept as they are.
 
-        A static dimension gets a single one, which the guards refuse at once unless they were dropped.
+        A static dimension gets one less, and a dynamic one also the size 1. The guards refuse those at once unless they
+        were dropped or the size is unbacked.
         """
         in_turn = itertools.zip_longest(
             *(
@@ -162,10 +170,11 @@ class Sizes:
             )
         )
         wanted = filter(None, itertools.chain.from_iterable(in_turn))
-        variations = list(itertools.islice(self._affordable(wanted), _MAX_SIZES))
+        most = _MAX_SIZES if self._shapes.total() <= _VALUES_OF_A_LAYER else _MAX_SIZES_OF_A_MODEL
+        variations = list(itertools.islice(self._affordable(wanted), most))
         for dimension in self._dimensions:
-            if not dimension.dynamic and dimension.size > 1:
-                variations.append(dimension.at(dimension.size - 1))
+            if dimension.size > 1:
+                variations.append(dimension.at(1 if dimension.dynamic else dimension.size - 1))
         return variations
 
     def with_compiling(self) -> Iterator[Variation]:
