@@ -66,9 +66,13 @@ def _expression(size: Any) -> Any:
 
 def _sizes_of(value: Any) -> tuple[Any, ...]:
     """Return the sizes of a plain tensor, an integer as a single size, and nothing for any other value."""
-    if isinstance(value, torch.Tensor):
-        return () if value.is_nested else tuple(value.shape)
-    return (value,) if type(value) in (int, torch.SymInt) else ()
+    sizes: tuple[Any, ...] = ()
+    if isinstance(value, torch.Tensor) and not value.is_nested:
+        sizes = tuple(value.shape)
+    elif type(value) in (int, torch.SymInt):
+        sizes = (value,)
+    is_ragged = any(isinstance(size, torch.SymInt) and size.node.is_nested_int() for size in sizes)
+    return () if is_ragged else sizes
 
 
 def _last_before_change(holds: Callable[[int], bool]) -> int | None:
@@ -191,7 +195,8 @@ class GraphRun:
             for size in sizes:
                 if not isinstance(size, int):
                     size = self._shape_env.replace(size) if self._shape_env else size
-                    size = int(self._evaluated(size, dict.fromkeys(size.free_symbols, largest) | self._values))
+                    size = self._evaluated(size, dict.fromkeys(size.free_symbols, largest) | self._values)
+                    size = max(int(size), 0) if size.is_Integer else largest
                 dims.append(size)
             counts[ValueShape(tuple(dims), is_quadratic)] += count
         return counts

@@ -79,6 +79,10 @@ def _is_wrong_value(difference: Difference) -> bool:
     return difference.kind in ("elements", "form", "written")
 
 
+def _outputs_first(difference: Difference) -> int:
+    return distances.CHECKS.index(difference.place.check)
+
+
 def _declared_calls_are_wrong(case_config: CaseConfig, state: CaseState) -> bool:
     """Whether another check reports a wrong value, which every variation would only show again."""
     if state.comparison is None:
@@ -139,10 +143,10 @@ def fault_in(step: steps.ConfirmVariationStep, result: CaseResult, state: CaseSt
     values = result.measurement.values if result.measurement else None
     if values is None or values.other_start:
         return None
-    wrong = tuple(filter(_is_wrong_value, values.differences))
+    wrong = sorted(filter(_is_wrong_value, values.differences), key=_outputs_first)
     if not wrong:
         return None
-    return WrongVariation(variation=step.variation, values=dataclasses.replace(values, differences=wrong))
+    return WrongVariation(variation=step.variation, values=dataclasses.replace(values, differences=tuple(wrong)))
 
 
 def _wrong_in(state: CaseState, revision: Revision) -> tuple[WrongVariation, ...]:
