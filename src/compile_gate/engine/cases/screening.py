@@ -5,7 +5,7 @@ No verdict follows from this. A variation is a suspect if it lies clearly furthe
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -58,6 +58,11 @@ def _other_bits(first: protocol.VariationRun, second: protocol.VariationRun) -> 
 
 def _nonfinite(run: protocol.VariationRun) -> set[Place]:
     return {value.place for value in run.values if not value.is_finite}
+
+
+def _keeps_sizes_and_strides(variation: Variation) -> bool:
+    """Whether a variation changes only what guards do not look at in a tensor."""
+    return variation.kind == "data" or (variation.kind == "strides" and variation.edits[0].operation == "offset")
 
 
 def _halves(variation: Variation) -> Iterator[Variation]:
@@ -238,6 +243,21 @@ class _Screen:
             return "agrees"
         return "dropped" if self._is_undefined(variation, declared) else "differs"
 
+    def _try_in_pairs(self, variations: Sequence[Variation]) -> None:
+        """Make one call for a change of weights and one of inputs. If it agrees with eager, that settles both."""
+        for call in self._declared:
+            of_the_call = [variation for variation in variations if variation.call == call]
+            of_weights = [variation for variation in of_the_call if variation.kind in CHANGES_WEIGHTS]
+            of_inputs = [variation for variation in of_the_call if _keeps_sizes_and_strides(variation)]
+            for weights, inputs in zip(of_weights, of_inputs, strict=False):
+                try:
+                    outcome = self._outcome_of(dataclasses.replace(weights, edits=inputs.edits))
+                except _WorkerLost as lost:
+                    self._outcomes |= dict.fromkeys((weights, inputs), "raises" if lost.is_suspect else "dropped")
+                    raise
+                if outcome == "agrees":
+                    self._outcomes |= dict.fromkeys((weights, inputs), outcome)
+
     def _try_each(self, variations: Iterable[Variation]) -> None:
         for variation in variations:
             self._outcomes[variation] = "dropped"
@@ -281,7 +301,9 @@ class _Screen:
             if declared:
                 self._declared[call] = declared
         variations = [variation for variation in variations if variation.call in self._declared]
-        self._try_each(variation for variation in variations if not variation.compiles)
+        self._try_in_pairs(variations)
+        left = [variation for variation in variations if variation not in self._outcomes]
+        self._try_each(variation for variation in left if not variation.compiles)
         for suspect in self._first_suspects():
             self._simplest[suspect] = self._shrink(suspect)
         wrong_already = {suspect.subject for suspect in self._simplest}

@@ -47,6 +47,13 @@ def _is_measured(case_config: CaseConfig, state: CaseState) -> bool:
     return has_the_check and not any(lost.check == "variations" for lost in missing)
 
 
+def _knows_unordered_sums(case_config: CaseConfig, compiled: protocol.BuildDescription) -> bool:
+    """Whether the baseline has every operator with atomic adds, so that repeating a call could show nothing new."""
+    known = case_config.stored.variations if case_config.stored else None
+    operators = {cause.operator for cause in compiled.unordered_sums}
+    return known is not None and bool(operators) and operators.issubset(known.unordered_sums)
+
+
 def for_live_builds(case_config: CaseConfig, state: CaseState) -> steps.Step | None:
     """Return the next step for builds that have been timed and probed, or None if they can stop."""
     if not _is_measured(case_config, state):
@@ -62,6 +69,7 @@ def for_live_builds(case_config: CaseConfig, state: CaseState) -> steps.Step | N
     rule = case_config.rules.variations
     has_recorded = bool(case_config.recorded)
     eager_repeats = has_recorded and state.built[EAGER].repeats
+    may_not_repeat = compiled.has_atomic_adds or (eager_repeats and not state.built[COMPILED].repeats)
     return steps.TryVariationsStep(
         compiled=Build(variant=COMPILED),
         eager=Build(variant=EAGER) if Build(variant=EAGER) in live else None,
@@ -69,7 +77,7 @@ def for_live_builds(case_config: CaseConfig, state: CaseState) -> steps.Step | N
         tolerances=_tolerances(case_config),
         same_models=eager.models_hash == compiled.models_hash,
         eager_repeats=eager_repeats and not state.built[EAGER].random,
-        may_not_repeat=compiled.has_atomic_adds or (eager_repeats and not state.built[COMPILED].repeats),
+        may_not_repeat=may_not_repeat and not _knows_unordered_sums(case_config, compiled),
     )
 
 

@@ -16,6 +16,7 @@ from compile_gate.worker.workload import objects
 _MAX_DEPTH = 6
 _MAX_ITEMS = 64  # a longer container is data of its own, such as a list of token ids
 _MAX_BASE_BYTES = 2**24  # a batch may be a slice of a whole data set
+_LAYOUTS = ("transpose", "channels_last", "offset")
 
 Change = Callable[[str, Any], Any]  # takes a path and a value, and returns the value to use
 
@@ -154,7 +155,7 @@ def _new_tensor(declared: torch.Tensor, edits: list[Edit], variation: Variation)
         tensor = declared.detach().clone()
         for edit in edits:
             tensor = _edited(tensor, edit, variation.size)
-        if variation.kind != "strides":
+        if edits[0].operation not in _LAYOUTS:
             tensor = _sliced_like(_laid_out_like(tensor, declared), declared)
         tensor.requires_grad_(declared.requires_grad)
     vars(tensor).update(vars(declared))  # such as the marks of `mark_dynamic`
