@@ -213,7 +213,7 @@ def with_variations(case_config: CaseConfig, state: CaseState, now: Measurement)
         lost = Missing(check="variations", reason=screening.problem.rstrip("."))
         now = dataclasses.replace(now, missing=(*now.missing, lost))
         if not _wrong_in(state, Revision.CHANGE):  # a refresh must not forget the faults that were not looked for
-            return now
+            return dataclasses.replace(now, variations=None, variation_results=None)
     results = VariationResults(
         ran_compiled=screening.ran_compiled,
         refused=screening.refused,
