@@ -16,7 +16,7 @@ inputs:
     description: Patterns of case ids, as for -k, one on each line.
     default: ""
   device:
-    description: auto, cpu, cuda or cuda:N.
+    description: auto, cpu, cuda, cuda:N, or all for every GPU of one model.
     default: auto
   runner:
     description: The key of this runner's baselines. By default it comes from the hardware.

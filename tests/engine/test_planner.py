@@ -254,8 +254,14 @@ def test_an_aligned_build_that_agreed_is_made_again_only_for_other_values_or_gra
     first = Script(random=True)
     first.run()
     second = Script(random=True, digests=digests)
-    assert second.run(aligned_agreed_in=first.plan.aligned_agreed_in).verdict == "pass"
+    assert second.run(aligned_agreed_in=first.plan.state.random_digests).verdict == "pass"
     assert ([ALIGNED] in second.starts) == builds_it
+
+
+def test_a_case_whose_workers_are_killed_for_memory_during_a_second_opinion_starts_over():
+    script = Script(random=True, fails=when_starting(ALIGNED, "resources", lambda need: not need.alone))
+    assert script.run().verdict == "pass"
+    assert script.starts == [[EAGER, COMPILED], [ALIGNED], [EAGER], [COMPILED], [ALIGNED]]
 
 
 def test_a_graph_that_cannot_be_cached_gets_its_baseline_from_rounds_in_one_process():

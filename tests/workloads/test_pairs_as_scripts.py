@@ -14,7 +14,6 @@ LEFT_OUT = {
     "no steps, so that cannot be told from a longer run.",
     "lat_window_attention": "Its verdict rests on timing, so test_pairs.py leaves it out too.",
     "var_orig_mod_keys": "Its region is the compiled network. The model whose keys change lies outside it.",
-    "cuda_graph_per_length": "A command does not report its recorded graphs.",
 }
 # Pairs share a command only if neither hides the other's finding. The command's own figures are sums, a break that one
 # pair fixes is matched with the same break in another, and an error ends the script. A custom operator turns the graph
@@ -43,15 +42,16 @@ COMMANDS = {
         *("cuda_cpu_table", "cuda_flex_mask_per_layer", "cuda_input_mutation", "cuda_sync_step_lookup"),
         "cuda_triton_flat_index",
     ],
+    "cuda_lengths": ["cuda_graph_per_length"],
     "cuda_raises": ["cuda_output_overwritten"],
 }
 GROUPS = {group: [name for name in names if name in EXPECTED] for group, names in COMMANDS.items()}
 MARKS = {group: pytest.mark.cuda if group.startswith("cuda") else pytest.mark.slow for group in GROUPS}
-WITHOUT_REPLAYS = ("events", "raises", "cuda_raises")  # the first run of the script finds these faults
+WITHOUT_REPLAYS = ("events", "raises", "cuda_lengths", "cuda_raises")  # the first run of the script finds these faults
 # The command reports these at the script's call or at no line. No other pair of the command has that check.
 NOT_IN_THE_PAIRS_FILE = [
     *("cache_bypass_autocast", "out_scale_dropped", "ct_unrolled_loop", "rc_unpadded_batch", "grad_double_backward"),
-    *("cuda_triton_flat_index", "cuda_output_overwritten"),
+    *("cuda_triton_flat_index", "cuda_output_overwritten", "cuda_graph_per_length"),
 ]
 WARNS = {"cache_bypass": "compile_cost", "layout": "layout", "outputs": "outputs", "variations_warn": "variations"}
 

@@ -142,6 +142,17 @@ def test_only_a_fault_that_the_base_revision_lacks_fails(project, flag):
     assert run.kinds("weights_folded_in_advance") == ["wrong_variation"], run.output
 
 
+def test_the_flag_deep_finds_a_fault_that_needs_a_compile_and_the_finding_names_its_line(project):
+    project.copy(TESTS / "suites" / SUITE)
+    arguments = ("--only", "variations", "-k", "deep_autocast")
+    assert project.gate("refresh", *arguments, "--deep", SIDE="before").code == 0
+    assert project.gate("check", *arguments, SIDE="after").code == 0
+    run = project.gate("check", *arguments, "--deep", SIDE="after")
+    (finding,) = run.findings("deep_autocast")
+    assert finding["location"] == project.line_of(SUITE, "faulty() and is_mixed"), run.output
+    assert "--deep" in run.results["options"]
+
+
 CRASHING = """
 @torch.library.custom_op("planted::kernel", mutates_args=())
 def kernel(x: torch.Tensor) -> torch.Tensor:

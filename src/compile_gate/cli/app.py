@@ -66,6 +66,7 @@ Base = Annotated[
     ),
 ]
 Cold = Annotated[bool, _option("--cold", None, "Compile with empty caches.")]
+Deep = Annotated[bool, _option("--deep", None, "Also try the variations that need a new compile.")]
 Jobs = Annotated[int | None, typer.Option("--jobs", min=1, metavar="N", help="How many cases compile at once.")]
 Calls = Annotated[
     int | None,
@@ -138,6 +139,7 @@ def check(
     base: Base = None,
     changed: Annotated[bool, _option("--changed", None, "Reuse the results that no change can have touched.")] = False,
     cold: Cold = False,
+    deep: Deep = False,
     jobs: Jobs = None,
     calls: Calls = None,
     artifacts: Annotated[Path | None, _option("--artifacts", "DIR", "Keep logs and traces of failures here.")] = None,
@@ -160,7 +162,7 @@ def check(
     options = Options.parse(
         paths, patterns, params, only, skip, shard,
         device=device, runner=runner, baselines=baselines, against=against, base=base,
-        changed=changed, cold=cold, jobs=jobs, calls=calls, artifacts=artifacts,
+        changed=changed, cold=cold, jobs=jobs, calls=calls, artifacts=artifacts, deep=deep,
         command=context.meta.get("command", ()),
     )  # fmt: skip
     raise typer.Exit(commands.check(options, files))
@@ -183,6 +185,7 @@ def refresh(
     shard: ShardOf = None,
     changed: Annotated[bool, _option("--changed", None, "Go on where an earlier refresh stopped.")] = False,
     cold: Cold = False,
+    deep: Deep = False,
     jobs: Jobs = None,
     calls: Calls = None,
     json: Json = None,
@@ -205,7 +208,7 @@ def refresh(
     options = Options.parse(
         paths, patterns, params, only, skip, shard,
         device=device, runner=runner, baselines=baselines, changed=changed, cold=cold, jobs=jobs, calls=calls,
-        refreshing=True,
+        deep=deep, refreshing=True,
     )  # fmt: skip
     if sources:
         raise typer.Exit(accepting.from_files(options, files, sources, prune))

@@ -81,8 +81,10 @@ def _refresh_case(store: Store, case: CaseResult, checks: frozenset[str], former
 
 def from_files(paths: Sequence[Path], options: Options) -> Results:
     """Read and merge the results files of `refresh --from`, and return the cases that the options select."""
-    if options.params or options.cold or options.changed or options.device != "auto":
-        raise UsageError("--from measures nothing, so --param, --cold, --changed and --device do not go with it.")
+    if options.params or options.cold or options.deep or options.changed or options.device != "auto":
+        raise UsageError(
+            "--from measures nothing, so --param, --cold, --deep, --changed and --device do not go with it."
+        )
     runs = read_all(paths)
     mixed = mixed_commits(runs)
     if mixed:

@@ -180,7 +180,7 @@ class _GateRun:
             spec=spec,
             runner=runner.key,
             environment=runner.environment,
-            rules=rules,
+            rules=self._options.applied_to(rules),
             checks=self._options.checks & rules.active(),
             stored=facts_of(stored) if stored else None,
             pairing=pairing,

@@ -10,7 +10,7 @@ from compile_gate.engine.cases.case_state import CaseState
 from compile_gate.engine.cases.executor import Executor
 from compile_gate.engine.commands.run_command import run_command
 from compile_gate.engine.discovery import elsewhere, unmet
-from compile_gate.engine.locating.failed_case import with_artifacts
+from compile_gate.engine.locating.failed_variation import with_artifacts
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.runner import Runner
 from compile_gate.engine.worker_backend import WorkerBackend

@@ -84,7 +84,7 @@ def _looser(key: str, old: Any, new: Any) -> bool:
         return _LEVELS.index(new) > _LEVELS.index(old)
     if words[-1] == "allow_nonfinite":
         return _NONFINITE.index(new) > _NONFINITE.index(old)
-    if words[-1] in ("processes", "time_budget"):
+    if words[-1] in ("processes", "time_budget", "deep", "extreme_values"):
         return bool(new < old)
     if (
         words[-1] in ("atol", "rtol")

@@ -75,6 +75,7 @@ class RunningBuild:
         self._unread = [reading for reading in request.readings if not reading.observed]
         self._missing: list[Missing] = []
         self._pass_s: list[float] = []
+        self._paused_s: list[float] = []  # in each pass
         self._graph_runs: list[int] = []  # graph runs in the first pass, and in each pass since the build settled
         self._membership = request.membership
         self._journal = Journal(self._observers, request.membership)
@@ -248,7 +249,8 @@ class RunningBuild:
         if self._driver.restorer.cannot_restore and not (self._variant.compiled and "state" in self._request.recorded):
             raise GateError("The calls change parameters that are too large to copy and restore. Set `grad=True`.")
         waited_s = self._turns.waited_s - waited_before_s
-        self._pass_s.append(max(0.0, in_calls_s - waited_s))
+        self._pass_s.append(in_calls_s)
+        self._paused_s.append(waited_s)
         settled = observers.building == building and not found_queue
         if settled or request.index == 0:
             self._graph_runs.append(graph_runs())
@@ -271,8 +273,12 @@ class RunningBuild:
                 "The eager build ran a compiled or captured graph, so there is nothing to compare with. "
                 "Compile and capture only if `ctx.compiled`."
             )
-        beyond_steady_s = sum(self._pass_s) - len(self._pass_s) * min(self._pass_s)
-        observers.compile_s = self._compiled_ahead_s + max(0.0, beyond_steady_s)
+        steady_s = min(self._pass_s)
+        beyond_steady_s = (
+            max(0.0, pass_s - paused_s - steady_s)
+            for pass_s, paused_s in zip(self._pass_s, self._paused_s, strict=True)
+        )
+        observers.compile_s = self._compiled_ahead_s + sum(beyond_steady_s)
         for reading in self._request.readings:
             if reading.observed and self._variant.compiled:
                 self._read(reading, observers)
@@ -289,12 +295,12 @@ class RunningBuild:
         )
 
     def _digest(self) -> str:
-        """Return a hash of a compiled build's graphs, or of an eager build's weights, inputs and first outputs.
+        """Return a hash of a compiled build's graphs and code, or of an eager build's weights, inputs and first outputs.
 
         It is empty if there is nothing to hash.
         """
         recording = self._recorder.recording
-        parts = [graph.hash for graph in self._observers.dynamo.graphs]
+        parts = [*self.graph_hashes, *self._observers.code_hashes]
         if not self._variant.compiled and recording.passes:
             outputs = [leaf.digest for key, leaf in recording.passes[0].items() if key.check == "numerics"]
             parts = [*recording.start.values(), *outputs]

@@ -118,7 +118,8 @@ def _after_failed_opinion(state: CaseState, failed: Failed) -> CaseState:
         abandoned=not others,
     )
     if failed.worker_failure.kind == "resources" and not state.alone:
-        return dataclasses.replace(state, alone=True)
+        state = dataclasses.replace(state, alone=True)
+        return _start_over(state) if others else state  # the other builds may have been killed with it
     if failed.worker_failure.kind == "resources" and variant == REFERENCE:
         return dataclasses.replace(state, fatal=failed)
     return dataclasses.replace(state, unavailable=state.unavailable | {variant: failed.worker_failure.message})

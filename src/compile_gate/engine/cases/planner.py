@@ -500,16 +500,6 @@ class CasePlan:
         self.state = learn(self._case_config, self.state, self.step, outcome, step_seconds)
         self.step = next_step(self._case_config, self.state)
 
-    @property
-    def aligned_agreed_in(self) -> tuple[str, ...] | None:
-        """The digests of the builds if their aligned build agreed with eager, or None if it was not compared."""
-        state = self.state
-        if not state.comparison or not state.compared or not state.compared.aligned:
-            return None
-        differences = (difference for rank in by_rank(state.comparison) for difference in rank.differences)
-        has_differed = any(difference.kind == "aligned" for difference in differences)
-        return () if has_differed else state.random_digests
-
     def result(self) -> CaseResult:
         """Do the remaining steps, and return the result."""
         while not isinstance(self.step, Done):

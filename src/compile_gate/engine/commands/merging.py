@@ -34,6 +34,7 @@ def largest_cost(costs: Iterable[CompileCost]) -> CompileCost | None:
 
 
 def cudagraphs(parts: Sequence[CudaGraphs]) -> CudaGraphs:
-    """Sum the CUDA graph replays of all processes, and merge their events."""
+    """Sum the CUDA graph replays of all processes, merge their events, and keep the most graphs that one recorded."""
     replays = sum(part.replays_per_call for part in parts)
-    return CudaGraphs(replays_per_call=replays, events=unique_events(part.events for part in parts))
+    recorded = max((part.recorded for part in parts if part.recorded is not None), default=None)
+    return CudaGraphs(replays_per_call=replays, events=unique_events(part.events for part in parts), recorded=recorded)

@@ -105,7 +105,9 @@ class Verifier:
                     original = undo.enter_context(self._copy([Rewrite(rewrite.source, "", (side.original,))]))
                     try:
                         verification.require_same_in_eager(session, run, regions, patched, original)
-                        other_run = trials.run_checks(session, run.spec, patched, self._checks & (RIGHT | {"fallback"}))
+                        other_run = trials.run_checks(
+                            session, run.spec, patched, self._checks & (RIGHT | {"fallback", "variations"})
+                        )
                         verification.require_a_run(other_run)
                         verification.require_right_values(other_run, regions, was_inverted=True)
                     except Rejection as rejection:
