@@ -305,7 +305,7 @@ HOOKS = {
     "cache_use": Hook(
         targets=(
             "torch._dynamo.utils:counters",
-            "torch._inductor:config.fx_graph_cache",
+            "torch._inductor.config:fx_graph_cache",
             "torch._inductor:config.force_disable_caches",
         ),
     ),

@@ -295,7 +295,7 @@ class RunningBuild:
         )
 
     def _digest(self) -> str:
-        """Return a hash of a compiled build's graphs and code, or of an eager build's weights, inputs and first outputs.
+        """Return a hash of a compiled build's graphs and code, or of an eager build's weights, inputs and outputs.
 
         It is empty if there is nothing to hash.
         """

@@ -5,7 +5,7 @@ import libcst as cst
 from compile_gate.engine.fixing.rewrites import conditions, expressions
 from compile_gate.engine.fixing.rewrites.conditions import Condition
 from compile_gate.engine.fixing.rewrites.expressions import bare, code
-from compile_gate.engine.fixing.rewrites.source import Edit, OtherSide, ParsedFile, Rewrite, find_all
+from compile_gate.engine.fixing.rewrites.source import NodeEdit, OtherSide, ParsedFile, Rewrite, find_all
 
 _SUMMARY = "Make the check an asynchronous assert."
 
@@ -55,9 +55,9 @@ def _of_if(source: ParsedFile, statement: cst.If) -> Rewrite | None:
     if fails is None or _may_be_caught(source, statement, exception.rpartition(".")[2]):
         return None
 
-    def edit(holds: Condition) -> Edit:
+    def edit(holds: Condition) -> NodeEdit:
         text = conditions.guarded(holds.guard, _assertion(holds, message or exception))
-        return Edit(statement, (expressions.in_place_of(statement, text),))
+        return NodeEdit(statement, (expressions.in_place_of(statement, text),))
 
     other_side = OtherSide(fails.inverted_in_place(), edit(fails), raises=True)
     return Rewrite(source, _SUMMARY, (edit(fails.negated()),), changes=(_change(exception),), other_sides=(other_side,))
@@ -68,9 +68,9 @@ def _of_assert(source: ParsedFile, statement: cst.Assert) -> Rewrite | None:
     if holds is None or holds.guard or _may_be_caught(source, statement, "AssertionError"):
         return None
 
-    def edit(condition: Condition) -> Edit:
+    def edit(condition: Condition) -> NodeEdit:
         call = cst.parse_expression(_assertion(condition, _fixed_text(statement.msg) or code(statement.test)))
-        return Edit(statement, (cst.Expr(call, semicolon=statement.semicolon),))
+        return NodeEdit(statement, (cst.Expr(call, semicolon=statement.semicolon),))
 
     other_side = OtherSide(holds.inverted_in_place(), edit(holds.negated()), raises=True)
     return Rewrite(source, _SUMMARY, (edit(holds),), changes=(_change("AssertionError"),), other_sides=(other_side,))

@@ -10,7 +10,7 @@ import libcst.matchers as m
 from compile_gate.engine.fixing.rewrites import branch_safety, conditions, expressions
 from compile_gate.engine.fixing.rewrites.conditions import Condition
 from compile_gate.engine.fixing.rewrites.expressions import bare, operand
-from compile_gate.engine.fixing.rewrites.source import Edit, OtherSide, ParsedFile, Rewrite, edited, find_all
+from compile_gate.engine.fixing.rewrites.source import NodeEdit, OtherSide, ParsedFile, Rewrite, edited, find_all
 
 _RESULT = "return"  # stands for the returned value among the variables, and cannot be the name of one
 _SIDE_EFFECT = "The branch does more than compute local variables, so it cannot become `torch.where` or `torch.cond`."
@@ -42,7 +42,7 @@ class _Branch:
 
     node: cst.If | cst.IfExp
     sides: dict[str, tuple[cst.BaseExpression, cst.BaseExpression]]
-    make_edit: Callable[[Condition, str], Edit]
+    make_edit: Callable[[Condition, str], NodeEdit]
     removed: tuple[cst.CSTNode, ...] = ()  # the statements after an early `return`, which are its other side
 
 
@@ -91,7 +91,9 @@ def _values(source: ParsedFile, statements: Sequence[cst.BaseSmallStatement]) ->
         if not name.isidentifier() or has_effects or expressions.binds_or_suspends(value) or _RESULT in values:
             return None
         uses = [use for use in source.locals_in(value) if use.value in values]
-        values[name] = edited(value, [Edit(use, (cst.parse_expression(operand(values[use.value])),)) for use in uses])
+        values[name] = edited(
+            value, [NodeEdit(use, (cst.parse_expression(operand(values[use.value])),)) for use in uses]
+        )
     return values
 
 
@@ -139,8 +141,8 @@ def _of_if(source: ParsedFile, statement: cst.If) -> _Branch | None:
         sides = {name: (taken.get(name, cst.Name(name)), other.get(name, cst.Name(name))) for name in names}
         start = f"{', '.join(names)} = "
 
-    def make_edit(condition: Condition, choice: str) -> Edit:
-        return Edit(
+    def make_edit(condition: Condition, choice: str) -> NodeEdit:
+        return NodeEdit(
             statement, (expressions.in_place_of(statement, conditions.guarded(condition.guard, start + choice)),)
         )
 
@@ -151,7 +153,7 @@ def _of_expression(node: cst.IfExp) -> _Branch | None:
     if any(map(expressions.writes_in_place, find_all(node, cst.Call))) or expressions.binds_or_suspends(node):
         return None
     sides = {_RESULT: (node.body, node.orelse)}
-    return _Branch(node, sides, lambda _, choice: Edit(node, (cst.parse_expression(choice),)))
+    return _Branch(node, sides, lambda _, choice: NodeEdit(node, (cst.parse_expression(choice),)))
 
 
 def _inputs_to_mask(value: cst.BaseExpression) -> list[cst.BaseExpression] | None:
@@ -163,7 +165,7 @@ def _where(branch: _Branch, condition: Condition) -> str:
 
     def masked(value: cst.BaseExpression, template: str) -> str:
         parts = _inputs_to_mask(value) or []
-        edits = [Edit(part, (cst.parse_expression(template.format(test, bare(part))),)) for part in parts]
+        edits = [NodeEdit(part, (cst.parse_expression(template.format(test, bare(part))),)) for part in parts]
         return bare(edited(value, edits))
 
     choices = []
@@ -198,7 +200,7 @@ def _rewrite(source: ParsedFile, branch: _Branch, condition: Condition, *, with_
     return Rewrite(
         source,
         f"Choose with `torch.{'where' if with_where else 'cond'}`.",
-        (edit, *(Edit(statement, ()) for statement in branch.removed)),
+        (edit, *(NodeEdit(statement, ()) for statement in branch.removed)),
         changes=(_WHERE_CHANGE if with_where else _COND_CHANGE, _GRADIENT_CHANGE),
         other_sides=(OtherSide(condition.inverted_in_place(), inverted),),
     )

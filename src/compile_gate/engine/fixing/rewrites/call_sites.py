@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import libcst as cst
 
 from compile_gate.engine.fixing.rewrites.expressions import bare, operand
-from compile_gate.engine.fixing.rewrites.source import Edit, ParsedFile, Rewrite, find_all
+from compile_gate.engine.fixing.rewrites.source import NodeEdit, ParsedFile, Rewrite, find_all
 from compile_gate.text.wording import listed, quote
 
 _ONLY_THE_SUITE = "Only the suite's calls change. Your other callers need the same change."
@@ -67,5 +67,5 @@ def passing(
         new = [f"{operand(argument)}.contiguous()" for argument in arguments]
     if source.imported_name(calls[0].func) == "compile_gate.Call":
         changes.append(_ONLY_THE_SUITE)
-    edits = (Edit(argument, (cst.parse_expression(text),)) for argument, text in zip(arguments, new, strict=True))
+    edits = (NodeEdit(argument, (cst.parse_expression(text),)) for argument, text in zip(arguments, new, strict=True))
     return [Rewrite(source, summary, tuple(edits), changes=tuple(changes))]

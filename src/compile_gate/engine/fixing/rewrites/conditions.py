@@ -6,7 +6,7 @@ import libcst as cst
 
 from compile_gate.engine.fixing.rewrites import expressions, scalars
 from compile_gate.engine.fixing.rewrites.expressions import bare, code, method_name, operand, receiver
-from compile_gate.engine.fixing.rewrites.source import Edit, ParsedFile, find_all
+from compile_gate.engine.fixing.rewrites.source import NodeEdit, ParsedFile, find_all
 
 _GIVES_BOOLEANS = ("any", "all", "isnan", "isinf", "isfinite", "bool")
 _NOT_ON_VALUES = (cst.Is, cst.IsNot, cst.In, cst.NotIn)
@@ -23,9 +23,9 @@ class Condition:
     def negated(self) -> "Condition":
         return Condition(_inverse(self.tensor), self.guard, self.data_test)
 
-    def inverted_in_place(self) -> Edit:
+    def inverted_in_place(self) -> NodeEdit:
         """Return the edit that makes the original code take its other side."""
-        return Edit(self.data_test, (cst.parse_expression(f"(not {operand(self.data_test)})"),))
+        return NodeEdit(self.data_test, (cst.parse_expression(f"(not {operand(self.data_test)})"),))
 
 
 def _inverse(tensor: cst.BaseExpression) -> cst.BaseExpression:

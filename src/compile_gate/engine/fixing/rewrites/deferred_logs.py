@@ -11,7 +11,7 @@ import libcst as cst
 
 from compile_gate.engine.fixing.rewrites import conditions, expressions
 from compile_gate.engine.fixing.rewrites.expressions import code, method_name, receiver
-from compile_gate.engine.fixing.rewrites.source import Edit, ParsedFile, Rewrite, edited, find_all
+from compile_gate.engine.fixing.rewrites.source import NodeEdit, ParsedFile, Rewrite, edited, find_all
 
 _FUNCTIONS = ("builtins.print", "pprint.pprint", "warnings.warn")
 _LOGGER_METHODS = ("debug", "info", "warning", "warn", "error", "critical", "log", "warning_once", "info_once")
@@ -78,7 +78,7 @@ def _function_name(source: ParsedFile, statement: cst.CSTNode) -> str:
     return next(itertools.islice((name for name in names if name not in taken), position, None))
 
 
-def _parameters(source: ParsedFile, statement: cst.CSTNode) -> tuple[dict[str, str], list[Edit]]:
+def _parameters(source: ParsedFile, statement: cst.CSTNode) -> tuple[dict[str, str], list[NodeEdit]]:
     """Return the new function's parameter for each argument, and the edits that make the statement use them."""
     taken = {
         name.value for name in find_all(statement, cst.Name) if source.imported_name(name) or source.is_local(name)
@@ -96,7 +96,7 @@ def _parameters(source: ParsedFile, statement: cst.CSTNode) -> tuple[dict[str, s
                 parameter += "_"
             taken.add(parameter)
             parameters[code(argument)] = parameter
-        edits.append(Edit(argument, (cst.Name(parameters[code(argument)]),)))
+        edits.append(NodeEdit(argument, (cst.Name(parameters[code(argument)]),)))
     return parameters, edits
 
 
@@ -123,7 +123,7 @@ def _deferred(source: ParsedFile, statement: cst.Expr | cst.If) -> Rewrite | Non
     header = "\n".join(["@_after_the_graph", *caches, f"def {name}({', '.join(parameters.values())}):\n    pass"])
     definition = cst.parse_statement(header).with_changes(body=cst.IndentedBlock([moved]))
     preamble = (_DECORATOR, code(definition).rstrip())
-    return Rewrite(source, "Log after the graph has run.", (Edit(statement, (new,)),), preamble, (_CHANGE,))
+    return Rewrite(source, "Log after the graph has run.", (NodeEdit(statement, (new,)),), preamble, (_CHANGE,))
 
 
 def rewrites(source: ParsedFile, line: int) -> list[Rewrite]:

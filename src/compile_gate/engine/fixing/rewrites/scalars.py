@@ -6,7 +6,7 @@ import libcst as cst
 
 from compile_gate.engine.fixing.rewrites import expressions
 from compile_gate.engine.fixing.rewrites.expressions import bare, is_number, method_name, operand, receiver
-from compile_gate.engine.fixing.rewrites.source import Edit, ParsedFile, Rewrite, find_all
+from compile_gate.engine.fixing.rewrites.source import NodeEdit, ParsedFile, Rewrite, find_all
 
 _ELEMENTWISE = "sqrt exp expm1 log log2 log10 log1p sin cos tan tanh isnan isinf isfinite"
 # The code that stands for each function, with `{}` for its arguments.
@@ -173,7 +173,7 @@ def rewrites(source: ParsedFile, line: int) -> list[Rewrite]:
         is_outermost = transformer.changed.keys().isdisjoint(source.ancestors(call))
         was_a_tensor = source.imported_name(call.func) in _TO_A_TENSOR
         if is_outermost and (was_a_tensor or _NumberUses(source, call).stay_in_tensor_code(call)):
-            edits.append(Edit(call, (new,)))
+            edits.append(NodeEdit(call, (new,)))
     if not edits:
         return []
     return [Rewrite(source, "Keep the value a tensor.", tuple(edits), changes=(_CHANGE,))]

@@ -90,7 +90,7 @@ def find_all(tree: cst.CSTNode, kind: type[NodeType]) -> list[NodeType]:
 
 
 @dataclass(frozen=True)
-class Edit:
+class NodeEdit:
     """Puts `new` in the place of a node. A statement may give way to several, or to none."""
 
     node: cst.CSTNode
@@ -104,8 +104,8 @@ class OtherSide:
     With them, the declared calls take the side that they otherwise do not. With `raises`, that side must raise.
     """
 
-    original: Edit
-    patched: Edit
+    original: NodeEdit
+    patched: NodeEdit
     raises: bool = False
 
 
@@ -115,7 +115,7 @@ class Rewrite:
 
     source: ParsedFile
     summary: str
-    edits: tuple[Edit, ...] = ()
+    edits: tuple[NodeEdit, ...] = ()
     preamble: tuple[str, ...] = ()
     changes: tuple[str, ...] = ()
     other_sides: tuple[OtherSide, ...] = ()
@@ -167,7 +167,7 @@ class _Replacer(cst.CSTTransformer):
         return updated_node.with_changes(body=[*others, last.with_changes(semicolon=cst.MaybeSentinel.DEFAULT)])
 
 
-def edited(tree: NodeType, edits: Sequence[Edit]) -> NodeType:
+def edited(tree: NodeType, edits: Sequence[NodeEdit]) -> NodeType:
     """Return a tree with these edits. Of two edits of one node, the later counts."""
     new: Any = tree.visit(_Replacer({edit.node: edit.new for edit in edits}))
     return new  # type: ignore[no-any-return]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import libcst as cst
 
-from compile_gate.engine.fixing.rewrites.source import Edit, ParsedFile, Rewrite, find_all
+from compile_gate.engine.fixing.rewrites.source import NodeEdit, ParsedFile, Rewrite, find_all
 from compile_gate.text.wording import quote
 
 _MEANT = "Someone asked for this break. If it works around a fault on another device or version of torch, keep it."
@@ -21,7 +21,7 @@ def _is_from_torch(source: ParsedFile, node: cst.CSTNode, function: str) -> bool
 def without_graph_break(source: ParsedFile, line: int) -> list[Rewrite]:
     """Return the rewrite that removes a call of `graph_break()` from a line."""
     statements = source.nodes_at(line, cst.Expr)
-    edits = tuple(Edit(found, ()) for found in statements if _is_from_torch(source, found.value, "graph_break"))
+    edits = tuple(NodeEdit(found, ()) for found in statements if _is_from_torch(source, found.value, "graph_break"))
     return [Rewrite(source, "Remove the call of `graph_break()`.", edits, changes=(_MEANT,))] if edits else []
 
 
@@ -32,7 +32,7 @@ def without_disable(source: ParsedFile) -> list[Rewrite]:
         for decorator in function.decorators:
             if _is_from_torch(source, decorator.decorator, "disable"):
                 summary = f"Compile {quote(function.name.value)} too."
-                found.append(Rewrite(source, summary, (Edit(decorator, ()),), changes=(_MEANT,), is_global=True))
+                found.append(Rewrite(source, summary, (NodeEdit(decorator, ()),), changes=(_MEANT,), is_global=True))
     return found
 
 
@@ -43,7 +43,7 @@ def disabling_function_at(source: ParsedFile, line: int) -> list[Rewrite]:
         return []
     function = functions[-1]
     disable = cst.Decorator(cst.parse_expression("torch.compiler.disable"))
-    edit = Edit(function, (function.with_changes(decorators=[*function.decorators, disable]),))
+    edit = NodeEdit(function, (function.with_changes(decorators=[*function.decorators, disable]),))
     return [Rewrite(source, f"Leave {quote(function.name.value)} uncompiled.", (edit,), changes=(_BREAKS,))]
 
 
