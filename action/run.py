@@ -4,6 +4,7 @@ What the gate needs and the job lacks goes into a temporary folder, which only t
 need nothing but torch, and see the job's packages as they are.
 """
 
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
@@ -15,17 +16,15 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+FOR_FIX = "libcst>=1.8"
 
 
 def numbers(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
 
 
-def lacking() -> list[str]:
+def lacking(lines: list[str]) -> list[str]:
     found = []
-    lines = (HERE / "requirements.txt").read_text().splitlines()
-    if os.environ.get("INPUT_FIX", "").strip().lower() not in ("", "false"):
-        lines.append("libcst>=1.8")
     for line in lines:
         requirement, _, only_before_3_11 = line.partition(";")
         name, _, least = requirement.partition(">=")
@@ -64,13 +63,16 @@ def main() -> None:
         return action_fetch.main()
     site = Path(os.environ["RUNNER_TEMP"], f"compile-gate-site-{sys.implementation.cache_tag}")
     sys.path[:1] = [str(HERE.parent / "src"), str(site)]
-    if requirements := lacking():
+    if requirements := lacking((HERE / "requirements.txt").read_text().splitlines()):
         try:
             install(requirements, site)
         except subprocess.CalledProcessError:
             print(f"::error::compile-gate could not fetch {', '.join(requirements)}. Install them on the runner.")
             sys.exit(3)
-        importlib.invalidate_caches()
+    if os.environ.get("INPUT_FIX", "").strip().lower() not in ("", "false") and lacking([FOR_FIX]):
+        with contextlib.suppress(subprocess.CalledProcessError):  # the check goes on, and `fix` says what it lacks
+            install([FOR_FIX], site)
+    importlib.invalidate_caches()
     from compile_gate.cli.app import app
     from compile_gate.github import action
 

@@ -5,8 +5,15 @@ import re
 import subprocess
 import sys
 
+import made
 import pytest
 from support import REPOSITORY, TESTS, UNTIMED, Project
+
+from compile_gate.cli import fixing
+from compile_gate.engine.fixing.patches import Patch
+from compile_gate.engine.options import Options
+from compile_gate.schema.fix_results import FixResults
+from compile_gate.schema.results_files import dump_results
 
 QUICK = ("--device", "cpu", "--skip", "latency,speedup,kernels,host_work,flops,memory")
 
@@ -210,8 +217,11 @@ def test_a_script_is_repaired_in_its_model_and_at_its_call(project):
         for number in range(4):
             step(torch.randn(2, 4), weight, 1 / (number + 2)).backward()
         open("checkpoint", "w").close()
+        print(repr(open("model.py").read()), file=open(__import__("os").environ["SAVED"], "a"))
     """)  # fmt: skip
-    run = fix(project, *QUICK, "--write", "--", "python", "train.py")
+    saved = project.root.parent / "saved"
+    run = fix(project, *QUICK, "--write", "--", "python", "train.py", SAVED=str(saved))
+    assert "torch.where(~" not in saved.read_text(), "a run with an inverted branch reached the script's end"
     assert run.code == 0 and not (project.root / "checkpoint").exists(), run.output
     assert "torch.where" in (project.root / "model.py").read_text()
     assert "torch.tensor(1 / (number + 2))" in (project.root / "train.py").read_text()
@@ -232,3 +242,22 @@ def test_the_manual_shows_the_patch_that_fix_gives(project):
     shown = re.search(r"(?s)```text\n(diff --git.*?)```", page)[1]
     written = (project.root / "fix.patch").read_text()
     assert [line.rstrip() for line in written.splitlines()] == shown.splitlines(), run.output
+
+
+def test_a_run_that_is_stopped_changes_no_file(tmp_path, monkeypatch):
+    file = tmp_path / "model.py"
+    file.write_bytes(b"old\n")
+    patch = Patch(tmp_path, {file: b"old\n"}, {file: b"new\n"})
+    outputs = fixing.FixOutputs(patch=None, json=None, results=None, write=True)
+    for stopped, content in ((True, b"old\n"), (False, b"new\n")):
+        outcome = FixResults(stopped=stopped), patch
+        monkeypatch.setattr("compile_gate.engine.fixing.run.fix", lambda *arguments, outcome=outcome: outcome)
+        fixing.fix(None, Options(), outputs, 60)
+        assert file.read_bytes() == content
+
+
+def test_an_older_patch_is_emptied_if_nothing_has_failed(tmp_path):
+    outputs = fixing.FixOutputs(patch=tmp_path / "fix.patch", json=None, results=tmp_path / "r.json", write=False)
+    outputs.patch.write_text("an older patch")
+    outputs.results.write_text(dump_results(made.results(made.case())))
+    assert fixing.fix(None, Options(), outputs, 60) == 0 and outputs.patch.read_text() == ""

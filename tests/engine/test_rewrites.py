@@ -93,6 +93,17 @@ NOT_REWRITTEN = {
     "a root before its guard": "n = (x * x).sum().sqrt()\nif n > 0: #!\n    x = x / n\nreturn x",
     "a test that guards an index": "if mask.max() < 9 and x[mask].sum() > 0: #!\n    x = -x\nreturn x",
     "a check that is caught": "try:\n    if x.max() > 9: #!\n        raise KeyError\nexcept KeyError:\n    x = -x\nreturn x",
+    "a branch that saves its batch": "if x.max() > 9: #!\n    path = save(x)\n    x = x.clamp(max=9)\nreturn x",
+    "a call before an early return": "if x.max() > 9: #!\n    n = self.count()\n    return -x\nreturn x",
+    "a guard against NaN": "y = x / mask\nif y.isnan().any(): #!\n    y = torch.zeros_like(y)\nreturn x + y",
+    "a detached guard against NaN": "y = x / mask\nif y.isnan().any(): #!\n    y = y.detach().nan_to_num()\nreturn y",
+    "a test that guards an empty batch": "if x.numel() == 0 or x.max() > 9: #!\n    x = -x\nreturn x",
+    "an assert with a Python test": "assert not x.dim() == 2 or x.max() < 9 #!\nreturn x",
+    **{
+        f"a check that `except{handled}` catches": "if x.max() > 9: #!\n    raise FloatingPointError\n"
+        f"try:\n    x = -x\nexcept{handled}:\n    pass\nreturn x"
+        for handled in ("", " Exception", " ArithmeticError")
+    },
     "a logged tensor that changes later": "print(x) #!\nx += 1\nreturn x",
 }
 

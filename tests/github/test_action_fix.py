@@ -15,6 +15,7 @@ from compile_gate.report import html, markdown
 from compile_gate.schema.measurement import Event
 from compile_gate.schema.repairs import FixTarget, Repair
 from compile_gate.schema.results_files import dump_results, read_all
+from compile_gate.text.masking import masked
 from compile_gate.verdict.repairs import with_repairs
 
 BREAKS = tuple(Event(kind="Data-dependent branching", file="model.py", line=line, per_call=1) for line in (3, 7))
@@ -35,6 +36,12 @@ def test_source_in_a_diff_stays_text():
     run = repaired("+```\n+<img src=x> @someone [link](https://example.invalid)\n````\n")
     page = cmarkgfm.github_flavored_markdown_to_html(markdown.render(run))
     assert "<img" not in page + html.render(run) and "@someone" not in re.sub(r"(?s)<pre.*?</pre>", "", page)
+
+
+def test_a_short_secret_beside_a_changed_line_is_masked(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "hunter2")
+    comment = markdown.render(masked(repaired(' connect("bob", "hunter2")\n-old\n+new\n')))
+    assert "+new" in comment and "hunter2" not in comment
 
 
 def test_a_long_diff_is_cut_at_its_end():

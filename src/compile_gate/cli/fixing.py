@@ -60,6 +60,10 @@ def _without_secrets(patch: Patch) -> bytes | None:
     return None
 
 
+def _write_json(outputs: FixOutputs, results: FixResults) -> None:
+    write_file(outputs.json, lambda: dump_json(adapter(FixResults).dump_python(results, mode="json")))
+
+
 def _hand_over(patch: Patch, outputs: FixOutputs) -> list[str]:
     """Write the patch where the flags say, and return the lines that tell the user."""
     lines = []
@@ -97,6 +101,8 @@ def fix(project: Project, options: Options, outputs: FixOutputs, budget_s: float
         case_ids = repairs.cases_to_repair(earlier)
         if not case_ids:
             terminal.write([f"Nothing that `fix` repairs has failed in {outputs.results}."])
+            _write_json(outputs, FixResults())
+            write_file(outputs.patch, lambda: "")
             return 0
         options = dataclasses.replace(options, patterns=options.patterns or tuple(case_ids))
     try:
@@ -105,7 +111,9 @@ def fix(project: Project, options: Options, outputs: FixOutputs, budget_s: float
     except Cancelled:
         raise GateError("The run was stopped.") from None
     terminal.write(repairs_report.lines(results))
-    write_file(outputs.json, lambda: dump_json(adapter(FixResults).dump_python(results, mode="json")))
+    _write_json(outputs, results)
+    if results.stopped:  # whoever pressed Ctrl-C expects no file of theirs to change
+        outputs = dataclasses.replace(outputs, write=False, patch=outputs.patch if patch.new else None)
     if earlier and results.repairs:
         write_results(outputs.results, repairs.with_repairs(earlier, results.repairs))
     closing_lines = _hand_over(patch, outputs)

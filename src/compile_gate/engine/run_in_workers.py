@@ -17,9 +17,8 @@ from compile_gate.engine.worker_backend import WorkerBackend
 from compile_gate.engine.workers.process import WorkerError
 from compile_gate.errors import UsageError
 from compile_gate.schema.inputs import Inputs, combined
-from compile_gate.schema.measurement import by_rank
 from compile_gate.schema.protocol import Load
-from compile_gate.schema.results import CaseResult
+from compile_gate.schema.results import RIGHT, CaseResult
 from compile_gate.verdict import inheritance, notes, steps
 
 
@@ -62,8 +61,8 @@ def _remember_aligned_build(runner: Runner, case_config: CaseConfig, state: Case
     """Remember whether the build with aligned random numbers agreed with eager, if it was compared."""
     if not state.compared or not state.compared.aligned or not result.measurement:
         return
-    mismatches = (mismatch for rank in by_rank(result.measurement) for mismatch in rank.mismatches)
-    has_differed = any(mismatch.kind == "aligned" for mismatch in mismatches)
+    # Its values also give the distances from eager, so any finding about values may rest on it.
+    has_differed = any(finding.check in RIGHT for finding in result.findings)
     runner.note_aligned_agreed(case_config, () if has_differed else state.random_digests)
 
 

@@ -84,8 +84,11 @@ class Runner:
         self.workspace.cache.write(str(size_bytes), "footprints", *self._note_key(case_id))
 
     def aligned_agreed_in(self, case_config: CaseConfig) -> tuple[str, ...]:
-        """Return the digests of the builds whose aligned build last agreed with eager here. `--cold` knows of none."""
-        if self.workspace.options.cold:
+        """Return the digests of the builds whose aligned build last agreed with eager here.
+
+        `--cold` knows of none. Nor does `refresh`, since a baseline stores that build's distance from eager.
+        """
+        if self.workspace.options.cold or case_config.refreshing:
             return ()
         return tuple(self.workspace.cache.read("aligned", *self._aligned_key(case_config)).splitlines())
 

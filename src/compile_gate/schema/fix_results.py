@@ -26,3 +26,4 @@ class FixResults(Record):
     cases: tuple[PatchedCase, ...] = ()
     notes: tuple[str, ...] = ()
     errors: tuple[Failure, ...] = ()
+    stopped: bool = False  # by a signal

@@ -31,7 +31,7 @@ _ANCHOR = 4  # each piece holds one of the secret's consecutive groups of this m
 _WEAK = re.compile(r"(?s).{0,7}|(?=.{0,15}$)[A-Za-z][a-z]*([ _-][a-z]+)*")
 _TOO_COMMON = re.compile(r"(?s).{0,3}|\d{0,5}")
 
-_MESSAGES = {"message", "details", "log", "notes", "skip_reason", "reason", "info"}
+_MESSAGES = {"message", "details", "log", "notes", "skip_reason", "reason", "info", "diff"}
 _SETTINGS = {"definition", "info"}  # tables whose keys name their values
 # These fields are not masked, since they are needed to find a case's files and commits. A case's id is masked where
 # it is made, by `mask_labels`.

@@ -45,6 +45,7 @@ class _FixRun:
         self._times: dict[str, PairedTimes | None] = {}
         self._unmeasured = [spec.id for spec in session.cases]
         self.errors = list(session.catalogue.errors)
+        self.was_stopped = False
 
     def _wanted(self, case_id: str) -> list[Problem]:
         """Return the problems of a case, or with earlier results only those that failed there."""
@@ -88,17 +89,22 @@ class _FixRun:
         if self._unmeasured:
             self.errors.append(Failure(phase="run", message=f"{plural(len(self._unmeasured), 'case')} did not run."))
         left_out = len(session.catalogue.cases) - len(session.cases)
-        if left_out and self._search.repairs:
+        kept = self._search.repairs
+        if left_out and kept and self._earlier:  # the comment shows each repair, and no note
+            untried = f"It was not tried on {plural(left_out, 'other case')}, which may run the same code."
+            kept = [dataclasses.replace(repair, changes=(untried, *repair.changes)) for repair in kept]
+        elif left_out and kept:
             notes.append(f"The patch was not tried on {plural(left_out, 'case')} that this run did not select.")
         if "latency" not in session.runner.workspace.options.checks and self._search.repairs:
             notes.append("The patch was not timed, since `latency` is left out.")
         wanted = [problem for case_id in self._verifier.first for problem in self._wanted(case_id)]
         results = FixResults(
-            repairs=tuple(self._search.repairs),
+            repairs=tuple(kept),
             declined=tuple(self._search.declined(wanted)),
             cases=tuple(self._cases()),
             notes=tuple(notes),
             errors=tuple(self.errors),
+            stopped=self.was_stopped,
         )
         return masked(results), self._candidates.patch(self._verifier.kept)
 
@@ -120,6 +126,7 @@ def fix(
                 if ran_out.is_set():
                     notes.append(f"The budget of {show(budget_s * 1e6, 'us')} ran out. All that is shown was verified.")
                 else:
+                    current.was_stopped = True
                     current.errors.append(Failure(phase="run", message="The run was stopped."))
             except WorkerError as error:
                 current.errors.append(error.failure)

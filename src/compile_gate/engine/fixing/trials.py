@@ -95,6 +95,16 @@ def run_checks(
     return CaseRun(spec, results, regions, inputs and _in_the_working_tree(inputs, tree))
 
 
+def only_up_to_its_regions(run: CaseRun) -> CaseSpec:
+    """Return the case such that a script ends at its next call after those that are replayed, and saves nothing."""
+    command = run.spec.command
+    listed = [selection.first_of(ranks) for ranks in selection.regions_by_rank(run.own.measurement).values()]
+    if not command or not listed or command.ready or any(region.test for region in listed):
+        return run.spec
+    calls = 1 + max(region.call for region in listed)
+    return dataclasses.replace(run.spec, command=dataclasses.replace(command, calls=calls))
+
+
 def run_compiled_only(session: MeasuringSession, spec: CaseSpec, tree: Tree) -> CaseResult:
     """Make the compiled calls of a case on a copy, and compare nothing."""
     case_config = dataclasses.replace(session.case_config(spec, frozenset({"graph_breaks"})), with_eager=False)

@@ -105,9 +105,8 @@ class Verifier:
                     original = undo.enter_context(self._copy([Rewrite(rewrite.source, "", (side.original,))]))
                     try:
                         verification.require_same_in_eager(session, run, regions, patched, original)
-                        other_run = trials.run_checks(
-                            session, run.spec, patched, self._checks & (RIGHT | {"fallback", "variations"})
-                        )
+                        checks = self._checks & (RIGHT | {"fallback", "variations"})
+                        other_run = trials.run_checks(session, trials.only_up_to_its_regions(run), patched, checks)
                         verification.require_a_run(other_run)
                         verification.require_right_values(other_run, regions, was_inverted=True)
                     except Rejection as rejection:

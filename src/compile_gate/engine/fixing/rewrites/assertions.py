@@ -1,5 +1,7 @@
 """Turns a check that raises into an asynchronous assert, which stays in the graph."""
 
+import builtins
+
 import libcst as cst
 
 from compile_gate.engine.fixing.rewrites import conditions, expressions
@@ -31,8 +33,12 @@ def _may_be_caught(source: ParsedFile, statement: cst.CSTNode, exception: str) -
     """Whether the file handles the exception, so that raising it may be ordinary control flow."""
     if any(isinstance(outer, (cst.Try, cst.TryStar)) for outer in source.ancestors(statement)):
         return True
-    handled = (handler.type for handler in find_all(source.module, cst.ExceptHandler) if handler.type)
-    return any(name.value == exception for types in handled for name in find_all(types, cst.Name))
+    bases = getattr(getattr(builtins, exception, None), "__mro__", Exception.__mro__)
+    catching = {exception, *(base.__name__ for base in bases)}
+    for handler in find_all(source.module, cst.ExceptHandler):
+        if handler.type is None or any(name.value in catching for name in find_all(handler.type, cst.Name)):
+            return True
+    return False
 
 
 def _change(exception: str) -> str:

@@ -23,6 +23,8 @@ _SINGULAR = frozenset(
     "acos acosh asin atanh cholesky div divide exp expm1 inv inverse log log10 log1p log2 log_softmax logit "  # noqa: SIM905
     "logsumexp pow reciprocal rsqrt softmax solve sqrt std tan true_divide".split()
 )
+_METADATA = ("shape", "dtype", "device", "size", "new_zeros", "new_ones", "new_full")
+_WITHOUT_GRADIENT = ("_like", "detach")
 
 
 def _is_divisor(node: cst.BaseExpression) -> bool:
@@ -82,6 +84,17 @@ def inputs_to_mask(node: cst.BaseExpression) -> list[cst.BaseExpression] | None:
             return None
         found += inputs
     return found
+
+
+def names_with_gradient(node: cst.CSTNode) -> set[str]:
+    """Return the names in an expression, without those of which it reads only the shape or a detached copy."""
+    if isinstance(node, cst.Name):
+        return {node.value}
+    if isinstance(node, cst.Attribute) and node.attr.value in _METADATA:
+        return set()
+    if isinstance(node, cst.Call) and (method_name(node) or "").endswith(_WITHOUT_GRADIENT):
+        return set()
+    return {name for child in node.children for name in names_with_gradient(child)}
 
 
 def _is_singular(node: cst.CSTNode) -> bool:

@@ -115,6 +115,21 @@ def _is_read_later(source: ParsedFile, statement: cst.If, variable: str) -> bool
     return False
 
 
+def _drops_a_call(source: ParsedFile, statement: cst.If, side: Sequence[cst.BaseSmallStatement]) -> bool:
+    """Whether a side calls something unknown only for a variable that nothing reads, and so for its side effect."""
+    for index, assignment in enumerate(side):
+        if not isinstance(assignment, cst.Assign) or branch_safety.inputs_to_mask(assignment.value) is not None:
+            continue
+        variable = expressions.code(assignment.targets[0].target)
+        values = filter(None, (getattr(later, "value", None) for later in side[index + 1 :]))
+        is_read = any(name.value == variable for value in values for name in source.locals_in(value))
+        returns = isinstance(side[-1], cst.Return)
+        is_kept = is_read or (not returns and _is_read_later(source, statement, variable))
+        if not is_kept and find_all(assignment.value, cst.Call):
+            return True
+    return False
+
+
 def _of_if(source: ParsedFile, statement: cst.If) -> _Branch | None:
     """Return an `if` as a choice between values, or None if it has a side effect or a block inside it."""
     function = source.function_of(statement)
@@ -132,6 +147,8 @@ def _of_if(source: ParsedFile, statement: cst.If) -> _Branch | None:
     taken = _values(source, first)
     other = None if second is None else _values(source, second)
     if taken is None or other is None or (_RESULT in taken) != (_RESULT in other):
+        return None
+    if any(_drops_a_call(source, statement, side) for side in (first, second or [])):
         return None
     if _RESULT in taken:
         sides = {_RESULT: (taken[_RESULT], other[_RESULT])}
@@ -188,7 +205,7 @@ def _cond(branch: _Branch, condition: Condition) -> str:
 def _is_risky(source: ParsedFile, branch: _Branch) -> bool:
     names: list[set[str]] = []
     for values in zip(*branch.sides.values(), strict=True):
-        names.append({name.value for value in values for name in find_all(value, cst.Name)})
+        names.append({name for value in values for name in branch_safety.names_with_gradient(value)})
     taken, other = names
     return branch_safety.drops_a_singular_value(source, branch.node, taken ^ other, taken & other)
 

@@ -48,6 +48,9 @@ def _as_boolean(test: cst.BaseExpression) -> cst.BaseExpression | None:
         inner = _as_boolean(test.expression)
         return inner and _inverse(inner)
     if isinstance(test, cst.BooleanOperation):
+        # A side that reads no data is a Python value: it may guard the other side, and `~` would not negate it.
+        if not expressions.reads_data(test.left) or not expressions.reads_data(test.right):
+            return None
         left, right = _as_boolean(test.left), _as_boolean(test.right)
         # The left side may guard an index on the right, which would now be evaluated in any case.
         if not left or not right or find_all(test.right, cst.Subscript):
