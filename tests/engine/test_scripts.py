@@ -141,7 +141,7 @@ def test_explain_needs_no_file_and_leaves_none(tmp_path):
     pages = ["--markdown", tmp_path / "page.md", "--html", tmp_path / "page.html"]
     run = project.gate("explain", "--device", "cpu", *pages, "--", "python", "train.py", "--json", FAULT="break")
     place = "train.py:{line}".format(**project.line_of("train.py", 'print("largest"'))
-    assert run.code == 0 and f"1. {place}: A graph break, met 6 times" in run.output, run.output
+    assert run.code == 0 and f"1. {place}: Printing or logging makes 1 graph break" in run.output, run.output
     assert all(place in page.read_text() for page in pages[1::2])
     assert [file.name for file in project.root.iterdir()] == ["train.py"]
     assert project.gate("explain", "--device", "cpu", "--", "python", "train.py", FAULT="exits").code == 3
