@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, overload
 
-from compile_gate.schema.variants import BUILDERS, COMPILERS, DEFAULT_COMPILER
+from compile_gate.schema.variants import DEFAULT_COMPILER, builder_named
 from compile_gate.text.quantities import TIME_UNITS, parse_quantity
 from compile_gate.text.wording import suggest
 
@@ -122,7 +122,7 @@ class Workload:
         stages: Parts to time, by name: a module, a bound method, `(owner, "attribute")` or `Reported(...)`.
         metrics: Figures of your own to gate, by name: a number or a `Metric`.
         info: Facts to show in the table that `--scorecard` writes.
-        dynamic_shapes: For `compiler="aoti"`, as for `torch.export.export`.
+        dynamic_shapes: For an exported model, as for `torch.export.export`.
     """
 
     fn: Callable[..., Any]
@@ -267,8 +267,8 @@ def _check_ranks(ranks: int | None, simulate: bool) -> None:
 
 
 def _check_compiler(name: str, backend: object, eager_only: bool) -> None:
-    _require(name in COMPILERS, f"case: unknown compiler {name!r}.{suggest(name, COMPILERS)}")
-    builder = BUILDERS[name]
+    """Check what goes with a compiler. Its name is checked later, once the plugins are known."""
+    builder = builder_named(name)
     if eager_only:
         _require(builder is DEFAULT_COMPILER, f'case: eager_only has no compiler, so drop compiler="{name}"')
     if backend is not None and builder.backends is not None:
@@ -331,7 +331,7 @@ def case(
         mode: As for `torch.compile`. A list is an axis of the grid.
         dynamic: As for `torch.compile`.
         fullgraph: As for `torch.compile`.
-        options: As for `torch.compile`.
+        options: As for `torch.compile`. With "onnx" or a plugin's builder, they are that builder's own.
         devices: "cpu", "cuda" or both. On another device the case is skipped.
         requires: Requirements such as "torch>=2.11". If one is not met, the case is skipped.
         timeout: Seconds, or a duration such as "5min", for each part of the work: the factory, a pass, a measurement.
@@ -339,7 +339,8 @@ def case(
         exclusive: The case fits on the device only once, so its builds run one at a time, with no other case.
         ranks: Each build is this many processes, whose default process group is ready when the factory runs.
         simulate: One process acts as rank 0 of `ranks`. Values and times are not checked.
-        compiler: "compile" for `torch.compile`, or "aoti" for `torch.export` and AOTInductor. A list is an axis.
+        compiler: "compile" for `torch.compile`, "aoti" for AOTInductor, "onnx" for ONNX Runtime, or a plugin's
+            builder. A list is an axis.
     """
     _require(params is None or isinstance(params, Mapping), 'case: params is a dict, such as {"batch": [1, 8]}')
     axes = {name: _parse_axis(name, values) for name, values in (params or {}).items()}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from compile_gate.checks.plugin_checks import REFRESH_IF_MEANT
 from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.amounts import Amount, diff
 from compile_gate.checks.shared.check import (
@@ -97,9 +98,11 @@ def _same_machine(context: CheckContext) -> bool:
 
 
 def _check_package(context: CheckContext, now: CompileCost, before: CompileCost | None) -> Outcomes:
-    """Compare the size and the load time of an AOTInductor package with the baseline's and with their budgets."""
+    """Compare the size and the load time of a saved model with the baseline's and with their budgets."""
     rule = context.rules.compile_cost
     if now.package_bytes is None or now.load_s is None:
+        if before and before.package_bytes and Trait.TORCH_KERNELS not in context.now.traits and not context.refreshing:
+            yield NotMeasured(reason="its builder no longer saves a model", fix=REFRESH_IF_MEANT, is_error=True)
         return
     size = Amount(
         "compile_cost",

@@ -19,25 +19,27 @@ from compile_gate.schema.variants import Trait
 from compile_gate.text.wording import quote
 
 
-def _rule_of(context: CheckContext, name: str) -> CustomRule:
-    """Return the `custom` rule, with the settings for this one metric applied on top."""
-    return layer(context.rules.custom, context.rules.custom.metrics.get(name, MetricRule()))
+def _for_metric(rule: CustomRule, name: str) -> CustomRule:
+    """Return the rule, with the settings for this one metric applied on top."""
+    return layer(rule, rule.metrics.get(name, MetricRule()))
 
 
-def _check_metric(context: CheckContext, name: str, metric: CustomMetric, earlier: CustomMetric | None) -> Outcomes:
+def check_metric(
+    context: CheckContext, check: str, rule: CustomRule, name: str, metric: CustomMetric, earlier: CustomMetric | None
+) -> Outcomes:
     """Compare one metric with its baseline and its budgets, and report if it is declared differently."""
     if earlier and earlier.better != metric.better:
         message = f"{quote(name)} was better when {earlier.better}, and is now declared better when {metric.better}."
-        yield context.finding("custom", "metric_direction_changed", message, subject=name, acceptable=True)
+        yield context.finding(check, "metric_direction_changed", message, subject=name, acceptable=True)
     before = None
     if earlier and earlier.unit == metric.unit:
         before = earlier.value
     elif context.before:
         message = f"The baseline has no {quote(name)} in this unit, so it was not compared."
-        yield context.finding("custom", "not_in_baseline", message, severity="warn", subject=name, acceptable=True)
-    rule = _rule_of(context, name)
+        yield context.finding(check, "not_in_baseline", message, severity="warn", subject=name, acceptable=True)
+    rule = _for_metric(rule, name)
     amount = Amount(
-        "custom",
+        check,
         quote(name),
         now=metric.value,
         before=before,
@@ -53,7 +55,7 @@ def _check_metric(context: CheckContext, name: str, metric: CustomMetric, earlie
 
 def _report_gone(context: CheckContext, name: str) -> Finding:
     """Return the finding for a metric that only the baseline has. It only warns unless the metric has a budget."""
-    rule = _rule_of(context, name)
+    rule = _for_metric(context.rules.custom, name)
     if rule.min is None and rule.max is None:
         message, severity = f"{quote(name)} is no longer reported.", "warn"
     else:
@@ -71,16 +73,19 @@ def judge(context: CheckContext) -> Outcomes:
     else:
         yield NotApplicable(reason="the workload has no `metrics`")
     for name, metric in now.items():
-        yield from _check_metric(context, name, metric, before.get(name))
+        yield from check_metric(context, "custom", context.rules.custom, name, metric, before.get(name))
     for name in sorted(before.keys() - now.keys()):
         yield _report_gone(context, name)
+
+
+def headline(name: str, metric: CustomMetric) -> Headline:
+    return Headline(name=name, value=metric.value, unit=metric.unit, higher_is_better=metric.better == "higher")
 
 
 def headlines(data: BaselineData) -> Iterator[Headline]:
     """Yield each of the user's metrics."""
     for name, metric in (data.custom or {}).items():
-        higher = metric.better == "higher"
-        yield Headline(name=f"metric {name}", value=metric.value, unit=metric.unit, higher_is_better=higher)
+        yield headline(f"metric {name}", metric)
 
 
 CHECK = Check(

@@ -17,13 +17,14 @@ from compile_gate.checks.shared.check import (
     Group,
 )
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
+from compile_gate.checks.shared.known_events import EventReport, judge_events, total
 from compile_gate.checks.shared.value_messages import describe_when
 from compile_gate.schema.finding_kinds import FindingKind
 from compile_gate.schema.measurement import BaselineData, Coverage, Event, Measurement, Region
 from compile_gate.schema.results import Finding
 from compile_gate.schema.variants import Trait
 from compile_gate.text.quantities import show
-from compile_gate.text.wording import listed, quote
+from compile_gate.text.wording import listed, plural, quote
 
 # For each kind of event: the finding's kind, its message and its fix.
 _FAULTS: dict[str, tuple[FindingKind, str, str]] = {
@@ -33,6 +34,7 @@ _FAULTS: dict[str, tuple[FindingKind, str, str]] = {
         "The model cannot be exported for these calls.",
         "A branch on a tensor's value needs `torch.cond` or `torch.where`, and a size that varies `dynamic_shapes=`.",
     ),
+    "unsupported": ("export_failed", "The model cannot be exported for these calls.", ""),
     "limit": (
         "recompile_limit",
         "Dynamo hit its recompile limit, and runs the function eagerly from there on.",
@@ -215,6 +217,28 @@ def _check_ops_outside_graphs(context: CheckContext, now: Coverage, before: Cove
     yield from amount.judge(context, excused=bool(context.now.fallbacks), details=details, fix=fix)
 
 
+def _describe_runtime_fallback(event: Event) -> EventReport:
+    return EventReport(
+        phrase=f"node that falls back to {event.kind}: {quote(event.operation)}",
+        fix="Use an operator or a dtype that the provider supports. `refresh` accepts a node that may stay there.",
+    )
+
+
+def _check_runtime_fallbacks(context: CheckContext) -> Outcomes:
+    """Fail the nodes that another runtime newly runs elsewhere. Warn of all that a new baseline takes as normal."""
+    now, before = context.now.runtime_fallbacks, context.baseline.runtime_fallbacks
+    if not now and not before:
+        return
+    if context.before is not None and before is None:
+        before = ()
+    yield from judge_events(context, "fallback", "fallback node", now, before, _describe_runtime_fallback)
+    if now and before is None:
+        operators = listed(list(dict.fromkeys(quote(event.operation) for event in now)))
+        message = f"The runtime falls back to {now[0].kind} for {plural(total(now), 'node')}: {operators}."
+        fix = _describe_runtime_fallback(now[0]).fix
+        yield context.finding("fallback", "runtime_fallback", message, now[0], severity="warn", fix=fix)
+
+
 def judge(context: CheckContext) -> Outcomes:
     """Report fallback events, and a change in how many operators run compiled."""
     now = context.now
@@ -223,6 +247,7 @@ def judge(context: CheckContext) -> Outcomes:
     if now.coverage is None:
         return
     yield context.calls
+    yield from _check_runtime_fallbacks(context)
     before = context.baseline.coverage
     yield from context.unrecorded("fallback", before)
     if now.coverage.outside_ops is None:
@@ -236,9 +261,11 @@ def judge(context: CheckContext) -> Outcomes:
 
 
 def headlines(data: BaselineData) -> Iterator[Headline]:
-    """Yield the operators inside and outside compiled graphs, whichever were counted."""
+    """Yield the operators inside and outside compiled graphs, whichever were counted, and any fallback nodes."""
     if data.coverage and data.coverage.inside_ops is not None:
         yield Headline(name="operators run in graphs", value=data.coverage.inside_ops, higher_is_better=True)
+    if data.runtime_fallbacks is not None:
+        yield Headline(name="fallback nodes", value=total(data.runtime_fallbacks))
     if data.coverage and data.coverage.outside_ops is not None:
         yield Headline(name="operators outside graphs", value=data.coverage.outside_ops)
 
@@ -250,6 +277,7 @@ CHECK = Check(
     headlines=headlines,
     figures=(
         Figures("fallbacks", "observers.fallback:read"),
+        Figures("runtime_fallbacks", "observers.fallback:in_the_runtime", optional=True),
         Figures("coverage", "probes.profile:coverage"),
         PROFILE,
         EAGER_PROFILE,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from compile_gate.checks.shared.check import (
-    NEEDED_TO_REPLAY,
+    NEEDED_TO_PROFILE,
     PROFILE,
     TIME_CHECKS,
     WASTEFUL_LINE,
@@ -41,6 +41,6 @@ CHECK = Check(
     headlines=headlines,
     figures=(Figures("host_syncs", "probes.syncs:read"), PROFILE),
     canaries=(WASTEFUL_LINE,),
-    needs=(Trait.CUDA, *NEEDED_TO_REPLAY),
+    needs=(Trait.CUDA, *NEEDED_TO_PROFILE),
     explains=("kernels", "host_work", *TIME_CHECKS),
 )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.amounts import Amount, diff
 from compile_gate.checks.shared.check import (
-    NEEDED_TO_REPLAY,
+    NEEDED_TO_PROFILE,
     TIME_CHECKS,
     Canary,
     Check,
@@ -88,6 +88,6 @@ CHECK = Check(
     headlines=headlines,
     figures=(Figures("host_work", "probes.host_work:read"),),
     canaries=(Canary("busy", quick=True, located=True),),
-    needs=NEEDED_TO_REPLAY,
+    needs=NEEDED_TO_PROFILE,
     explains=TIME_CHECKS,
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from compile_gate.checks.plugin_checks import REFRESH_IF_MEANT
 from compile_gate.checks.shared import autotuning
 from compile_gate.checks.shared.amounts import Amount, diff
 from compile_gate.checks.shared.check import (
@@ -17,8 +18,9 @@ from compile_gate.checks.shared.check import (
     Figures,
     Group,
 )
-from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotMeasured, Outcomes
+from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotApplicable, NotMeasured, Outcomes
 from compile_gate.schema.measurement import BaselineData, Kernels
+from compile_gate.schema.variants import Trait
 from compile_gate.text.wording import quote
 
 _TORCH_OP_PREFIXES = ("aten::", "prims::", "inductor::", "mkl", "onednn::", "quantized::", "c10d", "_c10d")
@@ -47,8 +49,15 @@ def judge(context: CheckContext) -> Outcomes:
     now, before, rule = context.now.kernels, context.baseline.kernels, context.rules.kernels
     if now is None:
         return
+    is_torch = Trait.TORCH_KERNELS in context.now.traits
+    if not is_torch and not now.per_call:
+        yield NotApplicable(reason="its builder counts no nodes")
+        if before and before.per_call and not context.refreshing:
+            yield NotMeasured(reason="its builder no longer counts nodes", fix=REFRESH_IF_MEANT, is_error=True)
+        return
+    noun = "kernel" if is_torch else "node"
     if now.per_call:
-        yield LookedAt(count=round(now.per_call * context.now.calls), unit="kernel")
+        yield LookedAt(count=round(now.per_call * context.now.calls), unit=noun)
     elif context.now.is_region:  # a script may well compile a function that only makes views
         yield LookedAt(count=context.now.calls, unit="call")
     else:
@@ -59,7 +68,7 @@ def judge(context: CheckContext) -> Outcomes:
     moved = diff(before.families, now.families) if before else ()
     count = Amount(
         "kernels",
-        "kernels",
+        f"{noun}s",
         now.per_call,
         before.per_call if before else None,
         rule.tolerance,

@@ -1,5 +1,7 @@
 """The registry of checks. The planner, the self-test, the verdict and the manual all take their list from here."""
 
+from collections.abc import Iterable
+
 from compile_gate.checks import (
     baseline,
     collectives,
@@ -15,6 +17,7 @@ from compile_gate.checks import (
     latency,
     memory,
     outputs,
+    plugin_checks,
     recompiles,
     speedup,
     values,
@@ -53,13 +56,22 @@ CHECKS: dict[str, Check] = {check.name: check for check in _ALL}
 TIMED = frozenset(check.name for check in _ALL if TIMES in check.figures)
 
 
+def check_named(name: str) -> Check:
+    """Return one of the gate's own checks, or else the check that a plugin has added under this name."""
+    return CHECKS.get(name) or plugin_checks.check(name)
+
+
+def checks_among(names: Iterable[str]) -> dict[str, Check]:
+    """Return all of the gate's own checks by name, and after them the plugins' checks that are among these names."""
+    return {name: check_named(name) for name in (*CHECKS, *sorted(set(names) - CHECKS.keys()))}
+
+
 def headlines(data: BaselineData) -> list[Headline]:
     """Return the gated figures of all checks in a baseline, each from the rank on which it is worst."""
     by_name: dict[str, list[Headline]] = {}
+    sources = [*(check.headlines for check in _ALL if check.headlines), plugin_checks.headlines]
     for rank in by_rank(data):
-        for check in _ALL:
-            if check.headlines is None:
-                continue
-            for headline in check.headlines(rank):
+        for headlines_of in sources:
+            for headline in headlines_of(rank):
                 by_name.setdefault(headline.name, []).append(headline)
     return [max(of_all_ranks, key=lambda headline: headline.badness) for of_all_ranks in by_name.values()]

@@ -229,5 +229,5 @@ LAYOUT = Check(
     judge=partial(judge, check="layout"),
     figures=(_VALUES,),
     canaries=(Canary("aliased"), Canary("transposed", warns=True)),
-    needs=(Trait.COMPILED, *NEEDED_TO_COMPARE),
+    needs=(Trait.COMPILED, Trait.TORCH_KERNELS, *NEEDED_TO_COMPARE),
 )

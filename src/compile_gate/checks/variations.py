@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from compile_gate.checks.shared import value_messages, variation_code, waivers
-from compile_gate.checks.shared.check import NEEDED_TO_COMPARE, NEEDED_TO_TRACE, Canary, Check, Figures, Group
+from compile_gate.checks.shared.check import NEEDED_TO_COMPARE, Canary, Check, Figures, Group
 from compile_gate.checks.shared.context import CheckContext, Headline, LookedAt, NotApplicable, Outcomes
 from compile_gate.config.checks import Rules
 from compile_gate.schema.measurement import BaselineData
@@ -184,5 +184,5 @@ CHECK = Check(
     headlines=headlines,
     figures=(Figures("variations"), Figures("variation_results")),
     canaries=(Canary("stale_weights"), Canary("whole_tiles")),
-    needs=(*NEEDED_TO_TRACE, *NEEDED_TO_COMPARE, Trait.NO_RANKS),
+    needs=(Trait.COMPILED, *NEEDED_TO_COMPARE, Trait.NO_RANKS),
 )

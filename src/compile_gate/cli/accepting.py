@@ -70,7 +70,7 @@ def accept(
         _report(results, files, measured=measured)
     finally:  # write the baselines even if the report fails, since measuring may have taken an hour
         store = options.store(project)
-        changes = baselines.write_baselines(store, results, options.checks, prune, written)
+        changes = baselines.write_baselines(store, results, options.checks_of(results.cases), prune, written)
     lines = change_lines(store, changes)
     if not measured:
         lines += _notes_on_imported_results(project, results)

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from compile_gate.checks.registry import CHECKS
+from compile_gate.checks.registry import checks_among
 from compile_gate.cli import accepting
 from compile_gate.cli.outputs import show
 from compile_gate.config.checks import Rules
 from compile_gate.config.project import Project, find_project
-from compile_gate.config.rules import flatten
 from compile_gate.engine import run, survey
 from compile_gate.engine.bisect import search
 from compile_gate.engine.options import Options
@@ -67,7 +66,7 @@ def refresh(options: Options, files: Files, prune: bool) -> int:
 
     def write(cases: Sequence[CaseResult]) -> None:
         with suppress(GateError):  # the run goes on, and the last attempt reports the problem
-            written.update(write_finished(options.store(project), cases, options.checks))
+            written.update(write_finished(options.store(project), cases, options.checks_of(cases)))
 
     try:
         results = _measure(project, options, write)
@@ -119,9 +118,9 @@ def bisect(options: Options, good: str, bad: str) -> int:
 
 def _changed_rules(rules: Rules) -> Iterator[str]:
     """Yield "key = value" for each setting that differs from its default."""
-    for check in CHECKS:
-        default = flatten(Rules().of(check), check)
-        for key, entry in flatten(rules.of(check), check).items():
+    for check in checks_among(rules.plugins):
+        default = Rules().settings(check)
+        for key, entry in rules.settings(check).items():
             if entry != default.get(key):
                 yield f"{key} = {entry[1]}"
 

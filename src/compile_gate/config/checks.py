@@ -1,10 +1,22 @@
 """The keys and defaults of each check's rule. The checks themselves are listed in `checks/registry.py`."""
 
-from typing import Annotated
+from collections.abc import Iterable
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
-from compile_gate.config.rules import Amount, Bytes, Level, Microseconds, Number, Operations, Percent, Rule, Table
+from compile_gate.config.rules import (
+    Amount,
+    Bytes,
+    Level,
+    Microseconds,
+    Number,
+    Operations,
+    Percent,
+    Rule,
+    Table,
+    flatten,
+)
 
 
 class ClosenessRule(Rule):
@@ -109,7 +121,7 @@ class FlopsRule(Rule):
 
 
 class CompileCostRule(CountRule):
-    """The rule for graph size, guards and compile time, and for the size and load time of AOTInductor's packages."""
+    """The rule for graph size, guards and compile time, and for the size and load time of saved models."""
 
     # Ordinary edits add a few operators; an unrolled loop adds hundreds.
     tolerance: Percent = 0.25
@@ -176,8 +188,14 @@ class CustomRule(Rule):
     metrics: dict[str, MetricRule] = Field(default_factory=dict)
 
 
+class PluginRule(CustomRule):
+    """The rule for a check that a plugin adds. The limits are for its metrics, and `options` goes to the plugin."""
+
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+
+
 class Rules(Table):
-    """The rule of each check, under the check's name."""
+    """The rule of each of the gate's own checks under its name, and those of plugins' checks under `plugins`."""
 
     numerics: ClosenessRule = ClosenessRule()
     gradients: ClosenessRule = ClosenessRule()
@@ -201,12 +219,26 @@ class Rules(Table):
     speedup: SpeedupRule = SpeedupRule()
     custom: CustomRule = CustomRule()
     baseline: Rule = Rule()
+    plugins: dict[str, PluginRule] = Field(default_factory=dict)
 
     def of(self, check: str) -> Rule:
         """Return the rule of the named check."""
+        if check not in OWN_CHECKS:
+            return self.of_plugin(check)
         rule: Rule = getattr(self, check)
         return rule
 
-    def active(self) -> frozenset[str]:
-        """Return the names of the checks that are not switched off."""
-        return frozenset(check for check in Rules.model_fields if self.of(check).severity != "off")
+    def of_plugin(self, check: str) -> PluginRule:
+        return self.plugins.get(check) or PluginRule()
+
+    def active(self, checks: Iterable[str] | None = None) -> frozenset[str]:
+        """Return those of the checks that are not switched off. By default they are the gate's own."""
+        names = OWN_CHECKS if checks is None else checks
+        return frozenset(check for check in names if self.of(check).severity != "off")
+
+    def settings(self, check: str) -> dict[str, tuple[Any, str]]:
+        """Return {dotted key: (value, text to show)} for each setting of the named check's rule."""
+        return flatten(self.of(check), check if check in OWN_CHECKS else f"plugins.{check}")
+
+
+OWN_CHECKS = tuple(name for name in Rules.model_fields if name != "plugins")

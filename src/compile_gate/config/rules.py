@@ -1,5 +1,6 @@
 """The building blocks of rules: quantities with units, tables of keys, and overriding one table with another."""
 
+import json
 from collections.abc import Iterable
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar, get_args
@@ -54,7 +55,7 @@ def _override_value(under: Any, over: Any) -> Any:
     """Return one value overridden by another. Tables and dicts are merged key by key."""
     if isinstance(under, Table):
         return layer(under, over)
-    if isinstance(under, dict):
+    if isinstance(under, dict) and isinstance(over, dict):
         return under | {name: _override_value(under.get(name), value) for name, value in over.items()}
     return over
 
@@ -84,6 +85,8 @@ def _first_unit(annotations: Iterable[Any]) -> str:
 def _as_text(value: Any, unit: str) -> str:
     if isinstance(value, (str, bool)):
         return str(value).lower()
+    if isinstance(value, (list, dict)):  # a plugin's option
+        return json.dumps(value)
     return show(value, unit)
 
 

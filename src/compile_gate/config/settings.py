@@ -61,6 +61,13 @@ def _validate_command_name(text: str) -> str:
     return text
 
 
+def _validate_module_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    for name in names:
+        if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+            raise ValueError(f'takes modules as `import` names them, such as "tools.fusions", not {name!r}')
+    return names
+
+
 class Command(Table):
     """A command to gate, such as a training script: one entry of `[[commands]]`."""
 
@@ -88,6 +95,7 @@ class Config(Table):
 
     paths: Patterns = (".",)
     pythonpath: Patterns = (".", "src")
+    plugins: Annotated[Patterns, AfterValidator(_validate_module_names)] = ()
     baselines: str = "baselines"
     timeout: Annotated[Microseconds, Field(gt=0)] = 900e6
     import_timeout: Annotated[Microseconds, Field(gt=0)] = 120e6

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from packaging.requirements import InvalidRequirement, Requirement
 
 from compile_gate.config.project import find_case_files
-from compile_gate.engine import durations
+from compile_gate.engine import durations, plugin_catalogue
 from compile_gate.engine.cache import digest
 from compile_gate.engine.parallel import in_parallel
 from compile_gate.engine.reuse.result_cache import ResultCache
@@ -121,6 +121,8 @@ def discover(workspace: Workspace, suites: Sequence[str], result_cache: ResultCa
     errors = tuple(outcome for outcome in outcomes if isinstance(outcome, Failure))
     loaded = [outcome for outcome in outcomes if isinstance(outcome, Loaded)]
     cases = _cases_by_id(loaded)
+    for spec in cases.values():
+        plugin_catalogue.require_a_builder(spec, workspace.plugins)
     if len(cases) > MAX_CASES:
         raise UsageError(f"There are more than the limit of {MAX_CASES:,} cases. Make the grids smaller.")
     ids = list(cases)
@@ -145,6 +147,7 @@ def discover(workspace: Workspace, suites: Sequence[str], result_cache: ResultCa
         wanted = {case_id for found in picked.values() for case_id in found}
     selected = [case_id for case_id in ids if case_id in wanted]
     loads = {request.suite_file: request for request in requests}
+    errors += tuple(Failure(phase="run", message=problem) for problem in workspace.plugins.problems)
     return Catalogue(loads, cases, selected, selected, errors, whole, options.unmatched_patterns(ids))
 
 

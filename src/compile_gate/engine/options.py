@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,33 +14,43 @@ from compile_gate.config.shards import parse_shard
 from compile_gate.errors import UsageError
 from compile_gate.schema.baselines import Store
 from compile_gate.schema.cases import Shard, command_of, pick
-from compile_gate.schema.results import Finding
+from compile_gate.schema.results import CaseResult, Finding
 from compile_gate.text.masking import remember_arguments, remember_parameters
 from compile_gate.text.wording import quote, suggest
 
 
-def _split_names(texts: list[str]) -> set[str]:
+def _split_names(texts: list[str]) -> frozenset[str]:
     """Return the names in the comma-separated values of a flag."""
     names: set[str] = set()
     for text in texts:
         names.update(name.strip() for name in text.split(","))
     names.discard("")
-    return names
+    return frozenset(names)
 
 
-def _parse_checks(only: list[str], skip: list[str]) -> frozenset[str]:
-    """Return the checks that `--only` and `--skip` leave to run."""
-    wanted = _split_names(only)
-    skipped = _split_names(skip)
-    for name in sorted(wanted | skipped):
-        if name not in CHECKS:
-            raise UsageError(f"There is no check named {name!r}.{suggest(name, CHECKS)}")
-    if not wanted:
-        wanted = set(CHECKS)
-    checks = frozenset(wanted - skipped)
-    if not checks:
-        raise UsageError("--only and --skip leave no check to run.")
-    return checks
+@dataclass(frozen=True)
+class CheckFlags:
+    """The names that `--only` and `--skip` were given."""
+
+    only: frozenset[str] = frozenset()
+    skip: frozenset[str] = frozenset()
+
+    def select(self, checks: Iterable[str]) -> frozenset[str]:
+        """Return those of the checks that the flags leave to run."""
+        return frozenset(name for name in checks if name not in self.skip and (name in self.only or not self.only))
+
+    def validate(self, plugin_checks: Iterable[str]) -> None:
+        """Raise `UsageError` if the flags name an unknown check, or leave none."""
+        known = [*CHECKS, *plugin_checks]
+        for name in sorted((self.only | self.skip).difference(known)):
+            raise UsageError(f"There is no check named {name!r}.{suggest(name, known)}")
+        if not self.select(known):
+            raise UsageError("--only and --skip leave no check to run.")
+
+
+def plugin_checks_in(cases: Iterable[CaseResult]) -> set[str]:
+    """Return the names of the plugins' checks that have a status in any of these results."""
+    return {status.check for case in cases for status in case.checks} - CHECKS.keys()
 
 
 def _parse_params(texts: list[str]) -> dict[str, tuple[str, ...]]:
@@ -64,7 +74,8 @@ class Options:
     device: str = "auto"
     runner: str | None = None
     baselines: Path | None = None
-    checks: frozenset[str] = frozenset(CHECKS)
+    checks: frozenset[str] = frozenset(CHECKS)  # a workspace adds the plugins' checks
+    check_flags: CheckFlags = CheckFlags()
     shard: Shard | None = None
     against: str | None = None
     base: str | None = None
@@ -106,14 +117,20 @@ class Options:
         **others: Any,
     ) -> "Options":
         """Build the options from the raw text of the flags."""
+        check_flags = CheckFlags(_split_names(only or []), _split_names(skip or []))
         return cls(
             paths=tuple(paths or ()),
             patterns=tuple(patterns or ()),
             params=_parse_params(params or []),
-            checks=_parse_checks(only or [], skip or []),
+            checks=check_flags.select(CHECKS),
+            check_flags=check_flags,
             shard=None if shard is None else parse_shard(shard, os.environ),
             **others,
         )
+
+    def checks_of(self, cases: Iterable[CaseResult]) -> frozenset[str]:
+        """Return the selected checks, with those of plugins that these results have."""
+        return self.checks | self.check_flags.select(plugin_checks_in(cases))
 
     def store(self, project: Project) -> Store:
         """Return the store of baselines: the folder given by `--baselines`, or else the one in the config."""

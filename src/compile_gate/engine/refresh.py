@@ -8,7 +8,7 @@ from typing import Literal
 
 from compile_gate.checks.fallback import mostly_eager
 from compile_gate.engine import durations
-from compile_gate.engine.options import Options
+from compile_gate.engine.options import Options, plugin_checks_in
 from compile_gate.errors import UsageError
 from compile_gate.schema.baselines import Baseline, Store, facts_of, relative_path
 from compile_gate.schema.cases import pick
@@ -90,6 +90,7 @@ def from_files(paths: Sequence[Path], options: Options) -> Results:
     if mixed:
         raise UsageError(f"{mixed} Accept one run at a time.")
     results = merge(runs, whole=False)
+    options.check_flags.validate(plugin_checks_in(results.cases))
     cases = [case for case in results.cases if options.runner in (None, case.runner)]
     ids = sorted({case.id for case in cases})
     wanted = set(ids)

@@ -176,12 +176,15 @@ class _GateRun:
         if self._base and not edited:  # a change that edits the baseline is compared with that baseline alone
             # `--against` takes the baseline's place. `--base` runs the revision only to explain a failure.
             pairing = "against" if self._options.against else "base"
+        # A plugin's check that only the baseline knows is run too, so that its loss is reported.
+        in_the_baseline = self._options.check_flags.select(stored.plugins if stored else ())
         case_config = CaseConfig(
             spec=spec,
             runner=runner.key,
             environment=runner.environment,
             rules=self._options.applied_to(rules),
-            checks=self._options.checks & rules.active(),
+            checks=rules.active(self._options.checks | in_the_baseline),
+            plugins=self._workspace.plugins,
             stored=facts_of(stored) if stored else None,
             pairing=pairing,
             baseline_edited=edited,
@@ -224,7 +227,8 @@ class _GateRun:
         if self._options.refreshing:
             baseline = self._stored(case_config.runner, result.id)
             in_the_file = facts_of(baseline) if baseline else None
-            if not result.measurement or in_the_file != accepted(result, case_config.stored, self._options.checks):
+            checks = self._options.checks_of([result])
+            if not result.measurement or in_the_file != accepted(result, case_config.stored, checks):
                 inputs = None  # it was not written, so it must run again
             case_config = dataclasses.replace(case_config, stored=in_the_file)
             result = steps.accept_by_refresh(result, budgets_too=False)

@@ -38,7 +38,8 @@ class MeasuringSession:
             runner=runner.key,
             environment=runner.environment,
             rules=rules,
-            checks=(checks - {"baseline"}) & rules.active(),
+            checks=rules.active(checks - {"baseline"}),
+            plugins=runner.workspace.plugins,
             refreshing=True,  # no baseline is expected
             capacity=runner.capacity,
             gpus=len(runner.machine.gpus),

@@ -227,6 +227,7 @@ class WorkerBackend:
             trace_dir=str(self.trace_dir) if traced else None,
             half_precision=build_request.half_precision,
             membership=membership,
+            plugin_builders=self._workspace.plugins.builders,
         )
 
     def note_built(self, variant: Variant, built: protocol.Built) -> protocol.Built:

@@ -1,5 +1,6 @@
 """Opens and cleans up the resources of a run: a scratch folder, the caches and the worker launcher."""
 
+import dataclasses
 import shutil
 import signal
 import tempfile
@@ -10,12 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from compile_gate.config.project import Project
+from compile_gate.engine import plugin_catalogue
 from compile_gate.engine.cache import Cache, open_cache
 from compile_gate.engine.heartbeat import Heartbeat
 from compile_gate.engine.options import Options
 from compile_gate.engine.workers import free_memory
 from compile_gate.engine.workers.device import cores
 from compile_gate.engine.workers.launcher import Launcher
+from compile_gate.schema.plugins import PluginCatalogue
 
 _BYTES_PER_JOB = 4 * 2**30  # two workers, and the C++ compiler
 _MAX_JOBS = 16  # on one device
@@ -34,6 +37,7 @@ class Workspace:
     jobs: int  # how many cases may compile at once
     heartbeat: Heartbeat
     began_ns: int  # when the run began, by the file system's clock, so that it can be compared with mtimes
+    plugins: PluginCatalogue
 
 
 @contextmanager
@@ -68,10 +72,14 @@ def open_workspace(project: Project, options: Options) -> Iterator[Workspace]:
         compiled = scratch / "compiled" if options.cold else cache.compiled
         launcher = Launcher(scratch, compiled, options.device, project.config.import_timeout / 1e6, stop)
         stack.callback(launcher.close)
+        plugins = plugin_catalogue.load(project, launcher)
+        if not plugins.problems:  # otherwise the flags may name a check of the plugin that failed
+            options.check_flags.validate(plugins.checks)
+        options = dataclasses.replace(options, checks=options.checks | options.check_flags.select(plugins.checks))
         jobs = options.jobs
         if not jobs:
             fitting_in_memory = free_memory.host_bytes() // _BYTES_PER_JOB
             jobs = max(1, min(cores(), fitting_in_memory))
             if options.device != "all":
                 jobs = min(jobs, _MAX_JOBS)
-        yield Workspace(project, options, scratch, cache, launcher, stop, jobs, Heartbeat(), began_ns)
+        yield Workspace(project, options, scratch, cache, launcher, stop, jobs, Heartbeat(), began_ns, plugins)

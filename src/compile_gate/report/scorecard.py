@@ -13,6 +13,7 @@ from compile_gate.report.text import for_spreadsheet
 from compile_gate.schema.measurement import About, Measurement, Profile
 from compile_gate.schema.results import CaseResult, Results
 from compile_gate.schema.timing import Series
+from compile_gate.schema.variants import Trait
 from compile_gate.text.quantities import show, significant
 
 _MODE = re.compile(r"(?<=[\[,])mode=([\w-]+)")
@@ -85,10 +86,18 @@ def _size(now: Measurement, about: About) -> Iterator[ScorecardEntry]:
         yield ScorecardEntry("Size", "operators without a FLOP count", ", ".join(now.flops.uncounted) or None)
     if now.memory:
         yield ScorecardEntry("Size", "peak allocated", now.memory.peak_bytes, "B")
-    if now.profile:
+    if now.profile and Trait.TORCH_KERNELS in now.traits:
         yield ScorecardEntry("Size", "peak reserved", now.profile.reserved_bytes, "B")
+    if now.compile_cost and now.compile_cost.load_s is not None:
+        yield ScorecardEntry("Size", "package size", now.compile_cost.package_bytes, "B")
+        yield ScorecardEntry("Size", "load time", now.compile_cost.load_s * 1e6, "us")
+    if now.kernels and Trait.TORCH_KERNELS not in now.traits:
+        yield ScorecardEntry("Size", "nodes", now.kernels.per_call or None)
     for name, metric in (now.custom or {}).items():
         yield ScorecardEntry("Own figures", name, metric.value, metric.unit)
+    for check, figures in now.plugins.items():
+        for name, metric in figures.metrics.items():
+            yield ScorecardEntry("Own figures", f"{check}: {name}", metric.value, metric.unit)
     for name, fact in about.info.items():
         yield ScorecardEntry("Own figures", name, fact)
     for output in about.outputs[:1]:
@@ -120,6 +129,8 @@ def entries(case: CaseResult) -> list[ScorecardEntry]:
     eager, compiled = now.eager_profile, now.profile
     if not now.compile_cost:  # an eager-only case has a single profile
         eager, compiled = now.profile, None
+    elif Trait.TORCH_KERNELS not in now.traits:  # torch's profiler sees only the edge of another runtime
+        compiled = None
     for side_by_side in zip(_profile("eager", eager), _profile("compiled", compiled), strict=True):
         found += side_by_side
     return [entry for entry in found if entry.value is not None]

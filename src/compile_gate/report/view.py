@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from compile_gate.config.checks import Rules
+from compile_gate.config.checks import OWN_CHECKS
 from compile_gate.report.text import command
 from compile_gate.schema.cases import command_of
 from compile_gate.schema.measurement import Event
@@ -42,8 +42,8 @@ _CHECK_PAGES = "https://github.com/org/compile-gate/blob/v1/docs/checks"
 
 
 def check_page(finding: Finding) -> str:
-    """Return the address of the manual's page on the finding's check, or "" if a results file names an unknown one."""
-    if finding.check not in Rules.model_fields:
+    """Return the address of the manual's page on the finding's check, or "" if it is not one of the gate's own."""
+    if finding.check not in OWN_CHECKS:
         return ""
     return f"{_CHECK_PAGES}/{finding.check}.md"
 
@@ -52,7 +52,7 @@ def _is_a_gain(figure: Figure) -> bool:
     """Whether a cost fell, or a metric of the user's got better. More speedup may only mean that eager got slower."""
     if figure.status != "better" or figure.baseline is None:
         return False
-    return figure.check == "custom" or figure.now < figure.baseline
+    return figure.check == "custom" or figure.check not in OWN_CHECKS or figure.now < figure.baseline
 
 
 def _improved(case: CaseResult) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import field
 
 from compile_gate.errors import UsageError
 from compile_gate.schema.record import Location, Record
-from compile_gate.schema.variants import BUILDERS, DEFAULT_COMPILER, EAGER_BUILDER, Builder, Variant
+from compile_gate.schema.variants import DEFAULT_COMPILER, EAGER_BUILDER, Builder, Variant, builder_named
 from compile_gate.text.masking import mask_arguments
 
 MAX_CASES = 100_000
@@ -53,7 +53,7 @@ class CaseSpec(Record):
 
     def builder(self, variant: Variant) -> Builder:
         """Return the builder of one variant of the case."""
-        return BUILDERS[self.compiler] if variant.compiled else EAGER_BUILDER
+        return builder_named(self.compiler) if variant.compiled else EAGER_BUILDER
 
     def definition(self, process_group: str | None) -> dict[str, str]:
         """Return the part of the case's definition that is known before the case is built."""

@@ -14,7 +14,7 @@ FindingKind = Literal[
     # Compiling.
     "compiled_raises", "export_failed", "recompile_limit", "suppressed_error", "nothing_compiled", "mostly_eager",
     "break_more_often", "breaks_by_design", "size_specialised", "no_longer_dynamic", "never_settles", "unrepeatable",
-    "no_replays", "ranks_compile_apart", "ranks_communicate_apart",
+    "runtime_fallback", "no_replays", "ranks_compile_apart", "ranks_communicate_apart",
     # Costs.
     "uncacheable", "wider_dtype", "leak", "other_python", "inconclusive", "base_drifted", "other_host",
     "other_hardware", "disturbed", "slower_than_eager", "stage_gone", "metric_gone", "metric_direction_changed",
@@ -26,6 +26,8 @@ FindingKind = Literal[
     "region_gone", "region_replaced", "new_region", "not_replayed", "regions_left_out", "other_shapes",
     # Servers and pytest runs.
     "late_compile", "known_late_compile", "new_tests",
+    # Plugins.
+    "plugin_problem",
     # The advice of `explain`.
     "costly_event", "uncompiled_time", "mode_advice",
     # A finding from a file of schema version 1, which has no kinds.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import field
 from typing import Literal, TypeVar
 
+from compile_gate.schema.plugins import PluginProblem
 from compile_gate.schema.record import Location, Record
 from compile_gate.schema.sources import Share
 from compile_gate.schema.timing import Timing
@@ -263,7 +264,7 @@ class CompileCost(Counts):
     uncached: tuple[str, ...] | None = None  # torch's reasons not to cache graphs; None in older baselines
     graph_hash: str = ""  # of all that Dynamo captured; empty in older baselines
     code_hash: str = ""  # of all that Inductor generated
-    package_bytes: int | None = None  # of AOTInductor's packages
+    package_bytes: int | None = None  # of a saved model, such as AOTInductor's package
     load_s: float | None = None
     ready_s: float | None = None  # of a server: the time until it is ready, with warm caches
     cold_ready_s: float | None = None  # the same with empty caches
@@ -277,6 +278,13 @@ class CustomMetric(Record):
     value: float
     unit: str = ""
     better: Literal["lower", "higher"] = "lower"
+
+
+class PluginFigures(Record):
+    """What one plugin's check found. A baseline keeps only the metrics."""
+
+    metrics: dict[str, CustomMetric] = field(default_factory=dict)
+    problems: tuple[PluginProblem, ...] = ()
 
 
 class PerTest(Record):
@@ -332,6 +340,8 @@ class BaselineData(Record):
     late_compiles: tuple[Event, ...] | None = None  # of a server: its compiles after it was ready
     tests: dict[str, PerTest] | None = None  # of a pytest run, by id; "" holds what is compiled outside any test
     variations: KnownVariations | None = None
+    plugins: dict[str, PluginFigures] = field(default_factory=dict)  # by the name of the check
+    runtime_fallbacks: tuple[Event, ...] | None = None  # of another runtime: the nodes that it runs elsewhere
     other_ranks: tuple["BaselineData", ...] = ()
 
     @property

@@ -10,6 +10,7 @@ from compile_gate.schema.cases import CaseSpec
 from compile_gate.schema.commands import RunCommand
 from compile_gate.schema.inputs import Inputs
 from compile_gate.schema.measurement import Environment, Event, RankDivergence
+from compile_gate.schema.plugins import PluginCall
 from compile_gate.schema.record import Location, Record
 from compile_gate.schema.sources import Origin, Source
 from compile_gate.schema.trees import Tree
@@ -79,6 +80,15 @@ class Loaded(Record):
     inputs: Inputs | None = None
 
 
+class ListPlugins(Record):
+    """Import the plugins. The reply is a `PluginCatalogue`."""
+
+    tree: Tree
+    modules: tuple[str, ...]
+    builders: tuple[str, ...]  # the names that the gate's own have
+    checks: tuple[str, ...]
+
+
 class Reading(Record):
     """A field of the `Measurement` for a worker to fill. If that fails, `checks` are reported as not measured."""
 
@@ -86,6 +96,7 @@ class Reading(Record):
     source: str  # "module:function" under `worker/`
     checks: tuple[str, ...]
     quiet: bool = False  # if the engine sends `ReadQuietly`, the reading is taken then
+    plugin: PluginCall | None = None  # for a plugin's check, whose figures go into the field under its name
 
     @property
     def observed(self) -> bool:
@@ -145,6 +156,7 @@ class Prepare(Record):
     locating: bool = False  # the build answers `Follow` and `TrySubgraph`, and compiles no whole graph
     membership: Membership | None = None
     variation: Variation | None = None  # the workload's calls end with this one, in place of the declared call
+    plugin_builders: dict[str, str] = field(default_factory=dict)  # the module of each, by name
 
 
 # A worker leaves the GPU to others while it compiles, and needs it alone while it autotunes.
@@ -420,7 +432,8 @@ class WorkerFailure(Record):
     code: str = ""
     output_overwritten: bool = False  # the workload read an output of an earlier CUDA graph replay
     cause: str = ""  # for an exception from compiling: what names it, whichever graph it comes from
-    exporting: bool = False  # `torch.export` raised, or a call does not fit the exported program
+    # Why a builder could not export: tracing raised or a call does not fit; or its runtime does not support the graph.
+    exporting: Literal["unexported", "unsupported"] | None = None
     ranks: tuple[int, ...] = ()  # the ranks that failed in this way, if the case has several
     divergence: RankDivergence | None = None
 
@@ -444,7 +457,20 @@ RequestToBuild = (
     | Follow
     | TrySubgraph
 )
-Request = Fork | Reap | Serve | Inspect | Load | RunCommand | OpenStore | Prepare | EndBuild | Proceed | RequestToBuild
+Request = (
+    Fork
+    | Reap
+    | Serve
+    | Inspect
+    | ListPlugins
+    | Load
+    | RunCommand
+    | OpenStore
+    | Prepare
+    | EndBuild
+    | Proceed
+    | RequestToBuild
+)
 
 
 def is_timed(request: Request | None) -> bool:

@@ -13,6 +13,7 @@ class Trait(enum.Enum):
     CUDA = "the case does not run on CUDA"
     GRADIENTS = "the workload does not set `grad=True`"
     DYNAMO = "an exported model is one graph, which is compiled ahead of time"
+    TORCH_KERNELS = "the model runs in another runtime than torch's"
     RANKS = "the case does not set `ranks`"
     NO_RANKS = "the case sets `ranks`"
     REAL_RANKS = "the other ranks are simulated"
@@ -28,39 +29,58 @@ class Builder(Record):
     """A way to turn a workload into the function that is called.
 
     This record holds all that the gate knows of a builder without importing torch. `source` names the function that
-    does the work, which follows the protocol `BuildFunction` in `worker/builders.py`.
+    does the work, which follows the protocol `BuildFunction` in `plugins.py`.
     """
 
     name: str
-    source: str  # "module:function"
+    source: str = ""  # "module:function"; empty for a plugin's
     traits: frozenset[Trait]  # what it gives a case, which decides the checks that apply
     phase: str = "preparing its passes"  # what the progress line says while it works
     backends: tuple[str, ...] | None = None  # the values of `backend=` that it takes, if not all
 
+    @property
+    def is_ahead_of_time(self) -> bool:
+        """Whether it builds the whole model before the first call, as an exporter does."""
+        return Trait.COMPILED in self.traits and Trait.DYNAMO not in self.traits
 
-EAGER_BUILDER = Builder(name="eager", source="compile_gate.worker.builders:eager", traits=frozenset())
+
+EAGER_BUILDER = Builder(
+    name="eager", source="compile_gate.worker.builders:eager", traits=frozenset({Trait.TORCH_KERNELS})
+)
 DEFAULT_COMPILER = Builder(
     name="compile",
     source="compile_gate.worker.builders:torch_compile",
-    traits=frozenset({Trait.COMPILED, Trait.DYNAMO}),
+    traits=frozenset({Trait.COMPILED, Trait.DYNAMO, Trait.TORCH_KERNELS}),
 )
 AOT_INDUCTOR = Builder(
     name="aoti",
-    source="compile_gate.worker.exporting:build",
-    traits=frozenset({Trait.COMPILED}),
+    source="compile_gate.worker.aot_inductor:build",
+    traits=frozenset({Trait.COMPILED, Trait.TORCH_KERNELS}),
     phase="exporting",
     backends=("inductor",),
 )
-BUILDERS = {builder.name: builder for builder in (EAGER_BUILDER, DEFAULT_COMPILER, AOT_INDUCTOR)}
-# The values that `@case(compiler=...)` takes.
+ONNX = Builder(
+    name="onnx",
+    source="compile_gate.onnx_runtime.builder:build",
+    traits=frozenset({Trait.COMPILED}),
+    phase="exporting",
+    backends=(),
+)
+BUILDERS = {builder.name: builder for builder in (EAGER_BUILDER, DEFAULT_COMPILER, AOT_INDUCTOR, ONNX)}
+# The values that `@case(compiler=...)` takes without a plugin.
 COMPILERS = tuple(name for name, builder in BUILDERS.items() if Trait.COMPILED in builder.traits)
+
+
+def builder_named(name: str) -> Builder:
+    """Return the builder of this name. Those of plugins are all alike, so stored results need no plugin."""
+    return BUILDERS.get(name) or Builder(name=name, traits=frozenset({Trait.COMPILED}), phase="building", backends=())
 
 
 def builder_of(definition: Mapping[str, str]) -> Builder:
     """Return the builder of a case's subject, from the definition that a measurement or a baseline holds."""
     if "eager_only" in definition:
         return EAGER_BUILDER
-    return BUILDERS.get(definition.get("compiler", ""), DEFAULT_COMPILER)
+    return builder_named(definition.get("compiler", DEFAULT_COMPILER.name))
 
 
 def traits_of(definition: Mapping[str, str], *, cuda: bool) -> frozenset[Trait]:

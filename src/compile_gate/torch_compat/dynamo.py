@@ -77,7 +77,7 @@ class Graph:
     shapes: GraphShapes | None = None
 
 
-def _call_nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
+def call_nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
     """Return the call nodes of a graph and of its subgraphs."""
     nodes = []
     for part in graphs.all_graphs(module):
@@ -177,7 +177,7 @@ class DynamoWatch:
             graph = None
             is_safe_to_cache = False
             with hooks.guard("graphs"):
-                nodes = _call_nodes(module)
+                nodes = call_nodes(module)
                 is_safe_to_cache = not any(_is_custom_operator(node.target) for node in nodes)
                 graph = self._note_graph(output, module, nodes)
             if not is_safe_to_cache:
@@ -215,7 +215,7 @@ class DynamoWatch:
     def note_exported(self, module: torch.fx.GraphModule, settings: dict[str, Any]) -> None:
         """Add an exported graph to `graphs`, since it does not pass through Dynamo's backend hook."""
         graph = Graph(
-            ops=len(_call_nodes(module)),
+            ops=len(call_nodes(module)),
             guards=0,
             autotuned=any(settings.get(option) for option in _AUTOTUNING_OPTIONS),
             cpp_wrapper=False,

@@ -33,6 +33,10 @@ def set_root(root: Path) -> None:
     _root = root
 
 
+def root() -> Path:
+    return _root
+
+
 def add_gate_folder(folder: Path) -> None:
     """Count the files in this folder as the gate's own, as the copy of its `sitecustomize.py` is."""
     _gate_folders.append(f"{folder}{os.sep}")

@@ -93,12 +93,13 @@ def _last_before_change(holds: Callable[[int], bool]) -> int | None:
 class GraphShapes:
     """The shapes of one graph. Create it before the graph goes to its backend, which may change the graph."""
 
-    def __init__(self, module: fx.GraphModule, nodes: Sequence[fx.Node]) -> None:
+    def __init__(self, module: fx.GraphModule, nodes: Sequence[fx.Node], *, is_exported: bool = False) -> None:
+        meta_key = "val" if is_exported else "example_value"
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-        self.inputs = [_sizes_of(node.meta.get("example_value")) for node in placeholders]
+        self.inputs = [_sizes_of(node.meta.get(meta_key)) for node in placeholders]
         self.values: Counter[tuple[tuple[Any, ...], bool]] = Counter()
         for node in nodes:
-            value = node.meta.get("example_value")
+            value = node.meta.get(meta_key)
             if isinstance(value, tuple) and value:
                 value = value[0]
             if isinstance(value, torch.Tensor):

@@ -5,7 +5,7 @@ import importlib
 import os
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 
 from compile_gate.declare import Call
 from compile_gate.system import pauses
 from compile_gate.torch_compat import dynamo, entry_points, graph_hashes, hooks
+from compile_gate.torch_compat.graph_shapes import GraphRun, GraphShapes
 from compile_gate.torch_compat.inductor import KERNEL_RANGE
 from compile_gate.torch_compat.patches import replace
 
@@ -113,6 +115,24 @@ def check_fit(program: ExportedProgram, example: Call, call: Call) -> None:
         if isinstance(value, torch.Tensor) and isinstance(expected, torch.Tensor) and value.dtype != expected.dtype:
             raise ValueError(f"{pytree.keystr(path)} is {value.dtype}, and not {expected.dtype}")
     program._check_input_constraints(leaves)
+
+
+def graph_runs_of(program: ExportedProgram, example: Call) -> Callable[[Call], GraphRun] | None:
+    """Return a function from a call to its run of the program's graph, or None if the shapes cannot be read."""
+    shapes = None
+    if hooks.works("graph_shapes"):
+        with hooks.guard("graph_shapes"):
+            shapes = GraphShapes(program.graph_module, dynamo.call_nodes(program.graph_module), is_exported=True)
+    if shapes is None:
+        return None
+    kinds = [spec.kind for spec in program.graph_signature.input_specs]
+
+    def run_of(call: Call) -> GraphRun:
+        kwargs = {name: call.kwargs[name] for name in example.kwargs}
+        given = iter(program.call_spec.in_spec.flatten_up_to((call.args, kwargs)))
+        return GraphRun(shapes, [next(given) if kind is InputKind.USER_INPUT else None for kind in kinds])
+
+    return run_of
 
 
 def settings_for(compile_kwargs: Mapping[str, Any]) -> dict[str, Any]:

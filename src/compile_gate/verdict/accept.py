@@ -24,6 +24,7 @@ from compile_gate.schema.measurement import (
     HostWork,
     Measurement,
     PerTest,
+    PluginFigures,
     Region,
     Shapes,
     by_rank,
@@ -48,7 +49,10 @@ def _check_of_each_section() -> dict[str, str]:
     return owners
 
 
-_CHECK_OF_SECTION = _check_of_each_section() | {"late_compiles": "recompiles"}  # only a server has the last
+_CHECK_OF_SECTION = _check_of_each_section() | {
+    "late_compiles": "recompiles",  # only a server has these
+    "runtime_fallbacks": "fallback",  # only another runtime has these
+}
 # The sections that each test of a pytest run has, with the section of the whole run that is measured along with each.
 _SECTIONS_OF_A_TEST = {
     "coverage": "coverage",
@@ -257,6 +261,27 @@ def _merged_variations(old: BaselineData | None, new: BaselineData) -> KnownVari
     return dataclasses.replace(now, wrong=(*now.wrong, *kept), deep=True)
 
 
+def _merged_plugins(case: CaseResult, old: BaselineData | None, checks: frozenset[str]) -> dict[str, PluginFigures]:
+    """Return the metrics of each plugin's check. The old ones are kept if it did not run, or passed against them."""
+    assert case.measurement
+    merged = dict(old.plugins) if old else {}
+    moved = _flagged_checks(case) | {figure.check for figure in case.figures if figure.status != "unchanged"}
+    moved |= {error.check for error in case.errors if error.check}
+    unmeasured = {missing.check for missing in case.measurement.missing}
+    for name in checks.intersection(status.check for status in case.checks if status.status != "left_out"):
+        if name in CHECKS or name in unmeasured:
+            continue
+        now = case.measurement.plugins.get(name)
+        was_compared = (
+            case.reference is not None and name in merged and case.reference.plugins.get(name) == merged[name]
+        )
+        if now is None:
+            merged.pop(name, None)
+        elif name in moved or not was_compared:
+            merged[name] = PluginFigures(metrics=now.metrics)
+    return dict(sorted(merged.items()))
+
+
 def _with_cold_ready_time(cost: CompileCost | None, old: BaselineData, new: BaselineData) -> CompileCost | None:
     """Return a server's compile cost with the old time of a cold start, if this run had none on the same machine."""
     if not cost or cost.ready_s is None or cost.cold_ready_s is not None or not old.compile_cost:
@@ -316,6 +341,7 @@ def _baseline_of_rank(case: CaseResult, old: BaselineData | None, checks: frozen
     shares = growth.to_store(new.shares, timed=bool(new.timing)) if new.shares else None
     new = dataclasses.replace(new, distances=distances.to_store(new.distances, old_distances, checks), shares=shares)
     new = dataclasses.replace(new, tests=_merged_tests(old, new), variations=_merged_variations(old, new))
+    new = dataclasses.replace(new, plugins=_merged_plugins(case, old, checks))
     if new.timing:
         new = dataclasses.replace(new, timing=dataclasses.replace(new.timing, base=None, base_ratios=()))
     if old is None:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from compile_gate.checks import graph_breaks
-from compile_gate.checks.registry import CHECKS
+from compile_gate.checks.registry import CHECKS, check_named
 from compile_gate.schema.measurement import Event, Measurement, When
 from compile_gate.schema.results import Finding
 
@@ -57,7 +57,7 @@ def _group_within_checks(findings: list[Finding]) -> None:
     """
     leading: set[str] = set()
     for index, finding in enumerate(findings):
-        if CHECKS[finding.check].one_story and finding.severity == "fail" and finding.caused_by is None:
+        if check_named(finding.check).one_story and finding.severity == "fail" and finding.caused_by is None:
             follows = finding.location is None and (finding.acceptable or finding.check == "fallback")
             if finding.check in leading and follows:
                 findings[index] = dataclasses.replace(finding, caused_by=finding.check)

@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from compile_gate.checks.registry import CHECKS
+from compile_gate.checks.registry import check_named
 from compile_gate.checks.shared import autotuning, waivers
 from compile_gate.checks.shared.check import Group
 from compile_gate.checks.shared.context import CheckContext, Outcome
@@ -67,7 +67,7 @@ def _may_cause_gains(outcome: Outcome | Failure) -> bool:
     """Whether a failure shows that the compiled build leaves work out, as it does after a lost guard."""
     if not isinstance(outcome, Finding) or outcome.severity != "fail":
         return False
-    return CHECKS[outcome.check].group is Group.RIGHT or outcome.check == "fallback"
+    return check_named(outcome.check).group is Group.RIGHT or outcome.check == "fallback"
 
 
 def unpraised(outcomes: Sequence[Outcome | Failure]) -> Iterator[Outcome | Failure]:

@@ -6,7 +6,7 @@ A check ends as `judged`, `not_applicable`, `left_out` or `not_measured`.
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from compile_gate.checks.registry import CHECKS, TIMED
+from compile_gate.checks.registry import CHECKS, TIMED, check_named
 from compile_gate.checks.shared.check import Group
 from compile_gate.checks.shared.context import CheckContext, LookedAt, NotApplicable, NotMeasured, Outcome
 from compile_gate.config.checks import Rules
@@ -16,7 +16,7 @@ from compile_gate.schema.variants import Trait
 from compile_gate.text.wording import listed, quote
 
 # The traits that an edit to a case's declaration can remove. The others depend on the machine, or are obvious if lost.
-_DECLARED_TRAITS = (Trait.COMPILED, Trait.DYNAMO, Trait.RANKS, Trait.REAL_RANKS, Trait.VALUES)
+_DECLARED_TRAITS = (Trait.COMPILED, Trait.DYNAMO, Trait.TORCH_KERNELS, Trait.RANKS, Trait.REAL_RANKS, Trait.VALUES)
 
 
 def left_out(check: str, rules: Rules, checks: frozenset[str]) -> CheckStatus | None:
@@ -35,7 +35,7 @@ def unjudged(check: str, context: CheckContext) -> CheckStatus | None:
     status = left_out(check, context.rules, context.checks)
     if status:
         return status
-    trait = CHECKS[check].lacking_trait(context.now.traits)
+    trait = check_named(check).lacking_trait(context.now.traits)
     if trait:
         return CheckStatus(check=check, status="not_applicable", reason=trait.value)
     return None
@@ -59,7 +59,7 @@ def gaps_of(check: str, context: CheckContext, outcomes: Sequence[Outcome]) -> l
 
 def _evidence(check: str, context: CheckContext, outcomes: Sequence[Outcome]) -> LookedAt | NotApplicable | None:
     """Return the check's record of what it examined or why it does not apply; None if that or its data is missing."""
-    if any(getattr(context.now, field) is None for field in CHECKS[check].needed_fields):
+    if any(getattr(context.now, field) is None for field in check_named(check).needed_fields):
         return None
     for outcome in outcomes:
         if isinstance(outcome, NotApplicable) or (isinstance(outcome, LookedAt) and outcome.count):
@@ -90,8 +90,8 @@ def _is_an_error(check: str, context: CheckContext) -> bool:
     failed_probes = [missing for missing in context.now.missing if missing.check == check and missing.blind]
     if not failed_probes:
         return False
-    recorded = all(getattr(context.before, field, None) is not None for field in CHECKS[check].needed_fields)
-    essential = CHECKS[check].group is Group.RIGHT or check == "fallback"
+    recorded = all(getattr(context.before, field, None) is not None for field in check_named(check).needed_fields)
+    essential = check_named(check).group is Group.RIGHT or check == "fallback"
     return essential or recorded or any(missing.users_code for missing in failed_probes)
 
 
@@ -106,7 +106,7 @@ def reports_of(
     warned: dict[NotMeasured, list[str]] = defaultdict(list)
     for check, of_the_check in gaps.items():
         for unmeasured in of_the_check:
-            if _is_an_error(check, context):
+            if unmeasured.is_error or _is_an_error(check, context):
                 message = f"{quote(check)} could not be measured: {unmeasured.reason}. {unmeasured.fix}".rstrip()
                 yield Failure(phase="probe", message=message, check=check)
             else:
@@ -134,7 +134,7 @@ def no_longer_judged(context: CheckContext) -> Iterator[Finding]:
     if context.before is None:
         return
     lost = lost_checks(context.now, context.before)
-    checks = [check for check in lost if check in context.checks and CHECKS[check].group is not Group.RIGHT]
+    checks = [check for check in lost if check in context.checks and check_named(check).group is not Group.RIGHT]
     if not checks:
         return
     trait = lost[checks[0]]

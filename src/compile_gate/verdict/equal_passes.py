@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from compile_gate.checks.registry import CHECKS, TIMED
+from compile_gate.checks.registry import TIMED, check_named
 from compile_gate.schema.measurement import GraphRuns, Measurement, Missing
 from compile_gate.text.wording import plural
 
@@ -17,7 +17,7 @@ def _replayed_fields(check: str) -> list[str]:
     """Return the check's measurement fields that come from the counted or the timed passes."""
     return [
         figures.field
-        for figures in CHECKS[check].figures
+        for figures in check_named(check).figures
         if not figures.optional
         and figures.field not in _INDEPENDENT_OF_LATER_PASSES
         and (check in TIMED or (figures.source or "").startswith("probes."))

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from compile_gate.checks.registry import CHECKS
+from compile_gate.checks.registry import checks_among
 from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.check import Group
 from compile_gate.schema.results import CaseResult, Finding
@@ -53,7 +53,11 @@ def has_other_shapes(result: CaseResult) -> bool:
 
 def _costs_that_shapes_explain(result: CaseResult) -> set[str]:
     """Return the checks of costs in which no figure rose by more than other shapes can explain."""
-    checks = {name for name, check in CHECKS.items() if check.group is Group.COST}
+    checks = {
+        name
+        for name, check in checks_among(status.check for status in result.checks).items()
+        if check.group is Group.COST
+    }
     for figure in result.figures:
         is_a_rise = figure.status == "worse" and figure.baseline is not None
         if is_a_rise and figure.now > waivers.OTHER_SHAPES.bound * (figure.baseline or 0):

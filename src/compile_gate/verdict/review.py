@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from compile_gate.checks.registry import CHECKS, headlines
+from compile_gate.checks.registry import checks_among, headlines
 from compile_gate.checks.shared.context import Headline
 from compile_gate.checks.shared.known_events import subject_of, unmatched
 from compile_gate.checks.timing import statistics
 from compile_gate.config.checks import Rules
-from compile_gate.config.rules import flatten
 from compile_gate.config.settings import Config
 from compile_gate.schema.baselines import Baseline
 from compile_gate.schema.results import Loosened
@@ -80,6 +79,8 @@ def baselines(old: Baseline, new: Baseline | None) -> Iterator[Loosened]:
 def _looser(key: str, old: Any, new: Any) -> bool:
     """Whether the new value of the rule setting `key` is more lenient than the old."""
     words = key.split(".")
+    if words[0] == "plugins" and words[2:3] == ["options"]:  # only the plugin knows what they mean
+        return True
     if old in _LEVELS and new in _LEVELS:
         return _LEVELS.index(new) > _LEVELS.index(old)
     if words[-1] == "allow_nonfinite":
@@ -104,8 +105,8 @@ def _loosened_settings(old: Rules, new: Rules) -> Iterator[tuple[str, str, str]]
     """Yield the key, the old text and the new text of each setting that became more lenient."""
     if old == new:
         return
-    for check in CHECKS:
-        before, now = flatten(old.of(check), check), flatten(new.of(check), check)
+    for check in checks_among([*old.plugins, *new.plugins]):
+        before, now = old.settings(check), new.settings(check)
         for key in sorted(before.keys() | now.keys()):
             was, was_text = before.get(key, (None, "unset"))
             value, text = now.get(key, (None, "unset"))
@@ -114,7 +115,7 @@ def _loosened_settings(old: Rules, new: Rules) -> Iterator[tuple[str, str, str]]
 
 
 def rules(old: Config, new: Config, ids_by_runner: Mapping[str, Sequence[str]]) -> Iterator[Loosened]:
-    """Yield each rule that became more lenient, and any change to the config's `paths` or `baselines`.
+    """Yield each rule that became more lenient, each dropped plugin, and any change to `paths` or `baselines`.
 
     Rules are compared by their effect on each case, so that overrides that were reordered or now match other cases are
     seen too.
@@ -130,6 +131,9 @@ def rules(old: Config, new: Config, ids_by_runner: Mapping[str, Sequence[str]]) 
         if len(ids_hit) > 1:
             subject += f" and {len(ids_hit) - 1} more"
         yield Loosened(subject=subject, what=f"rule {key}", old=was, new=value)
+    for module in old.plugins:
+        if module not in new.plugins:
+            yield Loosened(subject="config", what=f"plugin {module}", old="present", new="deleted")
     for key in ("paths", "baselines"):
         if getattr(old, key) != getattr(new, key):
             yield Loosened(subject="config", what=key, old=str(getattr(old, key)), new=str(getattr(new, key)))

@@ -27,7 +27,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 
 from compile_gate.checks.fallback import lost_a_graph
-from compile_gate.checks.registry import CHECKS
+from compile_gate.checks.registry import checks_among
 from compile_gate.checks.shared.context import CheckContext, MoreProcesses, NotMeasured, Outcome
 from compile_gate.config.checks import Rules
 from compile_gate.schema.baselines import facts_of
@@ -67,7 +67,7 @@ def _run_checks(context: CheckContext) -> tuple[list[Outcome | Failure], list[Ch
     outcomes += check_statuses.limits_of_the_group(context)
     statuses: list[CheckStatus] = []
     unmeasured: dict[str, list[NotMeasured]] = {}
-    for name, check in CHECKS.items():
+    for name, check in checks_among([*context.checks, *context.rules.plugins, *context.baseline.plugins]).items():
         skipped = check_statuses.unjudged(name, context)
         if skipped:
             statuses.append(skipped)

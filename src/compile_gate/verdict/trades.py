@@ -7,7 +7,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from compile_gate.checks.registry import CHECKS
+from compile_gate.checks.registry import check_named
 from compile_gate.checks.shared import waivers
 from compile_gate.checks.shared.check import Group
 from compile_gate.checks.shared.context import CheckContext, Outcome, StandIn
@@ -31,7 +31,7 @@ def _gains(outcomes: Sequence[Outcome | Failure], context: CheckContext) -> list
     """
     figures = [outcome for outcome in outcomes if isinstance(outcome, Figure)]
     failed = {outcome.check for outcome in outcomes if isinstance(outcome, Finding) and outcome.severity == "fail"}
-    if any(CHECKS[check].group in (Group.RIGHT, Group.COMPILED) for check in failed):
+    if any(check_named(check).group in (Group.RIGHT, Group.COMPILED) for check in failed):
         return []
     times = {figure.name: figure.status for figure in figures if figure.check == "latency"}
     if times.get(WALL_TIME) == "better":  # only this offsets more device time, such as a CUDA graph's copies

@@ -5,10 +5,11 @@ import traceback
 
 from compile_gate.declare import DeclarationError, Skipped
 from compile_gate.errors import GateError
+from compile_gate.plugins import ExportError
 from compile_gate.schema.protocol import WorkerFailure, WorkerFailureKind
 from compile_gate.system import debug_log
 from compile_gate.torch_compat import frames, logs
-from compile_gate.worker.workload.driver import ExportError, WorkloadError
+from compile_gate.worker.workload.driver import WorkloadError
 
 _MACHINE_FAULTS = {
     "InvalidCxxCompiler": "No working C++ compiler was found, and Inductor needs one. Install g++, or set CXX.",
@@ -24,8 +25,9 @@ _OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError", "out of memory", "can't all
 
 
 def cause_of(error: BaseException) -> BaseException:
-    """Return the exception that a `WorkloadError` wraps, or else `error` itself."""
-    if isinstance(error, WorkloadError) and error.__cause__:
+    """Return the exception that a `WorkloadError` or a bare `ExportError` wraps, or else `error` itself."""
+    only_wraps = isinstance(error, WorkloadError) or (isinstance(error, ExportError) and not str(error))
+    if only_wraps and error.__cause__:
         return error.__cause__
     return error
 
@@ -40,6 +42,11 @@ def _advice_for_machine_fault(text: str) -> str | None:
         if sign in text:
             return advice
     return None
+
+
+def is_fault_of_the_machine(error: BaseException) -> bool:
+    """Whether an exception shows a lack of memory, or of a compiler or another tool."""
+    return any(sign in _text(error) for sign in (*_OUT_OF_MEMORY, *_MACHINE_FAULTS))
 
 
 def _innermost(error: BaseException) -> BaseException:
@@ -78,7 +85,7 @@ def probe_failure(error: Exception) -> str:
 
     Declaration errors, lack of memory and faults of the machine are not the probe's fault, so they are raised again.
     """
-    if isinstance(error, DeclarationError) or any(sign in _text(error) for sign in (*_OUT_OF_MEMORY, *_MACHINE_FAULTS)):
+    if isinstance(error, DeclarationError) or is_fault_of_the_machine(error):
         raise error
     traceback.print_exception(cause_of(error))
     debug_log.log.debug("Went on after an error in a probe:", exc_info=error)
@@ -108,7 +115,14 @@ def worker_failure_for(error: BaseException) -> WorkerFailure:
         return WorkerFailure(kind="error", message=advice)
     elif isinstance(cause, SystemExit):
         message = f"It called exit({cause.code!r})."
-    elif isinstance(error, WorkloadError):
+    elif isinstance(cause, ExportError):
+        frames.print_traceback(cause)
+        place = frames.event(list(cause.stack), "")
+        message = frames.headline(str(cause))
+        return WorkerFailure(
+            kind="raised", message=message, location=place.location, code=place.code, exporting="unsupported"
+        )
+    elif isinstance(error, (WorkloadError, ExportError)):
         kind = "raised"
     elif place.location is None:
         traceback.print_exception(cause)
@@ -122,5 +136,5 @@ def worker_failure_for(error: BaseException) -> WorkerFailure:
         code=place.code,
         output_overwritten=output_overwritten,
         cause="" if output_overwritten else cause_in_compiled_code(cause),
-        exporting=isinstance(error, ExportError),
+        exporting="unexported" if isinstance(error, ExportError) else None,
     )

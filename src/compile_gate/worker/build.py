@@ -1,7 +1,7 @@
 """One variant of a case, built in this process. It does one step per request, and the engine sets the order."""
 
 import dataclasses
-import importlib
+import pkgutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -16,7 +16,7 @@ from compile_gate.declare import Context, DeclarationError, Workload
 from compile_gate.errors import GateError
 from compile_gate.schema import protocol
 from compile_gate.schema.measurement import GraphRuns, Measurement, Missing
-from compile_gate.schema.variants import EAGER, REFERENCE, Precision, Variant
+from compile_gate.schema.variants import EAGER, REFERENCE, Precision, Trait, Variant
 from compile_gate.torch_compat import caches, dynamo, graph_hashes, hooks, inductor, perturbation, precision
 from compile_gate.worker import blame, builders, machine, ranks
 from compile_gate.worker.device_turns import AskEngine, DeviceTurns
@@ -57,6 +57,7 @@ class RunningBuild:
         self._case = case
         self._request = request
         self._variant = request.variant
+        self._runs_in_torch = Trait.TORCH_KERNELS in case.spec.builder(request.variant).traits
         self._announce = announce
         self._device = torch.device(request.device)
         self._folder = Path(request.folder)
@@ -200,7 +201,9 @@ class RunningBuild:
                 case protocol.DescribeBuild():
                     return describing.describe(self._driver, self._observers)
                 case protocol.ListVariations():
-                    return choosing.variations_of(self._driver, self._observers, request)
+                    return choosing.variations_of(
+                        self._driver, self._observers, request, runs_in_torch=self._runs_in_torch
+                    )
                 case protocol.RunVariation():
                     return self._variations.run(request)
                 case protocol.CompareVariation():
@@ -343,10 +346,10 @@ class RunningBuild:
 
     def _read(self, reading: protocol.Reading, source: Observers | Replay) -> None:
         """Run one observer or probe, and store its result. If it fails, only the checks that need it are lost."""
-        module, _, function = reading.source.partition(":")
+        read = pkgutil.resolve_name(f"compile_gate.worker.{reading.source}")
         try:
             hooks.require_for(reading.field)
-            value = getattr(importlib.import_module(f"compile_gate.worker.{module}"), function)(source)
+            value = read(source, reading.plugin) if reading.plugin else read(source)
         except hooks.HookError as error:
             self._missing += hooks.missing_for(error.hook, error.reason, reading.checks)
         except BlindError as error:
@@ -360,7 +363,9 @@ class RunningBuild:
                 self._driver.plain_pass()  # this raises if the workload fails without the probe too
             self._missing += [Missing(check=check, reason=reason, blind=True) for check in reading.checks]
         else:
-            if value is not None:
+            if value is not None and reading.plugin:
+                self._fields.setdefault(reading.field, {})[reading.plugin.name] = value
+            elif value is not None:
                 self._fields[reading.field] = value
 
     def _run_probes(self) -> Measurement:
@@ -371,7 +376,7 @@ class RunningBuild:
         profile_file = None
         if self._request.trace_dir:
             profile_file = f"{self._request.trace_dir}/profile.json"
-        replay = Replay(driver, observers, self._notes.outputs, profile_file)
+        replay = Replay(driver, observers, self._notes.outputs, profile_file, runs_in_torch=self._runs_in_torch)
         if self._sketcher:
             replay.sketched = partial(self._sketcher.result, self._recorder.coarsest_dtype, self._recorder.drew_random)
         for reading in self._unread:

@@ -43,13 +43,19 @@ def _cache_only_installed_code() -> None:
     loader.set_data = set_data
 
 
-def enter(tree: Tree, suite: Path) -> str:
-    """Set up imports as pytest would for a test file, and return the suite's module name."""
+def enter_project(tree: Tree) -> None:
+    """Prepare this process for importing the project's code."""
     root = Path(tree.root)
     os.chdir(root)
     frames.set_root(root)
     _cache_only_installed_code()
     caches.ignore_precompiled_frames(ExitStack())  # never undone: `@torch.compile` loads them at import time
+
+
+def enter(tree: Tree, suite: Path) -> str:
+    """Set up imports as pytest would for a test file, and return the suite's module name."""
+    enter_project(tree)
+    root = Path(tree.root)
     folder = suite.parent
     parts = [suite.stem]
     while (folder / "__init__.py").exists() and folder.name.isidentifier():

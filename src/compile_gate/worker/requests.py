@@ -17,7 +17,7 @@ from compile_gate.schema.commands import RunCommand
 from compile_gate.schema.trees import Tree
 from compile_gate.system import isolation
 from compile_gate.torch_compat import dynamo, inductor
-from compile_gate.worker import blame, imports, machine, ranks, tuning
+from compile_gate.worker import blame, imports, machine, plugin_modules, ranks, tuning
 from compile_gate.worker.build import RunningBuild
 from compile_gate.worker.channel import Channel
 from compile_gate.worker.commands import launch
@@ -98,6 +98,8 @@ def _answer(request: protocol.Request, channel: Channel) -> object:
         return launch.run(request)
     if isinstance(request, protocol.OpenStore):
         return ranks.open_store()
+    if isinstance(request, protocol.ListPlugins):
+        return plugin_modules.catalogue(request)
     if isinstance(request, protocol.Load):
         _isolate(request.tree)
         _state.inputs = InputWatch() if request.watch_inputs else None

@@ -16,6 +16,7 @@ from compile_gate import declare
 from compile_gate.schema.cases import CaseSpec, suite_name
 from compile_gate.schema.protocol import Load, Loaded
 from compile_gate.schema.record import Location
+from compile_gate.schema.variants import Trait, builder_named
 from compile_gate.text.masking import mask_labels, remember_parameters
 from compile_gate.text.wording import suggest
 from compile_gate.torch_compat import frames, inductor
@@ -131,7 +132,8 @@ class Suite:
             values = {name: axes[name][label] for name, label in labels.items()}
             settings = declaration.compile_kwargs | {name: values.pop(name) for name in declaration.compile_axes}
             compiler = settings.pop("compiler")
-            _check_settings(factory.__name__, settings)
+            if Trait.TORCH_KERNELS in builder_named(compiler).traits:
+                _check_settings(factory.__name__, settings)
             point = ",".join(f"{name}={label}" for name, label in labels.items())
             spec = CaseSpec(
                 id=f"{stem}[{point}]" if point else stem,

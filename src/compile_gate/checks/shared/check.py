@@ -93,8 +93,10 @@ WRONG = Canary("wrong", quick=True)
 WASTEFUL = Canary("wasteful", quick=True)
 WASTEFUL_LINE = Canary("wasteful", quick=True, located=True)
 
-# The traits that a case needs for a check to replay its calls, compare its values, time it, or watch Dynamo trace it.
+# The traits that a case needs for a check to replay its calls, profile them, compare their values, time them, or watch
+# Dynamo trace them.
 NEEDED_TO_REPLAY = (Trait.WORKLOAD,)
+NEEDED_TO_PROFILE = (Trait.WORKLOAD, Trait.TORCH_KERNELS)
 NEEDED_TO_COMPARE = (Trait.WORKLOAD, Trait.REAL_RANKS, Trait.EAGER_SIDE)
 NEEDED_TO_TIME = (Trait.WORKLOAD, Trait.REAL_RANKS, Trait.OWN_DEVICE)
 NEEDED_TO_TRACE = (Trait.COMPILED, Trait.DYNAMO)

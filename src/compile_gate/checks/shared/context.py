@@ -36,6 +36,7 @@ class NotMeasured(Record):
 
     reason: str
     fix: str = ""
+    is_error: bool = False  # a regression could slip through, so a warning is not enough
 
 
 class StandIn(Record):

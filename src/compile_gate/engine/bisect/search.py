@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from compile_gate.checks.registry import CHECKS, TIMED
+from compile_gate.checks.registry import TIMED, checks_among
 from compile_gate.config.checks import Rules
 from compile_gate.config.project import Project
 from compile_gate.engine.bisect import candidates
@@ -49,7 +49,11 @@ def _strict_rules(rules: Rules, effort: int) -> Rules:
     changed = {check: rules.of(check).model_copy(update={"severity": "fail"}) for check in rules.active()}
     latency = {"processes": rules.latency.processes * effort, "time_budget": rules.latency.time_budget * effort}
     changed["latency"] = changed.get("latency", rules.latency).model_copy(update=latency | {"inconclusive": "warn"})
-    return rules.model_copy(update=changed)
+    plugins = {
+        name: rule.model_copy(update={"severity": "fail"}) if rule.severity == "warn" else rule
+        for name, rule in rules.plugins.items()
+    }
+    return rules.model_copy(update=changed | {"plugins": plugins})
 
 
 class _Bisection:
@@ -102,7 +106,8 @@ class _Bisection:
             runner=runner.key,
             environment=runner.environment,
             rules=rules,
-            checks=self._checks & rules.active(),
+            checks=rules.active(self._checks),
+            plugins=self._workspace.plugins,
             pairing="against",
             against=True,
             cases=len(self._cases),
@@ -202,7 +207,7 @@ class _Bisection:
         worse: set[str] = set()
         for result in self._results[first]:
             worse |= candidates.worse_checks(result)
-        checks = listed([quote(check) for check in CHECKS if check in worse])
+        checks = listed([quote(check) for check in checks_among(worse) if check in worse])
         lines = [f"The first commit that is worse in {checks}:", self._title(first), first]
         return Outcome(lines, found=True, context=self._results[first])
 

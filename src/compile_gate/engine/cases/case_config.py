@@ -3,12 +3,14 @@
 import dataclasses
 from functools import cached_property
 
-from compile_gate.checks.registry import CHECKS, TIMED
+from compile_gate.checks.plugin_checks import REFRESH_IF_MEANT
+from compile_gate.checks.registry import CHECKS, TIMED, check_named, checks_among
 from compile_gate.checks.shared.context import Pairing
 from compile_gate.config.checks import ClosenessRule, Rules
 from compile_gate.engine.timing.samples import TimedAs
 from compile_gate.schema.cases import CaseSpec
 from compile_gate.schema.measurement import BaselineData, Environment, Missing
+from compile_gate.schema.plugins import PluginCall, PluginCatalogue
 from compile_gate.schema.protocol import Backend, Reading, Tolerance
 from compile_gate.schema.record import Record
 from compile_gate.schema.results import RIGHT
@@ -40,6 +42,7 @@ class CaseConfig(Record):
     environment: Environment
     rules: Rules
     checks: frozenset[str]  # the checks that no flag or rule turns off
+    plugins: PluginCatalogue = PluginCatalogue()
     stored: BaselineData | None = None  # the case's stored baseline
     pairing: Pairing = None  # how the base revision is used, if it has the case
     baseline_edited: bool = False  # there is a base revision, and its baseline differs from the change's
@@ -119,11 +122,24 @@ class CaseConfig(Record):
         """
         traits = self._traits | {Trait.GRADIENTS}
         wanted = self.checks - {missing.check for missing in self.blind}
-        return tuple(name for name, check in CHECKS.items() if name in wanted and traits.issuperset(check.needs))
+        available = checks_among(self.plugins.checks)
+        return tuple(name for name, check in available.items() if name in wanted and traits.issuperset(check.needs))
+
+    @cached_property
+    def unprovided(self) -> tuple[Missing, ...]:
+        """The reason for each check in the baseline that no plugin provides. A refresh drops one that was taken out."""
+        if self.refreshing and not self.plugins.problems:
+            return ()
+        fix = "" if self.plugins.problems else f"It is not among the config's `plugins`. {REFRESH_IF_MEANT}"
+        return tuple(
+            Missing(check=name, reason="no plugin provides it", fix=fix, blind=True, users_code=True)
+            for name in sorted(self.checks - CHECKS.keys() - self.plugins.checks.keys())
+        )
 
     @property
     def measures_anything(self) -> bool:
-        return any(CHECKS[check].figures for check in self.measured)
+        has_a_plugin_check = not self.checks.issubset(CHECKS) and Trait.WORKLOAD in self._traits
+        return has_a_plugin_check or any(check_named(check).figures for check in self.measured)
 
     @cached_property
     def recorded(self) -> frozenset[str]:
@@ -153,14 +169,20 @@ class CaseConfig(Record):
         """
         if self.stored is None or self.refreshing or self.pairing == "against" or self.spec.command:
             return False
-        return any(figures.field == "shares" for check in self.measured for figures in CHECKS[check].figures)
+        return any(figures.field == "shares" for check in self.measured for figures in check_named(check).figures)
+
+    def _plugin_reading(self, check: str) -> Reading:
+        options = self.rules.of_plugin(check).options
+        module = self.plugins.checks[check]
+        call = PluginCall(name=check, module=module, pythonpath=self.plugins.pythonpath, options=options)
+        return Reading(field="plugins", source="probes.plugin_checks:read", checks=(check,), plugin=call)
 
     def readings(self, variant: Variant) -> tuple[Reading, ...]:
         """Return the readings that the first build of a variant takes, in either revision."""
         is_subject = variant.compiled == self.subject.compiled
         needed_by: dict[tuple[str, str], list[str]] = {}
         for check in self.measured:
-            for figures in CHECKS[check].figures:
+            for figures in check_named(check).figures:
                 is_read_here = is_subject
                 if figures.from_eager:
                     # The subject of an eager-only case also stands in for the eager build, but only for the figures
@@ -175,6 +197,8 @@ class CaseConfig(Record):
             if field == "shares" and self.defers_shares:
                 continue
             readings.append(Reading(field=field, source=source, checks=tuple(checks), quiet=source in _QUIET_SOURCES))
+        if is_subject:
+            readings += [self._plugin_reading(check) for check in self.measured if check not in CHECKS]
         if self.explaining and is_subject:
             readings.append(Reading(field="anatomy", source="probes.anatomy:read", checks=("fallback",), quiet=True))
         return tuple(sorted(readings, key=lambda reading: reading.source in _SOURCES_READ_LAST))

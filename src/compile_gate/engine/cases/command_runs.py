@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from compile_gate.checks.registry import CHECKS
+from compile_gate.checks.registry import check_named
 from compile_gate.checks.shared import printed_numbers
 from compile_gate.engine.cases.case_config import CaseConfig, of_base
 from compile_gate.engine.cases.case_state import CaseState
@@ -145,7 +145,7 @@ def _without_checks(now: Measurement, lost: Sequence[Missing]) -> Measurement:
     """Return one rank's measurement without the figures of these checks, and with the reasons why they are missing."""
     dropped: dict[str, Any] = {}
     for missing in lost:
-        dropped |= dict.fromkeys(CHECKS[missing.check].needed_fields)
+        dropped |= dict.fromkeys(check_named(missing.check).needed_fields)
     return dataclasses.replace(now, missing=tuple(dict.fromkeys((*now.missing, *lost))), **dropped)
 
 

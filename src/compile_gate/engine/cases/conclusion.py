@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from compile_gate.checks import collectives, fallback
-from compile_gate.checks.registry import CHECKS, TIMED
+from compile_gate.checks.registry import CHECKS, TIMED, checks_among
 from compile_gate.checks.shared import autotuning, distances, rounding, value_messages
 from compile_gate.checks.shared.context import CheckContext, MoreProcesses, Pairing
 from compile_gate.engine.cases import command_runs, variation_steps
@@ -18,7 +18,7 @@ from compile_gate.errors import UsageError
 from compile_gate.schema.baselines import facts_of
 from compile_gate.schema.measurement import BaselineData, Event, Measurement, Missing, by_rank, of_ranks
 from compile_gate.schema.results import CaseResult, CheckStatus, Failure, Finding, verdict_of
-from compile_gate.schema.variants import ALIGNED, EAGER, REFERENCE, Variant
+from compile_gate.schema.variants import ALIGNED, EAGER, REFERENCE, Trait, Variant
 from compile_gate.text.wording import capital, quote
 from compile_gate.verdict import check_statuses, equal_passes, growth, notes, regions, steps
 
@@ -59,7 +59,7 @@ def _notes(case_config: CaseConfig, state: CaseState, failed: bool) -> Iterator[
 def _none_measured(case_config: CaseConfig, reason: str) -> tuple[CheckStatus, ...]:
     """Return a status for every check: not measured for this reason, unless the check is turned off."""
     statuses = []
-    for check in CHECKS:
+    for check in checks_among(case_config.checks):
         status = check_statuses.left_out(check, case_config.rules, case_config.checks)
         if not status:
             status = CheckStatus(check=check, status="not_measured", reason=reason)
@@ -106,7 +106,7 @@ def _finding_for_failure(case_config: CaseConfig, failed: Failed) -> Finding | N
     if worker_failure.kind != "raised" or not failed.variant.compiled:
         return None
     raised = Event(
-        kind="unexported" if worker_failure.exporting else "raised",
+        kind=worker_failure.exporting or "raised",
         operation="" if worker_failure.exporting else worker_failure.cause,
         file=place.file if place else None,
         line=place.line if place else None,
@@ -152,6 +152,8 @@ def _merge_with_eager(state: CaseState, subject: Variant, eager: Variant, rank: 
     found = by_rank(state.measurements[subject])[rank]
     # The compiled build also has torch's lazy imports, so the eager build shows best what the case imports.
     packages = state.built.get(eager, state.built[subject]).packages
+    if Trait.TORCH_KERNELS not in found.traits:  # only the compiled build imports the other runtime
+        packages = packages | state.built[subject].packages
     environment = dataclasses.replace(found.environment, packages=packages)
     found = dataclasses.replace(found, environment=environment, share_lines=growth.line_hashes(found.shares))
     if eager not in state.measurements or eager == subject:
@@ -207,7 +209,7 @@ def _measurement(case_config: CaseConfig, state: CaseState, rank: int) -> Measur
     if rank == 0:
         now = _with_times(case_config, state, now)
     now = variation_steps.with_variations(case_config, state, now)
-    now = dataclasses.replace(now, missing=(*now.missing, *state.broken, *case_config.blind))
+    now = dataclasses.replace(now, missing=(*now.missing, *state.broken, *case_config.blind, *case_config.unprovided))
     return equal_passes.without_other_work(now, case_config.measured)
 
 

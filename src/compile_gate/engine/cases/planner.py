@@ -17,7 +17,7 @@ from compile_gate.schema import protocol
 from compile_gate.schema.measurement import by_rank
 from compile_gate.schema.results import CaseResult
 from compile_gate.schema.values import Comparison
-from compile_gate.schema.variants import ALIGNED, COMPILED, COMPILED_AGAIN, EAGER, PERTURBED, REFERENCE, Variant
+from compile_gate.schema.variants import ALIGNED, COMPILED, COMPILED_AGAIN, EAGER, PERTURBED, REFERENCE, Trait, Variant
 from compile_gate.system import debug_log
 from compile_gate.verdict import regions
 
@@ -146,6 +146,8 @@ def _wants_aligned(case_config: CaseConfig, state: CaseState) -> bool:
     It does not if that build agreed in an earlier run, and neither eager's values nor the graphs have changed since.
     """
     if not _is_untried(state, ALIGNED) or not _is_random(case_config, state):
+        return False
+    if Trait.TORCH_KERNELS not in case_config.spec.builder(COMPILED).traits:  # it has generators of its own
         return False
     digests = state.random_digests
     is_known = all(digests) and digests == case_config.aligned_agreed_in[: len(digests)]

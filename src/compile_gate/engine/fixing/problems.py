@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from compile_gate.checks import fallback, graph_breaks, recompiles
-from compile_gate.checks.registry import CHECKS
+from compile_gate.checks.registry import check_named
 from compile_gate.checks.shared.check import Group
 from compile_gate.checks.shared.known_events import total
 from compile_gate.schema.measurement import ChangedInput, Event, Measurement, PerTest
@@ -57,7 +57,7 @@ class Problem:
 
 def is_wrong_value(finding: Finding) -> bool:
     """Whether a finding says that the compiled build computes something else than eager."""
-    is_about_values = CHECKS[finding.check].group is Group.RIGHT and finding.kind not in _SAME_IN_EAGER
+    is_about_values = check_named(finding.check).group is Group.RIGHT and finding.kind not in _SAME_IN_EAGER
     return is_about_values and finding.severity == "fail"
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 
-from compile_gate.checks.registry import CHECKS, TIMED
+from compile_gate.checks.registry import TIMED, check_named
 from compile_gate.checks.shared import rounding, value_messages
 from compile_gate.checks.shared.check import Group
 from compile_gate.engine.fixing import problems, trials
@@ -96,7 +96,7 @@ def new_costs(before: CaseRun, after: CaseRun, *, is_workaround: bool) -> list[s
     known = {finding.topic for finding in _findings(before)}
     costs = []
     for finding in _findings(after):
-        is_about_values = CHECKS[finding.check].group is Group.RIGHT or finding.check == "outputs"
+        is_about_values = check_named(finding.check).group is Group.RIGHT or finding.check == "outputs"
         is_loss = finding.severity == "fail" or (finding.severity == "warn" and is_about_values)
         is_counted_apart = finding.kind == "new_event" and finding.check in ("graph_breaks", "recompiles")
         if not is_loss or finding.topic in known or finding.gain or is_counted_apart:

@@ -195,6 +195,7 @@ class ResultCache:
             case_config.pairing,
             base,
             self._options.cold,
+            case_config.plugins,
         )
 
     def results(self, case_configs: Iterable[CaseConfig], all_ids: Iterable[str], runner: str) -> dict[str, CaseResult]:

@@ -10,6 +10,7 @@ from compile_gate.torch_compat import atomics, caches, dynamo, inductor, kernel_
 from compile_gate.torch_compat.cuda_graphs import Captures
 from compile_gate.worker.observers import library_warnings
 from compile_gate.worker.observers.collective_watch import CollectiveWatch, Places
+from compile_gate.worker.observers.saved_model import SavedModel
 
 
 class Observers:
@@ -39,6 +40,7 @@ class Observers:
         self.captures = Captures(undo, device, sizing_pools=not passive)
         self.collectives = CollectiveWatch(undo, device, Places(self.dynamo, kernel_sources.Lines(self.buffer_sources)))
         self.warnings = library_warnings.listen(undo)
+        self.saved_model: SavedModel | None = None  # set by the code that loads one
         self.cold = cold
         self.began_s = time.time()
         self.compile_s: float | None = None  # set by code that times the calls, in place of Dynamo's own figure

@@ -7,7 +7,7 @@ from compile_gate.worker.observers.attached import Observers
 
 
 def read(observers: Observers) -> CompileCost:
-    """Return the counts, times and hashes of all compiled graphs and AOTInductor packages."""
+    """Return the counts, times and hashes of all compiled graphs and saved models."""
     graphs = observers.dynamo.graphs
     packages = observers.packages.values()
     time_s = observers.compile_s
@@ -17,6 +17,8 @@ def read(observers: Observers) -> CompileCost:
     if packages:
         package_bytes = sum(package.size_bytes for package in packages)
         load_s = round(sum(package.seconds for package in packages), 3)
+    elif observers.saved_model:
+        package_bytes, load_s = observers.saved_model.size_bytes, round(observers.saved_model.load_s, 3)
     return CompileCost(
         graphs=len(graphs),
         ops=sum(graph.ops for graph in graphs),

@@ -43,3 +43,10 @@ def read(observers: Observers) -> tuple[Event, ...]:
     for event in events:
         first_at_site.setdefault((event.kind, event.file, event.line), event)
     return tuple(first_at_site.values())
+
+
+def in_the_runtime(observers: Observers) -> tuple[Event, ...] | None:
+    """Return the nodes that another runtime runs elsewhere than it was asked to, or None for a model of torch's."""
+    if observers.saved_model is None or observers.packages:
+        return None
+    return observers.saved_model.fallbacks

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,8 @@ def _setting(value: Any) -> str:
     """Return a compile setting's value as text that is the same in every run."""
     if isinstance(value, dict):
         return ", ".join(f"{key}={_setting(item)}" for key, item in sorted(value.items()))
+    if isinstance(value, (list, tuple)) and value_name(value) is None:
+        return f"[{', '.join(map(_setting, value))}]"
     return value_name(value) or type(value).__name__
 
 
@@ -150,14 +153,21 @@ def describe(driver: Driver, notes: OutputNotes) -> About:
 
 
 def metrics(replay: Replay) -> dict[str, CustomMetric]:
-    """Evaluate the user's metrics. Raise `BlindError` if one of them raises or is not finite."""
+    """Return the values of the workload's own metrics."""
+    return evaluate_metrics(replay.driver.workload.metrics, lambda: replay.outputs)
+
+
+def evaluate_metrics(
+    by_name: Mapping[str, Metric | float], outputs: Callable[[], list[Any]]
+) -> dict[str, CustomMetric]:
+    """Evaluate metrics. Raise `BlindError` if one of them raises or is not finite."""
     found = {}
-    for name, declared in replay.driver.workload.metrics.items():
+    for name, declared in by_name.items():
         metric = _as_metric(declared)
         try:
             given = metric.value
             if callable(given):
-                given = given(replay.outputs)
+                given = given(outputs())
             value = float(given)
         except Exception as error:
             frames.print_traceback(error)

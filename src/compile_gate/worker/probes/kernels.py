@@ -61,16 +61,35 @@ def counts_per_call(names: list[str], seen: ProfiledPass) -> dict[str, float]:
     return {name: seen.per_call(count) for name, count in ranked}
 
 
-def read(replay: Replay) -> Kernels:
-    """Return the kernels per call, in total and by family, and on CUDA the launches too."""
-    cuda = replay.driver.device.type == "cuda"
-    if not cuda and any(graph.cpp_wrapper for graph in replay.observers.dynamo.graphs):
+def by_full_name(replay: Replay) -> dict[str, float]:
+    """Return how often a call runs each kernel, with no name shortened. For another runtime, return its nodes."""
+    if not replay.runs_in_torch:
+        saved = replay.observers.saved_model
+        return dict(saved.nodes or {}) if saved else {}
+    seen = _visible_pass(replay)
+    names = Counter(span.name for span in seen.device)
+    if replay.driver.device.type != "cuda":
+        names = Counter(host_kernels(seen.host))
+    return {name: seen.per_call(count) for name, count in names.items()}
+
+
+def _visible_pass(replay: Replay) -> ProfiledPass:
+    """Return the profiled pass, or raise `BlindError` if the profiler cannot see the generated kernels."""
+    if replay.driver.device.type != "cuda" and any(graph.cpp_wrapper for graph in replay.observers.dynamo.graphs):
         raise BlindError(
             "Inductor's C++ wrapper calls the generated kernels where the profiler cannot see them",
             fix="Run without `TORCHINDUCTOR_CPP_WRAPPER` and the option `cpp_wrapper`, or switch `kernels` off.",
         )
-    seen = replay.profiled()
-    if cuda:
+    return replay.profiled()
+
+
+def read(replay: Replay) -> Kernels:
+    """Return the kernels per call, in total and by family, and on CUDA the launches too."""
+    if not replay.runs_in_torch:
+        nodes = by_full_name(replay)
+        return Kernels(per_call=sum(nodes.values()), families=nodes)
+    seen = _visible_pass(replay)
+    if replay.driver.device.type == "cuda":
         names = [family(span.name) for span in seen.device]
         launches = seen.per_call(seen.launches)
     else:

@@ -34,6 +34,7 @@ class Replay:
     outputs: list[Any]
     trace_file: str | None = None
     sketched: Callable[[], Outputs] | None = None  # returns the sketch of the first pass's outputs, if one was made
+    runs_in_torch: bool = True  # false if the model runs in another runtime
     _profiled: ProfiledPass | Exception | None = field(default=None, init=False)
 
     def profiled(self) -> ProfiledPass:

@@ -13,7 +13,8 @@ from compile_gate.torch_compat import hooks, tensors
 from compile_gate.torch_compat.dynamo import Graph
 from compile_gate.torch_compat.graph_shapes import GraphRun
 from compile_gate.worker.observers.attached import Observers
-from compile_gate.worker.variations import arguments, contents, model_changes
+from compile_gate.worker.observers.saved_model import SavedModel
+from compile_gate.worker.variations import arguments, contents, model_changes, saved
 from compile_gate.worker.variations.sizes import Sizes
 from compile_gate.worker.workload.driver import RECORDED_PASS_SEED, Driver
 
@@ -151,7 +152,25 @@ def _risk(variation: Variation) -> tuple[bool, float]:
     return False, float(variation.kind == "number")
 
 
-def variations_of(driver: Driver, observers: Observers, request: protocol.ListVariations) -> tuple[Variation, ...]:
+def _of_a_saved_model(driver: Driver, model: SavedModel, request: protocol.ListVariations) -> Iterator[Variation]:
+    """Yield other data and the sizes that a saved model accepts. It holds its weights, mode and numbers by design."""
+    sizes = [
+        sum(tensor.numel() for tensor in driver.workload_tensors.input_tensors(index).values())
+        for index in range(min(len(driver.calls), _MAX_CALLS_WATCHED))
+    ]
+    index = sizes.index(max(sizes))  # in a small call, unrelated dimensions are often equal and so look tied
+    declared = driver.calls[index]
+    runs = [model.graph_run(declared)] if model.graph_run else []
+    call = _CallVariations(driver, index, runs)
+    yield from call.data(request.extreme_values)
+    for variation in call.sizes().without_compiling() if runs else ():
+        if saved.accepts(model, driver.workload, arguments.varied_call(declared, variation)):
+            yield variation
+
+
+def variations_of(
+    driver: Driver, observers: Observers, request: protocol.ListVariations, *, runs_in_torch: bool = True
+) -> tuple[Variation, ...]:
     """Return the variations of a settled compiled build, in the order in which to try them."""
     found: list[Variation] = []
     graphs_by_call = _graphs_by_call(driver, observers)
@@ -159,11 +178,13 @@ def variations_of(driver: Driver, observers: Observers, request: protocol.ListVa
     with driver.pass_until(0) as indexes:
         next(indexes)  # a call may have written to its inputs, which this puts back
     with tensors.unobserved():
+        if observers.saved_model:
+            return tuple(sorted(_of_a_saved_model(driver, observers.saved_model, request), key=_risk))
         for index, runs in graphs_by_call.items():
             call = _CallVariations(driver, index, runs)
             found += call.data(request.extreme_values)
             # A package holds its weights by design. Neither it nor a CUDA graph that was captured by hand has guards.
-            if observers.packages:
+            if observers.packages or not runs_in_torch:
                 continue
             found += call.weights()
             if not runs:

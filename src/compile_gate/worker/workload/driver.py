@@ -28,10 +28,6 @@ class WorkloadError(Exception):
     """The user's factory or calls raised; the cause says what."""
 
 
-class ExportError(WorkloadError):
-    """The workload cannot be exported."""
-
-
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
