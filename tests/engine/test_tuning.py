@@ -18,6 +18,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList(Block() for _ in range(3))
+        self.add_module("long" * 60, nn.ModuleList(Block() for _ in range(2)))
 
     def forward(self, x):
         for layer in self.layers:
@@ -58,7 +59,7 @@ def tuned(tmp_path_factory):
 def test_the_right_ways_are_ranked_with_eager(tuned):
     ranked = tuned[1]["s/compiles_itself"]["ranked"]
     by_blocks = {way["settings"] and way["settings"]["blocks"]: way for way in ranked}
-    assert len(ranked) == 3 and by_blocks[True]["block_lists"] == ["layers"]
+    assert len(ranked) == 3 and by_blocks[True]["block_lists"] == ["layers", "long" * 60]
     assert (
         all(way["peak_bytes"] for way in ranked) and by_blocks[False]["compile_s"] > 0 == by_blocks[None]["compile_s"]
     )

@@ -64,10 +64,10 @@ def as_requested(undo: ExitStack, case: Case, request: Prepare) -> Case:
         block_lists = _block_lists(model)
         if not block_lists:
             raise Skipped("The model has no list of repeated blocks.")
-        for _, blocks in block_lists:
+        for path, blocks in block_lists:
             for block in blocks.children():
                 block.compile(**keywords)
-        info[BLOCKS_KEY] = ",".join(path for path, _ in block_lists)
+            info[f"{BLOCKS_KEY}{path}"] = "yes"  # the path is in the key, because long values are cut
         return model
 
     def factory(*args: Any, **kwargs: Any) -> Any:

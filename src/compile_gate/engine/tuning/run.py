@@ -93,7 +93,7 @@ class _CaseTuner:
             latency_us=now.timing.subject.latency_us,
             compile_s=now.compile_cost.time_s,
             peak_bytes=now.memory.peak_bytes if now.memory else None,
-            block_lists=tuple(now.about.info[BLOCKS_KEY].split(",")) if settings.blocks else (),
+            block_lists=tuple(key.removeprefix(BLOCKS_KEY) for key in now.about.info if key.startswith(BLOCKS_KEY)),
         )
 
     def _play_off(self, deadline: float) -> None:
