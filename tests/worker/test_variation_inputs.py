@@ -6,7 +6,7 @@ from contextlib import ExitStack, nullcontext
 import pytest
 import torch
 
-from compile_gate import Call
+from compile_gate import Call, Workload
 from compile_gate.checks.shared import variation_code
 from compile_gate.schema.variations import Edit, Variation
 from compile_gate.torch_compat import dispatch
@@ -14,9 +14,10 @@ from compile_gate.torch_compat.atomics import kernels_with_atomic_adds
 from compile_gate.torch_compat.cuda_graphs import Captures
 from compile_gate.torch_compat.dynamo import DynamoWatch
 from compile_gate.torch_compat.graph_shapes import GraphRun
-from compile_gate.worker.variations import arguments, contents
+from compile_gate.worker.variations import arguments, contents, model_changes
 from compile_gate.worker.variations.sizes import Sizes
 from compile_gate.worker.variations.undefined import UndefinedResults
+from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
 RESIZES = ("repeat", "repeat_scaled", "repeat_interleave", "count_on", "clamp")
 
@@ -57,6 +58,28 @@ def test_a_varied_call_keeps_its_containers_and_its_shared_tensors():
 )
 def test_masks_positions_and_offsets_get_no_other_data(tensor):
     assert list(contents.other_data("args[0]", tensor)) == []
+
+
+def test_other_data_for_an_expanded_tensor_keeps_the_strides_that_the_guards_check():
+    row = torch.randn(5)
+    declared = row.expand(3, 5)
+    variation = Variation(kind="data", edits=tuple(contents.other_data("args[0]", declared)))
+    (varied,) = arguments.varied_call(Call(declared), variation).args
+    assert varied.stride() == (0, 1) and not torch.equal(varied, declared)
+
+
+def test_a_model_that_refuses_to_load_is_put_back_without_a_second_error():
+    class Refusing(torch.nn.Linear):
+        def load_state_dict(self, *args, **kwargs):
+            super().load_state_dict(*args, **kwargs)
+            raise NotImplementedError
+
+    model = Refusing(2, 2)
+    before = model.weight.detach().clone()
+    variation = Variation(kind="load_state_dict", parameters=("model.weight",))
+    with ExitStack() as undo, pytest.raises(NotImplementedError):
+        model_changes.change_models(undo, WorkloadTensors(Workload(model, [()])), variation)
+    assert torch.equal(model.weight, before)
 
 
 def sizes_tried(function, *args):
@@ -105,6 +128,12 @@ def test_a_size_whose_cost_grows_with_its_square_stays_smaller():
     [
         (lambda values: values.topk(2), [3.0, 1.0, 3.0], [3.0, 1.0, 2.0]),
         (lambda values: values.argsort(), [1.0, 2.0, 1.0], [3.0, 1.0, 2.0]),
+        (lambda values: values.topk(1), [[3.0, 3.0], [1.0, 2.0]], [[3.0, 1.0], [3.0, 1.0]]),
+        (lambda values: values.topk(1, dim=0), [[3.0, 1.0], [3.0, 2.0]], [[3.0, 3.0], [1.0, 1.0]]),
+        (lambda values: values.bfloat16().topk(1), [[3.0, 3.0, 1.0]], [[3.0, 1.0, 1.0], [1.0, 0.0, 0.0]]),
+        (lambda values: values.sort(dim=0, stable=False), [[1.0, 2.0], [1.0, 3.0]], [[1.0, 1.0], [2.0, 2.0]]),
+        (lambda values: values.kthvalue(1, 0), [[1.0, 2.0], [1.0, 3.0]], [[1.0, 1.0], [2.0, 2.0]]),
+        (lambda values: values.median(1), [[1.0, 1.0, 2.0]], [[1.0, 2.0, 3.0], [1.0, 2.0, 3.0]]),
         (lambda index: torch.zeros(4).index_put_((index,), torch.arange(3.0)), [1, 0, 1], [1, 0, 2]),
         (lambda index: torch.zeros(4).index_copy(0, index, torch.arange(3.0)), [1, 0, 1], [1, 0, 2]),
         (lambda index: torch.zeros(4).scatter(0, index, torch.arange(3.0)), [1, 0, 1], [1, 0, 2]),
@@ -118,6 +147,13 @@ def test_ties_and_double_writes_are_undefined(operator, repeated, distinct):
         return bool(undefined.operators)
 
     assert is_undefined(repeated) and not is_undefined(distinct)
+
+
+def test_a_stable_sort_defines_the_order_of_ties():
+    undefined = UndefinedResults()
+    with dispatch.Listening(undefined.hear):
+        torch.ones(3).sort(stable=True)
+    assert not undefined.operators
 
 
 def test_only_kernels_with_atomic_adds_are_named():

@@ -108,6 +108,7 @@ class _Screen:
         self._declared: dict[int, _DeclaredCall] = {}
         self._outcomes: dict[Variation, Outcome] = {}
         self._simplest: dict[Variation, Variation] = {}
+        self._fatal_size: Variation | None = None  # the larger size that ended the eager build's process
         self._unrepeated: Place | None = None
         self._reason = "its compiled calls have nothing to vary"
 
@@ -130,6 +131,8 @@ class _Screen:
             if self._eager is self._compiled:
                 raise _WorkerLost from None
             self._eager = self._compiled
+            if variation.size > variation.declared_size:
+                self._fatal_size = variation
             return protocol.VariationRun(outcome="dropped")
         return run
 
@@ -220,12 +223,22 @@ class _Screen:
             undefined -= set(self._run_eagerly(declared.variation, "eager again", find_undefined=True).undefined)
         return bool(undefined)
 
+    def _is_beyond_fatal_size(self, variation: Variation) -> bool:
+        """Whether a size is at least as large as one that ended the eager build, so that it would end the other too.
+
+        On a GPU, that happens to every sequence that is longer than a table of positions.
+        """
+        fatal = self._fatal_size
+        return fatal is not None and variation.subject == fatal.subject and variation.size >= fatal.size
+
     def _outcome_of(self, variation: Variation) -> Outcome:
         """Try one variation.
 
         The guards refuse most at no cost, so the compiled build goes first. Eager does if that saves a compile, or if
         an index may be out of range, which eager reports and a kernel may not survive.
         """
+        if self._is_beyond_fatal_size(variation):
+            return "dropped"
         declared = self._declared[variation.call]
         eager = None
         if variation.compiles or variation.size > variation.declared_size:

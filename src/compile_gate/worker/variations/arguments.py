@@ -125,13 +125,19 @@ def _edited(tensor: torch.Tensor, edit: Edit, size: int) -> torch.Tensor:
 
 
 def _laid_out_like(tensor: torch.Tensor, declared: torch.Tensor) -> torch.Tensor:
-    """Return a copy with the declared tensor's order in memory, which the guards check."""
-    if tensor.shape == declared.shape and 0 not in declared.stride():
-        empty = declared.new_empty_strided(declared.shape, declared.stride())
-    else:
+    """Return a copy with the declared tensor's strides, which the guards check.
+
+    A tensor of another shape gets dense strides in the same order.
+    """
+    if tensor.shape != declared.shape:
         order = range(declared.dim()) if declared.is_contiguous() else declared.dim_order()
         empty = torch.empty_permuted(tensor.shape, tuple(order), dtype=declared.dtype, device=declared.device)
-    return empty.copy_(tensor)
+        return empty.copy_(tensor)
+    laid_out = declared.new_empty_strided(declared.shape, declared.stride())
+    # An expanded dimension stores one entry, and torch refuses to write to it more than once.
+    stored = tuple(slice(None) if stride else slice(1) for stride in declared.stride())
+    laid_out[stored].copy_(tensor[stored])
+    return laid_out
 
 
 def _sliced_like(tensor: torch.Tensor, declared: torch.Tensor) -> torch.Tensor:

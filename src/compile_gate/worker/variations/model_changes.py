@@ -10,6 +10,7 @@ from torch import nn
 
 from compile_gate.declare import Workload
 from compile_gate.schema.variations import CHANGES_WEIGHTS, Variation
+from compile_gate.system import debug_log
 from compile_gate.worker.variations import arguments
 from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
@@ -48,6 +49,15 @@ def _load(workload_tensors: WorkloadTensors, values: dict[int, torch.Tensor]) ->
             model.load_state_dict(state, strict=False)
 
 
+def _load_again(workload_tensors: WorkloadTensors, saved: dict[int, torch.Tensor]) -> None:
+    """Load the original values, so that the models' hooks compute again whatever they derive from the weights.
+
+    A model that refused the changed values refuses these too. That error must not hide the first one.
+    """
+    with debug_log.ignoring_errors("loading the original weights again"):
+        _load(workload_tensors, saved)
+
+
 def _change_weights(undo: ExitStack, workload_tensors: WorkloadTensors, variation: Variation) -> None:
     by_name = plain_parameters(workload_tensors)
     parameters = [by_name[name] for name in variation.parameters]
@@ -63,7 +73,7 @@ def _change_weights(undo: ExitStack, workload_tensors: WorkloadTensors, variatio
         for parameter in parameters:
             parameter.detach().mul_(0.5)
     else:
-        undo.callback(_load, workload_tensors, saved)  # the model's hooks may have derived something from the weights
+        undo.callback(_load_again, workload_tensors, saved)
         _load(workload_tensors, {key: value.roll(1) for key, value in saved.items()})
     torch.clear_autocast_cache()
 

@@ -9,19 +9,38 @@ import torch
 
 from compile_gate.torch_compat import tensors
 
-_RANKING = ("sort.default", "topk.default", "argsort.default", "kthvalue.default", "median.dim", "mode.default")
+_SORTING = ("sort.default", "argsort.default")
+_SORTING_WITH_STABLE_FLAG = ("sort.stable", "argsort.stable")
+_SELECTING_BY_K = ("topk.default", "kthvalue.default")
+_RANKING = (*_SORTING, *_SORTING_WITH_STABLE_FLAG, *_SELECTING_BY_K, "median.dim", "mode.default")
 _WRITING = ("index_put", "_index_put_impl", "index_copy", "scatter.src", "scatter_.src", "put")
 
 
-def _has_ties(values: torch.Tensor, results: list[Any]) -> bool:
-    """Whether a value that was ranked or picked occurs more than once in its row, along any dimension."""
-    picked = [result for result in results if isinstance(result, torch.Tensor) and result.dtype == values.dtype]
-    for dim in range(values.dim()):
-        ordered = values.sort(dim).values.movedim(dim, -1)
-        tied = ordered[..., 1:][ordered[..., 1:] == ordered[..., :-1]]
-        if len(tied) and (not picked or torch.isin(picked[0], tied).any()):
-            return True
-    return False
+def _ranked_dim(name: str, arguments: list[Any]) -> int:
+    """Return the dimension along which an operator ranks. The dispatcher leaves it out if it is the default."""
+    integers = [argument for argument in arguments if type(argument) is int]
+    if name in _SELECTING_BY_K:
+        integers = integers[1:]
+    return integers[0] if integers else -1
+
+
+def _has_ties(name: str, arguments: list[Any], results: list[Any]) -> bool:
+    """Whether a value that an operator sorted or selected occurs more than once in its own row."""
+    values = arguments[0]
+    is_stable = name in _SORTING_WITH_STABLE_FLAG and arguments[1]
+    if is_stable or values.numel() < 2:
+        return False
+    dim = _ranked_dim(name, arguments)
+    rows = values.movedim(dim, -1).reshape(-1, values.shape[dim]).double()
+    ordered = rows.contiguous().sort().values
+    if name in (*_SORTING, *_SORTING_WITH_STABLE_FLAG):
+        return bool((ordered[:, 1:] == ordered[:, :-1]).any())
+    selected = results[0]
+    if name == "topk.default":
+        selected = selected.movedim(dim, -1)
+    selected = selected.reshape(len(rows), -1).double().contiguous()
+    occurrences = torch.searchsorted(ordered, selected, right=True) - torch.searchsorted(ordered, selected)
+    return bool((occurrences > 1).any())
 
 
 def _writes_twice(name: str, arguments: list[Any]) -> bool:
@@ -48,6 +67,6 @@ class UndefinedResults:
         if name in self.operators or not name.startswith((*_RANKING, *_WRITING)):
             return
         with tensors.unobserved():
-            is_undefined = _has_ties(arguments[0], results) if name in _RANKING else _writes_twice(name, arguments)
+            is_undefined = _has_ties(name, arguments, results) if name in _RANKING else _writes_twice(name, arguments)
         if is_undefined:
             self.operators.add(name)
