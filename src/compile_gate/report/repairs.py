@@ -45,7 +45,7 @@ def excerpt(repair: Repair) -> str:
 
 
 def facts(repair: Repair) -> list[str]:
-    """Return the sentences that go with a repair's diff: its proof, its time, and what it changes."""
+    """Return the sentences that go with a repair's diff: where it was verified, its time, and what it changes."""
     times = [describe_times(repair.times)] if repair.times else []
     return [describe_proof(repair), *times, *repair.changes]
 
@@ -60,6 +60,7 @@ def _target_line(target: FixTarget) -> str:
 
 
 def _repair_lines(repair: Repair, said: set[str]) -> Iterator[str]:
+    """Yield one repair for a terminal. Changes of behaviour that are in `said` are left out, and new ones are added."""
     first, *others = dict.fromkeys(map(_target_line, repair.targets))
     yield f"FIXED {first}"
     for line in others:
@@ -68,7 +69,7 @@ def _repair_lines(repair: Repair, said: set[str]) -> Iterator[str]:
     for line in hunks(repair).split("\n"):
         yield f"    {line}".rstrip()
     for change in repair.changes:
-        if change not in said:  # several repairs of one kind change the same
+        if change not in said:
             yield f"  What changes: {one_line(change)}"
         said.add(change)
 

@@ -23,7 +23,7 @@ def _name(way: TunedWay) -> str:
     return way.settings.describe() if way.settings else "eager"
 
 
-def calls_to_pay(way: TunedWay, eager: TunedWay) -> int | None:
+def _calls_to_break_even(way: TunedWay, eager: TunedWay) -> int | None:
     """Return after how many calls a way has saved as much time as it took to compile, or None if it never does."""
     saved_us = eager.latency_us - way.latency_us
     if saved_us <= 0:
@@ -53,7 +53,7 @@ def answer(tuning: Tuning) -> str:
     best = tuning.ranked[0]
     if best is eager:
         return "Eager is best: no way to compile it that was measured is clearly faster. Leave it uncompiled."
-    calls = plural(calls_to_pay(best, eager) or 0, "call")
+    calls = plural(_calls_to_break_even(best, eager) or 0, "call")
     speedup = show(eager.latency_us / best.latency_us, "x")
     return (
         f"The best way has {speedup} eager's speed, and has paid after {calls}. Keep your other arguments, and write:"
@@ -67,7 +67,7 @@ def rows(tuning: Tuning) -> list[tuple[str, ...]]:
     for number, way in enumerate(tuning.ranked, 1):
         speedup = paid = compile_time = ""
         if eager and way is not eager:
-            calls = calls_to_pay(way, eager)
+            calls = _calls_to_break_even(way, eager)
             paid = "never" if calls is None else plural(calls, "call")
             speedup, compile_time = show(eager.latency_us / way.latency_us, "x"), show(way.compile_s * 1e6, "us")
         memory = "" if way.peak_bytes is None else show(way.peak_bytes, "B")
@@ -81,7 +81,7 @@ def unranked(tuning: Tuning) -> list[str]:
 
 @dataclass(frozen=True)
 class TuningPlot:
-    """Speedup against compile time. A point has its x, y, rank and name, and a tick its place and text."""
+    """Speedup against compile time. Each point is (x, y, rank, name), and each tick is (position, label)."""
 
     points: list[tuple[float, float, int, str]]
     x_ticks: list[tuple[float, str]]

@@ -71,9 +71,8 @@ def _break_advice(anatomy: Anatomy) -> Iterator[Finding]:
         if cost not in logging:
             page = [f"torch's page on this kind: {cost.page}"] if cost.page else []
             fix = graph_breaks.fix_for(cost.event)
-            advice.append(
-                (cost.eager_time, _warning_at(cost.event, "graph_breaks", _describe_break(cost, anatomy), fix, *page))
-            )
+            warning = _warning_at(cost.event, "graph_breaks", _describe_break(cost, anatomy), fix, *page)
+            advice.append((cost.eager_time, warning))
         elif cost is logging[0]:
             advice.append((sum(part.eager_time for part in logging), _logging_advice(logging, anatomy)))
     advice.sort(key=lambda timed: -timed[0])
@@ -128,7 +127,7 @@ def _uncompiled_advice(anatomy: Anatomy) -> Iterator[Finding]:
         )
 
 
-def _is_a_product(kernel: str) -> bool:
+def _is_matmul_or_conv(kernel: str) -> bool:
     """Whether a kernel's name is that of a library's matrix product or convolution."""
     return any(keyword in kernel.lower() for keyword in _MATMUL_CONV_KEYWORDS)
 
@@ -141,7 +140,7 @@ def _mode_advice(now: Measurement) -> str:
     if not times.busy_us:
         return "On a CPU, `reduce-overhead` does nothing, and `max-autotune` helps only with frozen weights."
     busy = times.busy_us / times.latency_us
-    products_us = sum(us for name, us in times.kernels_us.items() if _is_a_product(name))
+    products_us = sum(us for name, us in times.kernels_us.items() if _is_matmul_or_conv(name))
     if busy < _LAUNCH_BOUND and not (now.cudagraphs and now.cudagraphs.replays_per_call):
         first = ", once the breaks and syncs are gone" if now.graph_breaks or now.host_syncs else ""
         return f'The GPU is busy for {show(busy, "%")} of a call. Try `mode="reduce-overhead"`{first}.'
@@ -152,7 +151,7 @@ def _mode_advice(now: Measurement) -> str:
 
 
 def _is_something_to_fix(finding: Finding) -> bool:
-    if finding.kind == "slower_than_eager":  # for a region, it is only a note
+    if finding.kind == "slower_than_eager":  # kept even for a script's region, where its severity is only "info"
         return True
     return finding.severity != "info" and not finding.acceptable
 

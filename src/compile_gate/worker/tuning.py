@@ -18,8 +18,13 @@ from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
 
 def _holds_repeated_blocks(module: nn.Module) -> bool:
-    """Whether a module lists two or more modules of one class, which are more than single layers of torch's."""
-    if not isinstance(module, (nn.ModuleList, nn.Sequential)) or len(module) < 2 or len(set(map(type, module))) > 1:
+    """Whether a module is a `ModuleList` or `Sequential` of two or more blocks of one class.
+
+    A single layer of torch's, such as `nn.Linear`, does not count as a block.
+    """
+    if not isinstance(module, (nn.ModuleList, nn.Sequential)) or len(module) < 2:
+        return False
+    if len({type(block) for block in module}) > 1:
         return False
     block = module[0]
     is_one_layer = type(block).__module__.startswith("torch.") and not any(block.children())
@@ -38,7 +43,7 @@ def _block_lists(model: Any) -> list[tuple[str, nn.Module]]:
 
 
 def _keywords(settings: CompileSettings, given: dict[str, Any]) -> dict[str, Any]:
-    """Return the keywords for `torch.compile`: the given ones, with the mode and the shapes of `settings`."""
+    """Return the keywords for `torch.compile`: the given ones, with the `mode` and `dynamic` of `settings`."""
     keywords = {name: value for name, value in given.items() if name != "mode"} | {"dynamic": settings.dynamic}
     if settings.mode == "default":
         return keywords
@@ -50,7 +55,10 @@ def _keywords(settings: CompileSettings, given: dict[str, Any]) -> dict[str, Any
 
 
 def as_requested(undo: ExitStack, case: Case, request: Prepare) -> Case:
-    """Return the case to build. For a way that is being tried, its workload's `info` says what was compiled."""
+    """Return the case to build, and override `torch.compile` until `undo` closes if the request has settings to try.
+
+    The workload's `info` then tells the engine that the override was called, and which lists of blocks it compiled.
+    """
     if not isinstance(request, PrepareTuned) or not request.variant.compiled:
         return case
     settings = request.settings

@@ -28,7 +28,8 @@ _CONTEXTS = {
 }
 
 
-def _some(names: tuple[str, ...]) -> str:
+def _first_names(names: tuple[str, ...]) -> str:
+    """Return the first few names as a phrase, with the number of the others."""
     shown = [quote(name) for name in names[:_MAX_NAMED]]
     if len(names) > _MAX_NAMED:
         shown.append(f"{len(names) - _MAX_NAMED} more")
@@ -40,23 +41,23 @@ def condition(variation: Variation) -> str:
     paths = tuple(dict.fromkeys(edit.path for edit in variation.edits))
     match variation.kind:
         case "data":
-            return f"With other values in {_some(paths)}"
+            return f"With other values in {_first_names(paths)}"
         case "extreme_values":
-            return f"With {_some(paths)} multiplied by {variation.edits[0].number:g}"
+            return f"With {_first_names(paths)} multiplied by {variation.edits[0].number:g}"
         case "number":
-            return f"With {variation.edits[0].number} for {_some(paths)}"
+            return f"With {variation.edits[0].number} for {_first_names(paths)}"
         case "strides" if variation.edits[0].operation == "offset":
-            return f"With a storage offset in {_some(paths)}"
+            return f"With a storage offset in {_first_names(paths)}"
         case "strides":
-            return f"With other strides in {_some(paths)}"
+            return f"With other strides in {_first_names(paths)}"
         case "size":
             first = variation.edits[0]
             sizes = f"{first.new_length(variation.size):,} in place of {first.length:,}"
             return f"With a size of {sizes} in dimension {first.dims[0]} of {quote(first.path)}"
         case "weights":
-            return f"After a change in place to {_some(variation.parameters)}"
+            return f"After a change in place to {_first_names(variation.parameters)}"
         case "load_state_dict":
-            return f"After `load_state_dict` with other values for {_some(variation.parameters)}"
+            return f"After `load_state_dict` with other values for {_first_names(variation.parameters)}"
     return _CONDITIONS[variation.kind]
 
 

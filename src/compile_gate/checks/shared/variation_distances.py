@@ -1,6 +1,6 @@
-"""Tells which values of a variation lie clearly further from eager's than rounding takes them in the declared call.
+"""Finds the values whose error against eager is clearly larger in a variation than in the declared call.
 
-This needs no reference, so it costs no process. It only picks the variations that then get one.
+This is a cheap filter that needs no float64 reference. The variations that it picks are then checked against one.
 """
 
 import math
@@ -8,20 +8,22 @@ import math
 from compile_gate.checks.shared import rounding, waivers
 from compile_gate.schema.values import Comparison, Difference, Place, WrongElements, rtol_of
 
-# Other inputs round differently. A smaller factor would start more builds for nothing, and a larger one miss more.
+# An error may be this many times the declared call's, since other inputs round differently. A smaller factor would
+# start more builds for nothing, and a larger one would miss more faults.
 _FACTOR = 4
-# Unrelated values lie 1.4 times their size apart, so a fault could not show beside a distance of more than this.
-_UNRELATED_SHARE = 0.25
+# Two unrelated tensors have a relative error of about 1.4. If the declared call's error is above this limit, `_FACTOR`
+# times that error is about as large, so no fault could stand out.
+_MAX_DECLARED_ERROR = 0.25
 
 
-def _share(elements: WrongElements) -> float:
+def _relative_error(elements: WrongElements) -> float:
     """Return the error as a share of the value's size, or for integers the share of elements that differ."""
     if not rtol_of(elements.dtype):
         return elements.wrong / elements.total
     return elements.compiled_deviation.relative_rms if elements.compiled_deviation else 0.0
 
 
-def _largest(elements: WrongElements | None) -> float:
+def _largest_relative_error(elements: WrongElements | None) -> float:
     return elements.compiled_deviation.relative_max if elements and elements.compiled_deviation else 0.0
 
 
@@ -30,27 +32,28 @@ def unrelated(declared: Comparison) -> set[Place]:
     places = set()
     for difference in declared.differences:
         elements = difference.elements
-        if elements is None or elements.largest_error is None or _share(elements) > _UNRELATED_SHARE:
+        if elements is None or elements.largest_error is None or _relative_error(elements) > _MAX_DECLARED_ERROR:
             places.add(difference.place)
     return places
 
 
 def _is_further(difference: Difference, comparison: Comparison, declared: WrongElements | None) -> bool:
+    """Whether one value's error is clearly more than rounding, and clearly more than in the declared call."""
     elements = difference.elements
     if elements is None or elements.largest_error is None:
         return True
     if rounding.is_cleared_by_reference(elements, comparison):
         return False
-    share_as_declared = _share(declared) if declared else 0.0
+    declared_error = _relative_error(declared) if declared else 0.0
     if not rtol_of(elements.dtype):
         is_half_precision = rtol_of(comparison.coarsest_dtype) > rtol_of("float32")
         near_ties = waivers.NEAR_TIES.bound if is_half_precision else 0.0
-        return _share(elements) > max(_FACTOR * share_as_declared, near_ties)
+        return _relative_error(elements) > max(_FACTOR * declared_error, near_ties)
     rtol = max(rtol_of(elements.dtype), rtol_of(comparison.coarsest_dtype))
-    largest = rounding.far_share(elements.dtype, comparison) / math.sqrt(elements.block)
-    if _share(elements) > _FACTOR * max(share_as_declared, rtol):
+    if _relative_error(elements) > _FACTOR * max(declared_error, rtol):
         return True
-    return _largest(elements) > _FACTOR * max(_largest(declared), largest)
+    largest_from_rounding = rounding.far_share(elements.dtype, comparison) / math.sqrt(elements.block)
+    return _largest_relative_error(elements) > _FACTOR * max(_largest_relative_error(declared), largest_from_rounding)
 
 
 def further_than(comparison: Comparison, declared: Comparison | None = None) -> set[Place]:

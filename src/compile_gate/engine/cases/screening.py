@@ -1,6 +1,7 @@
-"""Tries a case's variations in its live builds, and picks those that deserve fresh builds of their own.
+"""Tries a case's variations in its live builds, and picks the suspects, which fresh builds then check in full.
 
-No verdict follows from this. A variation is a suspect if it lies clearly further from eager than its declared call.
+A variation is a suspect if its error against eager is clearly larger than its declared call's, or if only the compiled
+code raises. Being a suspect never fails a case by itself.
 """
 
 import dataclasses
@@ -19,18 +20,23 @@ from compile_gate.schema.values import Comparison, Place
 from compile_gate.schema.variations import CHANGES_WEIGHTS, Variation
 from compile_gate.system import debug_log
 
-_REPEATS = 8  # of a call whose bits may change. Atomic adds come in the same order by chance now and then.
+# A call is repeated this often to see whether its bits change. Atomic adds sometimes run in the same order by chance.
+_REPEATS = 8
 _MAX_SHRINKING_STEPS = 16
 # With other weights or numbers a loop may never converge, so a variation does not get the case's whole timeout.
 _LEAST_TIMEOUT_S, _TIMEOUT_PASSES = 60.0, 100
 
-_OF_THE_MODELS = (*CHANGES_WEIGHTS, "train", "eval", "grad")
+# These kinds are tried only if the eager and the compiled build have the same models.
+_NEED_SAME_MODELS = (*CHANGES_WEIGHTS, "train", "eval", "grad")
 
 Outcome = Literal["agrees", "differs", "raises", "refused", "dropped"]
 
 
 class _WorkerLost(Exception):
-    """A build can answer no more. If compiled code ended it on a call that eager does not refuse, `is_suspect`."""
+    """A worker died or hung, so the screening cannot go on.
+
+    `is_suspect` says that it was running compiled code, on a call that eager is not known to reject.
+    """
 
     def __init__(self, *, is_suspect: bool = False) -> None:
         self.is_suspect = is_suspect
@@ -50,7 +56,7 @@ def _digests(run: protocol.VariationRun) -> dict[Place, str]:
     return {value.place: value.digest for value in run.values}
 
 
-def _other_bits(first: protocol.VariationRun, second: protocol.VariationRun) -> list[Place]:
+def _not_bitwise_equal(first: protocol.VariationRun, second: protocol.VariationRun) -> list[Place]:
     """Return the values that are not equal, bit for bit, in two runs."""
     digests = _digests(second)
     return [place for place, digest in _digests(first).items() if digests.get(place) != digest]
@@ -61,7 +67,7 @@ def _nonfinite(run: protocol.VariationRun) -> set[Place]:
 
 
 def _keeps_sizes_and_strides(variation: Variation) -> bool:
-    """Whether a variation changes only what guards do not look at in a tensor."""
+    """Whether a variation changes only the inputs' values or storage offsets, which guards do not check."""
     return variation.kind == "data" or (variation.kind == "strides" and variation.edits[0].operation == "offset")
 
 
@@ -69,29 +75,32 @@ def _halves(variation: Variation) -> Iterator[Variation]:
     """Yield the variation with each half of its parameters, or of the arguments that it edits."""
     paths = variation.parameters or tuple(dict.fromkeys(edit.path for edit in variation.edits))
     middle = len(paths) // 2
-    for half in (paths[:middle], paths[middle:]) if middle else ():
+    if not middle:
+        return
+    for half in (paths[:middle], paths[middle:]):
         if variation.parameters:
             yield dataclasses.replace(variation, parameters=half)
         else:
             yield dataclasses.replace(variation, edits=tuple(edit for edit in variation.edits if edit.path in half))
 
 
-def _with_fewer_changes(variation: Variation, shows: Callable[[Variation], bool]) -> Variation:
+def _with_fewer_changes(variation: Variation, is_wrong: Callable[[Variation], bool]) -> Variation:
+    """Halve the changed parameters or arguments for as long as one half is still wrong."""
     for _ in range(_MAX_SHRINKING_STEPS):
-        half = next(filter(shows, _halves(variation)), None)
+        half = next(filter(is_wrong, _halves(variation)), None)
         if half is None:
             break
         variation = half
     return variation
 
 
-def _with_smaller_size(variation: Variation, right_size: int, shows: Callable[[Variation], bool]) -> Variation:
+def _with_smaller_size(variation: Variation, right_size: int, is_wrong: Callable[[Variation], bool]) -> Variation:
     """Bisect between a size that is right and the variation's larger one, and return the first that is wrong."""
     step = variation.size_step
     while variation.size - right_size >= 2 * step:
         steps_down = (variation.size - right_size) // step // 2
         middle = dataclasses.replace(variation, size=variation.size - steps_down * step)
-        if shows(middle):
+        if is_wrong(middle):
             variation = middle
         else:
             right_size = middle.size
@@ -99,7 +108,7 @@ def _with_smaller_size(variation: Variation, right_size: int, shows: Callable[[V
 
 
 class _Screen:
-    """One screening. What it has learned stays valid if a worker is lost."""
+    """Runs the variations of one case and keeps their outcomes, which stay valid if a worker is lost."""
 
     def __init__(self, step: steps.TryVariationsStep, compiled: BuildGroup, eager: BuildGroup | None) -> None:
         self._step = step
@@ -137,6 +146,7 @@ class _Screen:
         return run
 
     def _run_compiled(self, variation: Variation) -> protocol.VariationRun:
+        """Run a variation in the compiled build, or raise `_WorkerLost` if that ends the build."""
         request = protocol.RunVariation(variation=variation, side="compiled")
         try:
             run: protocol.VariationRun = self._ask(
@@ -147,8 +157,8 @@ class _Screen:
                 raise
             if error.kind == "resources":
                 raise _WorkerLost from None
-            is_refused = self._eager is not self._compiled and self._run_eagerly(variation).outcome != "ran"
-            raise _WorkerLost(is_suspect=not is_refused) from None
+            eager_fails_too = self._eager is not self._compiled and self._run_eagerly(variation).outcome != "ran"
+            raise _WorkerLost(is_suspect=not eager_fails_too) from None
         return run
 
     def _compare(self, side: protocol.Side, tolerances: dict[str, protocol.Tolerance]) -> Comparison:
@@ -164,9 +174,13 @@ class _Screen:
         self, declared: Variation, first: protocol.VariationRun, eager: protocol.VariationRun
     ) -> None:
         """Note a value whose bits change from run to run of the compiled call, and never in as many eager runs."""
-        runs = (self._run_compiled(declared) for _ in range(_REPEATS))
-        changed = next(filter(None, (_other_bits(first, run) for run in runs if run.outcome == "ran")), None)
-        if changed and not any(_other_bits(eager, self._run_eagerly(declared, "eager again")) for _ in range(_REPEATS)):
+        compiled_runs = (self._run_compiled(declared) for _ in range(_REPEATS))
+        changes = (_not_bitwise_equal(first, run) for run in compiled_runs if run.outcome == "ran")
+        changed = next(filter(None, changes), None)
+        if not changed:
+            return
+        eager_runs = (self._run_eagerly(declared, "eager again") for _ in range(_REPEATS))
+        if not any(_not_bitwise_equal(eager, run) for run in eager_runs):
             self._unrepeated = changed[0]
 
     def _run_as_declared(self, call: int) -> _DeclaredCall | None:
@@ -182,7 +196,7 @@ class _Screen:
         if not self._step.eager_repeats:
             again = self._run_eagerly(declared, "eager again", seed=2)
             if eager.drew_random or again.outcome != "ran":
-                unsteady.update(_other_bits(eager, again))
+                unsteady.update(_not_bitwise_equal(eager, again))
             else:
                 unsteady |= variation_distances.further_than(self._compare("eager again", self._default_tolerances))
         if self._step.may_not_repeat and not self._unrepeated:
@@ -196,12 +210,12 @@ class _Screen:
         return {value.place for value in run.values if value.place.check in self._step.tolerances}
 
     def _is_usable(self, eager: protocol.VariationRun, declared: _DeclaredCall) -> bool:
-        """Whether eager ran a variation, without new NaN and without new randomness."""
+        """Whether eager ran a variation, without new NaN or new randomness, and gave a value to compare."""
         if eager.outcome != "ran" or eager.drew_random > declared.eager.drew_random:
             return False
-        return _nonfinite(eager) <= _nonfinite(declared.eager) and bool(
-            self._compared_values(eager) - declared.unsteady
-        )
+        has_new_nan = bool(_nonfinite(eager) - _nonfinite(declared.eager))
+        comparable = self._compared_values(eager) - declared.unsteady
+        return bool(comparable) and not has_new_nan
 
     def _differs(self, declared: _DeclaredCall) -> bool:
         """Whether the saved values are further apart than the declared call's, and beyond any tolerance that is set."""
@@ -234,8 +248,8 @@ class _Screen:
     def _outcome_of(self, variation: Variation) -> Outcome:
         """Try one variation.
 
-        The guards refuse most at no cost, so the compiled build goes first. Eager does if that saves a compile, or if
-        an index may be out of range, which eager reports and a kernel may not survive.
+        The compiled build usually goes first, since its guards refuse most variations at no cost. Eager goes first if
+        the variation would compile, or if a size grows: eager reports an index out of range, where a kernel may crash.
         """
         if self._is_beyond_fatal_size(variation):
             return "dropped"
@@ -257,7 +271,10 @@ class _Screen:
         return "dropped" if self._is_undefined(variation, declared) else "differs"
 
     def _try_in_pairs(self, variations: Sequence[Variation]) -> None:
-        """Make one call for a change of weights and one of inputs. If it agrees with eager, that settles both."""
+        """Save calls by trying a change of weights and a change of inputs in the same call.
+
+        If that call agrees with eager, both variations do. Otherwise each is left to be tried alone.
+        """
         for call in self._declared:
             of_the_call = [variation for variation in variations if variation.call == call]
             of_weights = [variation for variation in of_the_call if variation.kind in CHANGES_WEIGHTS]
@@ -297,17 +314,18 @@ class _Screen:
 
     def _shrink(self, variation: Variation) -> Variation:
         """Return the simplest form of a suspect that still has its outcome."""
-        shows = partial(self._has_outcome, self._outcomes[variation])
+        is_wrong = partial(self._has_outcome, self._outcomes[variation])
         if variation.kind != "size":
-            return _with_fewer_changes(variation, shows)
+            return _with_fewer_changes(variation, is_wrong)
         tried = [other.size for other in self._outcomes if other.subject == variation.subject]
         smaller = [size for size in (*tried, variation.declared_size) if size < variation.size]
-        return _with_smaller_size(variation, max(smaller, default=variation.size), shows)
+        return _with_smaller_size(variation, max(smaller, default=variation.size), is_wrong)
 
     def run(self) -> None:
+        """Try and shrink the variations that need no compile. Then try those that do, unless their subject is wrong."""
         listed: tuple[Variation, ...] = self._ask(self._compiled, self._step.request, tuple[Variation, ...])
         variations = [
-            variation for variation in listed if self._step.same_models or variation.kind not in _OF_THE_MODELS
+            variation for variation in listed if self._step.same_models or variation.kind not in _NEED_SAME_MODELS
         ]
         for call in sorted({variation.call for variation in variations}):
             declared = self._run_as_declared(call)
@@ -344,7 +362,7 @@ class _Screen:
 
 
 def screen(step: steps.TryVariationsStep, compiled: BuildGroup, eager: BuildGroup | None) -> steps.Screening:
-    """Try the variations, and return what they showed. A worker that is lost costs only those that are left."""
+    """Try the variations, and return what they showed. If a worker is lost, the remaining ones are not tried."""
     screening = _Screen(step, compiled, eager)
     problem = ""
     try:

@@ -32,7 +32,10 @@ _REWRITERS = (
 
 
 def _of_line(source: ParsedFile, line: int) -> Iterator[Rewrite]:
-    """Yield rewrites that each change all that they can on a line, first with the preferred form of each change."""
+    """Yield alternative rewrites of a line, the preferred one first.
+
+    Each joins one proposal of every rewriter, unless they overlap, so that all breaks on the line go at once.
+    """
     alternatives = []
     for rewriter in _REWRITERS:
         with debug_log.ignoring_errors("rewriting a line"):
@@ -82,6 +85,7 @@ class RewriteFinder:
             yield from settings.capturing(source, problem.events)
 
     def _at_call_sites(self, problem: Problem, spec: CaseSpec, names: Sequence[str]) -> Iterator[Rewrite]:
+        """Yield rewrites of how these arguments are passed: by the caller, and by the suite's declared calls."""
         place = problem.target.location
         callee = self._file_at(place)
         parameters = call_sites.parameters_at(callee, place.line) if callee and place else []
@@ -108,9 +112,8 @@ class RewriteFinder:
         """Yield a rewrite for each function in which the fault was traced to a line, a library's before its caller."""
         home = self.file_for_settings(problem, spec)
         place = problem.target.location
-        if (
-            home and home is self._file_at(place) and place and problem.origin is None and problem.target.code
-        ):  # it raises at the user's own line
+        raises_at_a_line = problem.origin is None and problem.target.code
+        if home and place and raises_at_a_line and home is self._file_at(place):
             yield from _of_line(home, place.line)
             yield from uncompiled.disabling_function_at(home, place.line)
         for line in problem.origin.sources if problem.origin else ():
@@ -121,10 +124,9 @@ class RewriteFinder:
                 yield from uncompiled.disabling_function_at(source, line.line)
 
     def for_problem(self, problem: Problem, spec: CaseSpec) -> list[Rewrite]:
-        """Return the rewrites that may remove a problem. Inductor's settings are not among them, but searched apart."""
-        propose = {"break": self._for_break, "recompile": self._for_recompile}.get(
-            problem.kind, self._leaving_uncompiled
-        )
+        """Return the rewrites that may remove a problem. `RepairSearch` tries Inductor's settings by itself."""
+        by_kind = {"break": self._for_break, "recompile": self._for_recompile}
+        propose = by_kind.get(problem.kind, self._leaving_uncompiled)
         distinct = {(rewrite.source, rewrite.summary, rewrite.preamble): rewrite for rewrite in propose(problem, spec)}
         return list(distinct.values())
 

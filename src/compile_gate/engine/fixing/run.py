@@ -90,7 +90,7 @@ class _FixRun:
             self.errors.append(Failure(phase="run", message=f"{plural(len(self._unmeasured), 'case')} did not run."))
         left_out = len(session.catalogue.cases) - len(session.cases)
         kept = self._search.repairs
-        if left_out and kept and self._earlier:  # the comment shows each repair, and no note
+        if left_out and kept and self._earlier:  # a pull request's comment shows repairs, but not notes
             untried = f"It was not tried on {plural(left_out, 'other case')}, which may run the same code."
             kept = [dataclasses.replace(repair, changes=(untried, *repair.changes)) for repair in kept]
         elif left_out and kept:

@@ -1,4 +1,4 @@
-"""Searches for repairs: the local rewrites of a case together, and then one candidate at a time for what is left."""
+"""Searches for repairs. A case's rewrites of single lines are tried together, and other candidates one by one."""
 
 import dataclasses
 from collections import defaultdict
@@ -45,15 +45,17 @@ class RepairSearch:
 
     @staticmethod
     def _key(problem: Problem) -> tuple[object, ...]:
-        """Return what tells a problem from others. One on a line of source is the same in every case that has it."""
+        """Return a problem's identity. A graph break or recompile at a line is the same in every case."""
         if problem.needs_a_workaround or problem.target.location is None:
             return problem.target.case, *problem.key
         return problem.key
 
     def _is_open(self, problem: Problem) -> bool:
+        """Whether the problem is still there with the rewrites that have been kept."""
         return any(problem.key == other.key for other in self._verifier.latest[problem.target.case].problems)
 
     def _fits(self, rewrite: Rewrite, others: Sequence[_Attempt] = ()) -> bool:
+        """Whether a rewrite overlaps neither one that has been kept nor one of `others`."""
         return not any(map(rewrite.overlaps, (*self._verifier.kept, *(attempt.rewrite for attempt in others))))
 
     def _keep(self, attempts: Sequence[_Attempt], verified: Verified) -> None:
@@ -102,7 +104,8 @@ class RepairSearch:
                 self._keep(attempts, verified)
                 return
 
-    def _note(self, attempt: _Attempt, rejection: Rejection) -> None:
+    def _record_rejection(self, attempt: _Attempt, rejection: Rejection) -> None:
+        """Record why a rewrite was rejected, and do not try it again."""
         key = self._key(attempt.problem)
         self._reasons[key].append(f"Tried: {attempt.rewrite.summary} {rejection}")
         self._untried[key] = [rewrite for rewrite in self._untried[key] if rewrite is not attempt.rewrite]
@@ -118,7 +121,7 @@ class RepairSearch:
             remaining = {problem.key for problem in rejection.remaining}
             blamed = [attempt for attempt in attempts if attempt.problem.key in remaining or len(attempts) == 1]
             for attempt in blamed:
-                self._note(attempt, rejection)
+                self._record_rejection(attempt, rejection)
             if blamed:
                 self._try_together(spec, [attempt for attempt in attempts if attempt not in blamed])
             else:
@@ -145,7 +148,7 @@ class RepairSearch:
                     problem = wider
                     self._untried[key] = self._candidates.for_problem(problem, spec)
                 else:
-                    self._note(attempt, rejection)
+                    self._record_rejection(attempt, rejection)
         self._finished.add(key)
 
     def _inductor_setting(self, spec: CaseSpec, problem: Problem) -> list[Rewrite]:
@@ -168,6 +171,7 @@ class RepairSearch:
         return [settings.of_inductor(source, left[0])]
 
     def _work_around(self, spec: CaseSpec, problem: Problem) -> None:
+        """Try to avoid a wrong value or a crash, with a setting of Inductor's or by leaving a function uncompiled."""
         key = self._key(problem)
         self._untried[key] = []
         if problem.origin and problem.origin.stage in _NOT_THE_COMPILER:
@@ -201,13 +205,13 @@ class RepairSearch:
         for problem in filter(self._is_open, problems):
             key = self._key(problem)
             reasons = [*self._candidates.objections(problem), *self._reasons[key]]
-            # The general advice for a kind of event would only repeat what was just tried or ruled out.
-            is_advice_spent = reasons and problem.events and not any(event.library for event in problem.events)
+            # The general advice on a graph break or a recompile would only repeat what was just tried or ruled out.
+            is_advice_redundant = reasons and problem.events and not any(event.library for event in problem.events)
             if key not in self._finished and not reasons:
                 reasons = ["The run ended before a repair was tried."]
             elif not reasons:
                 reasons = ["No repair fits this code."]
-            if not is_advice_spent:
+            if not is_advice_redundant:
                 reasons += problem.advice
             found.setdefault(key, Declined(target=problem.target, reasons=tuple(reasons)))
         return list(found.values())

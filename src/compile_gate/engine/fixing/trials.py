@@ -96,7 +96,10 @@ def run_checks(
 
 
 def only_up_to_its_regions(run: CaseRun) -> CaseSpec:
-    """Return the case such that a script ends at its next call after those that are replayed, and saves nothing."""
+    """Return the case, changed so that a script stops right after the calls that are compared, before it can save.
+
+    A suite's case, a server and a pytest run are returned as they are.
+    """
     command = run.spec.command
     listed = [selection.first_of(ranks) for ranks in selection.regions_by_rank(run.own.measurement).values()]
     if not command or not listed or command.ready or any(region.test for region in listed):

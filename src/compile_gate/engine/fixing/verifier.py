@@ -50,7 +50,10 @@ def _is_affected(run: CaseRun, rewrite: Rewrite) -> bool:
 
 
 class Verifier:
-    """The patch so far, in `kept`, and each case's latest run with it, in `latest`."""
+    """Verifies rewrites on copies of the project.
+
+    `kept` holds the verified rewrites. For each case, `first` has its run without them, and `latest` its run with them.
+    """
 
     def __init__(self, session: MeasuringSession, candidates: RewriteFinder, undo: ExitStack) -> None:
         self._session = session
@@ -66,7 +69,7 @@ class Verifier:
         return copies.project_copy(self._session.runner.workspace, self._candidates.patch(rewrites).new)
 
     def measure_original(self, spec: CaseSpec) -> CaseRun:
-        """Run the checks on the unpatched copy. A case that runs at all is verified on from then on."""
+        """Run the checks on the unpatched copy. Later rewrites are verified on every case that runs here."""
         run = trials.run_checks(self._session, spec, self._original, self._checks, locating=True)
         if run.own.verdict != "skip" and not run.own.errors:
             self.first[spec.id] = self.latest[spec.id] = CaseProblems(run, problems_of(run.results))
@@ -113,6 +116,10 @@ class Verifier:
                         raise Rejection(f"With the other side of the branch taken: {rejection}") from None
 
     def _time(self, before: CaseRun, after: CaseRun, patched: Tree, other: Tree, *, may_be_slower: bool) -> PairedTimes:
+        """Time the patched copy beside the other, and raise `Rejection` if it is slower and may not be.
+
+        If the other copy's compiled build did not run, its eager build is timed, and a slowdown is allowed.
+        """
         against_eager = before.own.measurement is None
         regions = verification.changed_regions(before, after)
         sample = partial(

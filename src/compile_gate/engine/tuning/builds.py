@@ -28,7 +28,11 @@ _CHECKS = _RIGHT_CHECKS | {"fallback", "recompiles", "compile_cost", "memory", "
 
 
 class _TunedBackend(WorkerBackend):
-    """Builds a case in one way, and in the base revision's place in another. Each way has its own compile cache."""
+    """Builds a case with the compile settings that `ways` gives for each revision.
+
+    Both revisions have the same code here: "base" only names the second of two settings that are timed side by side.
+    Each choice of settings has its own compile cache.
+    """
 
     def __init__(
         self, session: MeasuringSession, case_config: CaseConfig, ways: Mapping[Revision, CompileSettings], caches: Path

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from compile_gate.schema.tuning import CompileSettings, TunedWay
 
-# Processes that run the same launch-bound code spread by 2.3% on an H100, so a smaller lead decides nothing.
+# Times within this share count as equal. On an H100, the same launch-bound code varies by 2.3% between processes.
 _TIE = 0.02
 
 
@@ -27,8 +27,8 @@ def to_try(
 ) -> list[CompileSettings]:
     """Return the ways that are left to try, the most promising first.
 
-    The shapes are settled first, and the modes and the blocks are then tried with the best of them. `max-autotune`
-    comes late, since it takes longest to compile.
+    The values of `dynamic` come first. The best of them is then used for each mode, and for compiling block by block.
+    `max-autotune` comes late, since it takes longest to compile.
     """
     compiled = [way.settings for way in ranked(measured) if way.settings]
     best = compiled[0] if compiled else CompileSettings()

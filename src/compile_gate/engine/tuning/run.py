@@ -24,11 +24,13 @@ from compile_gate.system import debug_log
 from compile_gate.text.masking import masked
 
 _SEARCH_SHARE = 0.75  # of a case's time; the rest is for timing the best ways side by side
-# One process can read this much slower than another of the same code: on an H100's host, and on a shared CPU.
-_GPU_DOUBT, _CPU_DOUBT = 0.15, 0.5
-_MAX_CHALLENGERS = 3
+# Two processes that run the same code can differ in time by this share, as seen with an H100 and on a shared CPU.
+_GPU_NOISE, _CPU_NOISE = 0.15, 0.5
+_MAX_CLOSE_WAYS = 3
 _PAIRED_SAMPLES = 3
 _OUT_OF_TIME = "The budget ran out."
+# These findings hold in eager too, or do not make a value wrong, so a way that has them is still ranked.
+_TOLERATED_FINDINGS = ("over_budget", "nonfinite", "masked", "leak")
 _NOT_OVERRIDDEN = "It calls `torch.compile` when its suite is imported, so the settings cannot be changed."
 
 
@@ -39,8 +41,7 @@ def _why_unranked(result: CaseResult) -> str:
     if result.errors:
         return result.errors[0].message
     for finding in result.findings:
-        is_a_fault = finding.severity == "fail" and not finding.acceptable and finding.kind != "over_budget"
-        if is_a_fault and finding.kind not in ("nonfinite", "masked", "leak"):
+        if finding.severity == "fail" and not finding.acceptable and finding.kind not in _TOLERATED_FINDINGS:
             return " ".join([finding.message, *finding.details[:1]])
     if not any(status.check in RIGHT and status.status == "judged" for status in result.checks):
         return "None of its values was compared with eager's."
@@ -58,7 +59,7 @@ class _CaseTuner:
         self._spec = spec
         self._builds = TunedBuilds(session, spec, caches)
         self._cuda = bool(session.runner.environment.cuda)
-        self._ways: dict[CompileSettings | None, TunedWay] = {}
+        self._ways: dict[CompileSettings | None, TunedWay] = {}  # None stands for eager
         self._unranked: dict[CompileSettings, str] = {}
         self._eager_us: list[float] = []
         self._shapes_vary = False
@@ -68,6 +69,7 @@ class _CaseTuner:
         return ranking.to_try(list(self._ways.values()), tried, cuda=self._cuda, shapes_vary=self._shapes_vary)
 
     def _note_eager(self, latency_us: float) -> None:
+        """Add one of eager's times, which is measured beside each way. Eager is ranked by their median."""
         self._eager_us.append(latency_us)
         if None not in self._ways:
             self._ways[None] = TunedWay(
@@ -96,15 +98,18 @@ class _CaseTuner:
             block_lists=tuple(key.removeprefix(BLOCKS_KEY) for key in now.about.info if key.startswith(BLOCKS_KEY)),
         )
 
-    def _play_off(self, deadline: float) -> None:
-        """Time the fastest compiled way beside each that noise may have put behind it, and correct their times."""
+    def _time_close_ways(self, deadline: float) -> None:
+        """Time the fastest compiled way side by side with those that are within noise of it.
+
+        The fastest keeps its time. Each other way's time is set from the ratio that is measured.
+        """
         by_time = sorted(self._ways.values(), key=lambda way: way.latency_us)
         leader = next((way for way in by_time if way.settings), None)
         if leader is None or leader.settings is None:
             return
-        doubt = 1 + (_GPU_DOUBT if self._cuda else _CPU_DOUBT)
-        close = [way for way in by_time if way is not leader and 1 / doubt < way.latency_us / leader.latency_us < doubt]
-        for way in close[:_MAX_CHALLENGERS]:
+        noise = 1 + (_GPU_NOISE if self._cuda else _CPU_NOISE)
+        close = [way for way in by_time if way is not leader and 1 / noise < way.latency_us / leader.latency_us < noise]
+        for way in close[:_MAX_CLOSE_WAYS]:
             other = way.settings.describe() if way.settings else "eager"
             self._session.progress.say(f"{self._spec.id}: timing {leader.settings.describe()} beside {other}")
             samples: list[PairedTimes] = []
@@ -119,6 +124,7 @@ class _CaseTuner:
                 self._ways[way.settings] = dataclasses.replace(way, latency_us=latency_us)
 
     def work(self, seconds: float) -> None:
+        """Try ways for most of this time, and spend the rest on timing the close ones again."""
         began = time.monotonic()
         while self._left_to_try() and time.monotonic() < began + _SEARCH_SHARE * seconds:
             # Until some way has been measured there is nothing to time again, so the first may take all the time.
@@ -126,7 +132,7 @@ class _CaseTuner:
             self._try(self._left_to_try()[0], began + share * seconds)
             if _NOT_OVERRIDDEN in self._unranked.values():
                 return
-        self._play_off(began + seconds)
+        self._time_close_ways(began + seconds)
 
     def conclude(self) -> Tuning:
         if _NOT_OVERRIDDEN in self._unranked.values():

@@ -15,7 +15,8 @@ from compile_gate.worker.workload import objects
 
 _MAX_DEPTH = 6
 _MAX_ITEMS = 64  # a longer container is data of its own, such as a list of token ids
-_MAX_BASE_BYTES = 2**24  # a batch may be a slice of a whole data set
+# The largest base tensor whose length a varied slice imitates. A batch may be a slice of a whole data set.
+_MAX_BASE_BYTES = 2**24
 _LAYOUTS = ("transpose", "channels_last", "offset")
 
 Change = Callable[[str, Any], Any]  # takes a path and a value, and returns the value to use
@@ -92,6 +93,7 @@ def editable(call: Call) -> dict[str, Any]:
 
 
 def _resized(tensor: torch.Tensor, edit: Edit, size: int) -> torch.Tensor:
+    """Return the tensor with one dimension cut or extended to its length at this size."""
     dim, repeats = edit.dims[0], edit.repeats(size)
     if repeats > 1:
         match edit.operation:
@@ -141,9 +143,14 @@ def _laid_out_like(tensor: torch.Tensor, declared: torch.Tensor) -> torch.Tensor
 
 
 def _sliced_like(tensor: torch.Tensor, declared: torch.Tensor) -> torch.Tensor:
-    """Return the tensor as rows of a longer one if the declared tensor is, since a dynamic graph accepts only those."""
+    """Return the tensor as a slice of a longer one if the declared tensor is a slice, and otherwise as it is.
+
+    A dynamic graph also guards the base of a view and its storage offset, so it would refuse a tensor without them.
+    """
     base = graph_shapes.base_of(declared)
-    if base is None or not is_plain(base) or not tensor.dim() or not tensor.is_contiguous() or not declared.stride(0):
+    if base is None or not is_plain(base):
+        return tensor
+    if not tensor.dim() or not tensor.is_contiguous() or not declared.stride(0):
         return tensor
     first = int(declared.storage_offset()) // declared.stride(0)
     length = 0
@@ -156,7 +163,7 @@ def _sliced_like(tensor: torch.Tensor, declared: torch.Tensor) -> torch.Tensor:
 
 
 def _new_tensor(declared: torch.Tensor, edits: list[Edit], variation: Variation) -> torch.Tensor:
-    """Return an edited tensor that shares no memory with the declared one, and is like it in all else."""
+    """Return an edited copy that keeps the declared tensor's `requires_grad`, inference mode and attributes."""
     with torch.inference_mode(declared.is_inference()), tensors.unobserved():
         tensor = declared.detach().clone()
         for edit in edits:
@@ -169,7 +176,7 @@ def _new_tensor(declared: torch.Tensor, edits: list[Edit], variation: Variation)
 
 
 def restore_offsets(call: Call, variation: Variation) -> None:
-    """Give a varied call's tensors their storage offset again, which they lose when the reference widens them."""
+    """Give a varied call's tensors their storage offset again, which casting them for the reference drops."""
     tensors_by_path = editable(call)
     for edit in variation.edits:
         tensor = tensors_by_path[edit.path]

@@ -1,4 +1,4 @@
-"""Tells from a tensor's contents which edits keep it a valid input, as a mask, an index or a sorted table must stay."""
+"""Chooses edits from a tensor's values, so that a mask, an index or a sorted table is still valid afterwards."""
 
 from collections.abc import Iterator
 
@@ -13,14 +13,14 @@ def _is_integer(tensor: torch.Tensor) -> bool:
     return not tensor.is_floating_point() and not tensor.is_complex() and tensor.dtype != torch.bool
 
 
-def is_measured(tensor: torch.Tensor) -> bool:
+def _has_fractions(tensor: torch.Tensor) -> bool:
     """Whether a tensor holds fractions, as activations do. Masks, labels and counts hold whole numbers in any dtype."""
     if tensor.is_complex():
         return True
     return tensor.is_floating_point() and bool((tensor != tensor.round()).any())
 
 
-def is_sorted(tensor: torch.Tensor, dim: int = -1) -> bool:
+def _is_sorted(tensor: torch.Tensor, dim: int = -1) -> bool:
     """Whether all rows rise or all fall along a dimension, as positions, offsets, bin edges and most masks do."""
     if tensor.is_complex() or not tensor.dim() or tensor.shape[dim] < 2:
         return False
@@ -31,17 +31,17 @@ def is_sorted(tensor: torch.Tensor, dim: int = -1) -> bool:
 def other_data(path: str, tensor: torch.Tensor) -> Iterator[Edit]:
     """Yield the edits that give a tensor other values of the same kind.
 
-    Rolling keeps every value in range, rows that sum to 1, and symmetric matrices. A sorted tensor keeps each row, and
-    a sorted square one, such as a causal mask, keeps all.
+    Rolling keeps indices in range, rows summing to 1, and matrices symmetric. If the rows are sorted, only whole rows
+    are moved. A square matrix with sorted rows, such as a causal mask, is not rolled at all.
     """
     dims = tuple(dim for dim, length in enumerate(tensor.shape) if length > 1)
-    if dims and is_sorted(tensor, dims[-1]):
+    if dims and _is_sorted(tensor, dims[-1]):
         is_square = len(dims) == 2 and tensor.shape[dims[0]] == tensor.shape[dims[1]]
         has_rows = len(dims) > 1 and dims[0] == 0 and not is_square
         dims = (0,) if has_rows else ()
     if dims:
         yield Edit(path=path, operation="roll", dims=dims)
-    if is_measured(tensor):
+    if _has_fractions(tensor):
         yield Edit(path=path, operation="scale", number=_DATA_FACTOR)
 
 
@@ -49,22 +49,23 @@ def way_to_extend(tensor: torch.Tensor, dim: int) -> Operation:
     """Return the operation that makes a tensor longer along a dimension."""
     if _is_integer(tensor) and tensor.shape[dim] > 1 and bool((tensor.diff(dim=dim) == 1).all()):
         return "count_on"
-    if is_sorted(tensor, dim) and (tensor.shape[dim] > 2 or not is_measured(tensor)):
+    if _is_sorted(tensor, dim) and (tensor.shape[dim] > 2 or not _has_fractions(tensor)):
         return "repeat_interleave"
-    return "repeat_scaled" if is_measured(tensor) else "repeat"
+    return "repeat_scaled" if _has_fractions(tensor) else "repeat"
 
 
 def end_of_offsets(tensor: torch.Tensor) -> int | None:
-    """Return the last of a tensor's values if they may be offsets that divide a dimension into segments, or None."""
+    """Return the last value of a tensor that may hold segment offsets, such as `cu_seqlens`, or else None."""
     if not _is_integer(tensor) or tensor.dim() != 1 or len(tensor) < 2 or bool((tensor.diff() < 0).any()):
         return None
-    return None if bool((tensor.diff() == 1).all()) else int(tensor[-1])
+    is_a_range = bool((tensor.diff() == 1).all())
+    return None if is_a_range else int(tensor[-1])
 
 
 def within_length(path: str, tensor: torch.Tensor, length: int) -> Edit | None:
     """Return the edit that keeps a tensor in range, if it may hold indices into a dimension of this length.
 
-    One that reaches the length itself holds lengths or offsets.
+    If its largest value equals the length, it holds lengths or offsets, and may reach the new length too.
     """
     if not _is_integer(tensor) or not tensor.numel():
         return None

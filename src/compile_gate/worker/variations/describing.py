@@ -10,7 +10,8 @@ from compile_gate.worker.observers.attached import Observers
 from compile_gate.worker.variations import model_changes
 from compile_gate.worker.workload.driver import Driver
 
-# For each operator of a traced graph that may become atomic adds, the words that the kernel's name then has one of.
+# The operators that Inductor may compile to atomic adds, in their forward or in their backward. The name of such a
+# kernel contains one of the words that are listed for the operator.
 _IN_THE_FORWARD = {
     "index_add": ("index_add",),
     "index_put": ("index_put",),
@@ -32,8 +33,10 @@ _IN_THE_BACKWARD = {
 def _unordered_sums(observers: Observers) -> Iterator[UnorderedSum]:
     """Yield the first use of each operator that is part of a kernel with atomic adds."""
     kernels = " ".join(observers.atomic_kernels)
+    if not kernels:
+        return
     seen = set()
-    for graph in observers.dynamo.graphs if kernels else ():
+    for graph in observers.dynamo.graphs:
         for name, source in graph.operators:
             name = name.rstrip("_")
             words = _IN_THE_FORWARD.get(name) or _IN_THE_BACKWARD.get(name, ())
@@ -46,7 +49,10 @@ def _unordered_sums(observers: Observers) -> Iterator[UnorderedSum]:
 
 
 def _checkpoint_keys(driver: Driver) -> dict[str, tuple[str, ...]]:
-    """Return the keys of each model's `state_dict`. A wrapper around a whole model is easy to take off, so it is."""
+    """Return the keys of each model's `state_dict`, without a leading `_orig_mod.`.
+
+    That prefix comes from compiling a whole model, and goes away when the user saves the original module.
+    """
     keys = {}
     for name, model in driver.workload_tensors.models().items():
         try:
@@ -57,6 +63,7 @@ def _checkpoint_keys(driver: Driver) -> dict[str, tuple[str, ...]]:
 
 
 def describe(driver: Driver, observers: Observers) -> protocol.BuildDescription:
+    """Return the build's description. Two builds have one `models_hash` if their parameters and module types match."""
     parameters = model_changes.plain_parameters(driver.workload_tensors)
     parts = [f"{name} {value.shape} {value.dtype}" for name, value in parameters.items()]
     parts += {type(module).__name__ for module in driver.workload_tensors.modules()} - {"OptimizedModule"}

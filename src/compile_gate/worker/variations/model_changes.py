@@ -14,9 +14,10 @@ from compile_gate.system import debug_log
 from compile_gate.worker.variations import arguments
 from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
-# Each changed parameter is copied, to be put back exactly. This holds several layers of a model of any size.
+# Each changed parameter is first copied, so that it can be restored exactly. This limits the copies' total size.
 _MAX_CHANGED_BYTES = 2**28
-_MAX_STATISTICS_BYTES = 2**20  # of a buffer that training may update, such as a batch norm's mean
+# Buffers up to this size are restored after `train()`, which may update them, as it does a batch norm's mean.
+_MAX_STATISTICS_BYTES = 2**20
 
 
 def plain_parameters(workload_tensors: WorkloadTensors) -> dict[str, torch.Tensor]:
@@ -33,7 +34,7 @@ def plain_parameters(workload_tensors: WorkloadTensors) -> dict[str, torch.Tenso
 
 
 def parameters_to_change(workload_tensors: WorkloadTensors) -> Iterator[str]:
-    """Yield the names of the plain parameters, as far as their copies fit."""
+    """Yield the names of the plain parameters, leaving out those whose copies would exceed `_MAX_CHANGED_BYTES`."""
     room_bytes = _MAX_CHANGED_BYTES
     for name, parameter in plain_parameters(workload_tensors).items():
         if parameter.nbytes <= room_bytes:
@@ -59,6 +60,7 @@ def _load_again(workload_tensors: WorkloadTensors, saved: dict[int, torch.Tensor
 
 
 def _change_weights(undo: ExitStack, workload_tensors: WorkloadTensors, variation: Variation) -> None:
+    """Halve the variation's parameters in place, or load rolled values into them, until `undo` closes."""
     by_name = plain_parameters(workload_tensors)
     parameters = [by_name[name] for name in variation.parameters]
     saved = {id(parameter): parameter.detach().clone() for parameter in parameters}
@@ -85,6 +87,7 @@ def _put_back(buffer: torch.Tensor, saved: torch.Tensor) -> None:
 
 
 def _set_training(undo: ExitStack, workload_tensors: WorkloadTensors, training: bool) -> None:
+    """Call `train(training)` on each model. When `undo` closes, each submodule gets its own mode back."""
     for module in workload_tensors.modules():
         undo.callback(setattr, module, "training", module.training)
         for buffer in module.buffers(recurse=False) if training else ():
@@ -104,7 +107,8 @@ def change_models(undo: ExitStack, workload_tensors: WorkloadTensors, variation:
 
 
 @contextmanager
-def _both_contexts(workload: Workload, variation: Variation, device: torch.device) -> Iterator[None]:
+def _varied_context(workload: Workload, variation: Variation, device: torch.device) -> Iterator[None]:
+    """Enter the variation's autocast or inference mode, and inside it the workload's own context."""
     with ExitStack() as stack:
         if variation.kind == "autocast":
             stack.enter_context(torch.autocast(device.type, torch.bfloat16))
@@ -120,5 +124,5 @@ def in_other_mode(workload: Workload, variation: Variation, device: torch.device
     if variation.kind in ("grad", "no_grad", "inference_mode"):
         workload = dataclasses.replace(workload, grad=variation.kind == "grad")
     if variation.kind in ("autocast", "inference_mode"):
-        workload = dataclasses.replace(workload, context=partial(_both_contexts, workload, variation, device))
+        workload = dataclasses.replace(workload, context=partial(_varied_context, workload, variation, device))
     return workload

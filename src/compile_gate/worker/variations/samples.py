@@ -1,6 +1,6 @@
 """Records and compares the values of one call, in far less detail than a pass of the declared calls gets.
 
-That is enough to tell which variations deserve the whole comparison, in builds of their own.
+That is enough to pick the variations that then get the full comparison, in fresh builds.
 """
 
 from collections.abc import Iterator
@@ -20,9 +20,10 @@ from compile_gate.worker.values.store import ValueFile
 from compile_gate.worker.workload import trees
 from compile_gate.worker.workload.driver import Driver
 
-# Comparing a value takes about a millisecond, whatever its size. A fault seldom spares all of an even spread.
+# Comparing a value takes about a millisecond, whatever its size. So only some are compared, evenly spaced: a fault
+# usually shows in at least one of them.
 _MAX_VALUES = 16  # for each of outputs, gradients and state
-_MAX_NUMBERS = 2**14  # for each value. A larger one is kept as a sketch.
+_MAX_NUMBERS = 2**14  # for each value. Of a larger one, only sums over blocks are kept.
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class CallValues:
     coarsest_dtype: str
 
 
-def _spread(values: dict[str, Any]) -> dict[str, Any]:
+def _evenly_spaced(values: dict[str, Any]) -> dict[str, Any]:
     """Return at most `_MAX_VALUES` of the values, evenly spread from the first to the last."""
     paths = list(values)
     if len(paths) > _MAX_VALUES:
@@ -41,14 +42,15 @@ def _spread(values: dict[str, Any]) -> dict[str, Any]:
     return {path: values[path] for path in paths}
 
 
-def _condensed(store: ValueFile, gradient: torch.Tensor) -> dict[str, TensorSummary]:
+def _summarize_gradient(store: ValueFile, gradient: torch.Tensor) -> dict[str, TensorSummary]:
     return {step: store.condense(part, _MAX_NUMBERS) for step, part in tensors.dense_parts(gradient).items()}
 
 
-def _kept(store: ValueFile, check: str, index: int, values: dict[str, Any]) -> dict[Key, Leaf]:
+def _recorded(store: ValueFile, check: str, index: int, values: dict[str, Any]) -> dict[Key, Leaf]:
+    """Store some of the values for one check, and return those that can be compared."""
     leaves: dict[Key, Leaf] = {}
     with tensors.unobserved():
-        for path, value in _spread(values).items():
+        for path, value in _evenly_spaced(values).items():
             leaves.update(to_leaves(Key(check, index, path), value, store, _MAX_NUMBERS))
     return {key: leaf for key, leaf in leaves.items() if not leaf.opaque}
 
@@ -56,7 +58,7 @@ def _kept(store: ValueFile, check: str, index: int, values: dict[str, Any]) -> d
 def _written_tensors(driver: Driver, declared: Driver, index: int, *, with_weights: bool) -> dict[str, Any]:
     """Return the state and the inputs that the declared calls are known to write to.
 
-    An optimizer turns noise in a gradient into a whole step, so weights serve only where there is nothing else.
+    Weights count only `with_weights`, because an optimizer can turn rounding noise in a gradient into a whole step.
     """
     restored = declared.restorer.restored_ids()
     if not restored:
@@ -73,17 +75,18 @@ def _written_tensors(driver: Driver, declared: Driver, index: int, *, with_weigh
 
 def record_call(driver: Driver, declared: Driver, index: int, store: ValueFile) -> dict[Key, Leaf]:
     """Make one call of `driver`, which varies a call of `declared`, and return its outputs, gradients and state."""
-    call = calls.WatchedCall(driver, index, _spread(calls.leaves_of(driver, index)), partial(_condensed, store))
+    call = calls.WatchedCall(
+        driver, index, _evenly_spaced(calls.leaves_of(driver, index)), partial(_summarize_gradient, store)
+    )
     output = call.forward()
     outputs = dict(trees.leaves(calls.picked(driver.workload, output), "output"))
-    leaves = _kept(store, "numerics", index, outputs)
+    leaves = _recorded(store, "numerics", index, outputs)
     gradients, _ = call.backward(output)
     named = {f"{path}.grad": gradient for path, gradient in gradients.items() if path in call.leaves}
-    leaves |= _kept(store, "gradients", index, named)
+    leaves |= _recorded(store, "gradients", index, named)
     has_nothing_else = all(leaf.blank for leaf in leaves.values())
-    return leaves | _kept(
-        store, "state", index, _written_tensors(driver, declared, index, with_weights=has_nothing_else)
-    )
+    written = _written_tensors(driver, declared, index, with_weights=has_nothing_else)
+    return leaves | _recorded(store, "state", index, written)
 
 
 def _differences(

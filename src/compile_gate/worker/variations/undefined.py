@@ -58,7 +58,7 @@ def _writes_twice(name: str, arguments: list[Any]) -> bool:
 
 
 class UndefinedResults:
-    """Collects the names of such operators from the dispatcher, which reports to `hear`."""
+    """Collects the names of operators that met a tie or wrote twice to one place. Give `hear` to a dispatch mode."""
 
     def __init__(self) -> None:
         self.operators: set[str] = set()

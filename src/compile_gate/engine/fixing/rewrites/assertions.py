@@ -42,6 +42,7 @@ def _may_be_caught(source: ParsedFile, statement: cst.CSTNode, exception: str) -
 
 
 def _change(exception: str) -> str:
+    """Return the sentences that tell the user how the rewritten check behaves."""
     return (
         f"A failed check now raises `RuntimeError` with a fixed message, and no longer `{exception}`. "
         "On a GPU it shows later, as a device-side assert after which the process cannot use the GPU."

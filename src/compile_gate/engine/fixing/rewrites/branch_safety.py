@@ -27,7 +27,7 @@ _METADATA = ("shape", "dtype", "device", "size", "new_zeros", "new_ones", "new_f
 _WITHOUT_GRADIENT = ("_like", "detach")
 
 
-def _is_divisor(node: cst.BaseExpression) -> bool:
+def _is_nonzero_number(node: cst.BaseExpression) -> bool:
     return is_number(node) and any(digit in code(node) for digit in "123456789")
 
 
@@ -44,7 +44,7 @@ def can_always_run(node: cst.BaseExpression) -> bool:
             return can_always_run(node.right)
         case cst.BinaryOperation(operator=cst.Multiply()) if is_number(node.right):
             return can_always_run(node.left)
-        case cst.BinaryOperation(operator=cst.Divide()) if _is_divisor(node.right):
+        case cst.BinaryOperation(operator=cst.Divide()) if _is_nonzero_number(node.right):
             return can_always_run(node.left)
         case cst.Attribute():
             return method_name(node.value) == "finfo"
@@ -98,8 +98,9 @@ def names_with_gradient(node: cst.CSTNode) -> set[str]:
 
 
 def _is_singular(node: cst.CSTNode) -> bool:
+    """Whether code has an operation that gives inf or NaN on some data, such as a division or a logarithm."""
     for operation in find_all(node, cst.BinaryOperation):
-        if isinstance(operation.operator, cst.Divide) and not _is_divisor(operation.right):
+        if isinstance(operation.operator, cst.Divide) and not _is_nonzero_number(operation.right):
             return True
         if isinstance(operation.operator, cst.Power) and not isinstance(operation.right, cst.Integer):
             return True

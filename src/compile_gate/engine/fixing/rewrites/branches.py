@@ -64,7 +64,7 @@ def _is_own_variable(source: ParsedFile, target: cst.CSTNode) -> bool:
     )
 
 
-def _values(source: ParsedFile, statements: Sequence[cst.BaseSmallStatement]) -> Values | None:
+def _assigned_values(source: ParsedFile, statements: Sequence[cst.BaseSmallStatement]) -> Values | None:
     """Return each variable's value in terms of those before the branch, or None if the statements do anything else."""
     values: Values = {}
     for statement in statements:
@@ -106,17 +106,17 @@ def _is_read_later(source: ParsedFile, statement: cst.If, variable: str) -> bool
     for name in source.locals_in(function.body):
         line = source.lines_of(name).start
         is_in_a_closure = source.function_of(name) is not function
-        if (
-            name.value == variable
-            and line not in own_lines
-            and (line > own_lines.start or is_in_a_loop or is_in_a_closure)
-        ):
+        may_run_later = line > own_lines.start or is_in_a_loop or is_in_a_closure
+        if name.value == variable and line not in own_lines and may_run_later:
             return True
     return False
 
 
 def _drops_a_call(source: ParsedFile, statement: cst.If, side: Sequence[cst.BaseSmallStatement]) -> bool:
-    """Whether a side calls something unknown only for a variable that nothing reads, and so for its side effect."""
+    """Whether a side assigns the result of an unknown call to a variable that nothing reads.
+
+    Such a call is there for its side effect, and the rewrite would remove it.
+    """
     for index, assignment in enumerate(side):
         if not isinstance(assignment, cst.Assign) or branch_safety.inputs_to_mask(assignment.value) is not None:
             continue
@@ -144,8 +144,8 @@ def _of_if(source: ParsedFile, statement: cst.If) -> _Branch | None:
         block = cst.ensure_type(source.parent(statement), cst.IndentedBlock).body
         removed = tuple(block[block.index(statement) + 1 :])
         second = expressions.small_statements(cst.IndentedBlock(body=removed))
-    taken = _values(source, first)
-    other = None if second is None else _values(source, second)
+    taken = _assigned_values(source, first)
+    other = None if second is None else _assigned_values(source, second)
     if taken is None or other is None or (_RESULT in taken) != (_RESULT in other):
         return None
     if any(_drops_a_call(source, statement, side) for side in (first, second or [])):
@@ -159,9 +159,8 @@ def _of_if(source: ParsedFile, statement: cst.If) -> _Branch | None:
         start = f"{', '.join(names)} = "
 
     def make_edit(condition: Condition, choice: str) -> NodeEdit:
-        return NodeEdit(
-            statement, (expressions.in_place_of(statement, conditions.guarded(condition.guard, start + choice)),)
-        )
+        text = conditions.guarded(condition.guard, start + choice)
+        return NodeEdit(statement, (expressions.in_place_of(statement, text),))
 
     return _Branch(statement, sides, make_edit, removed) if sides else None
 
@@ -178,6 +177,7 @@ def _inputs_to_mask(value: cst.BaseExpression) -> list[cst.BaseExpression] | Non
 
 
 def _where(branch: _Branch, condition: Condition) -> str:
+    """Return the code that picks each variable's value with `torch.where`, with risky inputs masked."""
     test = bare(condition.tensor)
 
     def masked(value: cst.BaseExpression, template: str) -> str:
@@ -193,6 +193,7 @@ def _where(branch: _Branch, condition: Condition) -> str:
 
 
 def _cond(branch: _Branch, condition: Condition) -> str:
+    """Return the code that computes all the variables with one `torch.cond`."""
     functions = []
     for values in zip(*branch.sides.values(), strict=True):
         # torch.cond refuses a side that returns one of its inputs.
@@ -202,7 +203,8 @@ def _cond(branch: _Branch, condition: Condition) -> str:
     return f"torch.cond({bare(condition.tensor)}, {', '.join(functions)})"
 
 
-def _is_risky(source: ParsedFile, branch: _Branch) -> bool:
+def _risks_nan_gradient(source: ParsedFile, branch: _Branch) -> bool:
+    """Whether a rewrite could send a NaN gradient through a value that was computed before the branch."""
     names: list[set[str]] = []
     for values in zip(*branch.sides.values(), strict=True):
         names.append({name for value in values for name in branch_safety.names_with_gradient(value)})
@@ -236,7 +238,7 @@ def rewrites(source: ParsedFile, line: int) -> list[Rewrite]:
     """Return the safe rewrites of the branch on a line, the preferred one first."""
     branch = next(_branches(source, line), None)
     condition = conditions.condition_of(source, branch.node.test) if branch else None
-    if not branch or not condition or _is_risky(source, branch):
+    if not branch or not condition or _risks_nan_gradient(source, branch):
         return []
     has_one_side = isinstance(branch.node, cst.If) and not branch.node.orelse and not branch.removed
     if condition.guard and not has_one_side:
@@ -255,6 +257,6 @@ def objection(source: ParsedFile, line: int) -> str:
     for branch in _branches(source, line):
         if branch is None:
             return _SIDE_EFFECT
-        if _is_risky(source, branch):
+        if _risks_nan_gradient(source, branch):
             return _SINGULAR
     return ""

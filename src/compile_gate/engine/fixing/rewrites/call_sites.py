@@ -25,7 +25,7 @@ def parameters_at(source: ParsedFile, line: int) -> list[str]:
 
 
 def calls_at(source: ParsedFile, line: int) -> list[cst.Call]:
-    """Return the calls on a line that may be of a compiled callable, which is any but those of torch and Python."""
+    """Return the calls on a line that may be of a compiled callable: all but those of torch and of builtins."""
     calls = source.nodes_at(line, cst.Call)
     return [call for call in calls if not source.imported_name(call.func).startswith(("torch.", "builtins."))]
 

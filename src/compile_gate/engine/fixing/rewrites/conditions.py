@@ -44,6 +44,7 @@ class _WithoutDetach(cst.CSTTransformer):
 
 
 def _as_boolean(test: cst.BaseExpression) -> cst.BaseExpression | None:
+    """Return a test with tensor operators in place of `not`, `and` and `or`, or None if that would change it."""
     if isinstance(test, cst.UnaryOperation) and isinstance(test.operator, cst.Not):
         inner = _as_boolean(test.expression)
         return inner and _inverse(inner)
@@ -72,9 +73,9 @@ def _as_boolean(test: cst.BaseExpression) -> cst.BaseExpression | None:
 def condition_of(source: ParsedFile, test: cst.BaseExpression) -> Condition | None:
     """Return a test as a tensor, or None if it cannot be one. In `a and b`, an `a` that reads no data stays Python."""
     guard = ""
-    is_conjunction = isinstance(test, cst.BooleanOperation) and isinstance(test.operator, cst.And)
-    if isinstance(test, cst.BooleanOperation) and is_conjunction and not expressions.reads_data(test.left):
-        guard, test = code(test.left), test.right
+    match test:
+        case cst.BooleanOperation(operator=cst.And(), left=left, right=right) if not expressions.reads_data(left):
+            guard, test = code(left), right
     if expressions.binds_or_suspends(test):
         return None
     on_tensors = scalars.as_tensors(source, test).visit(_WithoutDetach())

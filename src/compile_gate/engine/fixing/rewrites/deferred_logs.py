@@ -16,7 +16,7 @@ from compile_gate.engine.fixing.rewrites.source import NodeEdit, ParsedFile, Rew
 _FUNCTIONS = ("builtins.print", "pprint.pprint", "warnings.warn")
 _LOGGER_METHODS = ("debug", "info", "warning", "warn", "error", "critical", "log", "warning_once", "info_once")
 _CACHES = ("functools.lru_cache", "functools.cache")
-_OF_A_TENSOR = ("shape", "dtype", "device", "data", "grad")
+_TENSOR_ATTRIBUTES = ("shape", "dtype", "device", "data", "grad")
 _DECORATOR = '''def _after_the_graph(function):
     """Have torch.compile call this function after the graph, without a graph break."""
     function = torch.compiler.disable(function)
@@ -28,7 +28,7 @@ _CHANGE = (
 )
 
 
-def is_log_call(source: ParsedFile, node: cst.CSTNode) -> bool:
+def _is_log_call(source: ParsedFile, node: cst.CSTNode) -> bool:
     """Whether a statement only prints, warns or logs."""
     if not isinstance(node, cst.Expr) or not isinstance(node.value, cst.Call):
         return False
@@ -39,11 +39,14 @@ def is_log_call(source: ParsedFile, node: cst.CSTNode) -> bool:
 
 
 def _argument(source: ParsedFile, name: cst.Name) -> cst.BaseExpression:
-    """Return what to pass for a local name. Dynamo defers only tensors and constants, so for `self` an attribute."""
+    """Return what to pass to the new function for a local name.
+
+    Dynamo defers a call only if its arguments are tensors and constants. So `self.loss` is passed, and not `self`.
+    """
     node: cst.BaseExpression = name
     while name.value in ("self", "cls"):
         outer = source.parent(node)
-        if not isinstance(outer, cst.Attribute) or outer.attr.value in _OF_A_TENSOR:
+        if not isinstance(outer, cst.Attribute) or outer.attr.value in _TENSOR_ATTRIBUTES:
             break
         if isinstance(source.parent(outer), cst.Call):
             break
@@ -71,7 +74,7 @@ def _is_written_later(source: ParsedFile, statement: cst.CSTNode, passed: set[st
 
 def _function_name(source: ParsedFile, statement: cst.CSTNode) -> str:
     """Return a name that the file does not use, and that no other log statement in it gets."""
-    logs = [node for node in find_all(source.module, cst.Expr) if is_log_call(source, node)]
+    logs = [node for node in find_all(source.module, cst.Expr) if _is_log_call(source, node)]
     position = logs.index(find_all(statement, cst.Expr)[0])
     taken = {name.value for name in find_all(source.module, cst.Name)}
     names = (f"_log_{number}" for number in itertools.count(1))
@@ -101,13 +104,12 @@ def _parameters(source: ParsedFile, statement: cst.CSTNode) -> tuple[dict[str, s
 
 
 def _deferred(source: ParsedFile, statement: cst.Expr | cst.If) -> Rewrite | None:
+    """Return the rewrite that moves a statement into a new function, or None if it cannot be moved."""
     function = source.function_of(statement)
     parameters, renames = _parameters(source, statement)
-    if (
-        not function
-        or expressions.binds_or_suspends(statement)
-        or _is_written_later(source, statement, set(parameters))
-    ):
+    if not function or expressions.binds_or_suspends(statement):
+        return None
+    if _is_written_later(source, statement, set(parameters)):
         return None
     name = _function_name(source, statement)
     call = f"{name}({', '.join(parameters)})"
@@ -118,7 +120,7 @@ def _deferred(source: ParsedFile, statement: cst.Expr | cst.If) -> Rewrite | Non
     else:
         moved = cst.SimpleStatementLine([cst.Expr(edited(statement.value, renames))])
         new = statement.with_changes(value=cst.parse_expression(call))
-    # Dynamo ignores a cache, so a function that logs only once hands its cache on.
+    # A function may use `lru_cache` to log only once. Dynamo ignores that cache, so the new function gets it too.
     caches = [code(found).strip() for found in function.decorators if source.imported_name(found.decorator) in _CACHES]
     header = "\n".join(["@_after_the_graph", *caches, f"def {name}({', '.join(parameters.values())}):\n    pass"])
     definition = cst.parse_statement(header).with_changes(body=cst.IndentedBlock([moved]))
@@ -129,12 +131,12 @@ def _deferred(source: ParsedFile, statement: cst.Expr | cst.If) -> Rewrite | Non
 def rewrites(source: ParsedFile, line: int) -> list[Rewrite]:
     """Return the rewrite that defers the logging on a line. An `if` that only logs is deferred with its test."""
     statements: list[cst.Expr | cst.If] = [
-        node for node in source.nodes_at(line, cst.Expr) if is_log_call(source, node)
+        node for node in source.nodes_at(line, cst.Expr) if _is_log_call(source, node)
     ]
     branch = conditions.if_at(source, line)
     if branch and not branch.orelse:
         body = expressions.small_statements(branch.body)
-        if body and all(is_log_call(source, statement) for statement in body):
+        if body and all(_is_log_call(source, statement) for statement in body):
             statements = [branch]
     joined = None
     for rewrite in filter(None, (_deferred(source, statement) for statement in statements)):

@@ -76,7 +76,11 @@ class _AsTensors(cst.CSTTransformer):
         elif original_node.args and not original_node.args[0].keyword and not original_node.args[0].star:
             first = original_node.args[0]
             is_conversion = self._source.imported_name(original_node.func) == "builtins.float"
-            if self._has_changed(first) or expressions.reads_data(first) or (is_conversion and _is_tensor(first.value)):
+            if (
+                self._has_changed(first)
+                or expressions.reads_data(first)
+                or (is_conversion and _may_be_a_tensor(first.value))
+            ):
                 new = self._of_one_tensor(original_node, updated_node)
         if new is None:
             return updated_node
@@ -87,8 +91,8 @@ class _AsTensors(cst.CSTTransformer):
         return expression
 
 
-def _is_tensor(node: cst.BaseExpression) -> bool:
-    """Whether the argument of `float` may be a tensor. A literal or a size is none."""
+def _may_be_a_tensor(node: cst.BaseExpression) -> bool:
+    """Whether the argument of `float` may be a tensor. A literal or a size cannot be."""
     is_size = any(name.value in (*_SIZES, "len") for name in find_all(node, cst.Name))
     return isinstance(node, (cst.Name, cst.Attribute, cst.Subscript)) and not is_size
 
@@ -111,17 +115,19 @@ class _NumberUses:
         names = {name.value for name in find_all(node, cst.Name)}
         return not names.isdisjoint({"torch", *self._tensors}) and names.isdisjoint({*_SIZES, "len", "float", "int"})
 
-    def _of_variable(self, target: cst.CSTNode, is_surely_a_number: bool) -> bool:
+    def _variable_accepts_tensor(self, target: cst.CSTNode, is_surely_a_number: bool) -> bool:
+        """Whether every use of the variable that gets the value accepts a tensor."""
         function = self._source.function_of(target)
         if not isinstance(target, cst.Name) or function is None:
             return False
-        for statement in find_all(function, cst.AugAssign):  # that would write to the tensor that was read
+        for statement in find_all(function, cst.AugAssign):  # `+=` would now write to the original tensor
             if is_surely_a_number and statement.target.deep_equals(target):
                 return False
         uses = [name for name in self._source.locals_in(function.body) if name.value == target.value]
         return all(self.stay_in_tensor_code(use, is_surely_a_number) for use in uses)
 
-    def _of_argument(self, call: cst.CSTNode, is_surely_a_number: bool) -> bool:
+    def _call_accepts_tensor(self, call: cst.CSTNode, is_surely_a_number: bool) -> bool:
+        """Whether the call that gets the value as an argument accepts a tensor."""
         if not isinstance(call, cst.Call) or method_name(call) in _STORING_METHODS:
             return False
         if self._source.imported_name(call.func).startswith("torch."):
@@ -149,11 +155,13 @@ class _NumberUses:
             case cst.UnaryOperation() | cst.Comparison() | cst.ComparisonTarget():
                 return self.stay_in_tensor_code(parent, is_surely_a_number)
             case cst.Arg():
-                return self._of_argument(self._source.parent(parent), is_surely_a_number)
+                return self._call_accepts_tensor(self._source.parent(parent), is_surely_a_number)
             case cst.Assign():
-                return all(self._of_variable(target.target, is_surely_a_number) for target in parent.targets)
+                return all(
+                    self._variable_accepts_tensor(target.target, is_surely_a_number) for target in parent.targets
+                )
             case cst.AugAssign():
-                return parent.target is node or self._of_variable(parent.target, False)
+                return parent.target is node or self._variable_accepts_tensor(parent.target, False)
             case cst.If() | cst.Assert():
                 return True  # the branch is then on a tensor, and needs a repair of its own
             case cst.FormattedStringExpression():

@@ -56,7 +56,8 @@ def _capturing(source: ParsedFile, names: Sequence[str]) -> Rewrite:
 def capturing(source: ParsedFile, events: Sequence[Event]) -> list[Rewrite]:
     """Return the settings under which Dynamo captures these breaks.
 
-    A shape that depends on data is often read as a number, or the reverse, so both settings are tried next.
+    Code that needs the setting for scalars often needs the one for shapes too, and the reverse. So if only one of them
+    fits, a second rewrite sets both.
     """
     kinds = " ".join(f"{event.kind} {event.operation}" for event in events).lower()
     names = [name for name, words in _CAPTURES.items() if any(word in kinds for word in words)]
@@ -71,7 +72,8 @@ def _dynamo_name(name: str) -> str:
     return name if name.startswith(("G[", "L[")) else re.sub(r"^\w+", r"L['\g<0>']", name)
 
 
-def _listing(source: ParsedFile, setting: str, summary: str, entries: Sequence[str]) -> Rewrite:
+def _appending_to(source: ParsedFile, setting: str, summary: str, entries: Sequence[str]) -> Rewrite:
+    """Return the rewrite that appends entries to a comma-separated setting of `torch.compiler.config`."""
     text = json.dumps("".join(f",{entry}" for entry in dict.fromkeys(entries)))
     change = "The setting holds for an input of that name in every function that the process compiles."
     return _setting(source, summary, [f"torch.compiler.config.{setting} += {text}"], change)
@@ -88,21 +90,21 @@ def making_dynamic(source: ParsedFile, inputs: Sequence[ChangedInput]) -> list[R
     names = listed(list(dict.fromkeys(quote(changed.name) for changed in inputs)))
     whole = [_dynamo_name(changed.name) for changed in inputs]
     if any(changed.dimension is None for changed in inputs):
-        return [_listing(source, "dynamic_sources", f"Mark {names} as dynamic.", whole)]
+        return [_appending_to(source, "dynamic_sources", f"Mark {names} as dynamic.", whole)]
     dimensions = [f"{name}:{changed.dimension}" for name, changed in zip(whole, inputs, strict=True)]
     return [
-        _listing(source, "dynamic_sources", f"Mark the changing dimension of {names} as dynamic.", dimensions),
-        _listing(source, "unbacked_sources", f"Mark the changing dimension of {names} as unbacked.", dimensions),
-        _listing(source, "dynamic_sources", f"Mark all dimensions of {names} as dynamic.", whole),
+        _appending_to(source, "dynamic_sources", f"Mark the changing dimension of {names} as dynamic.", dimensions),
+        _appending_to(source, "unbacked_sources", f"Mark the changing dimension of {names} as unbacked.", dimensions),
+        _appending_to(source, "dynamic_sources", f"Mark all dimensions of {names} as dynamic.", whole),
     ]
 
 
 def of_inductor(source: ParsedFile, assignment: str) -> Rewrite:
-    """Return the rewrite that makes one of `INDUCTOR_SETTINGS`."""
+    """Return the rewrite that applies one of `INDUCTOR_SETTINGS`."""
     return _setting(source, f"Set Inductor's {quote(assignment)}.", [_OF_INDUCTOR.format(assignment)])
 
 
 def all_of_inductor(source: ParsedFile, assignments: Sequence[str]) -> Rewrite:
-    """Return a rewrite, only for trying out, that makes those of the assignments that the installed torch knows."""
+    """Return a trial rewrite that applies several settings, and skips those that the installed torch lacks."""
     blocks = [f"try:\n    {_OF_INDUCTOR.format(line)}\nexcept AttributeError:\n    pass" for line in assignments]
     return _setting(source, "Turn several of Inductor's optimisations off.", blocks)

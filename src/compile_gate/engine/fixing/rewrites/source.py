@@ -111,7 +111,10 @@ class OtherSide:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """One change to one file. `preamble` is code to add after the imports. `changes` says what behaves otherwise."""
+    """One change to one file.
+
+    `preamble` is code to add after the imports. `changes` holds sentences that tell the user how behaviour changes.
+    """
 
     source: ParsedFile
     summary: str
@@ -201,11 +204,8 @@ def _with_preamble(module: cst.Module, blocks: Sequence[str], uses_torch: bool) 
         blank_lines = 2 if isinstance(first, cst.FunctionDef) else 1
         added += [first.with_changes(leading_lines=[cst.EmptyLine()] * blank_lines), *rest]
     following = list(module.body[end:])
-    if (
-        added
-        and following
-        and any(isinstance(node, (cst.FunctionDef, cst.ClassDef)) for node in (added[-1], following[0]))
-    ):
+    definitions = (cst.FunctionDef, cst.ClassDef)  # these need two blank lines around them
+    if added and following and (isinstance(added[-1], definitions) or isinstance(following[0], definitions)):
         leading = list(following[0].leading_lines)
         missing = 2 - sum(line.comment is None for line in leading)
         following[0] = following[0].with_changes(leading_lines=[cst.EmptyLine()] * missing + leading)

@@ -9,8 +9,10 @@ import libcst as cst
 from compile_gate.engine.fixing.rewrites.source import NodeEdit, ParsedFile, Rewrite, find_all
 from compile_gate.text.wording import quote
 
-_MEANT = "Someone asked for this break. If it works around a fault on another device or version of torch, keep it."
-_BREAKS = "Each call of it is now a graph break."
+_BREAK_WAS_INTENDED = (
+    "Someone asked for this break. If it works around a fault on another device or version of torch, keep it."
+)
+_ADDS_A_BREAK = "Each call of it is now a graph break."
 
 
 def _is_from_torch(source: ParsedFile, node: cst.CSTNode, function: str) -> bool:
@@ -22,7 +24,9 @@ def without_graph_break(source: ParsedFile, line: int) -> list[Rewrite]:
     """Return the rewrite that removes a call of `graph_break()` from a line."""
     statements = source.nodes_at(line, cst.Expr)
     edits = tuple(NodeEdit(found, ()) for found in statements if _is_from_torch(source, found.value, "graph_break"))
-    return [Rewrite(source, "Remove the call of `graph_break()`.", edits, changes=(_MEANT,))] if edits else []
+    return (
+        [Rewrite(source, "Remove the call of `graph_break()`.", edits, changes=(_BREAK_WAS_INTENDED,))] if edits else []
+    )
 
 
 def without_disable(source: ParsedFile) -> list[Rewrite]:
@@ -32,7 +36,9 @@ def without_disable(source: ParsedFile) -> list[Rewrite]:
         for decorator in function.decorators:
             if _is_from_torch(source, decorator.decorator, "disable"):
                 summary = f"Compile {quote(function.name.value)} too."
-                found.append(Rewrite(source, summary, (NodeEdit(decorator, ()),), changes=(_MEANT,), is_global=True))
+                found.append(
+                    Rewrite(source, summary, (NodeEdit(decorator, ()),), changes=(_BREAK_WAS_INTENDED,), is_global=True)
+                )
     return found
 
 
@@ -44,11 +50,11 @@ def disabling_function_at(source: ParsedFile, line: int) -> list[Rewrite]:
     function = functions[-1]
     disable = cst.Decorator(cst.parse_expression("torch.compiler.disable"))
     edit = NodeEdit(function, (function.with_changes(decorators=[*function.decorators, disable]),))
-    return [Rewrite(source, f"Leave {quote(function.name.value)} uncompiled.", (edit,), changes=(_BREAKS,))]
+    return [Rewrite(source, f"Leave {quote(function.name.value)} uncompiled.", (edit,), changes=(_ADDS_A_BREAK,))]
 
 
 def _names_around(file: Path, line: int) -> list[str]:
-    """Return the names of the classes around a line, and of the outermost function in them; or none at all."""
+    """Return the path to the outermost function around a line, such as ["Block", "forward"], or [] if there is none."""
     names = []
     body = ast.parse(file.read_bytes()).body
     while True:
@@ -76,5 +82,5 @@ def disabling_in_library(source: ParsedFile, place: str) -> list[Rewrite]:
     function = ".".join([alias, *names])
     block = f"import {'.'.join(parts)} as {alias}\n{function} = torch.compiler.disable({function})"
     summary = f"Leave the library's {quote('.'.join(names))} uncompiled."
-    changes = (f"{_BREAKS} It is replaced for the whole process, and the library's files stay as they are.",)
+    changes = (f"{_ADDS_A_BREAK} It is replaced for the whole process, and the library's files stay as they are.",)
     return [Rewrite(source, summary, preamble=(block,), changes=changes, is_global=True)]
