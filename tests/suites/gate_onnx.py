@@ -129,7 +129,10 @@ def heavier(ctx):
 
 @case(compiler="onnx")
 def noisy(ctx):
-    return Workload(lambda x: x + (3 if AFTER and torch.onnx.is_in_onnx_export() else 1) * torch.randn_like(x), [(torch.zeros(64, 8),)])
+    return Workload(
+        lambda x: x + (3 if AFTER and torch.onnx.is_in_onnx_export() else 1) * torch.randn_like(x),
+        [(torch.zeros(64, 8),)],
+    )
 
 
 # Every build of ONNX Runtime for the CPU has this provider, which takes none of the standard operators.

@@ -18,6 +18,7 @@ from compile_gate.checks.shared.check import (
 )
 from compile_gate.checks.shared.context import CheckContext, Headline, Outcomes
 from compile_gate.schema.measurement import BaselineData
+from compile_gate.schema.variants import Trait
 from compile_gate.text.quantities import show
 
 
@@ -98,6 +99,7 @@ CHECK = Check(
     headlines=headlines,
     figures=(Figures("memory", "probes.memory:read", last=True), PROFILE, EAGER_PROFILE, GRAPH_SIZE, SHARES),
     canaries=(WASTEFUL, Canary("leaky")),
+    needs=(Trait.TORCH_KERNELS,),
     explains=TIME_CHECKS,
     one_story=True,
 )

@@ -35,6 +35,8 @@ def _untranslated_node(causes: list[BaseException]) -> torch.fx.Node | None:
 
 def export(context: BuildContext, opset_version: int | None) -> Any:
     """Return the `ONNXProgram` of the workload, or raise `ExportError`."""
+    import onnxscript  # noqa: F401  # the exporter needs it, and this import puts its version into the baseline
+
     try:
         return torch.onnx.export(
             context.module,

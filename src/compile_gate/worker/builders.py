@@ -17,7 +17,7 @@ from compile_gate.schema.protocol import Prepare
 from compile_gate.schema.variants import Builder, RandomNumbers, Trait, Variant
 from compile_gate.text.wording import quote
 from compile_gate.torch_compat import caches, frames, inductor, stance
-from compile_gate.worker import blame, plugin_modules, saved_models
+from compile_gate.worker import blame, imports, plugin_modules, saved_models
 from compile_gate.worker.observers.attached import Observers
 from compile_gate.worker.suites import Case
 from compile_gate.worker.values.recording import file_of
@@ -99,6 +99,8 @@ def _build_ahead_of_time(
     workload = context.workload
     if workload.grad and builder.source:
         raise DeclarationError(f'Workload: compiler="{builder.name}" is for inference, so it cannot have grad=True')
+    if Trait.TORCH_KERNELS not in builder.traits:
+        imports.note_a_builder(builder.source.partition(":")[0] or request.plugin_builders.get(builder.name, ""))
     with torch.set_grad_enabled(workload.grad), workload.context() if workload.context else nullcontext():
         built = _function_of(builder, request)(context)
     if isinstance(built, BuiltModel):

@@ -23,6 +23,7 @@ from compile_gate.worker import installed_packages, redirect
 
 _at_start = set(sys.modules)
 _scripts: list[str] = []
+_builder_packages: set[str] = set()
 _IMPORT = re.compile(r"\s*(?:import|from) (\w+)")
 _NEEDS_TORCH = re.compile(r"torch(?![\w-])(?!.*extra)")
 
@@ -83,6 +84,17 @@ def note_the_script() -> None:
         _scripts.append(file)
 
 
+def note_a_builder(module: str) -> None:
+    """Count what a builder's package imports as imported by the project, so that its runtime's version is recorded."""
+    _builder_packages.add(module.rpartition(".")[0] or module)
+
+
+def _files_of_builders() -> Iterator[str]:
+    for name, module in list(sys.modules.items()):
+        if any(f"{name}.".startswith(f"{package}.") for package in _builder_packages):
+            yield getattr(module, "__file__", None) or ""
+
+
 def _new_files() -> Iterator[tuple[str, str]]:
     """Yield the name and file of each module imported since the start, except the gate's own."""
     for name, module in list(sys.modules.items()):
@@ -125,6 +137,8 @@ def _imported_by_project() -> set[str]:
     for file in loaded:
         if file.endswith(".py") and not frames.is_library(file):
             names.update(_imports_in(file))
+    for file in _files_of_builders():
+        names.update(_imports_in(file))
     files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names - sys.stdlib_module_names}
     return {name for name, file in files.items() if file and frames.is_library(file)}
 

@@ -13,7 +13,7 @@ from compile_gate.schema import protocol
 from compile_gate.schema.measurement import Measurement, Missing
 from compile_gate.schema.results import CaseResult
 from compile_gate.schema.values import Difference
-from compile_gate.schema.variants import COMPILED, EAGER, Revision
+from compile_gate.schema.variants import COMPILED, EAGER, Revision, Trait
 from compile_gate.schema.variations import (
     UNKNOWN_OPERATOR,
     KnownVariations,
@@ -70,6 +70,8 @@ def for_live_builds(case_config: CaseConfig, state: CaseState) -> steps.Step | N
     has_recorded = bool(case_config.recorded)
     eager_repeats = has_recorded and state.built[EAGER].repeats
     may_not_repeat = compiled.has_atomic_adds or (eager_repeats and not state.built[COMPILED].repeats)
+    if state.built[EAGER].random and Trait.TORCH_KERNELS not in case_config.spec.builder(COMPILED).traits:
+        may_not_repeat = False  # torch's seed does not reach another runtime
     return steps.TryVariationsStep(
         compiled=Build(variant=COMPILED),
         eager=Build(variant=EAGER) if Build(variant=EAGER) in live else None,
