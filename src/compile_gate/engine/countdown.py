@@ -10,7 +10,10 @@ from compile_gate.text.wording import plural
 
 
 class Countdown:
-    """The progress of a run in which `parallel` cases run at once. `known_s` has the seconds that baselines hold."""
+    """Tracks the progress of a run in which `parallel` cases run at once.
+
+    `known_s` has the duration of each case whose baseline stores one.
+    """
 
     def __init__(
         self,
@@ -20,7 +23,7 @@ class Countdown:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._expected_s = durations.for_all(known_s, ids)
-        self._has_figures = bool(known_s)
+        self._has_stored_durations = bool(known_s)
         self._parallel = parallel
         self._clock = clock
         self._lock = threading.Lock()
@@ -38,19 +41,21 @@ class Countdown:
     def _seconds_left(self) -> float:
         """Return an estimate of the time left, or 0 if there is none.
 
-        The finished cases show how today's pace compares with the stored figures, as it does with cold or warm caches.
+        The stored durations are scaled by how long the finished cases really took, since cold caches slow all cases.
         """
         pace = 1.0
         if self._took_s:
-            pace = sum(self._took_s.values()) / sum(self._expected_s[case_id] for case_id in self._took_s)
-        elif not self._has_figures:
+            expected_s = sum(self._expected_s[case_id] for case_id in self._took_s)
+            pace = sum(self._took_s.values()) / expected_s
+        elif not self._has_stored_durations:
             return 0.0
         now = self._clock()
         left = [0.0]
         for case_id in self._expected_s.keys() - self._took_s.keys():
             spent_s = now - self._began.get(case_id, now)
             left.append(max(0.0, pace * self._expected_s[case_id] - spent_s))
-        return max(*left, sum(left) / self._parallel)
+        longest_case_s = max(left)
+        return max(longest_case_s, sum(left) / self._parallel)
 
     def describe(self) -> str:
         """Return a line such as "3 of 12 cases done, about 2 min left"."""

@@ -33,8 +33,9 @@ class Devices:
         """Return the cases in groups, each of which must end before the next starts."""
         if self.first is self._whole_machine:
             return [case_configs]
-        spread = [case_config for case_config in case_configs if not _may_use_every_gpu(case_config.spec)]
-        return [spread, [case_config for case_config in case_configs if _may_use_every_gpu(case_config.spec)]]
+        on_one_gpu = [case_config for case_config in case_configs if not _may_use_every_gpu(case_config.spec)]
+        on_any_gpu = [case_config for case_config in case_configs if _may_use_every_gpu(case_config.spec)]
+        return [on_one_gpu, on_any_gpu]
 
     @contextmanager
     def taking(self, spec: CaseSpec, expected_s: float) -> Iterator[Runner]:

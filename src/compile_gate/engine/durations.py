@@ -1,4 +1,4 @@
-"""How long cases take: the coarse figure that a baseline keeps, and what a run expects from those figures."""
+"""Stores a rough duration for each case in its baseline, and predicts from those how long a run's cases take."""
 
 import statistics
 from collections.abc import Iterable, Mapping
@@ -11,17 +11,17 @@ from compile_gate.text.quantities import significant
 SAMPLING = "further samples"  # the phase that the rule's `time_budget` bounds
 # These phases depend on the other cases of the run, or come only with a refresh or a failure.
 _UNUSUAL_PHASES = ("waiting", SAMPLING, "the first pair", "finding the base", "trying the base", "locating")
-_KEPT_WITHIN = 2  # a baseline keeps its figure unless the case took this many times as long, or as short
+_KEEP_FACTOR = 2  # a stored duration is kept while the measured one is within this factor of it
 
 
 def to_store(result: CaseResult, stored_s: float | None) -> float | None:
-    """Return the seconds that a baseline should hold for this result, when it is written for another reason."""
+    """Return the duration to put in a baseline that is being written. A new duration alone never rewrites one."""
     seconds = sum(spent for phase, spent in result.seconds.items() if phase not in _UNUSUAL_PHASES)
     if not seconds:
         return stored_s
     if result.measurement and result.measurement.coverage and result.measurement.coverage.regions:
         seconds *= 2  # a command runs again for its regions
-    if stored_s and stored_s / _KEPT_WITHIN <= seconds <= stored_s * _KEPT_WITHIN:
+    if stored_s and stored_s / _KEEP_FACTOR <= seconds <= stored_s * _KEEP_FACTOR:
         return stored_s
     return max(1.0, significant(seconds, 2))
 

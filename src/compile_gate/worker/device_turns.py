@@ -13,12 +13,13 @@ import torch
 from compile_gate.schema.protocol import GpuUse
 from compile_gate.system import pauses
 
-# Sends the engine a use, waits until that is allowed, and returns the seconds for which the worker was paused so far.
+# Tells the engine how the worker wants to use the GPU, and waits until that is allowed. Returns the seconds for which
+# the worker has been paused so far.
 AskEngine = Callable[[GpuUse], float]
 
 
 class DeviceTurns:
-    """A worker's use of the device. Without `ask_engine`, the worker is never paused, and nothing is said."""
+    """Reports a worker's use of the GPU. Without `ask_engine` it reports nothing, and the worker is never paused."""
 
     def __init__(self, device: torch.device, ask_engine: AskEngine | None = None) -> None:
         self._on_gpu = device.type == "cuda"
@@ -31,12 +32,12 @@ class DeviceTurns:
             pauses.learn_from(lambda: self.waited_s)
 
     @property
-    def _is_heard(self) -> bool:
+    def _engine_listens(self) -> bool:
         """Whether the engine listens now. It never listens to a process that user code forked."""
         return self._ask_engine is not None and self._use is not None and os.getpid() == self._pid
 
     def _finish_kernels(self) -> None:
-        """Wait for the queued kernels, so that none runs in someone else's turn."""
+        """Wait for the queued kernels, so that none runs while another worker has the GPU."""
         if not self._on_gpu or self._use == "none":
             return
         # This raises after a device-side assert, which the code that first hit it has already handled.
@@ -44,9 +45,10 @@ class DeviceTurns:
             if not torch.cuda.is_current_stream_capturing():
                 torch.cuda.synchronize()
 
-    def _say(self, use: GpuUse) -> None:
+    def _announce(self, use: GpuUse) -> None:
+        """Tell the engine how the GPU is used from now on, and wait until it allows that."""
         with self._lock:
-            if self._ask_engine and self._is_heard:
+            if self._ask_engine and self._engine_listens:
                 if use != self._use:
                     self._finish_kernels()
                 self._waited_s = self._ask_engine(use)
@@ -55,8 +57,8 @@ class DeviceTurns:
     @property
     def waited_s(self) -> float:
         """The time for which this worker has been paused so far."""
-        if self._use:
-            self._say(self._use)
+        if self._use:  # the engine's answer has the latest figure
+            self._announce(self._use)
         return self._waited_s
 
     @contextmanager
@@ -67,7 +69,7 @@ class DeviceTurns:
             yield
         finally:
             with self._lock:
-                if self._is_heard:
+                if self._engine_listens:
                     self._finish_kernels()
                 self._use = None
 
@@ -75,11 +77,11 @@ class DeviceTurns:
     def taking(self, use: GpuUse) -> Iterator[None]:
         """Use the GPU in this way for the length of a `with` block."""
         before = self._use
-        if not self._on_gpu or not self._is_heard or before is None or before == use:
+        if not self._on_gpu or not self._engine_listens or before is None or before == use:
             yield
             return
-        self._say(use)
+        self._announce(use)
         try:
             yield
         finally:
-            self._say(before)
+            self._announce(before)

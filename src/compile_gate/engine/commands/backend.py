@@ -10,6 +10,7 @@ from compile_gate.engine.cases.command_runs import CommandBuilt
 from compile_gate.engine.cases.shared_process import SharedProcessBackend
 from compile_gate.engine.cases.steps import BuildRequest
 from compile_gate.engine.commands import reports
+from compile_gate.engine.commands.region_names import regions_of
 from compile_gate.engine.commands.runs import CommandRun, Runs
 from compile_gate.engine.revisions.base_revision import BaseRevision
 from compile_gate.engine.workers.process import WorkerError
@@ -17,22 +18,15 @@ from compile_gate.errors import GateError
 from compile_gate.schema import protocol
 from compile_gate.schema.cases import CommandSpec
 from compile_gate.schema.inputs import Inputs, combined
-from compile_gate.schema.measurement import BaselineData, Measurement, Region, of_ranks
+from compile_gate.schema.measurement import Measurement, of_ranks
 from compile_gate.schema.trees import Tree
 from compile_gate.schema.values import rtol_of
 from compile_gate.schema.variants import COMPILED, EAGER, Revision, Variant
 from compile_gate.text.wording import quote
 
 
-def _regions_of(data: BaselineData | None) -> tuple[Region, ...]:
-    """Return the regions that a baseline or a measurement lists."""
-    if data and data.coverage and data.coverage.regions:
-        return data.coverage.regions
-    return ()
-
-
 def _inputs_of(run: CommandRun) -> Inputs:
-    """Return the inputs that a run's processes reported, marked as incomplete because it is a command."""
+    """Return the inputs that a run's processes reported. They are marked incomplete: a command may read anything."""
     reported = [report.inputs for report in run.reports if report.inputs]
     return combined([Inputs(unseen=("it is a command",)), *reported])
 
@@ -78,7 +72,7 @@ class CommandBackend(SharedProcessBackend):
         self._base = base
         self._commands: dict[Revision, tuple[CommandSpec, Tree]] = {Revision.CHANGE: (case_config.spec.command, tree)}
         self._ranks: dict[Revision, list[int]] = {}
-        self._known_regions = _regions_of(case_config.stored)
+        self._known_regions = regions_of(case_config.stored)
         self._finished: dict[Variant, tuple[CommandBuilt, Measurement]] = {}
         self.inputs: Inputs | None = None
         self.fails_eagerly_too = False
@@ -87,9 +81,12 @@ class CommandBackend(SharedProcessBackend):
         if not self._base:
             return False
         found = self._base.find(self._case_config.ids_in_base, self._case_config.spec.suite_file)
-        if not found or not found[1].command:
+        if not found:
             return False
-        self._commands[Revision.BASE] = (found[1].command, found[0].tree)
+        load, spec = found
+        if not spec.command:
+            return False
+        self._commands[Revision.BASE] = (spec.command, load.tree)
         return True
 
     def request(self, build_request: BuildRequest) -> protocol.Prepare:
@@ -121,8 +118,8 @@ class CommandBackend(SharedProcessBackend):
         ranks = []
         for rank in run.ranks:
             parts = [report.measurement for report in run.reports if report.rank == rank]
-            now = reports.joined(parts, self._case_config.environment, self._known_regions, run.ended)
-            ranks.append(dataclasses.replace(now, definition=definition))
+            of_rank = reports.joined(parts, self._case_config.environment, self._known_regions, run.ended)
+            ranks.append(dataclasses.replace(of_rank, definition=definition))
         return of_ranks(ranks)
 
     def _build(self, variant: Variant) -> tuple[CommandBuilt, Measurement]:
@@ -130,18 +127,19 @@ class CommandBackend(SharedProcessBackend):
         if variant in self._finished:
             return self._finished[variant]
         command, _ = self._commands[variant.revision]
-        if variant == of_base(EAGER) and not command.values:
+        if variant == of_base(EAGER) and not command.values:  # this run would only serve to compare printed numbers
             return CommandBuilt(), Measurement(environment=self._case_config.environment)
         run = self._run(variant)
         measurement = self._measurement(run)
         doubt = ""
         if variant == COMPILED:
             self.inputs = _inputs_of(run)
-            self._known_regions = _regions_of(measurement)  # the base's regions take the same names
+            self._known_regions = regions_of(measurement)  # the base's regions take the same names
         elif variant == of_base(COMPILED) and self._base:
             doubt = self._base.doubt(_inputs_of(run))
         # The compiled run comes first, and says which ranks there are.
-        printed, unmatched = _printed(run, self._ranks.setdefault(variant.revision, run.ranks))
+        ranks = self._ranks.setdefault(variant.revision, run.ranks)
+        printed, unmatched = _printed(run, ranks)
         built = CommandBuilt(
             packages=run.packages,
             doubt=doubt,

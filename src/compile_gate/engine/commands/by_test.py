@@ -10,10 +10,10 @@ from compile_gate.schema.measurement import CompileCost, Coverage, Measurement, 
 
 
 def _merged(parts: Sequence[PerTest], outcome: PytestOutcome | None, *, has_cuda: bool) -> PerTest:
-    """Merge the figures of one test. Without any part, it ran and compiled nothing.
+    """Merge what several processes saw of one test. With no `parts`, the test ran without any compiled code.
 
-    A shared fixture has no outcome. Each worker of xdist that needs it sets it up, and what it starts may serve any
-    number of tests, so its operators are not counted.
+    A shared fixture counts as a test whose `outcome` is None. Its operators are not counted, because their number is
+    not stable: each xdist worker sets it up again, and a process that it starts may serve any number of tests.
     """
     coverages = [part.coverage for part in parts if part.coverage]
     coverage = Coverage(
@@ -70,7 +70,8 @@ def with_tests(whole: Measurement, parts: Sequence[Measurement], outcomes: Seque
         outcome = by_id.get(test)
         if outcome is None or outcome.outcome != "skipped":
             tests[test] = _merged(seen[test], outcome, has_cuda=whole.cudagraphs is not None)
-    # A test may make torch fall back on purpose, so only the fallbacks outside tests stay those of the whole run.
+    # A test may make torch fall back on purpose. So the whole run keeps only the fallbacks that happened outside any
+    # test, which are listed under the id "", and the event that says that nothing was compiled.
     fallbacks = [event for event in whole.fallbacks or () if event.kind == "nothing"]
     if "" in tests:
         fallbacks += tests[""].fallbacks or ()

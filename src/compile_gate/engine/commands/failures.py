@@ -15,6 +15,7 @@ _MAX_TESTS_NAMED = 5
 
 
 def _kind_of(code: int, exception: str) -> WorkerFailureKind:
+    """Return "error" if a signal or the machine caused a failure, and "raised" if the code may be to blame."""
     is_machine_fault = code < 0 or any(sign in exception for sign in _MACHINE_FAULTS)
     return "error" if is_machine_fault else "raised"
 
@@ -30,7 +31,7 @@ def _failure_of_process(who: str, code: int, when: str, printed: Printed, root: 
     exception = printed.exception()
     why = f": {quote(exception)}" if exception else "."
     message = f"The {who} {_how_it_ended(code)}{when}{why}"
-    return WorkerFailure(kind=_kind_of(code, exception), message=message, location=printed.last_line(root))
+    return WorkerFailure(kind=_kind_of(code, exception), message=message, location=printed.traceback_line(root))
 
 
 def _failure_of_tests(failed: Sequence[PytestOutcome], root: Path) -> WorkerFailure:
@@ -54,7 +55,7 @@ def _failure_of_client(code: int, folder: Path, root: Path) -> WorkerFailure:
     if not exception:
         return failure
     message = f"{failure.message.removesuffix('.')}. The server's last exception was {quote(exception)}."
-    location = server.last_line(root) or failure.location
+    location = server.traceback_line(root) or failure.location
     return WorkerFailure(kind=_kind_of(code, exception), message=message, location=location)
 
 
@@ -105,7 +106,7 @@ def failure_of_run(
     failure = None
     if ended.server and not ended.stopped:
         failure = _failure_of_server(command, ended.code, ended.server, folder, root, timeout_s)
-        if ended.server.client_code is None:  # if it has not failed, it was started only to be timed
+        if ended.server.client_code is None:  # it failed early, or was started only to time its warm start
             return failure
     elif ended.code > 0 and failed_tests(ended):
         failure = _failure_of_tests(failed_tests(ended), root)

@@ -15,6 +15,7 @@ from compile_gate.text.wording import quote
 
 _GATE = Path(__file__).parents[2]
 _LOG_BYTES = 256 * 2**10
+_MAX_EXCEPTION_LENGTH = 300
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _EXCEPTION = re.compile(
     r"^(?:\[rank\d+\]: )?((?!.*ChildFailedError)[\w.]*(?:Error|Exception|Unsupported)\b.*)", re.MULTILINE
@@ -34,26 +35,27 @@ def _decimal(name: str, text: str) -> Decimal:
 def _series(name: str, texts: list[str]) -> PrintedSeries:
     """Parse the matches of one pattern into numbers, each with the resolution that it was printed at.
 
-    Trailing zeros may have been left out, so the place of the last digit is inferred from the longest number.
+    A format such as `%g` leaves out trailing zeros: beside 0.1234, a printed 0.5 means 0.5000. So the resolution is
+    inferred from the most decimal places and the most significant digits in the series.
     """
     numbers = [_decimal(name, text) for text in texts]
     finite = [number.as_tuple() for number in numbers if number.is_finite()]
-    places = min((int(parts.exponent) for parts in finite), default=0)
+    finest_place = min((int(parts.exponent) for parts in finite), default=0)  # as a power of ten
     digits = max((len(parts.digits) for parts in finite), default=0)
 
     def resolution(number: Decimal) -> float:
-        is_exact = not places or not math.isfinite(number)  # whole numbers are counts
+        is_exact = finest_place == 0 or not math.isfinite(number)  # whole numbers are counts
         if is_exact:
             return 0.0
-        last_place = places
+        last_place = finest_place
         if not number.is_zero():
-            last_place = max(places, number.adjusted() - digits + 1)
+            last_place = max(finest_place, number.adjusted() - digits + 1)
         return float(Decimal(1).scaleb(max(last_place, -300)))
 
     return [PrintedNumber(value=float(number), resolution=resolution(number)) for number in numbers]
 
 
-def _is_the_gates(file: Path) -> bool:
+def _is_gate_file(file: Path) -> bool:
     """Whether a file is the gate's, or its copy of `sitecustomize.py`. Either may lie inside the project's folder."""
     is_the_copy = file.name == "sitecustomize.py" and (file.parent / "settings.json").exists()
     return is_the_copy or file.is_relative_to(_GATE)
@@ -63,7 +65,7 @@ def innermost_line(text: str, root: Path) -> Location | None:
     """Return the innermost line of the project's own code in the last traceback of a text."""
     for name, line in reversed(_FRAME.findall(text)):
         file = Path(name)
-        if file.is_relative_to(root) and not is_installed(name) and not _is_the_gates(file):
+        if file.is_relative_to(root) and not is_installed(name) and not _is_gate_file(file):
             return Location(file=str(file.relative_to(root)), line=int(line))
     return None
 
@@ -127,8 +129,8 @@ class Printed:
         lines: list[str] = _EXCEPTION.findall(self.log())
         if not lines:
             return ""
-        return lines[-1][:300]
+        return lines[-1][:_MAX_EXCEPTION_LENGTH]
 
-    def last_line(self, root: Path) -> Location | None:
+    def traceback_line(self, root: Path) -> Location | None:
         """Return the innermost line of the project's own code in the last traceback."""
         return innermost_line(self.log(), root)

@@ -3,9 +3,16 @@
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from compile_gate.schema.measurement import Region
+from compile_gate.schema.measurement import BaselineData, Region
+
+
+def regions_of(data: BaselineData | None) -> tuple[Region, ...]:
+    """Return the regions that a baseline or a measurement lists."""
+    if data and data.coverage and data.coverage.regions:
+        return data.coverage.regions
+    return ()
 
 
 def _candidates(region: Region, also_with_grad: bool) -> Iterator[str]:
@@ -23,6 +30,21 @@ def _candidates(region: Region, also_with_grad: bool) -> Iterator[str]:
         yield f"{stem}[{','.join([*labels, str(number)])}]"
 
 
+def _assign_names(group: Sequence[Region], names: Sequence[str], known_graphs: Mapping[str, str]) -> dict[Region, str]:
+    """Give each region the name that its graph had before, or else the first of `names` that is still free."""
+    free = list(names)
+    assigned = {}
+    for region in group:
+        former_names = [name for name in free if known_graphs.get(name) == region.graph_hash]
+        if former_names:
+            assigned[region] = former_names[0]
+            free.remove(former_names[0])
+    for region in group:
+        if region not in assigned:
+            assigned[region] = free.pop(0)
+    return assigned
+
+
 def named(listed: Sequence[Region], known: Sequence[Region]) -> tuple[Region, ...]:
     """Return the distinct regions under their names, in the order of their first compile.
 
@@ -33,6 +55,7 @@ def named(listed: Sequence[Region], known: Sequence[Region]) -> tuple[Region, ..
     known_names = {region.name for region in known}
 
     def precedence(region: Region) -> tuple[bool, str, str, int, str]:
+        """Sort duplicates so that the one to keep is first: outside any test, or else in its known test."""
         is_new = f"{region.test}/{region.function}" not in known_names
         return bool(region.test) and is_new, region.test, region.function, region.call, region.graph_hash
 
@@ -47,12 +70,5 @@ def named(listed: Sequence[Region], known: Sequence[Region]) -> tuple[Region, ..
     for (test, function, _), group in groups.items():
         candidates = _candidates(group[0], also_with_grad=(test, function, True) in groups)
         free = list(itertools.islice(candidates, len(group) + len(known)))
-        for region in group:
-            former_names = [name for name in free if known_graphs.get(name) == region.graph_hash]
-            if former_names:
-                names[region] = former_names[0]
-                free.remove(former_names[0])
-        for region in group:
-            if region not in names:
-                names[region] = free.pop(0)
+        names |= _assign_names(group, free, known_graphs)
     return tuple(dataclasses.replace(region, name=names[region]) for region in dict.fromkeys(listed) if region in names)

@@ -33,13 +33,13 @@ def _why_nothing_compiled(run: CommandEnded) -> str:
 def _replicas(parts: Sequence[Measurement]) -> list[list[Measurement]]:
     """Group the processes that compile the same callables, as the workers of a pool or of a server do.
 
-    How many of them get any work is chance, so a group counts as its busiest process.
+    It is chance how many of them get any work, so callers take only the largest figures of each group.
     """
     groups: dict[object, list[Measurement]] = defaultdict(list)
     for index, part in enumerate(parts):
-        regions = (part.coverage and part.coverage.regions) or ()
+        regions = region_names.regions_of(part)
         callables = frozenset((region.test, region.function, region.location) for region in regions)
-        groups[callables or index].append(part)
+        groups[callables or index].append(part)  # a process without regions is a group by itself
     return list(groups.values())
 
 
@@ -70,13 +70,13 @@ def _merge_anatomies(parts: Sequence[Anatomy]) -> Anatomy | None:
 def _merge_coverage(parts: Sequence[Coverage], known: Sequence[Region], run: CommandEnded) -> Coverage:
     """Sum the graph runs and operators of all processes, and name their regions.
 
-    A test that is expected to fail may show a fault that is known, so it has no regions.
+    The regions of skipped and xfail tests are left out, since replaying them could report a fault that is known.
     """
     skipped = {outcome.test for outcome in run.tests if outcome.outcome == "skipped"}
     regions: list[Region] = []
     for part in parts:
         regions += [region for region in part.regions or () if region.test not in skipped]
-    if len(parts) > 1:  # xdist deals the tests out anew in every run
+    if len(parts) > 1:  # xdist gives the tests to other workers in every run
         regions.sort(key=lambda region: region.test)
     return Coverage(
         graph_runs=sum(part.graph_runs for part in parts),

@@ -22,7 +22,8 @@ from compile_gate.schema.variants import EAGER
 def _as_error_of_the_command(failed: Failed) -> Failed:
     """Return a compiled run's failure as one that compiling is not to blame for.
 
-    It keeps its message, since forcing eager can break more, such as a test that counts compiles.
+    The message stays that of the compiled run. The eager run's could mislead, since forcing eager mode breaks other
+    things too, such as a test that counts compiles.
     """
     return dataclasses.replace(failed, variant=EAGER, failure=dataclasses.replace(failed.failure, phase="run"))
 

@@ -34,7 +34,7 @@ from compile_gate.schema.variants import COMPILED, EAGER, Variant
 from compile_gate.system import isolation
 from compile_gate.text.masking import masked
 
-_SERVER_SHUTDOWN_S = 30.0  # more than its launcher gives it to end
+_SERVER_SHUTDOWN_S = 30.0  # longer than the launcher waits for a server to shut down
 _WAITING = "waiting for the device, which it takes alone"
 
 
@@ -67,9 +67,10 @@ class CommandRun:
 
 
 class Runs:
-    """The runs of one case. `logs` keeps the end of what each variant printed, and `seconds` how long it took.
+    """Starts the runs of one case's command.
 
-    Runs that are alive at once must share their `lock`.
+    `logs` keeps the end of what each variant printed, and `seconds` how long it took. Two instances whose runs are
+    alive at once must be given the same `lock`.
     """
 
     def __init__(self, runner: Runner, case_config: CaseConfig, folder: Path, lock: CaseLock | None = None) -> None:
@@ -125,7 +126,8 @@ class Runs:
     def replay_request(self, command: CommandSpec, tree: Tree, replay: ReplayRequest) -> RunCommand:
         """Return the request for a run that pauses at regions.
 
-        That run is ended halfway. So where Linux allows it, what it writes to the project goes to a temporary folder.
+        That run is killed halfway, and could leave half-written files. So where Linux allows it, an overlay sends what
+        it writes to the project to a temporary folder.
         """
         workspace = self._workspace
         overlay = isolation.Isolation(
@@ -138,7 +140,9 @@ class Runs:
         if not tree.isolation and isolation.best_method(overlay) == "overlay":
             tree = dataclasses.replace(tree, isolation=overlay.save())
         request = self._request(command, tree, COMPILED)
-        server = request.server and dataclasses.replace(request.server, timeout_s=None)  # it may pause for long
+        server = None
+        if request.server:
+            server = dataclasses.replace(request.server, timeout_s=None)  # it may stay paused for a long time
         return dataclasses.replace(request, seeded=True, replay=replay, server=server)
 
     @contextmanager
@@ -156,7 +160,8 @@ class Runs:
             finally:
                 worker.close()
                 self._doing = _WAITING
-                self.seconds[label] = round(self.seconds.get(label, 0) + time.monotonic() - began, 2)
+                took_s = time.monotonic() - began
+                self.seconds[label] = round(self.seconds.get(label, 0) + took_s, 2)
 
     def _launch(self, command: CommandSpec, request: RunCommand, label: str) -> CommandEnded:
         """Carry out a request, and return how the command ended. Raises `WorkerError` if it failed."""
@@ -173,6 +178,8 @@ class Runs:
             failure = error.worker_failure
         else:
             failure = failures.failure_of_run(command, ended, folder, Path(request.tree.root), self.timeout_s)
+            if request.variant == COMPILED and ended.code:
+                self._failed_tests = {outcome.test for outcome in failures.failed_tests(ended)}
             if self._passes_the_failed_tests(request.variant, ended):
                 failure = None
         self._ready_marker = None
@@ -186,13 +193,11 @@ class Runs:
 
         That shows that compiling is the cause. Other tests may fail here only because they are forced eager.
         """
-        if variant == COMPILED and ended.code:
-            self._failed_tests = {outcome.test for outcome in failures.failed_tests(ended)}
         passed = {outcome.test for outcome in ended.tests if outcome.outcome == "passed"}
         return variant == EAGER and bool(self._failed_tests) and self._failed_tests <= passed
 
     def _with_warm_start(self, command: CommandSpec, request: RunCommand, ended: CommandEnded) -> CommandEnded:
-        """Return how a server's first compiled run ended, with its times until ready told apart as cold and warm."""
+        """Return `ended` with a server's cold and warm times until ready. This may start the server once more."""
         server = ended.server
         if not request.server or not server or server.ready_s is None:
             return ended

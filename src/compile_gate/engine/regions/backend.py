@@ -21,9 +21,10 @@ from compile_gate.schema.variants import Precision, Variant
 
 
 class RegionBackend(SharedProcessBackend):
-    """The `BuildBackend` of a region. The builds of one revision share their processes, so only one of them is alive.
+    """The `BuildBackend` of a region.
 
-    The command already has the device to itself.
+    All builds of one revision run in the script's own processes, so only one of them is alive at a time. No memory is
+    reserved here, since the command already has the device to itself.
     """
 
     def __init__(self, runner: Runner, case_config: CaseConfig, scripts: ScriptPair, name: str, folder: Path) -> None:
@@ -48,13 +49,13 @@ class RegionBackend(SharedProcessBackend):
         script = self._scripts.take(variant.revision)
         pause = script.run_to_any([self._name])
         if pause is None or pause.problem:
-            script.is_spoiled = True
+            script.needs_restart = True
             failure = protocol.WorkerFailure(kind="error", message="A further run of the command did not reach it.")
             raise WorkerError(failure, variant.label, "")
         workers = pause.workers
         self._live[script] = workers
-        # DDP and FSDP2 cannot be brought back from the reference's precision.
-        script.is_spoiled = variant.precision is Precision.WIDE and len(workers) > 1
+        # A DDP or FSDP2 model cannot be cast back after the reference has cast it to a wider dtype.
+        script.needs_restart = variant.precision is Precision.WIDE and len(workers) > 1
         for worker in workers:
             worker.name = variant.label
         if len(workers) == 1:
@@ -80,7 +81,7 @@ class RegionBackend(SharedProcessBackend):
 
     def discard_run(self) -> None:
         """Make the next build start the command afresh."""
-        self._scripts.change.is_spoiled = True
+        self._scripts.change.needs_restart = True
 
     def quiet(self) -> AbstractContextManager[None]:
         """Return the lock that keeps other runs of the gate off the device."""
@@ -94,11 +95,11 @@ class RegionBackend(SharedProcessBackend):
             return take_sample(timers, step.tolerance, watch)
 
     def stop(self) -> None:
-        """End the live builds, which puts the scripts' state back."""
+        """End the live builds. Each restores the weights and other state of its script as it ends."""
         for script, workers in self._live.items():
             for worker in workers:
                 with suppress(WorkerError):
                     worker.ask(protocol.EndBuild(), None, self._timeout_s)
             if any(worker.failed for worker in workers):
-                script.is_spoiled = True
+                script.needs_restart = True
         self._live.clear()

@@ -1,4 +1,4 @@
-"""Adds to the regions of an explained command what only its first run can say, and sums up their share of a step."""
+"""Works out, for `explain`, what share of a script's step each region takes, and what share runs compiled."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ def _with_anatomy(result: CaseResult, **fields: Any) -> CaseResult:
     return dataclasses.replace(result, measurement=dataclasses.replace(result.measurement, anatomy=anatomy))
 
 
-def _in_the_script(region: CaseResult, command: Anatomy, calls_per_s: float) -> CaseResult:
+def _with_script_figures(region: CaseResult, command: Anatomy, calls_per_s: float) -> CaseResult:
     """Return a region with its share of the script's step, and with its compile times from the first run.
 
     The replay's own compile times say little, since it finds the caches warm.
@@ -31,23 +31,25 @@ def _in_the_script(region: CaseResult, command: Anatomy, calls_per_s: float) -> 
     compiles = tuple(frame for frame in command.compiles if (frame.function, frame.location) in functions)
     step_share = None
     if calls_per_s and region.measurement.timing:
-        step_share = min(1.0, calls_per_s * region.measurement.timing.subject.latency_us / 1e6)
+        call_s = region.measurement.timing.subject.latency_us / 1e6
+        step_share = min(1.0, calls_per_s * call_s)
     return _with_anatomy(region, compiles=compiles or anatomy.compiles, step_share=step_share)
 
 
 def with_step_shares(
     command: CaseResult, regions: Mapping[str, CaseResult]
 ) -> tuple[CaseResult, dict[str, CaseResult]]:
-    """Return a command with the share of its step that runs compiled, and its regions, by name, with theirs.
+    """Return the results of a command and of its regions, by name, with `step_share` filled in.
 
-    The command gets no share if any region of its step was not timed.
+    For a region, that is the share of the script's step that its calls take. For the command, it is the share that
+    runs compiled, which stays unknown if any region of the step was not timed.
     """
     anatomy = _anatomy(command)
     if anatomy is None:
         return command, dict(regions)
     listed = selection.regions_by_rank(command.measurement)
     rates = {name: selection.first_of(ranks).calls_per_s for name, ranks in listed.items()}
-    regions = {name: _in_the_script(region, anatomy, rates[name]) for name, region in regions.items()}
+    regions = {name: _with_script_figures(region, anatomy, rates[name]) for name, region in regions.items()}
     in_the_step = [name for name, rate in rates.items() if rate]
     compiled_shares = []
     for name in in_the_step:

@@ -35,10 +35,10 @@ def _why_unmeasured(result: CaseResult) -> str:
 
 
 class RegionCase:
-    """The check of one region, whose `result` is None until it is done.
+    """Checks one region. `result` is None until that is done.
 
-    Its first run of the command gives every measurement. Each further timing sample needs fresh processes, so the
-    plan waits for the next run, which all regions that want one share.
+    One run of the command is enough for every check. Only a further timing sample needs fresh processes. The plan then
+    waits for the next run, which is shared by all regions that need another sample.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class RegionCase:
         self._backend = RegionBackend(runner, self._case_config, scripts, pause.region.name, folder)
         self._plan = CasePlan(self._case_config, Executor(self._backend, self._backend.discard_run).execute)
         self._sample = 0  # the timing sample that the live runs of the command serve
-        self._so_far: CaseResult | None = None
+        self._interim_result: CaseResult | None = None  # the result to fall back on if a later run fails
         self.result: CaseResult | None = None
 
     def _sample_of_next_step(self) -> int:
@@ -63,7 +63,8 @@ class RegionCase:
         step = self._plan.step
         if isinstance(step, steps.StartStep):
             return step.requests[0].build.sample
-        if isinstance(step, steps.FindBaseStep):  # that ends the live run, which other regions may still need
+        if isinstance(step, steps.FindBaseStep):
+            # This step kills the live run, which other regions may still need. So it counts toward the next sample.
             return len(self._plan.state.samples)
         return self._sample
 
@@ -74,15 +75,16 @@ class RegionCase:
             if sample != self._sample:
                 self._sample = sample
                 if self._plan.state.measurements:
-                    self._so_far = conclusion.judged(self._case_config, self._plan.state)[0]
+                    self._interim_result = conclusion.judged(self._case_config, self._plan.state)[0]
                 return None
             self._plan.advance()
         return self._plan.result()
 
     def _second_eager_build_differs(self) -> bool:
-        """Whether a second eager build gives other values than the first, or raise `WorkerError` if it fails.
+        """Whether a second eager build gives other values than the first. Raises `WorkerError` if that build fails.
 
-        If it does, the compiled build began from another state than eager did, and a difference proves nothing.
+        If the values differ, the calls change state that the gate cannot restore. The compiled build then did not
+        start from the same state as eager, so a mismatch between them is no sign of a compiler bug.
         """
         build_request = steps.BuildRequest(build=steps.Build(variant=EAGER_AGAIN), recorded=self._case_config.recorded)
         try:
@@ -107,17 +109,17 @@ class RegionCase:
             return ""
         try:
             differs = self._second_eager_build_differs()
-        except WorkerError:  # it shows nothing, so the wrong value stands
+        except WorkerError:  # without a second eager build, the mismatch is still reported
             return ""
         if differs:
-            self._scripts.change.is_spoiled = True
+            self._scripts.change.needs_restart = True
             return _NOT_REPEATABLE
         return ""
 
     def _finish(self, result: CaseResult, artifacts: Path | None) -> CaseResult:
         """Return the final result, with its logs saved and any wrong value traced to its line."""
-        if self._so_far and result.measurement is None:
-            result = add_note(self._so_far, notes.could_not_time_again(_why_unmeasured(result)))
+        if self._interim_result and result.measurement is None:
+            result = add_note(self._interim_result, notes.could_not_time_again(_why_unmeasured(result)))
         reason = self._reason_to_discard(result)
         if reason:
             result = conclusion.not_replayed(self._case_config, reason)
@@ -126,7 +128,7 @@ class RegionCase:
         logs = {"replay": self._pause.workers[0].log.text()}
         result = with_artifacts(self._runner.workspace, self._backend, self._case_config, result, artifacts, logs)
         if any(finding.check == "variations" and finding.origin for finding in result.findings):
-            self._backend.discard_run()  # Dynamo remembers the sizes that the search gave it
+            self._backend.discard_run()  # Dynamo would remember the input sizes that the search tried
         return result
 
     def use_this_run(self, artifacts: Path | None) -> None:
@@ -134,10 +136,10 @@ class RegionCase:
         try:
             result = self._follow_the_plan()
         except UsageError as error:
-            self._scripts.change.is_spoiled = True
+            self._scripts.change.needs_restart = True
             self.result = conclusion.not_replayed(self._case_config, str(error))
         else:
             if result:
                 self.result = self._finish(result, artifacts)
-        if self.result:  # its recorded values may take gigabytes, which the next region needs
+        if self.result:  # its recorded values may take gigabytes of disk, which the next region needs
             shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,7 +1,7 @@
 """Runs a command a second time, so that it pauses at each region that is to be checked.
 
-A region is an outermost compiled callable. The pause is at the call whose compile served the most calls in the
-first run.
+A region is an outermost compiled callable. It may have compiled several times in the first run. The script pauses at a
+call of the version that was used most.
 """
 
 import socket
@@ -37,6 +37,7 @@ class Pause:
     problem: str = ""
 
     def resume(self) -> None:
+        """Let the script go on, which its processes do once their sockets are closed."""
         for worker in self.workers:
             worker.hang_up()
 
@@ -57,7 +58,10 @@ class ReplayRun:
     def __init__(
         self, workspace: Workspace, listener: socket.socket, launcher: Worker, ended: Future[CommandEnded], folder: Path
     ) -> None:
-        self._workspace, self._listener, self._launcher, self._ended = workspace, listener, launcher, ended
+        self._workspace = workspace
+        self._listener = listener
+        self._launcher = launcher
+        self._ended = ended
         self._folder = folder
         self._workers: list[Worker] = []
         self._waiting: dict[str, dict[int, tuple[Worker, Paused]]] = {}  # by region and rank
@@ -68,14 +72,16 @@ class ReplayRun:
             connection, _ = self._listener.accept()
         except TimeoutError:
             return None
-        log, stop = _CommandLog(self._folder), self._workspace.stop
-        worker = Worker("replay", self._launcher.pid, connection, log, stop, reap=lambda: None)
+        log = _CommandLog(self._folder)
+        # The launcher's pid stands in until the process has sent its own.
+        worker = Worker("replay", self._launcher.pid, connection, log, self._workspace.stop, reap=lambda: None)
         self._workers.append(worker)
         paused: Paused = worker.ask(None, Paused, self._workspace.project.config.timeout / 1e6)
         worker.pid = paused.pid
         return worker, paused
 
-    def _take(self, region: RegionToReplay, problem: str = "") -> Pause:
+    def _pop_pause(self, region: RegionToReplay, problem: str = "") -> Pause:
+        """Remove the processes that wait at a region from the waiting ones, and return them as a `Pause`."""
         by_rank = self._waiting.pop(region.name)
         workers, replies = zip(*(by_rank[rank] for rank in sorted(by_rank)), strict=True)
         problem = problem or next((reply.problem for reply in replies if reply.problem), "")
@@ -94,7 +100,9 @@ class ReplayRun:
             if arrival is None:
                 is_stuck = time.monotonic() - last_arrival > self._workspace.project.config.hang_timeout / 1e6
                 if self._waiting and is_stuck:
-                    return self._take(wanted[next(iter(self._waiting))], "Its ranks do not reach it at the same time.")
+                    return self._pop_pause(
+                        wanted[next(iter(self._waiting))], "Its ranks do not reach it at the same time."
+                    )
                 continue
             last_arrival = time.monotonic()
             worker, paused = arrival
@@ -104,13 +112,14 @@ class ReplayRun:
             by_rank = self._waiting.setdefault(paused.region, {})
             by_rank[paused.rank] = arrival
             if len(by_rank) == len(wanted[paused.region].ranks):
-                return self._take(wanted[paused.region])
+                return self._pop_pause(wanted[paused.region])
         return None
 
     def failure(self) -> str:
         """Return how the command failed, or an empty string if it has not.
 
-        A client may give up on a server that is paused, with or without an error. A fresh run then reaches the rest.
+        A server's client may give up while the server is paused, even with exit code 0. That counts as a failure too,
+        so that a fresh run is started for the remaining regions.
         """
         if not self._ended.done():
             return ""
@@ -140,17 +149,18 @@ def started(
     """Start the command, and kill it when the block ends."""
     home = workspace.scratch if len(bytes(workspace.scratch)) <= _MAX_FOLDER_LENGTH else "/tmp"
     with ExitStack() as stack:
-        address = f"{stack.enter_context(tempfile.TemporaryDirectory(dir=home))}/socket"
+        socket_folder = stack.enter_context(tempfile.TemporaryDirectory(dir=home))
+        address = f"{socket_folder}/socket"
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(address)
         listener.listen()
         listener.settimeout(_POLL_S)
-        request = runs.replay_request(command, tree, ReplayRequest(address=address, regions=tuple(regions.values())))
+        replay = ReplayRequest(address=address, regions=tuple(regions.values()))
+        request = runs.replay_request(command, tree, replay)
         launcher = stack.enter_context(runs.launcher("replay"))
         thread = ThreadPoolExecutor(1)
-        ended: Future[CommandEnded] = thread.submit(
-            launcher.ask, request, CommandEnded, runs.timeout_s * (1 + len(regions))
-        )
+        timeout_s = runs.timeout_s * (1 + len(regions))  # one timeout for the script, and one for each pause
+        ended: Future[CommandEnded] = thread.submit(launcher.ask, request, CommandEnded, timeout_s)
         run = ReplayRun(workspace, listener, launcher, ended, Path(request.folder))
         try:
             yield run

@@ -42,16 +42,18 @@ def check_regions(
         name = pause.region.name
         unreached.remove(name)
         if pause.problem or pause.environment is None:
-            scripts.change.is_spoiled = True
+            scripts.change.needs_restart = True
             scripts.forget(name)
             results[name] = conclusion.not_replayed(configs[name], pause.problem)
             continue
         if may_be_paired:
-            scripts.look_at_the_paused_script()
-        use_this_run(name, RegionCase(runner, configs[name], scripts, pause, Path(tempfile.mkdtemp(dir=folder))))
+            scripts.check_for_listening_ports()
+        region_folder = Path(tempfile.mkdtemp(dir=folder))
+        use_this_run(name, RegionCase(runner, configs[name], scripts, pause, region_folder))
     for name in unreached:
         scripts.forget(name)
-        results[name] = conclusion.not_replayed(configs[name], f"{_NOT_REACHED} {scripts.change.failure}".strip())
+        reason = f"{_NOT_REACHED} {scripts.change.failure}".strip()
+        results[name] = conclusion.not_replayed(configs[name], reason)
 
     while waiting:
         scripts.close()

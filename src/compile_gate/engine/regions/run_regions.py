@@ -35,7 +35,9 @@ _SOME_RANKS = "Several ranks call it, but not all of them."
 
 
 def _spec_of(command: CaseSpec, listed: dict[int, Region]) -> CaseSpec:
-    region, ranks = selection.first_of(listed), len(selection.to_replay(listed).ranks)
+    """Return the spec of the case that checks one of the command's regions."""
+    region = selection.first_of(listed)
+    ranks = len(selection.to_replay(listed).ranks)
     return dataclasses.replace(
         command,
         id=f"{command.id}/{region.name}",
@@ -60,20 +62,20 @@ class _ListedCommand:
     def regions(self) -> Listed:
         return selection.regions_by_rank(self.measurement)
 
-    def has_all_ranks(self, name: str) -> bool:
-        """Whether a region is called by one rank or by all. Only some of them could not pause together."""
+    def can_pause_at(self, name: str) -> bool:
+        """Whether a region is called by one rank or by all. A replay cannot pause only a part of a process group."""
         listed = self.regions[name]
-        return not 1 < len(listed) < selection.first_of(listed).world_size
+        return len(listed) == 1 or len(listed) >= selection.first_of(listed).world_size
 
     def script(
         self, runner: Runner, undo: ExitStack, folder: Path, lock: CaseLock, names: Iterable[str]
     ) -> ReplayedScript:
-        """Return the command, ready to be run for those of these regions that it has."""
+        """Return the script that pauses at the regions in `names`, leaving out those that it cannot replay."""
         command = self.case_config.spec.command
         assert command
         runs = Runs(runner, self.case_config, folder, lock)
         undo.enter_context(runner.workspace.heartbeat.watched(runs.activity, runs.is_waiting))
-        replayable = [name for name in names if name in self.regions and self.has_all_ranks(name)]
+        replayable = [name for name in names if name in self.regions and self.can_pause_at(name)]
         regions = {name: selection.to_replay(self.regions[name]) for name in replayable}
         return ReplayedScript(runner.workspace, runs, command, self.load.tree, regions)
 
@@ -115,9 +117,9 @@ def _replay(
 def _list_in_the_base(
     runner: Runner, command: CaseConfig, base: BaseRevision | None, measurement: BaselineData | None
 ) -> _ListedCommand | None:
-    """Return the base revision's command with its regions, or None if it has none that can be trusted.
+    """Return the base revision's command with its regions, or None if it is missing or cannot be trusted.
 
-    Unless the `measurement` of that command is given, it is run for one.
+    `measurement` is that command's, if it has run already. Otherwise it is run now, to list its regions.
     """
     if base is None:
         return None
@@ -125,10 +127,12 @@ def _list_in_the_base(
         found = base.find(command.ids_in_base, command.spec.suite_file)
     except WorkerError:  # the command's own result says why the base cannot run
         return None
-    if not found or not found[1].command:
+    if not found:
         return None
     load, spec = found
-    spec = dataclasses.replace(spec, command=dataclasses.replace(found[1].command, calls=command.calls))
+    if not spec.command:
+        return None
+    spec = dataclasses.replace(spec, command=dataclasses.replace(spec.command, calls=command.calls))
     command = dataclasses.replace(command, spec=spec, pairing=None, checks=frozenset({"fallback"}))
     if measurement is None:
         result, inputs = run_in_workers(runner, command, load)
@@ -141,7 +145,7 @@ def _list_in_the_base(
 def _with_base_as_baseline(
     runner: Runner, in_base: _ListedCommand | None, configs: Mapping[str, CaseConfig]
 ) -> dict[str, CaseConfig]:
-    """Measure regions in the base revision, and return the configs of those that now have that as their baseline."""
+    """Measure regions in the base revision, and return their configs with that measurement as the baseline."""
     if in_base is None:
         return {}
     # The base is only measured here, so it has nothing to be compared with.
@@ -159,7 +163,7 @@ def _with_inheritance(
     configs: Mapping[str, CaseConfig],
     results: Mapping[str, CaseResult],
 ) -> dict[str, CaseResult]:
-    """Replay the regions that failed in the base revision too, and return them with the failures that it has marked."""
+    """Replay the failed regions in the base revision, and return their results with its failures marked inherited."""
     to_try = {}
     for name, result in results.items():
         checks = inheritance.checks_to_try(result, configs[name].checks, against_stored=True)
@@ -177,7 +181,7 @@ def _with_inheritance(
 
 
 def _selected(command: CaseSpec, names: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    """Return the regions that the config selects, and that `-k` does if it names regions and not the whole command."""
+    """Return the regions that both the config and `-k` select. A `-k` that matches the command selects them all."""
     assert command.command
     names = selection.wanted(command.command, names)
     if not patterns or any(pick(pattern, [command.id]) for pattern in patterns):
@@ -185,6 +189,17 @@ def _selected(command: CaseSpec, names: Sequence[str], patterns: Sequence[str]) 
     ids = [f"{command.id}/{name}" for name in names]
     picked = {case_id for pattern in patterns for case_id in pick(pattern, ids)}
     return [name for name, case_id in zip(names, ids, strict=True) if case_id in picked]
+
+
+def _within_the_limit(
+    configs: Mapping[str, CaseConfig], listed: Listed, reference: BaselineData | None, refreshing: bool
+) -> tuple[list[str], list[str]]:
+    """Return the names of the regions to check, and of those that are left out because there are too many."""
+    now = [selection.first_of(listed[name]) for name, case_config in configs.items() if case_config.measures_anything]
+    before = [selection.first_of(ranks) for ranks in selection.regions_by_rank(reference).values()]
+    with_a_baseline = [name for name, case_config in configs.items() if case_config.stored]
+    names = selection.by_priority(now, before, with_a_baseline, refreshing)
+    return names[: selection.MAX_REGIONS], names[selection.MAX_REGIONS :]
 
 
 def with_regions(
@@ -202,20 +217,15 @@ def with_regions(
         return [result]
     selected = _selected(command.spec, list(listed), runner.workspace.options.patterns)
     configs = {name: configure(_spec_of(command.spec, listed[name])) for name in selected}
-    names = selection.by_priority(
-        [selection.first_of(listed[name]) for name in selected if configs[name].measures_anything],
-        [selection.first_of(ranks) for ranks in selection.regions_by_rank(result.reference).values()],
-        [name for name, case_config in configs.items() if case_config.stored],
-        command.refreshing,
-    )
-    configs = {name: configs[name] for name in selected if name in names[: selection.MAX_REGIONS]}
+    to_check, left_out = _within_the_limit(configs, listed, result.reference, command.refreshing)
+    configs = {name: configs[name] for name in selected if name in to_check}
     may_inherit = [name for name, case_config in configs.items() if case_config.pairing == "base"]
     against = [name for name, case_config in configs.items() if case_config.pairing == "against"]
     has_run_in_the_base = result.reference is not None and result.reference != command.stored
-    of_the_base = result.reference if has_run_in_the_base else None
-    find_base = cache(partial(_list_in_the_base, runner, command, base, of_the_base))
-    # Under `--against` the base revision is measured first, in a replay of its own. From then on it is used as under
-    # `--base`: to time a region in a pair.
+    base_measurement = result.reference if has_run_in_the_base else None
+    find_base = cache(partial(_list_in_the_base, runner, command, base, base_measurement))
+    # Under `--against`, a separate replay first measures the base revision to get a baseline. After that the base is
+    # used as under `--base`: to time both revisions side by side.
     configs |= {name: dataclasses.replace(configs[name], pairing="base") for name in against}
     if against and has_run_in_the_base:
         configs |= _with_base_as_baseline(runner, find_base(), {name: configs[name] for name in against})
@@ -223,4 +233,4 @@ def with_regions(
     results |= _with_inheritance(runner, find_base, configs, {name: results[name] for name in may_inherit})
     if command.explaining:
         result, results = explaining.with_step_shares(result, results)
-    return steps.join_regions(result, [results[name] for name in configs], names[selection.MAX_REGIONS :])
+    return steps.join_regions(result, [results[name] for name in configs], left_out)

@@ -14,7 +14,7 @@ from compile_gate.schema.trees import Tree
 
 
 class ReplayedScript:
-    """A command of one revision, which is run for its `regions`.
+    """Runs the command of one revision, and pauses it at its `regions`.
 
     One run serves them all, unless a build leaves the script in another state than it found. The command is then
     started again. It is seeded, so every run arrives at a region in the same state.
@@ -34,10 +34,10 @@ class ReplayedScript:
         self.lock = runs.lock
         self.regions = dict(regions)
         self.root = Path(tree.root)
-        self.is_spoiled = False  # the live run is of no use for any further build
+        self.needs_restart = False  # set when the live run's state can no longer be trusted
         self.failure = ""  # how the last run ended, if it failed by itself
 
-    def _go_on(self, run: ReplayRun, names: Collection[str]) -> Pause | None:
+    def _continue_to(self, run: ReplayRun, names: Collection[str]) -> Pause | None:
         """Let the live run go on until it is paused at one of these regions. Return None if it ends first."""
         while self._pause is None or self._pause.region.name not in names:
             if self._pause:
@@ -51,15 +51,15 @@ class ReplayedScript:
 
     def run_to_any(self, names: Collection[str]) -> Pause | None:
         """Bring the command to one of these regions. Return None if it ends first."""
-        if self._run and not self.is_spoiled and self._passed.isdisjoint(names):
-            pause = self._go_on(self._run, names)
+        if self._run and not self.needs_restart and self._passed.isdisjoint(names):
+            pause = self._continue_to(self._run, names)
             if pause or not self.failure:
                 return pause
-            # It failed after a replay, which may be the cause. So give it a fresh start.
+            # The script failed, perhaps because an earlier replay changed its state. So try once more in a fresh run.
         self.close()
         started = replay_run.started(self._workspace, self._runs, self._command, self._tree, self.regions)
         self._run = self._running.enter_context(started)
-        return self._go_on(self._run, names)
+        return self._continue_to(self._run, names)
 
     def close(self) -> None:
         """Kill the live run, if there is one."""
@@ -67,4 +67,4 @@ class ReplayedScript:
         self._run = None
         self._pause = None
         self._passed.clear()
-        self.is_spoiled = False
+        self.needs_restart = False

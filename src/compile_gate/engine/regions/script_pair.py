@@ -8,7 +8,7 @@ import psutil
 from compile_gate.engine.regions.script import ReplayedScript
 from compile_gate.schema.variants import Revision
 
-# Two replays run at once, and each is given room for 1.5 times the script's own memory. That factor is a judgement.
+# Two replays run at once, and each is given room for 1.5 times the script's own memory. The 1.5 is an estimate.
 _MEMORY_FACTOR = 3
 
 
@@ -37,13 +37,16 @@ class ScriptPair:
         self._base: ReplayedScript | None = None
         self.side_by_side = _MEMORY_FACTOR * memory_share <= 1
 
-    def look_at_the_paused_script(self) -> None:
+    def check_for_listening_ports(self) -> None:
         """Rule out running both revisions at once if the paused script holds a port, which the other may want too."""
         if self.side_by_side and _has_a_listening_port():
             self.side_by_side = False
 
     def base_has(self, region_name: str) -> bool:
-        """Whether the base revision's command runs, and has this region."""
+        """Whether the base revision's command runs, and has this region.
+
+        The first call may run that command, so it kills the live run of the change.
+        """
         if not self._has_looked_for_base:
             self._has_looked_for_base = True
             self.change.close()
@@ -54,9 +57,10 @@ class ScriptPair:
         """Return the script of this revision. The other one is killed first, unless they can run side by side."""
         if self._base is None:
             return self.change
-        script, other = self.change, self._base
         if revision is Revision.BASE:
-            script, other = other, script
+            script, other = self._base, self.change
+        else:
+            script, other = self.change, self._base
         if not self.side_by_side:
             other.close()
         return script

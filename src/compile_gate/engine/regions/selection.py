@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from compile_gate.engine.commands.region_names import regions_of
 from compile_gate.schema.cases import CommandSpec, pick
 from compile_gate.schema.commands import RegionToReplay
 from compile_gate.schema.measurement import BaselineData, Region, by_rank
@@ -12,14 +13,17 @@ MAX_REGIONS = 12  # for one command, since each costs about one more compile of 
 
 def regions_by_rank(measurement: BaselineData | None) -> dict[str, dict[int, Region]]:
     """Return each region that a command has, by its name and by the ranks that list it."""
+    if measurement is None:
+        return {}
     found: dict[str, dict[int, Region]] = defaultdict(dict)
-    for rank, of_rank in enumerate(by_rank(measurement) if measurement else ()):
-        for region in (of_rank.coverage and of_rank.coverage.regions) or ():
+    for rank, of_rank in enumerate(by_rank(measurement)):
+        for region in regions_of(of_rank):
             found[region.name][rank] = region
     return dict(found)
 
 
 def first_of(listed: dict[int, Region]) -> Region:
+    """Return a region as its lowest rank lists it."""
     return listed[min(listed)]
 
 
@@ -28,7 +32,8 @@ def to_replay(listed: dict[int, Region]) -> RegionToReplay:
     first = first_of(listed)
     ranks = tuple(listed) if first.world_size > 1 else (min(listed),)
     graphs = tuple(graph for region in listed.values() for graph in region.graphs)
-    later_calls = first.later_calls if len(ranks) == 1 else ()  # each rank would decide alone where it pauses
+    # With later calls, each process decides by itself at which one it pauses. Several ranks could then disagree.
+    later_calls = first.later_calls if len(ranks) == 1 else ()
     return RegionToReplay(
         name=first.name,
         test=first.test,
@@ -52,7 +57,7 @@ def wanted(command: CommandSpec, names: Sequence[str]) -> list[str]:
 def by_priority(
     now: Sequence[Region], before: Sequence[Region], with_a_baseline: Collection[str], refreshing: bool
 ) -> list[str]:
-    """Return the names of the regions, in the order in which they get a place among `MAX_REGIONS`.
+    """Return the names of the regions, most important first, since only `MAX_REGIONS` of them are checked.
 
     A check begins with those whose graph has changed, and then those that are new. A refresh begins with those that
     have a baseline to keep up to date.
@@ -61,10 +66,10 @@ def by_priority(
     known_graphs = {region.graph_hash for region in before}
 
     def priority(region: Region) -> tuple[bool, ...]:
-        is_untouched = region.graph_hash in known_graphs
+        is_unchanged = region.graph_hash in known_graphs
         lacks_a_baseline = region.name not in with_a_baseline
         if refreshing:
-            return lacks_a_baseline, is_untouched
-        return is_untouched, lacks_a_baseline, region.name not in known_names
+            return lacks_a_baseline, is_unchanged
+        return is_unchanged, lacks_a_baseline, region.name not in known_names
 
     return [region.name for region in sorted(now, key=priority)]

@@ -11,6 +11,8 @@ from compile_gate.engine.timing.wait_clock import WaitClock
 class CaseLock:
     """Takes the device's work lock once, however many of the case's threads need it.
 
+    The work lock is `DeviceLock.working`, the shared hold that keeps others from timing.
+
     Taking it a second time could deadlock: that would wait for another run's timing, which itself waits for the first
     hold to be released.
     """
@@ -45,13 +47,17 @@ class CaseLock:
                     yield
             finally:
                 if self._users:
-                    self._held.enter_context(self.waits.waiting_for(self._device_lock.working(self._gpus)))
+                    self._take_work_lock()
+
+    def _take_work_lock(self) -> None:
+        work_lock = self._device_lock.working(self._gpus)
+        self._held.enter_context(self.waits.waiting_for(work_lock))
 
     def begin_work(self) -> None:
         """Count one more user of the work lock, and take the lock if this is the first."""
         with self._lock:
             if not self._users:
-                self._held.enter_context(self.waits.waiting_for(self._device_lock.working(self._gpus)))
+                self._take_work_lock()
             self._users += 1
 
     def end_work(self) -> None:

@@ -39,7 +39,10 @@ def _folder() -> Path:
 
 
 class DeviceLock:
-    """Work holds a device's locks in shared mode. Wall time needs both exclusively, and device time only the GPU's.
+    """The two file locks of one device: one for the cores, and one for the GPU.
+
+    Ordinary work holds both in shared mode. Measuring wall time needs both exclusively, and measuring kernel time
+    needs only the GPU's.
 
     To avoid a deadlock, everyone takes the locks of GPUs before those of cores, and each kind in sorted order.
     `neighbours` are the other GPUs that this run uses. Their workers run on the same cores.
@@ -84,6 +87,7 @@ class DeviceLock:
         return sorted({self.cores_path, *(str(self._folder / uuid) for uuid in uuids)})
 
     def _gpu_paths(self, gpus: int) -> list[str]:
+        """Return the GPU locks of the device and of the machine's first `gpus` GPUs. A CPU has none."""
         if not self.gpu_path:
             return []
         return [f"{path}.autotune" for path in self._cores_paths(gpus)]
@@ -97,7 +101,7 @@ class DeviceLock:
         return self.held(self.cores_path, exclusive=False)
 
     def quiet_gpu(self, gpus: int = 1) -> AbstractContextManager[None]:
-        """Return the lock that keeps all others off the GPU. Compilers go on."""
+        """Return the lock that keeps all others off the GPU. They may go on compiling on the cores."""
         return self._all_held(self._gpu_paths(gpus), exclusive=True)
 
     def timing(self, gpus: int = 1) -> AbstractContextManager[None]:

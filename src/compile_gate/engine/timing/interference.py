@@ -13,7 +13,7 @@ from compile_gate.schema.protocol import Machine
 # The power cap is left out: a busy model reaches it on every run, and it is part of that model's speed.
 _THROTTLES = {0x08: "a hardware slowdown", 0x20: "its temperature", 0x40: "its temperature", 0x80: "its power supply"}
 _POWER_CAP = 0x04
-_LEAST_WINDOW_S = 0.2  # the kernel counts CPU time in ticks of 10 ms
+_MIN_WINDOW_S = 0.2  # the kernel counts CPU time in ticks of 10 ms
 
 
 def busy_cores_allowed(cuda: bool) -> float:
@@ -51,11 +51,11 @@ class Interference:
         self.cuda = machine.device != "cpu"
         uuids = machine.gpus[:gpus] or (machine.uuid,)
         self._gpus = [Gpu(uuid) for uuid in uuids if uuid and self.cuda]
-        self._events = 0
+        self._clock_events = 0
         self.resume(pids)
 
     def resume(self, pids: Sequence[int]) -> None:
-        """Watch the CPU from now on, with the gate's workers of this moment. What was seen of the GPUs is kept."""
+        """Restart the watch of the CPU, with `pids` as the gate's own workers. What was seen of the GPUs is kept."""
         self._pids = pids
         self._began = time.monotonic()
         self._cpu_s = _cpu_seconds(pids)
@@ -68,16 +68,16 @@ class Interference:
     def glance(self) -> None:
         """Record why the GPUs' clocks are lowered now, if they are."""
         for gpu in self._gpus:
-            self._events |= gpu.clock_events()
+            self._clock_events |= gpu.clock_events()
 
     def saw_power_cap(self) -> bool:
         """Whether a GPU is at its power cap now, or was at an earlier call of `glance`."""
         self.glance()
-        return bool(self._events & _POWER_CAP)
+        return bool(self._clock_events & _POWER_CAP)
 
     def on_the_cpu(self) -> list[str]:
         """Return a message if other processes kept the CPU busy since the watch began."""
-        window_s = max(time.monotonic() - self._began, _LEAST_WINDOW_S)
+        window_s = max(time.monotonic() - self._began, _MIN_WINDOW_S)
         busy_cores = (_cpu_seconds(self._pids) - self._cpu_s) / window_s
         if busy_cores > busy_cores_allowed(self.cuda):
             return ["Other processes kept the CPU busy."]
@@ -85,7 +85,7 @@ class Interference:
 
     def on_the_device(self) -> list[str]:
         """Return a message for each disturbance of the GPUs: throttling, or use by another process."""
-        found = {f"The GPU was throttled by {why}." for bit, why in _THROTTLES.items() if self._events & bit}
+        found = {f"The GPU was throttled by {why}." for bit, why in _THROTTLES.items() if self._clock_events & bit}
         if any(gpu.has_busy_tenant(self._pids) for gpu in self._gpus):
             found.add("Another process was using the GPU.")
         return sorted(found)

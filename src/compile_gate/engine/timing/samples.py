@@ -13,7 +13,7 @@ from compile_gate.schema.protocol import Block, DeviceTime
 from compile_gate.schema.timing import QUANTILES, Series, Timing
 from compile_gate.text.quantities import significant
 
-_MAX_FAMILIES = 8
+_MAX_KERNEL_FAMILIES = 8
 TimedAs = Literal["subject", "eager", "base"]  # the series of `Timing`
 
 
@@ -24,7 +24,9 @@ def typical(calls_us: Sequence[Sequence[float]]) -> float:
 
 @dataclass(frozen=True)
 class Sample:
-    """The timed blocks of one fresh build of each series.
+    """The timed blocks of one fresh build of each series: the subject, eager or the base revision.
+
+    A block is a short run of passes of one build, and a round has one block of each series.
 
     `interleaved` means that both revisions were alive at once. `sustained` means that they were timed in long
     blocks, because the GPU reached its power cap.
@@ -55,7 +57,7 @@ class Sample:
         return [list(itertools.chain.from_iterable(call_blocks)) for call_blocks in per_call]
 
     def logs(self) -> list[float]:
-        """Return, for each round, the log of the figure that is checked: the ratio to the base, or the time itself."""
+        """Return, for each round, the logarithm of the time, or of its ratio to the base's if that was timed too."""
         series: TimedAs = "subject"
         if series not in self.blocks:
             series = next(iter(self.blocks))
@@ -80,9 +82,9 @@ def _lasting_disturbances(samples: Sequence[Sample]) -> list[str]:
 
 
 def of_rounds(rounds: Sequence[Sample]) -> Sample:
-    """Return one sample with the wall times of several rounds in the same processes.
+    """Merge the wall times of several timings of the same processes into one sample.
 
-    Rounds at different clock speeds do not mix. So if any were sustained, only those count.
+    Times at different GPU clock speeds cannot be pooled. So if any were taken at the power cap, only those count.
     """
     rounds = [sample for sample in rounds if sample.sustained] or rounds
     blocks = {series: [block for sample in rounds for block in sample.blocks[series]] for series in rounds[0].blocks}
@@ -106,7 +108,7 @@ def _device_times(samples: Sequence[Sample], series: TimedAs) -> list[DeviceTime
 def _heaviest_kernels(times: Sequence[DeviceTime]) -> dict[str, float]:
     """Return the mean time of the kernel families that take longest."""
     totals = sum((Counter(device_time.kernels_us) for device_time in times), Counter())
-    return {name: significant(total / len(times), 3) for name, total in totals.most_common(_MAX_FAMILIES)}
+    return {name: significant(total / len(times), 3) for name, total in totals.most_common(_MAX_KERNEL_FAMILIES)}
 
 
 def _stage_times(samples: Sequence[Sample], series: TimedAs) -> dict[str, tuple[float, ...]]:
@@ -129,14 +131,14 @@ def _series(samples: Sequence[Sample], series: TimedAs) -> Series | None:
     if not samples:
         return None
     per_call = [sample.calls_us(series) for sample in samples]
-    singles = [list(itertools.chain.from_iterable(calls)) for calls in per_call]
-    pooled = list(itertools.chain.from_iterable(singles))
+    per_sample = [list(itertools.chain.from_iterable(calls)) for calls in per_call]
+    pooled = list(itertools.chain.from_iterable(per_sample))
     blocks = [block for sample in samples for block in sample.blocks[series]]
     stages = _stage_times(samples, series)
     on_device = _device_times(samples, series)
     return Series(
         typical_us=tuple(significant(typical(calls), 5) for calls in per_call),
-        p95_us=tuple(significant(_quantiles(times)[-2]) for times in singles),
+        p95_us=tuple(significant(_quantiles(times)[-2]) for times in per_sample),
         quantiles_us=tuple(map(significant, _quantiles(pooled))),
         mean_us=significant(statistics.fmean(pooled)),
         wall_us=significant(statistics.median(block.wall_us for block in blocks)),

@@ -14,10 +14,10 @@ from compile_gate.schema.protocol import Block, DeviceTime
 # The length of a block. It is long compared with the timer's resolution and a process switch, and short compared with
 # the changes in the speed of a shared machine.
 BLOCK_S = 0.015
-_MIN_ROUNDS = 8  # before the figure may count as precise enough
-_FEWEST_ROUNDS = 3  # even if the time is spent
+_MIN_ROUNDS = 3  # these are timed even if the time is spent
+_ROUNDS_TO_STOP_EARLY = 8  # with fewer, the estimate of the error is too rough to stop early
 _WARM_UP_S = 0.5
-_STEADY_SPEEDUP = 0.02
+_STEADY_SPEEDUP = 0.02  # the warm-up ends once a block gains less than this on the one before
 # The time allowed for each sample. It is longer when two revisions are compared, because that decides the verdict.
 _TIMING_S = 0.8
 _PAIRED_TIMING_S = 2.0
@@ -59,7 +59,8 @@ def _error_of_median(values: Sequence[float]) -> float:
     """Return the standard error of the median, estimated from the median absolute deviation."""
     middle = statistics.median(values)
     deviation = statistics.median(abs(value - middle) for value in values)
-    return 1.4826 * 1.2533 * deviation / math.sqrt(len(values))
+    standard_deviation = 1.4826 * deviation  # both factors hold for a normal distribution
+    return 1.2533 * standard_deviation / math.sqrt(len(values))
 
 
 def _warm_up(timer: Timer, clock: Callable[[], float]) -> None:
@@ -83,22 +84,22 @@ def alternate(
     between: Callable[[], None] = lambda: None,
     clock: Callable[[], float] = time.monotonic,
 ) -> Sample:
-    """Time the builds in the order ABBA until the figure is known to `precision`, or `seconds` are spent."""
+    """Time the builds in the order ABBA, until `seconds` are spent or the relative error is below `precision`."""
     for timer in timers.values():
         _warm_up(timer, clock)
     sample = Sample({series: [] for series in timers})
     order = list(timers)
     deadline = clock() + seconds
     rounds = 0
-    while rounds < _FEWEST_ROUNDS or clock() < deadline:
+    while rounds < _MIN_ROUNDS or clock() < deadline:
         for series in order:
             # No verdict depends on eager's time alone, so eager is timed only in the first rounds.
-            if series != "eager" or rounds < _MIN_ROUNDS or len(order) == 1:
+            if series != "eager" or rounds < _ROUNDS_TO_STOP_EARLY or len(order) == 1:
                 sample.blocks[series].append(timers[series](BLOCK_S))
         between()
         order.reverse()
         rounds += 1
-        if rounds >= _MIN_ROUNDS and rounds % 2 == 0 and _error_of_median(sample.logs()) < precision:
+        if rounds >= _ROUNDS_TO_STOP_EARLY and rounds % 2 == 0 and _error_of_median(sample.logs()) < precision:
             break
     return sample
 
@@ -110,7 +111,7 @@ def _time_sustained(timers: Mapping[TimedAs, Timer], between: Callable[[], None]
     """
     sample = Sample({series: [] for series in timers}, sustained=True)
     if "eager" in timers:
-        sample.blocks["eager"] += [timers["eager"](_LONG_BLOCK_S) for _ in range(_FEWEST_ROUNDS)]
+        sample.blocks["eager"] += [timers["eager"](_LONG_BLOCK_S) for _ in range(_MIN_ROUNDS)]
     order = [series for series in timers if series != "eager"]
     for series in order:
         timers[series](_SETTLING_S / len(order))
@@ -123,12 +124,14 @@ def _time_sustained(timers: Mapping[TimedAs, Timer], between: Callable[[], None]
 
 
 def _load_if_heavy(timer: Timer) -> bool:
-    """Return whether the calls are heavy, and if so run them for long enough to reach the power cap, if they can."""
+    """Return whether the calls are long enough to load the GPU. If so, run them until a power cap would show."""
     first = timer(BLOCK_S)  # a single pass, which is slower than those after it
-    if first.wall_us * len(first.calls_us) < _LONG_BLOCK_S * 1e6:
-        if typical(timer(BLOCK_S).calls_us) < _HEAVY_US:
-            return False
-        timer(_LONG_BLOCK_S)
+    pass_us = first.wall_us * len(first.calls_us)
+    if pass_us >= _LONG_BLOCK_S * 1e6:
+        return True
+    if typical(timer(BLOCK_S).calls_us) < _HEAVY_US:
+        return False
+    timer(_LONG_BLOCK_S)
     return True
 
 
@@ -159,7 +162,7 @@ def take_wall_times(timers: Mapping[TimedAs, Timers], tolerance: float, watch: M
 
 
 def add_device_times(sample: Sample, timers: Mapping[TimedAs, Timers], watch: MachineWatch) -> Sample:
-    """Return the sample with a GPU's kernel times and disturbances, and measure the time per line.
+    """Return the sample with a GPU's kernel times and disturbances, and measure the time per source line.
 
     On a GPU, this does not need quiet cores.
     """

@@ -12,10 +12,11 @@ from compile_gate.system.platforms import signal_worker
 
 
 class WorkerLock:
-    """One worker's hold on the device while it answers a request. No one waits for that request to end.
+    """Holds the device's locks while one worker answers a request.
 
-    The worker is paused with SIGSTOP, together with the compilers that it started. Unlike a signal that Python handles,
-    that adds no call and no sync to what the probes count. `watch` is called again and again while the worker works.
+    Whoever needs the device alone does not have to wait for that request to end: the worker is paused with SIGSTOP,
+    together with the compilers that it started. Unlike a signal that Python handles, that adds no call and no sync to
+    what the probes count. `watch` is called at every poll while the worker works.
     """
 
     def __init__(self, device_lock: DeviceLock, pid: int, case_waits: WaitClock, watch: Callable[[], None]) -> None:
@@ -78,7 +79,10 @@ class WorkerLock:
             self._release()
 
     def switch(self, use: GpuUse) -> None:
-        """Change how the worker uses the GPU, and wait until it may. A worker that is being timed already has it."""
+        """Change how the worker uses the GPU, and wait until that is allowed.
+
+        This does nothing outside `working`. The worker is then being timed, so its case already has the device alone.
+        """
         if self._use not in (None, use):
             self._use = use
             self._take_again(gpu_too=True)

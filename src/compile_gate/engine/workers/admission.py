@@ -9,11 +9,13 @@ from compile_gate.engine.workers.process import Cancelled
 from compile_gate.schema.record import Record
 
 _POLL_S = 0.1
-# A case of unknown size starts while half of the memory is free. It reserves little, since its real use is measured.
-_UNKNOWN_NEEDS = 0.5
-_UNKNOWN_RESERVES = 1 / 32
-# A full GPU only raises an error. A full host kills some process, so a case of unknown size is stopped before that.
-_HOST_IS_FULL = 0.85
+# These are shares of the memory. A case of unknown size starts only while half is free. It then reserves little, since
+# its real use is measured.
+_FREE_SHARE_TO_START = 0.5
+_SHARE_OF_UNKNOWN_CASE = 1 / 32
+# A full GPU only raises an error. When RAM is full, the kernel kills some process, so a case of unknown size is stopped
+# before that.
+_FULL_RAM_SHARE = 0.85
 
 
 class Need(Record):
@@ -53,7 +55,7 @@ class Admission:
         if need.alone:
             return float("inf")
         if need.size_bytes is None:
-            return _UNKNOWN_NEEDS
+            return _FREE_SHARE_TO_START
         return need.size_bytes / self.capacity_bytes
 
     def _must_wait(self, case: str, share: float) -> bool:
@@ -81,7 +83,7 @@ class Admission:
             self.leave(case)
             self._shares[case] = share
             if need.size_bytes is None and not need.alone:
-                self._shares[case] = _UNKNOWN_RESERVES
+                self._shares[case] = _SHARE_OF_UNKNOWN_CASE
                 self._unknown.append(case)
 
     def measured(self, case: str, size_bytes: int) -> None:
@@ -93,8 +95,8 @@ class Admission:
                 self._changed.notify_all()
 
     def must_leave(self, case: str) -> bool:
-        """Whether the host's memory is running out, and this is the newest case of unknown size."""
-        return self._unknown[-1:] == [case] and self._gauge.host_share() > _HOST_IS_FULL
+        """Whether RAM is running out, and this is the newest case of unknown size."""
+        return self._unknown[-1:] == [case] and self._gauge.host_share() > _FULL_RAM_SHARE
 
     @contextmanager
     def alone(self, case: str) -> Iterator[None]:

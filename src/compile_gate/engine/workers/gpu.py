@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 _IDLE_PERCENT = 5
-_LEAST_TENANT_BYTES = 2**27  # a CUDA context takes more memory than this, and the driver itself less
+_MIN_TENANT_BYTES = 2**27  # a CUDA context takes more memory than this, and the driver itself less
 _NVML_PERIOD_S = 1.2  # NVML's utilization covers up to the last second
 
 
@@ -17,41 +17,44 @@ class Gpu:
         import pynvml
 
         self._nvml = pynvml
-        self._ask("Init")
+        self._call("Init")
         instance = f"MIG-{uuid.removeprefix('GPU-')}"  # torch gives both kinds of id without their prefix
-        self._handle = self._ask("DeviceGetHandleByUUID", uuid)
+        self._handle = self._call("DeviceGetHandleByUUID", uuid)
         if not self._handle:
-            self._handle = self._ask("DeviceGetHandleByUUID", instance)
-        self._card = self._of(self._handle, "DeviceHandleFromMigDeviceHandle")
+            self._handle = self._call("DeviceGetHandleByUUID", instance)
+        self._card = self._get(self._handle, "DeviceHandleFromMigDeviceHandle")
         if not self._card:  # it is a whole GPU, and no MIG instance
             self._card = self._handle
 
-    def _ask(self, query: str, *arguments: object) -> Any:
+    def _call(self, query: str, *arguments: object) -> Any:
         """Call the NVML function `nvml<query>`, and return its result, or None if it fails."""
         with suppress(self._nvml.NVMLError):
             return getattr(self._nvml, f"nvml{query}")(*arguments)
         return None
 
-    def _of(self, handle: object, what: str, *arguments: object) -> Any:
+    def _get(self, handle: object, what: str, *arguments: object) -> Any:
         """Return the result of `nvmlDeviceGet<what>` for a handle, or None if there is no handle or no answer."""
         if not handle:
             return None
-        return self._ask(f"DeviceGet{what}", handle, *arguments)
+        return self._call(f"DeviceGet{what}", handle, *arguments)
+
+    def _memory(self) -> Any:
+        return self._get(self._handle, "MemoryInfo", self._nvml.nvmlMemory_v2)
 
     def clock_events(self) -> int:
         """Return NVML's bit mask of the reasons why the GPU's clocks are lowered now."""
-        return self._of(self._card, "CurrentClocksEventReasons") or 0
+        return self._get(self._card, "CurrentClocksEventReasons") or 0
 
     def used_bytes(self) -> int:
         """Return the memory that all processes have on the GPU, or 0 if NVML does not say."""
-        memory = self._of(self._handle, "MemoryInfo", self._nvml.nvmlMemory_v2)
+        memory = self._memory()
         return int(memory.used) if memory else 0
 
     def wait_until_idle(self) -> bool | None:
-        """Wait up to a second for the GPU to be idle. Return whether it did, or None if NVML does not say."""
+        """Wait about a second for the GPU to be idle. Return whether it is, or None if NVML does not say."""
         deadline = time.monotonic() + _NVML_PERIOD_S
         while True:
-            rates = self._of(self._handle, "UtilizationRates")
+            rates = self._get(self._handle, "UtilizationRates")
             if not rates:
                 return None
             if rates.gpu <= _IDLE_PERCENT:
@@ -65,11 +68,11 @@ class Gpu:
 
         Inside a container, NVML does not list another tenant's processes, but it does count their memory.
         """
-        listed = self._of(self._handle, "ComputeRunningProcesses") or []
-        memory = self._of(self._handle, "MemoryInfo", self._nvml.nvmlMemory_v2)
+        listed = self._get(self._handle, "ComputeRunningProcesses") or []
+        memory = self._memory()
         own_processes = [process for process in listed if process.pid in pids]
         own_bytes = sum(process.usedGpuMemory or 0 for process in own_processes)
-        if memory and memory.used - own_bytes < _LEAST_TENANT_BYTES:
+        if memory and memory.used - own_bytes < _MIN_TENANT_BYTES:
             return False
         is_idle = self.wait_until_idle()
         if is_idle is not None:
@@ -79,4 +82,4 @@ class Gpu:
         # A MIG instance reports no utilization, so look for memory or a process that cannot be the gate's.
         unlisted_bytes = memory.used - sum(process.usedGpuMemory or 0 for process in listed)
         expected_processes = len(own_processes) or len(pids)
-        return unlisted_bytes >= _LEAST_TENANT_BYTES or len(listed) > expected_processes
+        return unlisted_bytes >= _MIN_TENANT_BYTES or len(listed) > expected_processes

@@ -26,7 +26,7 @@ _LOG_BYTES = 256 * 2**10
 _SHOWN_LINES = 25
 _SHOWN_CHARACTERS = 3000
 _POLL_S = 0.1
-_GIVE_WAY_S = 0.02  # how soon a worker is paused for someone else
+_GIVE_WAY_S = 0.02  # how often to check whether someone else needs the device
 
 
 class Cancelled(BaseException):
@@ -124,7 +124,8 @@ class Worker:
         self._stop = stop
         self._reap = reap
         self._asking = threading.RLock()
-        self.closed = self.failed = False
+        self.closed = False
+        self.failed = False
         self.doing = ""  # the worker's name and phase, while a request is open
         self.hold: Hold | None = None
 
@@ -153,12 +154,12 @@ class Worker:
         """
         with self._asking, ExitStack() as afterwards:
             afterwards.callback(setattr, self, "doing", "")
-            self.doing = self._named(phase)
+            self.doing = self._label(phase)
             if request is not None and self.doing and not isinstance(request, (Fork, Reap)):
                 debug_log.log.debug("Asking process %d for %s (%s)", self.pid, type(request).__name__, self.doing)
             if self.hold and not self.closed and not is_timed(request):
                 afterwards.enter_context(self.hold.working())
-            deadline = time.monotonic() - self.waited_s + timeout_s
+            deadline = self._unpaused_clock() + timeout_s
             try:
                 self._send(request, descriptors)
                 while self._wait(deadline):
@@ -174,8 +175,8 @@ class Worker:
                         self.hold.switch(adapter(GpuUse).validate_python(body))
                         self._connection.send(Proceed(waited_s=self.waited_s))
                         continue
-                    phase = str(body)
-                    self.doing = self._named(phase)
+                    phase = str(body)  # any other message names the phase that the worker enters
+                    self.doing = self._label(phase)
                 self.close()
                 worker_failure = WorkerFailure(kind="error", message=f"Timed out after {timeout_s:g} s.")
             except (EOFError, OSError):
@@ -187,7 +188,11 @@ class Worker:
                 )
             raise self._error(worker_failure, phase, 1.0)
 
-    def _named(self, phase: str) -> str:
+    def _unpaused_clock(self) -> float:
+        """Return the time on a clock that stands still while the worker is paused."""
+        return time.monotonic() - self.waited_s
+
+    def _label(self, phase: str) -> str:
         """Return the worker's name and the phase, joined for a message."""
         return ", ".join(filter(None, (self.name, phase)))
 
@@ -217,7 +222,7 @@ class Worker:
                 return True
             if not self.alive() and not self._connection.poll():  # a child process may hold the socket open
                 raise EOFError
-            if time.monotonic() - self.waited_s > deadline:
+            if self._unpaused_clock() > deadline:
                 return False
 
     def _error(self, worker_failure: WorkerFailure, phase: str, wait_s: float) -> WorkerError:
@@ -225,8 +230,8 @@ class Worker:
         if self._stop.is_set():
             raise Cancelled
         self.failed = True
-        debug_log.log.debug("Process %d (%s) failed: %s", self.pid, self._named(phase), worker_failure.message)
-        return WorkerError(worker_failure, self._named(phase), self.log.text(wait_s))
+        debug_log.log.debug("Process %d (%s) failed: %s", self.pid, self._label(phase), worker_failure.message)
+        return WorkerError(worker_failure, self._label(phase), self.log.text(wait_s))
 
     def kill(self) -> None:
         """Kill the worker.
@@ -251,6 +256,6 @@ class Worker:
         return self._reap()
 
     def hang_up(self) -> None:
-        """Close the socket, which makes a server kill its workers and exit."""
+        """Close the socket. A server then kills its workers and exits, and a paused script goes on."""
         self.closed = True
         self._connection.close()

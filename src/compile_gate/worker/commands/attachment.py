@@ -1,4 +1,4 @@
-"""What the gate does in one process of a command, from its first compiled call until it exits."""
+"""Follows one process of a command, from its first compile until it exits."""
 
 import dataclasses
 import json
@@ -21,15 +21,16 @@ from compile_gate.schema.run_counts import RunCounts
 from compile_gate.system import debug_log
 from compile_gate.torch_compat import compile_starts, compiled_calls, dynamo, frames, hooks
 from compile_gate.torch_compat.compiled_calls import CompiledCall
-from compile_gate.worker.commands.call_log import CallHistory, CallLog
+from compile_gate.worker.commands.call_log import CallHistory, CallLog, is_in_a_process_group
 from compile_gate.worker.commands.earlier_calls import EarlierCalls
 from compile_gate.worker.commands.late_compiles import LateCompiles
 from compile_gate.worker.commands.per_test import PerTestLog
-from compile_gate.worker.commands.process import Observed
+from compile_gate.worker.commands.process import ObservedProcess
 from compile_gate.worker.commands.readiness import Readiness
 
-# Reports on the way may take this long in all, and then this share of the process's time.
-_SAVING_S, _SAVING_SHARE = 2.0, 0.02
+# The time that interim reports may take in all: these seconds, plus this share of the time since attaching.
+_SAVING_BUDGET_S = 2.0
+_SAVING_BUDGET_SHARE = 0.02
 
 
 def _do_nothing() -> None:
@@ -37,14 +38,16 @@ def _do_nothing() -> None:
 
 
 def _rank_in_the_group() -> int:
-    in_a_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_rank() if in_a_group else 0
+    return torch.distributed.get_rank() if is_in_a_process_group() else 0
 
 
 class Attachment:
-    """Follows the compiled calls of this process: it lists them, pauses at those to replay, or ends after enough.
+    """Follows the compiled calls of this process.
 
-    The file `PID.unfinished` stands in `folder` while the process has compiled something that is in no report yet. A
+    In a first run it lists them as regions, and in a replay it pauses at those regions. With the setting `calls`, it
+    stops the process after that many calls of one callable.
+
+    The file `PID.unfinished` exists in `folder` while the process has compiled something that is in no report yet. A
     report is saved after each call that compiled, and now and then later, so that a process that is killed leaves one.
 
     `tests` are the pytest tests that have begun, outermost first, each with whether its compiled code is shared.
@@ -58,34 +61,42 @@ class Attachment:
         at_start: Collection[str],
         tests: Sequence[tuple[str, bool]],
     ) -> None:
-        self._settings, self._at_start = settings, at_start
+        self._settings = settings
+        self._at_start = at_start
         self._rank = _rank_in_the_group() if rank is None else rank
         frames.add_gate_folder(folder)
         self._file = folder / str(os.getpid())
-        self._log, self._lock, self._thread = CallLog(), threading.RLock(), threading.local()
+        self._log = CallLog()
+        self._lock = threading.RLock()
+        self._thread = threading.local()
         self._paused_thread: int | None = None
         self._pausing = threading.Lock()
-        self._calls, self._began, self._saving_s = 0, time.monotonic(), 0.0
+        self._calls = 0
+        self._began = time.monotonic()
+        self._saving_s = 0.0
         replay = settings["replay"]
         self._to_replay = [RegionToReplay(**region) for region in replay["regions"]] if replay else []
         self._earlier = {region.name: EarlierCalls(region) for region in self._to_replay}
-        self._reports = not settings["eager"] and not replay
-        if self._reports:
+        self._writes_report = not settings["eager"] and not replay
+        if self._writes_report:
             self._file.with_suffix(".unfinished").touch()
             self._run_counts = RunCounts(self._file.with_suffix(".counts"))
-        hooks.works("regions")
-        self._undo_frames, self._undo_kernels = ExitStack(), ExitStack()
+        hooks.works("regions")  # this marks the hook as failed if this torch lacks one of its targets
+        self._undo_frames = ExitStack()
+        self._undo_kernels = ExitStack()
         self._observed = None
         self._late_compiles = None
         if not settings["eager"]:
-            compile_starts.watch_frames(
-                self._undo_frames, self._note_compile
-            )  # first, so that it outlives the observers
-            self._observed = Observed(settings, at_start)
-        observers = self._observed.observers if self._observed and self._reports else None
+            # This hook is installed before the observers' hooks, so that it stays when a pause removes those.
+            compile_starts.watch_frames(self._undo_frames, self._note_compile)
+            self._observed = ObservedProcess(settings, at_start)
+        observers = None
+        if self._observed and self._writes_report:
+            observers = self._observed.observers
         self.tests = PerTestLog(observers, tests)
         if observers and settings["ready"]:
-            self._late_compiles = LateCompiles(Readiness(folder, settings["ready"]), observers.dynamo, self.save)
+            readiness = Readiness(folder, settings["ready"])
+            self._late_compiles = LateCompiles(readiness, observers.dynamo, self.save)
             compile_starts.watch_kernels(self._undo_kernels, self._late_compiles.note, self._late_compiles.begin_call)
 
     def detach(self) -> None:
@@ -100,34 +111,36 @@ class Attachment:
         if self._late_compiles:
             self._late_compiles.note("dynamo", dynamo.source_name(code.co_name))
 
-    def _report_text(self, observed: Observed) -> str:
+    def _report_text(self, observed: ObservedProcess) -> str:
         late_compiles = self._late_compiles.read() if self._late_compiles else None
         report = observed.report(self._rank, self._log.regions(), self.tests.read(), late_compiles)
         return json.dumps(dataclasses.asdict(report))
 
     def save(self) -> None:
-        """Write this process's report. If there can be none, write the error to the file `unfinished`."""
-        if not self._reports or not self._observed:
+        """Write this process's report. If there can be none, write the error to `PID.unfinished`."""
+        if not self._writes_report or not self._observed:
             return
         unfinished = self._file.with_suffix(".unfinished")
         with self._lock, suppress(OSError):  # the process may outlive the run's folder
             try:
                 text = self._report_text(self._observed)
             except Exception as error:
-                unfinished.write_text(str(error) if isinstance(error, GateError) else repr(error), encoding="utf-8")
+                problem = str(error) if isinstance(error, GateError) else repr(error)
+                unfinished.write_text(problem, encoding="utf-8")
                 return
             draft = self._file.with_suffix(".draft")
             draft.write_text(text, encoding="utf-8")
             draft.replace(self._file.with_suffix(".report"))
             unfinished.unlink(missing_ok=True)
 
-    def _save_on_the_way(self, has_compiled: bool) -> None:
-        """Save a report, unless such reports have taken too much time already.
+    def _save_interim_report(self, has_compiled: bool) -> None:
+        """Save a report while the script runs, unless such reports have taken too much time already.
 
-        A server saves every compile, since it is always ended by a signal.
+        A server saves after every compile whatever that costs, since it is always ended by a signal.
         """
         began = time.monotonic()
-        is_over_budget = self._saving_s > _SAVING_S + _SAVING_SHARE * (began - self._began)
+        budget_s = _SAVING_BUDGET_S + _SAVING_BUDGET_SHARE * (began - self._began)
+        is_over_budget = self._saving_s > budget_s
         if is_over_budget and not has_compiled:
             return
         if is_over_budget and not self._settings["ready"]:
@@ -136,8 +149,15 @@ class Attachment:
         self.save()
         self._saving_s += time.monotonic() - began
 
-    def _stop(self) -> None:
-        """Save the report, and wait for the launcher to end the command."""
+    def _stop_at_the_call_limit(self, history: CallHistory) -> None:
+        """If a callable has had its number of `calls`, save the report and wait for the launcher to end the command."""
+        limit = self._settings["calls"]
+        if not limit:
+            return
+        if history.calls == 1:
+            self._file.with_suffix(".counting").touch()  # tells the launcher to wait for this process too
+        if history.calls <= limit:
+            return
         self.save()
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError, AttributeError):  # the script closed or replaced it
@@ -146,7 +166,10 @@ class Attachment:
         threading.Event().wait()
 
     def _pause(self, region: RegionToReplay, call: CompiledCall) -> None:
-        """Serve the engine's builds of this region. They bring their own observers."""
+        """Hold the script at this call, and serve the engine's builds of the region until the engine hangs up.
+
+        Those builds attach their own observers, so this process's are detached meanwhile.
+        """
         from compile_gate.worker.commands import replay  # only this run pays for importing the probes
 
         with self._pausing:
@@ -157,13 +180,14 @@ class Attachment:
                 earlier = self._earlier[region.name].take(call)
                 replay.serve(self._settings["replay"]["address"], region, call, earlier, self._rank)
             finally:
-                self._observed = Observed(self._settings, self._at_start)
+                self._observed = ObservedProcess(self._settings, self._at_start)
                 self._paused_thread = None
 
     def _is_part_of_a_replay(self) -> bool:
         """Whether another thread is paused, so that this call may be part of its replay.
 
-        A server's other threads are answering further requests. They wait here, or the replay would count their work.
+        In a server, other threads are answering further requests instead. They wait here until the pause ends, so that
+        the replay does not count their work.
         """
         if self._paused_thread is None:
             return False
@@ -187,13 +211,9 @@ class Attachment:
             self.tests.note_call(history.function)
             if self._settings["explaining"]:
                 self._log.steps.add(time.monotonic() - self._saving_s, history, history.grad)
-        if limit := self._settings["calls"]:
-            if history.calls == 1:
-                self._file.with_suffix(".counting").touch()
-            if history.calls > limit:
-                self._stop()
+        self._stop_at_the_call_limit(history)
         for region in self._to_replay:
-            is_here = (region.test, region.function, region.grad) == (history.test, history.function, history.grad)
+            is_here = (region.test, region.function, region.grad) == history.key
             if is_here and self._rank in region.ranks and self._earlier[region.name].should_pause(number, call):
                 self._pause(region, call)
         self._thread.is_in_a_call = True
@@ -213,7 +233,7 @@ class Attachment:
         self._thread.is_in_a_call = False
         for earlier in self._earlier.values():
             earlier.end_call()
-        if not self._reports or not self._observed:
+        if not self._writes_report or not self._observed:
             return
         graphs = self._observed.graphs[graphs_before:]
         with self._lock, debug_log.ignoring_errors("listing a region"):
@@ -221,8 +241,9 @@ class Attachment:
             self._run_counts.write(watch.runs, watch.ops_run)
             self._log.finish(history, number, target, graphs, self._observed.traced_code)
             self._calls += 1
-            # Saving at each power of two lets a killed process report the peak of memory and the most used compile.
+            # Also save after 1, 2, 4, 8, ... calls. A process that is killed then still reports its peak memory, and
+            # which of its compiles was used most.
             if graphs or self._calls.bit_count() == 1:
-                self._save_on_the_way(has_compiled=bool(graphs))
+                self._save_interim_report(has_compiled=bool(graphs))
         with hooks.guard("frame_compiles"):
             count_late_compiles()

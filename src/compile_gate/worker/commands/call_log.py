@@ -17,7 +17,7 @@ from compile_gate.torch_compat import frames, graph_hashes, packages
 from compile_gate.torch_compat.dynamo import Graph
 from compile_gate.worker.commands.step_log import StepLog
 
-_MAX_LATER_CALLS = 2  # with the call that compiled, as many as a suite's case usually declares
+_MAX_LATER_CALLS = 2  # with the call that compiled, that makes three, as a suite's case usually declares
 
 
 @dataclass
@@ -39,7 +39,7 @@ class _CompileAndReuse:
         return sum(graph.frame.runs for graph in self.graphs if graph.frame)
 
     def add_call(self, number: int) -> None:
-        """Count a later call, which may have run the graphs of another compile."""
+        """Count a later call. Keep its number for the replay only if it ran these graphs, and not earlier ones."""
         self.calls += 1
         if len(self.later_calls) < _MAX_LATER_CALLS and self.runs > self.runs_before_the_call:
             self.later_calls.append(number)
@@ -56,7 +56,13 @@ class CallHistory:
     calls: int = 0
     compiles: list[_CompileAndReuse] = field(default_factory=list)
 
+    @property
+    def key(self) -> tuple[str, str, bool]:
+        """What its calls are numbered by. Several callables may share it, as the blocks of a model do."""
+        return self.test, self.function, self.grad
+
     def begin_call(self) -> None:
+        """Note how often the latest graphs have run, so that `add_call` can tell whether this call runs them."""
         if self.compiles:
             self.compiles[-1].runs_before_the_call = self.compiles[-1].runs
 
@@ -76,7 +82,10 @@ def _name_of(target: Any) -> str:
 
 
 def _identity_of(target: Any) -> object:
-    """Return the object that stands for a callable from call to call, which a bound method does not."""
+    """Return an object that identifies a callable from call to call.
+
+    Python makes a new bound method at each access, and a new function each time that a `def` or `lambda` runs.
+    """
     if inspect.ismethod(target):
         return target.__self__
     if inspect.isfunction(target) and not target.__closure__:
@@ -87,7 +96,9 @@ def _identity_of(target: Any) -> object:
 def _location_of(target: Any) -> Location | None:
     """Return the line that defines a callable if that is the user's, and else the user's line that calls it."""
     target = _without_ddp(target)
-    function = inspect.unwrap(type(target).forward) if isinstance(target, nn.Module) else target
+    function = target
+    if isinstance(target, nn.Module):
+        function = inspect.unwrap(type(target).forward)
     code = getattr(function, "__code__", None)
     definition = [(code.co_filename, code.co_firstlineno)] if code else []
     frame = frames.own([*frames.live(), *definition])
@@ -96,7 +107,9 @@ def _location_of(target: Any) -> Location | None:
 
 def _parts_of(target: Any, traced: Iterable[CodeType]) -> tuple[str, ...]:
     """Return the names that the parts of a callable would have as regions of their own."""
-    names = set(map(_name_of, target.modules())) if isinstance(target, nn.Module) else set()
+    names: set[str] = set()
+    if isinstance(target, nn.Module):
+        names.update(map(_name_of, target.modules()))
     for code in traced:
         if frames.is_model_code(code.co_filename):
             qualified_name = getattr(code, "co_qualname", code.co_name)  # Python 3.10 has none
@@ -104,13 +117,16 @@ def _parts_of(target: Any, traced: Iterable[CodeType]) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
+def is_in_a_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def _world_size() -> int:
-    in_a_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_world_size() if in_a_group else 1
+    return torch.distributed.get_world_size() if is_in_a_process_group() else 1
 
 
 class CallLog:
-    """The outermost calls of compiled callables.
+    """Records the outermost calls of compiled callables.
 
     Calls are numbered by test and by the callable's name, which lets another run of the command find the same call.
     Those without autograd are numbered apart, so that ranks agree on a training call although only one evaluates.
@@ -125,17 +141,17 @@ class CallLog:
 
     def add(self, test: str, target: Any) -> tuple[CallHistory, int]:
         """Count a call. Return the history of its callable, and the number of earlier calls under the same name."""
-        function, grad = _name_of(target), torch.is_grad_enabled()
+        function = _name_of(target)
+        grad = torch.is_grad_enabled()
         try:
             histories = self._by_object.setdefault(_identity_of(target), {})
         except TypeError:
             histories = self._by_name
-        history: CallHistory = histories.setdefault(
-            (test, function, grad), CallHistory(test, function, grad, packages.is_package(target))
-        )
+        key = (test, function, grad)
+        history: CallHistory = histories.setdefault(key, CallHistory(test, function, grad, packages.is_package(target)))
         history.calls += 1
-        number = self._numbers[test, function, grad]
-        self._numbers[test, function, grad] += 1
+        number = self._numbers[key]
+        self._numbers[key] += 1
         return history, number
 
     def finish(
@@ -157,14 +173,17 @@ class CallLog:
         history.compiles.append(compiled)
 
     def _calls_per_second(self) -> dict[CallHistory, float]:
-        """Return the steady rate of calls of each callable that compiled, with those that only ran its graphs."""
+        """Return the steady rate of calls of each callable that compiled.
+
+        The calls of a callable that never compiled count for the first one of the same name, whose graphs it reuses.
+        """
         first_to_compile: dict[tuple[str, str, bool], CallHistory] = {}
         for history in self._compiled:
-            first_to_compile.setdefault((history.test, history.function, history.grad), history)
+            first_to_compile.setdefault(history.key, history)
         rates: dict[CallHistory, float] = defaultdict(float)
         for history, rate in self.steps.calls_per_second().items():
             if not history.compiles:
-                history = first_to_compile.get((history.test, history.function, history.grad), history)
+                history = first_to_compile.get(history.key, history)
             rates[history] += rate
         return rates
 

@@ -12,8 +12,8 @@ from compile_gate.torch_compat.compiled_calls import CompiledCall
 from compile_gate.worker.workload import trees
 from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
-# Each further call adds its share to every pass of the replay. For a region with more weights and inputs than this,
-# passes are most of a check's time.
+# Calls are kept only if the weights and inputs are smaller than this. Each kept call makes every pass of the replay
+# longer, and for a larger region the passes are most of a check's time.
 _MAX_BYTES = 2**28
 
 
@@ -103,10 +103,13 @@ class EarlierCalls:
     def __init__(self, region: RegionToReplay) -> None:
         self._numbers = [region.call, *region.later_calls]
         self._kept: list[_KeptCall] = []
-        self._random_state: bytes | None = None  # from before the kept call that is running
+        self._random_state: bytes | None = None  # while a kept call runs, the RNG state from before it
 
     def should_pause(self, number: int, call: CompiledCall) -> bool:
-        """Whether to pause at this call: it is the last listed one, or the first that cannot be kept."""
+        """Whether to pause at this call: it is the last listed one, or the first that cannot be kept.
+
+        For any other listed call, this keeps a copy of the arguments.
+        """
         if number not in self._numbers:
             return False
         if number != self._numbers[-1] and _can_be_kept(call):
@@ -120,9 +123,10 @@ class EarlierCalls:
     def end_call(self) -> None:
         """Drop the kept calls if this one drew random numbers, and pause at the next.
 
-        Random values are sampled in dozens of passes, which further calls would make several times as long.
+        Checking random outputs takes dozens of passes, and further calls would make each several times as long.
         """
-        before, self._random_state = self._random_state, None
+        before = self._random_state
+        self._random_state = None
         if before is not None and before != _random_state():
             self._kept.clear()
             del self._numbers[1:]
@@ -130,9 +134,11 @@ class EarlierCalls:
     def take(self, call: CompiledCall) -> list[Call]:
         """Return the kept calls that have the shapes of the paused `call`, and so cost the same.
 
-        A tensor that the paused call is given too may be state that passes from call to call, so it stays one tensor.
+        A tensor that the paused call also gets may be state, such as a KV cache. So all calls get the script's own
+        tensor, and not a copy.
         """
-        kept, self._kept = self._kept, []
+        kept = self._kept
+        self._kept = []
         if not kept:
             return []
         signature = _signature(call)

@@ -12,7 +12,8 @@ from compile_gate.torch_compat.dynamo import DynamoWatch, Message
 from compile_gate.worker.commands.readiness import Readiness
 from compile_gate.worker.observers import recompiles
 
-_CAUSES_FIRST = get_args(LateCompileKind)
+# A call that compiles several kinds is reported as the first of these, since a Dynamo compile causes the others.
+_KINDS_BY_PRIORITY = get_args(LateCompileKind)
 
 
 def _do_nothing() -> None:
@@ -29,7 +30,7 @@ def _as_recompile(call: Event, name: str, messages: Sequence[Message]) -> Event:
 
 
 class LateCompiles:
-    """The compiles after `readiness` holds, by kind and line. `save` is called after each.
+    """Collects the compiles that start once the server is ready, by kind and line. `save` is called after each.
 
     One call counts once, however many functions and kernels it compiles, so a graph break adds nothing here.
     """
@@ -64,7 +65,7 @@ class LateCompiles:
         self._thread.in_this_call = None
         if not compiles:
             return
-        event, name = min(compiles, key=lambda compiled: _CAUSES_FIRST.index(compiled[0].kind))
+        event, name = min(compiles, key=lambda compiled: _KINDS_BY_PRIORITY.index(compiled[0].kind))
         messages = self._watch.recompiles[self._thread.earlier_recompiles :]
         if messages and event.kind == "dynamo":
             event = _as_recompile(event, name, messages)
@@ -75,8 +76,8 @@ class LateCompiles:
     def read(self) -> tuple[Event, ...]:
         """Return one event for each kind and line.
 
-        Dynamo's compiles count once for each function there, since `recompiles` counts the further ones, and requests
-        that arrive together may each compile.
+        At one line, Dynamo's compiles of the same function count once. Their number is not stable, since requests that
+        arrive together may each compile, and the `recompiles` check counts them anyway.
         """
         with self._lock:
             events = list(self._events)

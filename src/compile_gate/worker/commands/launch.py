@@ -23,19 +23,20 @@ from compile_gate.torch_compat import hooks
 from compile_gate.worker.commands import pytest_log, serving
 from compile_gate.worker.commands.readiness import Readiness
 
-_POLL_S, _OTHER_RANKS_S = 0.05, 20.0
+_POLL_S = 0.05
+_OTHER_RANKS_S = 20.0  # how long the other ranks get to reach the call limit, once one has
 
 
 def _environment(request: RunCommand, folder: Path) -> dict[str, str]:
     """Return the command's environment, with the folder of our `sitecustomize.py` first on PYTHONPATH."""
 
-    def before(name: str, first: Path) -> dict[str, str]:
-        return {name: os.pathsep.join(filter(None, (str(first), os.environ.get(name))))}
+    def prepended(name: str, first: Path) -> str:
+        return os.pathsep.join(filter(None, (str(first), os.environ.get(name))))
 
     environment = {
         **os.environ,
-        **before("PYTHONPATH", folder),
-        **before("PATH", Path(sys.executable).parent),  # use the `python` and `torchrun` of the gate's environment
+        "PYTHONPATH": prepended("PYTHONPATH", folder),
+        "PATH": prepended("PATH", Path(sys.executable).parent),  # for the gate's own `python` and `torchrun`
         **request.variables,
     }
     environment.pop("COMPILE_GATE_TEST", None)  # the gate may itself run in a test
@@ -91,7 +92,11 @@ def _start(request: RunCommand, words: Sequence[str], folder: Path, *, is_client
         "tree": dataclasses.asdict(request.tree),
         "eager": not request.variant.compiled,
         "aligned": request.variant.random_numbers is RandomNumbers.ALIGNED,
-        **{name: getattr(request, name) for name in ("device", "seeded", "cold", "explaining", "calls")},
+        "device": request.device,
+        "seeded": request.seeded,
+        "cold": request.cold,
+        "explaining": request.explaining,
+        "calls": request.calls,
         "replay": request.replay and dataclasses.asdict(request.replay),
         "ready": request.server and request.server.ready,
         "is_client": is_client,
@@ -120,8 +125,9 @@ def run(request: RunCommand) -> CommandEnded:
         start_client = partial(_start, request, request.server.client, folder / CLIENT_FOLDER, is_client=True)
         readiness = Readiness(folder, request.server.ready)
         code, server_ended = serving.serve(process, request.server, readiness, start_client, limit.is_reached)
-        is_left_waiting = request.replay or limit.was_reached or server_ended.timed_out
-        if not is_left_waiting:
+        # A server that is paused or stuck may ignore SIGTERM. It is killed along with the launcher instead.
+        may_be_blocked = request.replay or limit.was_reached or server_ended.timed_out
+        if not may_be_blocked:
             serving.stop(process)
     else:
         code = _wait(process, limit)

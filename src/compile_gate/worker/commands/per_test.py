@@ -19,6 +19,7 @@ Mark = dict[str, int]  # the lengths of the observers' lists, and their counters
 
 
 def _mark(observers: Observers) -> Mark:
+    """Return how much the observers have seen so far."""
     mark = {name: len(getattr(observers.dynamo, name)) for name in _LISTS}
     mark |= {name: getattr(observers.dynamo, name) for name in _COUNTERS}
     return mark | {"graph_notes": len(observers.graph_notes), "replays": observers.captures.replays}
@@ -30,16 +31,16 @@ def _during(observers: Observers, spans: Sequence[tuple[Mark, Mark]]) -> Observe
     def items(owner: object, name: str) -> list[object]:
         return [item for start, end in spans for item in getattr(owner, name)[start[name] : end[name]]]
 
-    def rise(name: str) -> int:
+    def increase(name: str) -> int:
         return sum(end[name] - start[name] for start, end in spans)
 
     part = copy.copy(observers)
     part.dynamo = copy.copy(observers.dynamo)
     part.captures = copy.copy(observers.captures)
     vars(part.dynamo).update({name: items(observers.dynamo, name) for name in _LISTS})
-    vars(part.dynamo).update({name: rise(name) for name in _COUNTERS})
+    vars(part.dynamo).update({name: increase(name) for name in _COUNTERS})
     vars(part).update(graph_notes=items(observers, "graph_notes"))
-    part.captures.replays = rise("replays")
+    part.captures.replays = increase("replays")
     return part
 
 
@@ -56,11 +57,11 @@ class _RunningTest:
 
 
 class PerTestLog:
-    """The tests of one process. Outside any test, and in a process that is no pytest, the test's id is "".
+    """Records what each pytest test of one process compiles. Code outside any test counts as the test "".
 
-    Dynamo keeps compiled code on the function, so a test would meet no break in code that an earlier test has compiled,
-    and would recompile it for its own shapes. So the code is dropped after each test. What a shared fixture or an
-    import compiled is kept while tests may use it, since a test may assert that it does not compile again.
+    Dynamo caches compiled code on the function. If an earlier test had compiled it, a test would see none of its graph
+    breaks, and would recompile it for its own shapes. So the code is dropped after each test. What a shared fixture or
+    an import compiled is kept while tests may use it, since a test may assert that it does not compile again.
     """
 
     def __init__(self, observers: Observers | None, running: Sequence[tuple[str, bool]]) -> None:
@@ -89,6 +90,7 @@ class PerTestLog:
             self._kept.setdefault(test.id, set()).add(id(code))
 
     def begin(self, test: str, is_shared: bool) -> None:
+        """Start a test, a shared fixture or an import. Until `end`, nothing counts for the one that it interrupts."""
         outer = self._running[-1]
         now = self._now()
         if now != outer.start:
@@ -97,6 +99,7 @@ class PerTestLog:
         self._running.append(_RunningTest(test, is_shared, now))
 
     def end(self) -> None:
+        """Finish the innermost test: keep its figures, and drop its compiled code unless that is shared."""
         test = self._running.pop()
         self._running[-1].start = self._now()
         if not test.is_shared:
@@ -112,6 +115,7 @@ class PerTestLog:
         self._kept.pop(fixture, None)
 
     def _drop_code(self) -> None:
+        """Make Dynamo forget all compiled code that no live fixture or import compiled."""
         kept = set().union(*self._kept.values())
         unused = [self._compiled.pop(key) for key in self._compiled.keys() - kept]
         compile_starts.forget(unused)

@@ -44,16 +44,20 @@ def _peak_cpu_bytes() -> int:
     Linux's `ru_maxrss` starts from the parent's peak, so it is only the fallback.
     """
     with suppress(OSError):
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 2**10
+        status = Path("/proc/self/status").read_text()
+        peak_kib = int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+        return peak_kib * 2**10
     return max_rss_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
-class Observed:
+class ObservedProcess:
     """The observers attached to this process, from which it makes its report."""
 
     def __init__(self, settings: dict[str, Any], at_start: Collection[str]) -> None:
-        self._settings, self._undo = settings, ExitStack()
-        self._tree, self._cuda_peak_bytes = Tree(**settings["tree"]), 0
+        self._settings = settings
+        self._undo = ExitStack()
+        self._tree = Tree(**settings["tree"])
+        self._cuda_peak_bytes = 0
         frames.set_root(Path(self._tree.root))
         imports.count_from(at_start)
         imports.note_the_script()
@@ -83,8 +87,10 @@ class Observed:
 
     def _memory(self) -> Memory:
         """Return the highest peak of any GPU's memory, or the peak of CPU memory if no GPU was used."""
-        on_gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        peak = max([self._cuda_peak_bytes, *map(torch.cuda.max_memory_allocated, on_gpus)]) or _peak_cpu_bytes()
+        gpu_peaks = [self._cuda_peak_bytes]
+        if torch.cuda.is_initialized():
+            gpu_peaks += map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count()))
+        peak = max(gpu_peaks) or _peak_cpu_bytes()
         return Memory(peak_bytes=peak, working_bytes=peak)
 
     def _measurement(
@@ -119,19 +125,24 @@ class Observed:
         )
         return hooks.with_failures(measurement)
 
+    def _coarsest_dtype(self) -> str:
+        """Return the least precise dtype that the graphs compute in, which sets the tolerance of printed numbers."""
+        dtypes = {dtype for graph in self.graphs for dtype in graph.dtypes}
+        if torch.cuda.is_initialized():
+            has_convolution = any("conv" in name for graph in self.graphs for name, _ in graph.operators)
+            if has_convolution or machine.allows_tf32():  # cuDNN's convolutions use TF32 by default
+                dtypes.add("float16")  # TF32 has float16's 10-bit mantissa
+        return max(["float32", *dtypes], key=rtol_of)
+
     def report(
         self, rank: int, regions: tuple[Region, ...], tests: dict[str, PerTest], late_compiles: tuple[Event, ...] | None
     ) -> ProcessReport:
         """Return what the observers have seen so far."""
         imports.prove_revision(self._tree)
-        dtypes = {dtype for graph in self.observers.dynamo.graphs for dtype in graph.dtypes}
-        if torch.cuda.is_initialized():
-            convolves = any("conv" in name for graph in self.observers.dynamo.graphs for name, _ in graph.operators)
-            dtypes |= {"float16"} if convolves or machine.allows_tf32() else set()  # TF32 has float16's 10-bit mantissa
         return ProcessReport(
             rank=rank,
             measurement=self._measurement(regions, tests, late_compiles),
-            coarsest_dtype=max(["float32", *dtypes], key=rtol_of),
+            coarsest_dtype=self._coarsest_dtype(),
             packages=imports.packages(imports.modules()),
             inputs=inputs.loaded() if self._tree.instead_of else None,
         )

@@ -34,7 +34,8 @@ def _fixture_id(fixture: Any, request: Any) -> str:
 class Plugin:
     """Calls `in_test` around each test, and `release` with the id of each shared fixture that is torn down.
 
-    If all of `only` are tests of the run, the other tests are left out.
+    `only` has the ids of the tests whose regions are replayed. The other tests are deselected, unless one of those
+    ids is no test's, such as that of a shared fixture.
     """
 
     def __init__(self, folder: Path, in_test: InTest, release: Callable[[str], None], only: Collection[str]) -> None:

@@ -9,8 +9,8 @@ from compile_gate.schema.commands import READY_MARKER
 class Readiness:
     """Searches the output files in a run's folder, and reads each line of them only once.
 
-    The launcher and the server's processes all search by themselves. A compile that directly follows the line would
-    otherwise race with the launcher's next look.
+    Each of the server's processes searches by itself, as the launcher does. If they relied on the launcher's polling,
+    a compile right after the line could be taken for one before it.
     """
 
     def __init__(self, folder: Path, pattern: str) -> None:

@@ -16,7 +16,8 @@ from compile_gate.torch_compat.compiled_calls import CompiledCall
 from compile_gate.worker.workload import reach
 from compile_gate.worker.workload.containers import Contents
 
-_HOLDERS = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+# The types that hold a script's training state.
+_STATEFUL_TYPES = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 _MAX_TENSOR_BYTES = 2**26  # a larger tensor that needs no gradient is taken for data, which calls do not change
 _MAX_LIST_LENGTH = 10_000
 _MAX_DICT_LENGTH = 200  # a longer one is data, such as a vocabulary
@@ -25,7 +26,8 @@ _MAX_DICT_LENGTH = 200  # a longer one is data, such as a vocabulary
 def _detached(value: Any, copies: dict[int, torch.Tensor]) -> Any:
     """Return an argument with its tensors cut off from the script's autograd graph.
 
-    A container is copied only if it holds such a tensor. `copies` keeps a tensor that is passed twice one object.
+    A container is copied only if it holds such a tensor. `copies` makes sure that a tensor that is passed
+    twice stays one object.
     """
     if isinstance(value, torch.Tensor) and not value.is_leaf:
         if id(value) not in copies:
@@ -34,19 +36,22 @@ def _detached(value: Any, copies: dict[int, torch.Tensor]) -> Any:
         return copies[id(value)]
     if type(value) is dict:
         items = {key: _detached(item, copies) for key, item in value.items()}
-        return value if all(items[key] is item for key, item in value.items()) else items
+        is_unchanged = all(items[key] is item for key, item in value.items())
+        return value if is_unchanged else items
     if type(value) in (list, tuple):
         entries = [_detached(entry, copies) for entry in value]
-        return value if all(new is old for new, old in zip(entries, value, strict=True)) else type(value)(entries)
+        is_unchanged = all(new is old for new, old in zip(entries, value, strict=True))
+        return value if is_unchanged else type(value)(entries)
     return value
 
 
 def _is_state(value: Any) -> bool:
-    if issubclass(type(value), torch.Tensor):
-        return bool(
-            value.is_leaf and (value.requires_grad or value.numel() * value.element_size() <= _MAX_TENSOR_BYTES)
-        )
-    return issubclass(type(value), _HOLDERS)
+    """Whether a call may change this value, so that it must be restored between passes."""
+    if not issubclass(type(value), torch.Tensor):
+        return issubclass(type(value), _STATEFUL_TYPES)
+    if not value.is_leaf:
+        return False
+    return bool(value.requires_grad or value.numel() * value.element_size() <= _MAX_TENSOR_BYTES)
 
 
 def _reachable_state(roots: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +63,10 @@ def _reachable_state(roots: Mapping[str, Any]) -> dict[str, Any]:
         if id(value) in held or not _is_state(value):
             return
         found[name] = value
-        held.update(map(id, value.modules()) if isinstance(value, nn.Module) else [id(value)])
+        if isinstance(value, nn.Module):
+            held.update(map(id, value.modules()))
+        else:
+            held.add(id(value))
 
     for name, value in roots.items():
         add(name, value)
@@ -68,8 +76,9 @@ def _reachable_state(roots: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in variables.read().items():
             full_name = f"{path}.{name}".removeprefix("fn.")
             add(full_name, value)
-            for key, child in reach.children(value) if reach.is_container(value) else ():
-                add(f"{full_name}[{key!r}]", child)
+            if reach.is_container(value):
+                for key, child in reach.children(value):
+                    add(f"{full_name}[{key!r}]", child)
     return found
 
 
@@ -77,8 +86,8 @@ def _numbers_in(table: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in table.items() if type(value) in (int, float)}
 
 
-class _Counters:
-    """The numbers, also those in dicts, and the lists that can be reached from `roots`, as they are now.
+class _PlainStateSnapshot:
+    """A snapshot of the plain Python state that can be reached from `roots`: numbers, numbers in dicts, and lists.
 
     All builds share the script's process, so each would otherwise start from what the one before it left.
     """
@@ -146,7 +155,8 @@ def make(undo: ExitStack, call: CompiledCall, earlier: Sequence[Call] = ()) -> W
     autocast_dtypes = _leave_autocast(undo)
     undo.enter_context(compiled_calls.saving_tensors_plainly())
     copies: dict[int, torch.Tensor] = {}
-    args, kwargs = _detached(call.args, copies), _detached(call.kwargs, copies)
+    args = _detached(call.args, copies)
+    kwargs = _detached(call.kwargs, copies)
     calls = [Call(*_detached(kept.args, copies), **_detached(kept.kwargs, copies)) for kept in earlier]
     function = call.rewrapped()
     roots = {"self": call.target.__self__} if inspect.ismethod(call.target) else {}
@@ -155,14 +165,16 @@ def make(undo: ExitStack, call: CompiledCall, earlier: Sequence[Call] = ()) -> W
         state = {"model": call.target}
     else:
         arguments = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
-        holders = {name: value for name, value in arguments.items() if issubclass(type(value), _HOLDERS)}
-        state = _reachable_state(roots | holders)
+        stateful_arguments = {
+            name: value for name, value in arguments.items() if issubclass(type(value), _STATEFUL_TYPES)
+        }
+        state = _reachable_state(roots | stateful_arguments)
     return Workload(
         function,
         [*calls, Call(*args, **kwargs)],
         self_compiled=True,
         grad=torch.is_grad_enabled() and not call.is_package,
         state=state,
-        reset=_Counters(roots).restore,
+        reset=_PlainStateSnapshot(roots).restore,
         context=partial(_autocast, autocast_dtypes) if autocast_dtypes else None,
     )

@@ -29,19 +29,21 @@ class _PausedScript:
     def __init__(
         self, undo: ExitStack, channel: Channel, region: RegionToReplay, call: CompiledCall, earlier: list[Call]
     ) -> None:
-        self._channel, self._region = channel, region
+        self._channel = channel
+        self._region = region
         self._compiler = AOT_INDUCTOR if call.is_package else DEFAULT_COMPILER
         self._workload = region_workload.make(undo, call, earlier)
         self.device = WorkloadTensors(self._workload).device()
         self._build_undo = undo.enter_context(ExitStack())
 
     def _prepare(self, request: protocol.Prepare) -> None:
+        """Begin the build that the request describes."""
         self._request = request
         if request.membership:
             self._build_undo.enter_context(ranks.in_the_scripts_group(request.membership))
         if request.variant.compiled:
-            # The observers must see the compile, and the script must not go on with code that was made for the gate.
-            compiled_calls.drop_compiled_code()
+            compiled_calls.drop_compiled_code()  # so that the observers see the region compile
+            # Code that is compiled with other settings or inputs than the script's must not be left for it to run.
             if request.variant != COMPILED or request.locating or request.variation:
                 self._build_undo.callback(compiled_calls.drop_compiled_code)
         spec = CaseSpec(

@@ -20,11 +20,14 @@ from typing import Any
 
 _FOLDER = Path(__file__).parent
 _SETTINGS = json.loads((_FOLDER / "settings.json").read_text(encoding="utf-8"))
-_AT_START = frozenset(sys.modules) - {"__main__"}
-_RANK = int(rank) if (rank := os.environ.get("RANK", "")).isdigit() else None
+_AT_START = frozenset(sys.modules) - {"__main__"}  # the modules that were imported before the user's code ran
+_RANK_TEXT = os.environ.get("RANK", "")
+_RANK = int(_RANK_TEXT) if _RANK_TEXT.isdigit() else None
 _TEST_VARIABLE = "COMPILE_GATE_TEST"  # tells the processes that a pytest test starts which test they belong to
+# Empty until attaching is tried. It then holds the `Attachment`, or None while that is being made or if it failed.
 _attached: list[Any] = []
-_tests = [(os.environ.get(_TEST_VARIABLE, ""), False)]  # those that have begun, each with whether its code is shared
+# The pytest tests that have begun, outermost first, each with whether later tests may use its compiled code.
+_tests = [(os.environ.get(_TEST_VARIABLE, ""), False)]
 Actions = dict[str, list[Callable[[Any], object]]]  # callbacks, by the name of the module that they receive
 
 
@@ -45,7 +48,8 @@ class _AfterImport:
     """An import finder that finds nothing itself, but runs actions on a module once it has been imported."""
 
     def __init__(self, actions: Actions) -> None:
-        self._actions, self._finding = actions, set[str]()
+        self._actions = actions
+        self._finding: set[str] = set()  # `find_spec` asks all finders again, this one included
 
     def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
         if name not in self._actions or name in self._finding:
@@ -75,9 +79,8 @@ def _attach() -> bool:
         return False
     _attached.append(None)
     try:
-        _attached[0] = _import_gate_module("worker.commands.attachment").Attachment(
-            _SETTINGS, _FOLDER, _RANK, _AT_START, _tests
-        )
+        module = _import_gate_module("worker.commands.attachment")
+        _attached[0] = module.Attachment(_SETTINGS, _FOLDER, _RANK, _AT_START, _tests)
     except Exception as error:  # the observers cannot be imported in this process
         (_FOLDER / f"{os.getpid()}.unfinished").write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
     return True
@@ -132,7 +135,7 @@ def _add_pytest_plugin(_: ModuleType) -> None:
     pytest_hooks.add_to_every_run(make_plugin)
 
 
-def _finish() -> None:
+def _save_report() -> None:
     """Save this process's report, if the observers are attached."""
     if _attachment():
         _attachment().save()
@@ -140,25 +143,27 @@ def _finish() -> None:
 
 def _detach_after_fork() -> None:
     """Detach the parent's observers in a forked child, which reports only what it compiles itself."""
-    if observed := _attached and _attached.pop():
-        observed.detach()
+    attachment = _attachment()
+    _attached.clear()
+    if attachment:
+        attachment.detach()
 
 
-def _finish_at_every_exit() -> None:
+def _save_report_at_every_exit() -> None:
     """Arrange to save the report at a normal exit and at `os._exit`.
 
     The children of `multiprocessing` leave through `os._exit`, which skips `atexit`.
     """
-    leave = os._exit
+    real_exit = os._exit
 
-    def finish_and_leave(status: int) -> None:
+    def save_and_exit(status: int) -> None:
         try:
-            _finish()
+            _save_report()
         finally:
-            leave(status)
+            real_exit(status)
 
-    atexit.register(_finish)
-    os._exit = finish_and_leave  # type: ignore[assignment]
+    atexit.register(_save_report)
+    os._exit = save_and_exit  # type: ignore[assignment]
     os.register_at_fork(after_in_child=_detach_after_fork)
 
 
@@ -176,7 +181,9 @@ def _redirect_rank_output(rank: int) -> None:
 
 def _import_from_the_base_revision() -> None:
     """Redirect imports from the working tree to the base revision's checkout."""
-    _import_gate_module("worker.redirect").enter(_import_gate_module("schema.trees").Tree(**_SETTINGS["tree"]))
+    redirect = _import_gate_module("worker.redirect")
+    trees = _import_gate_module("schema.trees")
+    redirect.enter(trees.Tree(**_SETTINGS["tree"]))
     for name in [name for name in sys.modules if name.partition(".")[0] == "compile_gate"]:
         del sys.modules[name]  # pytest warns of a plugin that was imported before it
 
@@ -205,7 +212,8 @@ def _install(hook: str, function: Callable[..., None], module: Any, **arguments:
     """
     undo = ExitStack()
     try:
-        function(module, functools.partial(_load_by_path("torch_compat", "patches").replace, undo), **arguments)
+        patches = _load_by_path("torch_compat", "patches")
+        function(module, functools.partial(patches.replace, undo), **arguments)
     except Exception as error:
         undo.close()
         text = f"{sys.modules['torch'].__version__}\n{type(error).__name__}: {error}"
@@ -222,6 +230,7 @@ def _leave_marker(name: str) -> None:
 
 
 def _note_compiled_code() -> None:
+    """Tell the gate that compiled code ran although the stance `force_eager` was set."""
     _leave_marker("ignored-the-stance")
 
 
@@ -265,6 +274,7 @@ def _actions() -> Actions:
 
 
 def _set_up() -> None:
+    """Prepare this process as the settings say, and then run the user's own `sitecustomize`."""
     sys.path[:] = [entry for entry in sys.path if entry != str(_FOLDER)]
     _leave_marker(f"{os.getpid()}.seen")
     if _RANK is not None:
@@ -275,11 +285,12 @@ def _set_up() -> None:
     if not _SETTINGS["is_client"]:  # a server's client is only seeded
         actions = _actions()
     if _SETTINGS["seeded"]:
-        random.seed(seed := _RANK or 0)
+        seed = _RANK or 0
+        random.seed(seed)
         actions["torch"].append(lambda module: module.manual_seed(seed))
         actions["numpy.random"].append(lambda module: module.seed(seed))
     sys.meta_path.insert(0, _AfterImport(actions))
-    _finish_at_every_exit()
+    _save_report_at_every_exit()
     _run_user_sitecustomize()
 
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
 
-_MAX_CALLS = 100_000  # in one stretch
+_MAX_CALLS = 100_000  # in one stretch, which is the calls between two compiles
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,14 @@ class _LoggedCall(Generic[T]):
     grad: bool
 
 
-def _rank(stretch: list[_LoggedCall[Any]]) -> tuple[bool, int]:
-    """Return how well a stretch stands for the script's step. Training counts for more than a long evaluation."""
+def _typicality(stretch: list[_LoggedCall[Any]]) -> tuple[bool, int]:
+    """Return a sort key for how typical a stretch is of the script's step: training first, and then the longest."""
     trains = sum(call.grad for call in stretch) > 2
     return trains, len(stretch)
 
 
 class StepLog(Generic[T]):
-    """The times at which compiled callables were called, in the best stretch without a compile."""
+    """Records when compiled callables are called, and keeps the most typical stretch without a compile."""
 
     def __init__(self) -> None:
         self._best: list[_LoggedCall[T]] = []
@@ -36,16 +36,16 @@ class StepLog(Generic[T]):
 
     def note_compile(self) -> None:
         """End the stretch before the latest call, which compiled."""
-        self._best = max(self._best, self._current[:-1], key=_rank)
+        self._best = max(self._best, self._current[:-1], key=_typicality)
         self._current = []
 
     def calls_per_second(self) -> dict[T, float]:
         """Return the rate of each callable over the later steps, or nothing if the script made too few steps.
 
-        Steps are told by the callable whose calls span the most time. The first half of them is left out, since the
-        backward still compiles in the first step.
+        The callable whose calls span the most time is taken to mark the steps. The first half of its calls is left
+        out, since the backward still compiles in the first step.
         """
-        stretch = max(self._best, self._current, key=_rank)
+        stretch = max(self._best, self._current, key=_typicality)
         times: dict[T, list[float]] = defaultdict(list)
         for call in stretch:
             times[call.target].append(call.seconds)
