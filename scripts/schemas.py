@@ -18,7 +18,7 @@ def schemas() -> dict[str, dict[str, Any]]:
         schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **adapter(kind).json_schema()}
         if kind is Config:  # defaults are held in base units, which is not how a config writes them
             for table in (schema, *schema["$defs"].values()):
-                for key in table["properties"].values():
+                for key in table.get("properties", {}).values():
                     if key.get("type") == ["string", "number"]:
                         key.pop("default", None)
         else:

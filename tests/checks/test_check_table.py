@@ -12,7 +12,7 @@ from support import REPOSITORY
 from compile_gate.checks.registry import CHECKS
 from compile_gate.checks.shared.check import Group
 from compile_gate.checks.shared.context import CheckContext
-from compile_gate.config.checks import Rules
+from compile_gate.config.checks import OWN_CHECKS
 from compile_gate.config.project import parse_config
 from compile_gate.schema.baselines import Baseline, facts_of
 from compile_gate.schema.measurement import (
@@ -74,7 +74,7 @@ def test_a_check_has_every_part(name):
 
 
 def test_each_check_has_a_rule_and_each_rule_a_check():
-    assert list(CHECKS) == list(Rules.model_fields)
+    assert list(CHECKS) == list(OWN_CHECKS)
 
 
 def test_with_all_its_measurements_each_check_says_what_it_looked_at():

@@ -36,6 +36,17 @@ def test_a_new_region_of_the_same_class_does_not_rename_the_others():
     assert names(named(listed, known)) == {"Net": "a", "Net[2]": "b", "Net[3]": "new"}
 
 
+def test_a_region_with_a_label_stays_with_its_test_when_an_earlier_test_gets_the_same_graph():
+    known = named([region("a", test="test_b"), region("b", test="test_b", grad=False)], [])
+    listed = [region("b", test="test_a", grad=False), *known]
+    assert names(named(listed, known)) == names(known)
+
+
+def test_a_region_is_replayed_in_the_rank_that_called_it_although_no_lower_rank_compiles():
+    now = measurement(coverage=Coverage(graph_runs=1, outside_ops=None, regions=(region("a", rank=1),)))
+    assert selection.to_replay(selection.regions_by_rank(now)["Net"]).ranks == (1,)
+
+
 def test_a_check_replays_changed_graphs_first_and_a_refresh_those_with_a_baseline():
     before = [region("a", "old"), region("b", "changed")]
     now = [region("a", "old"), region("c", "new"), region("d", "changed")]

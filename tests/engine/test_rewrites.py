@@ -8,7 +8,7 @@ import pytest
 from compile_gate.engine.fixing.candidates import RewriteFinder
 from compile_gate.engine.fixing.copies import editable_file
 from compile_gate.engine.fixing.patches import Patch
-from compile_gate.engine.fixing.problems import Problem
+from compile_gate.engine.fixing.problems import RepairTarget
 from compile_gate.engine.fixing.verification import Rejection, require_not_slower
 from compile_gate.errors import GateError
 from compile_gate.schema.cases import CaseSpec
@@ -25,7 +25,7 @@ HEADER = "import math\nimport numpy as np\nimport torch\n\n\ndef forward(self, x
 def problem_at(line, event=None, kind="break"):
     event = event or Event(kind="Data-dependent branching")
     target = FixTarget(case=SPEC.id, check="graph_breaks", message="", location=Location(file="model.py", line=line))
-    return Problem(kind, target, event.kind, (event,))
+    return RepairTarget(kind, target, event.kind, (event,))
 
 
 def proposals(tmp_path, body):

@@ -27,6 +27,9 @@ def snippets(language):
     return [text for kind, text in SNIPPETS if kind == language]
 
 
+PLUGINS = [text for text in snippets("python") if "compile_gate.plugins" in text]
+
+
 def test_no_snippet_is_of_a_kind_that_nothing_runs():
     assert {kind for kind, _ in SNIPPETS} == {
         "sh",
@@ -73,10 +76,22 @@ def test_every_key_of_the_config_is_documented():
 @pytest.mark.slow
 def test_python(project):
     for number, text in enumerate(snippets("python")):
-        project.write(f"{'test' if 'def test_' in text else 'gate'}_{number}.py", text)
+        if text not in PLUGINS:
+            project.write(f"{'test' if 'def test_' in text else 'gate'}_{number}.py", text)
     run = project.gate("refresh", *UNTIMED)
-    assert run.code == 0 and len(run.results["cases"]) == 5, run.output
+    assert run.code == 0 and len(run.results["cases"]) == 6, run.output
     assert subprocess.run([sys.executable, "-m", "pytest"], cwd=project.root).returncode == 0
+
+
+@pytest.mark.slow
+def test_the_plugins(project):
+    project.write("output_checks.py", PLUGINS[0])
+    project.write("builders.py", PLUGINS[1])
+    project.write("compile-gate.toml", 'plugins = ["output_checks", "builders"]')
+    project.suite("@case(compiler='exported')\ndef f(ctx): return Workload(lambda x: x * 2, [(torch.ones(4),)])")
+    assert project.gate("refresh", *UNTIMED).code == 0
+    project.edit("gate_s.py", "x * 2", "x * 200")
+    assert project.gate("check", *UNTIMED).kinds("f") == ["plugin_problem"]
 
 
 def follow(project, *texts):

@@ -1,5 +1,6 @@
 """What later releases must keep. Add to these lists; never take from them, and never edit the stored samples."""
 
+import dataclasses
 import importlib.util
 import inspect
 import json
@@ -11,7 +12,7 @@ import yaml
 from support import REPOSITORY, TESTS
 
 import compile_gate
-from compile_gate import testing
+from compile_gate import plugins, testing
 from compile_gate.cli.app import app
 from compile_gate.config.project import parse_config, tomllib
 from compile_gate.schema.baselines import dump_baseline, parse_baseline
@@ -32,6 +33,19 @@ PYTHON = {
     "assert_no_graph_breaks": "fn calls compile_kwargs",
     "assert_no_recompiles": "fn calls compile_kwargs",
     "assert_matches_eager": "fn calls atol rtol allow_nonfinite compile_kwargs",
+}
+FOR_PLUGINS = {
+    "BuildContext": "device example is_only_timed module path settings workload",
+    "BuildFunction": "",
+    "BuiltModel": "load files program check_call nodes fallbacks",
+    "CheckFunction": "",
+    "CheckResult": "metrics problems",
+    "CheckedBuild": "device kernels options run workload",
+    "DeclarationError": "",
+    "ExportError": "message stack",
+    "Problem": "message fix stack",
+    "RuntimeFallback": "operator runs_on stack",
+    "Stack": "",
 }
 SELECTING = "-k --param --device --runner --baselines --shard"
 WRITING = "--json --markdown --html --junit --scorecard --csv"
@@ -69,6 +83,15 @@ def test_python_names_and_arguments():
     public = {name: getattr(module, name) for module in (compile_gate, testing) for name in module.__all__}
     assert public.pop("__version__")
     assert {name: " ".join(inspect.signature(value).parameters) for name, value in public.items()} == PYTHON
+
+
+def test_the_names_for_plugins_and_their_members():
+    def members(value):
+        if dataclasses.is_dataclass(value) or value is plugins.ExportError:
+            return inspect.signature(value).parameters
+        return sorted(name for name in vars(value) if name[0] != "_") if inspect.isclass(value) else ()
+
+    assert {name: " ".join(members(getattr(plugins, name))) for name in plugins.__all__} == FOR_PLUGINS
 
 
 def test_commands_and_flags():

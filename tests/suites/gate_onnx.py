@@ -1,8 +1,8 @@
 """Models for ONNX Runtime. With SIDE=after, some of them change."""
 
-import collections
 import os
 
+import onnxscript  # noqa: F401  # this import is most of a small build, and here all builds share it
 import torch
 from torch import nn
 from torch.export import Dim
@@ -11,7 +11,6 @@ from compile_gate import Call, Workload, case
 
 AFTER = os.environ.get("SIDE") == "after"
 ROWS = ({0: Dim.AUTO},)
-Pair = collections.namedtuple("Pair", "low high")
 
 
 class Keywords(nn.Module):
@@ -129,10 +128,11 @@ def heavier(ctx):
 
 @case(compiler="onnx")
 def noisy(ctx):
-    return Workload(
-        lambda x: x + (3 if AFTER and torch.onnx.is_in_onnx_export() else 1) * torch.randn_like(x),
-        [(torch.zeros(64, 8),)],
-    )
+    def forward(x):
+        spread = 3 if AFTER and torch.onnx.is_in_onnx_export() else 1
+        return x + spread * torch.randn_like(x)
+
+    return Workload(forward, [(torch.zeros(64, 8),)])
 
 
 # Every build of ONNX Runtime for the CPU has this provider, which takes none of the standard operators.

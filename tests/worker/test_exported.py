@@ -27,7 +27,9 @@ class TestPackages:
         result = runs[2].case("refactored[compiler=aoti]")
         ended = {each["check"]: each for each in result["checks"]}
         assert result["verdict"] == "pass" and ended["numerics"]["looked_at"] == 3, runs[2].output
-        assert {ended[check]["status"] for check in ("state", "kernels", "memory", "compile_cost")} == {"judged"}
+        assert {ended[check]["status"] for check in ("state", "variations", "kernels", "memory", "compile_cost")} == {
+            "judged"
+        }
         assert all("exported" in ended[check]["reason"] for check in ("graph_breaks", "recompiles"))
         assert {"package size", "load time"} <= {each["name"] for each in result["figures"]}
 
@@ -58,7 +60,7 @@ class TestPackages:
         assert run.code == 0 and len(run.measured("grown")["timing"]["subject"]["typical_us"]) == 2
 
 
-@pytest.mark.parametrize("arguments", [{"compiler": "aot"}, {"backend": "eager"}, {"eager_only": True}])
+@pytest.mark.parametrize("arguments", [{"backend": "eager"}, {"eager_only": True}])
 def test_what_cannot_go_with_aoti_is_refused(arguments):
     with pytest.raises(DeclarationError, match="aoti"):
         case(**{"compiler": "aoti", **arguments})

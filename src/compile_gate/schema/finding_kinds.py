@@ -26,7 +26,7 @@ FindingKind = Literal[
     "region_gone", "region_replaced", "new_region", "not_replayed", "regions_left_out", "other_shapes",
     # Servers and pytest runs.
     "late_compile", "known_late_compile", "new_tests",
-    # Plugins.
+    # The checks of plugins.
     "plugin_problem",
     # The advice of `explain`.
     "costly_event", "uncompiled_time", "mode_advice",

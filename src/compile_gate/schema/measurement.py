@@ -119,6 +119,7 @@ class Region(Record):
     later_calls: tuple[int, ...] = ()  # the next few calls that ran the same graphs, which may be replayed too
     graphs: tuple[str, ...] = ()  # the hashes of the graphs that this call compiled
     location: Location | None = None
+    rank: int = 0  # of the process that calls it
     world_size: int = 1
     is_package: bool = False  # a loaded AOTInductor package
     calls_per_s: float = 0.0  # for `explain`: how often it is called once the script runs steadily

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -52,7 +53,7 @@ def named(listed: Sequence[Region], known: Sequence[Region]) -> tuple[Region, ..
     has among the `known` regions, so that adding one does not rename the others. For the same reason, a region of
     several tests stays with the test that it is known by.
     """
-    known_names = {region.name for region in known}
+    known_names = {re.sub(r"\[[\w,]+\]$", "", region.name) for region in known}  # without labels such as "[2]"
 
     def precedence(region: Region) -> tuple[bool, str, str, int, str]:
         """Sort duplicates so that the one to keep is first: outside any test, or else in its known test."""

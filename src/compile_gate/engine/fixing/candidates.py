@@ -5,7 +5,7 @@ from pathlib import Path
 
 from compile_gate.engine.fixing import copies
 from compile_gate.engine.fixing.patches import Patch
-from compile_gate.engine.fixing.problems import Problem
+from compile_gate.engine.fixing.problems import RepairTarget
 from compile_gate.engine.fixing.rewrites import (
     assertions,
     branches,
@@ -68,12 +68,12 @@ class RewriteFinder:
     def _file_at(self, place: Location | None) -> ParsedFile | None:
         return self._file(place.file) if place else None
 
-    def file_for_settings(self, problem: Problem, spec: CaseSpec) -> ParsedFile | None:
+    def file_for_settings(self, problem: RepairTarget, spec: CaseSpec) -> ParsedFile | None:
         """Return the file with the problem's line, or else the suite or the script."""
         names = spec.command.run if spec.command else [spec.suite_file]
         return self._file_at(problem.target.location) or next(filter(None, map(self._file, names)), None)
 
-    def _for_break(self, problem: Problem, spec: CaseSpec) -> Iterator[Rewrite]:
+    def _for_break(self, problem: RepairTarget, spec: CaseSpec) -> Iterator[Rewrite]:
         place = problem.target.location
         source = self._file_at(place)
         if place and source:
@@ -84,7 +84,7 @@ class RewriteFinder:
         if source:
             yield from settings.capturing(source, problem.events)
 
-    def _at_call_sites(self, problem: Problem, spec: CaseSpec, names: Sequence[str]) -> Iterator[Rewrite]:
+    def _at_call_sites(self, problem: RepairTarget, spec: CaseSpec, names: Sequence[str]) -> Iterator[Rewrite]:
         """Yield rewrites of how these arguments are passed: by the caller, and by the suite's declared calls."""
         place = problem.target.location
         callee = self._file_at(place)
@@ -100,7 +100,7 @@ class RewriteFinder:
             declared = call_sites.declared_calls(suite, spec.location.line)
             yield from call_sites.passing(suite, declared, parameters, names, problem.subject)
 
-    def _for_recompile(self, problem: Problem, spec: CaseSpec) -> Iterator[Rewrite]:
+    def _for_recompile(self, problem: RepairTarget, spec: CaseSpec) -> Iterator[Rewrite]:
         inputs = problem.changed_inputs
         source = self.file_for_settings(problem, spec)
         if source and problem.subject in ("shape", "value"):
@@ -108,7 +108,7 @@ class RewriteFinder:
         if problem.subject in ("value", "layout"):
             yield from self._at_call_sites(problem, spec, list(dict.fromkeys(changed.name for changed in inputs)))
 
-    def _leaving_uncompiled(self, problem: Problem, spec: CaseSpec) -> Iterator[Rewrite]:
+    def _leaving_uncompiled(self, problem: RepairTarget, spec: CaseSpec) -> Iterator[Rewrite]:
         """Yield a rewrite for each function in which the fault was traced to a line, a library's before its caller."""
         home = self.file_for_settings(problem, spec)
         place = problem.target.location
@@ -123,14 +123,14 @@ class RewriteFinder:
             if source and line.line:
                 yield from uncompiled.disabling_function_at(source, line.line)
 
-    def for_problem(self, problem: Problem, spec: CaseSpec) -> list[Rewrite]:
+    def for_problem(self, problem: RepairTarget, spec: CaseSpec) -> list[Rewrite]:
         """Return the rewrites that may remove a problem. `RepairSearch` tries Inductor's settings by itself."""
         by_kind = {"break": self._for_break, "recompile": self._for_recompile}
         propose = by_kind.get(problem.kind, self._leaving_uncompiled)
         distinct = {(rewrite.source, rewrite.summary, rewrite.preamble): rewrite for rewrite in propose(problem, spec)}
         return list(distinct.values())
 
-    def objections(self, problem: Problem) -> list[str]:
+    def objections(self, problem: RepairTarget) -> list[str]:
         """Return why the usual repair of a problem was not tried."""
         libraries = dict.fromkeys(event.library for event in problem.events if event.library)
         reasons = [

@@ -23,7 +23,7 @@ _DYNAMIC_SIZE = re.compile(r"(.+?): (.+)\.size\(\)\[(\d+)\]")  # as `Shapes` nam
 
 
 @dataclass(frozen=True)
-class Problem:
+class RepairTarget:
     """One cause, with all its events. `advice` is what to tell the user if no repair is found."""
 
     kind: ProblemKind
@@ -48,7 +48,7 @@ class Problem:
     def changed_inputs(self) -> list[ChangedInput]:
         return list(dict.fromkeys(changed for event in self.events for changed in event.changed_inputs))
 
-    def moved(self, move: Callable[[Location], Location]) -> "Problem":
+    def moved(self, move: Callable[[Location], Location]) -> "RepairTarget":
         """Return the problem at the line that `move` gives for its own."""
         if self.target.location is None:
             return self
@@ -80,15 +80,15 @@ def recompile_count(result: CaseResult) -> float:
     return total(recompile_events(result))
 
 
-def _of_finding(case_id: str, kind: ProblemKind, finding: Finding) -> Problem:
+def _of_finding(case_id: str, kind: ProblemKind, finding: Finding) -> RepairTarget:
     target = FixTarget(
         case=case_id, check=finding.check, message=finding.message, location=finding.location, code=finding.code
     )
     advice = tuple(filter(None, (*finding.details, finding.fix)))
-    return Problem(kind, target, origin=finding.origin, advice=advice)
+    return RepairTarget(kind, target, origin=finding.origin, advice=advice)
 
 
-def _of_findings(case_id: str, result: CaseResult) -> Iterator[Problem]:
+def _of_findings(case_id: str, result: CaseResult) -> Iterator[RepairTarget]:
     for finding in result.findings:
         if fallback.is_break_that_raises(finding):
             yield _of_finding(case_id, "break", finding)
@@ -98,11 +98,11 @@ def _of_findings(case_id: str, result: CaseResult) -> Iterator[Problem]:
             yield _of_finding(case_id, "wrong value", finding)
 
 
-def _of_break(case_id: str, event: Event) -> Problem:
+def _of_break(case_id: str, event: Event) -> RepairTarget:
     message = f"Graph break: {graph_breaks.name_of(event)}."
     target = FixTarget(case=case_id, check="graph_breaks", message=message, location=event.location, code=event.code)
     advice = tuple(filter(None, [graph_breaks.fix_for(event)]))
-    return Problem("break", target, "" if event.location else event.library, (event,), advice=advice)
+    return RepairTarget("break", target, "" if event.location else event.library, (event,), advice=advice)
 
 
 def _with_sizes_made_dynamic(event: Event, now: Measurement | None) -> Event:
@@ -114,14 +114,14 @@ def _with_sizes_made_dynamic(event: Event, now: Measurement | None) -> Event:
     return dataclasses.replace(event, changed_inputs=tuple(dict.fromkeys((*event.changed_inputs, *others))))
 
 
-def _of_recompile(case_id: str, event: Event, now: Measurement | None) -> Problem:
+def _of_recompile(case_id: str, event: Event, now: Measurement | None) -> RepairTarget:
     message = f"Recompile: {event.details[0]}." if event.details else "Recompile."
     target = FixTarget(case=case_id, check="recompiles", message=message, location=event.location, code=event.code)
     advice = tuple(filter(None, [recompiles.fix_for(event, now)]))
-    return Problem("recompile", target, event.kind, (_with_sizes_made_dynamic(event, now),), advice=advice)
+    return RepairTarget("recompile", target, event.kind, (_with_sizes_made_dynamic(event, now),), advice=advice)
 
 
-def problems_of(results: Sequence[CaseResult]) -> list[Problem]:
+def problems_of(results: Sequence[CaseResult]) -> list[RepairTarget]:
     """Return the problems of a case and of its regions, each once: wrong values and crashes first, recompiles last.
 
     A recompile is left out if a graph break causes it, or if it only switches between training and evaluation.
@@ -132,7 +132,7 @@ def problems_of(results: Sequence[CaseResult]) -> list[Problem]:
     for event in recompile_events(results[0]):
         if not event.on_break_result and not recompiles.is_train_eval_switch(event):
             found.append(_of_recompile(case_id, event, results[0].measurement))
-    by_key: dict[object, Problem] = {}
+    by_key: dict[object, RepairTarget] = {}
     for problem in found:
         first = by_key.setdefault(problem.key, problem)
         if first is not problem:

@@ -9,7 +9,7 @@ from compile_gate.config.project import Project
 from compile_gate.engine.fixing import problems
 from compile_gate.engine.fixing.candidates import RewriteFinder
 from compile_gate.engine.fixing.patches import Patch
-from compile_gate.engine.fixing.problems import Problem
+from compile_gate.engine.fixing.problems import RepairTarget
 from compile_gate.engine.fixing.search import RepairSearch
 from compile_gate.engine.fixing.trials import CaseRun
 from compile_gate.engine.fixing.verifier import Verifier
@@ -47,7 +47,7 @@ class _FixRun:
         self.errors = list(session.catalogue.errors)
         self.was_stopped = False
 
-    def _wanted(self, case_id: str) -> list[Problem]:
+    def _wanted(self, case_id: str) -> list[RepairTarget]:
         """Return the problems of a case, or with earlier results only those that failed there."""
         found = self._verifier.first[case_id].problems
         if self._earlier is None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from compile_gate.engine.fixing.candidates import RewriteFinder
-from compile_gate.engine.fixing.problems import Problem
+from compile_gate.engine.fixing.problems import RepairTarget
 from compile_gate.engine.fixing.rewrites import settings
 from compile_gate.engine.fixing.rewrites.source import Rewrite
 from compile_gate.engine.fixing.verification import Rejection
@@ -26,7 +26,7 @@ _NOT_THE_COMPILER = {
 
 @dataclass(frozen=True)
 class _Attempt:
-    problem: Problem
+    problem: RepairTarget
     rewrite: Rewrite
 
 
@@ -44,13 +44,13 @@ class RepairSearch:
         self.times: dict[str, list[PairedTimes]] = defaultdict(list)
 
     @staticmethod
-    def _key(problem: Problem) -> tuple[object, ...]:
+    def _key(problem: RepairTarget) -> tuple[object, ...]:
         """Return a problem's identity. A graph break or recompile at a line is the same in every case."""
         if problem.needs_a_workaround or problem.target.location is None:
             return problem.target.case, *problem.key
         return problem.key
 
-    def _is_open(self, problem: Problem) -> bool:
+    def _is_open(self, problem: RepairTarget) -> bool:
         """Whether the problem is still there with the rewrites that have been kept."""
         return any(problem.key == other.key for other in self._verifier.latest[problem.target.case].problems)
 
@@ -128,7 +128,7 @@ class RepairSearch:
                 self._try_together(spec, attempts[: len(attempts) // 2])
                 self._try_together(spec, attempts[len(attempts) // 2 :])
 
-    def _try_each(self, spec: CaseSpec, problem: Problem) -> None:
+    def _try_each(self, spec: CaseSpec, problem: RepairTarget) -> None:
         """Try the candidates of a problem one by one.
 
         Dynamo names only the first input whose guard fails. If a recompile stays for another input, the candidates
@@ -151,7 +151,7 @@ class RepairSearch:
                     self._record_rejection(attempt, rejection)
         self._finished.add(key)
 
-    def _inductor_setting(self, spec: CaseSpec, problem: Problem) -> list[Rewrite]:
+    def _inductor_setting(self, spec: CaseSpec, problem: RepairTarget) -> list[Rewrite]:
         """Return the one setting of Inductor's that avoids a fault, which is found by halving the list of them."""
         source = self._candidates.file_for_settings(problem, spec)
         if source is None or (problem.origin and problem.origin.stage != "Inductor"):
@@ -170,7 +170,7 @@ class RepairSearch:
             left = left[:half] if helps(left[:half]) else left[half:]
         return [settings.of_inductor(source, left[0])]
 
-    def _work_around(self, spec: CaseSpec, problem: Problem) -> None:
+    def _work_around(self, spec: CaseSpec, problem: RepairTarget) -> None:
         """Try to avoid a wrong value or a crash, with a setting of Inductor's or by leaving a function uncompiled."""
         key = self._key(problem)
         self._untried[key] = []
@@ -180,7 +180,7 @@ class RepairSearch:
             self._untried[key] = [*self._inductor_setting(spec, problem), *self._candidates.for_problem(problem, spec)]
         self._try_each(spec, problem)
 
-    def repair(self, spec: CaseSpec, problems: Sequence[Problem]) -> None:
+    def repair(self, spec: CaseSpec, problems: Sequence[RepairTarget]) -> None:
         """Repair what can be repaired of these problems of one case."""
         faults = [problem for problem in problems if problem.needs_a_workaround]
         others = [problem for problem in problems if problem not in faults and self._key(problem) not in self._finished]
@@ -199,7 +199,7 @@ class RepairSearch:
         for problem in others:
             self._try_each(spec, problem)
 
-    def declined(self, problems: Sequence[Problem]) -> list[Declined]:
+    def declined(self, problems: Sequence[RepairTarget]) -> list[Declined]:
         """Return those of the problems that are still there, each once, with the reasons."""
         found: dict[object, Declined] = {}
         for problem in filter(self._is_open, problems):

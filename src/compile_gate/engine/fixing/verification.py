@@ -8,7 +8,7 @@ from compile_gate.checks.registry import TIMED, check_named
 from compile_gate.checks.shared import rounding, value_messages
 from compile_gate.checks.shared.check import Group
 from compile_gate.engine.fixing import problems, trials
-from compile_gate.engine.fixing.problems import Problem
+from compile_gate.engine.fixing.problems import RepairTarget
 from compile_gate.engine.fixing.trials import CaseRun
 from compile_gate.engine.pairs import mean_times
 from compile_gate.engine.session import MeasuringSession
@@ -32,7 +32,9 @@ _MAX_TIMING_SAMPLES = 3
 class Rejection(Exception):
     """A patch is not verified. `remaining` are the problems that it left, and `uncovered` the new graph breaks."""
 
-    def __init__(self, reason: str, remaining: Sequence[Problem] = (), uncovered: Sequence[Problem] = ()) -> None:
+    def __init__(
+        self, reason: str, remaining: Sequence[RepairTarget] = (), uncovered: Sequence[RepairTarget] = ()
+    ) -> None:
         super().__init__(reason)
         self.remaining = remaining
         self.uncovered = uncovered
@@ -60,7 +62,11 @@ def require_a_run(after: CaseRun) -> None:
 
 
 def require_gone(
-    targets: Sequence[Problem], before: CaseRun, after: CaseRun, known: Sequence[Problem], now: Sequence[Problem]
+    targets: Sequence[RepairTarget],
+    before: CaseRun,
+    after: CaseRun,
+    known: Sequence[RepairTarget],
+    now: Sequence[RepairTarget],
 ) -> None:
     """Reject a patch that leaves one of its targets, or that brings a new problem.
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from compile_gate.engine.fixing import copies, trials, verification
 from compile_gate.engine.fixing.candidates import RewriteFinder
-from compile_gate.engine.fixing.problems import Problem, problems_of
+from compile_gate.engine.fixing.problems import RepairTarget, problems_of
 from compile_gate.engine.fixing.rewrites.source import Rewrite
 from compile_gate.engine.fixing.trials import CaseRun
 from compile_gate.engine.fixing.verification import Rejection
@@ -26,7 +26,7 @@ class CaseProblems:
     """A run of a case, and its problems at the lines of the working tree."""
 
     run: CaseRun
-    problems: Sequence[Problem]
+    problems: Sequence[RepairTarget]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Verified:
     """What verifying some rewrites showed. `gone` holds the problems that they removed, in all cases."""
 
     cases: tuple[str, ...]
-    gone: tuple[Problem, ...]
+    gone: tuple[RepairTarget, ...]
     costs: tuple[str, ...]
     times: dict[str, PairedTimes]  # by case
 
@@ -131,7 +131,12 @@ class Verifier:
         return verification.require_not_slower((sample() for _ in itertools.count()), tolerance)
 
     def _check_case(
-        self, case_id: str, targets: Sequence[Problem], rewrites: Sequence[Rewrite], tree: Tree, is_workaround: bool
+        self,
+        case_id: str,
+        targets: Sequence[RepairTarget],
+        rewrites: Sequence[Rewrite],
+        tree: Tree,
+        is_workaround: bool,
     ) -> tuple[CaseProblems, list[str]]:
         """Run the gate's checks on the patched copy, and compare its eager code with the original's."""
         before = self.latest[case_id]
@@ -146,7 +151,7 @@ class Verifier:
             verification.require_same_in_eager(self._session, after.run, regions, tree, self._original)
         return after, costs
 
-    def keep_if_verified(self, targets: Sequence[Problem], new: Sequence[Rewrite]) -> Verified:
+    def keep_if_verified(self, targets: Sequence[RepairTarget], new: Sequence[Rewrite]) -> Verified:
         """Add rewrites that remove these problems of one case to the patch, or raise `Rejection`.
 
         They are verified together with those already kept, on every case that runs the code that they change.

@@ -30,7 +30,7 @@ def first_of(listed: dict[int, Region]) -> Region:
 def to_replay(listed: dict[int, Region]) -> RegionToReplay:
     """Return where the ranks must pause for a region. The ranks of a process group pause together."""
     first = first_of(listed)
-    ranks = tuple(listed) if first.world_size > 1 else (min(listed),)
+    ranks = tuple(region.rank for region in listed.values()) if first.world_size > 1 else (first.rank,)
     graphs = tuple(graph for region in listed.values() for graph in region.graphs)
     # With later calls, each process decides by itself at which one it pauses. Several ranks could then disagree.
     later_calls = first.later_calls if len(ranks) == 1 else ()

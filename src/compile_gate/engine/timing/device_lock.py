@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from compile_gate.engine.workers.process import Cancelled
+from compile_gate.errors import GateError
 from compile_gate.schema.protocol import Machine
 from compile_gate.system import locks
 from compile_gate.text.wording import listed
@@ -32,9 +33,12 @@ def _folder() -> Path:
     if not os.access(shared, os.W_OK):
         shared = tempfile.gettempdir()
     folder = Path(os.environ.get("COMPILE_GATE_LOCKS") or Path(shared, "compile-gate-locks")).absolute()
-    with suppress(FileExistsError):
-        folder.mkdir(parents=True)
-        folder.chmod(0o1777)
+    try:
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            folder.chmod(0o1777)
+    except OSError as error:
+        raise GateError(f"{folder}: cannot be created: {error.strerror}. Point COMPILE_GATE_LOCKS elsewhere.") from None
     return folder
 
 

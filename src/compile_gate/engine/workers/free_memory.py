@@ -9,16 +9,22 @@ from compile_gate.engine.workers.gpu import Gpu
 from compile_gate.schema.protocol import Machine
 
 _CGROUP = Path("/sys/fs/cgroup")
+# For cgroup v2 and v1: the file of the limit, that of the counts, and the counts of what the kernel cannot free.
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", ("anon", "shmem")),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", ("total_rss", "total_shmem")),
+)
 
 
 def host_bytes() -> int:
     """Return the available RAM, or what a container's limit leaves if that is less."""
     available: int = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):  # there is no cgroup v2, or it has no limit
-        counts = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        taken = int(counts["anon"]) + int(counts["shmem"])  # the kernel frees cached files when it must
-        limit = int((_CGROUP / "memory.max").read_text())
-        return max(0, min(available, limit - taken))
+    for limit_file, counts_file, names in _CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # there is no such cgroup, or it has no limit
+            counts = dict(line.split() for line in (_CGROUP / counts_file).read_text().splitlines())
+            taken = sum(int(counts[name]) for name in names)
+            limit = int((_CGROUP / limit_file).read_text())
+            return max(0, min(available, limit - taken))
     return available
 
 

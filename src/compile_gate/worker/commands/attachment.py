@@ -113,7 +113,8 @@ class Attachment:
 
     def _report_text(self, observed: ObservedProcess) -> str:
         late_compiles = self._late_compiles.read() if self._late_compiles else None
-        report = observed.report(self._rank, self._log.regions(), self.tests.read(), late_compiles)
+        regions = tuple(dataclasses.replace(region, rank=self._rank) for region in self._log.regions())
+        report = observed.report(self._rank, regions, self.tests.read(), late_compiles)
         return json.dumps(dataclasses.asdict(report))
 
     def save(self) -> None:
