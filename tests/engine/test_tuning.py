@@ -1,9 +1,22 @@
 """`explain --tune` tries each way for real, ranks only those that are right, and prints the line to write."""
 
+import dataclasses
 import json
+import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
 
+import made
 import pytest
+from simulation import SPEC
 from support import Project
+
+from compile_gate.engine.options import Options
+from compile_gate.engine.tuning import run as tuning_run
+from compile_gate.engine.workers.process import Cancelled
+from compile_gate.schema.measurement import About
+from compile_gate.schema.results import CheckStatus, Finding
+from compile_gate.schema.tuning import COMPILED_KEY, CompileSettings
 
 SUITE = """
 class Block(nn.Module):
@@ -31,16 +44,18 @@ def wrong_if_dynamic(graph, inputs):
 
 @case(backend=wrong_if_dynamic)
 def compiles_itself(ctx):
-    model = Net()
+    model, loss = Net(), lambda y: y.square()
     if ctx.compiled:
+        loss = torch.compile(loss, **ctx.compile_kwargs)
         model.compile(**ctx.compile_kwargs)
-    return Workload(model, [Call(torch.randn(2, 4))], self_compiled=True)
+    return Workload(lambda x: loss(model(x)), [Call(torch.randn(2, 4))], self_compiled=True)
 
 early = torch.compile(lambda x: x.sin(), backend="eager")
 
 @case
 def compiled_on_import(ctx):
-    return Workload(early, [Call(torch.randn(2))], self_compiled=True)
+    later = torch.compile(lambda x: x.cos(), backend="eager")
+    return Workload(lambda x: later(early(x)), [Call(torch.randn(2))], self_compiled=True)
 """
 
 
@@ -85,3 +100,56 @@ def test_the_page_plots_each_ranked_way(tuned):
 def test_wrong_usage(project, arguments):
     run = project.gate("explain", *arguments)
     assert run.code == 2 and ("--budget" in run.output or "--tune" in run.output)
+
+
+def tune(monkeypatch, tmp_path, measure, *, budget_runs_out=False):
+    """Tune one case, with `measure` in the place of its builds, and return the results."""
+    ran_out = threading.Event()
+    if budget_runs_out:
+        ran_out.set()
+    session = SimpleNamespace(
+        cases=[SPEC],
+        runner=SimpleNamespace(environment=made.CPU, workspace=SimpleNamespace(scratch=tmp_path)),
+        progress=SimpleNamespace(say=print),
+        stopping_after=lambda seconds: nullcontext(ran_out),
+    )
+    times = SimpleNamespace(before_us=1.0, after_us=1.0)
+    builds = SimpleNamespace(measure=measure, eager_peak_bytes=lambda: 1, time_beside=lambda *ways: times)
+    monkeypatch.setattr(tuning_run, "open_session", lambda *_: nullcontext(session))
+    monkeypatch.setattr(tuning_run, "TunedBuilds", lambda *_: builds)
+    monkeypatch.setattr(tuning_run, "mean_times", lambda samples: times)
+    return tuning_run.with_tunings(None, Options(), None, made.results(made.case(SPEC.id)), 600)
+
+
+def way_with(*findings):
+    result = made.case(now=made.measurement(about=About(info={COMPILED_KEY: "yes"})))
+    return dataclasses.replace(result, findings=findings, checks=(CheckStatus(check="numerics", status="judged"),))
+
+
+@pytest.mark.parametrize(
+    ("check", "kind", "is_ranked"),
+    [("variations", "wrong_variation", False), ("numerics", "wrong_value", False), ("layout", "other_strides", True)],
+)
+def test_a_wrong_way_is_not_ranked_although_its_finding_only_warns(monkeypatch, tmp_path, check, kind, is_ranked):
+    finding = Finding(check=check, kind=kind, severity="warn", message="Planted.", acceptable=check == "variations")
+    results = tune(monkeypatch, tmp_path, lambda settings, _: way_with(finding) if settings.dynamic else way_with())
+    ranked = [way.settings for way in results.cases[0].tuning.ranked]
+    assert CompileSettings() in ranked and (CompileSettings(dynamic=True) in ranked) == is_ranked
+
+
+def test_a_way_by_blocks_that_compiled_no_block_is_not_ranked(monkeypatch, tmp_path):
+    results = tune(monkeypatch, tmp_path, lambda *_: way_with())
+    assert [way.settings for way in results.cases[0].tuning.unranked] == [CompileSettings(blocks=True)]
+
+
+@pytest.mark.parametrize(("budget_runs_out", "word", "code"), [(True, "budget", 0), (False, "stopped", 3)])
+def test_a_signal_is_an_error_and_the_end_of_the_budget_is_none(monkeypatch, tmp_path, budget_runs_out, word, code):
+    def measure(settings, timeout_s):
+        if settings != CompileSettings():
+            raise Cancelled
+        return way_with()
+
+    results = tune(monkeypatch, tmp_path, measure, budget_runs_out=budget_runs_out)
+    tuning = results.cases[0].tuning
+    assert len(tuning.ranked) == 2 and word in tuning.unranked[0].reason
+    assert (results.exit_code, bool(results.errors)) == (code, bool(code))

@@ -26,7 +26,7 @@ UNTIMED = frozenset(CHECKS) - TIMED
 UNUSED_BY_THE_CASE = {
     *("cuda_graphs", "collectives", "captured_collectives", "fsdp", "fake_group", "export", "aligned_random"),
     *("first_compile", "regions", "peak_memory", "caches_off", "locating", "compile_metrics", "compile_trace"),
-    *("frame_compiles", "kernel_compiles", "code_generation", "cache_use"),
+    *("frame_compiles", "kernel_compiles", "code_generation", "cache_use", "earlier_compiles"),
     *("remembered_shapes", "compile_pool", "option_names", "cpp_compiler", "warm_up", "bad_fork", "skip_code"),
 }
 

@@ -14,9 +14,10 @@ from compile_gate.torch_compat.atomics import kernels_with_atomic_adds
 from compile_gate.torch_compat.cuda_graphs import Captures
 from compile_gate.torch_compat.dynamo import DynamoWatch
 from compile_gate.torch_compat.graph_shapes import GraphRun
-from compile_gate.worker.variations import arguments, contents, model_changes
+from compile_gate.worker.variations import arguments, choosing, contents, model_changes
 from compile_gate.worker.variations.sizes import Sizes
 from compile_gate.worker.variations.undefined import UndefinedResults
+from compile_gate.worker.workload.driver import Driver
 from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
 RESIZES = ("repeat", "repeat_scaled", "repeat_interleave", "count_on", "clamp")
@@ -173,3 +174,19 @@ def test_a_cuda_graph_is_counted_once_for_each_length():
             torch.compiler.cudagraph_mark_step_begin()
             compiled(torch.randn(length, 128, device="cuda"))
     assert captures.recorded == 3 < captures.replays
+
+
+def test_a_tensor_with_a_static_address_gets_no_offset(tmp_path):
+    static = torch.randn(3)
+    torch._dynamo.mark_static_address(static)
+    driver = Driver(Workload(torch.add, [Call(static, torch.randn(3))]), torch.add, torch.device("cpu"), tmp_path)
+    (variation,) = choosing._CallVariations(driver, 0, []).strides()
+    assert variation.edits == (Edit(path="args[1]", operation="offset"),)
+
+
+def test_a_slice_with_a_static_address_stays_aligned_at_another_size():
+    static = torch.randn(4, 4)[1:]
+    torch._dynamo.mark_static_address(static)
+    edit = Edit(path="args[0]", operation="repeat", dims=(1,), length=4)
+    (varied,) = arguments.varied_call(Call(static), Variation(kind="size", edits=(edit,), size=3)).args
+    assert varied.data_ptr() % 16 == 0

@@ -2,7 +2,8 @@
 
 from compile_gate.schema.record import Record
 
-# The keys of a workload's `info` under which a worker says what it compiled.
+# A worker says in a workload's `info` what it compiled. `COMPILED_KEY` is there if the settings took effect.
+# `BLOCKS_KEY` is a prefix of keys: there is one for each list of blocks, and the list's path follows the prefix.
 COMPILED_KEY, BLOCKS_KEY = "tuned compiles", "tuned blocks"
 
 

@@ -79,6 +79,7 @@ HOOKS = {
             "torch.fx.experimental.symbolic_shapes:ShapeEnv.replace",
             "torch.fx.experimental.sym_node:SymNode.expr",
             "torch:Tensor._base",
+            "torch._dynamo.utils:get_static_address_type",
         ),
         checks=("variations",),
     ),
@@ -356,5 +357,6 @@ HOOKS = {
             "torch.utils._pytree:keystr",
         ),
     ),
+    "earlier_compiles": Hook(targets=("torch:_TorchCompileInductorWrapper", "torch:_TorchCompileWrapper")),
     "fake_group": Hook(targets=("torch.testing._internal.distributed.fake_pg:FakeStore",)),
 }

@@ -12,6 +12,7 @@ from compile_gate.declare import Skipped, Workload
 from compile_gate.schema.protocol import Prepare
 from compile_gate.schema.tuned_builds import PrepareTuned
 from compile_gate.schema.tuning import BLOCKS_KEY, COMPILED_KEY, CompileSettings
+from compile_gate.torch_compat import tensors
 from compile_gate.torch_compat.compile_override import override_compile
 from compile_gate.worker.suites import Case
 from compile_gate.worker.workload.workload_tensors import WorkloadTensors
@@ -31,11 +32,11 @@ def _holds_repeated_blocks(module: nn.Module) -> bool:
     return not is_one_layer and not isinstance(block, nn.ModuleList)
 
 
-def _block_lists(model: Any) -> list[tuple[str, nn.Module]]:
-    """Return the outermost lists of repeated blocks that a model or a function can reach, each with its path."""
+def _block_lists(workload: Workload) -> list[tuple[str, nn.Module]]:
+    """Return the outermost lists of repeated blocks that a workload can reach, each with its path."""
     found = []
     inside: set[int] = set()
-    for path, module in WorkloadTensors(Workload(model, [()])).named_modules():
+    for path, module in WorkloadTensors(workload).named_modules():
         if id(module) not in inside and _holds_repeated_blocks(module):
             found.append((path, module))
             inside.update(map(id, module.modules()))
@@ -54,35 +55,57 @@ def _keywords(settings: CompileSettings, given: dict[str, Any]) -> dict[str, Any
     return keywords | {"mode": settings.mode}
 
 
-def as_requested(undo: ExitStack, case: Case, request: Prepare) -> Case:
-    """Return the case to build, and override `torch.compile` until `undo` closes if the request has settings to try.
+class _SettingsOverride:
+    """Compiles with the settings to try.
 
-    The workload's `info` then tells the engine that the override was called, and which lists of blocks it compiled.
+    `info` tells the engine whether all graphs were compiled with them, and which lists of blocks were.
     """
-    if not isinstance(request, PrepareTuned) or not request.variant.compiled:
-        return case
-    settings = request.settings
-    info: dict[str, object] = {}
 
-    def compile_this_way(model: Any, given: dict[str, Any]) -> Any:
-        keywords = _keywords(settings, given)
-        info[COMPILED_KEY] = "yes"
-        if not settings.blocks:
-            return torch.compile(model, **keywords)
-        block_lists = _block_lists(model)
+    def __init__(self, settings: CompileSettings) -> None:
+        self._settings = settings
+        self._was_bypassed = False
+        self.has_blocks = False
+        self.info: dict[str, object] = {}
+
+    def compile(self, model: Any, given: dict[str, Any]) -> Any:
+        """Stand in for `torch.compile`. What has no repeated blocks, such as a loss, is always compiled whole."""
+        keywords = _keywords(self._settings, given)
+        if not self._was_bypassed:
+            self.info[COMPILED_KEY] = "yes"
+        block_lists = []
+        if self._settings.blocks:
+            block_lists = _block_lists(Workload(model, [()]))
         if not block_lists:
-            raise Skipped("The model has no list of repeated blocks.")
+            return torch.compile(model, **keywords)
+        self.has_blocks = True
         for path, blocks in block_lists:
             for block in blocks.children():
                 block.compile(**keywords)
-            info[f"{BLOCKS_KEY}{path}"] = "yes"  # the path is in the key, because long values are cut
+            self.info[f"{BLOCKS_KEY}{path}"] = "yes"  # the path is in the key, because long values are cut
         return model
+
+    def note_bypass(self) -> None:
+        """Note that a graph was compiled with the settings of a `torch.compile` that came before the override."""
+        self._was_bypassed = True
+        self.info.pop(COMPILED_KEY, None)
+
+
+def as_requested(undo: ExitStack, case: Case, request: Prepare) -> Case:
+    """Return the case to build, and override `torch.compile` until `undo` closes if the request has settings to try."""
+    if not isinstance(request, PrepareTuned) or not request.variant.compiled:
+        return case
+    settings = request.settings
+    override = _SettingsOverride(settings)
 
     def factory(*args: Any, **kwargs: Any) -> Any:
         workload = case.factory(*args, **kwargs)
-        if isinstance(workload, Workload):
-            workload.info = ChainMap(info, dict(workload.info))
+        if not isinstance(workload, Workload):
+            return workload
+        if settings.blocks and not override.has_blocks and not _block_lists(workload):
+            raise Skipped("The model has no list of repeated blocks.")
+        workload.info = ChainMap(override.info, dict(workload.info))
         return workload
 
-    override_compile(undo, compile_this_way)
+    tensors.report_earlier_compiles(undo, override.note_bypass)
+    override_compile(undo, override.compile)
     return dataclasses.replace(case, factory=factory)

@@ -3,8 +3,9 @@
 import dataclasses
 import statistics
 import tempfile
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 
 from compile_gate.config.project import Project
@@ -16,8 +17,9 @@ from compile_gate.engine.tuning import ranking
 from compile_gate.engine.tuning.builds import TunedBuilds
 from compile_gate.engine.workers.process import Cancelled, WorkerError
 from compile_gate.schema.cases import CaseSpec, command_of
+from compile_gate.schema.measurement import About
 from compile_gate.schema.repairs import PairedTimes
-from compile_gate.schema.results import RIGHT, CaseResult, Results
+from compile_gate.schema.results import RIGHT, CaseResult, Failure, Finding, Results, verdict_of
 from compile_gate.schema.tuning import BLOCKS_KEY, COMPILED_KEY, CompileSettings, TunedWay, Tuning, UnrankedWay
 from compile_gate.schema.variants import DEFAULT_COMPILER
 from compile_gate.system import debug_log
@@ -29,26 +31,50 @@ _GPU_NOISE, _CPU_NOISE = 0.15, 0.5
 _MAX_CLOSE_WAYS = 3
 _PAIRED_SAMPLES = 3
 _OUT_OF_TIME = "The budget ran out."
+_STOPPED = "The run was stopped."
+# A way that has one of these is never ranked, even if the check's rule only warns.
+_WRONG_FINDINGS = (
+    *("wrong_value", "verify_failed", "wrong_slope", "lost_side_effect", "aliased"),
+    *("frozen_randomness", "merged_randomness", "wrong_distribution"),
+)
 # These findings hold in eager too, or do not make a value wrong, so a way that has them is still ranked.
 _TOLERATED_FINDINGS = ("over_budget", "nonfinite", "masked", "leak")
 _NOT_OVERRIDDEN = "It calls `torch.compile` when its suite is imported, so the settings cannot be changed."
+_NO_BLOCKS = "Nothing that it compiles has a list of repeated blocks."
 
 
-def _why_unranked(result: CaseResult) -> str:
+def _excludes_the_way(finding: Finding) -> bool:
+    if finding.kind in _WRONG_FINDINGS:
+        return True
+    return finding.severity == "fail" and not finding.acceptable and finding.kind not in _TOLERATED_FINDINGS
+
+
+def _block_lists(about: About) -> tuple[str, ...]:
+    """Return the path of each list whose blocks were compiled."""
+    return tuple(key.removeprefix(BLOCKS_KEY) for key in about.info if key.startswith(BLOCKS_KEY))
+
+
+def _why_unranked(settings: CompileSettings, result: CaseResult) -> str:
     """Return why a way does not count, or "" if its values are right and it was timed."""
     if result.skip_reason:
         return result.skip_reason
     if result.errors:
         return result.errors[0].message
     for finding in result.findings:
-        if finding.severity == "fail" and not finding.acceptable and finding.kind not in _TOLERATED_FINDINGS:
+        if finding.kind == "wrong_variation":  # it only warns, since a way has no baseline
+            return finding.message
+        if _excludes_the_way(finding):
             return " ".join([finding.message, *finding.details[:1]])
     if not any(status.check in RIGHT and status.status == "judged" for status in result.checks):
         return "None of its values was compared with eager's."
     now = result.measurement
     if not now or not now.timing or not now.timing.eager or not now.compile_cost:
         return "It was not timed."
-    return "" if now.about and COMPILED_KEY in now.about.info else _NOT_OVERRIDDEN
+    if not now.about or COMPILED_KEY not in now.about.info:
+        return _NOT_OVERRIDDEN
+    if settings.blocks and not _block_lists(now.about):
+        return _NO_BLOCKS
+    return ""
 
 
 class _CaseTuner:
@@ -68,6 +94,10 @@ class _CaseTuner:
         tried = [settings for settings in (*self._ways, *self._unranked) if settings]
         return ranking.to_try(list(self._ways.values()), tried, cuda=self._cuda, shapes_vary=self._shapes_vary)
 
+    def _ignores_the_settings(self) -> bool:
+        """Whether not even the defaults could be put in the place of the case's own settings."""
+        return self._unranked.get(CompileSettings()) == _NOT_OVERRIDDEN
+
     def _note_eager(self, latency_us: float) -> None:
         """Add one of eager's times, which is measured beside each way. Eager is ranked by their median."""
         self._eager_us.append(latency_us)
@@ -85,7 +115,7 @@ class _CaseTuner:
             self._shapes_vary = True
         if now and now.timing and now.timing.eager:
             self._note_eager(now.timing.eager.latency_us)
-        reason = _why_unranked(result)
+        reason = _why_unranked(settings, result)
         if reason:
             self._unranked[settings] = _OUT_OF_TIME if result.errors and time.monotonic() > deadline else reason
             return
@@ -95,7 +125,7 @@ class _CaseTuner:
             latency_us=now.timing.subject.latency_us,
             compile_s=now.compile_cost.time_s,
             peak_bytes=now.memory.peak_bytes if now.memory else None,
-            block_lists=tuple(key.removeprefix(BLOCKS_KEY) for key in now.about.info if key.startswith(BLOCKS_KEY)),
+            block_lists=_block_lists(now.about),
         )
 
     def _time_close_ways(self, deadline: float) -> None:
@@ -130,14 +160,14 @@ class _CaseTuner:
             # Until some way has been measured there is nothing to time again, so the first may take all the time.
             share = _SEARCH_SHARE if self._ways else 1.0
             self._try(self._left_to_try()[0], began + share * seconds)
-            if _NOT_OVERRIDDEN in self._unranked.values():
+            if self._ignores_the_settings():
                 return
         self._time_close_ways(began + seconds)
 
-    def conclude(self) -> Tuning:
-        if _NOT_OVERRIDDEN in self._unranked.values():
+    def conclude(self, why_untried: str) -> Tuning:
+        if self._ignores_the_settings():
             return Tuning(problem=_NOT_OVERRIDDEN)
-        reasons = self._unranked | dict.fromkeys(self._left_to_try(), _OUT_OF_TIME)
+        reasons = self._unranked | dict.fromkeys(self._left_to_try(), why_untried)
         unranked = tuple(UnrankedWay(settings=settings, reason=reason) for settings, reason in reasons.items())
         return Tuning(ranked=tuple(ranking.ranked(list(self._ways.values()))), unranked=unranked)
 
@@ -150,24 +180,53 @@ def _why_not_tuned(spec: CaseSpec) -> str:
     return ""
 
 
-def with_tunings(project: Project, options: Options, progress: Progress, results: Results, budget_s: float) -> Results:
-    """Return the results of `explain` with a ranking for each case that ran. The cases share the budget evenly."""
-    ran = [case.id for case in results.cases if case.verdict != "skip" and not case.errors and not command_of(case.id)]
-    tunings = dict.fromkeys(ran, Tuning(problem=_OUT_OF_TIME))
-    cold = dataclasses.replace(options, cold=True)
-    with suppress(Cancelled), open_session(project, cold, progress) as session, session.stopping_after(budget_s):
+class _TuningRun:
+    """Tunes the cases in turn. What it has measured stays valid if the run is cancelled."""
+
+    def __init__(self) -> None:
+        self._problems: dict[str, str] = {}
+        self._tuners: dict[str, _CaseTuner] = {}
+
+    def work(self, session: MeasuringSession, case_ids: Sequence[str], budget_s: float) -> None:
+        """Tune these cases, which share the budget evenly."""
         deadline = time.monotonic() + budget_s
-        specs = [spec for spec in session.cases if spec.id in tunings]
-        tunings |= {spec.id: Tuning(problem=_why_not_tuned(spec)) for spec in specs if _why_not_tuned(spec)}
-        specs = [spec for spec in specs if not _why_not_tuned(spec)]
+        specs = [spec for spec in session.cases if spec.id in case_ids]
+        self._problems = {spec.id: _why_not_tuned(spec) for spec in specs}
+        specs = [spec for spec in specs if not self._problems[spec.id]]
+        scratch = session.runner.workspace.scratch
         for number, spec in enumerate(specs):
-            with tempfile.TemporaryDirectory(
-                dir=session.runner.workspace.scratch, ignore_cleanup_errors=True
-            ) as caches:
+            with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as caches:
                 tuner = _CaseTuner(session, spec, Path(caches))
-                try:
-                    tuner.work((deadline - time.monotonic()) / (len(specs) - number))
-                finally:
-                    tunings[spec.id] = masked(tuner.conclude())
+                self._tuners[spec.id] = tuner
+                tuner.work((deadline - time.monotonic()) / (len(specs) - number))
+
+    def conclude(self, case_id: str, why_untried: str) -> Tuning:
+        if case_id in self._tuners:
+            return masked(self._tuners[case_id].conclude(why_untried))
+        return Tuning(problem=self._problems.get(case_id) or why_untried)
+
+
+def _as_stopped(results: Results) -> Results:
+    """Return the results with the error of a run that a signal has stopped."""
+    errors = (*results.errors, Failure(phase="run", message=_STOPPED))
+    verdict = verdict_of(results.findings, errors, [results.verdict])
+    return dataclasses.replace(results, errors=errors, verdict=verdict, complete=False)
+
+
+def with_tunings(project: Project, options: Options, progress: Progress, results: Results, budget_s: float) -> Results:
+    """Return the results of `explain` with a ranking for each case that ran, and an error if a signal stopped that."""
+    ran = [case.id for case in results.cases if case.verdict != "skip" and not case.errors and not command_of(case.id)]
+    cold = dataclasses.replace(options, cold=True)
+    current = _TuningRun()
+    ran_out = threading.Event()  # this one stays unset if a signal comes while the session opens
+    why_untried = _OUT_OF_TIME
+    try:
+        with open_session(project, cold, progress) as session, session.stopping_after(budget_s) as ran_out:
+            current.work(session, ran, budget_s)
+    except Cancelled:
+        if not ran_out.is_set():
+            why_untried = _STOPPED
+            results = _as_stopped(results)
+    tunings = {case_id: current.conclude(case_id, why_untried) for case_id in ran}
     cases = tuple(dataclasses.replace(case, tuning=tunings.get(case.id)) for case in results.cases)
     return dataclasses.replace(results, cases=cases)

@@ -150,6 +150,8 @@ def _sliced_like(tensor: torch.Tensor, declared: torch.Tensor) -> torch.Tensor:
     base = graph_shapes.base_of(declared)
     if base is None or not is_plain(base):
         return tensor
+    if tensors.has_static_address(declared):  # a slice may be misaligned, which Inductor would not notice
+        return tensor
     if not tensor.dim() or not tensor.is_contiguous() or not declared.stride(0):
         return tensor
     first = int(declared.storage_offset()) // declared.stride(0)

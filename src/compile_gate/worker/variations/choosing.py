@@ -99,14 +99,21 @@ class _CallVariations:
                 yield Variation(kind="load_state_dict", call=self._index, parameters=names)
 
     def strides(self) -> Iterator[Variation]:
-        """Yield the tensors in another order in memory, and as slices, whose offset no guard checks."""
+        """Yield the tensors in another order in memory, and as slices, whose offset no guard checks.
+
+        A tensor with a static address is not sliced, since the user has promised that it stays where it is.
+        """
         dense = {path: tensor for path, tensor in self._tensors.items() if tensor.is_contiguous() and tensor.numel()}
         reordered = [
             Edit(path=path, operation="channels_last" if tensor.dim() == 4 else "transpose")
             for path, tensor in dense.items()
             if tensor.dim() > 1 and tensor.shape[-1] > 1 and tensor.shape[-2] > 1
         ]
-        sliced = [Edit(path=path, operation="offset") for path, tensor in dense.items() if tensor.dim()]
+        sliced = [
+            Edit(path=path, operation="offset")
+            for path, tensor in dense.items()
+            if tensor.dim() and not tensors.has_static_address(tensor)
+        ]
         return (self._of("strides", *edits) for edits in (reordered, sliced) if edits)
 
     def numbers(self, *, compiles: bool) -> Iterator[Variation]:
