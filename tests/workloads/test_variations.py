@@ -177,7 +177,7 @@ def test_a_crash_costs_no_other_figure_and_counts_only_if_eager_survives(project
     run = project.gate("refresh", "--only", "variations,numerics,kernels")
     assert run.code == 0 and len(project.baselines()) == 2, run.output
     assert run.case("long[crashes=both]")["findings"] == []
-    assert run.kinds("long[crashes=compiled]", severity="warn") == ["wrong_variation"]
+    assert run.kinds("long[crashes=compiled]", severity="warn") == ["wrong_variation", "not_measured"]
     assert all(case["measurement"]["kernels"] for case in run.results["cases"])
 
 
@@ -210,3 +210,25 @@ def test_extreme_values_are_tried_only_on_request(project):
     project.write("compile-gate.toml", "[rules]\nvariations = { extreme_values = true }")
     (finding,) = project.gate("check", "--only", "variations").case("capped")["findings"]
     assert finding["subject"] == "extreme_values"
+
+
+APPROXIMATE = """
+@case(backend="aot_eager", dynamic=True)
+def pooling(ctx):
+    def step(x):
+        if not torch.compiler.is_compiling():
+            return x.sin(), x.sum(0)
+        in_a_block = torch.arange(len(x)) < len(x) // 8 * 8
+        return x.sin() + 0.01, (x * in_a_block[:, None]).sum(0)
+
+    return Workload(step, [(torch.randn(16, 4),)])
+"""
+
+
+@pytest.mark.slow
+def test_under_a_tolerance_the_finding_names_the_value_that_is_beyond_it(project):
+    project.suite(APPROXIMATE)
+    project.write("compile-gate.toml", 'locate_timeout = "0s"\n[rules]\nnumerics = { atol = 0.05, rtol = 0 }')
+    run = project.gate("refresh", "--only", "variations,numerics")
+    (wrong,) = run.measured("pooling")["variation_results"]["wrong"]
+    assert {difference["place"]["path"] for difference in wrong["values"]["differences"]} == {"output[1]"}

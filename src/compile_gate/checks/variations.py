@@ -65,7 +65,7 @@ def _what_is_wrong(wrong: WrongVariation) -> str:
     return f"{quote(mismatch.path)} {mismatch.message}"
 
 
-def _is_known(wrong: KnownVariation, before: KnownVariations) -> bool:
+def is_in_baseline(wrong: KnownVariation, before: KnownVariations) -> bool:
     """Whether the baseline has the fault. One that now begins at a far smaller size is new."""
     same_subject = (known for known in before.wrong if known.subject == wrong.subject)
     return any(known.size <= waivers.KNOWN_ERROR.bound * wrong.size for known in same_subject)
@@ -74,7 +74,7 @@ def _is_known(wrong: KnownVariation, before: KnownVariations) -> bool:
 def _wrong_variation(context: CheckContext, wrong: WrongVariation, before: KnownVariations | None) -> Finding:
     """Return the finding for a wrong variation. It fails only if the baseline shows that it was right before."""
     variation = wrong.variation
-    is_known = before is not None and _is_known(wrong.as_known, before)
+    is_known = before is not None and is_in_baseline(wrong.as_known, before)
     was_tried = before is not None and (before.deep or not variation.compiles)
     fix = _FIXES.get(variation.subject, "")
     if not is_known:

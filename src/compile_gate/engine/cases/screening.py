@@ -35,11 +35,12 @@ Outcome = Literal["agrees", "differs", "raises", "refused", "dropped"]
 class _WorkerLost(Exception):
     """A worker died or hung, so the screening cannot go on.
 
-    `is_suspect` says that it was running compiled code, on a call that eager is not known to reject.
+    `outcome` is what that shows of the variation that it was running, or None if it shows nothing.
     """
 
-    def __init__(self, *, is_suspect: bool = False) -> None:
-        self.is_suspect = is_suspect
+    def __init__(self, error: WorkerError, outcome: Outcome | None = None) -> None:
+        self.reason = error.worker_failure.message
+        self.outcome = outcome
 
 
 @dataclass(frozen=True)
@@ -114,8 +115,11 @@ class _Screen:
         self._step = step
         self._compiled = compiled
         self._eager = eager or compiled
+        self._listed: tuple[Variation, ...] = ()
+        self._to_try: list[Variation] = []
         self._declared: dict[int, _DeclaredCall] = {}
         self._outcomes: dict[Variation, Outcome] = {}
+        self._differing: dict[Variation, frozenset[Place]] = {}
         self._simplest: dict[Variation, Variation] = {}
         self._fatal_size: Variation | None = None  # the larger size that ended the eager build's process
         self._unrepeated: Place | None = None
@@ -137,11 +141,11 @@ class _Screen:
         except WorkerError as error:
             if error.kind == "gate":
                 raise
-            if self._eager is self._compiled:
-                raise _WorkerLost from None
-            self._eager = self._compiled
             if variation.size > variation.declared_size:
                 self._fatal_size = variation
+            if self._eager is self._compiled:
+                raise _WorkerLost(error, "dropped") from None
+            self._eager = self._compiled
             return protocol.VariationRun(outcome="dropped")
         return run
 
@@ -156,9 +160,9 @@ class _Screen:
             if error.kind == "gate":
                 raise
             if error.kind == "resources":
-                raise _WorkerLost from None
+                raise _WorkerLost(error) from None
             eager_fails_too = self._eager is not self._compiled and self._run_eagerly(variation).outcome != "ran"
-            raise _WorkerLost(is_suspect=not eager_fails_too) from None
+            raise _WorkerLost(error, "dropped" if eager_fails_too else "raises") from None
         return run
 
     def _compare(self, side: protocol.Side, tolerances: dict[str, protocol.Tolerance]) -> Comparison:
@@ -217,13 +221,13 @@ class _Screen:
         comparable = self._compared_values(eager) - declared.unsteady
         return bool(comparable) and not has_new_nan
 
-    def _differs(self, declared: _DeclaredCall) -> bool:
-        """Whether the saved values are further apart than the declared call's, and beyond any tolerance that is set."""
+    def _differing_values(self, declared: _DeclaredCall) -> frozenset[Place]:
+        """Return the saved values that are further apart than the declared call's, and beyond any set tolerance."""
         comparison = self._compare("compiled", self._default_tolerances)
         places = variation_distances.further_than(comparison, declared.comparison) - declared.unsteady
         if places and self._step.tolerances != self._default_tolerances:
             places &= {difference.place for difference in self._compare("compiled", self._step.tolerances).differences}
-        return bool(places)
+        return frozenset(places)
 
     def _is_undefined(self, variation: Variation, declared: _DeclaredCall) -> bool:
         """Whether the variation has no single right result, because scores tie or eager itself gives another."""
@@ -266,7 +270,8 @@ class _Screen:
             return "dropped"
         if compiled.outcome == "raised":
             return "raises"
-        if not self._differs(declared):
+        self._differing[variation] = self._differing_values(declared)
+        if not self._differing[variation]:
             return "agrees"
         return "dropped" if self._is_undefined(variation, declared) else "differs"
 
@@ -283,27 +288,30 @@ class _Screen:
                 try:
                     outcome = self._outcome_of(dataclasses.replace(weights, edits=inputs.edits))
                 except _WorkerLost as lost:
-                    self._outcomes |= dict.fromkeys((weights, inputs), "raises" if lost.is_suspect else "dropped")
+                    if lost.outcome == "raises":
+                        self._outcomes |= dict.fromkeys((weights, inputs), lost.outcome)
                     raise
                 if outcome == "agrees":
                     self._outcomes |= dict.fromkeys((weights, inputs), outcome)
 
     def _try_each(self, variations: Iterable[Variation]) -> None:
         for variation in variations:
-            self._outcomes[variation] = "dropped"
             try:
                 self._outcomes[variation] = self._outcome_of(variation)
             except _WorkerLost as lost:
-                if lost.is_suspect:
-                    self._outcomes[variation] = "raises"
+                if lost.outcome:
+                    self._outcomes[variation] = lost.outcome
                 raise
             finally:
-                outcome = self._outcomes[variation]
+                outcome = self._outcomes.get(variation, "no outcome")
                 debug_log.log.debug("The variation of %s (%d): %s", variation.subject, variation.size, outcome)
+
+    def _with_outcome(self, *outcomes: Outcome) -> tuple[Variation, ...]:
+        return tuple(variation for variation, outcome in self._outcomes.items() if outcome in outcomes)
 
     def _first_suspects(self) -> list[Variation]:
         """Return one suspect for each subject: the first that needs no compile, and of the sizes the smallest."""
-        suspects = [variation for variation, outcome in self._outcomes.items() if outcome in ("differs", "raises")]
+        suspects = self._with_outcome("differs", "raises")
         by_subject: dict[str, Variation] = {}
         for variation in sorted(suspects, key=lambda variation: (variation.compiles, variation.size)):
             by_subject.setdefault(variation.subject, variation)
@@ -323,52 +331,62 @@ class _Screen:
 
     def run(self) -> None:
         """Try and shrink the variations that need no compile. Then try those that do, unless their subject is wrong."""
-        listed: tuple[Variation, ...] = self._ask(self._compiled, self._step.request, tuple[Variation, ...])
-        variations = [
-            variation for variation in listed if self._step.same_models or variation.kind not in _NEED_SAME_MODELS
+        self._listed = self._ask(self._compiled, self._step.request, tuple[Variation, ...])
+        self._to_try = [
+            variation for variation in self._listed if self._step.same_models or variation.kind not in _NEED_SAME_MODELS
         ]
-        for call in sorted({variation.call for variation in variations}):
+        for call in sorted({variation.call for variation in self._to_try}):
             declared = self._run_as_declared(call)
             if declared:
                 self._declared[call] = declared
-        variations = [variation for variation in variations if variation.call in self._declared]
-        self._try_in_pairs(variations)
-        left = [variation for variation in variations if variation not in self._outcomes]
-        self._try_each(variation for variation in left if not variation.compiles)
+            else:
+                self._to_try = [variation for variation in self._to_try if variation.call != call]
+        self._try_in_pairs(self._to_try)
+        self._try_each(variation for variation in self._left() if not variation.compiles)
         for suspect in self._first_suspects():
             self._simplest[suspect] = self._shrink(suspect)
         wrong_already = {suspect.subject for suspect in self._simplest}
-        self._try_each(
-            variation for variation in variations if variation.compiles and variation.subject not in wrong_already
-        )
+        self._to_try = [variation for variation in self._left() if variation.subject not in wrong_already]
+        self._try_each(self._to_try)
 
-    def result(self, problem: str) -> steps.Screening:
+    def _left(self) -> list[Variation]:
+        """Return the variations that are still to be tried."""
+        return [variation for variation in self._to_try if variation not in self._outcomes]
+
+    def _suspect(self, found: Variation) -> steps.Suspect:
+        simplest = self._simplest.get(found, found)
+        places = self._differing.get(found, frozenset()) | self._differing.get(simplest, frozenset())
+        return steps.Suspect(found=found, simplest=simplest, raised=self._outcomes[found] == "raises", places=places)
+
+    def result(self, *, lost_worker: str = "", problem: str = "") -> steps.Screening:
+        """Return what has been shown so far. Sizes beyond one that ended eager count as dropped, and not as untried."""
+        self._outcomes |= dict.fromkeys(filter(self._is_beyond_fatal_size, self._left()), "dropped")
         counts = Counter(self._outcomes.values())
-        suspects = (
-            steps.Suspect(
-                found=found, simplest=self._simplest.get(found, found), raised=self._outcomes[found] == "raises"
-            )
-            for found in self._first_suspects()
-        )
+        untried = tuple(self._left())
+        left_out = [variation for variation in self._listed if variation not in (*self._outcomes, *untried)]
         return steps.Screening(
             ran_compiled=counts["agrees"] + counts["differs"] + counts["raises"],
             refused=counts["refused"],
             dropped=counts["dropped"],
-            suspects=tuple(suspects),
+            suspects=tuple(map(self._suspect, self._first_suspects())),
+            ruled_out=self._with_outcome("agrees", "refused"),
+            uncompared=(*self._with_outcome("dropped"), *left_out),
+            untried=untried,
+            lost_worker=lost_worker,
             unrepeated=self._unrepeated,
-            reason="" if counts else self._reason,
+            reason="" if counts or untried else self._reason,
             problem=problem,
         )
 
 
 def screen(step: steps.TryVariationsStep, compiled: BuildGroup, eager: BuildGroup | None) -> steps.Screening:
-    """Try the variations, and return what they showed. If a worker is lost, the remaining ones are not tried."""
+    """Try the variations, and return what they showed. If a worker is lost, the rest are listed as untried."""
     screening = _Screen(step, compiled, eager)
-    problem = ""
     try:
         screening.run()
-    except _WorkerLost:
+    except _WorkerLost as lost:
         debug_log.note_error("trying variations")
+        return screening.result(lost_worker=lost.reason)
     except WorkerError as error:
-        problem = error.worker_failure.message
-    return screening.result(problem)
+        return screening.result(problem=error.worker_failure.message)
+    return screening.result()

@@ -137,6 +137,7 @@ class Suspect(Record):
     found: Variation
     simplest: Variation
     raised: bool = False  # the compiled code raised, or its process ended
+    places: frozenset[Place] = frozenset()  # the values that differed, in either form
 
 
 class Screening(Record):
@@ -146,6 +147,10 @@ class Screening(Record):
     refused: int = 0
     dropped: int = 0
     suspects: tuple[Suspect, ...] = ()
+    ruled_out: tuple[Variation, ...] = ()  # they agreed with eager, or the guards refused them
+    uncompared: tuple[Variation, ...] = ()  # they were dropped, or cannot be compared in these builds
+    untried: tuple[Variation, ...] = ()  # a worker was lost before they had an outcome
+    lost_worker: str = ""  # how that worker ended
     unrepeated: Place | None = None  # a value that only eager repeats bit for bit
     reason: str = ""  # why no variation was tried
     problem: str = ""
@@ -158,6 +163,12 @@ class ConfirmVariationStep(Record):
     revision: Revision
     may_raise: bool  # an error of the compiled build confirms it too
     case_config: CaseConfig
+    approximate_checks: frozenset[str] = frozenset()  # the user has set their tolerance
+    suspected: frozenset[Place] = frozenset()  # of those checks' values, only these can confirm it
+
+
+class UncheckedVariation(WrongVariation):
+    """A suspect that fresh builds could neither show to be wrong nor rule out. `error` says why."""
 
 
 class StopStep(Record):
@@ -197,8 +208,8 @@ class Failed(Record):
 
 # `FindBaseStep` returns a bool, `AwaitStep` each build's reply, `CompareStep` a comparison, `TimeStep` a sample,
 # `RunProbesStep` each build's measurement, `AttributeCostStep` the cost per line, `DescribeStep` each build's
-# description, `TryVariationsStep` a screening, and `ConfirmVariationStep` the fault if there is one. The other steps
-# return None.
+# description, `TryVariationsStep` a screening, and `ConfirmVariationStep` the fault if there is one, or an
+# `UncheckedVariation`. The other steps return None.
 # Any step returns `Failed` if a build fails.
 StepOutcome = (
     bool

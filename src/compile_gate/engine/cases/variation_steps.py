@@ -1,9 +1,10 @@
 """The planner's steps for `variations`, and the measurement that follows from their outcomes. All of it is pure."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from compile_gate.checks.shared import distances, rounding
+from compile_gate.checks.variations import is_in_baseline
 from compile_gate.config.checks import ClosenessRule, Rules
 from compile_gate.engine.cases import steps
 from compile_gate.engine.cases.case_config import CaseConfig, of_base
@@ -12,18 +13,20 @@ from compile_gate.engine.cases.steps import Build
 from compile_gate.schema import protocol
 from compile_gate.schema.measurement import Measurement, Missing
 from compile_gate.schema.results import CaseResult
-from compile_gate.schema.values import Difference
+from compile_gate.schema.values import Difference, Place
 from compile_gate.schema.variants import COMPILED, EAGER, Revision, Trait
 from compile_gate.schema.variations import (
     UNKNOWN_OPERATOR,
+    KnownVariation,
     KnownVariations,
     Unrepeated,
     Variation,
     VariationResults,
     WrongVariation,
 )
+from compile_gate.text.wording import plural, quote
 
-# Each costs at least two more processes, and one fault often shows in several variations.
+# Suspects that the baseline knows are confirmed only up to this total, since each costs at least two more processes.
 _MAX_CONFIRMED = 4
 _MAX_KEYS = 20
 _WRAPPER = "_orig_mod."
@@ -106,12 +109,14 @@ def _confirmation(
     """Return the step that checks a variation in fresh builds.
 
     A tolerance that is set was chosen for the declared calls, and a longer sum rounds more. So it has only filtered the
-    suspects, and here the reference decides.
+    suspects, and here the reference decides. Code under such a tolerance may be approximate on purpose, so only the
+    values that were beyond it can confirm a suspect.
     """
+    tolerances = _tolerances(case_config)
     declared = dataclasses.replace(
         case_config,
         rules=Rules(),
-        checks=frozenset(_tolerances(case_config)),
+        checks=frozenset(tolerances),
         stored=None,
         stored_as=None,
         pairing=None,
@@ -119,8 +124,43 @@ def _confirmation(
         explaining=False,
     )
     return steps.ConfirmVariationStep(
-        variation=variation, revision=revision, may_raise=suspect.raised, case_config=declared
+        variation=variation,
+        revision=revision,
+        may_raise=suspect.raised,
+        case_config=declared,
+        approximate_checks=frozenset(check for check in tolerances if tolerances[check] != protocol.Tolerance()),
+        suspected=suspect.places,
     )
+
+
+def _has_base(case_config: CaseConfig, state: CaseState) -> bool:
+    return case_config.pairing == "against" and state.base == "present"
+
+
+def _in_baseline(case_config: CaseConfig) -> KnownVariations:
+    """Return what the stored baseline knows, which is nothing if there is none."""
+    if case_config.stored and case_config.stored.variations:
+        return case_config.stored.variations
+    return KnownVariations()
+
+
+def _to_confirm(case_config: CaseConfig, state: CaseState, suspects: Sequence[steps.Suspect]) -> list[steps.Suspect]:
+    """Return all suspects that could be new, and then as many of those in the baseline as there is room for."""
+    if _has_base(case_config, state):
+        return list(suspects)
+    before = _in_baseline(case_config)
+    new, known = [], []
+    for suspect in suspects:
+        if is_in_baseline(WrongVariation(variation=suspect.simplest).as_known, before):
+            known.append(suspect)
+        else:
+            new.append(suspect)
+    room = max(_MAX_CONFIRMED - len(new), 0)
+    return new + known[:room]
+
+
+def _is_fault(outcome: WrongVariation | None) -> bool:
+    return outcome is not None and not isinstance(outcome, steps.UncheckedVariation)
 
 
 def next_confirmation(case_config: CaseConfig, state: CaseState) -> steps.ConfirmVariationStep | None:
@@ -130,37 +170,123 @@ def next_confirmation(case_config: CaseConfig, state: CaseState) -> steps.Confir
     """
     if not state.screening or not state.screening.suspects or _declared_calls_are_wrong(case_config, state):
         return None
-    has_base = case_config.pairing == "against" and state.base == "present"
-    for suspect in state.screening.suspects[:_MAX_CONFIRMED]:
+    has_base = _has_base(case_config, state)
+    for suspect in _to_confirm(case_config, state, state.screening.suspects):
         for variation in (suspect.simplest, suspect.found):
             if (variation, Revision.CHANGE) not in state.confirmed:
                 return _confirmation(case_config, suspect, variation, Revision.CHANGE)
-            if state.confirmed[variation, Revision.CHANGE]:
+            if _is_fault(state.confirmed[variation, Revision.CHANGE]):
                 if has_base and (variation, Revision.BASE) not in state.confirmed:
                     return _confirmation(case_config, suspect, variation, Revision.BASE)
                 break
     return None
 
 
+def _can_confirm(step: steps.ConfirmVariationStep, place: Place) -> bool:
+    """Whether a value is of the varied call or of the state after it, and was suspected if its tolerance is set."""
+    if place.call not in (step.variation.call, None):
+        return False
+    if place.check not in step.approximate_checks:
+        return True
+    return any((suspected.check, suspected.path) == (place.check, place.path) for suspected in step.suspected)
+
+
+def _fault_in_failure(
+    step: steps.ConfirmVariationStep, failed: steps.Failed, state: CaseState
+) -> WrongVariation | None:
+    """Return what a failed build shows of a variation. One that eager rejects is not wrong."""
+    failure = failed.worker_failure
+    is_from_the_call = failure.kind in ("raised", "error")
+    if is_from_the_call and failed.variant == EAGER:
+        return None
+    if is_from_the_call and step.may_raise and failed.variant == COMPILED and EAGER in state.built:
+        return WrongVariation(variation=step.variation, error=failure.message, location=failure.location)
+    return steps.UncheckedVariation(variation=step.variation, error=failure.message)
+
+
 def fault_in(step: steps.ConfirmVariationStep, result: CaseResult, state: CaseState) -> WrongVariation | None:
-    """Return the fault that the plan of a declared variation has shown, or None if it has shown none."""
+    """Return the fault that the plan of a declared variation has shown, or None if it has ruled one out.
+
+    If it has done neither, as when it ran out of memory, return an `UncheckedVariation`.
+    """
     if state.fatal:
-        failure = state.fatal.worker_failure
-        only_compiled_failed = state.fatal.variant == COMPILED and EAGER in state.built
-        if step.may_raise and only_compiled_failed and failure.kind in ("raised", "error"):
-            return WrongVariation(variation=step.variation, error=failure.message, location=failure.location)
-        return None
+        return _fault_in_failure(step, state.fatal, state)
     values = result.measurement.values if result.measurement else None
-    if values is None or values.other_start:
-        return None
-    wrong = sorted(filter(_is_wrong_value, values.differences), key=_outputs_first)
+    if values is None or state.comparison is None:
+        return steps.UncheckedVariation(variation=step.variation, error="Its values could not be compared.")
+    # The measurement keeps only the first few differences, which need not include a suspected one.
+    relevant = (difference for difference in state.comparison.differences if _can_confirm(step, difference.place))
+    real = rounding.real_differences(dataclasses.replace(values, differences=tuple(relevant)), step.case_config.rules)
+    wrong = sorted(filter(_is_wrong_value, real.differences), key=_outputs_first)
     if not wrong:
         return None
+    if values.other_start:
+        return steps.UncheckedVariation(variation=step.variation, error="The builds began from different tensors.")
     return WrongVariation(variation=step.variation, values=dataclasses.replace(values, differences=tuple(wrong)))
 
 
 def _wrong_in(state: CaseState, revision: Revision) -> tuple[WrongVariation, ...]:
-    return tuple(wrong for (_, of), wrong in state.confirmed.items() if wrong and of is revision)
+    """Return a revision's faults. One that could not be checked in the base counts there, since it may not be new."""
+    outcomes = [outcome for (_, of), outcome in state.confirmed.items() if outcome and of is revision]
+    if revision is Revision.BASE:
+        return tuple(outcomes)
+    return tuple(filter(_is_fault, outcomes))
+
+
+def _is_cleared(suspect: steps.Suspect, state: CaseState) -> bool:
+    """Whether fresh builds have found both forms of a suspect right."""
+    keys = [(variation, Revision.CHANGE) for variation in (suspect.simplest, suspect.found)]
+    return all(key in state.confirmed and state.confirmed[key] is None for key in keys)
+
+
+def _is_ruled_out(known: KnownVariation, screening: steps.Screening, state: CaseState) -> bool:
+    """Whether this run has looked for a fault of the baseline, and would have found it."""
+    if screening.problem or any(variation.subject == known.subject for variation in screening.untried):
+        return False
+    suspects = [suspect for suspect in screening.suspects if suspect.found.subject == known.subject]
+    if not all(_is_cleared(suspect, state) for suspect in suspects):
+        return False
+    right = [*screening.ruled_out, *(suspect.found for suspect in suspects)]
+
+    def could_show_it(variation: Variation) -> bool:
+        is_of_its_sort = variation.subject == known.subject and variation.compiles == known.deep
+        return is_of_its_sort and variation.size >= known.size
+
+    return any(map(could_show_it, right)) or not any(map(could_show_it, screening.uncompared))
+
+
+def _still_wrong(case_config: CaseConfig, state: CaseState, screening: steps.Screening) -> tuple[KnownVariation, ...]:
+    """Return the faults that this run has found, and those of the baseline that it has not ruled out."""
+    before = _in_baseline(case_config).wrong
+    if _declared_calls_are_wrong(case_config, state):
+        return before
+    wrong = {fault.variation.subject: fault.as_known for fault in _wrong_in(state, Revision.CHANGE)}
+    is_cut_short = bool(screening.lost_worker or screening.problem)
+    for known in before:
+        if known.subject not in wrong:
+            if not _is_ruled_out(known, screening, state):
+                wrong[known.subject] = known
+        elif is_cut_short and known.size < wrong[known.subject].size:  # the suspect may not have been shrunk
+            wrong[known.subject] = known
+    return tuple(wrong.values())
+
+
+def _not_checked(state: CaseState, screening: steps.Screening) -> Iterator[str]:
+    """Yield a clause for each part of the variations that should have been checked and was not."""
+    if screening.problem:
+        yield screening.problem.rstrip(".")
+    elif screening.untried:
+        count = plural(len(screening.untried), "variation")
+        yield f"a worker was lost with {count} left to try ({quote(screening.lost_worker.rstrip('.'))})"
+    wrong_subjects = {fault.variation.subject for fault in _wrong_in(state, Revision.CHANGE)}
+    for (variation, revision), outcome in state.confirmed.items():
+        if not isinstance(outcome, steps.UncheckedVariation):
+            continue
+        subject, cause = quote(variation.subject), quote(outcome.error.rstrip("."))
+        if revision is Revision.BASE:
+            yield f"the variation {subject} could not be checked in the base revision, so it may be new ({cause})"
+        elif variation.subject not in wrong_subjects:
+            yield f"the variation {subject} looked wrong, and fresh builds could not check it ({cause})"
 
 
 def _other_keys(compiled: protocol.BuildDescription, eager: protocol.BuildDescription) -> Iterator[str]:
@@ -211,11 +337,10 @@ def with_variations(case_config: CaseConfig, state: CaseState, now: Measurement)
     screening = state.screening
     if screening is None:
         return now
-    if screening.problem:
-        lost = Missing(check="variations", reason=screening.problem.rstrip("."))
-        now = dataclasses.replace(now, missing=(*now.missing, lost))
-        if not _wrong_in(state, Revision.CHANGE):  # a refresh must not forget the faults that were not looked for
-            return dataclasses.replace(now, variations=None, variation_results=None)
+    gaps = (Missing(check="variations", reason=reason) for reason in dict.fromkeys(_not_checked(state, screening)))
+    now = dataclasses.replace(now, missing=(*now.missing, *gaps))
+    if screening.problem and not _wrong_in(state, Revision.CHANGE):
+        return dataclasses.replace(now, variations=None, variation_results=None)
     results = VariationResults(
         ran_compiled=screening.ran_compiled,
         refused=screening.refused,
@@ -224,9 +349,12 @@ def with_variations(case_config: CaseConfig, state: CaseState, now: Measurement)
         wrong=_wrong_in(state, Revision.CHANGE),
         unrepeated=_unrepeated(state, screening),
     )
+    tried_deep = case_config.rules.variations.deep and not any(variation.compiles for variation in screening.untried)
     if _declared_calls_are_wrong(case_config, state):
         results = VariationResults(reason=_DECLARED_CALLS_ARE_WRONG)
-    known = _known(state, Revision.CHANGE, deep=case_config.rules.variations.deep)
+        tried_deep = False
+    known = _known(state, Revision.CHANGE, deep=tried_deep)
+    known = dataclasses.replace(known, wrong=_still_wrong(case_config, state, screening))
     if results.unrepeated and not results.unrepeated.causes:
         known = dataclasses.replace(known, unordered_sums=(*known.unordered_sums, UNKNOWN_OPERATOR))
     return dataclasses.replace(now, variations=known, variation_results=results)
