@@ -4,14 +4,13 @@ A subclass, such as a quantized weight or a DTensor, supports only the operators
 runs none on it, and works on its inner tensors.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from compile_gate.torch_compat import hooks
-from compile_gate.torch_compat.patches import replace
 
 # A small sparse tensor is read densely, so that it does not matter which zeros it stores.
 _DENSE_LIMIT = 2**24
@@ -110,27 +109,3 @@ def has_static_address(tensor: torch.Tensor) -> bool:
     """Whether `mark_static_address` has marked a tensor. Inductor then relies on its alignment without checking it."""
     hooks.require("graph_shapes")
     return torch._dynamo.utils.get_static_address_type(tensor) is not None
-
-
-def _report_unmarked_backends(undo: ExitStack, backend_type: Any, report: Callable[[], None]) -> None:
-    """Mark each new backend of this type, and call `report` when one without the mark compiles a graph."""
-    create, compile_graph = backend_type.__init__, backend_type.__call__
-
-    def create_marked(backend: Any, *args: Any, **kwargs: Any) -> None:
-        create(backend, *args, **kwargs)
-        backend.seen_by_compile_gate = True
-
-    def compile_watched(backend: Any, *args: Any, **kwargs: Any) -> Any:
-        if not hasattr(backend, "seen_by_compile_gate"):
-            report()
-        return compile_graph(backend, *args, **kwargs)
-
-    replace(undo, backend_type, "__init__", create_marked)
-    replace(undo, backend_type, "__call__", compile_watched)
-
-
-def report_earlier_compiles(undo: ExitStack, report: Callable[[], None]) -> None:
-    """Call `report` for each graph that is compiled for a `torch.compile` from before now, until `undo` closes."""
-    hooks.require("earlier_compiles")
-    for backend_type in (torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper):
-        _report_unmarked_backends(undo, backend_type, report)

@@ -12,8 +12,7 @@ from compile_gate.declare import Skipped, Workload
 from compile_gate.schema.protocol import Prepare
 from compile_gate.schema.tuned_builds import PrepareTuned
 from compile_gate.schema.tuning import BLOCKS_KEY, COMPILED_KEY, CompileSettings
-from compile_gate.torch_compat import tensors
-from compile_gate.torch_compat.compile_override import override_compile
+from compile_gate.torch_compat.compile_override import override_compile, report_earlier_compiles
 from compile_gate.worker.suites import Case
 from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
@@ -106,6 +105,6 @@ def as_requested(undo: ExitStack, case: Case, request: Prepare) -> Case:
         workload.info = ChainMap(override.info, dict(workload.info))
         return workload
 
-    tensors.report_earlier_compiles(undo, override.note_bypass)
+    report_earlier_compiles(undo, override.note_bypass)
     override_compile(undo, override.compile)
     return dataclasses.replace(case, factory=factory)
