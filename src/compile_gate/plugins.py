@@ -57,12 +57,12 @@ class BuildContext(Protocol):
         """The `options`, `mode`, `dynamic` and `fullgraph` that `@case` was given."""
 
     @property
-    def path(self) -> Path:
-        """The path to save the model at, once a suffix is added. It lasts as long as the case runs."""
+    def folder(self) -> Path:
+        """An empty folder to save the model in. It lasts as long as the case runs."""
 
     @property
-    def is_only_timed(self) -> bool:
-        """Whether the build is only timed. It may then load what an earlier build saved, and describe nothing."""
+    def earlier_folder(self) -> Path | None:
+        """For a build that is only timed, the folder of a finished build of the same model, which it may load."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def runs(tmp_path_factory):
 
 @pytest.mark.slow
 class TestModels:
-    @pytest.mark.parametrize("name", ["structured", "harmless", "branch_on_a_size[declared=up_to_16]"])
+    @pytest.mark.parametrize("name", ["structured", "other_dtypes", "harmless", "branch_on_a_size[declared=up_to_16]"])
     def test_correct_models_pass_on_their_calls_and_on_other_sizes(self, runs, name):
         statuses = {status["check"]: status for status in runs[2].case(name)["checks"]}
         assert runs[1].case(name)["findings"] == runs[2].case(name)["findings"] == []
@@ -58,6 +58,10 @@ class TestModels:
         (finding,) = runs[2].findings("on_another_provider", "fallback")
         assert finding["subject"] == "the CPU Erf"
         assert finding["location"] == runs[0].line_of(SUITE, "# <- on_another_provider")
+
+    def test_other_sizes_are_tried_with_no_other_check(self, runs):
+        run = runs[0].gate("check", "-k", "any_size", "--only", "variations", SIDE="after")
+        assert run.kinds("branch_on_a_size[declared=any_size]") == ["wrong_variation"]
 
     def test_a_model_is_timed_and_known_nodes_on_the_cpu_pass(self, runs):
         runs[0].write("compile-gate.toml", "[rules]\nlatency = { processes = 2 }")

@@ -30,7 +30,7 @@ BUILDERS = """
 
     def saved(context):
         program = torch.export.export(context.module, context.example.args)
-        file = context.path.with_suffix(".pt2")
+        file = context.folder / "model.pt2"
         torch.export.save(program, file)
         return BuiltModel(lambda: torch.export.load(file).module(), files=[file], program=program, nodes={"sin": 1})
 
@@ -105,6 +105,13 @@ def test_a_plugin_that_leaves_the_config_is_an_error_until_a_refresh(with_checks
     assert not any(b"widths" in text for text in with_checks.baselines().values())
 
 
+def test_a_secret_in_a_problem_is_masked(with_checks):
+    with_checks.edit("mine.py", "import CheckResult", "import CheckResult, Problem")
+    with_checks.edit("mine.py", "[0])})", "[0])}, [Problem('login hunter2 failed', fix='use hunter2')])")
+    run = with_checks.gate("check", "--only", "widths", MY_PASSWORD="hunter2")
+    assert run.code == 1 and "hunter2" not in run.output + with_checks.results_file.read_text()
+
+
 def test_a_rule_or_a_flag_for_a_check_that_no_plugin_has_is_a_usage_error(with_checks):
     flag = with_checks.gate("check", "--skip", "width")
     with_checks.write("compile-gate.toml", 'plugins = ["mine"]\nrules.plugins.width.max = 4')
@@ -131,6 +138,11 @@ def test_a_check_runs_on_a_scripts_regions_in_both_revisions(project):
     project.edit("scripts/train.py", "repeat(1)", "repeat(2)")
     run = project.gate("check", "--against", "main", *FEW_CHECKS, "--", sys.executable, "scripts/train.py")
     assert run.failed("step") == {"widths"} and statuses(run, "train")["widths"] == "not_applicable", run.output
+    project.edit("mine.py", "outputs[0].mean()", "1 / 0")
+    run = project.gate(
+        "check", "--against", "main", "--only", "numerics,total", "--", sys.executable, "scripts/train.py"
+    )
+    assert run.code == 3 and statuses(run, "step")["numerics"] == "judged", run.output
 
 
 @pytest.mark.slow

@@ -16,6 +16,8 @@ from compile_gate import plugins, testing
 from compile_gate.cli.app import app
 from compile_gate.config.project import parse_config, tomllib
 from compile_gate.schema.baselines import dump_baseline, parse_baseline
+from compile_gate.schema.files import adapter
+from compile_gate.schema.fix_results import FixResults
 from compile_gate.schema.results_files import dump_results, read_results
 
 SAMPLES = TESTS / "samples"
@@ -35,7 +37,7 @@ PYTHON = {
     "assert_matches_eager": "fn calls atol rtol allow_nonfinite compile_kwargs",
 }
 FOR_PLUGINS = {
-    "BuildContext": "device example is_only_timed module path settings workload",
+    "BuildContext": "device earlier_folder example folder module settings workload",
     "BuildFunction": "",
     "BuiltModel": "load files program check_call nodes fallbacks",
     "CheckFunction": "",
@@ -150,6 +152,31 @@ def test_a_config_with_the_keys_of_release_1_1_opens():
     jsonschema.validate(tomllib.loads(path.read_text()), schema("config"))
     config = parse_config(path.read_bytes(), "compile-gate.toml")
     assert config.commands[0].run == ("python", "train.py") and config.rules.collectives.max == 100
+
+
+def test_the_files_of_version_2_open_whole_and_need_no_plugin(project):
+    folder = SAMPLES / "v2"
+    jsonschema.validate(tomllib.loads((folder / "config.toml").read_text()), schema("config"))
+    config = parse_config((folder / "config.toml").read_bytes(), "compile-gate.toml")
+    assert config.plugins == ("required_kernels",) and config.commands[0].ready == "listening"
+    stored = json.loads((folder / "results.json").read_text())
+    jsonschema.validate(stored, schema("results"))
+    del stored["schema_version"]
+    assert within(stored, json.loads(dump_results(read_results(folder / "results.json"))))
+    project.write("compile-gate.toml", (folder / "config.toml").read_text())
+    assert project.gate("report", folder / "results.json", "--html=a", "--markdown=b", "--csv=c", "--junit=d").code == 1
+    assert all("required_kernels" in (project.root / name).read_text() for name in "abcd")
+    project.gate("refresh", "--from", folder / "results.json")
+    assert b"required_kernels" in project.baselines()["baselines/cpu-x86_64/s/exported.json"]
+
+
+def test_the_results_of_fix_and_of_tuning_keep_their_fields():
+    repairs = json.loads((SAMPLES / "v2/fix.json").read_text())
+    del repairs["schema_version"]
+    assert repairs["repairs"] and within(repairs, adapter(FixResults).dump_python(adapter(FixResults).validate_python(repairs), mode="json"))
+    tuned = json.loads((SAMPLES / "v2/results-tuned.json").read_text())
+    del tuned["schema_version"]
+    assert tuned["cases"][0]["tuning"] and within(tuned, json.loads(dump_results(read_results(SAMPLES / "v2/results-tuned.json"))))
 
 
 def test_results_with_only_the_contracts_fields_are_reported(project):

@@ -32,6 +32,15 @@ def structured(ctx):
 
 
 @case(compiler="onnx")
+def other_dtypes(ctx):
+    def forward(x, turn, half, scale):
+        return torch.fft.rfft(x) * turn, (half.float() * scale).bfloat16(), x.sum()
+
+    call = (torch.randn(4, 8), torch.randn(5, dtype=torch.complex64), torch.randn(4).bfloat16(), torch.tensor(2.0))
+    return Workload(forward, [call], dynamic_shapes=(*ROWS, None, None, None))
+
+
+@case(compiler="onnx")
 def harmless(ctx):
     layer = nn.Linear(8, 8).eval()
 

@@ -1,5 +1,6 @@
 """The checks that plugins add. Their figures are plain data, so judging them runs no plugin's code."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,6 +10,8 @@ from compile_gate.checks.shared.context import CheckContext, Headline, NotApplic
 from compile_gate.schema.measurement import BaselineData
 from compile_gate.text.wording import quote
 
+# A problem is the same one in another rank or revision if only its numbers differ.
+_NUMBER = re.compile(r"\b\d+([.,]\d+)*(e[+-]?\d+)?\b")
 REFRESH_IF_MEANT = "If that is meant, run `compile-gate refresh`."
 
 
@@ -38,7 +41,7 @@ def _judge(context: CheckContext, check: str) -> Outcomes:
             check,
             "plugin_problem",
             problem.message,
-            subject=problem.message,
+            subject=_NUMBER.sub("N", problem.message),
             fix=problem.fix,
             location=problem.location,
             code=problem.code,

@@ -83,10 +83,10 @@ def _first_unit(annotations: Iterable[Any]) -> str:
 
 
 def _as_text(value: Any, unit: str) -> str:
-    if isinstance(value, (str, bool)):
-        return str(value).lower()
-    if isinstance(value, (list, dict)):  # a plugin's option
-        return json.dumps(value)
+    if isinstance(value, str):
+        return value
+    if isinstance(value, (bool, list, dict)):
+        return json.dumps(value, ensure_ascii=False)
     return show(value, unit)
 
 

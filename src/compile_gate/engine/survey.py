@@ -81,6 +81,8 @@ def examine(project: Project, options: Options) -> Iterator[tuple[str, str | Non
             versions = ", ".join(f"{name} {version}" for name, version in machine.environment.software().items())
             yield f"toolchain: {versions}", " ".join(machine.problems) or None
             yield "hooks into torch", "; ".join(machine.failed_hooks.values()) or None
+            if project.config.plugins:
+                yield f"plugins: {', '.join(project.config.plugins)}", " ".join(workspace.plugins.problems) or None
             for proof in selftest.prove(runner, quick=bool(machine.problems)):
                 yield f"probe of {proof.check} ({proof.canary})", proof.problem
     except Cancelled:

@@ -227,6 +227,7 @@ class WorkerBackend:
             trace_dir=str(self.trace_dir) if traced else None,
             half_precision=build_request.half_precision,
             membership=membership,
+            is_only_timed=build_request.build.sample > 0,
             plugin_builders=self._workspace.plugins.builders,
         )
 

@@ -1,7 +1,6 @@
 """Exports a workload to ONNX, and hands the gate a model that runs in ONNX Runtime."""
 
 import importlib.util
-import os
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ from compile_gate.onnx_runtime.signature import ModelSignature
 from compile_gate.plugins import BuildContext, BuiltModel, DeclarationError, ExportError
 
 _OPTIONS = ("providers", "opset_version")
+_SIGNATURE_FILE = "signature.pickle"
 _DEFAULT_PROVIDERS = {"cpu": sessions.CPU_PROVIDER, "cuda": "CUDAExecutionProvider"}
 
 
@@ -37,24 +37,22 @@ def _options(context: BuildContext) -> dict[str, Any]:
 
 
 def build(context: BuildContext) -> BuiltModel:
-    """Export the workload and save it, unless the build is only timed and an earlier one has done that."""
+    """Export the workload and save it, unless an earlier build has done that."""
     options = _options(context)
     for package in ("onnxruntime", "onnxscript"):
         if importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(f'{package} is missing. Install the gate with its extra "onnx" or "onnx-gpu"')
     providers = options["providers"]
     sessions.require_available(providers)
-    signature_file = context.path.with_suffix(".signature")
-    if context.is_only_timed and signature_file.exists():
-        signature = ModelSignature.read(signature_file)
+    if context.earlier_folder and (context.earlier_folder / _SIGNATURE_FILE).exists():
+        signature = ModelSignature.read(context.earlier_folder / _SIGNATURE_FILE)
         return BuiltModel(partial(sessions.load, signature, providers, context.device))
-    folder = context.path.with_suffix(f".{os.getpid()}")  # several builds may export at once
-    folder.mkdir(exist_ok=True)
+    folder = context.folder
     onnx_program = exporting.export(context, options["opset_version"])
     onnx_program.save(folder / "model.onnx")
     files = sorted(folder.iterdir())
     signature = ModelSignature.of(onnx_program, context.example, folder / "model.onnx")
-    signature.write(signature_file)
+    signature.write(folder / _SIGNATURE_FILE)
     stacks = exporting.stacks_by_node(onnx_program)
     try:
         nodes = placement.nodes_of_a_call(signature, providers, context.example)

@@ -52,6 +52,10 @@ def export(context: BuildContext, opset_version: int | None) -> Any:
         if type(error).__name__ != "ConversionError":  # tracing failed, and the exporter wraps that error in advice
             raise ExportError from causes[min(1, len(causes) - 1)]
         node = _untranslated_node(causes)
+        if any("translating node return" in str(cause) for cause in causes):
+            raise ExportError(
+                "The outputs cannot be translated to ONNX. Return tensors, and no Python constants."
+            ) from error
         if node is None:
             raise ExportError(f"The graph cannot be translated to ONNX: {causes[-1]}") from error
         message = f"`{node.target}` cannot be translated to ONNX: {causes[-1]}"

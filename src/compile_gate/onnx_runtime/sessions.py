@@ -1,16 +1,17 @@
 """Loads a saved model in ONNX Runtime, and calls it with torch's tensors."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.dlpack import from_dlpack
 
 from compile_gate.onnx_runtime.signature import ModelSignature
 
 CPU_PROVIDER = "CPUExecutionProvider"
 Provider = str | tuple[str, dict[str, Any]]
+_ONNX_BFLOAT16 = 16  # in `TensorProto.DataType`
 _ERRORS_ONLY = 3  # a severity of ONNX Runtime's log
 
 
@@ -58,36 +59,48 @@ def open_session(file: Path, providers: Sequence[Provider], profile: Path | None
     return session
 
 
+def _as_input(value: Any) -> Any:
+    """Return a tensor or a number as an `OrtValue` on the CPU."""
+    from onnxruntime import OrtValue
+
+    tensor = torch.as_tensor(value).detach().cpu().resolve_conj().contiguous()
+    if tensor.is_complex():  # ONNX has a last dimension for the real and the imaginary part
+        tensor = torch.view_as_real(tensor)
+    if tensor.dtype is torch.bfloat16:  # numpy has no such dtype
+        return OrtValue.ortvalue_from_numpy_with_onnx_type(tensor.view(torch.uint16).numpy(), _ONNX_BFLOAT16)
+    return OrtValue.ortvalue_from_numpy(tensor.numpy())
+
+
+def _as_output(value: Any, dtype: torch.dtype | None, device: torch.device) -> Any:
+    """Return an `OrtValue` as a tensor on the device. Without a `dtype`, return it as a Python number."""
+    if dtype is None:
+        return value.numpy().item()
+    if value.data_type() == "tensor(bfloat16)":
+        tensor = torch.empty(value.shape(), dtype=torch.bfloat16, device="cpu")
+        if tensor.numel():
+            ctypes.memmove(tensor.data_ptr(), value.data_ptr(), tensor.nbytes)
+    else:
+        tensor = torch.from_numpy(value.numpy())
+    if dtype.is_complex:
+        tensor = torch.view_as_complex(tensor)
+    return tensor.to(device)
+
+
 def as_function(session: Any, signature: ModelSignature, device: torch.device) -> Callable[..., Any]:
     """Return a function that takes and returns what the exported one does. Tensors pass through the CPU."""
-    import onnxruntime
-
     taken = {model_input.name for model_input in session.get_inputs()}
     output_names = [output.name for output in signature.outputs if output.name]
 
-    def as_input(value: Any) -> Any:
-        tensor = torch.as_tensor(value).detach().cpu().contiguous()
-        if tensor.dtype is torch.bfloat16:  # numpy has no such dtype
-            return onnxruntime.OrtValue.from_dlpack(tensor)
-        return onnxruntime.OrtValue.ortvalue_from_numpy(tensor.numpy())
-
-    def as_tensor(value: Any) -> torch.Tensor:
-        if value.data_type() == "tensor(bfloat16)":
-            return from_dlpack(value)
-        return torch.from_numpy(value.numpy())
-
     def call(*args: Any, **kwargs: Any) -> Any:
         given = zip(signature.inputs, signature.leaves(args, kwargs), strict=True)
-        feed = {model_input.name: as_input(value) for model_input, value in given if model_input.name in taken}
-        tensors = map(as_tensor, session.run_with_ort_values(output_names, feed))
+        feed = {model_input.name: _as_input(value) for model_input, value in given if model_input.name in taken}
+        values = iter(session.run_with_ort_values(output_names, feed))
         leaves = []
         for output in signature.outputs:
-            if not output.name:
-                leaves.append(output.constant)
-            elif output.is_tensor:
-                leaves.append(next(tensors).to(device))
+            if output.name:
+                leaves.append(_as_output(next(values), output.dtype, device))
             else:
-                leaves.append(next(tensors).item())
+                leaves.append(output.constant)
         return signature.output_structure.unflatten(leaves)
 
     return call

@@ -1,6 +1,5 @@
 """Maps a call's arguments to the flat inputs of an ONNX model, and its flat outputs back."""
 
-import os
 import pickle
 from collections.abc import Iterable
 from contextlib import suppress
@@ -43,7 +42,7 @@ class ModelOutput:
 
     name: str = ""
     constant: Any = None
-    is_tensor: bool = True
+    dtype: torch.dtype | None = None  # None for a Python number
 
 
 def _inputs(onnx_program: Any) -> Iterable[ModelInput]:
@@ -65,13 +64,17 @@ def _inputs(onnx_program: Any) -> Iterable[ModelInput]:
 
 def _outputs(onnx_program: Any) -> Iterable[ModelOutput]:
     names = (value.name for value in onnx_program.model.graph.outputs)
-    for spec in onnx_program.exported_program.graph_signature.output_specs:
+    program = onnx_program.exported_program
+    examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    for spec in program.graph_signature.output_specs:
         if spec.kind is not OutputKind.USER_OUTPUT:
             continue
         if isinstance(spec.arg, ConstantArgument):
             yield ModelOutput(constant=spec.arg.value)
+        elif isinstance(spec.arg, TensorArgument):
+            yield ModelOutput(next(names), dtype=examples[spec.arg.name].dtype)
         else:
-            yield ModelOutput(next(names), is_tensor=isinstance(spec.arg, TensorArgument))
+            yield ModelOutput(next(names))
 
 
 @dataclass(frozen=True)
@@ -93,10 +96,8 @@ class ModelSignature:
 
     def write(self, path: Path) -> None:
         """Save the signature for the builds that are only timed. If it holds a local class, they export again."""
-        unfinished = path.with_name(f"{os.getpid()}-{path.name}")
         with suppress(pickle.PicklingError, AttributeError, TypeError):
-            unfinished.write_bytes(pickle.dumps(self))
-            unfinished.replace(path)
+            path.write_bytes(pickle.dumps(self))
 
     @classmethod
     def read(cls, path: Path) -> "ModelSignature":

@@ -156,6 +156,7 @@ class Prepare(Record):
     locating: bool = False  # the build answers `Follow` and `TrySubgraph`, and compiles no whole graph
     membership: Membership | None = None
     variation: Variation | None = None  # the workload's calls end with this one, in place of the declared call
+    is_only_timed: bool = False  # it is a later sample
     plugin_builders: dict[str, str] = field(default_factory=dict)  # the module of each, by name
 
 

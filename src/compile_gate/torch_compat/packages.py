@@ -144,10 +144,8 @@ def settings_for(compile_kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make(program: ExportedProgram, settings: dict[str, Any], path: Path) -> None:
-    """Compile an exported program into a package. The file appears at `path` only once it is complete."""
-    unfinished = path.with_name(f"{os.getpid()}-{path.name}")
-    torch._inductor.aoti_compile_and_package(program, package_path=str(unfinished), inductor_configs=dict(settings))
-    unfinished.replace(path)
+    """Compile an exported program into a package at `path`."""
+    torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(settings))
 
 
 def load(path: Path) -> Any:

@@ -21,10 +21,10 @@ def _export(context: BuildContext) -> torch.export.ExportedProgram:
 
 
 def build(context: BuildContext) -> BuiltModel:
-    """Export the workload and compile it into a package, unless the build is only timed and the package is there."""
-    file = context.path.with_suffix(".pt2")
+    """Export the workload and compile it into a package, unless an earlier build has done that."""
+    file = (context.earlier_folder or context.folder) / "model.pt2"
     program = None
-    if not (context.is_only_timed and file.exists()):
+    if not context.earlier_folder:
         settings = packages.settings_for(context.settings)
         program = _export(context)
         try:

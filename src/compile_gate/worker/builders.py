@@ -1,8 +1,9 @@
 """Construction of the function that a variant calls. The gate's own builders and those of plugins get the same call."""
 
 import pkgutil
+import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -52,8 +53,19 @@ class _RequestedBuild:
         self.workload = workload
         self.device = torch.device(request.device)
         self.settings: Mapping[str, Any] = dict(case.compile_kwargs)
-        self.path = file_of(Path(request.folder), request.variant).with_suffix("")
-        self.is_only_timed = not request.readings and not request.recorded
+        self._finished = file_of(Path(request.folder), request.variant, "model")  # a link to such a build's folder
+        self.earlier_folder = None
+        if request.is_only_timed and self._finished.exists():
+            self.earlier_folder = self._finished.resolve()
+
+    @cached_property
+    def folder(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix="model-", dir=self._finished.parent))
+
+    def offer_folder(self) -> None:
+        """Let later builds load what this one has saved, unless another build was first."""
+        with suppress(FileExistsError):
+            self._finished.symlink_to(self.folder)
 
     @cached_property
     def tensors(self) -> WorkloadTensors:
@@ -103,6 +115,7 @@ def _build_ahead_of_time(
         imports.note_a_builder(builder.source.partition(":")[0] or request.plugin_builders.get(builder.name, ""))
     with torch.set_grad_enabled(workload.grad), workload.context() if workload.context else nullcontext():
         built = _function_of(builder, request)(context)
+    context.offer_folder()
     if isinstance(built, BuiltModel):
         built = saved_models.load(built, builder, context, context.tensors.calls, observers)
     if not callable(built):

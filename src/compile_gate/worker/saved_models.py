@@ -49,7 +49,7 @@ def load(
     built: BuiltModel, builder: Builder, context: BuildContext, calls: Sequence[Call], observers: Observers
 ) -> Callable[..., Any]:
     """Return the function of a saved model. Raise `ExportError` if it does not accept all of the `calls`."""
-    if context.is_only_timed:
+    if context.earlier_folder:
         return built.load()
     check_call, graph_run = built.check_call, None
     if built.program:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from compile_gate.checks.registry import TIMED, checks_among
+from compile_gate.checks.registry import CHECKS, TIMED, checks_among
 from compile_gate.config.checks import Rules
 from compile_gate.config.project import Project
 from compile_gate.engine.bisect import candidates
@@ -156,13 +156,15 @@ class _Bisection:
     def _limit_to_failures(self, results: list[CaseResult]) -> None:
         """Limit the search to the cases that failed at BAD, and note which checks failed.
 
-        Timing is expensive, so the timed checks are dropped unless one of them is among those failures.
+        Timing is expensive, so the timed checks are dropped unless one of them is among those failures. So are the
+        checks of plugins, which earlier commits may lack.
         """
         failed = {command_of(result.id) or result.id for result in results}
         self._cases = [case for case in self._cases if case.id in failed]
         self._wanted = frozenset().union(*map(candidates.worse_checks, results))
         if not self._wanted & TIMED:
             self._checks -= TIMED
+        self._checks &= self._wanted.union(CHECKS)
 
     def cannot_tell(self, reason: str) -> Outcome:
         """Return the outcome of a search that ended without an answer, with the commits that remain."""
@@ -228,6 +230,8 @@ def search(project: Project, options: Options, good_ref: str, bad_ref: str, prog
         raise UsageError(f"{good_ref} is not an earlier commit in the history of {bad_ref}. Give GOOD first.")
     options = dataclasses.replace(options, against=good.commit)
     with open_workspace(project, options) as workspace, workspace.heartbeat.beating(progress.still_working):
+        if workspace.plugins.problems:
+            return Outcome(["Cannot tell.", *workspace.plugins.problems])
         try:
             bisection = _Bisection(workspace, good, parents, progress)
         except Cancelled:

@@ -4,6 +4,7 @@ import dataclasses
 import shutil
 from pathlib import Path
 
+from compile_gate.checks.registry import CHECKS
 from compile_gate.checks.shared import rounding
 from compile_gate.engine.cases import conclusion, steps
 from compile_gate.engine.cases.builds import RECORDED_PASSES
@@ -103,8 +104,10 @@ class RegionCase:
         """
         if result.measurement is None:
             return _why_unmeasured(result)
-        if result.verdict == "error" and self._case_config.stored is None:  # a probe failed that no baseline relies on
-            return result.errors[0].message
+        own_errors = [error for error in result.errors if error.check is None or error.check in CHECKS]
+        # One of the gate's probes failed, and no baseline relies on it. The error of a plugin's check always stands.
+        if own_errors and result.verdict == "error" and self._case_config.stored is None:
+            return own_errors[0].message
         if not any(finding.check in RIGHT and finding.severity == "fail" for finding in result.findings):
             return ""
         try:

@@ -10,6 +10,7 @@ from compile_gate.declare import Workload
 from compile_gate.plugins import CheckResult, Problem
 from compile_gate.schema.measurement import PluginFigures
 from compile_gate.schema.plugins import PluginCall, PluginProblem
+from compile_gate.text.masking import mask_message
 from compile_gate.torch_compat import frames
 from compile_gate.worker import plugin_modules
 from compile_gate.worker.probes import about, kernels
@@ -51,8 +52,8 @@ def _as_record(problem: Problem) -> PluginProblem:
         raise TypeError(f"`problems` is a list of `Problem`, not of {type(problem).__name__}")
     place = frames.event(list(problem.stack), "")
     return PluginProblem(
-        message=str(problem.message)[:_MAX_CHARACTERS],
-        fix=str(problem.fix)[:_MAX_CHARACTERS],
+        message=mask_message(str(problem.message))[:_MAX_CHARACTERS],
+        fix=mask_message(str(problem.fix))[:_MAX_CHARACTERS],
         location=place.location,
         code=place.code,
     )
