@@ -63,6 +63,14 @@ def test_a_problem_fails_with_the_rules_severity_and_is_never_stored():
     assert refreshed(found("No fusion.", fused=0), measurement())["fusions"].problems == ()
 
 
+def test_a_metric_that_falls_beside_a_problem_is_grouped_under_it():
+    findings = judge(found("No fusion.", fused=0), found(fused=1)).findings
+    assert [(finding.kind, finding.caused_by) for finding in findings] == [
+        ("plugin_problem", None),
+        ("regressed", "fusions"),
+    ]
+
+
 @pytest.mark.parametrize("now", [found(), measurement()], ids=["one metric", "all"])
 def test_figures_that_vanish_are_an_error_until_a_refresh_drops_them(now):
     assert [error.check for error in judge(now, found(fused=1)).errors] == ["fusions"]

@@ -173,10 +173,14 @@ def test_the_files_of_version_2_open_whole_and_need_no_plugin(project):
 def test_the_results_of_fix_and_of_tuning_keep_their_fields():
     repairs = json.loads((SAMPLES / "v2/fix.json").read_text())
     del repairs["schema_version"]
-    assert repairs["repairs"] and within(repairs, adapter(FixResults).dump_python(adapter(FixResults).validate_python(repairs), mode="json"))
+    assert repairs["repairs"] and within(
+        repairs, adapter(FixResults).dump_python(adapter(FixResults).validate_python(repairs), mode="json")
+    )
     tuned = json.loads((SAMPLES / "v2/results-tuned.json").read_text())
     del tuned["schema_version"]
-    assert tuned["cases"][0]["tuning"] and within(tuned, json.loads(dump_results(read_results(SAMPLES / "v2/results-tuned.json"))))
+    assert tuned["cases"][0]["tuning"] and within(
+        tuned, json.loads(dump_results(read_results(SAMPLES / "v2/results-tuned.json")))
+    )
 
 
 def test_results_with_only_the_contracts_fields_are_reported(project):

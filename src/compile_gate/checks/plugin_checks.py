@@ -58,7 +58,7 @@ def _judge(context: CheckContext, check: str) -> Outcomes:
 
 def check(name: str) -> Check:
     """Return the check that a plugin has added under this name."""
-    return Check(name=name, group=Group.COST, judge=partial(_judge, check=name), needs=NEEDED_TO_REPLAY)
+    return Check(name=name, group=Group.COST, judge=partial(_judge, check=name), needs=NEEDED_TO_REPLAY, one_story=True)
 
 
 def headlines(data: BaselineData) -> Iterator[Headline]:
