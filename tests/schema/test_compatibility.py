@@ -165,7 +165,7 @@ def test_the_files_of_version_2_open_whole_and_need_no_plugin(project):
     assert within(stored, json.loads(dump_results(read_results(folder / "results.json"))))
     project.write("compile-gate.toml", (folder / "config.toml").read_text())
     assert project.gate("report", folder / "results.json", "--html=a", "--markdown=b", "--csv=c", "--junit=d").code == 1
-    assert all("required_kernels" in (project.root / name).read_text() for name in "acd")
+    assert all("required_kernels" in (project.root / name).read_text() for name in "abcd")
     project.gate("refresh", "--from", folder / "results.json")
     assert b"required_kernels" in project.baselines()["baselines/cpu-x86_64/s/exported.json"]
 
