@@ -83,6 +83,11 @@ def test_a_guess_is_named_and_not_enabled(project, init, files):
     assert f"{next(iter(files))}: " in output
 
 
+def test_if_every_script_is_left_out_the_way_to_add_one_is_shown(project, init):
+    output = init({"train.py": f"import wandb\n{TRAIN}wandb.init()\n"})
+    assert enabled(project) == [] and 'run = ["python", "train.py"]' in output
+
+
 @pytest.mark.parametrize("name", ["push_pretrained.py", "prune_old_runs.py", "constraints.py"])
 def test_a_script_that_only_imports_the_model_stays_out_of_the_config(project, init, name):
     output = init({"model.py": MODEL, "train.py": IMPORTING, name: IMPORTING})

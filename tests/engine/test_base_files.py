@@ -56,6 +56,24 @@ def test_submodules_are_at_the_bases_own_commits(bumped):
     assert bumped.root / "lib/inner/model.py" in Commit.find(bumped.root, "HEAD~1").changed_files()
 
 
+def test_untracked_data_is_there_and_untracked_code_and_configs_are_not(project):
+    project.write("train.py", "old")
+    project.commit()
+    data = ["data/shards/0.bin", "tokens.json", "run/weights.pt"]
+    of_the_change = ["layers.py", "run/config.yaml", "new/ops.py"]
+    for name in (*data, *of_the_change):
+        project.write(name, name)
+    layout = laid_out(project, "HEAD")
+    assert [text(layout, name) for name in data] == data
+    assert not [name for name in (*of_the_change, "new") if (layout.folder / name).exists()]
+
+
+def test_an_unknown_revision_is_answered_with_the_branches(project):
+    project.commit()
+    with pytest.raises(UsageError, match="branches are main"):
+        Commit.find(project.root, "master")
+
+
 def test_a_submodule_that_the_change_removes_is_still_laid_out(bumped):
     bumped.git("rm", "-qf", "lib")
     shutil.rmtree(bumped.root / "lib", ignore_errors=True)

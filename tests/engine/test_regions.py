@@ -122,6 +122,40 @@ def test_an_endless_script_is_gated_against_a_revision_without_any_file(project)
     assert project.git("status", "--short") == "M model.py"
 
 
+def test_a_module_that_wraps_a_training_function_is_replayed_with_that_functions_state(project):
+    project.write(
+        "train.py",
+        """
+        import os, torch
+        agent = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(agent.parameters(), lr=0.1, momentum=0.9)
+
+        def update(x):
+            optimizer.zero_grad()
+            loss = agent(x).square().mean()
+            (loss * (0.5 if os.environ["SIDE"] == "after" and torch.compiler.is_compiling() else 1)).backward()
+            optimizer.step()
+            return loss.detach()
+
+        class Wrapper(torch.nn.Module):
+            def __init__(self, function):
+                super().__init__()
+                self.function = function
+
+            def forward(self, x):
+                return self.function(x)
+
+        step = torch.compile(Wrapper(update), backend="eager")
+        for _ in range(3):
+            step(torch.randn(2, 4))
+        """,
+    )
+    project.write("compile-gate.toml", command("train", "python", "train.py") + 'regions = ["Wrapper"]')
+    before, after = before_and_after(project, "--only", "numerics,gradients,state")
+    assert before.case("Wrapper")["verdict"] == "pass", before.output
+    assert "gradients" in after.failed("Wrapper"), after.output
+
+
 def test_a_rise_that_the_base_revision_has_too_only_warns(project):
     project.write("model.py", "def f(x):\n    return x @ x")
     project.write("train.py", ENDLESS)

@@ -1,5 +1,6 @@
 """The `compile-gate init` command, which writes the files that a project starts from."""
 
+import dataclasses
 import json
 import os
 import re
@@ -89,8 +90,9 @@ def _why_not_enabled(script: Script) -> str:
 def _left_out(found: Sites) -> Iterator[str]:
     """Yield a line, with the reason, for each script, compile call and file that `init` leaves out."""
     yield from (_why_not_enabled(script) for script in found.scripts if script.status == "left out")
-    for call in found.calls[MAX_SITES:]:
-        yield f"{call.file}:{call.line}: it compiles, but only {MAX_SITES} cases are written to the suite"
+    further = [f"{call.file}:{call.line}" for call in found.calls[MAX_SITES:]]
+    if further:
+        yield f"{', '.join(further)}: the suite has room for only {MAX_SITES} of the places that compile"
     yield from (f"{file}: {problem}" for file, problem in found.unread.items())
 
 
@@ -149,6 +151,14 @@ def write(folder: Path) -> None:
         next_step = "give each command that runs long a number of `calls`"
     elif suggested:
         next_step = "enable the commands that are safe to run several times"
+    elif found.scripts:
+        example = _commands_toml([dataclasses.replace(found.scripts[0], status="enabled")])
+        lines += [
+            "",
+            "If a script is safe to run several times, as with flags that stop its uploads, add it to the config:",
+        ]
+        lines += textwrap.indent(example, "  ").splitlines()
+        next_step = "add a command, or put your model in the suite"
     else:
         next_step = "put your model in the suite"
     terminal.write([*lines, "", f"Next: {next_step}. Then run `compile-gate refresh`, and commit the baselines."])

@@ -166,20 +166,22 @@ def _not_judged_in_scripts(cases: Sequence[CaseResult]) -> list[str]:
     return [sentence]
 
 
-def _too_noisy_to_time(cases: Sequence[CaseResult]) -> list[str]:
+def _too_noisy_to_time(results: Results) -> list[str]:
     """Say so if cases passed although only a large slowdown would have failed them."""
     limits = []
-    for case in cases:
+    for case in results.cases:
         times = (figure for figure in case.figures if figure.name in (WALL_TIME, DEVICE_TIME))
         detectable = [figure.detectable for figure in times if figure.detectable is not None]
         if detectable and min(detectable) > _EXPECTED_SENSITIVITY:
             limits.append(min(detectable))
     if not limits:
         return []
-    return [
-        f"Times are noisy on this runner: in {plural(len(limits), 'case')}, a slowdown of less than "
-        f"{show(min(limits), '%')} could pass. `--against REF` times both revisions side by side to find those."
-    ]
+    least = show(min(limits), "%")
+    cases = plural(len(limits), "case")
+    sentence = f"Times are noisy on this runner: in {cases}, a slowdown of less than {least} could pass."
+    if not results.against:
+        sentence += " `--against REF` times both revisions side by side to find those."
+    return [sentence]
 
 
 def reused(cases: Sequence[CaseResult]) -> list[str]:
@@ -237,7 +239,7 @@ def notes(results: Results) -> list[str]:
     """Return what to know first: what was left out, and what besides the code differs from the baselines."""
     not_judged = []
     if results.verdict in ("pass", "warn"):
-        not_judged = [*_not_judged_in_scripts(results.cases), *_too_noisy_to_time(results.cases)]
+        not_judged = [*_not_judged_in_scripts(results.cases), *_too_noisy_to_time(results)]
     return [
         *results.notes,
         *left_out(results.cases),

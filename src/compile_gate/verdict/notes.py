@@ -43,7 +43,7 @@ def renamed(stored_as: str, *, refreshing: bool) -> Finding:
 
 def could_not_run(problem: str) -> Finding:
     """Return the warning that the base revision could not run the case."""
-    message = f"The base revision could not run this case, so the stored baseline was used: {problem}"
+    message = f"The base revision could not run this case, so only a stored baseline can judge it: {problem}"
     return _warning("base_failed", message)
 
 

@@ -90,7 +90,7 @@ def _describe_location(origin: Origin, is_crash: bool) -> list[str]:
         shown = [*others[: _MAX_SOURCES_SHOWN - 1], others[-1]]
         sentences.append(f"Among the others are {', '.join(map(str, shown))}.")
     elif others:
-        sentences.append(f"Then come {', '.join(map(str, others))}.")
+        sentences.append(f"After that: {', '.join(map(str, others))}.")
     return sentences
 
 

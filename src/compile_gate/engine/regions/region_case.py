@@ -25,7 +25,10 @@ from compile_gate.schema.variants import EAGER, EAGER_AGAIN
 from compile_gate.verdict import notes
 from compile_gate.verdict.steps import add_note
 
-_NOT_REPEATABLE = "Two eager replays differ, so its calls change some state that the gate cannot put back."
+_NOT_REPEATABLE = (
+    "Two eager replays differ, so its calls change some state that the gate cannot put back. "
+    "To check it, declare it as a case of a suite, with that state in `state=` or `reset=`."
+)
 
 
 def _why_unmeasured(result: CaseResult) -> str:

@@ -200,7 +200,9 @@ class Commit:
                     f"{ref}: is not in this shallow clone. Run `git fetch --unshallow`, or give actions/checkout "
                     f"`fetch-depth: 0`. {error}"
                 ) from None
-            raise UsageError(f"{ref}: no such revision. Check the name, or run `git fetch`. {error}") from None
+            branches = repository.text("for-each-ref", "--count=5", "--format=%(refname:short)", "refs/heads").split()
+            hint = f" Among the branches are {', '.join(branches)}." if branches else ""
+            raise UsageError(f"{ref}: no such revision. Check the name, or run `git fetch`.{hint} {error}") from None
 
     @property
     def top(self) -> Path:

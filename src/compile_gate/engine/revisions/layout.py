@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from compile_gate.engine.revisions.git import Commit, Repository
-from compile_gate.engine.revisions.mirror import Mirror
+from compile_gate.engine.revisions.mirror import Mirror, is_environment
 from compile_gate.errors import GateError
 
 # These settings check out Git LFS files as pointers, so that nothing is downloaded.
@@ -18,6 +18,23 @@ _WITHOUT_LFS = ("-c", "filter.lfs.process=", "-c", "filter.lfs.smudge=", "-c", "
 _POINTER = re.compile(rb"version https://git-lfs\S+\n(?:.*\n)*?oid sha256:([0-9a-f]{64})\n")
 _POINTER_BYTES = 1024
 _SYMLINK_MODE = "120000"
+# An untracked file with one of these suffixes is taken for a part of the change, which the other revision must not see.
+_SOURCE_SUFFIXES = (
+    ".py",
+    ".pyi",
+    ".pyx",
+    ".c",
+    ".cc",
+    ".cpp",
+    ".cu",
+    ".h",
+    ".cuh",
+    ".toml",
+    ".yaml",
+    ".yml",
+    ".cfg",
+    ".ini",
+)
 
 
 def _lfs_object_id(file: Path) -> str | None:
@@ -37,6 +54,23 @@ def _lfs_files(repository: Repository) -> list[str]:
 def _ignored_paths(repository: Repository) -> Iterator[str]:
     names = repository.entries("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
     return (name.rstrip("/") for name in names)
+
+
+def _is_source(name: str) -> bool:
+    return name.endswith(_SOURCE_SUFFIXES)
+
+
+def _untracked_data(repository: Repository) -> Iterator[str]:
+    """Yield the untracked files that are no code and no config. A folder that holds only such files stands for them."""
+    listing = ("ls-files", "-z", "--others", "--exclude-standard")
+    for entry in repository.entries(*listing, "--directory", "--no-empty-directory"):
+        names = [entry]
+        if entry.endswith("/") and not is_environment(repository.top / entry):
+            names = repository.entries(*listing, "--", f":(literal){entry}")
+        if any(map(_is_source, names)):
+            yield from (name.rstrip("/") for name in names if not _is_source(name))
+        else:
+            yield entry.rstrip("/")
 
 
 def _tracked_links(repository: Repository) -> list[str]:
@@ -115,12 +149,12 @@ class Checkout:
                 self.lacking.add(file)
 
     def share_ignored_files(self) -> None:
-        """Link to the working tree's ignored files, such as checkpoints, data and built extensions.
+        """Link to the working tree's ignored files, such as checkpoints and built extensions, and to untracked data.
 
         Files that the checkout already has are left as they are.
         """
         for folder, repository in self._working_trees.items():
-            for name in _ignored_paths(repository):
+            for name in (*_ignored_paths(repository), *_untracked_data(repository)):
                 self._share(repository.top / name, folder / name)
 
     def _share(self, target: Path, link: Path) -> None:

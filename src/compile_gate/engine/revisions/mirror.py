@@ -16,7 +16,7 @@ _MAX_COPIED_BYTES = 2**30
 _MAX_COPIED_BYTES_UNDER_OVERLAY = 2**26
 
 
-def _is_environment(folder: Path) -> bool:
+def is_environment(folder: Path) -> bool:
     """Whether a folder is a virtual environment or a conda environment."""
     return any(os.path.lexists(folder / sign) for sign in ("pyvenv.cfg", "conda-meta"))
 
@@ -77,7 +77,7 @@ class Mirror:
 
     def _names_in(self, folder: Path) -> list[str] | None:
         """Return the names in a folder, or None if the folder should stay a single link."""
-        if _is_environment(folder) or self._folder.is_relative_to(folder) or not os.access(folder, os.R_OK | os.X_OK):
+        if is_environment(folder) or self._folder.is_relative_to(folder) or not os.access(folder, os.R_OK | os.X_OK):
             return None
         names: list[str] = []
         with os.scandir(folder) as entries:
@@ -148,7 +148,7 @@ class Mirror:
         A link to a Python environment stays, since a command may need it in order to start.
         """
         for link, target in list(self.linked.items()):
-            if not _is_environment(target) and not _is_read_only(target):
+            if not is_environment(target) and not _is_read_only(target):
                 self._cut(link)
                 self.withheld.add(link)
                 del self.linked[link]

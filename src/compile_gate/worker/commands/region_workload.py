@@ -82,6 +82,18 @@ def _reachable_state(roots: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
+def _state_of_wrapped_functions(model: nn.Module) -> dict[str, Any]:
+    """Return the state outside a module that the user's functions in it reach, as in a `TensorDictModule(update)`."""
+    functions = {
+        f"{path}.{name}": value
+        for path, module in model.named_modules(prefix="model")
+        for name, value in vars(module).items()
+        if inspect.isfunction(value) and reach.is_the_users(value)
+    }
+    own = {id(part) for part in (*model.modules(), *model.parameters(), *model.buffers())}
+    return {name: value for name, value in _reachable_state(functions).items() if id(value) not in own}
+
+
 def _numbers_in(table: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in table.items() if type(value) in (int, float)}
 
@@ -162,7 +174,7 @@ def make(undo: ExitStack, call: CompiledCall, earlier: Sequence[Call] = ()) -> W
     roots = {"self": call.target.__self__} if inspect.ismethod(call.target) else {}
     roots["fn"] = call.target
     if isinstance(call.target, nn.Module):
-        state = {"model": call.target}
+        state = {"model": call.target, **_state_of_wrapped_functions(call.target)}
     else:
         arguments = {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
         stateful_arguments = {
