@@ -84,8 +84,8 @@ def test_a_guess_is_named_and_not_enabled(project, init, files):
 
 
 def test_if_every_script_is_left_out_the_way_to_add_one_is_shown(project, init):
-    output = init({"train.py": f"import wandb\n{TRAIN}wandb.init()\n"})
-    assert enabled(project) == [] and 'run = ["python", "train.py"]' in output
+    output = init({"ppo.py": f"import wandb\n{TRAIN}wandb.init()\n"})
+    assert enabled(project) == [] and 'run = ["python", "ppo.py"]' in output
 
 
 @pytest.mark.parametrize("name", ["push_pretrained.py", "prune_old_runs.py", "constraints.py"])
