@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
-.PHONY: setup tools lint test-unit test test-all demo generated
+.PHONY: setup tools lint test-unit test test-ci test-all demo generated
 
 setup: .venv/installed
 
@@ -30,6 +30,9 @@ test-unit: setup
 
 test: lint
 	$(PYTEST) -m "not slow"
+
+test-ci: lint tools
+	$(PYTEST) -m "not weekly"
 
 test-all: lint tools
 	$(PYTEST)

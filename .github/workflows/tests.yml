@@ -15,4 +15,4 @@ jobs:
       - uses: actions/checkout@v7 # zizmor: ignore[unpinned-uses]
         with:
           persist-credentials: false
-      - run: make test-all
+      - run: make test-ci

@@ -202,6 +202,7 @@ def test_a_slower_patch_is_declined(project):
 
 
 @pytest.mark.slow
+@pytest.mark.weekly
 def test_a_script_is_repaired_in_its_model_and_at_its_call(project):
     project.write("model.py", """
         def forward(x, weight, scale):

@@ -114,6 +114,7 @@ class TestOnTwoRanks:
 
 
 @pytest.mark.slow
+@pytest.mark.weekly
 def test_four_ranks_pass(tmp_path):
     project = Project(tmp_path / "project")
     project.copy(TESTS / "suites" / SUITE)

@@ -198,6 +198,7 @@ def test_explain_says_what_a_region_gains_and_how_much_of_the_step_is_not_compil
 
 
 @pytest.mark.slow
+@pytest.mark.weekly
 def test_a_loaded_package_is_a_region_without_an_eager_side(tmp_path, device):
     project = Project(tmp_path / "project", device)
     project.write(

@@ -99,7 +99,9 @@ def test_the_replay_leaves_the_first_runs_files_where_linux_allows_an_overlay(ma
     assert (lines == 3) == (isolation.best_method(trial) == "overlay")
 
 
-@pytest.mark.parametrize(("way", "region"), [("ddp", "Sequential"), ("fsdp", "FSDPBlock")])
+@pytest.mark.parametrize(
+    ("way", "region"), [("ddp", "Sequential"), pytest.param("fsdp", "FSDPBlock", marks=pytest.mark.weekly)]
+)
 def test_ranks_replay_a_region_together(tmp_path, device, way, region):
     project = Project(tmp_path / "project", device)
     project.copy(TESTS / "scripts/sharded.py")

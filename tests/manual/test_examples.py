@@ -87,6 +87,7 @@ def test_the_scorecard_of_a_checkpoint(tmp_path, device):
         assert float(row["GFLOPs"]) * 1e9 == pytest.approx(patches + block[32] + 4 * (block[48] + actions))
 
 
+@pytest.mark.weekly
 def test_a_pretrained_model_by_name(tmp_path):
     project = examples(tmp_path / "project")
     arguments = ("-k", "encoder[mode=default]", "--param", "text_model=sentence-transformers/all-MiniLM-L6-v2")

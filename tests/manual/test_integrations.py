@@ -3,7 +3,7 @@
 import pytest
 from support import REPOSITORY, UNTIMED, Project
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.weekly]
 COMPILING = "torch.compiler.is_compiling()"
 REDUCING = ("gate_fsdp.py", "optimizer.step()", "torch.distributed.all_reduce(loss.detach())  # planted\n        optimizer.step()")  # fmt: skip
 BRANCHING = ("../zoo/embedder.py", "weights.sum(1).clamp(min=1)", "weights.sum(1) if weights.min() > 0 else weights.sum(1).clamp(min=1)  # planted")  # fmt: skip

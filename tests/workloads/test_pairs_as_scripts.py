@@ -47,6 +47,7 @@ COMMANDS = {
 }
 GROUPS = {group: [name for name in names if name in EXPECTED] for group, names in COMMANDS.items()}
 MARKS = {group: pytest.mark.cuda if group.startswith("cuda") else pytest.mark.slow for group in GROUPS}
+MARKS |= {group: [pytest.mark.slow, pytest.mark.weekly] for group in ("harmless", "costs", "events", "variations")}
 WITHOUT_REPLAYS = ("events", "raises", "cuda_lengths", "cuda_raises")  # the first run of the script finds these faults
 # The command reports these at the script's call or at no line. No other pair of the command has that check.
 NOT_IN_THE_PAIRS_FILE = [
