@@ -154,9 +154,8 @@ def remember_generated_modules(undo: ExitStack) -> None:
     hooks.install("cpp_kernels", undo, wrap_loader)
 
 
-def watch_code(undo: ExitStack) -> list[str]:
-    """Return a list that gets the hash of each graph's generated code, whether compiled or loaded from the cache."""
-    hashes: list[str] = []
+def watch_sources(undo: ExitStack, hook: str, on_source: Callable[[str], None]) -> None:
+    """Install a hook that passes on each graph's generated code, whether compiled or loaded from the cache."""
 
     def wrap_post_compile(changes: ExitStack) -> None:
         graph_type: Any = torch._inductor.output_code.CompiledFxGraph
@@ -164,13 +163,19 @@ def watch_code(undo: ExitStack) -> list[str]:
 
         @functools.wraps(post_compile)
         def note(graph: Any, *args: Any, **kwargs: Any) -> None:
-            with hooks.guard("generated_code"):
-                hashes.append(graph_hashes.of_code(graph.source_code or ""))
+            with hooks.guard(hook):
+                on_source(graph.source_code or "")
             post_compile(graph, *args, **kwargs)
 
         replace(changes, graph_type, "post_compile", note)
 
-    hooks.install("generated_code", undo, wrap_post_compile)
+    hooks.install(hook, undo, wrap_post_compile)
+
+
+def watch_code(undo: ExitStack) -> list[str]:
+    """Return a list that gets the hash of each graph's generated code."""
+    hashes: list[str] = []
+    watch_sources(undo, "generated_code", lambda source: hashes.append(graph_hashes.of_code(source)))
     return hashes
 
 

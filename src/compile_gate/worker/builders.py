@@ -89,10 +89,7 @@ class _RequestedBuild:
 
     @cached_property
     def example(self) -> Call:
-        def size(index: int) -> int:
-            return sum(tensor.numel() for tensor in self.tensors.input_tensors(index).values())
-
-        return self.tensors.calls[max(range(len(self.tensors.calls)), key=size)]
+        return self.tensors.calls[self.tensors.largest_call()]
 
 
 def _function_of(builder: Builder, request: Prepare) -> BuildFunction:

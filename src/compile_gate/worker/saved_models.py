@@ -33,10 +33,10 @@ def _fallback_events(fallbacks: Sequence[RuntimeFallback]) -> tuple[Event, ...]:
     return tuple(dataclasses.replace(event, count=count) for event, count in Counter(events).items())
 
 
-def _timed_load(built: BuiltModel, loads: int) -> tuple[Callable[..., Any], float]:
-    """Return the loaded model, and the seconds that the quickest of these loads took."""
+def _timed_load(built: BuiltModel) -> tuple[Callable[..., Any], float]:
+    """Return the loaded model, and the seconds that its quickest load took."""
     times_s = []
-    for _ in range(loads):
+    for _ in range(_LOADS):
         function = None  # one copy of the weights at a time
         began = pauses.clock()
         function = built.load()
@@ -61,7 +61,7 @@ def load(
         observers.dynamo.note_exported(built.program.graph_module, inductor_settings)
     if check_call:
         _require_that_calls_fit(check_call, calls)
-    function, load_s = _timed_load(built, _LOADS)
+    function, load_s = _timed_load(built)
     nodes = None
     if built.nodes is not None:
         nodes = {str(name): float(count) for name, count in built.nodes.items()}

@@ -161,11 +161,8 @@ def _risk(variation: Variation) -> tuple[bool, float]:
 
 def _of_a_saved_model(driver: Driver, model: SavedModel, request: protocol.ListVariations) -> Iterator[Variation]:
     """Yield other data and the sizes that a saved model accepts. It holds its weights, mode and numbers by design."""
-    sizes = [
-        sum(tensor.numel() for tensor in driver.workload_tensors.input_tensors(index).values())
-        for index in range(min(len(driver.calls), _MAX_CALLS_WATCHED))
-    ]
-    index = sizes.index(max(sizes))  # in a small call, unrelated dimensions are often equal and so look tied
+    # In a small call, unrelated dimensions are often equal and so look tied.
+    index = driver.workload_tensors.largest_call(_MAX_CALLS_WATCHED)
     declared = driver.calls[index]
     runs = [model.graph_run(declared)] if model.graph_run else []
     call = _CallVariations(driver, index, runs)
@@ -180,7 +177,7 @@ def variations_of(
 ) -> tuple[Variation, ...]:
     """Return the variations of a settled compiled build, in the order in which to try them."""
     found: list[Variation] = []
-    graphs_by_call = _graphs_by_call(driver, observers)
+    graphs_by_call = {} if observers.saved_model else _graphs_by_call(driver, observers)
     hooks.require("graph_shapes")
     with driver.pass_until(0) as indexes:
         next(indexes)  # a call may have written to its inputs, which this puts back

@@ -160,6 +160,14 @@ class WorkloadTensors:
                 named.setdefault(id(leaf), (path, leaf))
         return dict(named.values())
 
+    def largest_call(self, among_first: int | None = None) -> int:
+        """Return the index of the call whose tensors have the most elements."""
+
+        def elements(index: int) -> int:
+            return sum(tensor.numel() for tensor in self.input_tensors(index).values())
+
+        return max(range(len(self.calls))[:among_first], key=elements)
+
     def input_tensors(self, index: int) -> dict[str, torch.Tensor]:
         return {path: leaf for path, leaf in self.input_leaves(index).items() if isinstance(leaf, torch.Tensor)}
 
