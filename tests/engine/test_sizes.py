@@ -150,6 +150,18 @@ def test_a_large_copy_in_a_file_restores_its_tensor(tmp_path, device):
     assert torch.equal(tensor, first) and not start.changed()
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_a_change_is_one_of_bits_or_of_the_dtype(tmp_path, dtype):
+    tensor = torch.tensor([0.0, float("nan")], dtype=dtype)
+    start = InitialValue(tensor, Keep.BESIDE_IT, tmp_path)
+    assert start.equals_its_copy_in_memory() and not start.changed()
+    tensor[0] = -0.0
+    assert start.changed()
+    start.restore()
+    tensor.data = tensor.view(torch.float16)
+    assert start.changed()
+
+
 @pytest.mark.parametrize(
     ("inside", "measured", "next_one", "enters"),
     [

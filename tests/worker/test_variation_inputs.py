@@ -18,7 +18,6 @@ from compile_gate.worker.variations import arguments, choosing, contents, model_
 from compile_gate.worker.variations.sizes import Sizes
 from compile_gate.worker.variations.undefined import UndefinedResults
 from compile_gate.worker.workload.driver import Driver
-from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
 RESIZES = ("repeat", "repeat_scaled", "repeat_interleave", "count_on", "clamp")
 
@@ -69,7 +68,11 @@ def test_other_data_for_an_expanded_tensor_keeps_the_strides_that_the_guards_che
     assert varied.stride() == (0, 1) and not torch.equal(varied, declared)
 
 
-def test_a_model_that_refuses_to_load_is_put_back_without_a_second_error():
+def driver_of(model, folder):
+    return Driver(Workload(model, [()]), model, torch.device("cpu"), folder)
+
+
+def test_a_model_that_refuses_to_load_is_put_back_without_a_second_error(tmp_path):
     class Refusing(torch.nn.Linear):
         def load_state_dict(self, *args, **kwargs):
             super().load_state_dict(*args, **kwargs)
@@ -79,8 +82,33 @@ def test_a_model_that_refuses_to_load_is_put_back_without_a_second_error():
     before = model.weight.detach().clone()
     variation = Variation(kind="load_state_dict", parameters=("model.weight",))
     with ExitStack() as undo, pytest.raises(NotImplementedError):
-        model_changes.change_models(undo, WorkloadTensors(Workload(model, [()])), variation)
+        model_changes.change_models(undo, driver_of(model, tmp_path), variation)
     assert torch.equal(model.weight, before)
+
+
+def test_a_loader_that_changes_what_it_is_given_does_not_spoil_the_saved_weights(tmp_path):
+    class Scaling(torch.nn.Linear):
+        def load_state_dict(self, state, **kwargs):
+            super().load_state_dict({name: value.mul_(2) for name, value in state.items()}, **kwargs)
+
+    model = Scaling(2, 2)
+    before = model.weight.detach().clone()
+    driver = driver_of(model, tmp_path)
+    with ExitStack() as undo:
+        model_changes.change_models(undo, driver, Variation(kind="load_state_dict", parameters=("model.weight",)))
+        assert torch.equal(model.weight, 2 * before.roll(1))
+    assert torch.equal(model.weight, before)
+    assert torch.equal(driver.restorer.start_of(model.weight).saved, before)
+
+
+def test_weights_that_an_earlier_call_changed_are_put_back_as_that_call_left_them(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    driver = driver_of(model, tmp_path)
+    trained = model.weight.detach().add_(1).clone()
+    with ExitStack() as undo:
+        model_changes.change_models(undo, driver, Variation(kind="weights", parameters=("model.weight",)))
+        assert torch.equal(model.weight, trained / 2)
+    assert torch.equal(model.weight, trained)
 
 
 def sizes_tried(function, *args):

@@ -37,7 +37,7 @@ def with_variation(
     call = arguments.varied_call(driver.calls[variation.call], variation)
 
     def apply() -> None:
-        model_changes.change_models(changes, driver.workload_tensors, variation)
+        model_changes.change_models(changes, driver, variation)
         arguments.restore_offsets(call, variation)
 
     calls = [*steps[:position], Do(apply), call, Do(changes.close)]

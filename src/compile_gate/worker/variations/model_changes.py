@@ -12,6 +12,7 @@ from compile_gate.declare import Workload
 from compile_gate.schema.variations import CHANGES_WEIGHTS, Variation
 from compile_gate.system import debug_log
 from compile_gate.worker.variations import arguments
+from compile_gate.worker.workload.driver import Driver
 from compile_gate.worker.workload.workload_tensors import WorkloadTensors
 
 # Each changed parameter is first copied, so that it can be restored exactly. This limits the copies' total size.
@@ -50,20 +51,24 @@ def _load(workload_tensors: WorkloadTensors, values: dict[int, torch.Tensor]) ->
             model.load_state_dict(state, strict=False)
 
 
-def _load_again(workload_tensors: WorkloadTensors, saved: dict[int, torch.Tensor]) -> None:
+def _load_again(
+    workload_tensors: WorkloadTensors, saved: dict[int, torch.Tensor], loaded: dict[int, torch.Tensor]
+) -> None:
     """Load the original values, so that the models' hooks compute again whatever they derive from the weights.
 
+    They are handed over in the tensors that were `loaded` before, since a hook may keep or change what it is given.
     A model that refused the changed values refuses these too. That error must not hide the first one.
     """
     with debug_log.ignoring_errors("loading the original weights again"):
-        _load(workload_tensors, saved)
+        _load(workload_tensors, {key: loaded[key].copy_(value) for key, value in saved.items()})
 
 
-def _change_weights(undo: ExitStack, workload_tensors: WorkloadTensors, variation: Variation) -> None:
+def _change_weights(undo: ExitStack, driver: Driver, variation: Variation) -> None:
     """Halve the variation's parameters in place, or load rolled values into them, until `undo` closes."""
+    workload_tensors = driver.workload_tensors
     by_name = plain_parameters(workload_tensors)
     parameters = [by_name[name] for name in variation.parameters]
-    saved = {id(parameter): parameter.detach().clone() for parameter in parameters}
+    saved = {id(parameter): driver.restorer.copy_to_read(parameter) for parameter in parameters}
 
     def copy_back() -> None:
         for parameter in parameters:
@@ -75,8 +80,9 @@ def _change_weights(undo: ExitStack, workload_tensors: WorkloadTensors, variatio
         for parameter in parameters:
             parameter.detach().mul_(0.5)
     else:
-        undo.callback(_load_again, workload_tensors, saved)
-        _load(workload_tensors, {key: value.roll(1) for key, value in saved.items()})
+        rolled = {key: value.roll(1) for key, value in saved.items()}
+        undo.callback(_load_again, workload_tensors, saved, rolled)
+        _load(workload_tensors, rolled)
     torch.clear_autocast_cache()
 
 
@@ -98,12 +104,12 @@ def _set_training(undo: ExitStack, workload_tensors: WorkloadTensors, training: 
         model.train(training)
 
 
-def change_models(undo: ExitStack, workload_tensors: WorkloadTensors, variation: Variation) -> None:
+def change_models(undo: ExitStack, driver: Driver, variation: Variation) -> None:
     """Change the models' weights or their mode as the variation says, until `undo` closes."""
     if variation.kind in CHANGES_WEIGHTS:
-        _change_weights(undo, workload_tensors, variation)
+        _change_weights(undo, driver, variation)
     elif variation.kind in ("train", "eval"):
-        _set_training(undo, workload_tensors, variation.kind == "train")
+        _set_training(undo, driver.workload_tensors, variation.kind == "train")
 
 
 @contextmanager

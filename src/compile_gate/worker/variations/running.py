@@ -53,7 +53,7 @@ def _in_place_of_its_call(
         workload = model_changes.in_other_mode(driver.workload, variation, driver.device)
         try:
             call = arguments.varied_call(driver.calls[variation.call], variation)
-            model_changes.change_models(undo, driver.workload_tensors, variation)
+            model_changes.change_models(undo, driver, variation)
         except Exception as error:
             raise _CannotVary from error
         with torch.set_grad_enabled(workload.grad), around_call():

@@ -224,6 +224,14 @@ class Restorer:
     def start_of(self, leaf: object) -> InitialValue | None:
         return self._values.get(id(leaf))
 
+    def copy_to_read(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a copy of the tensor's present value. It may be the saved one, so nobody may write to it."""
+        start = self.start_of(tensor)
+        if start and start.equals_its_copy_in_memory():
+            saved: torch.Tensor = start.saved
+            return saved
+        return tensor.detach().clone()
+
     @property
     def changes_tensors(self) -> bool:
         return any(isinstance(part, InitialValue) for part in self._dirty)
