@@ -25,8 +25,7 @@ class ValueFile:
         with Path(self._path).open("ab") as file:
             columns = numbers.shape[1] if block > 1 else 1
             stored = Stored(self._path, file.tell(), numbers.dtype, numbers.numel(), block, columns)
-            for chunk in chunks.flat_chunks(numbers):
-                file.write(chunks.bytes_of(chunk).cpu().numpy().data)
+            chunks.write(numbers, file)
         return stored
 
     def condense(self, tensor: torch.Tensor, limit: int) -> TensorSummary:
@@ -64,13 +63,13 @@ class ValueFile:
         return self._written[digest, block]
 
 
-def _read(stored: Stored, first: int, count: int) -> torch.Tensor:
+def _read(stored: Stored, first: int, count: int, device: torch.device) -> torch.Tensor:
     count = min(count, stored.count - first)
-    data = torch.empty(count * stored.dtype.itemsize, dtype=torch.uint8, device="cpu")
+    data = chunks.host_buffer(count * stored.dtype.itemsize, device)
     with Path(stored.file).open("rb") as file:
         file.seek(stored.offset + first * stored.dtype.itemsize)
         file.readinto(data.numpy().data)
-    return data.view(stored.dtype)
+    return data.to(device).view(stored.dtype)
 
 
 @dataclass(frozen=True)
@@ -102,14 +101,14 @@ class Piece:
 def _piece(stored: Stored, first: int, length: int, block: int, device: torch.device, fills_apart: bool) -> Piece:
     """Read one chunk in blocks of `block` elements. `first` and `length` count the tensor's elements."""
     if stored.block == 1:
-        values = _read(stored, first, length).to(device)
+        values = _read(stored, first, length, device)
         if block == 1:
             return Piece(values)
         kept = sketch.pairs_of(values, block, large_apart=fills_apart)
         factor = 1
     else:
-        numbers = _read(stored, stored.columns * first // stored.block, stored.columns * length // stored.block)
-        kept = numbers.to(device).view(-1, stored.columns)
+        first_number, numbers = (stored.columns * elements // stored.block for elements in (first, length))
+        kept = _read(stored, first_number, numbers, device).view(-1, stored.columns)
         factor = block // stored.block
     if fills_apart:
         pairs = torch.cat([sketch.folded(half, factor) for half in sketch.with_both_pairs(kept).split(2, 1)])

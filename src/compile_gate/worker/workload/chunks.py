@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -57,6 +57,22 @@ def bytes_of(chunk: torch.Tensor) -> torch.Tensor:
     if chunk.stride(0) != 1:
         chunk = chunk.clone(memory_format=torch.contiguous_format)
     return chunk.view(torch.uint8)
+
+
+def host_buffer(size_bytes: int, device: torch.device) -> torch.Tensor:
+    """Return CPU memory for bytes that go to a device or come from it.
+
+    For a GPU it is pinned, since torch reuses pinned memory. In a virtual machine, the page faults of fresh memory
+    take several times as long as the copy.
+    """
+    return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+
+
+def write(tensor: torch.Tensor, file: IO[bytes]) -> None:
+    """Write the bytes of a tensor's elements to a file, in order."""
+    for data in map(bytes_of, flat_chunks(tensor)):
+        on_the_cpu = data if data.is_cpu else host_buffer(len(data), data.device).copy_(data)
+        file.write(on_the_cpu.numpy().data)
 
 
 @functools.cache

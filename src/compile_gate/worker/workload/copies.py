@@ -35,8 +35,7 @@ class Keep(enum.Enum):
 def _copy_to_file(tensor: torch.Tensor, folder: Path) -> torch.Tensor:
     """Return a copy of the tensor that is memory-mapped from a temporary file."""
     with tempfile.TemporaryFile(dir=folder) as file:
-        for chunk in chunks.flat_chunks(tensor):
-            file.write(chunks.bytes_of(chunk).cpu().numpy().data)
+        chunks.write(tensor, file)
         file.flush()
         return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=tensor.dtype).view(tensor.shape)
 
