@@ -47,6 +47,26 @@ def backward(ctx):
 def dynamic(ctx):
     return workload()
 
+def refusing_both(graph, inputs):
+    assert not {"erf", "sigmoid"} <= {node.target for node in graph.graph.nodes}
+    return graph
+
+class Leaky(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.slope = 0.2
+
+    def forward(self, x):
+        h = x.cos()
+        h = h.erf()
+        h = nn.functional.leaky_relu(h, self.slope)
+        h = h.sigmoid()
+        return h.sin()
+
+@case(backend=refusing_both, dynamic=True)
+def around_a_dynamic_float(ctx):
+    return Workload(Leaky(), [Call(torch.randn(5, 8))])
+
 @case(backend="aot_eager")
 def undeclared_write(ctx):
     @torch.library.custom_op("crashes::fill", mutates_args=())
@@ -92,6 +112,13 @@ def test_a_crash_is_traced_to_its_line(crashed, name):
     marker = "# backward" if name == "backward" else "# forward dynamic"
     assert finding["location"] == project.line_of("gate_s.py", marker), run.output
     assert (finding["origin"]["stage"], finding["origin"]["backward"]) == ("the backend", name == "backward")
+
+
+def test_a_crash_that_needs_lines_on_both_sides_of_a_dynamic_float_is_traced_to_them(crashed):
+    _, run = crashed
+    (finding,) = run.findings("around_a_dynamic_float")
+    first, *others = finding["origin"]["sources"]
+    assert first["code"].startswith("h = h.erf()") and len(others) == 2, run.output
 
 
 def test_an_undeclared_write_is_the_operators_fault(crashed):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from compile_gate.system import debug_log
 from compile_gate.torch_compat import graphs
 from compile_gate.worker import blame
 from compile_gate.worker.locating.subgraphs import Execution, copied
@@ -17,6 +18,10 @@ def _example(node: fx.Node) -> Any:
 
 def _has_dynamic_shapes(module: fx.GraphModule) -> bool:
     return any(isinstance(_example(node), torch.SymInt) for node in module.graph.nodes)
+
+
+def _reads_a_float(node: fx.Node) -> bool:
+    return node.target == "item" and isinstance(_example(node), (float, torch.SymFloat))
 
 
 def _fresh(value: Any) -> Any:
@@ -79,7 +84,22 @@ class CrashTrial:
 
         for original, copy in zip(originals, copies, strict=True):
             copy.args, copy.kwargs = restore(original.args, copy.args), restore(original.kwargs, copy.kwargs)
+        for original, copy in zip(originals, copies, strict=True):
+            if _reads_a_float(original) and copy.args[0] in inputs:
+                self._pass_as_a_float(copy, self.given[inputs.index(copy.args[0])].item())
         self.module.recompile()
+
+    def _pass_as_a_float(self, item: fx.Node, value: float) -> None:
+        """Replace a call of `item()` by a new input.
+
+        Dynamo passes a dynamic float, such as a module's `eps`, to its graph in a tensor. If it traced the `item()` that
+        unpacks the float, it would break the graph there.
+        """
+        graph = self.module.graph
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+            item.replace_all_uses_with(graph.placeholder(f"number{len(self.given)}"))
+        graph.erase_node(item)
+        self.given.append(value)
 
     def _compiled(self, backend: graphs.Backend, inputs: list[Any]) -> Callable[..., Any]:
         module = graphs.copy_of(self.module)
@@ -100,5 +120,6 @@ class CrashTrial:
             self.in_backward = True
             torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
         except Exception as error:
+            debug_log.log.debug("A subgraph raised %.300r", error)
             return blame.cause_in_compiled_code(error, is_from_a_backend=True)
         return ""
