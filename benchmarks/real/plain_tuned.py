@@ -20,9 +20,11 @@ model, inputs = models.on_device(name, device, torch.bfloat16)
 model.eval()
 if way["settings"]:
     keywords = {key: way["settings"][key] for key in ("mode", "dynamic")}
-    lists = [model.get_submodule(path.partition(".")[2]) for path in way["block_lists"]]
-    for module in list(itertools.chain(*lists)) or [model]:
-        module.compile(**keywords)
+    lists = [model.get_submodule(path) for path in way["block_lists"]]
+    for block in itertools.chain(*lists):
+        block.compile(**keywords)
+    if not lists:
+        model = torch.compile(model, **keywords)
 
 
 def call():

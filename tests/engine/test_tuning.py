@@ -121,8 +121,8 @@ def tune(monkeypatch, tmp_path, measure, *, budget_runs_out=False):
     return tuning_run.with_tunings(None, Options(), None, made.results(made.case(SPEC.id)), 600)
 
 
-def way_with(*findings):
-    result = made.case(now=made.measurement(about=About(info={COMPILED_KEY: "yes"})))
+def way_with(*findings, **measured):
+    result = made.case(now=made.measurement(about=About(info={COMPILED_KEY: "yes"}), **measured))
     return dataclasses.replace(result, findings=findings, checks=(CheckStatus(check="numerics", status="judged"),))
 
 
@@ -135,6 +135,17 @@ def test_a_wrong_way_is_not_ranked_although_its_finding_only_warns(monkeypatch, 
     results = tune(monkeypatch, tmp_path, lambda settings, _: way_with(finding) if settings.dynamic else way_with())
     ranked = [way.settings for way in results.cases[0].tuning.ranked]
     assert CompileSettings() in ranked and (CompileSettings(dynamic=True) in ranked) == is_ranked
+
+
+def test_a_cpu_that_was_slow_while_the_best_way_was_timed_does_not_change_the_ranking(monkeypatch, tmp_path):
+    def measure(settings, timeout_s):
+        if settings == CompileSettings():
+            return way_with(timing=made.timing(times=(1200.0,), eager=8000.0))
+        return way_with(timing=made.timing(times=(1000.0,), eager=2000.0))
+
+    best, second, *_, eager = tune(monkeypatch, tmp_path, measure).cases[0].tuning.ranked
+    assert best.settings == CompileSettings()
+    assert [way.latency_us for way in (best, second, eager)] == pytest.approx([300, 1000, 2000], rel=0.02)
 
 
 def test_a_way_by_blocks_that_compiled_no_block_is_not_ranked(monkeypatch, tmp_path):

@@ -20,6 +20,7 @@ from compile_gate.schema.cases import CaseSpec, command_of
 from compile_gate.schema.measurement import About
 from compile_gate.schema.repairs import PairedTimes
 from compile_gate.schema.results import RIGHT, CaseResult, Failure, Finding, Results, verdict_of
+from compile_gate.schema.timing import Timing
 from compile_gate.schema.tuning import BLOCKS_KEY, COMPILED_KEY, CompileSettings, TunedWay, Tuning, UnrankedWay
 from compile_gate.schema.variants import DEFAULT_COMPILER
 from compile_gate.system import debug_log
@@ -105,7 +106,20 @@ class _CaseTuner:
             self._ways[None] = TunedWay(
                 settings=None, latency_us=latency_us, peak_bytes=self._builds.eager_peak_bytes()
             )
-        self._ways[None] = dataclasses.replace(self._ways[None], latency_us=statistics.median(self._eager_us))
+        factor = statistics.median(self._eager_us) / self._ways[None].latency_us
+        for settings, way in self._ways.items():
+            if settings is None or not self._cuda:  # on a CPU, all times are in proportion to eager's
+                self._ways[settings] = dataclasses.replace(way, latency_us=way.latency_us * factor)
+
+    def _latency_us(self, timing: Timing) -> float:
+        """Return the time by which a way is ranked.
+
+        A shared CPU can be several times slower while one way is timed than for the next. Eager is timed in alternation
+        with each way, and is slowed as much. So there a way's time is eager's median divided by the way's speedup.
+        """
+        if self._cuda or not timing.eager:
+            return timing.subject.latency_us
+        return self._ways[None].latency_us * timing.subject.latency_us / timing.eager.latency_us
 
     def _try(self, settings: CompileSettings, deadline: float) -> None:
         self._session.progress.say(f"{self._spec.id}: trying {settings.describe()}")
@@ -122,7 +136,7 @@ class _CaseTuner:
         assert now and now.timing and now.compile_cost and now.about
         self._ways[settings] = TunedWay(
             settings=settings,
-            latency_us=now.timing.subject.latency_us,
+            latency_us=self._latency_us(now.timing),
             compile_s=now.compile_cost.time_s,
             peak_bytes=now.memory.peak_bytes if now.memory else None,
             block_lists=_block_lists(now.about),
