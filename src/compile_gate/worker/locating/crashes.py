@@ -92,8 +92,8 @@ class CrashTrial:
     def _pass_as_a_float(self, item: fx.Node, value: float) -> None:
         """Replace a call of `item()` by a new input.
 
-        Dynamo passes a dynamic float, such as a module's `eps`, to its graph in a tensor. If it traced the `item()` that
-        unpacks the float, it would break the graph there.
+        Dynamo passes a dynamic float, such as a module's `eps`, to its graph in a tensor. If it traced the `item()`
+        that unpacks the float, it would break the graph there.
         """
         graph = self.module.graph
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
