@@ -24,7 +24,16 @@ from compile_gate.worker import machine
 UNTIMED = frozenset(CHECKS) - TIMED
 # The case below needs none of these, so losing one costs it nothing.
 UNUSED_BY_THE_CASE = {
-    *("cuda_graphs", "collectives", "captured_collectives", "fsdp", "fake_group", "export", "aligned_random"),
+    *(
+        "cuda_graphs",
+        "graph_recordings",
+        "collectives",
+        "captured_collectives",
+        "fsdp",
+        "fake_group",
+        "export",
+        "aligned_random",
+    ),
     *("first_compile", "regions", "peak_memory", "caches_off", "locating", "compile_metrics", "compile_trace"),
     *("frame_compiles", "kernel_compiles", "code_generation", "cache_use", "earlier_compiles"),
     *("remembered_shapes", "compile_pool", "option_names", "cpp_compiler", "warm_up", "bad_fork", "skip_code"),

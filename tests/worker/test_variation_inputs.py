@@ -204,6 +204,20 @@ def test_a_cuda_graph_is_counted_once_for_each_length():
     assert captures.recorded == 3 < captures.replays
 
 
+@pytest.mark.cuda
+def test_a_cuda_graph_that_is_recorded_again_for_a_moved_cache_counts_once():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda cache: cache.softmax(-1), mode="reduce-overhead")
+    caches = [torch.randn(4, 128, device="cuda") for _ in range(5)]
+    with ExitStack() as undo:
+        captures = Captures(undo, torch.device("cuda"))
+        for cache in caches:
+            torch._dynamo.mark_static_address(cache, guard=False)
+            torch.compiler.cudagraph_mark_step_begin()
+            compiled(cache)
+    assert captures.recorded == 1 and captures.captures > 3
+
+
 def test_a_tensor_with_a_static_address_gets_no_offset(tmp_path):
     static = torch.randn(3)
     torch._dynamo.mark_static_address(static)

@@ -1,6 +1,7 @@
 """Hooks on the capture and replay of CUDA graphs, and on the allocator's statistics."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -60,11 +61,36 @@ class Captures:
         # A graph counts as recorded once it is replayed, which leaves out the empty one that holds Inductor's pool.
         self.recorded = 0
         self._not_replayed: set[int] = set()  # by id
+        self._is_recording_again = False
         self._start: dict[object, int] = {}
         self._need: dict[object, int] = {}
         self._allocated_at_begin = 0
         if device.type == "cuda":
             hooks.install("cuda_graphs", undo, self._patch)
+            hooks.install("graph_recordings", undo, self._watch_recordings)
+
+    def _watch_recordings(self, undo: ExitStack) -> None:
+        """Note when Inductor records a function again for the same shapes, so that `recorded` can leave that out.
+
+        It does so whenever a static input has moved, such as the cache that each `generate()` makes. How often that
+        happens is up to the allocator: the same code recorded 5 graphs in one process and 14 in the next.
+        """
+        manager_type: Any = hooks.find("torch._inductor.cudagraph_trees:CUDAGraphTreeManager")
+        record = manager_type.record_function
+        # Inductor has one manager for each device, and in it one id for each graph and each choice of its shapes.
+        ids_by_manager: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
+
+        @functools.wraps(record)
+        def record_function(manager: Any, new_inputs: Any, function_id: object) -> Any:
+            recorded_ids = ids_by_manager.setdefault(manager, set())
+            self._is_recording_again = function_id in recorded_ids
+            recorded_ids.add(function_id)
+            try:
+                return record(manager, new_inputs, function_id)
+            finally:
+                self._is_recording_again = False
+
+        replace(undo, manager_type, "record_function", record_function)
 
     def _patch(self, undo: ExitStack) -> None:
         """Replace the methods that capture and replay a CUDA graph, until `undo` closes."""
@@ -83,7 +109,7 @@ class Captures:
         def capture_end(graph: Any, *args: Any, **kwargs: Any) -> None:
             end(graph, *args, **kwargs)
             self._not_replayed.discard(id(graph))  # an earlier graph may have had this id
-            if not _is_benchmarking():
+            if not _is_benchmarking() and not self._is_recording_again:
                 self._not_replayed.add(id(graph))
             pool = tuple(graph.pool())
             # Graphs of one call, such as a forward and its backward, add up in their pool.

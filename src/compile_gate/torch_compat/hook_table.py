@@ -258,6 +258,9 @@ HOOKS = {
         targets=_CUDA_GRAPH_METHODS,
         checks=(*_VALUE_CHECKS, "fallback", "cudagraphs", "memory"),  # the eager build must replay no graph
     ),
+    "graph_recordings": Hook(
+        targets=("torch._inductor.cudagraph_trees:CUDAGraphTreeManager.record_function",), checks=("cudagraphs",)
+    ),
     "peak_memory": Hook(
         targets=("torch.cuda:reset_peak_memory_stats", "torch.cuda.memory:reset_peak_memory_stats"),
         checks=("memory",),

@@ -19,7 +19,7 @@ from compile_gate.worker import ranks
 from compile_gate.worker.observers.attached import Observers
 from compile_gate.worker.workload.driver import SEED, Driver
 
-_ATTEMPTS = 3
+_ATTEMPTS = 5
 # A pause at both ends of a session. Device events are timed on another clock, and the profiler drops those that
 # seem to fall outside its session.
 CLOCK_MARGIN_S = 0.002
@@ -39,6 +39,7 @@ class ProfiledPass:
     sync_lines: list[frames.Frame | None]
     dynamo_runs: int
     replays: int
+    captures: int
 
     @cached_property
     def host(self) -> list[profiler.Span]:
@@ -90,7 +91,7 @@ def _attempt(driver: Driver, observers: Observers, trace_file: str | None) -> Pr
     lines: list[frames.Frame | None] = []
     sessions = []
     peaks = [0]
-    runs, replays = observers.dynamo.runs, observers.captures.replays
+    runs, replays, captures = observers.dynamo.runs, observers.captures.replays, observers.captures.captures
 
     def settle() -> None:
         if cuda:
@@ -115,12 +116,25 @@ def _attempt(driver: Driver, observers: Observers, trace_file: str | None) -> Pr
         else:
             peaks += itertools.accumulate(session.allocations)
         sessions.append(session)
-    return ProfiledPass(sessions, max(peaks), lines, observers.dynamo.runs - runs, observers.captures.replays - replays)
+    return ProfiledPass(
+        sessions=sessions,
+        working_bytes=max(peaks),
+        sync_lines=lines,
+        dynamo_runs=observers.dynamo.runs - runs,
+        replays=observers.captures.replays - replays,
+        captures=observers.captures.captures - captures,
+    )
 
 
 def record(driver: Driver, observers: Observers, trace_file: str | None) -> ProfiledPass:
-    """Profile one pass. Retry if the profiler lost device events, and raise `GateError` if it keeps losing them."""
+    """Profile one pass. Retry if the profiler lost device events, and raise `GateError` if it keeps losing them.
+
+    Also retry if the pass captured a CUDA graph, whose launches and syncs would be counted. Inductor captures again
+    when a static input has moved, which any change in the allocator's free blocks can cause. If every attempt captures,
+    the workload itself does, and the attempt with the fewest captures counts.
+    """
     hooks.require("profiler")
+    complete: list[ProfiledPass] = []
     observers.dynamo.profiling = True
     try:
         with ExitStack() as contexts:
@@ -129,8 +143,12 @@ def record(driver: Driver, observers: Observers, trace_file: str | None) -> Prof
             for _ in range(_ATTEMPTS):
                 seen = _attempt(driver, observers, trace_file)
                 lost_events = len(seen.device) < seen.launches or (seen.replays > 0 and not seen.launches)
-                if not ranks.on_any(lost_events):
-                    return seen
+                if not lost_events:
+                    complete.append(seen)
+                if not ranks.on_any(lost_events or seen.captures > 0):
+                    break
     finally:
         observers.dynamo.profiling = False
-    raise GateError("The profiler sees fewer device operations than launches. Is another profiler attached?")
+    if ranks.on_any(not complete):
+        raise GateError("The profiler sees fewer device operations than launches. Is another profiler attached?")
+    return min(reversed(complete), key=lambda seen: seen.captures)
