@@ -3,7 +3,8 @@
     python benchmarks/mixed.py --folder DIR refresh warm scripts    # on one machine; then copy DIR/baselines
     python benchmarks/mixed.py --folder DIR cold quick planted shards
 
-`refresh` and `cold` begin with an empty cache, so their times include the self-test of the probes.
+`refresh` and `cold` begin with an empty cache, so their times include the self-test of the probes. Without `refresh`,
+a DIR that has no baselines gets the committed ones.
 """
 
 import argparse
@@ -153,6 +154,8 @@ def main() -> None:
     arguments = parser.parse_args()
     folder = arguments.folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
+    if "refresh" not in arguments.stages and not (folder / "baselines").exists():
+        shutil.copytree(PROJECT / "baselines", folder / "baselines")
     if arguments.stages != ["shards"]:
         pynvml.nvmlInit()
     for name in arguments.stages:
