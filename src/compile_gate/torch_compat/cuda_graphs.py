@@ -1,6 +1,8 @@
 """Hooks on the capture and replay of CUDA graphs, and on the allocator's statistics."""
 
 import functools
+import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,6 +14,7 @@ from compile_gate.torch_compat import frames, hooks
 from compile_gate.torch_compat.patches import replace
 
 _BENCHMARKING_FILES = ("_inductor/runtime/benchmarking.py", "triton/testing.py")
+_TREES = "torch._inductor.cudagraph_trees"
 
 
 def requested_bytes(which: str) -> int:
@@ -61,36 +64,33 @@ class Captures:
         # A graph counts as recorded once it is replayed, which leaves out the empty one that holds Inductor's pool.
         self.recorded = 0
         self._not_replayed: set[int] = set()  # by id
-        self._is_recording_again = False
+        # Inductor has one manager for each device, and in it one id for each graph and each choice of its shapes.
+        self._ids_by_manager: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
         self._start: dict[object, int] = {}
         self._need: dict[object, int] = {}
         self._allocated_at_begin = 0
         if device.type == "cuda":
             hooks.install("cuda_graphs", undo, self._patch)
-            hooks.install("graph_recordings", undo, self._watch_recordings)
 
-    def _watch_recordings(self, undo: ExitStack) -> None:
-        """Note when Inductor records a function again for the same shapes, so that `recorded` can leave that out.
+    def _was_recorded_before(self) -> bool:
+        """Whether Inductor is recording a graph that it has already recorded for the same shapes.
 
         It does so whenever a static input has moved, such as the cache that each `generate()` makes. How often that
-        happens is up to the allocator: the same code recorded 5 graphs in one process and 14 in the next.
+        happens is up to the allocator. The hook only reads the stack: with torch 2.11, importing Inductor's module
+        would bind its CUDA graphs to this thread.
         """
-        manager_type: Any = hooks.find("torch._inductor.cudagraph_trees:CUDAGraphTreeManager")
-        record = manager_type.record_function
-        # Inductor has one manager for each device, and in it one id for each graph and each choice of its shapes.
-        ids_by_manager: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
-
-        @functools.wraps(record)
-        def record_function(manager: Any, new_inputs: Any, function_id: object) -> Any:
-            recorded_ids = ids_by_manager.setdefault(manager, set())
-            self._is_recording_again = function_id in recorded_ids
-            recorded_ids.add(function_id)
-            try:
-                return record(manager, new_inputs, function_id)
-            finally:
-                self._is_recording_again = False
-
-        replace(undo, manager_type, "record_function", record_function)
+        if _TREES not in sys.modules or not hooks.works("graph_recordings"):
+            return False
+        with hooks.guard("graph_recordings"):
+            record = sys.modules[_TREES].CUDAGraphTreeManager.record_function
+            for frame, _ in traceback.walk_stack(sys._getframe(1)):
+                if frame.f_code is record.__code__:
+                    known = self._ids_by_manager.setdefault(frame.f_locals["self"], set())
+                    function_id = frame.f_locals["function_id"]
+                    is_known = function_id in known
+                    known.add(function_id)
+                    return is_known
+        return False
 
     def _patch(self, undo: ExitStack) -> None:
         """Replace the methods that capture and replay a CUDA graph, until `undo` closes."""
@@ -109,7 +109,7 @@ class Captures:
         def capture_end(graph: Any, *args: Any, **kwargs: Any) -> None:
             end(graph, *args, **kwargs)
             self._not_replayed.discard(id(graph))  # an earlier graph may have had this id
-            if not _is_benchmarking() and not self._is_recording_again:
+            if not _is_benchmarking() and not self._was_recorded_before():
                 self._not_replayed.add(id(graph))
             pool = tuple(graph.pool())
             # Graphs of one call, such as a forward and its backward, add up in their pool.

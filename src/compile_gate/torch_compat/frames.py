@@ -70,7 +70,9 @@ def live() -> list[Frame]:
 
     A backward on a GPU runs on a thread of its own. There, the stack of the backward's caller is put in front.
     """
-    stack = [*traceback.walk_stack(sys._getframe()), *autograd.waiting_stack()]
+    # This function's own frame is left out. In its own variable it would form a cycle, which would keep the tensors of
+    # all callers alive until the next garbage collection, and with them the outputs of CUDA graphs.
+    stack = [*traceback.walk_stack(sys._getframe(1)), *autograd.waiting_stack()]
     return [(frame.f_code.co_filename, line) for frame, line in reversed(stack)]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from compile_gate.system import debug_log
 from compile_gate.torch_compat import graphs
@@ -21,7 +22,9 @@ def _has_dynamic_shapes(module: fx.GraphModule) -> bool:
 
 
 def _reads_a_float(node: fx.Node) -> bool:
-    return node.target == "item" and isinstance(_example(node), (float, torch.SymFloat))
+    """Whether a node unpacks a dynamic float. The user's own `item()` gives a symbol without a value, and does not."""
+    example = _example(node)
+    return node.target == "item" and isinstance(example, torch.SymFloat) and not has_free_unbacked_symbols(example)
 
 
 def _fresh(value: Any) -> Any:

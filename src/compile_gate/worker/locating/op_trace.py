@@ -109,7 +109,7 @@ class OpTraceRecorder:
 
     def _source(self, backward: int | None) -> Source:
         """Return the running operator's source line. One of torch's backward formulas gets its forward's line."""
-        frame = sys._getframe()
+        frame = sys._getframe(1)  # its own frame would form a cycle, and keep the callers' tensors alive
         if backward is not None and not self._nodes and not _in_own_backward_code(frame):
             return self._forwards.get(backward, Source())
         stack, module = sources.running(frame)

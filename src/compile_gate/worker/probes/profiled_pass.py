@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from compile_gate.errors import GateError
+from compile_gate.system import debug_log
 from compile_gate.torch_compat import frames, hooks, inductor, logs, profiler
 from compile_gate.torch_compat.cuda_graphs import held_peak_bytes, live_bytes
 from compile_gate.worker import ranks
@@ -143,6 +144,7 @@ def record(driver: Driver, observers: Observers, trace_file: str | None) -> Prof
             for _ in range(_ATTEMPTS):
                 seen = _attempt(driver, observers, trace_file)
                 lost_events = len(seen.device) < seen.launches or (seen.replays > 0 and not seen.launches)
+                debug_log.log.debug("A profiled pass captured %d CUDA graphs.", seen.captures)
                 if not lost_events:
                     complete.append(seen)
                 if not ranks.on_any(lost_events or seen.captures > 0):
