@@ -42,7 +42,10 @@ def start_script(name: str, device: str, way: TunedWay) -> subprocess.Popen[str]
 
 def next_line(script: subprocess.Popen[str]) -> str:
     assert script.stdout
-    return script.stdout.readline()
+    line = script.stdout.readline()
+    if not line:
+        sys.exit(f"This script has failed: {script.args!r}")
+    return line
 
 
 def fresh_times_us(scripts: list[subprocess.Popen[str]]) -> list[float]:
@@ -56,7 +59,10 @@ def fresh_times_us(scripts: list[subprocess.Popen[str]]) -> list[float]:
 
 
 def print_ranking(name: str, tuning: Tuning, fresh_us: list[float]) -> None:
-    print(f"{name}: its choice takes {fresh_us[0] / min(fresh_us):.3f} times as long as the best", flush=True)
+    if fresh_us:
+        print(f"{name}: its choice takes {fresh_us[0] / min(fresh_us):.3f} times as long as the best", flush=True)
+    else:
+        print(f"{name}: no way was ranked. {tuning.problem}")
     for way, way_us in zip(tuning.ranked, fresh_us, strict=True):
         words = way.settings.describe() if way.settings else "eager"
         print(f"  {words}: {way.latency_us:.0f} us as tuned, {way_us:.0f} us afresh, {way.compile_s:.0f} s to compile")
