@@ -153,4 +153,5 @@ def record(driver: Driver, observers: Observers, trace_file: str | None) -> Prof
         observers.dynamo.profiling = False
     if ranks.on_any(not complete):
         raise GateError("The profiler sees fewer device operations than launches. Is another profiler attached?")
+    # Among equals the last attempt wins, since the trace file is its own.
     return min(reversed(complete), key=lambda seen: seen.captures)

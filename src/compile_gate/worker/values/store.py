@@ -107,8 +107,9 @@ def _piece(stored: Stored, first: int, length: int, block: int, device: torch.de
         kept = sketch.pairs_of(values, block, large_apart=fills_apart)
         factor = 1
     else:
-        first_number, numbers = (stored.columns * elements // stored.block for elements in (first, length))
-        kept = _read(stored, first_number, numbers, device).view(-1, stored.columns)
+        first_number = stored.columns * first // stored.block
+        count = stored.columns * length // stored.block
+        kept = _read(stored, first_number, count, device).view(-1, stored.columns)
         factor = block // stored.block
     if fills_apart:
         pairs = torch.cat([sketch.folded(half, factor) for half in sketch.with_both_pairs(kept).split(2, 1)])
