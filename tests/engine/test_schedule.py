@@ -1,10 +1,13 @@
 """How cases share a machine: who is paused for whom, what is not compiled again, and `--device all`."""
 
 import dataclasses
+import signal
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,6 +16,7 @@ from support import UNTIMED
 from compile_gate.config.project import find_project
 from compile_gate.engine import run as gate_run
 from compile_gate.engine.options import Options
+from compile_gate.engine.timing import wait_clock, worker_lock
 from compile_gate.engine.timing.device_lock import DeviceLock
 from compile_gate.engine.timing.samples import Sample, of_rounds
 from compile_gate.engine.timing.wait_clock import WaitClock
@@ -21,6 +25,7 @@ from compile_gate.engine.workers import device, free_memory
 from compile_gate.engine.workers.process import Cancelled
 from compile_gate.report.terminal import TerminalProgress
 from compile_gate.schema.protocol import Machine
+from compile_gate.system import locks
 
 GPUS = ("GPU-a", "GPU-b")
 ONLY_TIME = ("--only", "latency")
@@ -102,6 +107,41 @@ def test_an_autotuner_pauses_the_workers_on_its_gpu_but_not_those_that_compile(b
     (compiling, _), _ = busy_worker("GPU-a", "none")
     (autotuning, _), _ = busy_worker("GPU-a", "alone")
     assert eventually(lambda: [is_paused(process) for process in (running, compiling, autotuning)] == [1, 0, 0])
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize(
+    ("paused_s", "ran_s", "gives_way"), [(0.3, 0.2, False), (0.3, 0.4, True), (60, 0.2, False), (60, 1, True)]
+)
+def test_an_autotuner_cannot_keep_a_worker_off_the_gpu(tmp_path, monkeypatch, paused_s, ran_s, gives_way):
+    monkeypatch.setenv("COMPILE_GATE_LOCKS", str(tmp_path))
+    clock = SimpleNamespace(monotonic=lambda: 0.0)
+    for module in (worker_lock, wait_clock):
+        monkeypatch.setattr(module, "time", clock)
+    signals = []
+    monkeypatch.setattr(worker_lock, "signal_worker", lambda pid, number: signals.append(number))
+    lock = lock_of("GPU-a")
+    hold = WorkerLock(lock, 0, WaitClock(), watch=lambda: None)
+
+    def end_the_benchmark():
+        eventually(lambda: signals)
+        clock.monotonic = lambda: paused_s
+        benchmark.close()
+
+    with ThreadPoolExecutor() as pool, ExitStack() as benchmark:
+        benchmark.enter_context(lock.quiet_gpu())
+        pool.submit(end_the_benchmark)
+        with hold.working():
+            pool.submit(benchmark_once, lock)
+            assert eventually(lambda: locks.is_wanted(lock.gpu_path))
+            clock.monotonic = lambda: paused_s + ran_s
+            hold.give_way()
+    assert signals.count(signal.SIGSTOP) == 1 + gives_way
+
+
+def benchmark_once(lock):
+    with lock.quiet_gpu():
+        pass
 
 
 @pytest.mark.unit

@@ -1,6 +1,7 @@
 """Holds the device's locks for a worker, and pauses the worker while someone else needs the device alone."""
 
 import signal
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -9,6 +10,10 @@ from compile_gate.engine.timing.wait_clock import WaitClock
 from compile_gate.schema.protocol import GpuUse
 from compile_gate.system import locks
 from compile_gate.system.platforms import signal_worker
+
+# After a pause, a worker keeps the GPU for as long again, but at most for this time. An autotuner asks for the GPU
+# anew for each of its hundreds of benchmarks, and would otherwise leave the worker almost no time in between.
+_MAX_TURN_S = 0.5
 
 
 class WorkerLock:
@@ -30,6 +35,7 @@ class WorkerLock:
         self._cores = ExitStack()
         self._pause = ExitStack()
         self._is_paused = False
+        self._turn_ends = 0.0
 
     @property
     def waited_s(self) -> float:
@@ -58,6 +64,7 @@ class WorkerLock:
     def _take_again(self, *, gpu_too: bool) -> None:
         """Release the locks and take them again. The worker is paused for as long as that has to wait."""
         lock = self._device_lock
+        waited_before_s = self.waited_s
         with self._pause:
             self._cores.close()
             if gpu_too:
@@ -66,6 +73,7 @@ class WorkerLock:
                     alone = self._use == "alone"
                     self._gpu.enter_context(lock.held(lock.gpu_path, exclusive=alone, while_waiting=self._begin_pause))
             self._cores.enter_context(lock.held(lock.cores_path, exclusive=False, while_waiting=self._begin_pause))
+        self._turn_ends = time.monotonic() + min(self.waited_s - waited_before_s, _MAX_TURN_S)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -93,7 +101,8 @@ class WorkerLock:
             return
         self._watch()
         lock = self._device_lock
-        gpu_is_wanted = self._use == "shared" and lock.gpu_path is not None and locks.is_wanted(lock.gpu_path)
+        could_leave_gpu = self._use == "shared" and time.monotonic() >= self._turn_ends
+        gpu_is_wanted = could_leave_gpu and lock.gpu_path is not None and locks.is_wanted(lock.gpu_path)
         if gpu_is_wanted or locks.is_wanted(lock.cores_path):
             self._begin_pause()
             self._take_again(gpu_too=gpu_is_wanted)
