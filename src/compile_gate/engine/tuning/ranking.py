@@ -8,6 +8,7 @@ from compile_gate.schema.tuning import CompileSettings, TunedWay
 
 # Times within this share count as equal. On an H100, the same launch-bound code varies by 2.3% between processes.
 _TIE = 0.02
+_WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 
 
 def ranked(ways: Sequence[TunedWay]) -> list[TunedWay]:
@@ -28,7 +29,8 @@ def to_try(
     """Return the ways that are left to try, the most promising first.
 
     The values of `dynamic` come first. The best of them is then used for each mode, and for compiling block by block.
-    `max-autotune` comes late, since it takes longest to compile.
+    `max-autotune` comes late, since it takes longest to compile. On a GPU it has two forms, with and without CUDA
+    graphs. The form that suits the best way so far comes first, and the other comes last of all.
     """
     compiled = [way.settings for way in ranked(measured) if way.settings]
     best = compiled[0] if compiled else CompileSettings()
@@ -39,10 +41,13 @@ def to_try(
     if cuda:
         ways.append(dataclasses.replace(whole, mode="reduce-overhead"))
     ways.append(dataclasses.replace(whole, blocks=True))
-    ways.append(dataclasses.replace(whole, mode="max-autotune"))
+    autotuned = [dataclasses.replace(whole, mode="max-autotune")]
     if cuda:
-        ways.append(dataclasses.replace(whole, mode="max-autotune-no-cudagraphs"))
+        autotuned.append(dataclasses.replace(whole, mode="max-autotune-no-cudagraphs"))
+        if best.mode not in _WITH_CUDA_GRAPHS:
+            autotuned.reverse()
+    ways.append(autotuned[0])
     if any(settings.blocks for settings in compiled):
         ways.append(dataclasses.replace(best, blocks=True))
-    ways.append(CompileSettings(dynamic=True))
+    ways += [CompileSettings(dynamic=True), *autotuned[1:]]
     return [settings for settings in dict.fromkeys(ways) if settings not in tried]
