@@ -6,7 +6,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from types import SimpleNamespace
 
 import psutil
@@ -73,6 +73,16 @@ def busy_worker(tmp_path, monkeypatch):
         yield start
 
 
+@pytest.fixture
+def clock(tmp_path, monkeypatch):
+    """A clock for a worker's locks, which stands still until the test sets it."""
+    monkeypatch.setenv("COMPILE_GATE_LOCKS", str(tmp_path))
+    clock = SimpleNamespace(monotonic=lambda: 0.0)
+    for module in (worker_lock, wait_clock):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
 def lock_of(uuid, stop=None, neighbours=()):
     return DeviceLock(Machine(device="cuda:0", uuid=uuid), stop or threading.Event(), neighbours)
 
@@ -111,13 +121,9 @@ def test_an_autotuner_pauses_the_workers_on_its_gpu_but_not_those_that_compile(b
 
 @pytest.mark.unit
 @pytest.mark.parametrize(
-    ("paused_s", "ran_s", "gives_way"), [(0.3, 0.2, False), (0.3, 0.4, True), (60, 0.2, False), (60, 1, True)]
+    ("paused_s", "ran_s", "gives_way"), [(0.6, 0.2, False), (0.6, 0.4, True), (60, 0.2, False), (60, 1, True)]
 )
-def test_an_autotuner_cannot_keep_a_worker_off_the_gpu(tmp_path, monkeypatch, paused_s, ran_s, gives_way):
-    monkeypatch.setenv("COMPILE_GATE_LOCKS", str(tmp_path))
-    clock = SimpleNamespace(monotonic=lambda: 0.0)
-    for module in (worker_lock, wait_clock):
-        monkeypatch.setattr(module, "time", clock)
+def test_an_autotuner_cannot_keep_a_worker_off_the_gpu(clock, monkeypatch, paused_s, ran_s, gives_way):
     signals = []
     monkeypatch.setattr(worker_lock, "signal_worker", lambda pid, number: signals.append(number))
     lock = lock_of("GPU-a")
@@ -142,6 +148,24 @@ def test_an_autotuner_cannot_keep_a_worker_off_the_gpu(tmp_path, monkeypatch, pa
 def benchmark_once(lock):
     with lock.quiet_gpu():
         pass
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize("afterwards", ["shared", "none"])
+@pytest.mark.parametrize(("tuned_s", "idle_s", "keeps_it"), [(0.1, 0.01, True), (0.1, 0.1, False), (1, 0, False)])
+def test_an_autotuner_keeps_the_gpu_between_close_benchmarks_for_one_turn(clock, afterwards, tuned_s, idle_s, keeps_it):
+    stop = threading.Event()
+    stop.set()  # so that any wait raises
+    lock = lock_of("GPU-a", stop)
+    hold = WorkerLock(lock, 0, WaitClock(), watch=lambda: None)
+    with hold.working():
+        hold.switch("alone")
+        clock.monotonic = lambda: tuned_s
+        hold.switch(afterwards)
+        clock.monotonic = lambda: tuned_s + idle_s
+        hold.give_way()
+        with pytest.raises(Cancelled) if keeps_it else nullcontext(), lock.working():
+            pass
 
 
 @pytest.mark.unit

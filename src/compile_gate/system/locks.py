@@ -27,10 +27,9 @@ def _open(path: str) -> int:
     return descriptor
 
 
-def _acquire(path: str, operation: int, while_waiting: Callable[[], None]) -> int:
+def _acquire(path: str, operation: int, while_waiting: Callable[[], None], poll_s: float = _FIRST_POLL_S) -> int:
     """Poll until `flock` succeeds on the file, and return the descriptor."""
     descriptor = _open(path)
-    poll_s = _FIRST_POLL_S
     try:
         while True:
             try:
@@ -55,10 +54,10 @@ def acquire(path: str, *, exclusive: bool, while_waiting: Callable[[], None] = l
     """Take the lock, and return the descriptor to pass to `release`.
 
     Every caller first takes a second lock, the turnstile. A waiting writer keeps holding the turnstile, so that new
-    readers cannot starve it.
+    readers cannot starve it. All poll the turnstile equally often, or whoever has just had the lock would win it again.
     """
     operation = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
-    turnstile = _acquire(f"{path}.turnstile", operation, while_waiting)
+    turnstile = _acquire(f"{path}.turnstile", operation, while_waiting, _LAST_POLL_S)
     try:
         return _acquire(path, operation, while_waiting)
     finally:

@@ -11,9 +11,13 @@ from compile_gate.schema.protocol import GpuUse
 from compile_gate.system import locks
 from compile_gate.system.platforms import signal_worker
 
-# After a pause, a worker keeps the GPU for as long again, but at most for this time. An autotuner asks for the GPU
-# anew for each of its hundreds of benchmarks, and would otherwise leave the worker almost no time in between.
-_MAX_TURN_S = 0.5
+# An autotuner wants the GPU alone for each of its hundreds of benchmarks, which take about 25 ms. Pausing the others
+# takes as long again, so it keeps the GPU for a whole turn, as long as its benchmarks follow one another closely.
+_TURN_S = 0.5
+_BETWEEN_BENCHMARKS_S = 0.02
+# A paused worker then gets a turn too, of this share of its pause. A pause includes the turns of other workers, so with
+# a share of 1, long turns would keep each other long.
+_SHARE_OF_PAUSE = 0.5
 
 
 class WorkerLock:
@@ -31,11 +35,13 @@ class WorkerLock:
         self._watch = watch
         self._waits = WaitClock()
         self._use: GpuUse | None = None
+        self._held_for: GpuUse | None = None  # between an autotuner's benchmarks, this stays "alone"
         self._gpu = ExitStack()
         self._cores = ExitStack()
         self._pause = ExitStack()
         self._is_paused = False
         self._turn_ends = 0.0
+        self._switched_at = 0.0
 
     @property
     def waited_s(self) -> float:
@@ -69,11 +75,15 @@ class WorkerLock:
             self._cores.close()
             if gpu_too:
                 self._gpu.close()
+                self._held_for = self._use
                 if lock.gpu_path and self._use != "none":
                     alone = self._use == "alone"
                     self._gpu.enter_context(lock.held(lock.gpu_path, exclusive=alone, while_waiting=self._begin_pause))
             self._cores.enter_context(lock.held(lock.cores_path, exclusive=False, while_waiting=self._begin_pause))
-        self._turn_ends = time.monotonic() + min(self.waited_s - waited_before_s, _MAX_TURN_S)
+        if gpu_too:
+            paused_s = self.waited_s - waited_before_s
+            turn_s = _TURN_S if self._use == "alone" else min(_SHARE_OF_PAUSE * paused_s, _TURN_S)
+            self._turn_ends = time.monotonic() + turn_s
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -91,8 +101,11 @@ class WorkerLock:
 
         This does nothing outside `working`. The worker is then being timed, so its case already has the device alone.
         """
-        if self._use not in (None, use):
-            self._use = use
+        if self._use in (None, use):
+            return
+        self._use = use
+        self._switched_at = time.monotonic()
+        if self._held_for != "alone" or self._switched_at >= self._turn_ends:
             self._take_again(gpu_too=True)
 
     def give_way(self) -> None:
@@ -100,8 +113,10 @@ class WorkerLock:
         if self._use is None:
             return
         self._watch()
+        if self._held_for != self._use and time.monotonic() >= self._switched_at + _BETWEEN_BENCHMARKS_S:
+            self._take_again(gpu_too=True)
         lock = self._device_lock
-        could_leave_gpu = self._use == "shared" and time.monotonic() >= self._turn_ends
+        could_leave_gpu = self._held_for == "shared" and time.monotonic() >= self._turn_ends
         gpu_is_wanted = could_leave_gpu and lock.gpu_path is not None and locks.is_wanted(lock.gpu_path)
         if gpu_is_wanted or locks.is_wanted(lock.cores_path):
             self._begin_pause()
