@@ -50,9 +50,10 @@ def _hosts(case: CaseResult) -> str:
     return " → ".join(each.environment.cpu if each else "none" for each in (case.reference, case.measurement))
 
 
-def _has_a_verdict(case: CaseResult) -> bool:
+def has_a_verdict(case: CaseResult) -> bool:
+    """Whether a time of the case was compared, and none was inconclusive."""
     statuses = {figure.status for figure in case.figures if figure.name in (WALL_TIME, DEVICE_TIME) and figure.basis}
-    return bool(statuses - {"inconclusive"})
+    return bool(statuses) and "inconclusive" not in statuses
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ class Fleet:
         for suite in self.suites:
             cases = self._cases(f"unchanged-{suite}-*")
             failed = [case.id for case in cases if case.verdict in ("fail", "error")]
-            judged = sum(map(_has_a_verdict, cases))
+            judged = sum(map(has_a_verdict, cases))
             yield from sorted({f"hosts, {suite}: {_hosts(case)}" for case in cases})
             yield f"unchanged, {suite}: of {len(cases)}, {judged} get a verdict on time, {len(failed)} fail {failed}"
         yield f"unchanged, step: pytest-benchmark fails {self._rival_fails('unchanged')}"

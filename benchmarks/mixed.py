@@ -4,7 +4,8 @@
     python benchmarks/mixed.py --folder DIR cold quick planted shards
 
 `refresh` and `cold` begin with an empty cache, so their times include the self-test of the probes. Without `refresh`,
-a DIR that has no baselines gets the committed ones.
+a DIR that has no baselines gets the committed ones. The first job on a fresh machine also reads the packages from
+disk, so begin there with a run of `scripts` whose figures you ignore.
 """
 
 import argparse
@@ -21,12 +22,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pynvml
+from fleet import has_a_verdict
 from real_sizes import PROJECT, watched
 
 from compile_gate.schema.cases import Shard
 from compile_gate.schema.files import adapter
 from compile_gate.schema.results import CaseResult, Results
-from compile_gate.schema.timing import DEVICE_TIME, WALL_TIME
 
 STEP = PROJECT.parent / "step"
 NINE = (
@@ -45,10 +46,7 @@ def cases_of(file: Path) -> tuple[CaseResult, ...]:
 def summary(cases: tuple[CaseResult, ...]) -> str:
     """Return how many cases failed, and how many got a verdict on time."""
     failed = [case.id for case in cases if case.verdict in ("fail", "error")]
-    judged = 0
-    for case in cases:
-        times = [figure for figure in case.figures if figure.name in (WALL_TIME, DEVICE_TIME) and figure.basis]
-        judged += any(figure.status != "inconclusive" for figure in times)
+    judged = sum(map(has_a_verdict, cases))
     return f"of {len(cases)}, {judged} get a verdict on time, and {len(failed)} fail {failed}"
 
 
@@ -93,7 +91,10 @@ def checking(folder: Path, *patterns: str) -> Iterator[Iterator[str]]:
     words = [*GATE, "check", "gate_beside.py", "--device=cuda", "--cold", f"--baselines={folder / 'baselines'}"]
     words += [f"-k{pattern}" for pattern in patterns]
     variables = os.environ | {"COMPILE_GATE_CACHE": str(folder / "cache")}
-    with subprocess.Popen(words, cwd=STEP, env=variables, stderr=subprocess.PIPE, text=True) as gate:
+    with (
+        (folder / "beside.log").open("a") as log,
+        subprocess.Popen(words, cwd=STEP, env=variables, stdout=log, stderr=subprocess.PIPE, text=True) as gate,
+    ):
         assert gate.stderr
         yield gate.stderr
         gate.terminate()
