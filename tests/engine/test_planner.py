@@ -271,13 +271,6 @@ def test_a_graph_that_cannot_be_cached_gets_its_baseline_from_rounds_in_one_proc
     assert [step.rounds for step in script.steps if isinstance(step, steps.TimeStep)] == [5]
 
 
-@pytest.mark.parametrize(("fields", "rounds"), [({}, 1), ({"refreshing": True}, 5), ({"pairing": "against"}, 5)])
-def test_rounds_are_left_out_if_the_check_rests_on_stored_device_time(fields, rounds):
-    script = Script(uncached=True)
-    assert script.run(**fields).verdict == "pass"
-    assert [step.rounds for step in script.steps if isinstance(step, steps.TimeStep)] == [rounds]
-
-
 def test_a_slowdown_of_a_graph_that_cannot_be_cached_is_still_confirmed_in_fresh_processes():
     result = Script(uncached=True, subject_us=6000).run()
     assert result.verdict == "fail" and result.measurement.timing.processes > 1

@@ -244,20 +244,6 @@ def _compare_in_base(case_config: CaseConfig, state: CaseState) -> steps.Compare
     return steps.CompareStep(by=state.live[0], request=request)
 
 
-def _wants_rounds(case_config: CaseConfig, state: CaseState) -> bool:
-    """Whether to take the first sample's wall time in several rounds, since fresh processes would compile again.
-
-    On a GPU, a check against a stored baseline rests on device time, which rounds do not improve.
-    """
-    rests_on_device_time = (
-        bool(case_config.environment.cuda)
-        and case_config.stored is not None
-        and not case_config.refreshing
-        and case_config.pairing != "against"
-    )
-    return _is_uncached(case_config, state) and not rests_on_device_time
-
-
 def _time_live_builds(case_config: CaseConfig, state: CaseState) -> Step | None:
     """Return a step that times the live, untimed builds of one sample, if there are any."""
     if not case_config.timed or state.is_broken(case_config.timed):
@@ -268,7 +254,7 @@ def _time_live_builds(case_config: CaseConfig, state: CaseState) -> Step | None:
     sample = untimed[0].sample
     together = {case_config.timed_as[build.variant]: build for build in untimed if build.sample == sample}
     rule = case_config.rules.latency
-    rounds = rule.processes if sample == 0 and _wants_rounds(case_config, state) else 1
+    rounds = rule.processes if sample == 0 and _is_uncached(case_config, state) else 1
     return steps.TimeStep(builds=together, tolerance=rule.tolerance, rounds=rounds)
 
 
