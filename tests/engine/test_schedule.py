@@ -152,7 +152,7 @@ def benchmark_once(lock):
 
 @pytest.mark.unit
 @pytest.mark.parametrize("afterwards", ["shared", "none"])
-@pytest.mark.parametrize(("tuned_s", "idle_s", "keeps_it"), [(0.1, 0.01, True), (0.1, 0.1, False), (1, 0, False)])
+@pytest.mark.parametrize(("tuned_s", "idle_s", "keeps_it"), [(0.1, 0.01, True), (0.1, 0.1, False), (0.6, 0, False)])
 def test_an_autotuner_keeps_the_gpu_between_close_benchmarks_for_one_turn(clock, afterwards, tuned_s, idle_s, keeps_it):
     stop = threading.Event()
     stop.set()  # so that any wait raises
@@ -160,12 +160,31 @@ def test_an_autotuner_keeps_the_gpu_between_close_benchmarks_for_one_turn(clock,
     hold = WorkerLock(lock, 0, WaitClock(), watch=lambda: None)
     with hold.working():
         hold.switch("alone")
+        clock.monotonic = lambda: 0.4 * tuned_s
+        hold.switch(afterwards)
+        hold.switch("alone")  # the next benchmark does not begin a new turn
         clock.monotonic = lambda: tuned_s
         hold.switch(afterwards)
         clock.monotonic = lambda: tuned_s + idle_s
         hold.give_way()
         with pytest.raises(Cancelled) if keeps_it else nullcontext(), lock.working():
             pass
+
+
+@pytest.mark.unit
+def test_a_newcomer_asks_for_a_wanted_lock_no_more_often_than_those_who_have_waited(tmp_path, monkeypatch):
+    path, naps = str(tmp_path / "lock"), []
+
+    def nap(seconds):
+        naps.append(seconds)
+        if len(naps) == 100:
+            waiting_writer.close()
+
+    monkeypatch.setattr(locks, "time", SimpleNamespace(sleep=nap))
+    with ExitStack() as waiting_writer:
+        waiting_writer.enter_context(locks.held(f"{path}.turnstile", exclusive=True))
+        with locks.held(path, exclusive=True):
+            assert len(naps) == 100 and naps[0] == naps[-1]
 
 
 @pytest.mark.unit

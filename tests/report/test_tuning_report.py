@@ -52,7 +52,7 @@ def test_the_modes_are_tried_with_the_best_shapes():
     ("graphed_us", "first", "last"),
     [(200, "max-autotune", "max-autotune-no-cudagraphs"), (600, "max-autotune-no-cudagraphs", "max-autotune")],
 )
-def test_max_autotune_is_first_tried_with_cuda_graphs_only_if_they_helped(graphed_us, first, last):
+def test_max_autotune_is_first_tried_with_cuda_graphs_only_if_the_best_way_uses_them(graphed_us, first, last):
     measured = [way(500), way(graphed_us, mode="reduce-overhead"), way(700, blocks=True)]
     left = to_try(measured, [found.settings for found in measured], cuda=True, shapes_vary=False)
     assert (left[0].mode, left[-2].dynamic, left[-1].mode) == (first, True, last)

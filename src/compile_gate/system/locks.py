@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# A wait is polled ever more rarely, so that it takes no time from the work that it waits for.
+# A lock is polled ever more rarely, so that waiting takes no time from the work that holds it.
 _FIRST_POLL_S = 0.002
 _LAST_POLL_S = 0.05
 

@@ -15,8 +15,8 @@ from compile_gate.system.platforms import signal_worker
 # takes as long again, so it keeps the GPU for a whole turn, as long as its benchmarks follow one another closely.
 _TURN_S = 0.5
 _BETWEEN_BENCHMARKS_S = 0.02
-# A paused worker then gets a turn too, of this share of its pause. A pause includes the turns of other workers, so with
-# a share of 1, long turns would keep each other long.
+# A paused worker then gets a turn too, of this share of its pause and at most `_TURN_S`. A pause includes the turns of
+# other workers, so with a share of 1, long turns would keep each other long.
 _SHARE_OF_PAUSE = 0.5
 
 
