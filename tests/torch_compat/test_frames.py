@@ -1,8 +1,10 @@
-"""Looking at the stack keeps nothing of the user's alive."""
+"""Which frames are the user's, and that looking at the stack keeps nothing of theirs alive."""
 
 import gc
+import tempfile
 import weakref
 
+import pytest
 import torch
 
 from compile_gate.torch_compat import frames
@@ -19,3 +21,29 @@ def test_a_function_whose_stack_was_read_frees_its_tensors_when_it_returns():
         assert step()() is None
     finally:
         gc.enable()
+
+
+@pytest.fixture
+def temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return tmp_path
+
+
+def test_code_that_a_library_wrote_to_a_temporary_file_gives_way_to_its_caller(temporary_folder):
+    generated = temporary_folder / "SAGEConv_propagate_m39wqdo_.py"
+    caller = temporary_folder / "checkout" / "model.py"
+    caller.parent.mkdir()
+    for file in (generated, caller):
+        file.write_text("out = step(x)\n")
+
+    assert frames.event([(str(generated), 1)], "break").file is None
+    assert frames.own([(str(caller), 1), (str(generated), 1)]) == (str(caller), 1)
+    assert not frames.is_model_code(str(generated))
+
+
+def test_a_script_in_the_temporary_folder_is_the_users(temporary_folder, monkeypatch):
+    script = temporary_folder / "training.py"
+    script.write_text("out = step(x)\n")
+    monkeypatch.syspath_prepend(temporary_folder)
+
+    assert frames.own([(str(script), 1)]) == (str(script), 1)

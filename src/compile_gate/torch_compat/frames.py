@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import sysconfig
+import tempfile
 import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -43,12 +44,22 @@ def add_gate_folder(folder: Path) -> None:
     is_library.cache_clear()
 
 
+def _is_temporary(file: str) -> bool:
+    """Whether a library wrote this code to a temporary file, as PyTorch Geometric does under a new name in every run.
+
+    A script or suite that the user keeps in the temporary folder puts that folder on `sys.path`.
+    """
+    folder = tempfile.gettempdir()
+    users_folders = (os.path.realpath(entry) for entry in (str(_root), *sys.path))
+    return Path(file).parent == Path(folder) and os.path.realpath(folder) not in users_folders
+
+
 @functools.cache
 def is_library(file: str) -> bool:
     """Whether a file is not the user's: an installed package, torch, the gate, Python or generated code."""
     generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "<")
     prefixes = (*_LIBRARIES, *_gate_folders, generated, "<")
-    return is_installed(file) or file.startswith(prefixes) or not Path(file).is_file()
+    return is_installed(file) or file.startswith(prefixes) or not Path(file).is_file() or _is_temporary(file)
 
 
 @functools.cache
