@@ -1,5 +1,8 @@
 """A warm compile cache never changes a verdict, and neither does switching it off."""
 
+import importlib.metadata
+import shutil
+
 import pytest
 from support import TESTS, Project, before_and_after
 
@@ -30,6 +33,37 @@ def test_only_a_graph_without_such_code_comes_from_the_cache(plugged):
     project, _ = plugged
     # Swapping torch's own lowerings gives a key that repeats, so an earlier run of the tests may have cached that graph.
     assert {file.stem for file in project.root.glob("*.cached")} - {"swapped_lowering"} == {"nothing"}
+
+
+def test_graphs_are_cached_if_pip_installed_a_dependency_of_torch_into_a_plain_folder(project, tmp_path):
+    for file in importlib.metadata.files("typing_extensions"):
+        (tmp_path / "target" / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file.locate(), tmp_path / "target" / file)
+    project.suite(
+        """
+        import pathlib, typing_extensions
+
+        @case
+        def one(ctx):
+            assert "target" in typing_extensions.__file__
+            compiled = torch.compile(lambda x: x.sin().cos())
+            counters = torch._dynamo.utils.counters
+
+            def step(x):
+                hits = counters["inductor"]["fxgraph_cache_hit"]
+                output = compiled(x)
+                if counters["inductor"]["fxgraph_cache_hit"] > hits:
+                    pathlib.Path("cached").touch()
+                return output
+
+            return Workload(step, [(torch.ones(8),)], self_compiled=True)
+        """
+    )
+    for command in ("refresh", "check"):
+        run = project.gate(command, "--only", "graph_breaks", PYTHONPATH=str(tmp_path / "target"))
+        assert run.code == 0, run.output
+    assert (project.root / "cached").exists()
+    assert "typing_extensions" in run.measured("one")["environment"]["packages"]
 
 
 @pytest.fixture(scope="module")

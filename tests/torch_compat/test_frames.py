@@ -47,3 +47,21 @@ def test_a_script_in_the_temporary_folder_is_the_users(temporary_folder, monkeyp
     monkeypatch.syspath_prepend(temporary_folder)
 
     assert frames.own([(str(script), 1)]) == (str(script), 1)
+
+
+@pytest.mark.parametrize(
+    ("listing", "is_library"),
+    [("layers-1.0.dist-info/RECORD", True), ("layers.egg-info/SOURCES.txt", False)],
+    ids=["pip install --target", "pip install -e"],
+)
+def test_only_what_pip_copied_into_a_folder_is_a_library(tmp_path, monkeypatch, listing, is_library):
+    listed, beside = tmp_path / "layers" / "gate.py", tmp_path / "layers" / "own.py"
+    for file, text in {listed: "", beside: "", tmp_path / listing: "layers/gate.py,,\n"}.items():
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    assert frames.is_library(str(listed)) == is_library
+    assert (frames.shorten((str(listed), 3)) == "layers/gate.py:3") == is_library
+    assert frames.is_model_code(str(listed))
+    assert not frames.is_library(str(beside))

@@ -89,9 +89,9 @@ class WorkerBackend:
     def activity(self) -> str:
         """Return a progress line that says what the case is doing."""
         if self._waits_for_memory:
-            doing = f"waiting for memory, which {listed(self._runner.admission.others(self._spec.id)[:3])} holds"
+            doing = f"waiting for memory, held by {listed(self._runner.admission.others(self._spec.id)[:3])}"
         elif self.is_waiting():
-            doing = f"waiting for its turn on the device, which {self._runner.device_lock.holders()} holds"
+            doing = f"waiting for its turn on the device, held by {self._runner.device_lock.holders()}"
         else:
             activities = [worker.doing for worker in self._workers]
             distinct = dict.fromkeys(filter(None, activities))

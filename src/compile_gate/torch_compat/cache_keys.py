@@ -25,8 +25,9 @@ import torch
 from torch._inductor import codecache, decomposition, graph, lowering, pattern_matcher, virtualized
 from torch._inductor.codegen import common
 
-from compile_gate.schema.inputs import is_installed
+from compile_gate.system import debug_log
 from compile_gate.torch_compat import frames, hooks
+from compile_gate.torch_compat.libraries import installed_path
 from compile_gate.torch_compat.patches import replace
 
 _PROJECT_CODE = "project code"
@@ -61,11 +62,13 @@ def _origin(file: str) -> str | None:
     """
     if frames.in_torch(file) or file.startswith((frames.GATE, "<frozen")):
         return None
-    if not is_installed(file):
+    path = installed_path(file)
+    if path is None:
         if file.startswith(_STANDARD_LIBRARY):
             return None
+        debug_log.log.debug("%s is plugged into the compiler, so no graph comes from the cache", file)
         return _PROJECT_CODE
-    package = Path(file.rpartition("-packages")[2]).parts[1].removesuffix(".py")
+    package = Path(path).parts[0].removesuffix(".py")
     if package in _DEPENDENCIES:
         return None
     version = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")

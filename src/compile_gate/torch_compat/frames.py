@@ -14,11 +14,11 @@ from pathlib import Path
 
 import torch
 
-from compile_gate.schema.inputs import is_installed
 from compile_gate.schema.measurement import Event
 from compile_gate.text.masking import mask_message
 from compile_gate.text.wording import quote
 from compile_gate.torch_compat import autograd, logs
+from compile_gate.torch_compat.libraries import installed_path
 
 Frame = logs.Frame
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
@@ -59,7 +59,7 @@ def is_library(file: str) -> bool:
     """Whether a file is not the user's: an installed package, torch, the gate, Python or generated code."""
     generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "<")
     prefixes = (*_LIBRARIES, *_gate_folders, generated, "<")
-    return is_installed(file) or file.startswith(prefixes) or not Path(file).is_file() or _is_temporary(file)
+    return file.startswith(prefixes) or bool(installed_path(file)) or not Path(file).is_file() or _is_temporary(file)
 
 
 @functools.cache
@@ -68,7 +68,7 @@ def is_model_code(file: str) -> bool:
 
     torch, the gate, Python's standard library and generated code do not count.
     """
-    in_a_library = is_installed(file) and not file.startswith((_TORCH, GATE, "<"))
+    in_a_library = bool(installed_path(file)) and not file.startswith((_TORCH, GATE, "<"))
     return in_a_library or not is_library(file)
 
 
@@ -119,7 +119,8 @@ def shorten(frame: Frame) -> str:
     """
     if not is_library(frame[0]):
         return f"{relative(frame[0])}:{frame[1]}"
-    return f"{re.split(r'(?:site|dist)-packages/|lib/python[0-9.]+/', frame[0])[-1]}:{frame[1]}"
+    path = installed_path(frame[0]) or re.split(r"lib/python[0-9.]+/", frame[0])[-1]
+    return f"{path}:{frame[1]}"
 
 
 def event(

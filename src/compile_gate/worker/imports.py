@@ -24,7 +24,7 @@ from compile_gate.worker import installed_packages, redirect
 _at_start = set(sys.modules)
 _scripts: list[str] = []
 _builder_packages: set[str] = set()
-_IMPORT = re.compile(r"\s*(?:import|from) (\w+)")
+_IMPORT = re.compile(r"\s*(?:import ([\w., ]+)|from (\w+))")
 _NEEDS_TORCH = re.compile(r"torch(?![\w-])(?!.*extra)")
 
 
@@ -121,13 +121,13 @@ def _new_libraries() -> set[str]:
 
 
 def _imports_in(file: str) -> Iterator[str]:
-    """Yield the top-level module that each import statement of a source file names."""
+    """Yield the top-level modules that the import statements of a source file name."""
     for line in linecache.getlines(file):
         if "import" not in line:
             continue
         statement = _IMPORT.match(line)
         if statement:
-            yield statement[1]
+            yield from re.findall(r"(?:^|,) *(\w+)", statement[1] or statement[2])
 
 
 def _imported_by_project() -> set[str]:

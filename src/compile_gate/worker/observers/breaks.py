@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from compile_gate.schema.inputs import is_installed
 from compile_gate.schema.measurement import Event
 from compile_gate.text.wording import quote
 from compile_gate.torch_compat import frames, logs
 from compile_gate.torch_compat.dynamo import CompiledFrame, source_name
+from compile_gate.torch_compat.libraries import installed_path
 from compile_gate.worker.observers.attached import Observers
 
 _BREAK_BY_DESIGN = ("/torch/distributed/fsdp/", "/torch/nn/parallel/distributed.py")
@@ -45,7 +45,7 @@ def _event(graph_break: logs.GraphBreak, stack: list[frames.Frame], frame: Compi
         details.append(_skipped_function(stack, frame))
     internal = frames.in_torch(innermost[0])
     event = frames.event(stack, graph_break.kind, operation=graph_break.operation, internal=internal, details=details)
-    library = frames.shorten(innermost) if is_installed(innermost[0]) and not internal else ""
+    library = frames.shorten(innermost) if installed_path(innermost[0]) and not internal else ""
     return dataclasses.replace(event, by_design=_is_by_design(stack), library=library)
 
 

@@ -1,0 +1,36 @@
+"""Tells the files of installed libraries from the project's, also outside an environment's own folder of packages."""
+
+import csv
+import functools
+import os
+import re
+import sys
+from pathlib import Path
+
+_ENVIRONMENT = re.compile(r"(?:.*/)?(?:site|dist)-packages/")
+
+
+@functools.cache
+def _files_installed_in(folder: Path) -> frozenset[str]:
+    """Return the files that an installer has put into a folder, as paths relative to it.
+
+    Only a wheel's RECORD counts. An editable install's egg-info lists the project's own files.
+    """
+    records = (record.read_text("utf-8", "replace") for record in folder.glob("*.dist-info/RECORD"))
+    return frozenset(row[0] for text in records for row in csv.reader(text.splitlines()) if row)
+
+
+def installed_path(file: str) -> str | None:
+    """Return an installed file's path from its top-level package on, or None if the file is not installed.
+
+    `pip install --target` installs into any folder, which `PYTHONPATH` then names. The project's own files may lie
+    there too.
+    """
+    environment = _ENVIRONMENT.match(file)
+    if environment:
+        return file[environment.end() :]
+    for folder in map(Path, sys.path):
+        path = file.removeprefix(f"{folder}{os.sep}")
+        if path != file and path in _files_installed_in(folder):
+            return path
+    return None
