@@ -1,6 +1,7 @@
 """Which frames are the user's, and that looking at the stack keeps nothing of theirs alive."""
 
 import gc
+import sys
 import tempfile
 import weakref
 
@@ -60,6 +61,7 @@ def test_only_what_pip_copied_into_a_folder_is_a_library(tmp_path, monkeypatch, 
         file.parent.mkdir(exist_ok=True)
         file.write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
+    sys.path.append(None)  # as after `sys.path.append(os.environ.get("UNSET"))`
 
     assert frames.is_library(str(listed)) == is_library
     assert (frames.shorten((str(listed), 3)) == "layers/gate.py:3") == is_library

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import importlib.metadata
 import os
 import re
 import sys
@@ -16,7 +17,8 @@ def _files_installed_in(folder: Path) -> frozenset[str]:
 
     Only a wheel's RECORD counts. An editable install's egg-info lists the project's own files.
     """
-    records = (record.read_text("utf-8", "replace") for record in folder.glob("*.dist-info/RECORD"))
+    distributions = map(importlib.metadata.Distribution.at, folder.glob("*.dist-info"))
+    records = (distribution.read_text("RECORD") or "" for distribution in distributions)
     return frozenset(row[0] for text in records for row in csv.reader(text.splitlines()) if row)
 
 
@@ -29,7 +31,7 @@ def installed_path(file: str) -> str | None:
     environment = _ENVIRONMENT.match(file)
     if environment:
         return file[environment.end() :]
-    for folder in map(Path, sys.path):
+    for folder in (Path(entry) for entry in sys.path if isinstance(entry, str)):  # Python ignores other entries
         path = file.removeprefix(f"{folder}{os.sep}")
         if path != file and path in _files_installed_in(folder):
             return path
