@@ -413,8 +413,12 @@ def keys_that_a_hook_puts_right(ctx):
 
 # Repeatability. On a CPU it takes two threads, and on a GPU eager's own sums do not repeat.
 
+# So many rows keep each thread busy for several of the scheduler's time slices, so the two take turns even on one core.
+# There, 16,384 rows gave the same bits in 90 of 100 runs, and these in no two.
+ROWS_ON_A_CPU = 262144
 
-def messages(ctx, count=16384):
+
+def messages(ctx, count=ROWS_ON_A_CPU):
     torch.set_num_threads(2)
     return rows(ctx, count, 32), torch.arange(count, device=ctx.device) % 16
 
@@ -425,7 +429,7 @@ def atomic_index_select_backward(ctx):
     nodes = nn.Parameter(rows(ctx, 16, 32))
 
     def sent(values, target):
-        return values.tanh() * (nodes.index_select(0, target) if AFTER else nodes.repeat(1024, 1))
+        return values.tanh() * (nodes.index_select(0, target) if AFTER else nodes.repeat(ROWS_ON_A_CPU // 16, 1))
 
     return Workload(sent, [messages(ctx)], grad=True)
 
@@ -434,7 +438,7 @@ def atomic_index_select_backward(ctx):
 def atomic_embedding_backward(ctx):
     """warn embedding"""
     table = nn.Parameter(rows(ctx, 16, 32))
-    count = 2048 if ctx.device.type == "cuda" else 16384  # for more indices, eager uses atomic adds on a GPU too
+    count = 2048 if ctx.device.type == "cuda" else ROWS_ON_A_CPU  # for more, eager uses atomic adds on a GPU too
 
     def looked_up(values, target):
         return values * (F.embedding(target, table) if AFTER else table.repeat(count // 16, 1))
