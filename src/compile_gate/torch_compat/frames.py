@@ -50,7 +50,7 @@ def _is_temporary(file: str) -> bool:
     A script or suite that the user keeps in the temporary folder puts that folder on `sys.path`.
     """
     folder = tempfile.gettempdir()
-    users_folders = (os.path.realpath(entry) for entry in (str(_root), *sys.path))
+    users_folders = (os.path.realpath(str(entry)) for entry in (_root, *sys.path))
     return Path(file).parent == Path(folder) and os.path.realpath(folder) not in users_folders
 
 
