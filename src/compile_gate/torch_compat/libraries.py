@@ -4,11 +4,10 @@ import csv
 import functools
 import importlib.metadata
 import os
-import re
 import sys
 from pathlib import Path
 
-_ENVIRONMENT = re.compile(r"(?:.*/)?(?:site|dist)-packages/")
+from compile_gate.schema.inputs import is_installed
 
 
 @functools.cache
@@ -28,9 +27,8 @@ def installed_path(file: str) -> str | None:
     `pip install --target` installs into any folder, which `PYTHONPATH` then names. The project's own files may lie
     there too.
     """
-    environment = _ENVIRONMENT.match(file)
-    if environment:
-        return file[environment.end() :]
+    if is_installed(file):
+        return file.rpartition(f"-packages{os.sep}")[2]
     for folder in (Path(entry) for entry in sys.path if isinstance(entry, str)):  # Python ignores other entries
         path = file.removeprefix(f"{folder}{os.sep}")
         if path != file and path in _files_installed_in(folder):
