@@ -8,6 +8,7 @@ The models are tuned at once, and take turns on the device. A model whose result
 import argparse
 import dataclasses
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -21,7 +22,8 @@ from compile_gate.schema.tuning import TunedWay, Tuning
 
 PROJECT = Path(__file__).parent / "real"
 MODELS = ("policy", "llama_1b", "dit")
-ROUNDS = 3
+ROUNDS = 15  # many short ones, so that a slow spell of the machine hits every way alike
+COMPILE_THREADS = 4  # for each script; some twenty of them compile at once, and each thread is a process
 
 
 def tune(folder: Path, name: str, flags: list[str]) -> Tuning:
@@ -37,7 +39,9 @@ def tune(folder: Path, name: str, flags: list[str]) -> Tuning:
 
 def start_script(name: str, device: str, way: TunedWay) -> subprocess.Popen[str]:
     words = [sys.executable, "plain_tuned.py", name, device, json.dumps(dataclasses.asdict(way))]
-    return subprocess.Popen(words, cwd=PROJECT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+    variables = {**os.environ, "TORCHINDUCTOR_COMPILE_THREADS": str(COMPILE_THREADS)}
+    pipe = subprocess.PIPE
+    return subprocess.Popen(words, cwd=PROJECT, env=variables, stdin=pipe, stdout=pipe, text=True, bufsize=1)
 
 
 def next_line(script: subprocess.Popen[str]) -> str:

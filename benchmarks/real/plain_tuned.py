@@ -47,4 +47,4 @@ for _ in range(3):  # a CUDA graph is warmed up, recorded and replayed
 timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
 print("compiled", flush=True)
 for _ in sys.stdin:
-    print(timer.blocked_autorange(min_run_time=1).median * 1e6, flush=True)
+    print(timer.blocked_autorange(min_run_time=0.2).median * 1e6, flush=True)
