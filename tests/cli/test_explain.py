@@ -14,6 +14,8 @@ from compile_gate.schema.sources import Share, Source
 from compile_gate.torch_compat import kernel_sources
 from compile_gate.verdict import growth
 from compile_gate.verdict.accept import accepted
+from compile_gate.worker.probes.anatomy import host_scale
+from compile_gate.worker.probes.shares import Cost
 
 
 def layers(*times, first_line=1):
@@ -89,6 +91,16 @@ def test_a_kernel_has_the_nodes_of_a_buffer_that_it_overwrites_in_place(tmp_path
     (tmp_path / "code.py").write_text("\n".join(lines))
     found = kernel_sources.by_line(str(tmp_path / "code.py"), {"buf0": ("mm",), "buf1": ("sin",), "buf2": ("gelu",)})
     assert (found[2], found[5]) == (("mm",), ("gelu", "sin"))
+
+
+@pytest.mark.parametrize(
+    ("pass_us", "expected"),
+    [(5400, 0.02), (15_000, 0.5), (90_000, 1), (4000, 0)],
+    ids=["bound by the GPU", "bound by launches", "disturbed", "faster than its kernels"],
+)
+def test_what_the_profiler_adds_to_the_hosts_time_is_taken_out(pass_us, expected):
+    product, launches = Cost(host_us=100, device_us=5000), [Cost(host_us=200, device_us=1)] * 100
+    assert host_scale([product, *launches], pass_us) == pytest.approx(expected, abs=0.001)
 
 
 GROWING = """

@@ -1,17 +1,22 @@
 """The probe for `explain`: a call's time by source line, the eager time due to each break, and compile times."""
 
 import dataclasses
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from types import CodeType
+
+import numpy as np
 
 from compile_gate.schema.measurement import Anatomy, BreakCost, Event
 from compile_gate.torch_compat import compile_times, frames, logs
 from compile_gate.worker.observers import breaks
 from compile_gate.worker.probes import break_rates, shares
 from compile_gate.worker.probes.replay import Replay
+from compile_gate.worker.workload.driver import SEED, Driver
 
 _MAX_SHARES = 1000
+_UNPROFILED_PASSES = 3
 
 
 @dataclass
@@ -54,15 +59,48 @@ def _attribute_eager_time(found: Sequence[_Break], stack: Sequence[frames.Frame]
         graph_break.eager_us += time_us * rate / sum(rates)
 
 
-def read(replay: Replay) -> Anatomy:
-    """Return the breakdown of a call's time that `explain` shows.
+def _unprofiled_pass_us(driver: Driver) -> float:
+    """Return the time that the calls of one pass take without the profiler."""
+    seconds = 0.0
+    for index in driver.one_pass(SEED):
+        driver.synchronize()
+        began = time.perf_counter()
+        driver.invoke(index)
+        driver.synchronize()
+        seconds += time.perf_counter() - began
+    return 1e6 * seconds
 
-    On a GPU the host runs ahead of the device, so each piece of code counts with the longer of its two times.
+
+def host_scale(costs: Collection[shares.Cost], pass_us: float) -> float:
+    """Return the factor on the host's profiled times, at most 1, with which the pieces of a pass add up to `pass_us`.
+
+    Each piece counts with the longer of its host time and its device time.
     """
-    costs = {
-        label: dataclasses.replace(cost, host_us=max(cost.host_us, cost.device_us))
-        for label, cost in shares.costs(replay).items()
+    host_us, device_us = np.array([[cost.host_us for cost in costs], [cost.device_us for cost in costs]])
+    scales = np.geomspace(1e-4, 1, 200)
+    totals_us = [np.maximum(scale * host_us, device_us).sum() for scale in scales]
+    return float(np.interp(pass_us, totals_us, scales))
+
+
+def _costs(replay: Replay) -> dict[shares.Running, shares.Cost]:
+    """Return the cost of each piece of code, with its part in the time of a pass as `host_us`.
+
+    On a GPU the host runs ahead of the device, so a piece counts with the longer of its two times. The profiler slows
+    only the host. Unless that is taken out, the launches of small kernels outweigh the kernels that take the time.
+    """
+    costs = shares.costs(replay)
+    if replay.driver.device.type != "cuda":
+        return costs
+    scale = host_scale(costs.values(), min(_unprofiled_pass_us(replay.driver) for _ in range(_UNPROFILED_PASSES)))
+    return {
+        label: dataclasses.replace(cost, host_us=max(scale * cost.host_us, cost.device_us))
+        for label, cost in costs.items()
     }
+
+
+def read(replay: Replay) -> Anatomy:
+    """Return the breakdown of a call's time that `explain` shows."""
+    costs = _costs(replay)
     whole_us = sum(cost.host_us for cost in costs.values()) or 1
     found = _breaks(replay)
     for label, cost in costs.items():
