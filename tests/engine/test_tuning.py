@@ -102,7 +102,7 @@ def test_wrong_usage(project, arguments):
     assert run.code == 2 and ("--budget" in run.output or "--tune" in run.output)
 
 
-def tune(monkeypatch, tmp_path, measure, *, budget_runs_out=False):
+def tune(monkeypatch, tmp_path, measure, *, budget_runs_out=False, findings=()):
     """Tune one case, with `measure` in the place of its builds, and return the results."""
     ran_out = threading.Event()
     if budget_runs_out:
@@ -118,7 +118,8 @@ def tune(monkeypatch, tmp_path, measure, *, budget_runs_out=False):
     monkeypatch.setattr(tuning_run, "open_session", lambda *_: nullcontext(session))
     monkeypatch.setattr(tuning_run, "TunedBuilds", lambda *_: builds)
     monkeypatch.setattr(tuning_run, "mean_times", lambda samples: times)
-    return tuning_run.with_tunings(None, Options(), None, made.results(made.case(SPEC.id)), 600)
+    explained = dataclasses.replace(made.case(SPEC.id), findings=findings)
+    return tuning_run.with_tunings(None, Options(), None, made.results(explained), 600)
 
 
 def way_with(*findings, **measured):
@@ -146,6 +147,20 @@ def test_a_cpu_that_was_slow_while_the_best_way_was_timed_does_not_change_the_ra
     best, second, *_, eager = tune(monkeypatch, tmp_path, measure).cases[0].tuning.ranked
     assert best.settings == CompileSettings()
     assert [way.latency_us for way in (best, second, eager)] == pytest.approx([300, 1000, 2000], rel=0.02)
+
+
+@pytest.mark.parametrize("modes_run", [True, False])
+def test_the_guess_about_modes_stays_only_if_no_other_mode_was_measured(monkeypatch, tmp_path, modes_run):
+    guess = Finding(check="speedup", kind="mode_advice", severity="info", message='Try `mode="max-autotune"`.')
+    other = Finding(check="fallback", kind="uncompiled_time", severity="warn", message="Planted.")
+
+    def measure(settings, timeout_s):
+        if settings.mode != "default" and not modes_run:
+            raise Cancelled
+        return way_with()
+
+    (case,) = tune(monkeypatch, tmp_path, measure, budget_runs_out=True, findings=(other, guess)).cases
+    assert case.findings == ((other,) if modes_run else (other, guess))
 
 
 def test_a_way_by_blocks_that_compiled_no_block_is_not_ranked(monkeypatch, tmp_path):

@@ -80,6 +80,7 @@ class TunedBuilds:
         """Time one way beside another, or beside eager if that is None. The other's time is `before_us`."""
         case_config = self._session.case_config(self._spec, _CHECKS)
         ways = {Revision.CHANGE: settings, Revision.BASE: other or settings}
-        with closing(_TunedBackend(self._session, case_config, ways, self._caches)) as backend:
+        backend = _TunedBackend(self._session, case_config, ways, self._caches)
+        with self._session.runner.workspace.heartbeat.watched(backend.activity, backend.is_waiting), closing(backend):
             pair = BuildPair(backend, case_config, side_by_side=fits_twice(case_config))
             return pair.time(COMPILED if other else EAGER)
