@@ -151,6 +151,7 @@ REWRITTEN = {
 NOT_REWRITTEN = {
     "an elif that returns early": "if mask is None:\n    x = -x\nelif x.max() > 9: #!\n    return x\nreturn x / 2",
     "a branch before an elif": "if x.max() > 9: #!\n    x = -x\nelif mask is None:\n    x = x / 2\nreturn x",
+    "a side that gives None": "return self.attend(x, mask if x.max() > 9 else None) #!",
     "a Python bool in a variable": "ok = math.isnan(x.max())\nassert not ok or x.max() < 9 #!\nreturn x",
     "a test that guards an attribute": "if mask.any() and self.last.ready: #!\n    x = -x\nreturn x",
     "a check that saves before it raises": "if x.max() > 9: #!\n    save(x)\n    raise ValueError\nreturn x",

@@ -18,6 +18,7 @@ _SINGULAR = (
     "One side uses a value that was computed before the branch, by a division or the like. "
     "Under `torch.where` or `torch.cond`, that would get a gradient in any case, which may be NaN."
 )
+_NOT_A_TENSOR = "One side gives `None`, and `torch.where` and `torch.cond` choose only between tensors."
 _WHERE_CHANGE = "Both sides are now computed, and the result is always a new tensor."
 _COND_CHANGE = (
     "Only the side that is taken runs, and on a GPU the host still waits for the condition. "
@@ -227,6 +228,13 @@ def _risks_nan_gradient(source: ParsedFile, branch: _Branch) -> bool:
     return branch_safety.drops_a_singular_value(source, branch.node, taken ^ other, taken & other)
 
 
+def _why_not_rewritten(source: ParsedFile, branch: _Branch) -> str:
+    """Return what speaks against choosing between the sides of a branch, or "" if nothing does."""
+    if any(m.matches(value, m.Name("None")) for pair in branch.sides.values() for value in pair):
+        return _NOT_A_TENSOR
+    return _SINGULAR if _risks_nan_gradient(source, branch) else ""
+
+
 def _rewrite(source: ParsedFile, branch: _Branch, condition: Condition, *, with_where: bool) -> Rewrite:
     choice = partial(_where if with_where else _cond, branch)
     edit = branch.make_edit(condition, choice(condition))
@@ -256,7 +264,7 @@ def rewrites(source: ParsedFile, line: int, skipped: int = 0) -> list[Rewrite]:
     """
     branch = next(_branches(source, line, skipped), None)
     condition = conditions.condition_of(source, branch.node.test) if branch else None
-    if not branch or not condition or _risks_nan_gradient(source, branch):
+    if not branch or not condition or _why_not_rewritten(source, branch):
         return []
     has_one_side = isinstance(branch.node, cst.If) and not branch.node.orelse and not branch.removed
     if condition.guard and not has_one_side:
@@ -276,8 +284,7 @@ def objection(source: ParsedFile, line: int) -> str:
     if statement and isinstance(statement.orelse, cst.If):
         return "A branch on data is not rewritten if an `elif` follows it."
     for branch in _branches(source, line):
-        if branch is None:
-            return _SIDE_EFFECT
-        if _risks_nan_gradient(source, branch):
-            return _SINGULAR
+        reason = _why_not_rewritten(source, branch) if branch else _SIDE_EFFECT
+        if reason:
+            return reason
     return ""
