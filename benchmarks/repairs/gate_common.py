@@ -10,14 +10,13 @@ from torch import nn
 from compile_gate import Call, Workload, case
 
 log = logging.getLogger("common")
-small = case(backend="aot_eager")
 
 
 def trained(function, *others):
     return Workload(function, [Call(torch.randn(4, 8, requires_grad=True), *others)], grad=True)
 
 
-@small
+@case
 def scales_by_the_largest(ctx):
     def quantise(x):
         scale = max(x.abs().max().item(), 1e-8) / 127
@@ -26,7 +25,7 @@ def scales_by_the_largest(ctx):
     return trained(quantise)
 
 
-@small
+@case
 def math_on_a_statistic(ctx):
     def whiten(x):
         x = x - x.mean()
@@ -35,7 +34,7 @@ def math_on_a_statistic(ctx):
     return trained(whiten)
 
 
-@small
+@case
 def clamps_overflow(ctx):
     def block(x):
         hidden = x * 3
@@ -46,7 +45,7 @@ def clamps_overflow(ctx):
     return trained(block)
 
 
-@small
+@case
 def clips_by_norm(ctx):
     def clip(x):
         norm = x.norm()
@@ -57,7 +56,7 @@ def clips_by_norm(ctx):
     return trained(clip)
 
 
-@small
+@case
 def picks_an_activation(ctx):
     def forward(x):
         x = x.sin()
@@ -67,7 +66,7 @@ def picks_an_activation(ctx):
     return trained(forward)
 
 
-@small
+@case
 def validates_probabilities(ctx):
     def entropy(x):
         p = x.softmax(-1)
@@ -78,7 +77,7 @@ def validates_probabilities(ctx):
     return trained(entropy)
 
 
-@small
+@case
 def prints_the_loss(ctx):
     def step(x):
         loss = x.square().mean()
@@ -88,7 +87,7 @@ def prints_the_loss(ctx):
     return trained(step)
 
 
-@small
+@case
 def warns_of_nan(ctx):
     def forward(x):
         x = x.tanh()
@@ -99,7 +98,7 @@ def warns_of_nan(ctx):
     return trained(forward)
 
 
-@small
+@case
 def selects_by_mask(ctx):
     def loss(x, labels):
         return x.square().sum(-1)[labels >= 0].sum().sqrt()
@@ -107,24 +106,24 @@ def selects_by_mask(ctx):
     return trained(loss, torch.tensor([1, -100, 2, 3]))
 
 
-@small
+@case
 def recurrent_layer(ctx):
     gru = nn.GRU(8, 8)
     return Workload(lambda x: gru(x.tanh())[0].relu(), [Call(torch.randn(3, 2, 8))])
 
 
-@small
+@case
 def batches_of_other_sizes(ctx):
     layer = nn.Linear(8, 8)
     return Workload(lambda x: layer(x).relu(), [Call(torch.randn(rows, 8)) for rows in (4, 6, 7)])
 
 
-@small
+@case
 def transposed_batch(ctx):
     return Workload(lambda x: x.sin().sum(0), [Call(torch.randn(8, 8)), Call(torch.randn(8, 8).t())])
 
 
-@small
+@case
 def annealed_temperature(ctx):
     def sample(x, temperature):
         return (x / temperature).softmax(-1)
@@ -132,7 +131,7 @@ def annealed_temperature(ctx):
     return Workload(sample, [Call(torch.randn(4, 8), temperature) for temperature in (1.0, 0.9, 0.8)])
 
 
-@small
+@case
 def division_trap(ctx):
     def weighted(x, weights):
         total = weights.sum()
@@ -144,7 +143,7 @@ def division_trap(ctx):
     return trained(weighted, torch.ones(4))
 
 
-@small
+@case
 def root_trap(ctx):
     def unit(x):
         length = x.square().sum().sqrt()
@@ -155,7 +154,7 @@ def root_trap(ctx):
     return trained(unit)
 
 
-@small
+@case
 def side_effect_trap(ctx):
     class Clip(nn.Module):
         def __init__(self):
@@ -172,7 +171,7 @@ def side_effect_trap(ctx):
     return trained(Clip())
 
 
-@small
+@case
 def integer_trap(ctx):
     def halve(x, lengths):
         longest = lengths.max().item()

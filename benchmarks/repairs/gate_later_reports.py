@@ -9,10 +9,8 @@ from torch import nn
 
 from compile_gate import Call, Workload, case
 
-small = case(backend="aot_eager")
 
-
-@small
+@case
 def library_layers_that_opt_out(ctx):
     """github.com/NVIDIA/TransformerEngine/issues/705"""
 
@@ -32,7 +30,7 @@ def library_layers_that_opt_out(ctx):
     return Workload(Block(), [Call(torch.randn(4, 8))])
 
 
-@small
+@case
 def layout_kept_in_a_tensor(ctx):
     """github.com/isayevlab/aimnetcentral/pull/109"""
 
@@ -59,7 +57,7 @@ def layout_kept_in_a_tensor(ctx):
     return Workload(Energy(), [Call(torch.randn(2, 5, 3))])
 
 
-@small
+@case
 def class_defined_in_forward(ctx):
     """github.com/pytorch/pytorch/issues/161562"""
 
@@ -81,7 +79,7 @@ def class_defined_in_forward(ctx):
     return Workload(Residual(), [Call(torch.randn(4, 8))])
 
 
-@small
+@case
 def loop_between_two_arguments(ctx):
     """github.com/pytorch/pytorch/issues/114293"""
 
@@ -101,7 +99,7 @@ def loop_between_two_arguments(ctx):
     return Workload(Window(), [Call(frames, first, first + 4) for first in range(6)])
 
 
-@small
+@case
 def trained_and_frozen_models_share_a_block(ctx):
     """github.com/pytorch/pytorch/issues/141589"""
 
@@ -126,7 +124,7 @@ def trained_and_frozen_models_share_a_block(ctx):
     return Workload(score, [Call(torch.randn(1, length, 8)) for length in (12, 1, 1, 16, 14)], self_compiled=True)
 
 
-@small
+@case
 def sampler_with_optional_filters(ctx):
     """github.com/RBLN-SW/vllm-rbln/pull/929"""
 
@@ -148,7 +146,7 @@ def sampler_with_optional_filters(ctx):
     return Workload(Sampler(), [Call(torch.randn(2, 8), top_k, top_p) for top_k in counts for top_p in masses])
 
 
-@case(backend="aot_eager", dynamic=False)
+@case(dynamic=False)
 def static_sampler_for_each_batch_size(ctx):
     """github.com/RBLN-SW/vllm-rbln/pull/153"""
 
@@ -163,7 +161,7 @@ def static_sampler_for_each_batch_size(ctx):
     return Workload(Sampler(), [Call(torch.randn(size, 8), torch.rand(size) + 0.5) for size in range(1, 6)])
 
 
-@case(backend="aot_eager", dynamic=False)
+@case(dynamic=False)
 def static_build_adds_an_integer(ctx):
     """github.com/Lightning-AI/lightning-thunder/issues/2682"""
 
@@ -179,7 +177,7 @@ def static_build_adds_an_integer(ctx):
     return Workload(Shifted(), [Call(x, shift) for shift in range(10)])
 
 
-@small
+@case
 def gradient_flag_drawn_at_random(ctx):
     """github.com/pytorch/pytorch/issues/158642"""
 
@@ -195,7 +193,7 @@ def gradient_flag_drawn_at_random(ctx):
     return Workload(Classifier(), [Call(torch.randn(4, 8))])
 
 
-@small
+@case
 def timestep_written_to_a_buffer(ctx):
     """github.com/mit-han-lab/distrifuser/issues/26"""
 

@@ -15,11 +15,10 @@ from torch._dynamo.backends.common import aot_autograd
 
 from compile_gate import Call, Workload, case
 
-small = case(backend="aot_eager")
 logger = logging.getLogger(__name__)
 
 
-@small
+@case
 def sign_of_a_sum_picks_the_return(ctx):
     """github.com/guevara/read-it-later/issues/11230"""
 
@@ -40,7 +39,7 @@ def sign_of_a_sum_picks_the_return(ctx):
     return Workload(model, [Call(torch.rand(4, 8) * 0.2 + centre) for centre in (0.7, -2.4)])
 
 
-@small
+@case
 def argument_flipped_when_its_sum_is_negative(ctx):
     """discuss.pytorch.org/t/graph-breaks-or-no-graph-breaks-in-torchdynamo/181208"""
 
@@ -59,7 +58,7 @@ def argument_flipped_when_its_sum_is_negative(ctx):
     return Workload(Gated(), [Call(torch.randn(4, 8), sign * torch.rand(4, 8)) for sign in (1, -1, 1)])
 
 
-@small
+@case
 def input_starts_to_require_grad_under_no_grad(ctx):
     """github.com/pytorch/pytorch/issues/131975"""
 
@@ -75,7 +74,7 @@ def input_starts_to_require_grad_under_no_grad(ctx):
     return Workload(Merge(), calls, context=torch.no_grad)
 
 
-@small
+@case
 def new_backend_for_each_submodule(ctx):
     """github.com/pytorch/pytorch/issues/168373"""
 
@@ -103,7 +102,7 @@ def new_backend_for_each_submodule(ctx):
     return Workload(Pair(), [Call(torch.randn(4, 8))], self_compiled=True)
 
 
-@small
+@case
 def weights_paged_in_through_ctypes(ctx):
     """github.com/kijai/ComfyUI-KJNodes/issues/533"""
 
@@ -138,7 +137,7 @@ def weights_paged_in_through_ctypes(ctx):
     return Workload(Block(), [Call(torch.randn(4, 8), torch.randn(4, 8)) for _ in range(2)])
 
 
-@small
+@case
 def called_in_and_out_of_inference_mode(ctx):
     """github.com/pytorch/pytorch/issues/123784"""
 
@@ -162,7 +161,7 @@ def called_in_and_out_of_inference_mode(ctx):
     return Workload(run, [Call(x, True), Call(x, False)], self_compiled=True)
 
 
-@small
+@case
 def warning_names_a_default_token(ctx):
     """github.com/tenstorrent/tt-torch/issues/852"""
 
@@ -188,7 +187,7 @@ def warning_names_a_default_token(ctx):
     return Workload(Generator(), [Call(torch.tensor([[5, 7, 2], [4, 9, 11]]))])
 
 
-@small
+@case
 def scatter_sized_by_its_largest_index(ctx):
     """github.com/rusty1s/pytorch_scatter/issues/457"""
 
@@ -215,7 +214,7 @@ def scatter_sized_by_its_largest_index(ctx):
     return Workload(Potential(), [Call(torch.randn(4, 8), centre, neighbour)])
 
 
-@small
+@case
 def rotary_cache_checked_for_inference_tensors(ctx):
     """github.com/nomic-ai/contrastors/pull/83"""
 
@@ -247,7 +246,7 @@ def rotary_cache_checked_for_inference_tensors(ctx):
     return Workload(model, [Call(torch.randn(2, 5, 8)) for _ in range(3)])
 
 
-@small
+@case
 def box_sides_read_as_integers(ctx):
     """github.com/pytorch/torchdynamo/issues/1940"""
 
@@ -261,7 +260,7 @@ def box_sides_read_as_integers(ctx):
     return Workload(HalfPerimeter(), [Call(box) for box in boxes])
 
 
-@small
+@case
 def step_cache_fenced_with_explicit_breaks(ctx):
     """github.com/vipshop/cache-dit/issues/76"""
     saved = {}
@@ -298,7 +297,7 @@ def step_cache_fenced_with_explicit_breaks(ctx):
     return Workload(CachedBlocks(), [Call(x), Call(x + 0.001), Call(-x)], reset=saved.clear)
 
 
-@small
+@case
 def chunked_mask_builder_opts_out(ctx):
     """github.com/Lightning-AI/lightning-thunder/issues/2681"""
 
@@ -333,7 +332,7 @@ def chunked_mask_builder_opts_out(ctx):
     return Workload(Decoder(), [Call(torch.randint(16, (2, 6)), keep, torch.arange(6))])
 
 
-@small
+@case
 def offload_hook_calls_disabled_methods(ctx):
     """github.com/hao-ai-lab/FastVideo/pull/1365"""
 
@@ -392,7 +391,7 @@ def offload_hook_calls_disabled_methods(ctx):
     return Workload(model, [Call(torch.randn(4, 8))])
 
 
-@small
+@case
 def encoder_asks_whether_it_has_padding(ctx):
     """github.com/pytorch/torchdynamo/issues/1100"""
 
@@ -429,7 +428,7 @@ def encoder_asks_whether_it_has_padding(ctx):
     return Workload(Encoder(), [Call(torch.tensor(batch)) for batch in batches])
 
 
-@small
+@case
 def explicit_break_where_breaks_are_errors(ctx):
     """github.com/pytorch/pytorch/issues/166589"""
 
@@ -447,7 +446,7 @@ def explicit_break_where_breaks_are_errors(ctx):
     return Workload(Strict(), [Call(torch.randn(4, 8))])
 
 
-@small
+@case
 def helper_with_a_break_called_twice(ctx):
     """github.com/pytorch/pytorch/issues/167393"""
 
@@ -471,7 +470,7 @@ def helper_with_a_break_called_twice(ctx):
     return Workload(Stack(), [Call(torch.randn(4, 8))], context=nested_breaks)
 
 
-@small
+@case
 def context_made_before_a_break_and_entered_after(ctx):
     """github.com/pytorch/pytorch/issues/124900"""
 
@@ -491,7 +490,7 @@ def context_made_before_a_break_and_entered_after(ctx):
     return Workload(FrozenHead(), [Call(torch.randn(4, 8))])
 
 
-@small
+@case
 def top_scores_written_to_given_tensors(ctx):
     """github.com/pytorch/pytorch/issues/135859"""
 
@@ -508,7 +507,7 @@ def top_scores_written_to_given_tensors(ctx):
     return Workload(Ranker(), calls, context=torch.no_grad)
 
 
-@small
+@case
 def denoiser_called_at_a_second_image_size(ctx):
     """github.com/huggingface/diffusers/issues/5495"""
 
@@ -526,7 +525,7 @@ def denoiser_called_at_a_second_image_size(ctx):
     return Workload(UNet(), [Call(torch.randn(2, 4, side, side)) for side in (8, 12)])
 
 
-@small
+@case
 def hook_registered_inside_forward(ctx):
     """github.com/pytorch/pytorch/issues/178248"""
 

@@ -14,10 +14,8 @@ from torch import nn
 
 from compile_gate import Call, Workload, case
 
-small = case(backend="aot_eager")
 
-
-@small
+@case
 def experts_split_by_count(ctx):
     """github.com/PrimeIntellect-ai/prime-rl/issues/996"""
     weights = torch.randn(3, 8, 8)
@@ -29,7 +27,7 @@ def experts_split_by_count(ctx):
     return Workload(experts, [Call(torch.randn(9, 8), torch.tensor(counts)) for counts in ([2, 3, 4], [4, 3, 2])])
 
 
-@small
+@case
 def function_with_setup_context(ctx):
     """github.com/pytorch/pytorch/issues/160757"""
 
@@ -49,7 +47,7 @@ def function_with_setup_context(ctx):
     return Workload(lambda x: Cube.apply(x.sin()).cos(), [Call(torch.randn(8, requires_grad=True))], grad=True)
 
 
-@small
+@case
 def aligned_pointer(ctx):
     """github.com/pytorch/pytorch/issues/128071"""
 
@@ -62,7 +60,7 @@ def aligned_pointer(ctx):
     return Workload(normalise, [Call(torch.randn(4, 8))])
 
 
-@small
+@case
 def decoder_until_stop(ctx):
     """github.com/pytorch/torchdynamo/issues/330"""
 
@@ -78,7 +76,7 @@ def decoder_until_stop(ctx):
     return Workload(decode, [Call(torch.full((8,), start)) for start in (1.0, 3.0)])
 
 
-@small
+@case
 def processor_for_each_block(ctx):
     """github.com/pytorch/pytorch/issues/163329"""
 
@@ -101,7 +99,7 @@ def processor_for_each_block(ctx):
     return Workload(model, [Call(torch.randn(4, 8))], self_compiled=True)
 
 
-@small
+@case
 def filter_step_by_index(ctx):
     """github.com/pytorch/pytorch/issues/99091"""
 
@@ -112,7 +110,7 @@ def filter_step_by_index(ctx):
     return Workload(update, [Call(mean, observations, t) for t in range(6)])
 
 
-@small
+@case
 def prompts_of_other_lengths(ctx):
     """github.com/Comfy-Org/ComfyUI/issues/9289"""
 
@@ -127,19 +125,19 @@ def prompts_of_other_lengths(ctx):
     return Workload(Text(), [Call(torch.randn(2, length, 8), torch.randn(1, length, 8)) for length in (21, 6, 9)])
 
 
-@small
+@case
 def shallow_copy_of_a_tensor(ctx):
     """github.com/pytorch/pytorch/issues/107570"""
     return Workload(lambda x: copy.copy(x.sin()).relu(), [Call(torch.randn(8))])
 
 
-@small
+@case
 def log2_of_a_size(ctx):
     """github.com/foundation-model-stack/foundation-model-stack/pull/32"""
     return Workload(lambda x: x * 2 ** math.floor(math.log2(x.shape[0])), [Call(torch.randn(6))])
 
 
-@small
+@case
 def asserts_that_a_class_exists(ctx):
     """github.com/pytorch/pytorch/issues/125138"""
 
@@ -154,7 +152,7 @@ def asserts_that_a_class_exists(ctx):
     return Workload(forward, [Call(torch.randn(8))])
 
 
-@small
+@case
 def checks_the_padding_side(ctx):
     """github.com/huggingface/transformers/pull/37944"""
 
@@ -168,7 +166,7 @@ def checks_the_padding_side(ctx):
     return Workload(attend, [Call(torch.randn(2, 4), torch.tensor([[0, 1, 1, 1], [1, 1, 1, 1]]))])
 
 
-@small
+@case
 def calls_a_c_extension(ctx):
     """github.com/thu-ml/SageAttention/issues/73"""
 
@@ -179,7 +177,7 @@ def calls_a_c_extension(ctx):
     return Workload(quantise, [Call(torch.randn(8))])
 
 
-@small
+@case
 def warns_of_an_old_argument(ctx):
     """github.com/pytorch/torchtitan/pull/2684"""
 
@@ -192,7 +190,7 @@ def warns_of_an_old_argument(ctx):
     return Workload(attend, [Call(torch.randn(4, 4))])
 
 
-@small
+@case
 def windows_from_lengths(ctx):
     """github.com/huggingface/transformers/pull/45816"""
 
@@ -205,7 +203,7 @@ def windows_from_lengths(ctx):
     return Workload(encode, [Call(torch.randn(7, 8), torch.tensor([0, 3, 7]))])
 
 
-@small
+@case
 def attention_kept_out_of_the_block(ctx):
     """github.com/pytorch/pytorch/issues/143163"""
 
