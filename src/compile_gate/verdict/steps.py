@@ -18,6 +18,7 @@ The later steps need what the engine learns afterwards, so it calls each one whe
 11. `advise_bisect` tells how to find the commit behind an inherited finding. Under `explain`, `rank_for_explain` runs
     in its place.
 12. `accept_by_refresh` turns into warnings the failures that `refresh` has just recorded.
+13. `add_tuning` adds the ranking of `explain --tune`, which replaces the advice on modes.
 
 After any step, the verdict is the most severe of the findings and the errors: see `verdict_of`.
 """
@@ -35,6 +36,7 @@ from compile_gate.schema.locating import OperatorFault
 from compile_gate.schema.record import Location, Record
 from compile_gate.schema.results import CaseResult, CheckStatus, Failure, Figure, Finding, verdict_of
 from compile_gate.schema.sources import Origin
+from compile_gate.schema.tuning import CompileSettings, Tuning
 from compile_gate.text.wording import quote
 from compile_gate.verdict import (
     advice,
@@ -203,3 +205,11 @@ def accept_by_refresh(result: CaseResult, *, budgets_too: bool) -> CaseResult:
         if finding.severity == "fail" and (finding.acceptable or budgets_too):
             findings[index] = dataclasses.replace(finding, severity="warn")
     return _with_findings(result, findings)
+
+
+def add_tuning(result: CaseResult, tuning: Tuning | None) -> CaseResult:
+    """Step 13: add a ranking of the ways to compile. If it has measured other modes, drop the guess about them."""
+    ways = tuning.ranked if tuning else ()
+    has_other_modes = any(way.settings and way.settings.mode != CompileSettings().mode for way in ways)
+    findings = tuple(finding for finding in result.findings if not (has_other_modes and finding.kind == "mode_advice"))
+    return dataclasses.replace(result, tuning=tuning, findings=findings)

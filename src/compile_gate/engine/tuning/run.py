@@ -25,6 +25,7 @@ from compile_gate.schema.tuning import BLOCKS_KEY, COMPILED_KEY, CompileSettings
 from compile_gate.schema.variants import DEFAULT_COMPILER
 from compile_gate.system import debug_log
 from compile_gate.text.masking import masked
+from compile_gate.verdict import steps
 
 _SEARCH_SHARE = 0.75  # of a case's time; the rest is for timing the best ways side by side
 # Two processes that run the same code can differ in time by this share, as seen with an H100 and on a shared CPU.
@@ -227,14 +228,6 @@ def _as_stopped(results: Results) -> Results:
     return dataclasses.replace(results, errors=errors, verdict=verdict, complete=False)
 
 
-def _with_tuning(case: CaseResult, tuning: Tuning | None) -> CaseResult:
-    """Add a ranking to a result. If it has measured other modes, it takes the place of the guess about them."""
-    ways = tuning.ranked if tuning else ()
-    has_other_modes = any(way.settings and way.settings.mode != CompileSettings().mode for way in ways)
-    findings = tuple(finding for finding in case.findings if not (has_other_modes and finding.kind == "mode_advice"))
-    return dataclasses.replace(case, tuning=tuning, findings=findings)
-
-
 def with_tunings(project: Project, options: Options, progress: Progress, results: Results, budget_s: float) -> Results:
     """Return the results of `explain` with a ranking for each case that ran, and an error if a signal stopped that."""
     ran = [case.id for case in results.cases if case.verdict != "skip" and not case.errors and not command_of(case.id)]
@@ -250,5 +243,5 @@ def with_tunings(project: Project, options: Options, progress: Progress, results
             why_untried = _STOPPED
             results = _as_stopped(results)
     tunings = {case_id: current.conclude(case_id, why_untried) for case_id in ran}
-    cases = tuple(_with_tuning(case, tunings.get(case.id)) for case in results.cases)
+    cases = tuple(steps.add_tuning(case, tunings.get(case.id)) for case in results.cases)
     return dataclasses.replace(results, cases=cases)
