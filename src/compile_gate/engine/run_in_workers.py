@@ -1,7 +1,6 @@
 """Runs one case in worker processes, and again on the base revision if it fails."""
 
 import dataclasses
-from contextlib import closing
 from pathlib import Path
 
 from compile_gate.engine.cases import conclusion, planner
@@ -71,7 +70,7 @@ def _run_workload(
 ) -> tuple[CaseResult, Inputs | None]:
     """Run a workload's case. If it fails and `artifacts` is given, save its logs and trace any wrong value."""
     backend = WorkerBackend(runner, case_config, load, base, traced=artifacts is not None)
-    with runner.workspace.heartbeat.watched(backend.activity, backend.is_waiting), closing(backend):
+    with backend.in_use():
         plan = planner.CasePlan(case_config, Executor(backend).execute)
         result = plan.result()
         if load.tree.root == str(runner.workspace.project.root):  # and not another revision

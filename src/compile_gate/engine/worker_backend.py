@@ -3,9 +3,9 @@
 import dataclasses
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 
 from compile_gate.engine.cache import share_tuning
@@ -298,6 +298,12 @@ class WorkerBackend:
                 in_parallel(Worker.close, workers, len(workers))
         finally:
             self._runner.admission.leave(self._spec.id)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Show what the workers do in the progress lines during this block, and `close` at its end."""
+        with self._workspace.heartbeat.watched(self.activity, self.is_waiting), closing(self):
+            yield
 
     def close(self) -> None:
         """Remember the case's memory use for later runs, stop its workers, and remove its scratch folder."""

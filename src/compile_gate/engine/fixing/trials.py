@@ -169,5 +169,5 @@ def build_pairs(
     case_config = session.case_config(spec, RIGHT)
     other = OtherVersion(_load(session, spec, theirs), spec)
     backend = WorkerBackend(session.runner, case_config, _load(session, spec, ours), other, traced=False)
-    with session.runner.workspace.heartbeat.watched(backend.activity, backend.is_waiting), closing(backend):
+    with backend.in_use():
         yield BuildPair(backend, case_config, side_by_side=fits_twice(case_config))

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
 
 from compile_gate.checks.registry import CHECKS
@@ -59,7 +58,7 @@ class TunedBuilds:
 
     def _run(self, case_config: CaseConfig, settings: CompileSettings) -> CaseResult:
         backend = _TunedBackend(self._session, case_config, {Revision.CHANGE: settings}, self._caches)
-        with self._session.runner.workspace.heartbeat.watched(backend.activity, backend.is_waiting), closing(backend):
+        with backend.in_use():
             return planner.run_case(case_config, Executor(backend).execute)
 
     def measure(self, settings: CompileSettings, timeout_s: float) -> CaseResult:
@@ -81,6 +80,6 @@ class TunedBuilds:
         case_config = self._session.case_config(self._spec, _CHECKS)
         ways = {Revision.CHANGE: settings, Revision.BASE: other or settings}
         backend = _TunedBackend(self._session, case_config, ways, self._caches)
-        with self._session.runner.workspace.heartbeat.watched(backend.activity, backend.is_waiting), closing(backend):
+        with backend.in_use():
             pair = BuildPair(backend, case_config, side_by_side=fits_twice(case_config))
             return pair.time(COMPILED if other else EAGER)
