@@ -455,7 +455,8 @@ class FrameCompile(Record):
 class Anatomy(Counts):
     """The breakdown of a call that `explain` adds to a measurement.
 
-    Times are shares of a call under the profiler, which makes Python look slower than it is.
+    Times are shares of a call under the profiler, which makes Python look slower than it is. On a GPU, the host's
+    times are scaled down to fit a call without the profiler.
     """
 
     compiled_time: float | None  # None for a command
